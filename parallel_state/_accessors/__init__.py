@@ -1,0 +1,1 @@
+"""Megatron's accessors and setters, as look-ups in the current context."""

@@ -1,0 +1,199 @@
+"""Accessors for process groups. A missing group raises, or is None under `check_initialized=False`."""
+
+import warnings
+from itertools import count, takewhile
+
+from torch.distributed import ProcessGroup as _Group
+
+from .._current import current
+from .._errors import NotInitializedError
+from .lookup import data_parallel_role, group, is_member, members
+
+__all__ = [
+    "get_amax_reduction_group",
+    "get_context_parallel_group",
+    "get_data_modulo_expert_parallel_group",
+    "get_data_parallel_group",
+    "get_data_parallel_group_gloo",
+    "get_embedding_group",
+    "get_expert_data_parallel_group",
+    "get_expert_data_parallel_group_gloo",
+    "get_expert_model_parallel_group",
+    "get_expert_tensor_and_model_parallel_group",
+    "get_expert_tensor_model_pipeline_parallel_group",
+    "get_expert_tensor_parallel_group",
+    "get_hierarchical_context_parallel_groups",
+    "get_hybrid_data_context_parallel_groups",
+    "get_inter_distributed_optimizer_instance_group",
+    "get_intra_distributed_optimizer_instance_group",
+    "get_model_parallel_group",
+    "get_pipeline_model_parallel_group",
+    "get_position_embedding_group",
+    "get_tensor_and_context_parallel_group",
+    "get_tensor_and_data_parallel_group",
+    "get_tensor_model_parallel_group",
+    "has_separate_all_gather_group",
+    "is_initialized",
+    "is_unitialized",
+    "model_parallel_is_initialized",
+]
+
+
+def is_initialized() -> bool:
+    """Whether there is a current context with process groups."""
+    context = current()
+    return context is not None and not context._offline
+
+
+def model_parallel_is_initialized() -> bool:
+    """The same as `is_initialized`."""
+    return is_initialized()
+
+
+def is_unitialized() -> bool:
+    """Deprecated, and spelt as in Megatron. Use `not is_initialized()`."""
+    warnings.warn("is_unitialized() is deprecated: use is_initialized().", DeprecationWarning, stacklevel=2)
+    return not is_initialized()
+
+
+def get_tensor_model_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """The ranks that split one layer's weights."""
+    return group("tp", check_initialized)
+
+
+def get_pipeline_model_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """One rank of each pipeline stage."""
+    return group("pp", check_initialized)
+
+
+def get_context_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """The ranks that split one sequence."""
+    return group("cp", check_initialized)
+
+
+def get_model_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """TP x PP: the ranks that hold one copy of the dense model."""
+    return group("tp_pp", check_initialized)
+
+
+def get_tensor_and_context_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """TP x CP."""
+    return group("tp_cp", check_initialized)
+
+
+def get_embedding_group(check_initialized: bool = True) -> _Group | None:
+    """The stages that hold the word embedding. Other stages do not have this group."""
+    return group("embedding", check_initialized)
+
+
+def get_position_embedding_group(check_initialized: bool = True) -> _Group | None:
+    """The stages that hold the position embedding. Other stages do not have this group."""
+    return group("position_embedding", check_initialized)
+
+
+def get_expert_model_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """The ranks that hold different experts."""
+    return group("ep", check_initialized)
+
+
+def get_expert_tensor_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """The ranks that split one expert's weights."""
+    return group("etp", check_initialized)
+
+
+def get_expert_tensor_and_model_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """Expert TP x EP."""
+    return group("etp_ep", check_initialized)
+
+
+def get_expert_tensor_model_pipeline_parallel_group(check_initialized: bool = True) -> _Group | None:
+    """Expert TP x EP x PP: the ranks that hold one copy of all experts."""
+    return group("etp_ep_pp", check_initialized)
+
+
+def get_intra_distributed_optimizer_instance_group(check_initialized: bool = True) -> _Group | None:
+    """All ranks of this rank's optimizer instance."""
+    return group("optimizer_instance", check_initialized)
+
+
+def get_inter_distributed_optimizer_instance_group(check_initialized: bool = True) -> _Group | None:
+    """The ranks that hold the same optimizer shard, one in each instance."""
+    return group("inter_edp", check_initialized)
+
+
+def get_data_parallel_group(
+    with_context_parallel: bool = False, partial_data_parallel: bool = False, independent_all_gather: bool = False
+) -> _Group:
+    """The ranks that hold the same dense weights. Gradients are reduced `with_context_parallel`."""
+    role = data_parallel_role(with_context_parallel, partial_data_parallel)
+    return group("dp_cp_all_gather" if independent_all_gather and role == "dp_cp" else role)
+
+
+def get_data_parallel_group_gloo(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> _Group:
+    """The Gloo twin of `get_data_parallel_group`, for tensors on the CPU."""
+    return group(f"{data_parallel_role(with_context_parallel, partial_data_parallel)}_gloo")
+
+
+def has_separate_all_gather_group() -> bool:
+    """Whether `create_all_gather_group` was set."""
+    return is_member("dp_cp_all_gather")
+
+
+def get_tensor_and_data_parallel_group(
+    check_initialized: bool = True, with_context_parallel: bool = False
+) -> _Group | None:
+    """TP x DP, or TP x DP x CP: one pipeline stage."""
+    return group("tp_dp_cp" if with_context_parallel else "tp_dp", check_initialized)
+
+
+def get_amax_reduction_group(with_context_parallel: bool = False, tp_only_amax_red: bool = False) -> _Group:
+    """The ranks that share FP8 scales. It always exists. Under context parallelism, ask for CP too."""
+    if tp_only_amax_red:
+        return group("amax_tp_cp" if with_context_parallel else "amax_tp")
+    return group("tp_dp_cp" if with_context_parallel else "tp_dp")
+
+
+def get_hierarchical_context_parallel_groups(check_initialized: bool = True) -> list[_Group] | None:
+    """One group for each of `hierarchical_context_parallel_sizes`."""
+    if group("hcp_0", check_initialized) is None:
+        return None
+    return [group(name) for name in takewhile(is_member, (f"hcp_{level}" for level in count()))]
+
+
+def get_hybrid_data_context_parallel_groups(
+    check_initialized: bool = True, group_size: int | None = None
+) -> _Group | None:
+    """This rank's run of `group_size` consecutive members of DP x CP."""
+    if group("dp_cp", check_initialized) is None:
+        return None
+    whole = len(members("dp_cp"))
+    name = "dp_cp" if group_size == whole else f"hybrid_{group_size}"
+    if check_initialized and not is_member(name):
+        raise NotInitializedError(
+            f"A hybrid group with group_size={group_size} was not built for this layout. Ask for all "
+            f"{whole} ranks of DP x CP, or initialize with hybrid_context_parallel=True and ask for a "
+            f"power of two from 2 to half of {whole}."
+        )
+    return group(name, check_initialized)
+
+
+def get_expert_data_parallel_group(
+    check_initialized: bool = True, partial_expert_data_parallel: bool = False
+) -> _Group | None:
+    """The ranks that hold the same expert weights."""
+    return group("intra_edp" if partial_expert_data_parallel else "edp", check_initialized)
+
+
+def get_expert_data_parallel_group_gloo(partial_expert_data_parallel: bool = False) -> _Group:
+    """The Gloo twin of `get_expert_data_parallel_group`."""
+    return group("intra_edp_gloo" if partial_expert_data_parallel else "edp_gloo")
+
+
+def get_data_modulo_expert_parallel_group(partial_expert_data_parallel: bool = False) -> _Group | None:
+    """Deprecated. Use `get_expert_data_parallel_group`."""
+    warnings.warn(
+        "get_data_modulo_expert_parallel_group() is deprecated: use get_expert_data_parallel_group().",
+        DeprecationWarning,
+        stacklevel=2,
+    )
+    return get_expert_data_parallel_group(True, partial_expert_data_parallel)

@@ -1,0 +1,239 @@
+"""Accessors and setters for sizes and ranks.
+
+They give 1 and 0 in a lone process, and raise in a larger world that has no context. A setter changes what
+is reported and how new layers are sharded, never the groups; None undoes it. Each getter is spelt out
+because a shared helper would double its cost.
+"""
+
+from .._current import state
+from .lookup import data_parallel_role, is_member, lone_value, members, override
+
+__all__ = [
+    "get_all_ranks",
+    "get_context_parallel_global_ranks",
+    "get_context_parallel_rank",
+    "get_context_parallel_world_size",
+    "get_data_parallel_rank",
+    "get_data_parallel_src_rank",
+    "get_data_parallel_world_size",
+    "get_expert_data_parallel_rank",
+    "get_expert_data_parallel_world_size",
+    "get_expert_model_parallel_rank",
+    "get_expert_model_parallel_src_rank",
+    "get_expert_model_parallel_world_size",
+    "get_expert_tensor_and_model_parallel_rank",
+    "get_expert_tensor_and_model_parallel_world_size",
+    "get_expert_tensor_parallel_rank",
+    "get_expert_tensor_parallel_world_size",
+    "get_model_parallel_src_rank",
+    "get_tensor_and_context_parallel_rank",
+    "get_tensor_and_context_parallel_world_size",
+    "get_tensor_model_parallel_rank",
+    "get_tensor_model_parallel_src_rank",
+    "get_tensor_model_parallel_world_size",
+    "set_data_parallel_rank",
+    "set_expert_model_parallel_rank",
+    "set_expert_model_parallel_world_size",
+    "set_expert_tensor_parallel_rank",
+    "set_expert_tensor_parallel_world_size",
+    "set_tensor_model_parallel_rank",
+    "set_tensor_model_parallel_world_size",
+]
+
+
+def get_tensor_model_parallel_world_size() -> int:
+    """The number of tensor-parallel ranks."""
+    try:
+        return state.sizes["tp"]
+    except KeyError:
+        return lone_value(1, "tensor-parallel size")
+
+
+def get_tensor_model_parallel_rank() -> int:
+    """This rank's position among the tensor-parallel ranks."""
+    try:
+        return state.ranks["tp"]
+    except KeyError:
+        return lone_value(0, "tensor-parallel rank")
+
+
+def set_tensor_model_parallel_world_size(world_size: int | None) -> None:
+    """Override the tensor-parallel size."""
+    override("sizes", world_size, "tp")
+
+
+def set_tensor_model_parallel_rank(rank: int | None) -> None:
+    """Override the tensor-parallel rank."""
+    override("ranks", rank, "tp")
+
+
+def get_context_parallel_world_size() -> int:
+    """The number of context-parallel ranks."""
+    try:
+        return state.sizes["cp"]
+    except KeyError:
+        return lone_value(1, "context-parallel size")
+
+
+def get_context_parallel_rank() -> int:
+    """This rank's position among the context-parallel ranks."""
+    try:
+        return state.ranks["cp"]
+    except KeyError:
+        return lone_value(0, "context-parallel rank")
+
+
+def get_tensor_and_context_parallel_world_size() -> int:
+    """The number of TP x CP ranks."""
+    try:
+        return state.sizes["tp_cp"]
+    except KeyError:
+        return lone_value(1, "TP x CP size")
+
+
+def get_tensor_and_context_parallel_rank() -> int:
+    """This rank's position among the TP x CP ranks."""
+    try:
+        return state.ranks["tp_cp"]
+    except KeyError:
+        return lone_value(0, "TP x CP rank")
+
+
+def get_expert_model_parallel_world_size() -> int:
+    """The number of expert-parallel ranks."""
+    try:
+        return state.sizes["ep"]
+    except KeyError:
+        return lone_value(1, "expert-parallel size")
+
+
+def get_expert_model_parallel_rank() -> int:
+    """This rank's position among the expert-parallel ranks."""
+    try:
+        return state.ranks["ep"]
+    except KeyError:
+        return lone_value(0, "expert-parallel rank")
+
+
+def set_expert_model_parallel_world_size(world_size: int | None) -> None:
+    """Override the expert-parallel size."""
+    override("sizes", world_size, "ep")
+
+
+def set_expert_model_parallel_rank(rank: int | None) -> None:
+    """Override the expert-parallel rank."""
+    override("ranks", rank, "ep")
+
+
+def get_expert_tensor_parallel_world_size() -> int:
+    """The number of expert tensor-parallel ranks."""
+    try:
+        return state.sizes["etp"]
+    except KeyError:
+        return get_tensor_model_parallel_world_size()
+
+
+def get_expert_tensor_parallel_rank() -> int:
+    """This rank's position among the expert tensor-parallel ranks."""
+    try:
+        return state.ranks["etp"]
+    except KeyError:
+        return get_tensor_model_parallel_rank()
+
+
+def set_expert_tensor_parallel_world_size(world_size: int | None) -> None:
+    """Override the expert tensor-parallel size."""
+    override("sizes", world_size, "etp")
+
+
+def set_expert_tensor_parallel_rank(rank: int | None) -> None:
+    """Override the expert tensor-parallel rank."""
+    override("ranks", rank, "etp")
+
+
+def get_expert_tensor_and_model_parallel_world_size() -> int:
+    """The number of expert TP x EP ranks."""
+    try:
+        return state.sizes["etp_ep"]
+    except KeyError:
+        return lone_value(1, "expert TP x EP size")
+
+
+def get_expert_tensor_and_model_parallel_rank() -> int:
+    """This rank's position among the expert TP x EP ranks."""
+    try:
+        return state.ranks["etp_ep"]
+    except KeyError:
+        return lone_value(0, "expert TP x EP rank")
+
+
+def get_data_parallel_world_size(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> int:
+    """The size of `get_data_parallel_group` with the same arguments."""
+    try:
+        if partial_data_parallel:
+            return state.sizes["intra_dp_cp" if with_context_parallel else "intra_dp"]
+        return state.sizes["dp_cp" if with_context_parallel else "dp"]
+    except KeyError:
+        return lone_value(1, f"{data_parallel_role(with_context_parallel, partial_data_parallel)} size")
+
+
+def get_expert_data_parallel_world_size(partial_expert_data_parallel: bool = False) -> int:
+    """The size of `get_expert_data_parallel_group` with the same argument."""
+    try:
+        return state.sizes["intra_edp" if partial_expert_data_parallel else "edp"]
+    except KeyError:
+        return lone_value(1, "expert data-parallel size")
+
+
+def get_data_parallel_rank(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> int:
+    """This rank's position in `get_data_parallel_group` with the same arguments."""
+    try:
+        if partial_data_parallel:
+            return state.ranks["intra_dp_cp" if with_context_parallel else "intra_dp"]
+        return state.ranks["dp_cp" if with_context_parallel else "dp"]
+    except KeyError:
+        return lone_value(0, f"{data_parallel_role(with_context_parallel, partial_data_parallel)} rank")
+
+
+def get_expert_data_parallel_rank(partial_expert_data_parallel: bool = False) -> int:
+    """This rank's position in `get_expert_data_parallel_group` with the same argument."""
+    try:
+        return state.ranks["intra_edp" if partial_expert_data_parallel else "edp"]
+    except KeyError:
+        return lone_value(0, "expert data-parallel rank")
+
+
+def set_data_parallel_rank(rank: int | None) -> None:
+    """Override the data-parallel rank, with and without context parallelism."""
+    override("ranks", rank, "dp", "dp_cp", "intra_dp", "intra_dp_cp")
+
+
+def get_tensor_model_parallel_src_rank() -> int:
+    """The global rank of the first member of the tensor-parallel group."""
+    return members("tp")[0]
+
+
+def get_model_parallel_src_rank() -> int:
+    """The global rank of the first member of the TP x PP group."""
+    return members("tp_pp")[0]
+
+
+def get_expert_model_parallel_src_rank() -> int:
+    """The global rank of the first member of the expert-parallel group."""
+    return members("ep")[0]
+
+
+def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
+    """The global rank of the first member of the data-parallel group."""
+    return members("dp_cp" if with_context_parallel else "dp")[0]
+
+
+def get_context_parallel_global_ranks(check_initialized: bool = True) -> list[int] | None:
+    """The global ranks of the context-parallel group."""
+    return list(members("cp")) if check_initialized or is_member("cp") else None
+
+
+def get_all_ranks() -> str:
+    """This rank's TP, DP, CP, PP and EP positions, joined by underscores."""
+    axes = ("tp", "dp", "cp", "pp", "ep")
+    return "_".join(str(state.ranks[a] if a in state.ranks else lone_value(0, f"{a} rank")) for a in axes)

@@ -1,0 +1,25 @@
+"""Every error the library raises. The extra bases are what callers of Megatron and Apex catch."""
+
+
+class ParallelStateError(Exception):
+    """The base of all our errors."""
+
+
+class ArgumentError(ParallelStateError, ValueError, RuntimeError):
+    """An argument or an input tensor breaks a rule."""
+
+
+class LayoutError(ArgumentError):
+    """The parallel sizes do not fit the world, each other or the model."""
+
+
+class StateError(ParallelStateError, AssertionError, RuntimeError):
+    """The call is not valid at this point of the program."""
+
+
+class NotInitializedError(StateError):
+    """A group was asked for that this rank does not have."""
+
+
+class AgreementError(ParallelStateError, RuntimeError):
+    """Ranks that must act together differ, or some did not arrive."""

@@ -1,0 +1,218 @@
+"""Making contexts: plan, agree, then build."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from . import _torch_private
+from ._agreement import Ballot, RollCall
+from ._context import ParallelContext
+from ._current import current, require, state
+from ._errors import ArgumentError, LayoutError, NotInitializedError, StateError
+from ._groups import NAMES_PER_RANK, Communicators, can_build_alone
+from ._layout import DEFAULT_ORDER, Layout
+from ._options import Options, RankChooser
+from ._roles import RoleTable
+from ._text import one_of, ranges, whole_number
+
+_OPTIONS = [field.name for field in dataclasses.fields(Options) if not field.name.startswith("_")]
+_LAYOUT_ARGUMENTS = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+    "order": "order",
+}
+# Options that may differ between ranks, or whose effect is compared instead of their value.
+_NOT_COMPARED = {"use_fp8", "nccl_communicator_config_path", "get_embedding_ranks", "get_position_embedding_ranks"}
+
+
+def initialize_model_parallel(
+    tensor_model_parallel_size: int = 1,
+    pipeline_model_parallel_size: int = 1,
+    virtual_pipeline_model_parallel_size: int | None = None,
+    pipeline_model_parallel_comm_backend: str | None = None,
+    use_sharp: bool = False,
+    context_parallel_size: int = 1,
+    hierarchical_context_parallel_sizes: Sequence[int] | None = None,
+    hybrid_context_parallel: bool = False,
+    expert_model_parallel_size: int = 1,
+    num_distributed_optimizer_instances: int = 1,
+    expert_tensor_parallel_size: int | None = None,
+    nccl_communicator_config_path: str | None = None,
+    distributed_timeout_minutes: float = 30,
+    order: str = DEFAULT_ORDER,
+    get_embedding_ranks: RankChooser | None = None,
+    get_position_embedding_ranks: RankChooser | None = None,
+    create_gloo_process_groups: bool = True,
+    high_priority_stream_groups: Sequence[str] | None = None,
+    sharp_enabled_group: str | None = None,
+    create_all_gather_group: bool | None = False,
+    *,
+    use_fp8: bool = False,
+    pipeline_model_parallel_split_rank: int | None = None,
+    share_communicators: bool = True,
+) -> ParallelContext:
+    """Build every group of a layout over all ranks, and make it the current context.
+
+    The positional arguments are megatron-core's. Every rank must call this with the same values; if one
+    differs or does not arrive, all raise an `AgreementError` that names it.
+
+    Args:
+        distributed_timeout_minutes: Bounds the wait for other ranks, and every collective on every group.
+        use_fp8: Changes nothing, since the amax groups always exist.
+        pipeline_model_parallel_split_rank: The first decoder stage of an encoder-decoder model.
+        share_communicators: Let roles that have the same ranks and the same lane use one communicator.
+    """
+    arguments = dict(locals())
+    sizes = {field: arguments[name] for field, name in _LAYOUT_ARGUMENTS.items()}
+    return initialize(sizes, {name: arguments[name] for name in _OPTIONS})
+
+
+def initialize(sizes: dict[str, Any], options: dict[str, Any]) -> ParallelContext:
+    """Make a context over all ranks current, from keywords of `Layout` and of `Options`."""
+    if (existing := current()) is not None:
+        raise StateError(
+            f"Model parallelism is already initialized, as {existing.layout}. Call "
+            "destroy_model_parallel() first, or create_context() for a second layout beside it."
+        )
+    sizes = {"cp": 1, "ep": 1, "etp": None, "order": DEFAULT_ORDER, **sizes}
+    context = cast(ParallelContext, _create("initialize_model_parallel", sizes, None, options))
+    # As in Megatron, what the setters said beforehand still holds.
+    context._sizes.update({**state.sizes, **_only(context._sizes, "vpp")})
+    context._ranks.update({**state.ranks, **_only(context._ranks, "vpp", "split")})
+    state.switch(context)
+    return context
+
+
+def create_context(layout: Layout, *, ranks: Iterable[int] | None = None, **options: Any) -> ParallelContext | None:
+    """Build the groups of `layout` without making them current. Every rank of the world calls this.
+
+    Args:
+        ranks: The global ranks that form the layout, ascending; by default all. The others get None.
+        options: Any keywords of `initialize_model_parallel` that `layout` does not hold.
+    """
+    if not isinstance(layout, Layout):
+        raise ArgumentError(f"create_context() got {layout!r}. Pass a Layout, such as Layout(8, tp=2).")
+    sizes = {field: getattr(layout, field) for field in ("world_size", *_LAYOUT_ARGUMENTS)}
+    return _create("create_context", sizes, None if ranks is None else list(ranks), options)
+
+
+def destroy_model_parallel() -> None:
+    """Destroy the current context's groups and forget what the setters said. Safe to call at any time."""
+    if state.context is not None:
+        state.context.destroy()
+    state.sizes.clear()
+    state.ranks.clear()
+
+
+def update_pg_timeout(timeout: timedelta, pg: dist.ProcessGroup | None = None) -> None:
+    """Change the timeout of `pg`, or of the world group and every group of the current context."""
+    if pg is None:
+        require("timeout of the groups")._communicators.set_timeout(timeout)
+    (pg or cast(dist.ProcessGroup, dist.group.WORLD)).set_timeout(timeout)
+
+
+def _create(
+    purpose: str, sizes: dict[str, Any], ranks: list[int] | None, given: dict[str, Any]
+) -> ParallelContext | None:
+    if not dist.is_initialized():
+        raise NotInitializedError(
+            f"{purpose} needs torch.distributed, which is not initialized. "
+            "Call torch.distributed.init_process_group() first."
+        )
+    me, world_size = dist.get_rank(), dist.get_world_size()
+    settings = _settings(sizes, ranks, given)
+    timeout = Options().timeout
+    try:
+        for name in given.keys() - vars(Options()).keys():
+            one_of("option", name, _OPTIONS)
+        options = Options(**given)
+        timeout = options.timeout
+        layout = Layout(**{"world_size": world_size, **sizes})
+        options.check(layout)
+        table = RoleTable(layout, options, _members(layout, ranks, world_size))
+        rank = table.members.index(me) if me in table.members else None
+        communicators = Communicators(table, options, rank)
+        for name in ("embedding", "position_embedding"):
+            settings[f"get_{name}_ranks"] = str(table.divide(table.roles[name], layout.ranks(0, "pp")))
+    except Exception as failure:
+        # Take the failure to the roll call, or the other ranks would wait for this one in vain.
+        _agree(purpose, Ballot(settings, {}, failure), timeout)
+        raise
+
+    numbers = {"name": _torch_private.group_counter() or 0, "held": communicators.count()}
+    if me == table.members[0]:
+        numbers["seed"] = torch.initial_seed()
+    agreed = _agree(purpose, Ballot(settings, numbers), timeout)
+    communicators.build(agreed["name"], agreed["held"])
+    return None if rank is None else ParallelContext(communicators, rank, agreed.get("seed", torch.initial_seed()))
+
+
+def _agree(purpose: str, ballot: Ballot, timeout: timedelta) -> dict[str, int]:
+    world = cast(dist.ProcessGroup, dist.group.WORLD)
+    if dist.get_backend() == "fake":  # no other rank exists
+        return dict(ballot.numbers)
+    roll_call = RollCall(world.get_group_store(), world.rank(), world.size(), purpose)
+    agreed = roll_call.agree(ballot, timeout)
+    # A new world group restarts torch's counter, but its store may still hold the old groups' addresses.
+    agreed["name"] = max(agreed["name"], roll_call.number * NAMES_PER_RANK * world.size())
+    return agreed
+
+
+def _settings(sizes: dict[str, Any], ranks: list[int] | None, given: dict[str, Any]) -> dict[str, str]:
+    """What all ranks must have in common, as text. It cannot fail, whatever the arguments are."""
+    values = {"world_size": dist.get_world_size(), **sizes}
+    if values["etp"] == values["tp"]:
+        values["etp"] = None  # the default, so that a wrong tp is reported once
+    named = {_label(field): value for field, value in values.items()}
+    named |= {name: value for name, value in {**vars(Options()), **given}.items() if name not in _NOT_COMPARED}
+    settings = {name.lstrip("_"): _text(value) for name, value in named.items()}
+    settings["ranks"] = _describe_ranks(range(dist.get_world_size()) if ranks is None else ranks)
+    settings["builds only its own groups (see TORCH_DIST_INIT_BARRIER)"] = str(can_build_alone())
+    return settings
+
+
+def _label(field: str) -> str:
+    argument = _LAYOUT_ARGUMENTS.get(field, field)
+    return field if argument == field else f"{argument} ({field})"
+
+
+def _text(value: object) -> str:
+    """Equal text for values that mean the same, such as 30 and 30.0, or a list and a tuple."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _describe_ranks(ranks: Sequence[int]) -> str:
+    if ranks == range(dist.get_world_size()) or ranks == list(range(dist.get_world_size())):
+        return "all"
+    text = ranges(ranks) if all(isinstance(rank, int) for rank in ranks) else str(ranks)
+    # A long list is cut short, so a digest stands for the rest.
+    return f"{text} (#{hashlib.blake2b(str(ranks).encode(), digest_size=4).hexdigest()})" if "more" in text else text
+
+
+def _members(layout: Layout, ranks: list[int] | None, world_size: int) -> Sequence[int]:
+    members: Sequence[int] = range(world_size)
+    if ranks is not None:
+        members = tuple(whole_number("ranks", rank, 0, LayoutError) for rank in ranks)
+        if list(members) != sorted(set(members)) or any(rank >= world_size for rank in members):
+            raise LayoutError(f"ranks={ranks} is not valid. List distinct ranks below {world_size}, ascending.")
+    if len(members) != layout.world_size:
+        raise LayoutError(
+            f"The layout has world_size={layout.world_size}, but it was given {len(members)} ranks. "
+            f"Pass ranks= with exactly {layout.world_size} of them, or change the layout."
+        )
+    return members
+
+
+def _only(table: dict[str, int], *names: str) -> dict[str, int]:
+    return {name: table[name] for name in names if name in table}

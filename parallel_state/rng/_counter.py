@@ -1,0 +1,50 @@
+"""SplitMix64 as a counter-based generator: element `i` of the stream `key` is `mix(key + i * GAMMA)`.
+
+It is written in int64 tensor operations, which wrap alike on every device and compile into one kernel.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+import torch
+
+
+def signed(value: int) -> int:
+    """`value` modulo 2**64, as an int64."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
+GAMMA = signed(0x9E3779B97F4A7C15)
+_ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
+
+
+def make_key(*parts: object) -> int:
+    """A stream for each different tuple. Sums of seeds and ranks would collide; a hash does not."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def counters(key: int | torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int]) -> torch.Tensor:
+    """The unmixed state of each element of a grid, given its global index and stride along each dimension."""
+    state = torch.zeros((), dtype=torch.int64, device=indices[0].device) + key
+    for index, stride in zip(indices, strides, strict=True):
+        state = state.unsqueeze(-1) + index * stride * GAMMA
+    return state
+
+
+def mix_high_(state: torch.Tensor, scratch: torch.Tensor | None = None) -> torch.Tensor:
+    """Mix in place, up to the last step, which leaves the top 31 bits as they are."""
+    for shift, multiplier in _ROUNDS:
+        _xor_shift_(state, shift, scratch).mul_(multiplier)
+    return state
+
+
+def unit_interval_(state: torch.Tensor) -> torch.Tensor:
+    """Uniform float64 values strictly between 0 and 1. Overwrites `state`."""
+    top = _xor_shift_(mix_high_(state), 31, None).bitwise_right_shift_(12)
+    return top.double().add_(2**51 + 0.5).mul_(2.0**-52)
+
+
+def _xor_shift_(state: torch.Tensor, shift: int, scratch: torch.Tensor | None) -> torch.Tensor:
+    shifted = state >> shift if scratch is None else torch.bitwise_right_shift(state, shift, out=scratch)
+    return state.bitwise_xor_(shifted.bitwise_and_(2 ** (64 - shift) - 1))  # torch's shift keeps the sign

@@ -1,0 +1,97 @@
+"""Dropout whose mask depends on each element's place in the whole batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from .._errors import ArgumentError
+from .._placement import Placement
+from ._counter import GAMMA, counters, make_key, mix_high_, signed
+from ._stream import default_seed, dropout_key
+
+_CPU_CHUNK = 1 << 16  # elements mixed at a time: two int64 buffers of this size stay in the cache
+_GPU_CHUNK = 1 << 24  # bounds the extra memory
+
+
+class Dropout:
+    """One place in a model where elements are dropped."""
+
+    def __init__(self, argument: str, p: float, name: str, placement: Placement) -> None:
+        if not 0 <= p <= 1:
+            raise ArgumentError(f"{argument}={p!r} is not a probability. Pass a number from 0 to 1.")
+        self.p = p
+        self._site = name, signed(default_seed(placement.context)), placement.ranks["dp"]
+
+    def draw(self, device: torch.device) -> "Mask":
+        """The mask of the next call."""
+        if torch.compiler.is_compiling():
+            key, first = _dropout_key_op(*self._site).to(device, non_blocking=True).unbind()
+            return Mask(self.p, key, first, True)
+        number, first_sample = dropout_key(*self._site)
+        return Mask(self.p, number, first_sample or 0, first_sample is not None)
+
+
+@dataclass
+class Mask:
+    """A mask over a whole batch, of which any part can be applied."""
+
+    p: float
+    key: int | torch.Tensor  # tensors when compiled
+    first_sample: int | torch.Tensor
+    in_batch: bool  # whether it was drawn inside `rng.batch`
+
+    def apply(
+        self, x: torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int], sample_dim: int
+    ) -> torch.Tensor:
+        """Drop elements of `x`, which has at least two dimensions.
+
+        Args:
+            indices: For each dimension, the global index of each position; for `sample_dim`, the local one.
+            strides: Each dimension's stride in the whole batch.
+        """
+        if self.p == 1:
+            return x * 0
+        threshold = int(self.p * 2**32) * 2**32 - 2**63
+        origin = self.key + self.first_sample * strides[sample_dim] * GAMMA
+        if isinstance(origin, int):
+            keep = _keep(signed(origin), indices, strides, threshold)
+        else:
+            keep = mix_high_(counters(origin, indices, strides)) >= threshold
+        return (x * keep).mul_(1 / (1 - self.p))
+
+    @contextmanager
+    def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
+        """For a fused kernel: give torch's generator a seed of this mask and shard, then restore it."""
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        before = generator.get_state()
+        generator.manual_seed(make_key(self.key, self.first_sample, *shard))
+        try:
+            yield
+        finally:
+            generator.set_state(before)
+
+
+def _keep(key: int, indices: Sequence[torch.Tensor], strides: Sequence[int], threshold: int) -> torch.Tensor:
+    rows = counters(key, indices[:-1], strides[:-1]).view(-1, 1)
+    columns = counters(0, indices[-1:], strides[-1:])
+    keep = torch.empty(len(rows), len(columns), dtype=torch.bool, device=rows.device)
+    step = max(1, (_CPU_CHUNK if rows.is_cpu else _GPU_CHUNK) // max(1, len(columns)))
+    buffers = rows.new_empty(2, min(step, len(rows)), len(columns))
+    for part, out in zip(rows.split(step), keep.split(step), strict=True):
+        state, scratch = buffers[:, : len(part)]
+        torch.ge(mix_high_(torch.add(part, columns, out=state), scratch), threshold, out=out)
+    return keep.view([len(index) for index in indices])
+
+
+@torch.library.custom_op("parallel_state::dropout_key", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _dropout_key_op(name: str, fallback_seed: int, dp_rank: int) -> torch.Tensor:
+    """`dropout_key`, hidden from the compiler so that it runs on every call."""
+    key, first_sample = dropout_key(name, fallback_seed, dp_rank)
+    return torch.tensor([key, first_sample or 0], device="cpu")
+
+
+@_dropout_key_op.register_fake
+def _(name: str, fallback_seed: int, dp_rank: int) -> torch.Tensor:
+    return torch.empty(2, dtype=torch.int64, device="cpu")
