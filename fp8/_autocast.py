@@ -1,0 +1,132 @@
+"""Regions in which layers multiply in FP8. A region selects the recipe and holds no history."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import _torch_private
+from parallel_state._errors import ArgumentError
+
+from ._manager import is_managed
+from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
+from ._reduction import Group, amax_group, require_same_layers
+from ._scaling import Scaling
+from ._unmanaged import PendingUpdate
+
+
+@dataclass(frozen=True)
+class Region:
+    recipe: Recipe
+    casts: bool  # false when only calibrating
+    calibrating: bool
+    group: Group  # as the user gave it
+
+
+class Visit:
+    """What happened between entering and leaving the outermost region."""
+
+    def __init__(self) -> None:
+        self.update = PendingUpdate(backward=False)
+        self.delayed: Region | None = None  # a region in which other ranks may have amaxes to reduce
+        self.saw_delayed_layer = False
+        self.calibrated = False
+        self._before: dict[Scaling, tuple[torch.Tensor, bool]] = {}
+
+    def will_record(self, scaling: Scaling) -> None:
+        if scaling not in self._before:
+            self._before[scaling] = scaling.amax_history[0].clone(), scaling.ran
+
+    def undo(self) -> None:
+        for scaling, (amaxes, ran) in self._before.items():
+            scaling.amax_history[0], scaling.ran = amaxes, ran
+
+    def finish(self) -> None:
+        # A reentrant checkpoint turns gradients off during a forward pass that does train.
+        if not (torch.is_grad_enabled() or self.calibrated or _torch_private.inside_autograd_function()):
+            return
+        self.update.run()
+        region = self.delayed
+        if region is None or self.saw_delayed_layer or _torch_private.backward_pass_id() is not None:
+            return
+        if not is_managed(region.recipe):  # this rank ran no layer, and must not leave those that did to hang
+            require_same_layers("forward", [], amax_group(None, region.group))
+
+
+class _Thread(threading.local):
+    region: Region | None = None
+    visit: Visit | None = None
+
+
+thread = _Thread()
+
+
+@contextmanager
+def autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    recipe: Any = None,
+    amax_reduction_group: dist.ProcessGroup | None = None,
+) -> Iterator[None]:
+    """Run this thread's forward passes in FP8. Their backward passes follow suit, inside the region or not.
+
+    Args:
+        enabled: False turns FP8 off, also inside another region.
+        calibrating: Record amaxes even in evaluation mode, and with `enabled=False` do so without casting.
+        recipe: Ours or Transformer Engine's. By default current scaling, or delayed when calibrating.
+        amax_reduction_group: For delayed scaling. By default TP x CP x DP of each layer's context.
+    """
+    region = _region(enabled, calibrating, recipe, amax_reduction_group)
+    outer_region, outer_visit = thread.region, thread.visit
+    visit = outer_visit or Visit()
+    if region is not None and isinstance(region.recipe, DelayedScaling) and region.recipe.reduce_amax:
+        visit.delayed = region
+    thread.region, thread.visit = region, visit
+    try:
+        yield
+    except BaseException:
+        if outer_visit is None:
+            visit.undo()
+        raise
+    finally:
+        thread.region, thread.visit = outer_region, outer_visit
+    if outer_visit is None and not torch.compiler.is_compiling():
+        visit.finish()
+
+
+def fp8_autocast(
+    enabled: bool = True, calibrating: bool = False, fp8_recipe: Any = None, fp8_group: dist.ProcessGroup | None = None
+) -> AbstractContextManager[None]:
+    """`autocast`, in Transformer Engine's older spelling."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group)
+
+
+@contextmanager
+def reentering(region: Region | None) -> Iterator[None]:
+    """Select `region` again for a recomputation, which updates nothing."""
+    before, thread.region = thread.region, region
+    try:
+        yield
+    finally:
+        thread.region = before
+
+
+def _region(enabled: bool, calibrating: bool, recipe: Any, group: Group) -> Region | None:
+    if not isinstance(enabled, int):
+        raise ArgumentError(f"enabled={enabled!r} is not True or False. Pass a recipe as recipe=.")
+    if not (enabled or calibrating):
+        return None
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(f"amax_reduction_group={group!r} is not a process group that this rank is in.")
+    if recipe is None:
+        recipe = DelayedScaling() if calibrating else Float8CurrentScaling()
+    recipe = as_recipe(recipe)
+    if calibrating and not isinstance(recipe, DelayedScaling):
+        raise ArgumentError(f"{type(recipe).__name__} has no state to calibrate. Calibrate with DelayedScaling.")
+    return Region(recipe, enabled, calibrating, group)

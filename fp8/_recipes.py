@@ -1,0 +1,151 @@
+"""How scales are chosen. The fields are Transformer Engine's."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+from parallel_state._errors import ArgumentError
+from parallel_state._text import one_of, whole_number
+
+
+class _Limits(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(Enum):
+    """The FP8 types of a recipe. HYBRID is E4M3 for activations and weights, and E5M2 for gradients."""
+
+    E4M3 = _Limits(448.0, 448.0)
+    E5M2 = _Limits(57344.0, 57344.0)
+    HYBRID = _Limits(448.0, 57344.0)
+
+
+# Fields of TE's recipes that we have only at their default.
+_FIXED = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Recipe:
+    fp8_dpa: bool = dataclasses.field(default=False, repr=False)
+    fp8_mha: bool = dataclasses.field(default=False, repr=False)
+    backward_override: str | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        name = getattr(fields["fp8_format"], "name", fields["fp8_format"])  # TE's own Format will do
+        if name not in ("E4M3", "HYBRID"):
+            raise ArgumentError(
+                f"fp8_format={fields['fp8_format']!r} is not supported: the forward pass needs E4M3's "
+                "precision. Use Format.HYBRID or Format.E4M3."
+            )
+        fields["fp8_format"] = Format[name]
+        for field, default in _FIXED.items():
+            if fields[field] != default:
+                raise ArgumentError(f"{field}={fields[field]!r} is not implemented. Leave it at {default}.")
+
+
+@dataclass(frozen=True)
+class DelayedScaling(_Recipe):
+    """One scale per tensor, from the amaxes of earlier steps: `format max / amax / 2**margin`.
+
+    Args:
+        amax_compute_algo: "max", "most_recent", or a function from one layer's history to its amaxes.
+        scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives the scales.
+        reduce_amax: Share amaxes, and so scales, over the amax group.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[[torch.Tensor], torch.Tensor] = "max"
+    scaling_factor_compute_algo: Callable[..., torch.Tensor] | None = None
+    reduce_amax: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if whole_number("margin", self.margin, 0) > 126:
+            raise ArgumentError(f"margin={self.margin} is a power of two beyond float32. Use 0 to 126.")
+        whole_number("amax_history_len", self.amax_history_len)
+        if not callable(self.amax_compute_algo):
+            one_of("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
+        if not (self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)):
+            raise ArgumentError(
+                f"scaling_factor_compute_algo={self.scaling_factor_compute_algo!r} is not callable. "
+                "Pass a function of (amax, old_scale, fp8_max, recipe), or None."
+            )
+
+
+@dataclass(frozen=True)
+class Float8CurrentScaling(_Recipe):
+    """One scale per tensor, from the tensor itself. It has no state."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+
+
+@dataclass(frozen=True)
+class Float8BlockScaling(_Recipe):
+    """One scale per 128 values along the summed dimension (dim 1) or per 128 x 128 tile (dim 2).
+
+    Scales are powers of two unless `use_f32_scales` is set.
+    """
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim")
+        tiled = [name for name in names if one_of(name, getattr(self, name), (1, 2)) == 2]
+        if len(tiled) > 1:
+            raise ArgumentError(
+                f"{' and '.join(tiled)} are 2, but a product cannot have tiles on both sides. "
+                "Set all but one of them to 1."
+            )
+
+
+@dataclass(frozen=True)
+class MXFP8BlockScaling(_Recipe):
+    """One power-of-two scale per 32 values along the summed dimension.
+
+    `enable_2d_quantization` gives weights one per 32 x 32 tile instead.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3
+    enable_2d_quantization: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.margin != 0:
+            raise ArgumentError(f"margin={self.margin!r} has no effect on MXFP8 scales. Leave it at 0.")
+
+
+Recipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
+_RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, MXFP8BlockScaling)
+
+
+def as_recipe(recipe: Any) -> Recipe:
+    """`recipe`, or our equal of it if it is one of Transformer Engine's."""
+    if isinstance(recipe, _RECIPES):
+        return recipe
+    theirs = [base.__name__ for base in type(recipe).__mro__ if base.__module__.startswith("transformer_engine")]
+    for kind in _RECIPES:
+        if kind.__name__ in theirs:
+            names = [field.name for field in dataclasses.fields(kind) if hasattr(recipe, field.name)]
+            return kind(**{name: getattr(recipe, name) for name in names})
+    raise ArgumentError(
+        f"recipe={recipe!r} is not supported. Pass an instance of {', '.join(k.__name__ for k in _RECIPES)}."
+    )
+
+
+def gradient_dtype(recipe: Recipe) -> torch.dtype:
+    return torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else torch.float8_e4m3fn

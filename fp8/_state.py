@@ -1,0 +1,137 @@
+"""The FP8 state that one layer owns."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from parallel_state._errors import ArgumentError
+from parallel_state._placement import Placement
+
+from ._recipes import DelayedScaling
+from ._scaling import Scaling
+
+COLUMNS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
+_FIELDS = ("amax_history", "scale")
+STATE_KEYS = tuple(f"fp8_meta.{direction}.{field}" for direction in COLUMNS_PER_PRODUCT for field in _FIELDS)
+
+
+class Fp8Meta:
+    """A layer's `fp8_meta`. Index it with "scaling_fwd" or "scaling_bwd" once it has delayed-scaling state.
+
+    The tensors are not buffers, which DDP would overwrite with rank 0's and `.bfloat16()` would round.
+    """
+
+    def __init__(
+        self, name: str, products: int, placement: Placement, axis: str | None, expert_index: int | None
+    ) -> None:
+        self.name, self.products, self.placement, self.expert_index = name, products, placement, expert_index
+        self.axis = axis  # along which the layer's weights or tokens are split
+        self.used = False  # whether the layer has ever run in FP8
+        self._scalings: dict[str, Scaling] = {}
+        self._manager: weakref.ref[Any] | None = None
+        self._copies = 0
+
+    def __getitem__(self, direction: str) -> Scaling:
+        if direction not in self._scalings:
+            raise KeyError(
+                f"{direction!r}: a layer has 'scaling_fwd' and 'scaling_bwd' once an Fp8Manager, a forward "
+                "pass under DelayedScaling or a load has made them."
+            )
+        return self._scalings[direction]
+
+    def __contains__(self, direction: object) -> bool:
+        return direction in self._scalings
+
+    # Torch's state-dict tools follow a key's parts as attributes.
+    scaling_fwd = property(lambda self: self._scalings.get("scaling_fwd"))
+    scaling_bwd = property(lambda self: self._scalings.get("scaling_bwd"))
+
+    @property
+    def manager(self) -> Any:
+        return self._manager and self._manager()
+
+    def prepare(self, history_len: int, device: torch.device) -> None:
+        """Make the state, or check that it fits."""
+        self.follow(device)
+        self._check_history_len(history_len, "the recipe")
+        for direction, columns in COLUMNS_PER_PRODUCT.items():
+            if direction not in self._scalings:
+                self._scalings[direction] = Scaling.fresh(history_len, columns * self.products, device)
+
+    def follow(self, device: torch.device) -> None:
+        """Move the state to the layer's device. It stays float32."""
+        for scaling in self._scalings.values():
+            if scaling.scale.device != device:
+                rows, columns = scaling.amax_history.shape
+                moved = Scaling.fresh(rows, columns, device)
+                if not scaling.scale.is_meta:
+                    moved.amax_history.copy_(scaling.amax_history)
+                    moved.scale.copy_(scaling.scale)
+                scaling.amax_history, scaling.scale = moved.amax_history, moved.scale
+
+    def parts(self, recipe: DelayedScaling) -> list[tuple[Scaling, float]]:
+        """The forward and the backward state, each with the largest value of its FP8 type."""
+        return list(zip(self._scalings.values(), recipe.fp8_format.value, strict=True))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The live state, under its `state_dict` keys."""
+        values = [getattr(scaling, field) for scaling in self._scalings.values() for field in _FIELDS]
+        return dict(zip(STATE_KEYS, values, strict=False))
+
+    def check(self, stored: Mapping[str, torch.Tensor]) -> None:
+        """Refuse stored state that `load` could not take."""
+        if not stored:
+            return
+        if missing := [key for key in STATE_KEYS if key not in stored]:
+            raise ArgumentError(f"The FP8 state of {self.name} lacks {missing}. Load all of it, or none.")
+        rows = stored[STATE_KEYS[0]].shape[:1]
+        for direction, columns in COLUMNS_PER_PRODUCT.items():
+            for field, leading in zip(_FIELDS, (rows, ()), strict=True):
+                key, shape = f"fp8_meta.{direction}.{field}", (*leading, columns * self.products)
+                if tuple(stored[key].shape) != shape:
+                    raise ArgumentError(
+                        f"{key} of {self.name} has shape {tuple(stored[key].shape)}, but this layer needs "
+                        f"{shape}. Load the state of the same kind of layer."
+                    )
+        self._check_history_len(rows[0], "the state being loaded")
+
+    def load(self, stored: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        """Take state that passed `check`; with none, start afresh. A manager's slots stay where they are."""
+        if stored:
+            self.prepare(stored[STATE_KEYS[0]].shape[0], device)
+        elif self.manager is None:
+            self._scalings = {}
+        for key, tensor in self.tensors().items():
+            if stored:
+                tensor.copy_(stored[key].detach())
+            else:
+                tensor.fill_(key.endswith(".scale"))
+        for scaling in self._scalings.values():
+            scaling.ran = False
+
+    def _check_history_len(self, wanted: int, source: str) -> None:
+        if self._scalings and (held := self["scaling_fwd"].amax_history.shape[0]) != wanted:
+            raise ArgumentError(
+                f"Layer {self.name} has an amax history of length {held}, but {source} has "
+                f"amax_history_len={wanted}. Use the same length, or load the weights without their "
+                "fp8_meta keys to start a fresh history."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has tensors of its own and no manager."""
+        own = {
+            direction: Scaling(scaling.amax_history.clone(), scaling.scale.clone(), scaling.ran)
+            for direction, scaling in self._scalings.items()
+        }
+        return {**vars(self), "_scalings": own, "_manager": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fp8Meta:
+        self._copies += 1
+        twin = copy.copy(self)
+        twin.name = f"{self.name} (copy {self._copies})"  # ranks must be able to tell which of the two ran
+        return twin
