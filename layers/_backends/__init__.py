@@ -1,0 +1,1 @@
+"""Stateless kernels. The only place that imports a vendor's package."""

@@ -1,0 +1,1 @@
+"""The layers: parameters, their shards and their FP8 state."""

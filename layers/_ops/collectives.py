@@ -1,0 +1,73 @@
+"""Collectives along the first dimension, which can be left running while something else is computed."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from parallel_state._errors import ArgumentError
+
+# Torch 2.13 renamed both, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@dataclass
+class Transfer:
+    """A collective's result, which must not be read before `wait`."""
+
+    result: torch.Tensor
+    work: dist.Work | None = None
+
+    def wait(self) -> torch.Tensor:
+        if self.work is not None:
+            self.work.wait()
+        return self.result
+
+
+def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
+    """Sum the contiguous `x` in place."""
+    if _in_background(overlap):
+        return Transfer(x, dist.all_reduce(x, group=group, async_op=True))
+    dist.all_reduce(x, group=group)
+    return Transfer(x)
+
+
+def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
+    """Join the ranks' tensors."""
+    wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()  # Gloo has no FP8 types
+    whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
+    work = None
+    if _in_background(overlap):
+        work = _all_gather(whole, wire, group, async_op=True)
+    else:
+        _all_gather(whole, wire, group)
+    return Transfer(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
+
+
+def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
+    """This rank's part of the sum."""
+    part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
+    if _in_background(overlap):
+        return Transfer(part, _reduce_scatter(part, x.contiguous(), group=group, async_op=True))
+    _reduce_scatter(part, x.contiguous(), group=group)
+    return Transfer(part)
+
+
+def own_part(x: torch.Tensor, group: dist.ProcessGroup, dim: int = 0) -> torch.Tensor:
+    """A copy of this rank's part of `x`, so that the whole can be freed."""
+    size = part_size(x, dim, group.size())
+    return x.narrow(dim, group.rank() * size, size).clone(memory_format=torch.contiguous_format)
+
+
+def part_size(x: torch.Tensor, dim: int, ranks: int) -> int:
+    if x.shape[dim] % ranks:
+        raise ArgumentError(
+            f"Dimension {dim} of a tensor of shape {tuple(x.shape)} cannot be split evenly among {ranks} "
+            f"ranks. Pad it to a multiple of {ranks}."
+        )
+    return x.shape[dim] // ranks
+
+
+def _in_background(overlap: bool) -> bool:
+    return overlap and not torch.compiler.is_compiling()  # the compiler places the waits itself

@@ -1,0 +1,27 @@
+"""A norm on its own."""
+
+from typing import Any
+
+import torch
+
+from .._backends.native import Backend, Norm
+from .checks import refuse_second_derivative
+
+
+class Normalize(torch.autograd.Function):
+    """Normalises each row of a matrix. The result has the input's dtype."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm, backend: Backend
+    ) -> Any:
+        y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
+        ctx.norm, ctx.backend = norm, backend
+        ctx.save_for_backward(x, gamma, beta, mean, rstd)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative()
+        x, gamma, beta, mean, rstd = ctx.saved_tensors
+        return *ctx.backend.norm_backward(grad.contiguous(), x, gamma, beta, ctx.norm, mean, rstd), None, None

@@ -1,0 +1,1 @@
+"""What acts on a whole model: gradients, pipelines and stored state."""

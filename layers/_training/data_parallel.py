@@ -1,0 +1,72 @@
+"""Torch's DDP and FSDP2, set up on a model's own groups."""
+
+import inspect
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from parallel_state import _torch_private
+from parallel_state._context import ParallelContext
+from parallel_state._errors import ArgumentError
+
+from .._modules.transformer import TransformerLayer
+from .inventory import Inventory
+
+_hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
+
+
+def data_parallel(module: nn.Module, *, fsdp: bool = False) -> nn.Module:
+    """Make `module` **sum** its gradients over DP x CP, and return the module to call in its place.
+
+    Divide each microbatch's loss by the token count of the global batch. Every token then has the gradient
+    that it has in one process, which FP8 scales depend on. Make the optimiser afterwards. Expert layers are
+    left to `GradientSync`, which sums them over their own group.
+
+    Args:
+        fsdp: Shard parameters, gradients and optimiser state with FSDP2, instead of replicating them with DDP.
+    """
+    inventory = Inventory(module)
+    context = inventory.context
+    if context is None or context.layout.dp * context.layout.cp == 1:
+        return module
+    if any(getattr(layer, "fuse_wgrad_accumulation", False) for layer in module.modules()):
+        raise ArgumentError(
+            "DDP and FSDP2 reduce .grad, so they would miss what fuse_wgrad_accumulation=True adds into "
+            "main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
+        )
+    experts = {entry.tensor for entry in inventory.parameters() if entry.is_expert}
+    return (_shard if fsdp else _replicate)(module, context, experts)
+
+
+def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor]) -> nn.Module:
+    group = context.group("dp_cp")
+    dense = [p for p in module.parameters() if p.requires_grad and p not in experts]
+    if not dense:
+        return module
+    if experts:
+        _torch_private.hide_from_ddp(module, [name for name, p in module.named_parameters() if p in experts])
+    # DDP averages. Scaling each new term makes that a sum, and unlike a summing hook it leaves alone
+    # what earlier backward passes have accumulated.
+    ranks = group.size()
+    for handle in _hooks.pop(module, []):  # from an earlier wrapper
+        handle.remove()
+    _hooks[module] = [parameter.register_hook(lambda grad: grad * ranks) for parameter in dense]
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    keep_buffers = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(module, process_group=group, **keep_buffers)  # type: ignore[arg-type]
+
+
+def _shard(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor]) -> nn.Module:
+    from torch.distributed.fsdp import fully_shard  # slow to import
+
+    device = next(module.parameters()).device
+    mesh = context.device_mesh("dp_cp", device_type=None if device.type == "meta" else device.type)
+    blocks = [block for block in module.modules() if isinstance(block, TransformerLayer) and block is not module]
+    for unit in (*blocks, module):
+        sharded = fully_shard(unit, mesh=mesh, ignored_params=experts)  # type: ignore[arg-type]
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    return module
