@@ -1,0 +1,41 @@
+"""The training text, as bytes."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+
+from parallel_state import ArgumentError
+
+VOCAB_SIZE = 256
+
+
+class Text:
+    """Batches that depend on the seed and the step alone, so the step is all there is to resume from."""
+
+    def __init__(self, path: str | None, seq_len: int, seed: int) -> None:
+        self.name, self._seq_len, self._seed = path or "Python's help topics", seq_len, seed
+        self.data = _read(path)
+        if len(self.data) <= seq_len:
+            raise ArgumentError(
+                f"{self.name} has {len(self.data)} bytes, but a sample needs {seq_len + 1}. "
+                "Use a longer file, or a smaller --seq-len."
+            )
+
+    def samples(self, step: int, first: int, count: int) -> torch.Tensor:
+        """Samples of that step's global batch, as [seq_len + 1, count]."""
+        starts = np.random.default_rng([self._seed, step]).integers(len(self.data) - self._seq_len, size=first + count)
+        return torch.from_numpy(self.data[np.arange(self._seq_len + 1)[:, None] + starts[first:]].astype(np.int64))
+
+
+def _read(path: str | None) -> np.typing.NDArray[np.uint8]:
+    if path is None:
+        return np.frombuffer("".join(topics[name] for name in sorted(topics)).encode(), np.uint8)
+    try:
+        file = Path(path)
+        if file.is_file() and file.stat().st_size:
+            return np.memmap(file, np.uint8, "r")  # ranks share the pages, however large it is
+        return np.frombuffer(file.read_bytes(), np.uint8)
+    except OSError as error:
+        raise ArgumentError(f"--data {path} cannot be read: {error.strerror}. Pass a text file.") from error

@@ -1,0 +1,128 @@
+"""Starting ranks on this machine, and ending all of them when one fails."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import ArgumentError, ParallelStateError
+
+Worker = Callable[[torch.device], int]
+_SETTLE_SECONDS = 0.3  # for the first failure to show before those that it causes are blamed
+
+
+class RankFailed(ParallelStateError):
+    """A rank died or raised."""
+
+
+def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
+    """Run `worker` on each of `world_size` new processes, and return the highest status."""
+    # Forking spares each rank the import of torch. It is safe because this process has computed nothing.
+    starter: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    for module in ("torch._dynamo", "torch.distributed.pipelining"):  # optimisers import the first
+        importlib.import_module(module)
+    on_gpus = torch.cuda.device_count() >= world_size
+    ranks: list[tuple[BaseProcess, Connection]] = []
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="parallel-state-") as folder:
+        try:
+            for rank in range(world_size):
+                reader, writer = starter.Pipe(duplex=False)
+                place = rank, world_size, os.path.join(folder, "store"), on_gpus
+                process = starter.Process(target=_rank_main, args=(*place, timeout, worker, writer), daemon=True)
+                process.start()
+                ranks.append((process, reader))
+                writer.close()
+            return _supervise(ranks)
+        finally:
+            for process, _ in ranks:
+                process.kill()
+            for process, _ in ranks:
+                process.join()
+            signal.signal(signal.SIGTERM, on_terminate)
+            if sys.stdout.isatty():
+                print("\x1b[?25h", end="", flush=True)  # a progress bar that was killed leaves the cursor hidden
+
+
+def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
+    waiting = {reader: rank for rank, (_, reader) in enumerate(ranks)}
+    statuses: list[int] = []
+    failures: list[tuple[float, int, ParallelStateError]] = []
+    while waiting and (ready := wait(list(waiting), _SETTLE_SECONDS if failures else None)):
+        for reader in (reader for reader in list(waiting) if reader in ready):
+            rank = waiting.pop(reader)
+            try:
+                when, outcome = reader.recv()
+            except EOFError:
+                when, outcome = (
+                    0.0,
+                    RankFailed(f"rank {rank} {_cause_of_death(ranks[rank][0])}; the others were stopped."),
+                )
+            if isinstance(outcome, int):
+                statuses.append(outcome)
+            else:
+                failures.append((when, rank, outcome))
+    if failures:
+        raise min(failures)[2]
+    return max(statuses)
+
+
+def _cause_of_death(process: BaseProcess) -> str:
+    process.join(5)
+    code = process.exitcode or 0
+    if code >= 0:
+        return f"exited with status {code} before it had finished"
+    hint = " (by a user, or for lack of memory)" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
+
+
+def _rank_main(
+    rank: int, world_size: int, store: str, on_gpus: bool, timeout: timedelta, worker: Worker, report: Connection
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and speaks for all
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    outcome: int | ParallelStateError
+    try:
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+        device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
+        if on_gpus:
+            torch.cuda.set_device(device)
+        dist.init_process_group(
+            "nccl" if on_gpus else "gloo",
+            store=dist.FileStore(store, world_size),
+            rank=rank,
+            world_size=world_size,
+            timeout=timeout,
+        )
+        outcome = worker(device)
+    except ArgumentError as error:
+        outcome = ArgumentError(str(error))
+    except Exception as error:
+        detail = str(error) if isinstance(error, ParallelStateError | OSError) else traceback.format_exc().rstrip()
+        outcome = RankFailed(f"rank {rank} failed, so the others were stopped: {detail}")
+    sys.stdout.flush()
+    report.send((time.time(), outcome))
+    threading.Event().wait()  # until the parent ends us, so that no peer fails of our leaving
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

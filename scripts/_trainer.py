@@ -1,0 +1,129 @@
+"""The reference GPT on one rank of a layout: its data, forward and backward passes, and optimiser."""
+
+import argparse
+from typing import Any
+
+import torch
+
+import fp8
+import layers
+import parallel_state as ps
+from layers._training.pipeline import check_microbatches
+
+from ._data import VOCAB_SIZE, Text
+
+_RECIPES: dict[str, Any] = {
+    "off": None,
+    "delayed": fp8.DelayedScaling(amax_history_len=16),
+    "current": fp8.Float8CurrentScaling(),
+    "block": fp8.Float8BlockScaling(),
+    "mxfp8": fp8.MXFP8BlockScaling(),
+}
+_WARM_UP_STEPS = 10
+_MAX_GRAD_NORM = 1.0
+
+
+def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
+    """Refuse a model or a batch that does not fit the layout. Needs no rank to be running."""
+    micro_batch_size(flags, layout)
+    pieces = (2 * layout.cp if layout.cp > 1 else 1, layout.cp * (layout.tp if flags.sequence_parallel else 1))
+    for count in pieces:
+        if flags.seq_len % count:
+            raise ps.LayoutError(
+                f"--seq-len {flags.seq_len} cannot be cut into the {count} equal pieces that this layout needs. "
+                f"Use a multiple of {count}."
+            )
+    _build_chunks(flags, ps.ParallelContext.offline(layout, 0), torch.device("meta"))
+
+
+def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
+    """The size asked for, or the largest that gives each stage a microbatch."""
+    if flags.batch % (layout.dp * (flags.micro_batch or 1)):
+        divisor = f"dp={layout.dp}" + (f" x --micro-batch {flags.micro_batch}" if flags.micro_batch else "")
+        raise ps.LayoutError(f"--batch {flags.batch} is not divisible by {divisor}. Make it a multiple.")
+    samples, chunks = flags.batch // layout.dp, layout.vpp or 1
+    counts = (n for n in range(layout.pp, samples, layout.pp if chunks > 1 else 1) if samples % n == 0)
+    size = flags.micro_batch or samples // next(counts, samples)
+    check_microbatches(samples // size, layout.pp, chunks)
+    return size
+
+
+class Trainer:
+    """Everything here depends on the step's number and never on the layout or on when training stops."""
+
+    def __init__(
+        self, flags: argparse.Namespace, text: Text, context: ps.ParallelContext, device: torch.device
+    ) -> None:
+        self._flags, self._text, self._context, self._device = flags, text, context, device
+        layout = context.layout
+        self.micro_batch = micro_batch_size(flags, layout)
+        self._samples = flags.batch // layout.dp
+        self._first_sample = layout.index(context.rank, "dp") * self._samples
+        self.dtype = flags.dtype or ("bf16" if device.type == "cuda" else "fp32")
+
+        ps.manual_seed(flags.seed)
+        chunks = _build_chunks(flags, context, device)
+        self.model = [layers.data_parallel(chunk, fsdp=flags.fsdp) for chunk in chunks]
+        self.recipe = _RECIPES[flags.fp8]
+        self.manager = fp8.Fp8Manager(self.model, self.recipe) if flags.fp8 == "delayed" else None
+
+        tokens = flags.batch * flags.seq_len
+        positions = flags.seq_len // (layout.cp * (layout.tp if flags.sequence_parallel else 1))
+        self._pipeline = layers.Pipeline(
+            self.model,
+            lambda logits, target: chunks[-1].loss(logits, target).sum() / tokens,
+            microbatches=self._samples // self.micro_batch,
+            activation_shape=(positions, self.micro_batch, flags.hidden),
+            deferred=True,
+        )
+        self.parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
+        decayed, plain = ([p for p in self.parameters if (p.dim() > 1) == is_matrix] for is_matrix in (True, False))
+        self.optimizer = torch.optim.AdamW(
+            [{"params": decayed, "weight_decay": 0.1}, {"params": plain, "weight_decay": 0.0}],
+            betas=(0.9, 0.95),
+            foreach=True,
+        )
+
+    def compute_gradients(self, step: int) -> torch.Tensor:
+        """Run that step's batch forward and backward, and return its loss."""
+        samples = self._text.samples(step, self._first_sample, self._samples).to(self._device)
+        inputs, targets = (
+            layers.split_sequence(part, context=self._context).split(self.micro_batch, 1)
+            for part in (samples[:-1], samples[1:])
+        )
+        with (
+            torch.autocast(self._device.type, torch.bfloat16, enabled=self.dtype == "bf16"),
+            fp8.autocast(self.recipe is not None, recipe=self.recipe),
+        ):
+            return self._pipeline.step(inputs, targets, step=step, first_sample=self._first_sample)
+
+    def train(self, step: int, peak_rate: float) -> tuple[float, float]:
+        """Take a step, and return its loss and its gradient norm before clipping."""
+        loss = self.compute_gradients(step)
+        norm = layers.clip_grad_norm_(self.model, _MAX_GRAD_NORM)
+        if self.manager is not None:
+            self.manager.update()
+        if norm.isfinite():  # an overflow on any rank reaches the norm, which all stages share
+            for group in self.optimizer.param_groups:
+                group["lr"] = peak_rate * min(step / _WARM_UP_STEPS, (_WARM_UP_STEPS / step) ** 0.5)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item(), norm.item()
+
+
+def _build_chunks(flags: argparse.Namespace, context: ps.ParallelContext, device: torch.device) -> list[layers.GPT]:
+    return [
+        layers.GPT(
+            VOCAB_SIZE,
+            flags.hidden,
+            flags.layers,
+            flags.heads,
+            dropout=flags.dropout,
+            sequence_parallel=flags.sequence_parallel,
+            recompute=flags.recompute,
+            vp_stage=chunk,
+            context=context,
+            device=device,
+        )
+        for chunk in range(context.layout.vpp or 1)
+    ]
