@@ -1,0 +1,110 @@
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from parallel_state_cli._main import main
+from tests.cli.commands import COMMAND, ENVIRONMENT, TINY, read_log, run, torchrun
+
+
+def test_fp8_training_over_three_axes_learns(tmp_path):
+    flags = ["--tp", 2, "--pp", 2, "--dp", 2, "--fp8", "delayed", "--steps", 30]
+    shown = run("train", *flags, "--log-file", tmp_path / "log").stdout
+    log = read_log(tmp_path / "log")
+    assert [row["step"] for row in log] == list(range(1, 31))
+    assert log[-1]["loss"] < 0.8 * log[0]["loss"]
+    assert set(log[0]) == {"step", "loss", "grad_norm", "world_size", "launcher", "local_parameters"}
+    assert (log[0]["world_size"], log[0]["launcher"]) == (8, "local")
+    assert "TP 2 x DP 2 x PP 2" in shown and "tokens/s" in shown
+
+
+def test_any_file_is_read_as_bytes(tmp_path):
+    (tmp_path / "text").write_bytes("größer \r\n".encode("utf-16") * 50)
+    run("train", *TINY, "--steps", 20, "--data", tmp_path / "text", "--log-file", tmp_path / "log")
+    log = read_log(tmp_path / "log")
+    assert log[-1]["loss"] < 0.8 * log[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tp 3", "num_attention_heads=8 is not divisible by tp=3"),
+        ("--pp 4 --vpp 4", "num_layers=8 cannot fill"),
+        ("--vpp 2", "needs a pipeline"),
+        ("--dp 3", "--batch 16 is not divisible by dp=3"),
+        ("--dp 8 --pp 4", "2 microbatches cannot keep pp=4 busy"),
+        ("--cp 3", "--seq-len 64 cannot be cut into the 6"),
+        ("--hidden 24", "rotated in pairs"),
+        ("--data /no/such/file", "cannot be read"),
+        ("--data /dev/null", "has 0 bytes"),
+        ("--log-file /no/such/folder/log", "cannot be written"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_rank_starts(flags, message, capsys, monkeypatch):
+    monkeypatch.setattr("parallel_state_cli._job.run_job", lambda *_: pytest.fail("ranks were started"))
+    assert main(["train", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+def is_running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(") ")[2][0] != "Z"
+
+
+@pytest.mark.parametrize(
+    ("victim", "status", "message"),
+    [("rank", 1, "rank 2 was killed by SIGKILL"), ("terminal", 130, "interrupted"), ("parent", -signal.SIGKILL, None)],
+)
+def test_every_rank_ends_and_one_message_says_why(tmp_path, victim, status, message):
+    log = tmp_path / "log"
+    arguments = [*COMMAND, "train", *TINY, "--tp", "2", "--pp", "2", "--steps", "100000", "--log-file", str(log)]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT, start_new_session=True
+    ) as job:
+        try:
+            deadline = time.monotonic() + 120
+            while not (log.exists() and log.stat().st_size):
+                assert job.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+            ranks = [int(pid) for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()]
+            assert len(ranks) == 4
+            if victim == "terminal":
+                os.killpg(job.pid, signal.SIGINT)
+            else:
+                os.kill(ranks[2] if victim == "rank" else job.pid, signal.SIGKILL)
+            errors = job.communicate(timeout=60)[1].splitlines()  # the pipe closes when the last rank ends
+        finally:
+            job.kill()
+    time.sleep(0.2)
+    assert job.returncode == status and not any(map(is_running, ranks))
+    assert (len(errors) == 1 and message in errors[0]) if message else not errors
+
+
+def test_it_joins_torchrun_and_gives_the_same_losses(tmp_path):
+    flags = [*TINY, "--tp", 2, "--steps", 3, "--log-file"]
+    run("train", *flags, tmp_path / "joined", command=torchrun(4, "-m", "parallel_state_cli"))
+    run("train", *flags, tmp_path / "local", "--dp", 2)
+    assert read_log(tmp_path / "joined") == [{**row, "launcher": "torchrun"} for row in read_log(tmp_path / "local")]
+
+
+SECOND_LIFE = """
+import time, torch, torch.distributed as dist, parallel_state as ps
+dist.init_process_group("gloo")
+for late in (0, 1):
+    time.sleep(dist.get_rank() == late)
+    ps.initialize_model_parallel(2)
+    total = torch.ones(1)
+    dist.all_reduce(total, group=ps.get_tensor_model_parallel_group())
+    print("sum", int(total))
+    ps.destroy_model_parallel()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_second_life_under_torchrun_needs_no_sleep(tmp_path):
+    (tmp_path / "script.py").write_text(SECOND_LIFE)
+    assert run(tmp_path / "script.py", command=torchrun(2)).stdout.count("sum") == 4
