@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup as _Group
 
 from .._current import current
 from .._errors import NotInitializedError
+from .deepspeed import gradient_group
 from .lookup import data_parallel_role, group, is_member, members
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "get_model_parallel_group",
     "get_pipeline_model_parallel_group",
     "get_position_embedding_group",
+    "get_sequence_data_parallel_group",
     "get_tensor_and_context_parallel_group",
     "get_tensor_and_data_parallel_group",
     "get_tensor_model_parallel_group",
@@ -132,6 +134,14 @@ def get_data_parallel_group(
 def get_data_parallel_group_gloo(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> _Group:
     """The Gloo twin of `get_data_parallel_group`, for tensors on the CPU."""
     return group(f"{data_parallel_role(with_context_parallel, partial_data_parallel)}_gloo")
+
+
+def get_sequence_data_parallel_group() -> _Group:
+    """The ranks over which DeepSpeed averages gradients, when this module is its `mpu`.
+
+    Every engine asks for it before touching the model, so a layout that it would train wrongly is refused here.
+    """
+    return gradient_group(shards_over_cp=False)
 
 
 def has_separate_all_gather_group() -> bool:

@@ -25,7 +25,9 @@ __all__ = [
     "get_expert_tensor_and_model_parallel_world_size",
     "get_expert_tensor_parallel_rank",
     "get_expert_tensor_parallel_world_size",
+    "get_model_parallel_rank",
     "get_model_parallel_src_rank",
+    "get_model_parallel_world_size",
     "get_tensor_and_context_parallel_rank",
     "get_tensor_and_context_parallel_world_size",
     "get_tensor_model_parallel_rank",
@@ -97,6 +99,22 @@ def get_tensor_and_context_parallel_rank() -> int:
         return state.ranks["tp_cp"]
     except KeyError:
         return lone_value(0, "TP x CP rank")
+
+
+def get_model_parallel_world_size() -> int:
+    """The number of TP x PP ranks. Megatron has dropped this name, but DeepSpeed asks its `mpu` for it."""
+    try:
+        return state.sizes["tp_pp"]
+    except KeyError:
+        return lone_value(1, "TP x PP size")
+
+
+def get_model_parallel_rank() -> int:
+    """This rank's position among the TP x PP ranks. DeepSpeed names checkpoint files by it."""
+    try:
+        return state.ranks["tp_pp"]
+    except KeyError:
+        return lone_value(0, "TP x PP rank")
 
 
 def get_expert_model_parallel_world_size() -> int:

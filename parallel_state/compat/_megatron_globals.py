@@ -1,0 +1,126 @@
+"""The private globals of Megatron's `parallel_state`, as properties that read and write the current context."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from .._accessors import buffers, groups, lookup
+from .._current import current, require, state
+from .._errors import StateError
+
+_GROUPS = {
+    "_CONTEXT_PARALLEL_GROUP": "cp",
+    "_DATA_PARALLEL_GROUP": "dp",
+    "_DATA_PARALLEL_GROUP_GLOO": "dp_gloo",
+    "_DATA_PARALLEL_GROUP_WITH_CP": "dp_cp",
+    "_DATA_PARALLEL_GROUP_WITH_CP_AG": "dp_cp_all_gather",
+    "_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "dp_cp_gloo",
+    "_EMBEDDING_GROUP": "embedding",
+    "_EXPERT_DATA_PARALLEL_GROUP": "edp",
+    "_EXPERT_DATA_PARALLEL_GROUP_GLOO": "edp_gloo",
+    "_EXPERT_MODEL_PARALLEL_GROUP": "ep",
+    "_EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP": "etp_ep",
+    "_EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": "etp_ep_pp",
+    "_EXPERT_TENSOR_PARALLEL_GROUP": "etp",
+    "_INTER_PARTIAL_EXPERT_DATA_PARALLEL_GROUP": "inter_edp",
+    "_INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "optimizer_instance",
+    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP": "intra_dp_cp",
+    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "intra_dp_cp_gloo",
+    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP": "intra_edp",
+    "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO": "intra_edp_gloo",
+    "_MODEL_PARALLEL_GROUP": "tp_pp",
+    "_PIPELINE_MODEL_PARALLEL_GROUP": "pp",
+    "_POSITION_EMBEDDING_GROUP": "position_embedding",
+    "_TENSOR_AND_CONTEXT_PARALLEL_GROUP": "tp_cp",
+    "_TENSOR_AND_DATA_PARALLEL_GROUP": "tp_dp",
+    "_TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP": "tp_dp_cp",
+    "_TENSOR_MODEL_PARALLEL_GROUP": "tp",
+}
+_MEMBERS = {
+    "_CONTEXT_PARALLEL_GLOBAL_RANKS": "cp",
+    "_DATA_PARALLEL_GLOBAL_RANKS": "dp",
+    "_DATA_PARALLEL_GLOBAL_RANKS_WITH_CP": "dp_cp",
+    "_EMBEDDING_GLOBAL_RANKS": "embedding",
+    "_EXPERT_MODEL_PARALLEL_RANKS": "ep",
+    "_MODEL_PARALLEL_GLOBAL_RANKS": "tp_pp",
+    "_PIPELINE_GLOBAL_RANKS": "pp",
+    "_POSITION_EMBEDDING_GLOBAL_RANKS": "position_embedding",
+    "_TENSOR_MODEL_PARALLEL_GLOBAL_RANKS": "tp",
+}
+# Each is two globals, which end in _RANK and _WORLD_SIZE.
+_OVERRIDES = {
+    "_MPU_DATA_PARALLEL": ("dp", "dp_cp", "intra_dp", "intra_dp_cp"),
+    "_MPU_EXPERT_MODEL_PARALLEL": ("ep",),
+    "_MPU_EXPERT_TENSOR_PARALLEL": ("etp",),
+    "_MPU_PIPELINE_MODEL_PARALLEL": ("pp",),
+    "_MPU_TENSOR_MODEL_PARALLEL": ("tp",),
+    "_VIRTUAL_PIPELINE_MODEL_PARALLEL": ("vpp",),
+}
+
+
+def properties() -> dict[str, property]:
+    """A property for each global, by its name."""
+    fixed: dict[str, Callable[[], Any]] = {
+        **{name: partial(lookup.group, role, False) for name, role in _GROUPS.items()},
+        **{name: partial(_members, role) for name, role in _MEMBERS.items()},
+        "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": partial(groups.get_hierarchical_context_parallel_groups, False),
+        "_HYBRID_DP_CP_GROUPS": _hybrid_groups,
+    }
+    return {
+        **{name: _read_only(name, read) for name, read in fixed.items()},
+        **{f"{stem}_RANK": _override("ranks", roles) for stem, roles in _OVERRIDES.items()},
+        **{f"{stem}_WORLD_SIZE": _override("sizes", roles) for stem, roles in _OVERRIDES.items()},
+        "_GLOBAL_MEMORY_BUFFER": _buffer("plain"),
+        "_GLOBAL_SYMMETRIC_MEMORY_BUFFER": _buffer("symmetric"),
+    }
+
+
+def _members(role: str) -> list[int] | None:
+    return list(lookup.members(role)) if lookup.is_member(role) else None
+
+
+def _hybrid_groups() -> dict[int, Any]:
+    context = current()
+    roles = [role for role in context._members if role.startswith("hybrid_")] if context else []
+    return {len(lookup.members(role)): lookup.group(role, False) for role in roles}
+
+
+def _read_only(name: str, read: Callable[[], Any]) -> property:
+    def write(_: object, value: object) -> None:
+        if value != read():
+            raise StateError(
+                f"{name} cannot be set to {value!r}: it follows the current context, whose groups are fixed. "
+                "Make the other layout with parallel_state.create_context(), and enter parallel_state.use(context)."
+            )
+
+    return property(lambda _: read(), write)
+
+
+def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> property:
+    """None for as long as the accessors report the real groups, so that saving and restoring it changes nothing."""
+
+    def read(_: object) -> int | None:
+        context, entries = current(), getattr(state, table)
+        real = {} if context is None or roles == ("vpp",) else context._true_position()[table == "ranks"]
+        return next((entries[role] for role in roles if entries.get(role) not in (None, real.get(role))), None)
+
+    def write(_: object, value: int | None = None) -> None:
+        lookup.override(table, value, *roles)
+
+    return property(read, write, write)  # mock.patch undoes itself by deleting
+
+
+def _buffer(kind: str) -> property:
+    def read(_: object) -> Any:
+        if kind == "plain" and groups.is_initialized():
+            return buffers.get_global_memory_buffer()  # which is made on first use
+        context = current()
+        return None if context is None else context._buffers.get(kind)
+
+    def write(_: object, value: object = None) -> None:
+        if value is not None:
+            require("memory buffer")._buffers[kind] = value
+        elif context := current():
+            context._buffers.pop(kind, None)
+
+    return property(read, write, write)
