@@ -1,6 +1,8 @@
 """Fused parallel layers that compute what one process would, and the tools to train them."""
 
 from . import mappings
+from ._checkpoint.load import load_checkpoint
+from ._checkpoint.save import save_checkpoint
 from ._modules.embedding import VocabParallelEmbedding
 from ._modules.gpt import GPT
 from ._modules.linear import LayerNormLinear, Linear
@@ -17,6 +19,7 @@ from ._training.full_state import full_state_dict, load_full_state_dict
 from ._training.gradient_sync import GradientSync
 from ._training.pipeline import Pipeline
 from ._training.replicas import check_replicas
+from ._verify.run import verify
 
 __all__ = [
     "GPT",
@@ -35,8 +38,11 @@ __all__ = [
     "clip_grad_norm_",
     "data_parallel",
     "full_state_dict",
+    "load_checkpoint",
     "load_full_state_dict",
     "mappings",
+    "save_checkpoint",
     "split_sequence",
+    "verify",
     "vocab_parallel_cross_entropy",
 ]

@@ -1,5 +1,6 @@
 """The training text, as bytes."""
 
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,6 +10,8 @@ import torch
 from parallel_state import ArgumentError
 
 VOCAB_SIZE = 256
+_BLOCK_BYTES = 1 << 20
+_MOST_BLOCKS = 16
 
 
 class Text:
@@ -22,6 +25,13 @@ class Text:
                 f"{self.name} has {len(self.data)} bytes, but a sample needs {seq_len + 1}. "
                 "Use a longer file, or a smaller --seq-len."
             )
+
+    def fingerprint(self) -> str:
+        """Tells this text from others, wherever it lies. A large one is only sampled."""
+        starts, checksum = range(0, len(self.data), _BLOCK_BYTES), 0
+        for start in starts[:: -(-len(starts) // _MOST_BLOCKS)]:
+            checksum = zlib.crc32(self.data[start : start + _BLOCK_BYTES].tobytes(), checksum)
+        return f"{len(self.data):,} bytes with checksum {checksum:08x}"
 
     def samples(self, step: int, first: int, count: int) -> torch.Tensor:
         """Samples of that step's global batch, as [seq_len + 1, count]."""

@@ -1,5 +1,6 @@
 """What one rank shows and logs while the job trains."""
 
+import argparse
 import json
 import math
 import time
@@ -22,6 +23,11 @@ def describe_layout(layout: Layout) -> str:
     if not axes:
         return "1 rank"
     return f"{layout.world_size} ranks = {axes}" + (f", {layout.vpp} chunks a stage" if layout.vpp else "")
+
+
+def describe_job(flags: argparse.Namespace, layout: Layout, launcher: str, device_type: str) -> str:
+    sequence = ", sequence parallel" if flags.sequence_parallel and layout.tp > 1 else ""
+    return f"{describe_layout(layout)}{sequence} ({launcher}, {device_type})"
 
 
 def show_facts(facts: Mapping[str, str]) -> None:

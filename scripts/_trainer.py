@@ -36,6 +36,10 @@ def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
     _build_chunks(flags, ps.ParallelContext.offline(layout, 0), torch.device("meta"))
 
 
+def dtype_of(flags: argparse.Namespace, device: torch.device) -> str:
+    return flags.dtype or ("bf16" if device.type == "cuda" else "fp32")
+
+
 def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
     """The size asked for, or the largest that gives each stage a microbatch."""
     if flags.batch % (layout.dp * (flags.micro_batch or 1)):
@@ -59,7 +63,7 @@ class Trainer:
         self.micro_batch = micro_batch_size(flags, layout)
         self._samples = flags.batch // layout.dp
         self._first_sample = layout.index(context.rank, "dp") * self._samples
-        self.dtype = flags.dtype or ("bf16" if device.type == "cuda" else "fp32")
+        self.dtype = dtype_of(flags, device)
 
         ps.manual_seed(flags.seed)
         chunks = _build_chunks(flags, context, device)

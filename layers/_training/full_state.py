@@ -11,13 +11,15 @@ from parallel_state._dtensor import localize
 from parallel_state._errors import ArgumentError
 
 from .._modules.base import drop_extra_state
-from .inventory import Entry, Inventory, Model
+from .inventory import Entry, Inventory, Model, at_rest
+
+_MOST_PROBLEMS = 8
 
 
 @torch.no_grad()
 def full_state_dict(model: Model) -> dict[str, torch.Tensor]:
     """The state of the whole model, unsharded and unpadded, on every rank's CPU. Every rank calls this."""
-    inventory = Inventory(model)
+    inventory = at_rest(model)
     inventory.require_unique_names()
     state = gather_whole(inventory, {entry.name: (entry, entry.tensor) for entry in inventory.entries})
     return state | gather_fp8_state(inventory)
@@ -59,16 +61,18 @@ def gather_whole(inventory: Inventory, tensors: Mapping[str, tuple[Entry, torch.
     return state
 
 
-def gather_fp8_state(inventory: Inventory) -> dict[str, torch.Tensor]:
-    """All layers' FP8 state. Where ranks differ, the largest amax and the smallest scale, which suit all shards."""
-    mine = {
+def local_fp8_state(inventory: Inventory) -> dict[str, torch.Tensor]:
+    """This rank's live FP8 state, under its names in the whole model."""
+    return {
         prefix + key: value for prefix, layer in inventory.fp8_layers for key, value in layer.fp8_meta.tensors().items()
     }
-    shapes = {
-        key: shape
-        for theirs in inventory.gather({k: v.shape for k, v in mine.items()})
-        for key, shape in theirs.items()
-    }
+
+
+def gather_fp8_state(inventory: Inventory) -> dict[str, torch.Tensor]:
+    """All layers' FP8 state. Where ranks differ, the largest amax and the smallest scale, which suit all shards."""
+    mine = local_fp8_state(inventory)
+    offers = inventory.collect({key: tensor.shape for key, tensor in mine.items()}) or []
+    shapes = inventory.announce({key: shape for theirs in offers for key, shape in theirs.items()})
     if not shapes:
         return {}
     signs = {key: -1 if key.endswith(".scale") else 1 for key in shapes}
@@ -91,14 +95,19 @@ def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> Non
 
     Everything is checked before anything is changed. Transformer Engine's `_extra_state` keys are skipped.
     """
-    inventory, state = Inventory(model), dict(state)
+    inventory, state = at_rest(model), dict(state)
     inventory.require_unique_names()
     drop_extra_state(state, "")
     fp8 = [
         (layer, {key: state.pop(prefix + key) for key in STATE_KEYS if prefix + key in state})
         for prefix, layer in inventory.fp8_layers
     ]
-    _check(inventory, state)
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+    if problems := misfits(inventory, shapes):
+        raise ArgumentError(
+            f"The state does not fit the model: {some_of(problems)}. "
+            "Pass whole tensors under the names that full_state_dict() gives."
+        )
     for layer, stored in fp8:
         layer.fp8_meta.check(stored)
 
@@ -111,23 +120,25 @@ def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> Non
         layer.fp8_meta.load(stored, next(layer.parameters()).device)
 
 
-def _check(inventory: Inventory, state: Mapping[str, torch.Tensor]) -> None:
+def misfits(inventory: Inventory, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """Why whole tensors of these names and shapes cannot be loaded, as far as this rank can tell."""
     entries, sizes = inventory.entries, inventory.placement.sizes
-    provided = {id(entry.tensor) for entry in entries if entry.name in state}  # a tied weight needs one name
+    provided = {id(entry.tensor) for entry in entries if entry.name in shapes}  # a tied weight needs one name
     problems = [f"{entry.name} is missing" for entry in entries if id(entry.tensor) not in provided]
     problems += [
-        f"{entry.name} has shape {tuple(state[entry.name].shape)}, not {entry.spec.global_shape}"
+        f"{entry.name} has shape {shapes[entry.name]}, not {entry.spec.global_shape}"
         for entry in entries
-        if entry.name in state and tuple(state[entry.name].shape) != entry.spec.global_shape
+        if entry.name in shapes and shapes[entry.name] != entry.spec.global_shape
     ]
     problems += [
         f"{entry.name} is on the meta device: call to_empty() first" for entry in entries if entry.tensor.is_meta
     ][:1]
     if sizes["pp"] == sizes["ep"] == 1:  # otherwise the rest may be another rank's
-        problems += [f"{name} is not in the model" for name in sorted(state.keys() - {entry.name for entry in entries})]
-    if problems:
-        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        raise ArgumentError(
-            f"The state does not fit the model: {'; '.join(problems[:8])}{more}. "
-            "Pass whole tensors under the names that full_state_dict() gives."
-        )
+        problems += [f"{name} is not in the model" for name in sorted(shapes.keys() - {e.name for e in entries})]
+    return problems
+
+
+def some_of(problems: list[str]) -> str:
+    """As many problems as a reader will want."""
+    more = f"; and {len(problems) - _MOST_PROBLEMS} more" if len(problems) > _MOST_PROBLEMS else ""
+    return "; ".join(problems[:_MOST_PROBLEMS]) + more

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -61,6 +63,7 @@ class Inventory:
         self.placement = sites[0].placement if sites else Placement()
         self.entries: list[Entry] = []
         self.fp8_layers: list[tuple[str, ProjectingLayer]] = []  # with the prefix of their keys
+        self.modules: list[list[tuple[str, nn.Module]]] = []  # each chunk's, root first, with their names
         self._seen: set[int] = set()
         for chunk in self.chunks:
             self._add_chunk(chunk)
@@ -73,6 +76,10 @@ class Inventory:
     def rank(self) -> int:
         """This process's rank in the layout."""
         return 0 if self.context is None else self.context.rank
+
+    def global_rank(self, rank: int) -> int:
+        """What torch and the launcher call that rank of the layout."""
+        return rank if self.context is None else self.context._table.members[rank]
 
     def groups(self) -> list[dist.ProcessGroup]:
         """Groups whose product is all ranks of the context: the stage, then the pipeline. None has size 1."""
@@ -87,6 +94,22 @@ class Inventory:
         for group in self.groups():
             gathered = [item for part in all_gather_json(gathered, group) for item in part]
         return [value for _, value in sorted(gathered, key=lambda item: item[0])]
+
+    def collect(self, value: Any) -> list[Any] | None:
+        """Like `gather`, but only rank 0 pays for the result. The others get None."""
+        collected = [(self.rank, value)]
+        for group in self.groups():
+            parts = _gather_json(collected, group)  # the stages' first ranks share a pipeline
+            if parts is None:
+                return None
+            collected = [item for part in parts for item in part]
+        return [value for _, value in sorted(collected, key=lambda item: item[0])]
+
+    def announce(self, value: Any) -> Any:
+        """Rank 0's JSON `value`, on every rank."""
+        text = json.dumps(value).encode() if self.rank == 0 else b""
+        length = int(self.reduce(torch.tensor(len(text), device="cpu")))
+        return json.loads(self.reduce(_as_tensor(text.ljust(length, b"\0"))).numpy().tobytes())
 
     def reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """`tensor` reduced over all ranks of the context. May overwrite it."""
@@ -133,6 +156,7 @@ class Inventory:
         # A layer that is the whole model has the empty path, whatever it is called.
         is_whole = len(self.chunks) == 1 and self.placement.sizes["pp"] == 1
         strip = len(root.name) + 1 if is_whole and isinstance(root, Layer) and root._site.expert_index is None else 0
+        self.modules.append([])
         for path, module in modules:
             site = module._site if isinstance(module, Layer) else None
             local = "".join(f"{part}." for part in path)
@@ -142,6 +166,7 @@ class Inventory:
                 prefix = _expert_prefix(path, site.expert_index)
             else:
                 prefix = local
+            self.modules[-1].append((prefix[:-1], module))
             if isinstance(module, ProjectingLayer):
                 self.fp8_layers.append((prefix, module))
             buffers = {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
@@ -168,17 +193,42 @@ class Inventory:
 
 
 def chunks_of(model: Model) -> list[nn.Module]:
-    chunks = [model] if isinstance(model, nn.Module) else list(model)
+    chunks = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
         found = type(chunks[0]).__name__ if chunks else "nothing"
         raise ArgumentError(f"The model holds {found}. Pass the module itself, or a list of pipeline chunks.")
     return chunks
 
 
+def at_rest(model: Model) -> Inventory:
+    """The inventory of the tensors that last. After a forward pass alone, FSDP2 shows temporary whole ones."""
+    chunks = chunks_of(model)
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):  # slow to import, and without it nothing is sharded
+        for module in (module for chunk in chunks for module in chunk.modules()):
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+    return Inventory(chunks)
+
+
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     """Where the parameter's gradient accumulates."""
     main_grad = getattr(parameter, "main_grad", None)
     return parameter.grad if main_grad is None else main_grad
+
+
+def _gather_json(value: Any, group: dist.ProcessGroup) -> list[Any] | None:
+    """Every member's `value`, on the first member."""
+    text, device = json.dumps(value).encode(), collective_device(group)
+    longest = torch.tensor(len(text), device=device)
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+    mine = _as_tensor(text.ljust(int(longest))).to(device)
+    parts = [torch.empty_like(mine) for _ in range(group.size())] if group.rank() == 0 else None
+    dist.gather(mine, parts, group=group, group_dst=0)
+    return None if parts is None else [json.loads(part.cpu().numpy().tobytes()) for part in parts]
+
+
+def _as_tensor(text: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
 
 def _walk(module: nn.Module, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], nn.Module]]:

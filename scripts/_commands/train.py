@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from parallel_state import ArgumentError
 
 from .. import _flags
 
 if TYPE_CHECKING:
     from .._data import Text
     from .._job import Job
+    from .._trainer import Trainer
+
+_MODEL_FLAGS = ("layers", "hidden", "heads")  # a resume cannot change these
+_RUN_FLAGS = ("seed", "batch", "seq_len", "lr", "dropout", "fp8")  # and these make it another run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the peak learning rate (default: 0.003)",
     )
     group.add_argument("--log-file", metavar="FILE", help="write one JSON object a step")
+    group = parser.add_argument_group("checkpoints")
+    group.add_argument("--save", metavar="DIR", help="write a checkpoint after the last step")
+    group.add_argument("--load", metavar="DIR", help="go on from a checkpoint of any layout, up to step --steps")
 
 
 def run(flags: argparse.Namespace) -> int:
+    from layers._checkpoint.folder import as_path, check_destination
+    from layers._checkpoint.manifest import read_manifest
+
     from .._data import Text
     from .._job import launched_world_size, run_job
     from .._report import check_log_file
@@ -41,31 +54,43 @@ def run(flags: argparse.Namespace) -> int:
     text = Text(flags.data, flags.seq_len, flags.seed)
     if launched_world_size() is None:  # under a launcher, only the rank that writes it need have the folder
         check_log_file(flags.log_file)
+    if flags.load is not None:
+        _check_resume(flags, read_manifest(as_path(flags.load)).extra)
+    if flags.save is not None:
+        check_destination(as_path(flags.save))
     return run_job(layout, partial(_train, flags, text), flags.timeout)
 
 
 def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
+    import layers
     from parallel_state._dtensor import local
 
-    from .._report import check_log_file, describe_layout, reporting, show_facts
+    from .._report import check_log_file, describe_job, reporting, show_facts
     from .._trainer import Trainer
 
     layout, speaks = job.context.layout, job.context.rank == 0
     trainer = Trainer(flags, text, job.context, job.device)
-    steps = range(1, flags.steps + 1)
+    settings = {name: getattr(flags, name) for name in (*_MODEL_FLAGS, *_RUN_FLAGS)}
+    settings |= {"dtype": trainer.dtype, "data": text.fingerprint()}
+    done, changes = (0, []) if flags.load is None else _resume(flags, trainer, settings)
+    steps = range(done + 1, flags.steps + 1)
     held = sum(local(parameter).numel() for parameter in trainer.parameters)
     if speaks:
         check_log_file(flags.log_file)
-        sequence = ", sequence parallel" if flags.sequence_parallel and layout.tp > 1 else ""
         show_facts(
             {
-                "layout": f"{describe_layout(layout)}{sequence} ({job.launcher}, {job.device.type})",
+                "layout": describe_job(flags, layout, job.launcher, job.device.type),
                 "model": f"GPT, {flags.layers} layers x {flags.hidden}; {held:,} parameters on rank 0",
                 "numbers": f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}",
                 "data": f"{text.name}, {len(text.data):,} bytes",
                 "batch": f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}",
+                **({} if flags.load is None else {"resumed": f"{flags.load}, after step {done}"}),
             }
         )
+        if changes:
+            print(
+                f"parallel-state: warning: this is not the run that was saved: {'; '.join(changes)}.", file=sys.stderr
+            )
     constants = {"world_size": layout.world_size, "launcher": job.launcher, "local_parameters": held}
     with (
         reporting(steps, flags.batch * flags.seq_len, flags.log_file, constants) if speaks else nullcontext() as report
@@ -74,4 +99,41 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
             loss, norm = trainer.train(step, flags.lr)
             if report is not None:
                 report(step, loss, norm)
+    if flags.save is not None:
+        extra = {"step": flags.steps, "train": settings}
+        layers.save_checkpoint(flags.save, trainer.model, trainer.optimizer, extra=extra)
+        if speaks:
+            print(f"Saved step {flags.steps} in {flags.save}.")
     return 0
+
+
+def _check_resume(flags: argparse.Namespace, extra: Any) -> None:
+    """Refuse a checkpoint that these flags cannot go on from."""
+    if not (isinstance(extra, dict) and isinstance(extra.get("step"), int) and isinstance(extra.get("train"), dict)):
+        raise ArgumentError(
+            f"--load {flags.load} was not saved by this command, so it has no step to go on from. "
+            "Load it with layers.load_checkpoint()."
+        )
+    saved = extra["train"]
+    if others := [name for name in _MODEL_FLAGS if saved.get(name) != getattr(flags, name)]:
+        theirs, ours = (" ".join(f"--{name} {values.get(name)}" for name in others) for values in (saved, vars(flags)))
+        raise ArgumentError(f"--load {flags.load} holds a model of {theirs}, but this one has {ours}. Pass {theirs}.")
+    if flags.steps < extra["step"]:
+        raise ArgumentError(
+            f"--steps {flags.steps} is the last step's number, but --load {flags.load} is already at step "
+            f"{extra['step']}. Pass a larger one."
+        )
+
+
+def _resume(flags: argparse.Namespace, trainer: Trainer, settings: dict[str, Any]) -> tuple[int, list[str]]:
+    """Load the checkpoint. Returns its step, and the settings that differ from its own; the flags win."""
+    import layers
+    import parallel_state
+
+    extra = layers.load_checkpoint(flags.load, trainer.model, trainer.optimizer)
+    _check_resume(flags, extra)  # another job may have replaced it since it was first read
+    changed = [name for name in settings if extra["train"].get(name) != settings[name]]
+    if "seed" in changed:
+        parallel_state.manual_seed(flags.seed)
+    changes = [f"--{name.replace('_', '-')} was {extra['train'].get(name)} and is {settings[name]}" for name in changed]
+    return extra["step"], changes

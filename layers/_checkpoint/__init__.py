@@ -1,0 +1,1 @@
+"""Checkpoints that any layout can save and any other can load."""

@@ -1,0 +1,60 @@
+"""The random state: ours, which no layout changes, and torch's generators, which are each rank's own."""
+
+import warnings
+import zlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from parallel_state.rng._dropout import Dropout
+from parallel_state.rng._stream import seed_of, stream
+
+from .._training.inventory import Inventory
+
+
+def generator_states(inventory: Inventory) -> dict[str, torch.Tensor]:
+    """The states of torch's generators for the CPU and for the model's GPU."""
+    return {kind: generator.get_state() for kind, generator in _generators(inventory).items()}
+
+
+def describe_random(inventory: Inventory) -> dict[str, Any]:
+    """This rank's share of the manifest's "random"."""
+    states = b"".join(state.numpy().tobytes() for state in generator_states(inventory).values())
+    return {"seed": _dropout_seed(inventory), "calls": stream.calls, "generators": zlib.crc32(states)}
+
+
+def merge_random(shares: list[dict[str, Any]]) -> dict[str, Any]:
+    calls: dict[str, int] = {}
+    for share in shares:  # each stage counts its own layers' calls
+        for name, count in share["calls"].items():
+            calls[name] = max(count, calls.get(name, 0))
+    alike = len({share["generators"] for share in shares}) == 1
+    return {"seed": shares[0]["seed"], "calls": calls, "generators_alike": alike}
+
+
+def restore_random(inventory: Inventory, saved: dict[str, Any], states: dict[str, torch.Tensor]) -> None:
+    stream.seed, stream.calls = saved["seed"], Counter(saved["calls"])
+    for kind, generator in _generators(inventory).items():
+        try:
+            if kind in states:
+                generator.set_state(states[kind])
+        except RuntimeError as error:  # its form is torch's, and no reason to lose a model
+            warnings.warn(f"This torch cannot take the saved state of its {kind} generator: {error}", stacklevel=2)
+
+
+def _generators(inventory: Inventory) -> dict[str, torch.Generator]:
+    generators = {"cpu": torch.default_generator}
+    if gpu := next((entry.tensor.device for entry in inventory.entries if entry.tensor.is_cuda), None):
+        generators["cuda"] = torch.cuda.default_generators[gpu.index]
+    return generators
+
+
+def _dropout_seed(inventory: Inventory) -> int:
+    """Without `manual_seed`, layers keep the seed that held when they were built."""
+    if stream.seed is None:
+        for _, module in (item for chunk in inventory.modules for item in chunk):
+            for value in vars(module).values():
+                if isinstance(value, Dropout):
+                    return value._site[1] % 2**64
+    return seed_of(inventory.context)

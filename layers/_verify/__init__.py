@@ -1,0 +1,1 @@
+"""Checking a layout against one process."""

@@ -1,0 +1,90 @@
+"""Finding a rank's activations within those of one process.
+
+They carry no `ShardSpec`, so the layers' convention stands in: [sequence, batch, ..., features], with
+consecutive samples for each data-parallel rank and each of its microbatches.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from parallel_state._placement import Placement
+
+from .._modules.projecting import ProjectingLayer
+from .._ops.sequence import positions
+
+
+class Pair(NamedTuple):
+    """The same elements on a rank and in one process."""
+
+    found: torch.Tensor
+    expected: torch.Tensor
+    is_certain: bool  # the shapes follow the convention on every axis
+
+
+def joined(microbatches: list[torch.Tensor]) -> torch.Tensor | None:
+    """A rank's whole batch, or None if its microbatches cannot be laid side by side."""
+    first = microbatches[0]
+    dim = 1 if _has_sequence(first) else 0
+    if first.dim() == 0 or len({(x.dim(), x.shape[:dim], x.shape[dim + 1 :]) for x in microbatches}) > 1:
+        return None
+    return first if len(microbatches) == 1 else torch.cat(microbatches, dim)
+
+
+def align(found: torch.Tensor, whole: torch.Tensor, placement: Placement, source: nn.Module | None) -> Pair | None:
+    """`found` beside its part of `whole`, or None if the shapes fit no part. `source` gave it as its output."""
+    if found.dim() != whole.dim():
+        return None
+    sizes, ranks = placement.sizes, placement.ranks
+    batch_dim = 1 if _has_sequence(whole) else 0
+    is_certain = batch_dim == 1 or sizes["dp"] * sizes["cp"] == 1
+    for dim, (held, size) in enumerate(zip(found.shape, whole.shape, strict=True)):
+        if held == size:
+            is_certain &= dim > batch_dim or sizes["dp" if dim == batch_dim else "cp"] == 1
+            continue
+        if dim < batch_dim:
+            own = _tokens(held, size, placement)
+        elif dim == batch_dim and held * sizes["dp"] == size:
+            own = torch.arange(held, device="cpu") + held * ranks["dp"]
+        elif dim == 0 and held * sizes["tp"] == size:  # sequence parallelism over [tokens, features]
+            own = torch.arange(held, device="cpu") + held * ranks["tp"]
+        elif dim == batch_dim:
+            own = None
+        elif dim == found.dim() - 1 and isinstance(source, ProjectingLayer):
+            own = _columns(source)
+        else:
+            own = _share(held, size, sizes["tp"], ranks["tp"], is_last=dim == found.dim() - 1)
+        if own is None:
+            return None
+        found, whole = found.narrow(dim, 0, len(own)), whole.index_select(dim, own)  # the rest is padding
+    return Pair(found, whole, is_certain)
+
+
+def _has_sequence(x: torch.Tensor) -> bool:
+    return x.dim() >= (3 if x.is_floating_point() else 2)  # tokens have no features
+
+
+def _tokens(held: int, length: int, placement: Placement) -> torch.Tensor | None:
+    cp, tp = placement.sizes["cp"], placement.sizes["tp"]
+    if length not in (held * cp, held * cp * tp) or (cp > 1 and length % (2 * cp)):
+        return None
+    own = positions(length, cp, placement.ranks["cp"], torch.device("cpu"))
+    return own if len(own) == held else own.chunk(tp)[placement.ranks["tp"]]
+
+
+def _columns(layer: ProjectingLayer) -> torch.Tensor:
+    """A layer's output features are the rows of its last weights, which fused QKV holds in several pieces."""
+    own, start = [], 0
+    for prefix in layer._products[-1].prefixes:
+        spec = layer.shard_specs[f"{prefix}weight"]
+        own += [torch.arange(piece.sizes[0], device="cpu") + start + piece.offsets[0] for piece in spec.pieces]
+        start += spec.global_shape[0]
+    return torch.cat(own)
+
+
+def _share(held: int, size: int, ranks: int, rank: int, *, is_last: bool) -> torch.Tensor | None:
+    if held != -(-size // ranks):
+        return None
+    start = rank * size // ranks if size < ranks and not is_last else rank * held  # KV heads are copied, not padded
+    return torch.arange(min(start, size), min(start + held, size), device="cpu")

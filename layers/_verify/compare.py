@@ -1,0 +1,168 @@
+"""Measuring one rank's trace against the trace of one process."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from .._modules.base import Layer
+from .activations import Pair, align, joined
+from .trace import Point, Shard, Trace
+
+# By the coarsest dtype in use: the relative error that another order of additions explains.
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_FP8_TOLERANCE = 0.3  # scales picked per shard gave errors of 0.11
+
+
+class Subject(NamedTuple):
+    """One thing to compare."""
+
+    kind: str  # "initial value", "input", "output", "loss" or "gradient"
+    name: str = ""
+    call: int = 0
+
+    def __str__(self) -> str:
+        if self.kind == "loss":
+            return "the loss"
+        return f"the {self.kind} of {self.name or 'the model'}" + (f" (call {self.call + 1})" if self.call else "")
+
+
+class Finding(NamedTuple):
+    """How one rank's part of a subject compares."""
+
+    subject: Subject
+    error: float  # relative to the whole tensor in one process
+    is_certain: bool = True  # otherwise a difference may be our wrong guess at which part the rank holds
+    remark: str = ""
+
+
+def subjects_of(reference: Trace) -> list[Subject]:
+    """Everything that one process computed, in order."""
+    backward = dict.fromkeys([*reference.finished, *reversed(reference.initial)])
+    return [
+        *(Subject("initial value", name) for name in reference.initial),
+        *(Subject(*point) for point in reference.activations),
+        Subject("loss"),
+        *(Subject("gradient", name) for name in backward),
+    ]
+
+
+def coarsest_dtype(reference: Trace) -> torch.dtype:
+    dtypes = {x.dtype for batches in reference.activations.values() for x in batches}
+    dtypes |= {tensor.dtype for tensor, _ in reference.initial.values()}
+    on_gpu = any(entry.tensor.is_cuda for entry in reference.inventory.entries)
+    if on_gpu and torch.float32 in dtypes and torch.get_float32_matmul_precision() != "highest":
+        dtypes.add(torch.float16)  # TF32 has its ten bits
+    return max(dtypes & _TOLERANCES.keys(), key=_TOLERANCES.__getitem__, default=torch.float32)
+
+
+def default_tolerance(reference: Trace) -> float:
+    return _FP8_TOLERANCE if reference.in_fp8 else _TOLERANCES[coarsest_dtype(reference)]
+
+
+def compare(trace: Trace, reference: Trace) -> Iterator[Finding]:
+    """What this rank holds, against one process."""
+    for name, shard in trace.initial.items():
+        if name in reference.initial:
+            whole = reference.initial[name][0]
+            yield _compare_shard(Subject("initial value", name), shard, whole, _rms(whole))
+        else:
+            yield Finding(Subject("initial value", name), math.inf, remark="one process has no such parameter")
+    yield from _compare_activations(trace, reference)
+    if trace.loss is not None and reference.loss is not None:
+        found, expected = (torch.tensor(t.loss, dtype=torch.float64, device="cpu") for t in (trace, reference))
+        remark = f"it is {trace.loss:.7g}, against {reference.loss:.7g}"
+        yield Finding(Subject("loss"), _error([(found, expected)], _rms(expected)), remark=remark)
+    scales = _gradient_scales(reference)
+    for name, (held, spec) in trace.initial.items():
+        if name in reference.initial and (name in trace.gradients or name in reference.gradients):
+            whole = reference.gradients[name][0] if name in reference.gradients else reference.initial[name][0] * 0
+            shard = trace.gradients.get(name, (torch.zeros_like(held), spec))
+            finding = _compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
+            yield finding if name in trace.gradients else finding._replace(remark="there is none")
+
+
+def _compare_activations(trace: Trace, reference: Trace) -> Iterator[Finding]:
+    placement = trace.inventory.placement
+    for point, microbatches in trace.activations.items():
+        if point not in reference.activations or not _is_same_module(point, trace, reference):
+            continue
+        side, module = point[0], trace.modules[point[1]]
+        found, whole = joined(microbatches), joined(reference.activations[point])
+        if found is None or whole is None:
+            continue
+        if (pair := align(found, whole, placement, module if side == "output" else None)) is not None:
+            # Another module may well return a partial sum, or its features in an order of its own.
+            is_known = side == "output" and (isinstance(module, Layer) or not point[1])
+            yield Finding(Subject(*point), _activation_error(pair, whole), pair.is_certain and is_known)
+
+
+def _is_same_module(point: Point, trace: Trace, reference: Trace) -> bool:
+    """Whether the module sees here what the one of its name sees in one process."""
+    module, name = trace.modules[point[1]], point[1]
+    if isinstance(module, Layer) and module._site.expert_index is not None:
+        return False  # a router decides which tokens an expert gets, and in which order
+    if not name or trace.inventory.placement.sizes["pp"] == 1:
+        return True
+    # Each stage may have a container of this name, with only its own layers in it.
+    return len(list(module.parameters())) == len(list(reference.modules[name].parameters()))
+
+
+def _activation_error(pair: Pair, whole: torch.Tensor) -> float:
+    if whole.is_floating_point():
+        return _error([(pair.found, pair.expected)], _rms(whole))
+    return 0.0 if torch.equal(pair.found, pair.expected) else math.inf
+
+
+def _compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: float) -> Finding:
+    held, spec = shard
+    if spec.global_shape != tuple(whole.shape):
+        return Finding(subject, math.inf, remark=f"its whole shape is {spec.global_shape}, not {tuple(whole.shape)}")
+    pairs = [(held[piece.in_local], whole[piece.in_whole]) for piece in spec.pieces]
+    return Finding(subject, _error(pairs, scale), remark=_multiple(pairs))
+
+
+def _gradient_scales(reference: Trace) -> dict[str, float]:
+    """What each gradient's error is measured against: its own size, unless it is only rounding error.
+
+    A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its module's largest.
+    """
+    sizes = {name: _rms(grad) for name, (grad, _) in reference.gradients.items()}
+    largest: dict[str, float] = defaultdict(float)
+    for name, size in sizes.items():
+        largest[name.rpartition(".")[0]] = max(largest[name.rpartition(".")[0]], size)
+    noise = 0.05 if reference.in_fp8 else min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
+    return {
+        name: size if size > noise * (around := largest[name.rpartition(".")[0]]) else around
+        for name, size in sizes.items()
+    }
+
+
+def _error(pairs: list[tuple[torch.Tensor, torch.Tensor]], scale: float) -> float:
+    """The root mean square of the differences, over `scale`. Equal infinities, as in masked logits, are equal."""
+    squares = sum(float(torch.where(a == b, 0, a.double() - b.double()).square().sum()) for a, b in pairs)
+    if squares == 0:
+        return 0.0
+    if not scale or not math.isfinite(squares):
+        return math.inf
+    return math.sqrt(squares / sum(a.numel() for a, _ in pairs)) / scale
+
+
+def _rms(x: torch.Tensor) -> float:
+    return math.sqrt(float(x.double().nan_to_num(0, 0, 0).square().sum()) / max(1, x.numel()))
+
+
+def _multiple(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> str:
+    """A remark for the commonest faults: a NaN, or a sum where a mean belongs."""
+    if not pairs or all(torch.equal(a, b) for a, b in pairs):
+        return ""
+    found, expected = (torch.cat([pair[side].flatten() for pair in pairs]).double() for side in (0, 1))
+    if not found.isfinite().all():
+        return "it is not finite" + ("" if expected.isfinite().all() else ", nor is it in one process")
+    factor = float(found @ expected / (expected @ expected))
+    fits = (found - factor * expected).norm() <= 1e-2 * found.norm()
+    return f"it is {factor:.4g} times what it should be" if fits and abs(factor - 1) > 1e-2 else ""
