@@ -8,10 +8,13 @@ import typing as _typing
 
 from ._errors import AgreementError as AgreementError
 from ._errors import ArgumentError as ArgumentError
+from ._errors import LaunchError as LaunchError
 from ._errors import LayoutError as LayoutError
 from ._errors import NotInitializedError as NotInitializedError
 from ._errors import ParallelStateError as ParallelStateError
 from ._errors import StateError as StateError
+from ._launch.detect import LaunchInfo as LaunchInfo
+from ._launch.detect import detect_launch as detect_launch
 from ._layout import Layout as Layout
 from ._sharding import ShardSpec as ShardSpec
 

@@ -8,10 +8,12 @@ that every rank reads, a late one too.
 import hashlib
 import json
 import os
+import socket
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -25,6 +27,10 @@ WARN_AFTER = timedelta(minutes=1)
 _FAILED_RANK_WAITS = timedelta(seconds=10)  # enough to hear how the others differ, yet a prompt error
 _HOST_LINGERS_SECONDS = 3.0
 _MOST_VALUES = 6
+_MOST_LOOK_UPS = 512
+_FRESH = "parallel_state/fresh"
+
+_Arrival = tuple[int, str, dict[str, int], str | None]  # a rank, the hash of its settings, its numbers, its GPU
 
 
 @dataclass(frozen=True)
@@ -34,31 +40,47 @@ class Ballot:
     settings: Mapping[str, str]  # must be equal on all ranks
     numbers: Mapping[str, int]  # may differ; every rank learns the largest of each
     failure: Exception | None = None  # why this rank cannot go on
+    gpu: str | None = None  # no other rank may have the same
+
+
+def adopt_store(store: dist.Store, rank: int) -> None:
+    """Note that no earlier attempt of this job has used `store`, and on which host `rank` runs."""
+    store.multi_set([_FRESH, f"parallel_state/0/hosts/{rank}"], ["1", socket.gethostname()])
 
 
 class RollCall:
-    """One meeting of all ranks of the world."""
+    """One meeting of some global ranks: `ranks`, or that many from 0. Calls on one `channel` pair up in order."""
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, purpose: str) -> None:
-        self.rank, self.world_size, self.purpose = rank, world_size, purpose
-        # Counted in the store, which may outlive both a world group and (under torchrun) the process.
-        prefix = f"parallel_state/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self.number = store.add(f"{prefix}/calls/{rank}", 1)
-        self.store: Any = dist.PrefixStore(f"{prefix}/{self.number}", store)
+    OUTCOME = "built no group"
+    TIMEOUT_ARGUMENT = "distributed_timeout_minutes"
+    MAY_BE_LAST_ACT = False  # whether rank 0 may exit straight after a success
+
+    def __init__(
+        self, store: dist.Store, rank: int, ranks: int | Sequence[int], purpose: str, channel: str = ""
+    ) -> None:
+        self.rank, self.purpose = rank, purpose
+        self.ranks = range(ranks) if isinstance(ranks, int) else ranks
+        # The store may outlive both a world group and (under torchrun) the process. The nodes of one job
+        # can differ in their count of restarts, so it is used only if nothing better keeps attempts apart.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"parallel_state/{'0' if attempt == '0' or store.check([_FRESH]) else attempt}"
+        self._hosts = dist.PrefixStore(f"{prefix}/hosts", store)
+        self._calls = dist.PrefixStore(prefix + channel, store)
+        self.number = self._calls.add(f"calls/{rank}", 1)
+        self.store: Any = dist.PrefixStore(str(self.number), self._calls)
+        if self.number == 1:
+            self._hosts.set(str(rank), socket.gethostname())
 
     def agree(self, ballot: Ballot, timeout: timedelta) -> dict[str, int]:
         """Return the largest of each of the ballots' numbers, or raise on every rank."""
         try:
             verdict = self._meet(ballot, min(timeout, _FAILED_RANK_WAITS) if ballot.failure else timeout)
         except dist.DistError as error:
-            raise ballot.failure or AgreementError(
-                f"{self.purpose}: rank {self.rank} lost the store while it waited for the other ranks. "
-                "The process that hosts it (rank 0, or the launcher) has probably died: read its log."
-            ) from error
+            raise ballot.failure or lost_store(self.purpose, self.rank) from error
         if ballot.failure and not verdict["differences"]:
             raise ballot.failure
         if problems := verdict["differences"] + verdict["others"]:
-            raise AgreementError("\n".join([f"{self.purpose} built no group.", *problems])) from ballot.failure
+            raise AgreementError("\n".join([f"{self.purpose} {self.OUTCOME}.", *problems])) from ballot.failure
         return verdict["numbers"]
 
     def _meet(self, ballot: Ballot, patience: timedelta) -> dict[str, Any]:
@@ -66,14 +88,19 @@ class RollCall:
         record = json.dumps([ballot.settings, failure], sort_keys=True)
         digest = hashlib.blake2b(record.encode(), digest_size=8).hexdigest()
         self.store.set(digest, record)
-        self.store.append("arrivals", json.dumps([self.rank, digest, ballot.numbers]) + ",")
-        is_last = self.store.add("count", 1) == self.world_size
+        self.store.append("arrivals", json.dumps([self.rank, digest, ballot.numbers, ballot.gpu]) + ",")
+        is_last = self.store.add("count", 1) == len(self.ranks)
+        if is_last:
+            self._all_arrived()
         if is_last or not self._wait_and_warn(patience):
             self.store.compare_set("verdict", "", json.dumps(self._judge(patience)))
         verdict = json.loads(self.store.get("verdict"))
-        if verdict["differences"] or verdict["others"]:
+        if verdict["differences"] or verdict["others"] or self.MAY_BE_LAST_ACT:
             self._leave()
         return verdict
+
+    def _all_arrived(self) -> None:
+        """Runs on the last rank to arrive, while the others wait."""
 
     def _wait_and_warn(self, patience: timedelta) -> bool:
         if patience <= WARN_AFTER:
@@ -100,23 +127,27 @@ class RollCall:
 
     def _leave(self) -> None:
         """Rank 0 usually hosts the store, so it must not die of the verdict before the others have read it."""
-        self.store.add("count", -1)
         deadline = time.monotonic() + _HOST_LINGERS_SECONDS
-        while self.rank == 0 and self.store.add("count", 0) > 0 and time.monotonic() < deadline:
-            time.sleep(0.005)
+        with suppress(dist.DistError):
+            self.store.add("count", -1)
+            while self.rank == 0 and self.store.add("count", 0) > 0 and time.monotonic() < deadline:
+                time.sleep(0.002)
 
-    def _arrivals(self) -> list[tuple[int, str, dict[str, int]]]:
+    def _arrivals(self) -> list[_Arrival]:
         return json.loads(f"[{self.store.get('arrivals').decode().rstrip(',')}]")
 
-    def _missing(self, arrivals: list[tuple[int, str, dict[str, int]]]) -> set[int]:
-        return set(range(self.world_size)).difference(rank for rank, _, _ in arrivals)
+    def _missing(self, arrivals: list[_Arrival]) -> set[int]:
+        return set(self.ranks).difference(arrival[0] for arrival in arrivals)
 
     def _judge(self, waited: timedelta) -> dict[str, Any]:
         arrivals = self._arrivals()
         ranks_by_digest: dict[str, list[int]] = defaultdict(list)
+        ranks_by_gpu: dict[str, list[int]] = defaultdict(list)
         numbers: dict[str, int] = {}
-        for rank, digest, offered in arrivals:
+        for rank, digest, offered, gpu in arrivals:
             ranks_by_digest[digest].append(rank)
+            if gpu is not None:
+                ranks_by_gpu[gpu].append(rank)
             for name, value in offered.items():
                 numbers[name] = max(value, numbers.get(name, value))
 
@@ -126,14 +157,59 @@ class RollCall:
             camps.append((settings, ranks))
             if failure:
                 failures.append(f"On {name_ranks(ranks)}: {failure}")
-        others = failures[:_MOST_VALUES]
+        if differences := _differences(camps):
+            usual = max(ranks_by_digest.values(), key=lambda ranks: (len(ranks), -min(ranks)))
+            differences += self._whereabouts([r for _, ranks in camps if ranks is not usual for r in ranks])
+        others = failures[:_MOST_VALUES] + self._shared_gpus(ranks_by_gpu)
         if missing := self._missing(arrivals):
-            others.append(
-                f"After {waited.total_seconds():g} s, {name_ranks(missing)} of {self.world_size} had not "
-                "arrived. Every rank must make this call: look for a crash or another code path there, "
-                "or raise distributed_timeout_minutes."
-            )
-        return {"differences": _differences(camps), "others": others, "numbers": numbers}
+            others += self._absences(missing, waited)
+        return {"differences": differences, "others": others, "numbers": numbers, "records": list(ranks_by_digest)}
+
+    def _absences(self, missing: set[int], waited: timedelta) -> list[str]:
+        return [
+            f"After {round(waited.total_seconds(), 1):g} s, {name_ranks(missing)} of {len(self.ranks)} had not "
+            "arrived. Every rank must make this call: look for a crash or another code path there, "
+            f"or raise {self.TIMEOUT_ARGUMENT}.",
+            *self._whereabouts(missing),
+        ]
+
+    def _shared_gpus(self, ranks_by_gpu: dict[str, list[int]]) -> list[str]:
+        shared = sorted((sorted(ranks), gpu) for gpu, ranks in ranks_by_gpu.items() if len(ranks) > 1)
+        lines = [f"  {name_ranks(ranks)} share {gpu}" for ranks, gpu in shared[:_MOST_VALUES]]
+        advice = "Start at most one rank for each GPU of a host, and check CUDA_VISIBLE_DEVICES."
+        return ["NCCL needs a GPU for each rank, but:", *lines, advice] if shared else []
+
+    def _whereabouts(self, ranks: Collection[int]) -> list[str]:
+        """A line that names the hosts of `ranks`, as far as earlier calls have recorded them."""
+        by_host: dict[str, list[int]] = defaultdict(list)
+        for rank in sorted(ranks)[:_MOST_LOOK_UPS]:
+            if self._hosts.check([str(rank)]):
+                by_host[self._hosts.get(str(rank)).decode()].append(rank)
+        shown = [f"{host} ({name_ranks(there)})" for host, there in by_host.items()][: 2 * _MOST_VALUES]
+        more = " and more" if len(shown) < len(by_host) or len(ranks) > _MOST_LOOK_UPS else ""
+        return [f"Look at: {', '.join(shown)}{more}."] if shown else []
+
+
+class Barrier(RollCall):
+    """A roll call that a job may make at every step, or as its last act."""
+
+    OUTCOME = "failed"
+    MAY_BE_LAST_ACT = True
+
+    def _all_arrived(self) -> None:
+        """Every rank has left the previous call, so its keys can go."""
+        previous = dist.PrefixStore(str(self.number - 1), self._calls)
+        if previous.check(["verdict"]):
+            records = json.loads(previous.get("verdict"))["records"]
+            for key in (*records, "arrivals", "count", "verdict", "warnings", "late"):
+                previous.delete_key(key)
+
+
+def lost_store(purpose: str, rank: int) -> AgreementError:
+    return AgreementError(
+        f"{purpose}: rank {rank} lost the store while it waited for the other ranks. "
+        "The process that hosts it (rank 0, or the launcher) has probably died: read its log."
+    )
 
 
 def _differences(camps: list[tuple[dict[str, str], list[int]]]) -> list[str]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._errors import ArgumentError, NotInitializedError
-from ._groups import Communicators
+from ._agreement import Ballot, Barrier, lost_store
+from ._errors import ArgumentError, NotInitializedError, ParallelStateError, StateError
+from ._groups import Communicators, can_build_alone
+from ._launch import mpi
 from ._layout import Layout
 from ._mesh import build_mesh
-from ._options import Options
+from ._options import Options, minutes
 from ._roles import BUILT_BY, PLAIN_ROLES, RoleTable
 from ._text import one_of, suggest
+from ._userbuffers import Userbuffers
 
 
 class ParallelContext:
@@ -29,7 +34,9 @@ class ParallelContext:
         self._table = communicators.table
         self._global_rank = self._table.members[rank]
         self._seed = seed  # rank 0's torch.initial_seed(); None offline
-        self._destroyed = False
+        self._destroyed = self._released = False
+        self._mpi_communicators: dict[str, Any] = {}
+        self._userbuffers: Userbuffers | None = None
         self._buffers: dict[str, Any] = {}
 
         self._members = dict(communicators.members)
@@ -59,24 +66,145 @@ class ParallelContext:
         names = [one_of("dimension", name, PLAIN_ROLES) for name in dimensions or ("pp", "dp", "cp", "tp")]
         return build_mesh(self._table, self.rank, {name: self.group(name) for name in names}, device_type)
 
+    def barrier(self, name: str, *, timeout_minutes: float | None = None) -> None:
+        """Wait until every rank of this context is at the barrier called `name`.
+
+        Ranks that stay away, or wait at another barrier, are named with their hosts in an `AgreementError`.
+        It runs through the store, so it does not wait for the GPU, and it works while the groups are released.
+
+        Args:
+            timeout_minutes: By default, the context's `distributed_timeout_minutes`.
+        """
+        timeout = None if timeout_minutes is None else minutes("timeout_minutes", timeout_minutes)
+        self._meet(f"barrier({name!r})", timeout=timeout)
+
+    def release(self) -> None:
+        """Free the memory of this context's communicators until `restore`. Every rank of the context calls this.
+
+        Sizes and ranks stay available, and asking for a group is an error. Calling it again does nothing.
+        """
+        self._require_processes("release()")
+        if self._released:
+            return
+        in_place = self._communicators.can_suspend()
+        if not (in_place or can_build_alone() or self.layout.world_size == dist.get_world_size()):
+            raise StateError(
+                "release() would destroy groups that this context's ranks cannot rebuild without the rest of the "
+                "world, because the world group is bound to a device or TORCH_DIST_INIT_BARRIER is set. "
+                "Call destroy(), and later create_context() on every rank."
+            )
+        self._meet("release()", {"can suspend in place": str(in_place)})
+        self._released = True
+        self._communicators.release()
+
+    def restore(self) -> bool:
+        """Bring the groups back after `release`, with the same timeout and options. Our layers follow.
+
+        Returns whether the old handles are still valid. If not, make again whatever holds one: DDP, FSDP2,
+        device meshes and pipeline stages.
+        """
+        self._require_processes("restore()")
+        if not self._released:
+            return True
+        self._meet("restore()")
+        in_place = self._communicators.restore()
+        self._released = False
+        return in_place
+
+    def mpi_communicator(self, name: str) -> Any:
+        """An mpi4py communicator with the members and the order of the group `name`. `destroy` frees it.
+
+        Every member must ask. If MPI has not been started yet, so must every other rank of the world.
+        """
+        purpose = f"mpi_communicator({name!r})"
+        self._require_processes(purpose)
+        if name not in self._members:
+            raise self._why_no_group(name)
+        name = self._table.aliases.get(name, name)
+        if name not in self._mpi_communicators:
+            world = mpi.world(purpose, self._global_rank, dist.get_world_size(), self._communicators.timeout)
+            self._meet(f"mpi_communicator({name!r})", group=name)
+            self._mpi_communicators[name] = mpi.subset(world, self._members[name])
+        return self._mpi_communicators[name]
+
+    def initialize_userbuffers(self, shape: Sequence[int], **options: Any) -> None:
+        """Set up Transformer Engine's userbuffers on the TP groups, for your own TE modules. Every rank calls this.
+
+        Args:
+            shape: (sequence length x microbatch size, hidden size), before TP divides either.
+            options: Keywords of TE's `initialize_ub`, such as `quantization_modes`, `dtype` and `ub_cfgs`.
+        """
+        purpose = "initialize_userbuffers()"
+        self._require_processes(purpose)
+        try:
+            if self._userbuffers is not None:
+                raise StateError("This context has userbuffers already. Call destroy_userbuffers() first.")
+            buffers = Userbuffers(self._table, shape, options)
+        except ParallelStateError as failure:
+            self._meet(purpose, failure=failure)
+            raise
+        self._meet(purpose, {name: str(value) for name, value in buffers.arguments.items()})
+        buffers.create()
+        self._userbuffers = buffers
+
+    def destroy_userbuffers(self) -> None:
+        """Free this context's userbuffers, if it has any, and the groups that TE made for them."""
+        buffers, self._userbuffers = self._userbuffers, None
+        if buffers is not None:
+            buffers.destroy()
+
     def destroy(self) -> None:
         """Destroy this context's groups and no others. Calling it again does nothing."""
         if not self._destroyed:
             self._destroyed = True
             for table in (self._sizes, self._ranks, self._buffers):
                 table.clear()
+            self.destroy_userbuffers()
             self._communicators.destroy()
+            while self._mpi_communicators:
+                self._mpi_communicators.popitem()[1].free()  # does nothing once MPI has ended
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelContext:
         return self  # a copy of a model stays on the same groups
 
     def __repr__(self) -> str:
-        status = ", destroyed" if self._destroyed else ", offline" if self._offline else ""
+        status = ", destroyed" if self._destroyed else ", offline" if self._offline else ", released" * self._released
         return f"ParallelContext({self.layout}, rank={self.rank}{status})"
 
     @property
     def _offline(self) -> bool:
         return self._seed is None
+
+    def _require_processes(self, purpose: str) -> None:
+        if self._destroyed or self._offline or not dist.is_initialized():
+            raise NotInitializedError(
+                f"{purpose} needs a live context in a live world, and this is {self!r}. "
+                "Make one with initialize_model_parallel() or create_context()."
+            )
+
+    def _meet(
+        self,
+        purpose: str,
+        settings: Mapping[str, str] | None = None,
+        *,
+        group: str | None = None,
+        timeout: timedelta | None = None,
+        failure: Exception | None = None,
+    ) -> None:
+        """Return once all ranks of the context, or of its `group`, have come for `purpose` with equal settings."""
+        self._require_processes(purpose)
+        if dist.get_backend() == "fake":  # no other rank exists
+            return
+        ranks = self._table.members if group is None else self._members[group]
+        channel = f"/context {self._communicators.first_name}/{group}/{ranks[0]}"
+        store = cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
+        try:
+            call = Barrier(store, self._global_rank, ranks, purpose, channel)
+        except dist.DistError as error:
+            raise lost_store(purpose, self._global_rank) from error
+        call.agree(
+            Ballot({"the call": purpose, **(settings or {})}, {}, failure), timeout or self._communicators.timeout
+        )
 
     def _true_position(self) -> tuple[dict[str, int], dict[str, int]]:
         sizes = {name: len(ranks) for name, ranks in self._members.items()}
@@ -101,6 +229,8 @@ class ParallelContext:
                 "this context is offline, so it has ranks and shards but no processes. "
                 "Use initialize_model_parallel() or create_context() to communicate."
             )
+        elif self._released and name in self._members:
+            reason = "its context has been released. Call restore() on every rank of the context first."
         elif name not in known:
             reason = f"it was not built for this layout. Initialize with {BUILT_BY[name]}."
         else:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ._context import ParallelContext
 from ._errors import ArgumentError, NotInitializedError
+from ._launch.detect import job_size
 
 
 class _State:
@@ -70,4 +71,5 @@ def is_lone_process() -> bool:
     """Whether no other rank exists, nor is about to."""
     if dist.is_initialized():
         return dist.get_world_size() == 1
-    return os.environ.get("WORLD_SIZE", "1") == "1"
+    size = job_size(os.environ)
+    return os.environ.get("WORLD_SIZE", "1") == "1" if size is None else size == 1

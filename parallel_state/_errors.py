@@ -23,3 +23,7 @@ class NotInitializedError(StateError):
 
 class AgreementError(ParallelStateError, RuntimeError):
     """Ranks that must act together differ, or some did not arrive."""
+
+
+class LaunchError(ParallelStateError, RuntimeError):
+    """The launcher's settings make no sense, or this process cannot reach the others."""

@@ -1,21 +1,27 @@
 """Building and destroying one context's communicators."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from . import _torch_private
+from . import _torch_private, _tuning
 from ._errors import StateError
+from ._nccl_config import Tuning
 from ._options import Options
 from ._roles import Lane, Ranks, Role, RoleTable
 
 #: Group names reserved for one context, per rank of the world: one for each role and each filler.
 NAMES_PER_RANK = 256
+# A rebuild must not meet its old addresses in the store. It adds this to each name, which no counter will reach.
+_NAMES_PER_REBUILD = 10**24
 
 
 def can_build_alone() -> bool:
@@ -39,19 +45,39 @@ class _Request:
     ranks: Ranks
     backend: str | None
     shared_by: Hashable
+    tuning: tuple[tuple[str, int | str], ...] = ()
 
 
 class Communicators:
     """The process groups of one rank in one context: planned first, so that ranks can compare plans."""
 
-    def __init__(self, table: RoleTable, options: Options, rank: int | None) -> None:
+    def __init__(
+        self, table: RoleTable, options: Options, rank: int | None, tunings: _tuning.Tunings | None = None
+    ) -> None:
         self.table, self.options, self.timeout = table, options, options.timeout
+        self._tunings = tunings
         self.members: dict[str, Ranks] = {}
         if rank is not None:
             owned = ((role, table.own(role, rank)) for role in table.roles.values())
             self.members = {role.name: ranks for role, ranks in owned if ranks}
         self.by_role: dict[str, dist.ProcessGroup] = {}
         self._built: dict[_Request, dist.ProcessGroup] = {}
+        self._suspended: list[Any] | None = None
+        self._environment: list[str] = []  # the variables that we have set
+        self.first_name = self._most_held = self._rebuilds = 0
+
+    def check_tunings(self) -> None:
+        """Refuse NCCL options that cannot be set, and say which do not apply, before any group is built."""
+        unused = []
+        for role, request in self._own_requests():
+            if request.tuning:
+                _tuning.check_environment(role.name, dict(request.tuning))
+                _tuning.nccl_options(dict(request.tuning))
+            elif self._own_tuning(role):
+                unused.append(role.name)
+        if unused and dist.get_rank() == self.table.members[0] and dist.get_backend() != "fake":
+            message = f"The NCCL options of {', '.join(unused)} have no effect: those groups do not run on NCCL."
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def count(self) -> int:
         """How many communicators this rank needs."""
@@ -64,20 +90,66 @@ class Communicators:
         rank normally creates every group. Setting the counter to a number reserved for our own group, from
         `first_name` on, lets us skip the others.
         """
+        self.first_name, self._most_held = first_name, most_held
+        self._build(first_name, first_name + NAMES_PER_RANK * dist.get_world_size())
+
+    def can_suspend(self) -> bool:
+        """Whether `release` can keep the handles. Gloo's groups hold no GPU memory, and may stay beside NCCL's."""
+        on_gpus = [group for group in self._built.values() if dist.get_backend(group) not in ("gloo", "mpi")]
+        return bool(on_gpus) and all(_torch_private.suspendable_backend(group) for group in on_gpus)
+
+    def release(self) -> None:
+        """Free the communicators' memory. Every member calls this."""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        if not self.can_suspend():
+            self.destroy()
+            return
+        self.by_role, self._suspended = {}, []
+        # Suspending is a collective. All members hold their groups in the order of the roles.
+        for backend in filter(None, map(_torch_private.suspendable_backend, self._built.values())):
+            if _is_connected(backend):
+                backend.suspend()
+                self._suspended.append(backend)
+
+    def restore(self) -> bool:
+        """Undo `release`, and say whether the groups are the same objects as before."""
+        if self._suspended is None:
+            self._rebuilds += 1
+            self._build(self.first_name + self._rebuilds * _NAMES_PER_REBUILD, _torch_private.group_counter() or 0)
+            return False
+        for backend in self._suspended:
+            backend.resume()
+        self._suspended = None
+        self._publish()
+        return True
+
+    def _build(self, first_name: int, next_name: int) -> None:
         has_counter = _torch_private.group_counter() is not None
+        if self.options.pipeline_model_parallel_comm_backend == "ucc":
+            # UCC reads these at its first send, so they must stay for as long as the group does.
+            self._environment = [name for name in _tuning.UCC_ENVIRONMENT if name not in os.environ]
+            os.environ.update({name: _tuning.UCC_ENVIRONMENT[name] for name in self._environment})
         try:
             if can_build_alone():
-                self._build_own(first_name, most_held)
+                self._build_own(first_name, self._most_held)
             else:
                 if has_counter:
                     _torch_private.set_group_counter(first_name)
                 self._walk_through_all()
+            if self.options._init_mpi_proc_group and dist.is_mpi_available():
+                if has_counter:  # the last name of our range, which is the same on all ranks
+                    _torch_private.set_group_counter(first_name + NAMES_PER_RANK * dist.get_world_size() - 1)
+                self._create("mpi", _Request(tuple(self.table.members), "mpi", None))
         except BaseException:
             self.destroy()
             raise
         finally:
             if has_counter:
-                _torch_private.set_group_counter(first_name + NAMES_PER_RANK * dist.get_world_size())
+                _torch_private.set_group_counter(next_name)
+        self._publish()
+
+    def _publish(self) -> None:
         self.by_role = {role.name: self._built[request] for role, request in self._own_requests()}
         for alias, name in self.table.aliases.items():
             if name in self.by_role:
@@ -85,7 +157,9 @@ class Communicators:
 
     def destroy(self) -> None:
         """Destroy exactly the groups that `build` made."""
-        self.by_role = {}
+        self.by_role, self._suspended = {}, None
+        while self._environment:
+            os.environ.pop(self._environment.pop(), None)
         while self._built:
             _, group = self._built.popitem()
             with suppress(ValueError):  # the user has destroyed it already, or the whole world
@@ -104,9 +178,14 @@ class Communicators:
             backend = self.options.pipeline_model_parallel_comm_backend or backend
         if dist.get_backend() in (backend, "fake"):
             backend = None
-        if not self.options.share_communicators:
-            return _Request(ranks, backend, role.name)
-        return _Request(ranks, backend, role.lane if len(ranks) > 1 else None)
+        own, tuning = self._own_tuning(role), {}
+        if self._tunings and "nccl" in (backend or dist.get_backend_config()):
+            tuning = {**_tuning.network(ranks, self._tunings.block), **own}
+        shared_by = role.name if own or not self.options.share_communicators else role.lane if len(ranks) > 1 else None
+        return _Request(ranks, backend, shared_by, tuple(tuning.items()))
+
+    def _own_tuning(self, role: Role) -> Tuning:
+        return self._tunings.of(role) if self._tunings else {}
 
     def _own_requests(self) -> Iterator[tuple[Role, _Request]]:
         for name, ranks in self.members.items():
@@ -144,9 +223,19 @@ class Communicators:
                 self._create("filler", request)
 
     def _create(self, description: str, request: _Request) -> None:
-        group = dist.new_group(request.ranks, self.timeout, request.backend, group_desc=description)
+        options = _tuning.nccl_options(dict(request.tuning), self.timeout) if request.tuning else None
+        group = dist.new_group(request.ranks, self.timeout, request.backend, options, group_desc=description)
         if isinstance(group, dist.ProcessGroup):  # a rank outside the group gets a placeholder
             self._built[request] = group
+
+
+def _is_connected(backend: Any) -> bool:
+    """NCCL makes a communicator at the group's first collective. Before that there is nothing to suspend."""
+    try:
+        backend.memory_stats()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _fillers(rank: int, count: int) -> list[_Request]:

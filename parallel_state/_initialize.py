@@ -15,10 +15,12 @@ from ._context import ParallelContext
 from ._current import current, require, state
 from ._errors import ArgumentError, LayoutError, NotInitializedError, StateError
 from ._groups import NAMES_PER_RANK, Communicators, can_build_alone
+from ._launch import mpi
 from ._layout import DEFAULT_ORDER, Layout
 from ._options import Options, RankChooser
 from ._roles import RoleTable
 from ._text import one_of, ranges, whole_number
+from ._tuning import Tunings
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options) if not field.name.startswith("_")]
 _LAYOUT_ARGUMENTS = {
@@ -66,6 +68,8 @@ def initialize_model_parallel(
     differs or does not arrive, all raise an `AgreementError` that names it.
 
     Args:
+        use_sharp: Reduce in the InfiniBand switches, on DP x CP or on the group that `sharp_enabled_group` names.
+        nccl_communicator_config_path: Megatron's YAML file of NCCL options for each group.
         distributed_timeout_minutes: Bounds the wait for other ranks, and every collective on every group.
         use_fp8: Changes nothing, since the amax groups always exist.
         pipeline_model_parallel_split_rank: The first decoder stage of an encoder-decoder model.
@@ -126,7 +130,7 @@ def _create(
     if not dist.is_initialized():
         raise NotInitializedError(
             f"{purpose} needs torch.distributed, which is not initialized. "
-            "Call torch.distributed.init_process_group() first."
+            "Call init_distributed() or torch.distributed.init_process_group() first."
         )
     me, world_size = dist.get_rank(), dist.get_world_size()
     settings = _settings(sizes, ranks, given)
@@ -140,7 +144,12 @@ def _create(
         options.check(layout)
         table = RoleTable(layout, options, _members(layout, ranks, world_size))
         rank = table.members.index(me) if me in table.members else None
-        communicators = Communicators(table, options, rank)
+        tunings = Tunings(options)
+        settings |= tunings.settings()
+        communicators = Communicators(table, options, rank, tunings)
+        communicators.check_tunings()
+        if options._init_mpi_proc_group and not dist.is_mpi_available():
+            mpi.require("init_mpi_proc_group=True")
         for name in ("embedding", "position_embedding"):
             settings[f"get_{name}_ranks"] = str(table.divide(table.roles[name], layout.ranks(0, "pp")))
     except Exception as failure:
@@ -152,6 +161,8 @@ def _create(
     if me == table.members[0]:
         numbers["seed"] = torch.initial_seed()
     agreed = _agree(purpose, Ballot(settings, numbers), timeout)
+    if options._init_mpi_proc_group and not dist.is_mpi_available():
+        mpi.world("init_mpi_proc_group=True", me, world_size, timeout)
     communicators.build(agreed["name"], agreed["held"])
     return None if rank is None else ParallelContext(communicators, rank, agreed.get("seed", torch.initial_seed()))
 
@@ -187,6 +198,8 @@ def _label(field: str) -> str:
 
 def _text(value: object) -> str:
     """Equal text for values that mean the same, such as 30 and 30.0, or a list and a tuple."""
+    if isinstance(value, set | frozenset):  # their order differs between processes
+        return _text(sorted(value, key=str))
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value))}]"
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)

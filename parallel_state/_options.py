@@ -1,6 +1,7 @@
 """Everything beyond the layout that decides which groups are built, and how."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,6 +9,7 @@ from numbers import Real
 
 from ._errors import ArgumentError, LayoutError
 from ._layout import Layout
+from ._nccl_config import GROUPS
 from ._text import one_of, whole_number
 
 RankChooser = Callable[..., Sequence[int]]
@@ -47,13 +49,11 @@ class Options:
     _default_backend: str | None = None
     _p2p_backend: str | None = None
     _relative_position_groups: bool = False
+    _init_mpi_proc_group: bool = False
 
     @property
     def timeout(self) -> timedelta:
-        minutes = self.distributed_timeout_minutes
-        if not isinstance(minutes, Real) or not 0 < float(minutes) < math.inf:
-            raise ArgumentError(f"distributed_timeout_minutes={minutes!r} is not valid: pass a finite number above 0.")
-        return timedelta(minutes=float(minutes))
+        return minutes("distributed_timeout_minutes", self.distributed_timeout_minutes)
 
     def check(self, layout: Layout) -> None:
         """Refuse options that do not fit `layout`."""
@@ -64,14 +64,12 @@ class Options:
                     f"{name.lstrip('_')}={backend!r} is not in this build of torch. "
                     "Leave it out to use the world group's back end."
                 )
-        for name in (
-            "use_sharp",
-            "sharp_enabled_group",
-            "nccl_communicator_config_path",
-            "high_priority_stream_groups",
-        ):
-            if getattr(self, name):
-                raise ArgumentError(f"{name}={getattr(self, name)!r} is not implemented. Leave it out.")
+        if self.pipeline_model_parallel_comm_backend == "ucc" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+            raise ArgumentError(
+                "pipeline_model_parallel_comm_backend='ucc' cannot overlap its sends under "
+                "CUDA_DEVICE_MAX_CONNECTIONS=1. Raise that variable, or leave the back end out."
+            )
+        self._check_streams_and_sharp()
 
         instances = self.num_distributed_optimizer_instances
         whole_number("num_distributed_optimizer_instances", instances, error=LayoutError)
@@ -99,6 +97,28 @@ class Options:
                 f"pipeline_model_parallel_split_rank={split} is not a stage of pp={layout.pp}. "
                 f"Use 0 to {layout.pp - 1}."
             )
+
+    def _check_streams_and_sharp(self) -> None:
+        urgent = self.high_priority_stream_groups
+        if isinstance(urgent, str):
+            raise ArgumentError(f"high_priority_stream_groups={urgent!r} is not a list. Pass [{urgent!r}].")
+        for group in urgent or ():
+            one_of("high_priority_stream_groups", group, GROUPS)
+        sharp = one_of("sharp_enabled_group", self.sharp_enabled_group, (None, "dp", "dp_replica"))
+        if sharp and not self.use_sharp:
+            raise ArgumentError(f"sharp_enabled_group={sharp!r} needs use_sharp=True. Pass both, or neither.")
+        if sharp == "dp_replica" and self.num_distributed_optimizer_instances == 1:
+            raise LayoutError(
+                "sharp_enabled_group='dp_replica' is the group between optimizer instances, but there is only one. "
+                "Raise num_distributed_optimizer_instances, or use 'dp'."
+            )
+
+
+def minutes(name: str, value: object) -> timedelta:
+    """The timeout that the argument `name` gives."""
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ArgumentError(f"{name}={value!r} is not valid: pass a finite number above 0.")
+    return timedelta(minutes=float(value))
 
 
 def _torch_has(backend: str) -> bool:

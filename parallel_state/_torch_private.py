@@ -87,3 +87,24 @@ def checkpoint_of(frame: FrameType) -> Iterator[tuple[Any, bool]]:
 def hide_from_ddp(module: torch.nn.Module, parameter_names: list[str]) -> None:
     """Have a DDP wrapper of `module` neither broadcast nor reduce these parameters."""
     torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, parameter_names)
+
+
+def live_groups() -> list[dist.ProcessGroup]:
+    """Every process group that this rank holds, oldest first; none if this torch hides them."""
+    return list(getattr(getattr(dist.distributed_c10d, "_world", None), "pg_names", ()))
+
+
+def set_options_timeout(options: Any, timeout: object) -> None:
+    """Torch warns unless a back end's options hold the timeout that its group is made with."""
+    if hasattr(options, "_timeout"):
+        options._timeout = timeout
+
+
+def suspendable_backend(group: dist.ProcessGroup) -> Any:
+    """The NCCL back end of `group`, if both torch and NCCL can free its memory in place."""
+    if "nccl" not in dist.get_backend_config(group) or not hasattr(group, "_get_backend"):
+        return None
+    backend: Any = group._get_backend(torch.device("cuda"))
+    if not hasattr(backend, "suspend") or not hasattr(backend, "get_runtime_nccl_version"):
+        return None
+    return backend if min(backend.get_build_nccl_version(), backend.get_runtime_nccl_version()) >= (2, 29, 7) else None

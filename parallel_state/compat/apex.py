@@ -44,7 +44,6 @@ from .._accessors.ranks import (
 )
 from .._context import ParallelContext
 from .._current import state as _state
-from .._errors import ArgumentError
 from .._initialize import destroy_model_parallel
 from .._initialize import initialize as _initialize
 
@@ -108,9 +107,11 @@ def initialize_model_parallel(
     default_backend: str | None = None,
     p2p_backend: str | None = None,
 ) -> ParallelContext:
-    """Build the groups with TP varying fastest, then DP, then PP. The back ends default to the world's."""
-    if init_mpi_proc_group:
-        raise ArgumentError("init_mpi_proc_group=True is not implemented. Leave it out.")
+    """Build the groups with TP varying fastest, then DP, then PP. The back ends default to the world's.
+
+    `init_mpi_proc_group` starts MPI, as userbuffers that were built with it need: by a group of torch's MPI back
+    end, as in Apex, or through mpi4py where torch has none.
+    """
     sizes = {
         "tp": tensor_model_parallel_size_,
         "pp": pipeline_model_parallel_size_,
@@ -121,6 +122,7 @@ def initialize_model_parallel(
         "_default_backend": default_backend,
         "_p2p_backend": p2p_backend,
         "_relative_position_groups": True,
+        "_init_mpi_proc_group": bool(init_mpi_proc_group),
     }
     return _initialize(sizes, options)
 

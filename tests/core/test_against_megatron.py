@@ -18,7 +18,6 @@ NOT_ACCESSORS = {
     "create_hybrid_dp_cp_groups",
     "generate_masked_orthogonal_rank_groups",
     "overwrite_nccl_comm_cfgs",
-    "get_nccl_options",
 }
 NOT_COMPARABLE = {"get_nccl_options", "get_global_memory_buffer"}
 VALUES = {"vp_stage": [None, 0, 1, 2], "group_size": [1, 2, 4, 8]}

@@ -1,0 +1,1 @@
+"""From what a launcher leaves in the environment to a world group."""

@@ -1,0 +1,200 @@
+"""Starting `torch.distributed` under any launcher."""
+
+import os
+import socket
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from .. import _tuning
+from .._agreement import Ballot, RollCall, adopt_store, lost_store
+from .._errors import ArgumentError, LaunchError, ParallelStateError, StateError
+from .._options import minutes
+from .._text import suggest
+from .detect import LaunchInfo, detect_launch, step_hosts
+from .rendezvous import Patience, Rendezvous
+
+_LEAST_WAIT_SECONDS = 1.0
+_MOST_HOSTS = 12
+_connections: dict[LaunchInfo, Rendezvous] = {}
+_worlds: weakref.WeakKeyDictionary[Any, LaunchInfo] = weakref.WeakKeyDictionary()
+
+
+def init_distributed(
+    backend: str | None = None,
+    *,
+    timeout_minutes: float = 30,
+    join_timeout_minutes: float = 5,
+    bind_device: bool = False,
+) -> LaunchInfo:
+    """Join the job that torchrun, srun or mpirun started, or make a world of one, and select this rank's GPU.
+
+    If `torch.distributed` is up already, this only describes it. Print the result to see why each value was chosen.
+
+    Args:
+        backend: By default "nccl" with a GPU and "gloo" without.
+        timeout_minutes: Bounds every collective on the world group.
+        join_timeout_minutes: Bounds the wait for the other ranks. Those that stay away are named.
+        bind_device: Pass `device_id` to torch, so that NCCL connects at once and splits later groups from the
+            world's. Every rank must then take part in building every group, which is slow in a large job.
+    """
+    timeout = minutes("timeout_minutes", timeout_minutes)
+    patience = Patience(minutes("join_timeout_minutes", join_timeout_minutes))
+    if dist.is_initialized():
+        return _existing_world(backend)
+    info = _with_backend(_with_device(detect_launch()), backend)
+    device = torch.device(cast(str, info.device))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    arguments: dict[str, Any] = {}
+    try:
+        arguments, failure = _world_arguments(info, timeout, bind_device), None
+    except ArgumentError as error:
+        failure = error  # taken to the roll call, or the other ranks would wait for this one in vain
+
+    if info.world_size > 1:
+        settings = {"world_size": info.world_size, "backend": info.backend, "bind_device": bind_device}
+        settings[_tuning.BLOCK_VARIABLE] = os.environ.get(_tuning.BLOCK_VARIABLE) or "unset"
+        ballot = Ballot({name: str(value) for name, value in settings.items()}, {}, failure, _exclusive_gpu(info))
+        info, store = _meet(info, ballot, patience)
+    elif failure:
+        raise failure
+    else:
+        store = dist.HashStore()
+    store.set_timeout(timeout)
+    with _explaining_gloo(info):
+        dist.init_process_group(info.backend, None, timeout, info.world_size, info.rank, store, **arguments)
+    world = cast(dist.ProcessGroup, dist.group.WORLD)
+    adopt_store(world.get_group_store(), info.rank)
+    _worlds[world] = info
+    return info
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` resolves to an address that other hosts cannot use."""
+    with suppress(OSError):
+        return str(socket.getaddrinfo(host, None)[0][4][0]).startswith(("127.", "::1"))
+    return False
+
+
+class _Joining(RollCall):
+    """The first roll call. No rank has said where it runs yet, but Slurm says which hosts to expect."""
+
+    OUTCOME = "formed no world"
+    TIMEOUT_ARGUMENT = "join_timeout_minutes"
+    expected_hosts: Callable[[], list[str]] = list
+
+    def _absences(self, missing: set[int], waited: timedelta) -> list[str]:
+        lines = super()._absences(missing, waited)
+        present = self._hosts.multi_get([str(rank) for rank in self.ranks if rank not in missing])
+        seen = {host.decode().partition(".")[0] for host in present}
+        expected = [host.partition(".")[0] for host in self.expected_hosts()]
+        # If Slurm's names are not the hosts' own, they tell nothing.
+        if seen <= set(expected) and (silent := [host for host in expected if host not in seen]):
+            more = f" and {len(silent) - _MOST_HOSTS} more" if len(silent) > _MOST_HOSTS else ""
+            lines.append(f"No rank came from {', '.join(silent[:_MOST_HOSTS])}{more}.")
+        return lines
+
+
+def _meet(info: LaunchInfo, ballot: Ballot, patience: Patience) -> tuple[LaunchInfo, dist.Store]:
+    if info not in _connections:
+        _connections[info] = Rendezvous(info, patience)
+    rendezvous = _connections[info]
+    try:
+        with rendezvous.new_life(patience) as store:
+            call = _Joining(store, info.rank, info.world_size, "init_distributed")
+            if info.launcher == "slurm":
+                call.expected_hosts = _slurm_hosts
+            call.agree(ballot, timedelta(seconds=max(patience.left, _LEAST_WAIT_SECONDS)))
+    except dist.DistError as error:
+        del _connections[info]
+        raise lost_store("init_distributed", info.rank) from error
+    return rendezvous.info, dist.PrefixStore("world", store)
+
+
+def _slurm_hosts() -> list[str]:
+    with suppress(LaunchError):  # a bad list matters only where it decides the address
+        return step_hosts(os.environ)
+    return []
+
+
+def _with_device(info: LaunchInfo) -> LaunchInfo:
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if visible == 0:
+        return info._with("device", "cpu", "torch sees no GPU")
+    # A launcher may show each rank only its own GPUs. Whether two ranks then meet on one, the roll call tells.
+    reason = "the only visible GPU" if visible == 1 else f"local rank {info.local_rank}, of {visible} visible GPUs"
+    return info._with("device", f"cuda:{info.local_rank % visible}", reason)
+
+
+def _with_backend(info: LaunchInfo, backend: str | None) -> LaunchInfo:
+    if backend is not None:
+        return info._with("backend", str(backend).lower(), "asked for")
+    if info.device == "cpu":
+        return info._with("backend", "gloo", "the default for a CPU")
+    if not dist.is_nccl_available():
+        return info._with("backend", "gloo", "this build of torch lacks NCCL")
+    return info._with("backend", "nccl", "the default for a GPU")
+
+
+def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) -> dict[str, Any]:
+    backend = cast(str, info.backend)
+    usable = [name for name in dist.Backend.backend_list if name != "undefined" and dist.is_backend_available(name)]
+    for name in (part.rpartition(":")[2] for part in backend.split(",")):  # such as "cpu:gloo,cuda:nccl"
+        if name not in usable:
+            raise ArgumentError(f"backend={backend!r} is not in this build of torch. {suggest(name, usable)}")
+    if info.device == "cpu" and ("nccl" in backend or bind_device):
+        asked = "bind_device=True" if bind_device else f"backend={backend!r}"
+        raise ArgumentError(f"{asked} needs a GPU, but torch sees none on {socket.gethostname()}. Leave it out.")
+    arguments: dict[str, Any] = {"device_id": torch.device(cast(str, info.device))} if bind_device else {}
+    if (tuning := _tuning.network(range(info.world_size), _tuning.ib_block())) and "nccl" in backend:
+        _tuning.check_environment("world", tuning)
+        arguments["pg_options"] = _tuning.nccl_options(tuning, timeout)
+    return arguments
+
+
+def _exclusive_gpu(info: LaunchInfo) -> str | None:
+    """The GPU that this rank must have to itself. An index would not do: ranks may see different sets."""
+    if info.device == "cpu" or "nccl" not in cast(str, info.backend):
+        return None
+    return f"GPU-{torch.cuda.get_device_properties(info.device).uuid} on {socket.gethostname()}"
+
+
+@contextmanager
+def _explaining_gloo(info: LaunchInfo) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, ParallelStateError) or "gloo" not in cast(str, info.backend):
+            raise
+        host, interface = socket.gethostname(), os.environ.get("GLOO_SOCKET_IFNAME")
+        if interface:
+            cause = f"It was told to use GLOO_SOCKET_IFNAME={interface}."
+        else:
+            cause = f"It uses the address of the name {host}" + (", which is loopback." if is_loopback(host) else ".")
+        raise LaunchError(
+            f"Rank {info.rank} on {host} met the other ranks, but Gloo could not connect to them. {cause} Set "
+            f"GLOO_SOCKET_IFNAME on every host to an interface that the others can reach. Gloo said: {error}"
+        ) from error
+
+
+def _existing_world(backend: str | None) -> LaunchInfo:
+    found = str(dist.get_backend())
+    if backend is not None and str(backend).lower() != found:
+        raise StateError(
+            f"init_distributed got backend={backend!r}, but torch.distributed is already up on {found!r}. "
+            "Leave the argument out, or call torch.distributed.destroy_process_group() first."
+        )
+    if known := _worlds.get(dist.group.WORLD):
+        return known
+    info, reason = detect_launch(), "torch.distributed was already up"
+    device = f"cuda:{torch.cuda.current_device()}" if "nccl" in dist.get_backend_config() else "cpu"
+    facts = {"rank": dist.get_rank(), "world_size": dist.get_world_size(), "device": device, "backend": found}
+    for name, value in facts.items():
+        info = info._with(name, value, reason)
+    return info

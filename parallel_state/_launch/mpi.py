@@ -1,0 +1,90 @@
+"""Everything that touches mpi4py."""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from .._errors import LaunchError
+
+# MPI_Init has no timeout and holds the GIL, so only another process can end the wait.
+_WATCHDOG = """
+import os, select, signal, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(int(sys.argv[3]), signal.SIGKILL)
+"""
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("mpi4py") is not None
+
+
+def require(purpose: str) -> None:
+    if not is_installed():
+        raise LaunchError(f"{purpose} needs mpi4py, which is not installed. Install parallel-state[mpi].")
+
+
+def world(purpose: str, rank: int, world_size: int, timeout: timedelta) -> Any:
+    """`COMM_WORLD`, if it numbers the processes as torch does. The first call starts MPI, on every rank at once."""
+    require(purpose)
+    if "mpi4py.MPI" not in sys.modules:
+        with deadline(purpose, rank, timeout):
+            try:
+                importlib.import_module("mpi4py.MPI")
+            except (ImportError, RuntimeError) as error:
+                raise LaunchError(
+                    f"{purpose}: mpi4py cannot load an MPI library ({error}). Load the cluster's MPI module first."
+                ) from error
+        _abort_after_an_exception()
+    communicator = sys.modules["mpi4py.MPI"].COMM_WORLD
+    if (communicator.rank, communicator.size) != (rank, world_size):
+        raise LaunchError(
+            f"{purpose}: this is rank {rank} of {world_size}, but mpi4py says {communicator.rank} of "
+            f"{communicator.size}. Start the job with the mpirun of the library that mpi4py uses, "
+            "or with srun --mpi=pmix or --mpi=pmi2."
+        )
+    return communicator
+
+
+def subset(communicator: Any, ranks: Sequence[int]) -> Any:
+    """A communicator of `ranks`, which only they need to ask for."""
+    everyone = communicator.Get_group()
+    members = everyone.Incl(list(ranks))
+    try:
+        return communicator.Create_group(members)
+    finally:
+        members.Free()
+        everyone.Free()
+
+
+@contextmanager
+def deadline(purpose: str, rank: int, timeout: timedelta) -> Iterator[None]:
+    """End this process, with a message, if the block waits for other MPI ranks for longer than `timeout`."""
+    seconds = timeout.total_seconds()
+    message = (
+        f"{purpose}: rank {rank} gave up after {seconds:g} s, because some rank never started MPI. MPI cannot "
+        "tell which. With MASTER_ADDR and MASTER_PORT set, init_distributed needs no MPI and names the rank."
+    )
+    command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(seconds), message, str(os.getpid())]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
+
+
+def _abort_after_an_exception() -> None:
+    """Otherwise a rank that has raised waits in MPI_Finalize for ranks that wait for it."""
+    show = sys.excepthook
+
+    def hook(*failure: Any) -> None:
+        importlib.import_module("mpi4py.run").set_abort_status(failure[1])
+        show(*failure)
+
+    sys.excepthook = hook
