@@ -124,7 +124,11 @@ class Backend:
         """Differentiable attention on [sequence, batch, heads, head size]. There may be fewer K and V heads.
 
         `allowed` broadcasts to [batch, heads, queries, keys], and is None if `causal` is set.
+        Under `causal`, the queries are the last of the keys' positions.
         """
+        if causal and q.shape[0] != k.shape[0]:  # torch would take them for the first
+            everything = torch.ones(q.shape[0], k.shape[0], dtype=torch.bool, device=q.device)
+            allowed, causal = everything.tril(k.shape[0] - q.shape[0]), False
         q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
         grouped = k.shape[1] != q.shape[1]
         return F.scaled_dot_product_attention(q, k, v, allowed, dropout, causal, enable_gqa=grouped).permute(2, 0, 1, 3)

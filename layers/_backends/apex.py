@@ -1,0 +1,89 @@
+"""The kernels behind Apex's FusedLayerNorm and FusedRMSNorm, and its weight-gradient accumulation."""
+
+from types import ModuleType
+
+import torch
+
+from fp8._cast import Quantized, Quantizer
+
+from .native import Backend, Norm, Operand
+from .vendor import HALVES, dense, is_dense, on_input_device, shared_dtype, takes
+
+
+class ApexBackend(Backend):
+    """Calls the extensions, as Apex's modules would bring parameters and autograd nodes of their own."""
+
+    name = "apex"
+
+    def __init__(self, norms: ModuleType, accumulation: ModuleType | None) -> None:
+        self._norms, self._accumulation = norms, accumulation
+
+    @on_input_device
+    def norm(
+        self,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        dtype: torch.dtype,
+        cast: Quantizer | None,
+    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+        if not _can_normalize(x, gamma):
+            return super().norm(x, gamma, beta, norm, dtype, cast)
+        x, gamma, beta = _operands(x, gamma, beta, norm)
+        if beta is None:
+            mean, (y, rstd) = None, self._norms.rms_forward_affine(x, gamma.shape, gamma, norm.eps)
+        else:
+            y, mean, rstd = self._norms.forward_affine(x, gamma.shape, gamma, beta, norm.eps)
+        return self._cast(y.to(dtype), cast), mean, rstd
+
+    @on_input_device
+    def norm_backward(
+        self,
+        grad: torch.Tensor,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        mean: torch.Tensor | None,
+        rstd: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        if not _can_normalize(x, gamma):
+            return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+        x, gamma, beta = _operands(x, gamma, beta, norm)
+        grad, from_output = dense(grad, x.dtype), False
+        if beta is None:
+            grad_x, grad_gamma = self._norms.rms_backward_affine(
+                grad, rstd, x, gamma.shape, gamma, norm.eps, from_output
+            )
+            return grad_x, grad_gamma, None
+        return tuple(self._norms.backward_affine(grad, mean, rstd, x, gamma.shape, gamma, beta, norm.eps, from_output))
+
+    @on_input_device
+    def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
+        if (
+            self._accumulation is None
+            or isinstance(grad, Quantized)
+            or isinstance(x, Quantized)
+            or x.dtype not in HALVES  # Apex lets cuBLAS round float32 operands
+            or total.dtype not in (torch.float32, x.dtype)
+            or not (takes(grad, x) and is_dense(total))
+        ):
+            super().accumulate_weight_gradient(grad, x, total)
+        elif total.dtype == torch.float32:
+            self._accumulation.wgrad_gemm_accum_fp32(dense(x), dense(grad), total)
+        else:
+            self._accumulation.wgrad_gemm_accum_fp16(dense(x), dense(grad), total)
+
+
+def _can_normalize(x: torch.Tensor, gamma: torch.Tensor) -> bool:
+    return takes(x, gamma) and x.numel() < 2**31  # the kernels index with 32 bits
+
+
+def _operands(
+    x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Apex has no zero-centred gamma, and adding the one in 16 bits would round away what it is there to keep."""
+    dtype = torch.float32 if norm.zero_centered else shared_dtype(x.dtype, gamma.dtype)
+    gamma = dense(gamma, dtype)
+    return dense(x, dtype), gamma + 1 if norm.zero_centered else gamma, None if beta is None else dense(beta, dtype)

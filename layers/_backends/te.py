@@ -1,0 +1,162 @@
+"""Transformer Engine's kernels, called as its own modules call them."""
+
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+import transformer_engine_torch as tex
+from transformer_engine.pytorch.constants import TE_DType
+from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+from fp8._cast import Quantized, Quantizer
+
+from . import te_attention, te_fp8
+from .native import Backend, Norm, Operand
+from .vendor import FLOATS, HALVES, dense, is_dense, on_input_device, shared_dtype, takes
+
+_SM_MARGIN = 0
+# Not ReLU: TE's turns a NaN into zero, which would hide an overflow in the product before it.
+_ACTIVATIONS = ("gelu", "silu", "geglu", "swiglu")
+
+
+class TeBackend(Backend):
+    """Whatever TE has no kernel for goes to torch's."""
+
+    name = "te"
+
+    def __init__(self) -> None:
+        self._has_fp8 = torch.version.hip is None and te.is_fp8_available()  # AMD's FP8 types are other ones
+
+    @on_input_device
+    def quantize(self, x: torch.Tensor, cast: Quantizer) -> Quantized:
+        if not (self._has_fp8 and cast.block is None and takes(x)):
+            return super().quantize(x, cast)
+        if cast.scale is None:
+            return te_fp8.cast_with_own_scale(dense(x), cast)
+        delayed = te_fp8.DelayedCast(cast)
+        return delayed.finish(tex.quantize(dense(x), delayed.quantizer))
+
+    @on_input_device
+    def norm(
+        self,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        dtype: torch.dtype,
+        cast: Quantizer | None,
+    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+        if not takes(x, gamma):
+            return super().norm(x, gamma, beta, norm, dtype, cast)
+        working, fused = shared_dtype(x.dtype, gamma.dtype, dtype), self._fused(cast)
+        operands = [dense(operand, working) for operand in (x, gamma, beta) if operand is not None]
+        kernel = tex.rmsnorm_fwd if beta is None else tex.layernorm_fwd
+        y, mean, rstd = kernel(
+            *operands, norm.eps, None, fused and fused.quantizer, TE_DType[dtype], _SM_MARGIN, norm.zero_centered
+        )
+        return fused.finish(y) if fused else self._cast(y, cast), mean, rstd
+
+    @on_input_device
+    def norm_backward(
+        self,
+        grad: torch.Tensor,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        mean: torch.Tensor | None,
+        rstd: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        if not takes(x, gamma):
+            return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+        working = shared_dtype(x.dtype, gamma.dtype, grad.dtype)
+        grad, x, gamma = (dense(operand, working) for operand in (grad, x, gamma))
+        if beta is None:
+            grad_x, grad_gamma = tex.rmsnorm_bwd(grad, x, rstd, gamma, _SM_MARGIN, norm.zero_centered)
+            return grad_x, grad_gamma, None
+        return tuple(tex.layernorm_bwd(grad, x, mean, rstd, gamma, _SM_MARGIN, norm.zero_centered))
+
+    @on_input_device
+    def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+        if kind not in _ACTIVATIONS or not takes(x):
+            return super().activation(x, kind, cast)
+        fused = self._fused(cast)
+        y = getattr(tex, kind)(dense(x), fused and fused.quantizer)
+        return fused.finish(y) if fused else self._cast(y, cast)
+
+    @on_input_device
+    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str) -> torch.Tensor:
+        if kind not in _ACTIVATIONS or not takes(x):
+            return super().activation_backward(grad, x, kind)
+        return getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None)
+
+    @on_input_device
+    def output(self, x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        if not self._multiplies(weight, x, dtype):
+            return super().output(x, weight, bias, dtype)
+        shape = x.shape[0], weight.shape[0]
+        # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
+        if bias is not None and isinstance(x, Quantized) and (dtype not in HALVES or te_fp8.is_padded(shape[1])):
+            return _gemm(weight, x, "TN", shape, dtype).add_(bias)
+        return _gemm(weight, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
+
+    @on_input_device
+    def input_gradient(self, grad: Operand, weight: Operand, dtype: torch.dtype) -> torch.Tensor:
+        if not self._multiplies(weight, grad, dtype):
+            return super().input_gradient(grad, weight, dtype)
+        return _gemm(weight, grad, "NN", (grad.shape[0], weight.shape[1]), dtype)
+
+    @on_input_device
+    def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
+        if not self._multiplies(x, grad, dtype):
+            return super().weight_gradient(grad, x, dtype)
+        return _gemm(x, grad, "NT", (grad.shape[1], x.shape[1]), dtype)
+
+    @on_input_device
+    def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
+        shape = grad.shape[1], x.shape[1]
+        if not self._multiplies(x, grad, total.dtype):
+            super().accumulate_weight_gradient(grad, x, total)
+        elif is_dense(total) and not (isinstance(x, Quantized) and te_fp8.is_padded(*shape)):
+            _gemm(x, grad, "NT", shape, total.dtype, out=total, accumulate=True)
+        else:
+            total.add_(_gemm(x, grad, "NT", shape, torch.float32))
+
+    @on_input_device
+    def attention(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        allowed: torch.Tensor | None,
+        causal: bool,
+        dropout: float,
+    ) -> torch.Tensor:
+        if allowed is not None or not te_attention.is_fused_for(q, k, v):
+            return super().attention(q, k, v, allowed, causal, dropout)
+        return te_attention.attend(q, k, v, causal, dropout)  # autograd makes the device current for its backward
+
+    def _fused(self, cast: Quantizer | None) -> te_fp8.DelayedCast | None:
+        """The cast for a kernel to do as it writes, which needs the scale beforehand."""
+        return te_fp8.DelayedCast(cast) if self._has_fp8 and cast is not None and cast.scale is not None else None
+
+    def _multiplies(self, a: Any, b: Any, dtype: torch.dtype) -> bool:
+        if 0 in a.shape or 0 in b.shape or dtype not in FLOATS:
+            return False
+        if isinstance(a, Quantized):
+            return self._has_fp8 and a.block is None and b.block is None
+        if a.dtype != b.dtype or dtype not in (a.dtype, torch.float32):
+            return False
+        # TE always multiplies float32 as TF32, which is the user's to allow.
+        return a.dtype in HALVES or (a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def _gemm(a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any) -> torch.Tensor:
+    """`b @ a`, each transposed if its letter in `layout` (a's first) is T, and trimmed to `shape`."""
+    if isinstance(a, Quantized):
+        a, b = te_fp8.operand(a, dtype, by_rows=layout[0] == "T"), te_fp8.operand(b, dtype, by_rows=layout[1] == "N")
+    else:
+        a, b = dense(a), dense(b)
+    backward = layout != "TN"  # where TE, too, gives up fast accumulation
+    y = general_gemm(a, b, out_dtype=dtype, layout=layout, grad=backward, use_split_accumulator=backward, **options)[0]
+    return y if y.shape == shape else y[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)
