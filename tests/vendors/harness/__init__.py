@@ -1,0 +1,4 @@
+"""The vendors without a GPU: Transformer Engine's real Python, and CPU substitutes for compiled kernels.
+
+Installing any of it changes the process for good, so only the processes of `tests.vendors.hosts` do.
+"""

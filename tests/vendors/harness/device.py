@@ -1,0 +1,40 @@
+"""The CPU in the role of a GPU that is not the current one."""
+
+import contextlib
+
+import torch
+
+from layers._backends import vendor
+
+_current = [torch.device("cuda", 0)]
+
+
+def install():
+    vendor.DEVICE_TYPE = "cpu"
+    torch.cuda.device = _make_current
+
+
+def is_current(device):
+    return _current[-1] == device
+
+
+@contextlib.contextmanager
+def _make_current(device):
+    _current.append(torch.device(device))
+    try:
+        yield
+    finally:
+        _current.pop()
+
+
+def require(condition, rule):
+    """A rule of the real kernel, which would raise or, worse, read the wrong memory."""
+    if not condition:
+        raise RuntimeError(f"The real kernel demands this: {rule}")
+
+
+def vjp(function, grad, x):
+    with torch.enable_grad():
+        x = x.detach().float().requires_grad_()
+        y = function(x)
+        return torch.autograd.grad(y, x, grad.float().reshape(y.shape))[0]
