@@ -1,6 +1,7 @@
 """Which back end a layer takes, among real and broken installations, and what it says."""
 
 import importlib.metadata
+import importlib.util
 import sys
 import warnings
 from unittest import mock
@@ -94,13 +95,14 @@ def test_a_te_that_cannot_serve_leads_to_apex(rank, tmp_path, source, reason):
     assert reason in str(error.value)
 
 
+@pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is not None, reason="TE's binaries are installed")
 @pytest.mark.skipif(not (WHEELS / RELEASES[-1]).is_dir(), reason="needs the TE wheel, which `./run test` fetches")
 @in_a_new_process
 def test_the_real_te_wheel_without_its_binaries_leads_on(rank):
     sys.modules["apex"] = None
-    sys.path[:] = [str(WHEELS / RELEASES[-1])]
+    sys.path.insert(0, str(WHEELS / RELEASES[-1]))
     backend, reason = fallback()
-    assert backend == "torch" and "Transformer Engine failed to load (" in reason
+    assert backend == "torch" and "Transformer Engine failed to load (RuntimeError: " in reason
 
 
 @in_a_new_process

@@ -6,6 +6,7 @@ import itertools
 import warnings
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8
 import layers
@@ -43,6 +44,15 @@ def test_norms_and_activations_write_fp8_directly_under_delayed_scaling(rank):
     assert launches(rank) == {**common, "quantize": 6}
 
 
+@on(TE)
+def test_a_gpu_without_fp8_emulates_it_between_tes_other_kernels(rank):
+    rank.te.is_fp8_available = lambda: False
+    tes, torchs = (layers.LayerNormMLP(32, 64, name="mlp", backend=name) for name in ("te", "torch"))
+    x, recipe = torch.randn(16, 32), fp8.DelayedScaling()
+    assert_same(*(step(layer, x, fp8.autocast(recipe=recipe)) for layer in (tes, torchs)), 1e-2)
+    assert launches(rank) == {"layernorm_fwd": 1, "layernorm_bwd": 1, "gelu": 1, "dgelu": 1}
+
+
 @on(TE + TE_GPU)
 def test_float32_products_go_to_te_only_once_tf32_is_allowed(rank):
     layer, x = layers.Linear(32, 32, device=rank.device), torch.randn(16, 32).to(rank.device)
@@ -51,6 +61,23 @@ def test_float32_products_go_to_te_only_once_tf32_is_allowed(rank):
     allow_tf32()
     assert_same(step(layer, x), exact, 2e-3)
     assert launches(rank) == {"generic_gemm": 3}
+
+
+@on(TE + TE_GPU)
+def test_fp8_passes_never_wait_on_the_host(rank):
+    class NoReads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert torch.Tag.data_dependent_output not in func.tags, func
+            return func(*args, **(kwargs or {}))
+
+    layer, x = layers.LayerNormMLP(32, 64, device=rank.device), tokens(rank).float().requires_grad_()
+    manager = fp8.Fp8Manager(layer, fp8.DelayedScaling())
+    if x.is_cuda:
+        torch.cuda.set_sync_debug_mode("error")
+    for recipe in (manager.recipe, fp8.Float8CurrentScaling()):
+        with NoReads(), fp8.autocast(recipe=recipe):
+            layer(x).sum().backward()
+    assert rank.calls["generic_gemm"] == 12
 
 
 @on(TE + TE_GPU)
