@@ -1,0 +1,187 @@
+"""GPT-2 and Llama, built from `layers`, and where each of their parameters is in a Hugging Face checkpoint."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+import layers
+import parallel_state as ps
+
+from .checkpoint import Checkpoint, Source, locate
+
+Config = dict[str, Any]
+
+
+def load(model: str | Path, device: torch.device | str = "cpu") -> "Decoder":
+    """This tensor-parallel rank's shard of a model, in fp32 and in evaluation mode."""
+    context = ps.current()
+    if context is not None and context.layout.pp * context.layout.cp > 1:
+        raise ps.LayoutError(f"This example splits only tensors, but got {context.layout}. Use pp=1 and cp=1.")
+    checkpoint = Checkpoint(locate(model))
+    families: dict[str, Callable[[Config], Decoder]] = {"gpt2": GPT2, "llama": Llama}
+    with torch.device("meta"):  # so that no time goes into initial values
+        decoder = families[_setting(checkpoint.config, "model_type", None, *families)](checkpoint.config)
+    checkpoint.fill(decoder.to_empty(device=device), decoder.source_of)
+    return decoder.eval()
+
+
+class Decoder(nn.Module):
+    """Takes [sequence, batch] tokens, and returns this rank's columns of the logits. It has no dropout."""
+
+    embedding: layers.VocabParallelEmbedding
+    head: layers.VocabParallelEmbedding
+    #: Our names' beginnings and theirs, outside the blocks and inside one. "weight" or "bias" completes both.
+    outer_names: ClassVar[dict[str, Source]]
+    block_names: ClassVar[dict[str, Source]]
+    block_prefix: ClassVar[str]
+
+    def __init__(self, config: Config, hidden_size: int, tied_by_default: bool) -> None:
+        super().__init__()
+        self.vocab_size: int = config["vocab_size"]
+        self.embedding = layers.VocabParallelEmbedding(self.vocab_size, hidden_size, name="embedding")
+        self.is_tied = config.get("tie_word_embeddings", tied_by_default)
+        if not self.is_tied:
+            self.head = layers.VocabParallelEmbedding(self.vocab_size, hidden_size, name="head")
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return (self.embedding if self.is_tied else self.head).logits(hidden)
+
+    def source_of(self, path: str) -> Source:
+        kind = "bias" if path.endswith("bias") else "weight"
+        stem, names, prefix = path.removesuffix(kind), self.outer_names, ""
+        if path.startswith("blocks."):
+            _, index, stem = stem.split(".", 2)
+            names, prefix = self.block_names, f"{self.block_prefix}.{index}."
+        return Source(tuple(f"{prefix}{key}.{kind}" for key in names[stem].keys), names[stem].transposed)
+
+
+class GPT2(Decoder):
+    """Its linear layers are stored as [in, out], and Q, K and V one after the other in a single matrix."""
+
+    block_prefix = "h"
+    outer_names: ClassVar = {
+        "embedding.": Source(("wte",)),
+        "positions.": Source(("wpe",)),
+        "norm.": Source(("ln_f",)),
+        "head.": Source(("lm_head",)),
+    }
+    block_names: ClassVar = {
+        "self_attention.layernorm_qkv.layer_norm_": Source(("ln_1",)),
+        "self_attention.layernorm_qkv.": Source(("attn.c_attn",), transposed=True),
+        "self_attention.proj.": Source(("attn.c_proj",), transposed=True),
+        "layernorm_mlp.layer_norm_": Source(("ln_2",)),
+        "layernorm_mlp.fc1_": Source(("mlp.c_fc",), transposed=True),
+        "layernorm_mlp.fc2_": Source(("mlp.c_proj",), transposed=True),
+    }
+
+    def __init__(self, config: Config) -> None:
+        hidden, eps = config["n_embd"], config["layer_norm_epsilon"]
+        super().__init__(config, hidden, tied_by_default=True)
+        _setting(config, "activation_function", "gelu_new", "gelu_new", "gelu_pytorch_tanh")
+        _setting(config, "scale_attn_weights", True, True)
+        _setting(config, "scale_attn_by_inverse_layer_idx", False, False)
+        self.positions = nn.Embedding(config["n_positions"], hidden)
+        self.blocks = _blocks(
+            config["n_layer"],
+            hidden_size=hidden,
+            ffn_hidden_size=config.get("n_inner") or 4 * hidden,
+            num_attention_heads=config["n_head"],
+            layernorm_epsilon=eps,
+            fuse_qkv_params=True,
+            qkv_weight_interleaved=False,
+        )
+        self.norm = layers.LayerNorm(hidden, eps, name="norm")
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        if len(tokens) > (most := self.positions.num_embeddings):
+            raise ps.ArgumentError(f"Got {len(tokens)} tokens, but the model has {most} positions. Pass fewer.")
+        x = self.embedding(tokens) + self.positions.weight[: len(tokens), None]
+        for block in self.blocks:
+            x = block(x)
+        return self.logits(self.norm(x))
+
+
+class Llama(Decoder):
+    """Llama 1 to 3, and the models that share their architecture, such as SmolLM2."""
+
+    block_prefix = "layers"
+    outer_names: ClassVar = {
+        "embedding.": Source(("embed_tokens",)),
+        "norm.": Source(("norm",)),
+        "head.": Source(("lm_head",)),
+    }
+    block_names: ClassVar = {
+        "self_attention.layernorm_qkv.layer_norm_": Source(("input_layernorm",)),
+        "self_attention.layernorm_qkv.query_": Source(("self_attn.q_proj",)),
+        "self_attention.layernorm_qkv.key_": Source(("self_attn.k_proj",)),
+        "self_attention.layernorm_qkv.value_": Source(("self_attn.v_proj",)),
+        "self_attention.proj.": Source(("self_attn.o_proj",)),
+        "layernorm_mlp.layer_norm_": Source(("post_attention_layernorm",)),
+        "layernorm_mlp.fc1_": Source(("mlp.gate_proj", "mlp.up_proj")),
+        "layernorm_mlp.fc2_": Source(("mlp.down_proj",)),
+    }
+
+    def __init__(self, config: Config) -> None:
+        hidden, heads, eps = config["hidden_size"], config["num_attention_heads"], config["rms_norm_eps"]
+        super().__init__(config, hidden, tied_by_default=False)
+        _setting(config, "hidden_act", "silu", "silu")
+        _setting(config, "attention_bias", False, False)
+        _setting(config, "mlp_bias", False, False)
+        head_size = config.get("head_dim") or hidden // heads
+        self.rates = _rotary_rates(config, head_size)
+        self.blocks = _blocks(
+            config["num_hidden_layers"],
+            hidden_size=hidden,
+            ffn_hidden_size=config["intermediate_size"],
+            num_attention_heads=heads,
+            num_gqa_groups=config.get("num_key_value_heads"),
+            kv_channels=head_size,
+            layernorm_epsilon=eps,
+            normalization="RMSNorm",
+            activation="swiglu",
+            bias=False,
+        )
+        self.norm = layers.RMSNorm(hidden, eps, name="norm")
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        angles = torch.outer(torch.arange(len(tokens), device="cpu"), self.rates).repeat(1, 2)
+        x, angles = self.embedding(tokens), angles[:, None, None].to(tokens.device)
+        for block in self.blocks:
+            x = block(x, rotary_pos_emb=angles)
+        return self.logits(self.norm(x))
+
+
+def _blocks(count: int, **sizes: Any) -> nn.ModuleList:
+    return nn.ModuleList(
+        layers.TransformerLayer(
+            **sizes, hidden_dropout=0.0, attention_dropout=0.0, set_parallel_mode=True, name=f"blocks.{index}"
+        )
+        for index in range(count)
+    )
+
+
+def _rotary_rates(config: Config, head_size: int) -> torch.Tensor:
+    """The angle by which each pair of a head's values turns from one position to the next."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}  # since and before transformers 5
+    base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
+    rates = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size)
+    if _setting(rope, "rope_type", rope.get("type", "default"), "default", "llama3") == "default":
+        return rates
+    # Llama 3.1 slows the pairs that made few turns over its first context length, and blends those in between.
+    turns = rates * rope["original_max_position_embeddings"] / (2 * math.pi)
+    kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+    return torch.lerp(rates / rope["factor"], rates, kept.clamp(0, 1))
+
+
+def _setting(config: Config, key: str, default: object, *supported: object) -> Any:
+    value = config.get(key, default)
+    if value not in supported:
+        raise ps.ArgumentError(
+            f"config.json has {key}={value!r}, which this example does not implement. "
+            f"Use a model with {' or '.join(map(repr, supported))}."
+        )
+    return value

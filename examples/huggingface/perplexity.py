@@ -1,0 +1,87 @@
+"""A model's perplexity in fp32 and under each FP8 recipe. All ranks form one tensor-parallel group.
+
+torchrun --standalone --nproc-per-node 2 -m examples.huggingface.perplexity distilbert/distilgpt2
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from tokenizers import Tokenizer
+
+import fp8
+import layers
+import parallel_state as ps
+
+from .checkpoint import locate
+from .models import Decoder, load
+
+RECIPES = {
+    "delayed": fp8.DelayedScaling(),
+    "current": fp8.Float8CurrentScaling(),
+    "block": fp8.Float8BlockScaling(),
+    "mxfp8": fp8.MXFP8BlockScaling(),
+}
+# Two chapters of the language reference, which ships with Python: one to measure on, and one to calibrate on.
+TEXT, CALIBRATION_TEXT = (" ".join(topics[name].split()) for name in ("execmodel", "objects"))
+
+
+def windows(folder: Path, text: str, length: int, most: int) -> list[torch.Tensor]:
+    """Up to `most` runs of the text's tokens, each [length + 1, 1]: the inputs, and the last one's target."""
+    tokens = torch.tensor(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
+    if not 0 < length < len(tokens) or most < 1:
+        raise ps.ArgumentError(
+            f"Cannot take {most} windows of {length} tokens from a text of {len(tokens)}. "
+            f"Ask for at least one, of 1 to {len(tokens) - 1} tokens."
+        )
+    return list(tokens.unfold(0, length + 1, length)[:most, :, None])
+
+
+@torch.no_grad()
+def perplexity(model: Decoder, text: list[torch.Tensor]) -> float:
+    losses = [
+        layers.vocab_parallel_cross_entropy(model(window[:-1]), window[1:], vocab_size=model.vocab_size)
+        for window in (window.to(model.embedding.weight.device) for window in text)
+    ]
+    return torch.cat(losses).mean().exp().item()
+
+
+def perplexities(
+    model: Decoder, text: list[torch.Tensor], calibration: list[torch.Tensor]
+) -> Iterator[tuple[str, float]]:
+    yield "fp32", perplexity(model, text)
+    # Delayed scaling casts with the scales of earlier passes, and a model that was just loaded has had none.
+    with fp8.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
+        perplexity(model, calibration)
+    for name, recipe in RECIPES.items():
+        with fp8.autocast(recipe=recipe):
+            value = perplexity(model, text)
+        yield name, value
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
+    parser.add_argument("--length", type=int, default=256, help="tokens in a window (default: %(default)s)")
+    parser.add_argument("--windows", type=int, default=8, help="the most windows to use (default: %(default)s)")
+    arguments = parser.parse_args()
+
+    ps.init_distributed()
+    context = ps.initialize_model_parallel(tensor_model_parallel_size=dist.get_world_size())
+    folder = locate(arguments.model)
+    text, calibration = (windows(folder, t, arguments.length, arguments.windows) for t in (TEXT, CALIBRATION_TEXT))
+    model = load(folder, "cuda" if torch.cuda.is_available() else "cpu")
+    if context.rank == 0:
+        print(f"{arguments.model} at TP {context.layout.tp}, on {len(text) * arguments.length} tokens")
+    for name, value in perplexities(model, text, calibration):
+        if context.rank == 0:
+            print(f"{name:8}{value:8.2f}", flush=True)
+    ps.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
