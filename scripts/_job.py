@@ -5,13 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
 import parallel_state as ps
+from parallel_state._launch.detect import job_size
 
 from ._local import run_local_ranks
+from ._watch import Watch
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Job:
 
 def launched_world_size() -> int | None:
     """The size of the job that this process is a rank of, if a launcher started it."""
-    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+    return job_size(os.environ)
 
 
 def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: float) -> int:
@@ -33,13 +36,15 @@ def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: fl
     timeout = timedelta(seconds=timeout_seconds)
     if launched_world_size() is None:
         return run_local_ranks(layout.world_size, partial(_in_context, layout, worker, timeout, "local"), timeout)
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-    status = _in_context(layout, worker, timeout, "torchrun", device)
-    dist.barrier()
+    minutes = timeout / timedelta(minutes=1)
+    with Watch(ps.detect_launch(), timeout_seconds) as watch:
+        launch = ps.init_distributed(timeout_minutes=minutes, join_timeout_minutes=minutes)
+        watch.connect(launch, cast(dist.ProcessGroup, dist.group.WORLD).get_group_store())
+        try:
+            status = _in_context(layout, worker, timeout, launch.launcher, torch.device(launch.device or "cpu"))
+        except Exception as error:
+            watch.fail(error)
+        status = watch.finish(status)
     ps.destroy_model_parallel()
     dist.destroy_process_group()
     return status

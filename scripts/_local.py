@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
@@ -19,14 +18,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parallel_state import ArgumentError, ParallelStateError
+from parallel_state import ParallelStateError
+
+from ._failure import SETTLE_SECONDS, RankFailed, explain, show_cursor
 
 Worker = Callable[[torch.device], int]
-_SETTLE_SECONDS = 0.3  # for the first failure to show before those that it causes are blamed
-
-
-class RankFailed(ParallelStateError):
-    """A rank died or raised."""
 
 
 def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
@@ -54,15 +50,14 @@ def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
             for process, _ in ranks:
                 process.join()
             signal.signal(signal.SIGTERM, on_terminate)
-            if sys.stdout.isatty():
-                print("\x1b[?25h", end="", flush=True)  # a progress bar that was killed leaves the cursor hidden
+            show_cursor()
 
 
 def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
     waiting = {reader: rank for rank, (_, reader) in enumerate(ranks)}
     statuses: list[int] = []
     failures: list[tuple[float, int, ParallelStateError]] = []
-    while waiting and (ready := wait(list(waiting), _SETTLE_SECONDS if failures else None)):
+    while waiting and (ready := wait(list(waiting), SETTLE_SECONDS if failures else None)):
         for reader in (reader for reader in list(waiting) if reader in ready):
             rank = waiting.pop(reader)
             try:
@@ -112,11 +107,8 @@ def _rank_main(
             timeout=timeout,
         )
         outcome = worker(device)
-    except ArgumentError as error:
-        outcome = ArgumentError(str(error))
     except Exception as error:
-        detail = str(error) if isinstance(error, ParallelStateError | OSError) else traceback.format_exc().rstrip()
-        outcome = RankFailed(f"rank {rank} failed, so the others were stopped: {detail}")
+        outcome = explain(f"rank {rank}", error)
     sys.stdout.flush()
     report.send((time.time(), outcome))
     threading.Event().wait()  # until the parent ends us, so that no peer fails of our leaving

@@ -2,13 +2,17 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
+import time
 from collections.abc import Sequence
-
-from parallel_state import ArgumentError, ParallelStateError
+from contextlib import suppress
 
 from . import _commands
+from ._shadows import find_shadows
+
+_DEFER_SECONDS = 3
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -24,12 +28,32 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for bad input, or 130 after Ctrl-C."""
+    if shadows := find_shadows(["parallel_state"], sys.path):  # looked for first, since nothing else can be imported
+        print(f"parallel-state: error: {shadows[0]}", file=sys.stderr)
+        return 1
+    from parallel_state import ArgumentError, ParallelStateError
+
     arguments = build_parser().parse_args(argv)
     try:
-        return arguments.run(arguments)
+        status = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
-        print("parallel-state: interrupted; every rank has been stopped.", file=sys.stderr)
+        _say_once("interrupted; every rank has been stopped.")
         return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
     except ParallelStateError as error:
-        print(f"parallel-state: error: {error}", file=sys.stderr)
+        _say_once(f"error: {error}")
         return 2 if isinstance(error, ArgumentError) else 1
+
+
+def _say_once(message: str) -> None:
+    """All ranks of a launched job usually fail alike. The first of a host speaks, and its launcher ends the rest."""
+    from parallel_state import LaunchError, detect_launch
+
+    with suppress(LaunchError, KeyboardInterrupt):
+        if detect_launch().local_rank != 0:
+            time.sleep(_DEFER_SECONDS)
+    print(f"parallel-state: {message}", file=sys.stderr)

@@ -1,0 +1,57 @@
+"""Show how a layout falls on nodes and GPUs. Needs no torch and no cluster."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from parallel_state import ArgumentError
+from parallel_state._launch.detect import detect_launch, job_size
+from parallel_state._layout import DEFAULT_ORDER
+
+from .. import _flags
+
+_LARGEST_WORLD = 2**20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    cluster = parser.add_argument_group("cluster")
+    cluster.add_argument(
+        "--world",
+        type=_flags.bounded(int, 1, _LARGEST_WORLD),
+        metavar="N",
+        help="ranks in all (default: the job's, or as many as the layout needs)",
+    )
+    cluster.add_argument("--gpus-per-node", type=_flags.size, default=8, metavar="N", help="(default: 8)")
+    layout = _flags.add_layout_flags(parser)
+    layout.add_argument("--ep", type=_flags.size, default=1, metavar="N", help="expert-parallel ranks")
+    layout.add_argument(
+        "--etp", type=_flags.size, metavar="N", help="tensor-parallel ranks of an expert (default: --tp)"
+    )
+    layout.add_argument("--order", default=DEFAULT_ORDER, help=f"the axes, fastest first (default: {DEFAULT_ORDER})")
+    output = parser.add_argument_group("output")
+    output.add_argument("--rank", type=_flags.bounded(int, 0), metavar="R", help="list this rank's groups")
+    output.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    output.add_argument("--svg", metavar="FILE", help="draw every node in a picture")
+
+
+def run(flags: argparse.Namespace) -> int:
+    from .._plan import fit, model, svg, terminal
+
+    plan = model.Plan(fit.layout_of(flags, flags.world or job_size(os.environ)), flags.gpus_per_node, flags.rank)
+    if plan.layout.world_size > _LARGEST_WORLD:
+        raise ArgumentError(f"This layout has {plan.layout.world_size:,} ranks. Plan at most {_LARGEST_WORLD:,}.")
+    if detect_launch().rank != 0:
+        return 0
+    if flags.svg:
+        try:
+            Path(flags.svg).write_text(svg.draw(plan), encoding="utf-8")
+        except OSError as error:
+            raise ArgumentError(
+                f"--svg {flags.svg} cannot be written: {error.strerror}. Choose another path."
+            ) from None
+    if flags.json:
+        print(json.dumps(plan.as_json()))
+    else:
+        terminal.show(plan, flags.svg)
+    return 0

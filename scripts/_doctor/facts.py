@@ -1,0 +1,87 @@
+"""What one rank can find out by itself."""
+
+import importlib.metadata
+import os
+import platform
+import socket
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import parallel_state as ps
+from parallel_state._launch.join import is_loopback
+
+from .._shadows import PACKAGES, find_shadows
+
+_DISTRIBUTIONS = ("parallel-state", "numpy", "transformer-engine", "apex", "megatron-core", "mpi4py")
+_VARIABLES = (
+    *("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DIST", "PYTORCH_", "CUDA_", "CUBLAS_", "NVTE_", "UB_", "UCX_", "UCC_"),
+    *("FI_", "OMP_NUM_THREADS", "NUM_GPUS_PER_IB_BLOCK", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH"),
+)
+_PER_RANK = ("CUDA_VISIBLE_DEVICES",)
+
+
+def gather_facts(device: torch.device) -> dict[str, Any]:
+    launch, host = ps.init_distributed(), socket.gethostname()
+    # A script that is run from this folder has it first on its path, though this command may not.
+    shadows = find_shadows(PACKAGES, [os.getcwd(), *sys.path])
+    return {
+        "host": host,
+        "host_is_loopback": "GLOO_SOCKET_IFNAME" not in os.environ and is_loopback(host),
+        "launch": {**vars(launch), "reasons": dict(launch.reasons)},
+        "versions": _versions(),
+        "device": _device(device),
+        "visible_gpus": torch.cuda.device_count(),
+        "environment": {
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name.startswith(_VARIABLES) and name not in _PER_RANK
+        },
+        "shadows": shadows,
+        **_kernels(device),
+    }
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in _DISTRIBUTIONS:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            versions[name] = None
+    versions |= {"CUDA": torch.version.cuda, "NCCL": None, "GPU driver": None}
+    if torch.distributed.is_nccl_available():
+        versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    with suppress(OSError):
+        versions["GPU driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+    return versions
+
+
+def _device(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"CPU ({platform.machine()})"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, compute capability {gpu.major}.{gpu.minor}"
+
+
+def _kernels(device: torch.device) -> dict[str, Any]:
+    try:
+        from fp8._matmul import has_fp8_cores
+        from layers._backends.select import choose
+    except Exception as error:  # a module that shadows ours can raise anything
+        return {"backends": {}, "fp8": "unknown", "import_error": f"{type(error).__name__}: {error}"}
+
+    backends: dict[str, dict[str, str | None]] = {}
+    for requested in ("auto", "te", "apex"):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the reason is in the report
+                choice = choose(requested, device)
+            backends[requested] = {"name": choice.backend.name, "reason": choice.reason}
+        except ps.ParallelStateError as error:
+            backends[requested] = {"name": None, "reason": str(error)}
+    return {"backends": backends, "fp8": "native" if has_fp8_cores(device) else "emulated", "import_error": None}

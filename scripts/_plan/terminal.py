@@ -1,0 +1,118 @@
+"""A plan as tables, which fit one screen at any size."""
+
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from parallel_state._text import ranges
+
+from .model import TRAFFIC, Axis, Plan, count
+
+_ALL_NODES_UP_TO = 16
+_EACH_RANK_UP_TO = 8
+_STAGE_COLOURS = ("cyan", "green", "magenta", "blue")
+_GROUPS = ("tp", "cp", "dp", "pp", "dp_cp", "tp_pp", "embedding", "amax")
+
+
+def show(plan: Plan, svg_path: str | None) -> None:
+    console = Console(highlight=False, markup=False)
+    console.print(plan.title, style="bold")
+    for note in plan.notes:
+        console.print(note)
+    console.print()
+    console.print(_node_map(plan))
+    if plan.axes:
+        console.print()
+        console.print(_axes(plan))
+    if plan.rank is not None:
+        node, gpu = divmod(plan.rank, plan.gpus_per_node)
+        console.print(f"\nRank {plan.rank} is GPU {gpu} of node {node}.", style="bold")
+        console.print(_groups(plan, plan.rank))
+    for warning in plan.warnings:
+        console.print(Text.assemble("\n", ("warning: ", "bold yellow"), warning))
+    if svg_path:
+        console.print(f"\nWrote {svg_path}.")
+
+
+def _table(*headers: str, right: tuple[str, ...]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, justify="right" if header in right else "left", overflow="fold")
+    return table
+
+
+def _node_map(plan: Plan) -> Table:
+    layout = plan.layout
+    bracketed = "tp" in plan.axes and plan.axes["tp"].stride == 1 and plan.gpus_per_node <= _EACH_RANK_UP_TO
+    axes = [a for a in plan.axes if a not in ("etp", "edp") and not (a == "tp" and bracketed)]
+    labels = tuple(axis.upper() for axis in axes)
+    table = _table(
+        "node", "ranks, with [ ] around each TP group" if bracketed else "ranks", *labels, right=("node", *labels)
+    )
+    previous = -1
+    for node in _shown_nodes(plan):
+        if node - previous > 1:
+            table.add_row(":", count(node - previous - 1, "more node"), style="dim")
+        ranks = plan.ranks_on(node)
+        cells = _cells(plan, ranks, bracketed) if plan.gpus_per_node <= _EACH_RANK_UP_TO else Text(ranges(ranks))
+        table.add_row(str(node), cells, *(ranges({layout.index(rank, axis) for rank in ranks}) for axis in axes))
+        previous = node
+    return table
+
+
+def _shown_nodes(plan: Plan) -> list[int]:
+    """The ends, the nodes where each axis first moves on, and the chosen rank's."""
+    if plan.nodes <= _ALL_NODES_UP_TO:
+        return list(range(plan.nodes))
+    turns = [axis.stride // plan.gpus_per_node for axis in plan.axes.values()]
+    nodes = {0, 1, 2, 3, plan.nodes - 1, *turns, *(max(node - 1, 0) for node in turns)}
+    if plan.rank is not None:
+        nodes.add(plan.rank // plan.gpus_per_node)
+    return sorted(nodes | {node + 1 for node in nodes if node + 2 in nodes})  # never a gap of one
+
+
+def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
+    layout, text = plan.layout, Text()
+    width = len(str(layout.world_size - 1))
+    for _, together in groupby(ranks, lambda rank: rank // layout.tp if bracketed else 0):
+        members = list(together)
+        if bracketed:
+            text.append("[" if members[0] % layout.tp == 0 else " ", "dim")
+        for rank in members:
+            colour = _STAGE_COLOURS[layout.index(rank, "pp") % len(_STAGE_COLOURS)]
+            text.append(f"{rank:>{width}}", f"bold reverse {colour}" if rank == plan.rank else colour)
+            text.append(" " * (rank != members[-1]))
+        if bracketed and (members[-1] + 1) % layout.tp == 0:
+            text.append("]", "dim")
+    return text
+
+
+def _axes(plan: Plan) -> Table:
+    table = _table("axis", "size", "stride", "a group lies on", "and carries", right=("size", "stride"))
+    for name, axis in plan.axes.items():
+        style = "yellow" if name in ("tp", "etp") and axis.crossing else ""
+        table.add_row(name.upper(), f"{axis.size:,}", f"{axis.stride:,}", Text(_span(axis), style), TRAFFIC[name])
+    return table
+
+
+def _span(axis: Axis) -> str:
+    return ("up to " if 0 < axis.crossing < axis.groups else "") + count(axis.most_nodes, "node")
+
+
+def _groups(plan: Plan, rank: int) -> Table:
+    groups = plan.groups_of(rank)
+    table = _table("group", "index", "size", "nodes", "members", right=("index", "size", "nodes"))
+    for name in (*_GROUPS, *(("etp", "ep", "edp") if plan.has_experts else ())):
+        if ranks := groups.get(name):
+            table.add_row(
+                name, str(ranks.index(rank)), f"{len(ranks):,}", f"{len(plan.nodes_of(ranks)):,}", _members(ranks)
+            )
+    return table
+
+
+def _members(ranks: tuple[int, ...]) -> str:
+    runs = ranges(ranks).split(", ")
+    return ", ".join(runs) if len(runs) <= 4 else f"{', '.join(runs[:3])}, ..., {ranks[-1]}"

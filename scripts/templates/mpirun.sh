@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# One rank for each GPU, started by Open MPI or MPICH. Activate your environment, then:
+#
+#   HOSTS=node1,node2 RANKS_PER_HOST=8 bash mpirun.sh python train.py
+#
+# Without HOSTS all ranks run here. init_distributed() learns the address of rank 0 through mpi4py; where that
+# is not installed, export MASTER_ADDR as the first host.
+set -euo pipefail
+[ $# -gt 0 ] || { echo "usage: [HOSTS=a,b] [RANKS_PER_HOST=8] bash mpirun.sh COMMAND [ARGUMENT...]" >&2; exit 2; }
+
+mpirun=${MPIRUN:-mpirun}
+per_host=${RANKS_PER_HOST:-8}
+IFS=, read -ra hosts <<<"${HOSTS:-localhost}"
+slots=$(printf "%s:$per_host," "${hosts[@]}")
+
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+export PYTHONUNBUFFERED=1
+
+options=(-n $((${#hosts[@]} * per_host)))
+if [[ $("$mpirun" --version 2>&1) == *Open* ]]; then
+  # Open MPI pins a rank to one core, and passes on only the variables that it is told to.
+  options+=(--host "${slots%,}" --bind-to none)
+  for name in $(compgen -e); do
+    case $name in
+      *PATH | PYTHON* | MASTER_* | OMP_* | NCCL_* | GLOO_* | TORCH_* | NVTE_* | UCX_* | NUM_GPUS_PER_IB_BLOCK)
+        options+=(-x "$name")
+        ;;
+    esac
+  done
+else
+  options+=(-hosts "${slots%,}")
+fi
+exec "$mpirun" "${options[@]}" "$@"
