@@ -27,7 +27,7 @@ def joined(microbatches: list[torch.Tensor]) -> torch.Tensor | None:
     """A rank's whole batch, or None if its microbatches cannot be laid side by side."""
     first = microbatches[0]
     dim = 1 if _has_sequence(first) else 0
-    if first.dim() == 0 or len({(x.dim(), x.shape[:dim], x.shape[dim + 1 :]) for x in microbatches}) > 1:
+    if len({(x.dim(), x.shape[:dim], x.shape[dim + 1 :]) for x in microbatches}) > 1:
         return None
     return first if len(microbatches) == 1 else torch.cat(microbatches, dim)
 

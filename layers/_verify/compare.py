@@ -129,17 +129,19 @@ def _compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: f
 def _gradient_scales(reference: Trace) -> dict[str, float]:
     """What each gradient's error is measured against: its own size, unless it is only rounding error.
 
-    A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its module's largest.
+    A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its module's largest,
+    and one whose terms nearly cancel borrows a little of it.
     """
     sizes = {name: _rms(grad) for name, (grad, _) in reference.gradients.items()}
     largest: dict[str, float] = defaultdict(float)
     for name, size in sizes.items():
         largest[name.rpartition(".")[0]] = max(largest[name.rpartition(".")[0]], size)
     noise = 0.05 if reference.in_fp8 else min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
-    return {
-        name: size if size > noise * (around := largest[name.rpartition(".")[0]]) else around
-        for name, size in sizes.items()
-    }
+    scales = {}
+    for name, size in sizes.items():
+        around = largest[name.rpartition(".")[0]]
+        scales[name] = max(size, around / 100) if size > noise * around else around
+    return scales
 
 
 def _error(pairs: list[tuple[torch.Tensor, torch.Tensor]], scale: float) -> float:

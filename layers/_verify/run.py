@@ -10,7 +10,10 @@ import torch
 from parallel_state._context import ParallelContext
 from parallel_state._current import current, is_lone_process, require, use
 from parallel_state._errors import AgreementError, ArgumentError
+from parallel_state._groups import Communicators
 from parallel_state._layout import Layout
+from parallel_state._options import Options
+from parallel_state._roles import RoleTable
 from parallel_state.rng._stream import manual_seed, seed_of, stream
 
 from .._checkpoint.together import Ranks
@@ -46,7 +49,7 @@ def verify(build: Callable[[], Model], run: Callable[[Any], Any], *, tolerance: 
     context = current() if is_lone_process() else require("layout to verify")
     seed, ranks, references = seed_of(context), Ranks(Inventory(torch.nn.Module())), []
     with _random_state_kept():
-        ranks.step(lambda: references.append(_reference(build, run, seed)))  # a rank may run out of memory alone
+        ranks.step(lambda: references.append(_reference(build, run, context)))  # a rank may run out of memory alone
         trace = _trace(build, run, seed)
     (reference,) = references
     limit = default_tolerance(reference) if tolerance is None else tolerance
@@ -63,15 +66,26 @@ def verify(build: Callable[[], Model], run: Callable[[Any], Any], *, tolerance: 
     return ranks.step(lambda: list(compare(trace, reference)), decide)
 
 
-def _reference(build: Callable[[], Model], run: Callable[[Any], Any], seed: int) -> Trace:
-    with use(ParallelContext.offline(Layout(1), 0)):
-        reference = _trace(build, run, seed)
+def _reference(build: Callable[[], Model], run: Callable[[Any], Any], context: ParallelContext | None) -> Trace:
+    with use(_alone(context)):
+        reference = _trace(build, run, seed_of(context))
     if not any(grad.any() for grad, _ in reference.gradients.values()):
         raise ArgumentError(
             "run() left no gradient that is not zero, so half of the check could not fail. "
             "Call backward() in it, and do not clear the gradients."
         )
     return reference
+
+
+def _alone(context: ParallelContext | None) -> ParallelContext:
+    """A context of this rank alone. It borrows a group of one, so that a framework's own collectives run too."""
+    single = [axis for axis in ("cp", "ep", "pp", "tp", "dp") if context and context.layout.size(axis) == 1]
+    if context is None or context._offline or not single:
+        return ParallelContext.offline(Layout(1), 0)
+    table = RoleTable(Layout(1), Options(), [context._global_rank])
+    communicators = Communicators(table, Options(), 0)
+    communicators.by_role = dict.fromkeys([*table.roles, *table.aliases], context.group(single[0]))
+    return ParallelContext(communicators, 0, context._seed)
 
 
 def _trace(build: Callable[[], Model], run: Callable[[Any], Any], seed: int) -> Trace:

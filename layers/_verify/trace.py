@@ -72,7 +72,7 @@ def _watch(trace: Trace, modules: list[tuple[str, nn.Module]], chunk: int, hooks
             return
         if isinstance(value := values[0] if isinstance(values, tuple | list) and values else values, torch.Tensor):
             trace.modules[name] = module
-            if type(value) is torch.Tensor:  # a DTensor's elements lie where no convention says
+            if type(value) is torch.Tensor and value.dim():  # no convention places a DTensor or a scalar
                 trace.activations[side, name, calls[side, name]].append(value.detach().to("cpu", copy=True))
             calls[side, name] += 1
 
@@ -84,8 +84,16 @@ def _watch(trace: Trace, modules: list[tuple[str, nn.Module]], chunk: int, hooks
         is_stage = module is root and not name  # of all stages, only the ends take and give what the whole model does
         if not is_stage or stage == 0:
             hooks.enter_context(module.register_forward_pre_hook(partial(keep, "input", name)))
-        if not is_stage or stage == stages * len(inventory.chunks) - 1:
+        if (not is_stage or stage == stages * len(inventory.chunks) - 1) and not _gives_a_term(module):
             hooks.enter_context(module.register_forward_hook(partial(keep, "output", name)))
+
+
+def _gives_a_term(module: nn.Module) -> bool:
+    """Whether this is one of torch's own modules, sharded so that its caller must still sum the outputs."""
+    summed_dims: dict[type, int] = {nn.Linear: 1, nn.Embedding: 0}
+    if type(module) not in summed_dims or not getattr(module.weight, "tensor_model_parallel", False):
+        return False
+    return getattr(module.weight, "partition_dim", None) == summed_dims[type(module)]
 
 
 def _note(trace: Trace, name: str, _: torch.Tensor) -> None:

@@ -11,19 +11,17 @@ from .compare import Finding, Subject
 _ADVICE = {
     "initial value": "Give each layer its path as name=, fill other parameters with rng.normal_(), and mark "
     "shards of your own as Megatron does.",
-    "input": "Look at what runs between the two: dropout, a collective, or how the batch is split.",
+    "input": "Look at what runs just before it: dropout and its rng.batch, a collective, or how the batch is split.",
     "output": "Look at that module's forward pass: a missing collective, a wrong group, or dropout outside rng.batch.",
     "loss": "Return the loss of the whole batch from run(), summed over DP x CP, and check its own collectives.",
-    "gradient": "The forward pass matches. Look at the backward pass between the two, and at how that "
-    "gradient is summed over ranks.",
+    "gradient": "Look at how that gradient is summed over ranks, and at the backward pass just before it.",
 }
 _STATISTICAL = (
-    "FP8 can match one process only statistically: {why} The tolerance is wide enough for that, so it shows "
-    "only gross faults. Verify with FP8 off as well."
+    "FP8 can match one process only statistically: {why}\n"
+    "So this check shows only gross faults. One without FP8 shows the rest."
 )
 _WHY = {
-    True: "managed delayed scaling picks the same scales, but a sum that differs in its last bit can round to "
-    "another FP8 value.",
+    True: "the scales are the same, but a last bit can tip a value's rounding.",
     False: "this recipe picks its scales for each shard and microbatch.",
 }
 
@@ -54,7 +52,7 @@ def judge(
         lines = _describe(first, table[first], tolerance, name_ranks)
         if before is not None and first.kind != "initial value":
             lines.append(("last that matches", str(before)))
-        lines.append(("in all", f"{len(wrong)} of {len(compared)} tensors differ"))
+        lines.append(("in all", f"{len(wrong)} of {len(compared)} tensors"))
         rows = [f"  {label + ':':<19}{text}" for label, text in lines]
         raise AgreementError("\n".join(["This layout does not match one process.", *rows, _ADVICE[first.kind]]))
     return _summary(subjects, {s: table[s] for s in compared if s not in wrong}, tolerance)
@@ -62,7 +60,7 @@ def judge(
 
 def _credible(findings: list[Finding], tolerance: float) -> list[Finding]:
     """Drop uncertain differences that a later activation disproves by matching."""
-    proofs = (i for i, f in enumerate(findings) if f.subject.kind == "output" and f.is_certain and f.error <= tolerance)
+    proofs = (index for index, f in enumerate(findings) if f.subject.kind == "output" and f.error <= tolerance)
     last = max(proofs, default=-1)
     return [f for index, f in enumerate(findings) if f.is_certain or f.error <= tolerance or index > last]
 
@@ -92,5 +90,5 @@ def _summary(subjects: list[Subject], table: dict[Subject, dict[int, Finding]], 
         f"  largest error: {worst.error:.2g}{f' in {worst.subject}' if worst.error else ''} (tolerance {tolerance:g})",
     ]
     if skipped:
-        lines.append(f"  not compared:  {skipped} inputs and outputs whose place in the whole batch is not known")
+        lines.append(f"  not compared:  {skipped} of the inputs and outputs, whose place in the whole is not known")
     return "\n".join(lines)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_layout_flags(parser)
     group = _flags.add_model_flags(parser)
     parser.set_defaults(dropout=_DROPOUT)
-    parser.epilog = f"--dropout is {_DROPOUT} by default. The exit status is 0 for a match and 1 for a difference."
+    parser.epilog = f"Here --dropout defaults to {_DROPOUT} and --dtype to fp32. Exits with 1 if anything differs."
     group.add_argument(
         "--tolerance",
         type=_flags.bounded(float, 0),
