@@ -108,3 +108,11 @@ def suspendable_backend(group: dist.ProcessGroup) -> Any:
     if not hasattr(backend, "suspend") or not hasattr(backend, "get_runtime_nccl_version"):
         return None
     return backend if min(backend.get_build_nccl_version(), backend.get_runtime_nccl_version()) >= (2, 29, 7) else None
+
+
+def reshape_result(temporary: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Reshape a tensor that nothing else holds, as `matmul` does, so that the result is not marked as a view.
+
+    An in-place operation on a view would drop the hook by which FSDP2 gathers weights for the backward pass.
+    """
+    return torch.ops.aten._unsafe_view.default(temporary, shape)

@@ -6,6 +6,7 @@ from typing_extensions import Unpack
 
 from parallel_state._sharding import cut
 from parallel_state._text import whole_number
+from parallel_state._torch_private import reshape_result
 
 from .._ops.checks import require_all, require_indices
 from .._ops.projection import Projection
@@ -62,7 +63,9 @@ class VocabParallelEmbedding(Layer):
         leading = list(hidden.shape[:-1])
         if self.sequence_parallel:
             leading[0] *= self._site.size
-        return project(hidden.reshape(-1, self.embedding_dim), self.weight, None).view(*leading, self._rows)
+        return reshape_result(
+            project(hidden.reshape(-1, self.embedding_dim), self.weight, None), (*leading, self._rows)
+        )
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"

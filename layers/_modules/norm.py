@@ -7,6 +7,7 @@ from typing_extensions import Unpack
 
 from parallel_state._errors import ArgumentError
 from parallel_state._text import whole_number
+from parallel_state._torch_private import reshape_result
 
 from .._backends.native import Norm
 from .._ops.norm import Normalize
@@ -42,7 +43,8 @@ class _NormLayer(Layer):
             self._site.placement.group(self._site.axis)  # refuses a layer that predates the layout
         affine = self._completed(("weight", "bias"))
         rows = inp.reshape(-1, size)
-        return Normalize.apply(rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp)).view(inp.shape)
+        normed = Normalize.apply(rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp))
+        return reshape_result(normed, tuple(inp.shape))
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, eps={self._norm.eps}, name={self.name!r}"

@@ -10,6 +10,7 @@ from fp8._call import begin_call
 from fp8._state import STATE_KEYS, Fp8Meta
 from parallel_state._errors import ArgumentError
 from parallel_state._sharding import ShardSpec, cut, whole
+from parallel_state._torch_private import reshape_result
 
 from .._backends.native import Norm
 from .._ops.gradients import IntoMainGrad, MainGrad
@@ -81,7 +82,7 @@ class ProjectingLayer(Layer):
             )
             affine = (tensors["layer_norm_weight"], tensors.get("layer_norm_bias")) if product.norm else ()
             x = step(x, weight, None if self.return_bias and product is last else bias, *affine)
-        y = x.view(*leading, x.shape[1])
+        y = reshape_result(x, (*leading, x.shape[1]))
         if not self.return_bias:
             return y
         return y, y.new_empty(0) if bias is None else bias.to(dtype)

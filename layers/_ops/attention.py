@@ -92,7 +92,7 @@ class Attention:
             k, v = k[:stop], v[:stop]
         if dropout is not None and self.invariant_dropout:
             return self._attend_in_the_open(q, k, v, start, length, dropout)
-        implicit = visibility.is_plain and (start == 0 or not visibility.causal)
+        implicit = visibility.is_plain
         allowed = None if implicit else visibility.allowed(start, stop, k.shape[0], q.device)
         if dropout is None:
             return self.backend.attention(q, k, v, allowed, implicit and visibility.causal, 0.0)

@@ -56,7 +56,31 @@ def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.T
     _hooks[module] = [parameter.register_hook(lambda grad: grad * ranks) for parameter in dense]
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     keep_buffers = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(module, process_group=group, **keep_buffers)  # type: ignore[arg-type]
+    wrapper = DistributedDataParallel(module, process_group=group, **keep_buffers)  # type: ignore[arg-type]
+    _settle_buckets(wrapper, dense)
+    return wrapper
+
+
+def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[nn.Parameter]) -> None:
+    """Spend DDP's first backward pass, after which it lays its buckets out anew.
+
+    An element's place in a bucket decides the order in which three or more ranks add it up, so the first
+    step after a resume would otherwise differ in its last bits from the run that never stopped.
+    """
+
+    class Touch(nn.Module):
+        def forward(self) -> torch.Tensor:
+            return torch.stack([parameter.sum().float() for parameter in parameters]).sum()
+
+    module, grads = wrapper.module, [parameter.grad for parameter in parameters]
+    wrapper.module = Touch()
+    for parameter in parameters:
+        parameter.grad = None
+    with torch.enable_grad():
+        wrapper().backward()  # from the last parameter to the first, much as a real pass goes
+    wrapper.module = module
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
 
 
 def _shard(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor]) -> nn.Module:

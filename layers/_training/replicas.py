@@ -9,7 +9,7 @@ from parallel_state._dtensor import localize
 from parallel_state._errors import AgreementError
 from parallel_state._text import name_ranks
 
-from .inventory import Inventory, Model
+from .inventory import Model, at_rest
 
 _MOST_LINES = 20
 
@@ -20,7 +20,7 @@ def check_replicas(model: Model) -> None:
     Copies are those over DP, CP and TP, replicated KV heads and weights tied across stages. Every rank of
     the context calls this. It reads all parameters on the host, so it is for occasional use.
     """
-    inventory = Inventory(model)
+    inventory = at_rest(model)
     stage, mine = inventory.placement.ranks["pp"], []
     for entry in inventory.parameters():
         held, spec = localize(entry.tensor, entry.spec)
@@ -45,5 +45,6 @@ def check_replicas(model: Model) -> None:
 
 
 def _digest(tensor: torch.Tensor) -> str:
-    data = tensor.cpu().contiguous().view(-1).view(torch.uint8)
+    # A copy, because memory that NumPy has seen can no longer be freed by FSDP2.
+    data = tensor.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8)
     return hashlib.blake2b(data.numpy().data, digest_size=8).hexdigest()
