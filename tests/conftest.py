@@ -8,6 +8,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # the tensors are tiny, and threads that wait for a busy core cost far more
 
 
 def pytest_runtest_setup(item):

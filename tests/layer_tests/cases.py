@@ -28,9 +28,15 @@ def assert_near(found, expected, tolerance, what, floor=0.0):
     assert error <= tolerance, f"{what}: relative error {error:.2e}"
 
 
+def parameters_of(layer):
+    for path, module in layer.named_modules():
+        for name, spec in getattr(module, "shard_specs", {}).items():
+            yield f"{path}.{name}".lstrip("."), getattr(module, name), spec
+
+
 def randomize(layer):
     """Give the layer weights under which no term is trivial, and return them whole."""
-    shapes = {name: tensor.shape for name, tensor in layers.full_state_dict(layer).items()}
+    shapes = {key: spec.global_shape for key, _, spec in parameters_of(layer)}
     weights = {name: draw(*shape, seed=seed) / 8 for seed, (name, shape) in enumerate(shapes.items(), 10)}
     layers.load_full_state_dict(layer, weights)
     return {name: weight.requires_grad_() for name, weight in weights.items()}
@@ -39,13 +45,10 @@ def randomize(layer):
 def assert_gradients(layer, weights, tolerance, what, field="grad"):
     """Every rank's copy of every piece must be complete."""
     floor = max(weight.grad.norm() for weight in weights.values()) * 1e-2  # a key's bias has no true gradient
-    for path, module in layer.named_modules():
-        for name, spec in getattr(module, "shard_specs", {}).items():
-            key, parameter = f"{path}.{name}".lstrip("."), getattr(module, name)
-            grad = getattr(parameter, field, parameter.grad)
-            for piece in spec.pieces:
-                expected = weights[key].grad[piece.in_whole]
-                assert_near(grad[piece.in_local], expected, tolerance, f"{what}: {key}", floor)
+    for key, parameter, spec in parameters_of(layer):
+        grad = getattr(parameter, field, parameter.grad)
+        for piece in spec.pieces:
+            assert_near(grad[piece.in_local], weights[key].grad[piece.in_whole], tolerance, f"{what}: {key}", floor)
 
 
 def own(x, dim, context=None):
