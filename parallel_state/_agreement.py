@@ -45,15 +45,16 @@ class Ballot:
 
 def adopt_store(store: dist.Store, rank: int) -> None:
     """Note that no earlier attempt of this job has used `store`, and on which host `rank` runs."""
-    store.multi_set([_FRESH, f"parallel_state/0/hosts/{rank}"], ["1", socket.gethostname()])
+    store.set(_FRESH, "1")
+    store.set(f"parallel_state/0/hosts/{rank}", socket.gethostname())
 
 
 class RollCall:
     """One meeting of some global ranks: `ranks`, or that many from 0. Calls on one `channel` pair up in order."""
 
     OUTCOME = "built no group"
-    TIMEOUT_ARGUMENT = "distributed_timeout_minutes"
     MAY_BE_LAST_ACT = False  # whether rank 0 may exit straight after a success
+    timeout_argument = "distributed_timeout_minutes"
 
     def __init__(
         self, store: dist.Store, rank: int, ranks: int | Sequence[int], purpose: str, channel: str = ""
@@ -112,7 +113,7 @@ class RollCall:
             self.store.set("late", name_ranks(missing) if missing else "the verdict")
         warnings.warn(
             f"{self.purpose} is still waiting for {self.store.get('late').decode()} after "
-            f"{WARN_AFTER.total_seconds():g} s. It gives up at {patience.total_seconds():g} s.",
+            f"{WARN_AFTER.total_seconds():g} s. It gives up at {round(patience.total_seconds(), 1):g} s.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -169,7 +170,7 @@ class RollCall:
         return [
             f"After {round(waited.total_seconds(), 1):g} s, {name_ranks(missing)} of {len(self.ranks)} had not "
             "arrived. Every rank must make this call: look for a crash or another code path there, "
-            f"or raise {self.TIMEOUT_ARGUMENT}.",
+            f"or raise {self.timeout_argument}.",
             *self._whereabouts(missing),
         ]
 

@@ -202,6 +202,8 @@ class ParallelContext:
             call = Barrier(store, self._global_rank, ranks, purpose, channel)
         except dist.DistError as error:
             raise lost_store(purpose, self._global_rank) from error
+        if timeout is not None:
+            call.timeout_argument = "timeout_minutes"
         call.agree(
             Ballot({"the call": purpose, **(settings or {})}, {}, failure), timeout or self._communicators.timeout
         )

@@ -24,6 +24,8 @@ GROUPS = (
     *("dp", "dp_cp", "intra_dp_cp", "tp", "cp", "hcp", "pp", "mp", "embd", "pos_embd", "tp_cp", "tp_dp", "tp_dp_cp"),
     *("ep", "ep_tp", "tp_ep_mp", "tp_ep_pp", "ep_dp", "intra_ep_dp", "inter_ep_dp", "intra_dist_opt_instance"),
 )
+# Our names for groups, where the closest spelling among Megatron's would be another group.
+_TRANSLATED = {"edp": "ep_dp", "etp": "ep_tp", "etp_ep": "tp_ep_mp", "tp_pp": "mp", "amax": "tp_dp_cp"}
 _NUMBERS = {"cga_cluster_size": range(9), "min_ctas": range(1, 2**31), "max_ctas": range(1, 2**31)}
 _WORDS: dict[str, dict[str, int | str]] = {
     "net_name": {"ib": "IB", "socket": "Socket"},
@@ -63,6 +65,10 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
         raise ArgumentError(f"{path}, {error}") from None
 
 
+def no_such_group(name: str) -> str:
+    return f"there is no group called {name!r}. {suggest(_TRANSLATED.get(name, name), GROUPS)}"
+
+
 def check_tuning(group: str, given: Mapping[str, Any]) -> Tuning:
     """One group's options, each in its one spelling."""
     tuning = {key: _value(group, key, value) for key, value in given.items()}
@@ -93,7 +99,9 @@ def _decode(data: bytes) -> str:
     """Undo what editors and word processors do: other encodings, tabs, curly quotes."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Every name and value is ASCII, so a byte of another encoding can only be in a comment, or an error.
-    return data.decode("utf-16" if is_wide else "utf-8", "replace").translate(_TYPOGRAPHY).expandtabs(4)
+    text = data.decode("utf-16" if is_wide else "utf-8", "replace").translate(_TYPOGRAPHY)
+    indent = re.search(r"^ +(?=\w)", text, re.MULTILINE)  # among lines with spaces, a tab is one level
+    return text.expandtabs(len(indent[0]) if indent else 4)
 
 
 def _groups(root: Node) -> dict[str, Tuning]:
@@ -104,11 +112,12 @@ def _groups(root: Node) -> dict[str, Tuning]:
     for group, (label, body) in entries.items():
         if group in GROUPS:
             groups[group] = _options(group, body)
-        elif id(body) not in templates and bodies.count(id(body)) == 1:  # else it only holds an anchor
-            fix = "Indent it under a group." if group in _KEYS else suggest(group, GROUPS)
-            raise _at(label, f"there is no group called {group!r}. {fix}")
-        elif label.start_mark.line > body.start_mark.line:  # an alias, so it defines nothing
-            raise _at(label, f"there is no group called {group!r}. {suggest(group, GROUPS)}")
+        elif group in _KEYS:
+            raise _at(label, f"{group!r} is an option, and not a group. Indent it under a group.")
+        else:  # any name will do for an entry that defines an anchor, which others use
+            is_used = id(body) in templates or bodies.count(id(body)) > 1
+            if not is_used or body.start_mark.line < label.start_mark.line:
+                raise _at(label, no_such_group(group))
     return groups
 
 

@@ -9,7 +9,7 @@ from numbers import Real
 
 from ._errors import ArgumentError, LayoutError
 from ._layout import Layout
-from ._nccl_config import GROUPS
+from ._nccl_config import GROUPS, no_such_group
 from ._text import one_of, whole_number
 
 RankChooser = Callable[..., Sequence[int]]
@@ -103,7 +103,8 @@ class Options:
         if isinstance(urgent, str):
             raise ArgumentError(f"high_priority_stream_groups={urgent!r} is not a list. Pass [{urgent!r}].")
         for group in urgent or ():
-            one_of("high_priority_stream_groups", group, GROUPS)
+            if group not in GROUPS:
+                raise ArgumentError(f"high_priority_stream_groups: {no_such_group(str(group))}")
         sharp = one_of("sharp_enabled_group", self.sharp_enabled_group, (None, "dp", "dp_replica"))
         if sharp and not self.use_sharp:
             raise ArgumentError(f"sharp_enabled_group={sharp!r} needs use_sharp=True. Pass both, or neither.")

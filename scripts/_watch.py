@@ -11,6 +11,7 @@ import json
 import math
 import os
 import queue
+import resource
 import secrets
 import selectors
 import signal
@@ -80,8 +81,11 @@ class Watch:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Watch:
-        for resource in (self._selector, self._bell, self._ringer):
-            self._cleanup.enter_context(resource)
+        for closing in (self._selector, self._bell, self._ringer):
+            self._cleanup.enter_context(closing)
+        if self._rank == 0:  # it holds a socket or two for every rank, and the usual soft limit is 1,024
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._ringer.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
         # Python runs handlers only in the main thread, but it writes each signal's number here at once.
@@ -221,7 +225,7 @@ class Watch:
             if len(self._statuses) == self._size:
                 self._end(max(self._statuses.values()), None)
         elif kind == "failed":
-            self._pending = self._pending or (time.monotonic() + SETTLE_SECONDS, *details)
+            self._pending = self._pending or (time.monotonic() + SETTLE_SECONDS, details[0], details[1])
         elif kind in ("stop", "end"):
             self._end(*details)
 

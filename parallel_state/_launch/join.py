@@ -21,7 +21,7 @@ from .rendezvous import Patience, Rendezvous
 
 _LEAST_WAIT_SECONDS = 1.0
 _MOST_HOSTS = 12
-_connections: dict[LaunchInfo, Rendezvous] = {}
+_connections: dict[LaunchInfo, Rendezvous] = {}  # by what the environment says
 _worlds: weakref.WeakKeyDictionary[Any, LaunchInfo] = weakref.WeakKeyDictionary()
 
 
@@ -86,7 +86,7 @@ class _Joining(RollCall):
     """The first roll call. No rank has said where it runs yet, but Slurm says which hosts to expect."""
 
     OUTCOME = "formed no world"
-    TIMEOUT_ARGUMENT = "join_timeout_minutes"
+    timeout_argument = "join_timeout_minutes"
     expected_hosts: Callable[[], list[str]] = list
 
     def _absences(self, missing: set[int], waited: timedelta) -> list[str]:
@@ -102,19 +102,23 @@ class _Joining(RollCall):
 
 
 def _meet(info: LaunchInfo, ballot: Ballot, patience: Patience) -> tuple[LaunchInfo, dist.Store]:
-    if info not in _connections:
-        _connections[info] = Rendezvous(info, patience)
-    rendezvous = _connections[info]
+    detected = detect_launch()
+    if detected not in _connections:
+        _connections[detected] = Rendezvous(detected, patience)
+    rendezvous = _connections[detected]
     try:
         with rendezvous.new_life(patience) as store:
+            adopt_store(store, info.rank)
             call = _Joining(store, info.rank, info.world_size, "init_distributed")
             if info.launcher == "slurm":
                 call.expected_hosts = _slurm_hosts
             call.agree(ballot, timedelta(seconds=max(patience.left, _LEAST_WAIT_SECONDS)))
     except dist.DistError as error:
-        del _connections[info]
+        del _connections[detected]
         raise lost_store("init_distributed", info.rank) from error
-    return rendezvous.info, dist.PrefixStore("world", store)
+    for name in ("master_addr", "master_port"):
+        info = info._with(name, getattr(rendezvous.info, name), rendezvous.info.reasons[name])
+    return info, dist.PrefixStore("world", store)
 
 
 def _slurm_hosts() -> list[str]:

@@ -89,7 +89,8 @@ class Rendezvous:
             return
         self._life = self._store.add(_LIVES, 1)
         met = threading.Event()
-        pulse = threading.Thread(target=_pulse, args=(self._store.clone(), met), daemon=True)
+        client = self._store.clone()  # type: ignore[attr-defined]  # a client serves one thread at a time
+        pulse = threading.Thread(target=_pulse, args=(client, met), daemon=True)
         pulse.start()
         try:
             yield self._enter()

@@ -31,7 +31,7 @@ def _layout(sizes: _Sizes, world: int, flags: argparse.Namespace) -> Layout:
 
 def _factors(sizes: _Sizes) -> tuple[_Sizes, _Sizes]:
     """The sizes whose product must divide the world: for dense layers, and for experts."""
-    dense = {axis: sizes[axis] for axis in ("tp", "cp", "dp", "pp") if axis in sizes}
+    dense: _Sizes = {axis: sizes[axis] for axis in ("tp", "cp", "dp", "pp") if axis in sizes}
     return dense, {"etp": sizes.get("etp", sizes["tp"]), "ep": sizes["ep"], "pp": sizes["pp"]}
 
 
