@@ -1,0 +1,79 @@
+"""Starting real jobs, and making sure that they end."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.cli.commands import BIN, ENVIRONMENT
+
+TEMPLATES = Path(__file__).parents[2] / "scripts" / "templates"
+SPINNER = Path(__file__).with_name("spinner.py")
+JOB_ENVIRONMENT = {**ENVIRONMENT, "OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+PATIENCE = 240  # seconds; generous, for a busy machine
+
+needs_mpich = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs PyPI's mpich and mpi4py")
+
+
+def mpiexec(ranks):
+    return [BIN / "mpiexec", "-n", ranks, sys.executable]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def pose_as_rank(rank, world_size, port, **more):
+    """Give this process the variables that torchrun would."""
+    values = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1"}
+    os.environ.update({name: str(value) for name, value in {**values, "MASTER_PORT": port, **more}.items()})
+
+
+@contextmanager
+def started(command, **options):
+    """A process whose output and errors go to one pipe, and that does not outlive the block."""
+    options.setdefault("env", JOB_ENVIRONMENT)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(list(map(str, command)), text=True, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            for number in (signal.SIGTERM, signal.SIGKILL):  # the first lets a launcher end its ranks
+                if process.poll() is None:
+                    os.killpg(process.pid, number)
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(10)
+
+
+def wait_until(condition, *processes):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def spinning_ranks(folder, count, *processes):
+    """The process ids of `spinner.py`'s ranks, once all are in their loop."""
+    files = [folder / f"pid{rank}" for rank in range(count)]
+    wait_until(lambda: all(file.exists() and file.stat().st_size for file in files), *processes)
+    return [int(file.read_text()) for file in files]
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] == "Z"
+    except OSError:
+        return True
+
+
+def our_messages(output):
+    return [line for line in output.splitlines() if "parallel-state:" in line]

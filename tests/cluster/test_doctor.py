@@ -1,0 +1,83 @@
+import argparse
+import contextlib
+import io
+import json
+import os
+import time
+
+import torch
+
+import parallel_state as ps
+from parallel_state_cli._commands import doctor
+from parallel_state_cli._doctor import findings
+from parallel_state_cli._job import Job
+from tests.cli.commands import BIN, run
+from tests.ranks import on_ranks
+
+
+def consult(context, *, as_json=True):
+    """The command's status and output, on ranks that are running already."""
+    with contextlib.redirect_stdout(io.StringIO()) as shown:
+        flags = argparse.Namespace(json=as_json, strict=False)
+        status = doctor._examine(flags, Job(context, torch.device("cpu"), "local"))
+    return status, json.loads(shown.getvalue() or "null") if as_json else shown.getvalue()
+
+
+def by_kind(report):
+    return {finding["kind"]: finding for finding in report["findings"]}
+
+
+def test_a_healthy_layout_passes(tmp_path):
+    report = json.loads(run("doctor", "--tp", 2, "--pp", 2, "--json", cwd=tmp_path).stdout)
+    assert report["ok"] and {"slow rank", "slow group"} >= set(by_kind(report))  # this machine may be busy
+    assert (report["launch"]["launcher"], report["versions"]["torch"]) == ("local", torch.__version__)
+    assert report["backends"]["auto"]["name"] and report["fp8"] in ("native", "emulated")
+    groups = {name: (group["size"], group["count"], group["proved"]) for name, group in report["groups"].items()}
+    assert groups["tp"] == groups["pp"] == (2, 2, True) and groups["tp_pp"] == (4, 1, True) and "dp" not in groups
+
+
+def test_a_module_that_shadows_ours_is_named(tmp_path):
+    (tmp_path / "layers.py").write_text("raise SystemError('not ours')")
+    shown = run("doctor", command=[BIN / "parallel-state"], cwd=tmp_path, status=1).stdout
+    assert f"`import layers` finds {tmp_path}/layers.py" in " ".join(shown.split()) and "1 error" in shown
+    (tmp_path / "parallel_state.py").write_text("raise SystemError('not ours')")
+    assert f"finds {tmp_path}/parallel_state.py" in run("doctor", cwd=tmp_path, status=1).stderr
+
+
+@on_ranks(4)
+def test_it_points_at_the_rank_that_is_slow_or_differs(rank):
+    context = ps.initialize_model_parallel(4)
+    if rank == 1:
+        torch.__version__, os.environ["NCCL_ALGO"] = "2.12.0", "Tree"
+    if rank == 2:  # a device that is all but stalled
+        torch.mm = lambda *_, **__: time.sleep(2)
+    status, report = consult(context)
+    if rank == 0:
+        found = by_kind(report)
+        assert status == 1 and not report["ok"] and 2 in found["slow rank"]["ranks"]
+        assert (found["versions"]["level"], found["versions"]["ranks"]) == ("error", [1])
+        assert (found["environment"]["level"], found["environment"]["ranks"]) == ("warning", [1])
+
+
+@on_ranks(4)
+def test_a_group_with_the_wrong_members_is_caught(rank):
+    context = ps.initialize_model_parallel(2)
+    context._communicators.by_role["tp"] = context.group("dp")
+    status, shown = consult(context, as_json=False)
+    if rank == 0:
+        assert status == 1 and "WRONG" in shown and "it reached 0, 2, not 0-1" in " ".join(shown.split())
+
+
+def test_a_slow_link_and_a_loopback_name_are_traced_to_their_host():
+    def record(rank):
+        probe = {"first": rank & ~1, "size": 2, "wrong": None, "sum_is_right": True, "communicator": "tp"}
+        probe |= {"backend": "nccl", "latency_us": 9, "gb_per_s": 20 if rank in (4, 5) else 200}
+        facts = {key: {} for key in ("launch", "versions", "backends", "environment", "shadows")}
+        facts |= {"device": "GPU", "visible_gpus": 2, "fp8": "native", "import_error": None, "gflops": 1000}
+        return {**facts, "host": f"host{rank // 2}", "host_is_loopback": rank < 2, "groups": {"tp": probe}}
+
+    records, layout = [record(rank) for rank in range(8)], ps.Layout(8, tp=2)
+    report = findings.report(records, layout, strict=False)
+    hosts = {kind: finding["hosts"] for kind, finding in by_kind(report).items()}
+    assert hosts == {"slow group": ["host2"], "loopback": ["host0"]}
+    assert report["ok"] and not findings.report(records, layout, strict=True)["ok"]
