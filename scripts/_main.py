@@ -1,18 +1,21 @@
 """The command line: picks a command, and turns its failure into one message."""
 
 import argparse
+import errno
 import importlib
 import os
 import pkgutil
+import socket
 import sys
 import time
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 
 from . import _commands
 from ._shadows import find_shadows
 
-_DEFER_SECONDS = 3
+_LINGER_SECONDS = 2
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"parallel-state: error: {shadows[0]}", file=sys.stderr)
         return 1
     from parallel_state import ArgumentError, ParallelStateError
+    from parallel_state._launch.mpi import abort_mpiexec
 
     arguments = build_parser().parse_args(argv)
     try:
@@ -46,14 +50,30 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except ParallelStateError as error:
         _say_once(f"error: {error}")
-        return 2 if isinstance(error, ArgumentError) else 1
+        status = 2 if isinstance(error, ArgumentError) else 1
+        abort_mpiexec(status)
+        return status
 
 
 def _say_once(message: str) -> None:
-    """All ranks of a launched job usually fail alike. The first of a host speaks, and its launcher ends the rest."""
+    """The ranks of a launched job usually fail alike. Of those that share a launcher's process, the first speaks."""
     from parallel_state import LaunchError, detect_launch
 
-    with suppress(LaunchError, KeyboardInterrupt):
-        if detect_launch().local_rank != 0:
-            time.sleep(_DEFER_SECONDS)
-    print(f"parallel-state: {message}", file=sys.stderr)
+    line = f"parallel-state: {message}"
+    try:
+        has_peers = detect_launch().world_size > 1
+    except LaunchError:
+        has_peers = False
+    if not has_peers or sys.platform != "linux":
+        print(line, file=sys.stderr)
+        return
+    # A name in the abstract namespace is a lock that leaves nothing behind.
+    with socket.socket(socket.AF_UNIX) as lock, suppress(KeyboardInterrupt):
+        try:
+            lock.bind(f"\0parallel-state {os.getppid()} {zlib.crc32(line.encode(errors='replace'))}")
+            is_first = True
+        except OSError as error:
+            is_first = error.errno != errno.EADDRINUSE
+        if is_first:
+            print(line, file=sys.stderr, flush=True)
+        time.sleep(_LINGER_SECONDS)  # for slower ranks to find it taken

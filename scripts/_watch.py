@@ -26,6 +26,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, LaunchError, LaunchInfo
+from parallel_state._launch.mpi import mpiexec_descriptor
 from parallel_state._launch.rendezvous import listen
 from parallel_state._text import name_ranks
 
@@ -137,11 +138,10 @@ class Watch:
 
     def _outlast_mpiexec(self) -> None:
         """MPICH kills the whole job the instant that a rank's descriptors close. A helper holds them a moment more."""
-        descriptor = os.environ.get("PMI_FD", "")
-        if descriptor.isdecimal() and "MPI_LOCALRANKID" in os.environ:
+        if (descriptor := mpiexec_descriptor()) is not None:
             with suppress(OSError):
                 command = ["sh", "-c", f"read line || sleep {_FAREWELL_SECONDS:.0f}"]
-                helper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[int(descriptor)])
+                helper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[descriptor])
                 self._cleanup.callback(helper.communicate, b"\n")
 
     def _post(self, *task: Any) -> None:

@@ -3,10 +3,11 @@
 import importlib
 import importlib.util
 import os
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -77,6 +78,20 @@ def deadline(purpose: str, rank: int, timeout: timedelta) -> Iterator[None]:
             yield
         finally:
             watchdog.kill()
+
+
+def mpiexec_descriptor() -> int | None:
+    """This process's connection to MPICH's mpiexec, if that started it."""
+    descriptor = os.environ.get("PMI_FD", "")
+    return int(descriptor) if descriptor.isdecimal() and "MPI_LOCALRANKID" in os.environ else None
+
+
+def abort_mpiexec(status: int) -> None:
+    """Have MPICH end the job. It overlooks a rank that fails before starting MPI, and the others wait for it."""
+    if (descriptor := mpiexec_descriptor()) is not None:
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # a child process inherits only the variable
+                os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())  # in the PMI-1 protocol
 
 
 def _abort_after_an_exception() -> None:

@@ -51,7 +51,7 @@ def _facts(report: dict[str, Any], layout: Layout) -> list[tuple[str, str]]:
         ("launcher", f"{launch['launcher']}: {reasons['launcher']}"),
         ("master", master),
         ("layout", f"{describe_layout(layout)}, on {count(len({rank['host'] for rank in report['ranks']}), 'host')}"),
-        ("device", f"{report['device']}; {count(report['visible_gpus'], 'GPU')} visible"),
+        ("device", f"{report['device']}; GPUs visible: {report['visible_gpus'] or 'none'}"),
         ("speed", f"{speed} GFLOP/s in matrix products"),
         ("collectives", f"{launch['backend']}, on {launch['device']}"),
         ("layers", _backends(report["backends"])),

@@ -18,8 +18,8 @@ def layout_of(flags: argparse.Namespace, world: int | None) -> Layout:
     worlds = _worlds_near(sizes, world or 1)
     world = world or worlds[0]
     if not _divides(sizes, world):
-        lines = [f"--world {other} {_as_flags(sizes)}" for other in worlds if _divides(sizes, other)]
-        lines += [f"--world {world} {_as_flags(other)}" for other in _sizes_near(sizes, world, flags)]
+        lines = [_as_flags(other, sizes) for other in worlds if _divides(sizes, other)]
+        lines += [_as_flags(world, other) for other in _sizes_near(sizes, world, flags)]
         raise LayoutError("\n  ".join([f"{_why_not(sizes, world)} The nearest layouts that fit:", *lines]))
     return _layout(sizes, world, flags)
 
@@ -46,7 +46,8 @@ def _why_not(sizes: _Sizes, world: int) -> str:
     is_not = "dp" in sizes and world != product
     factors = dense if is_not or world % product else expert
     terms = " x ".join(f"{axis.upper()} {size}" for axis, size in factors.items() if size > 1) or "DP 1"
-    return f"{world} ranks are not {'' if is_not else 'a multiple of '}{terms} = {math.prod(factors.values())}."
+    total = f" = {math.prod(factors.values())}" if " x " in terms else ""
+    return f"{world} ranks are not {'' if is_not else 'a multiple of '}{terms}{total}."
 
 
 def _worlds_near(sizes: _Sizes, world: int) -> list[int]:
@@ -84,5 +85,6 @@ def _sizes_near(sizes: _Sizes, world: int, flags: argparse.Namespace) -> list[_S
     return [other for other in ranked if distance(other)[0] == distance(ranked[0])[0]][:_MOST_SUGGESTIONS]
 
 
-def _as_flags(sizes: _Sizes) -> str:
-    return " ".join(f"--{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "etp")
+def _as_flags(world: int, sizes: _Sizes) -> str:
+    given = {axis: size for axis, size in sizes.items() if size > 1 or axis == "etp"}
+    return " ".join(f"--{flag} {size}" for flag, size in {"world": world, **given}.items())

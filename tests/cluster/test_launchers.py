@@ -171,6 +171,13 @@ def test_all_ranks_end_and_one_message_says_why(tmp_path, request, launcher, vic
     assert job.returncode != 0
 
 
+@needs_mpich
+def test_ranks_that_refuse_their_flags_say_so_once_and_end_the_job():
+    patient = [":", "-n", 1, "sleep", 600]  # like a rank that waits for them in MPI_Init
+    refused = run("-m", "parallel_state_cli", "plan", "--tp", 3, *patient, command=mpiexec(3), status=2)
+    assert len(our_messages(refused.stderr)) == 1 and "4 ranks are not a multiple of TP 3" in refused.stderr
+
+
 def spin_as_rank(rank, port, folder):
     os.dup2(os.open(folder / "errors", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     pose_as_rank(rank, 4, port, GLOO_SOCKET_IFNAME="lo")
