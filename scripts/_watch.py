@@ -277,6 +277,7 @@ class Watch:
 
 
 def _say(message: str) -> None:
+    show_cursor()
     os.write(2, f"parallel-state: {message}\n".encode(errors="replace"))
 
 
@@ -284,5 +285,4 @@ def _exit(status: int, message: str | None) -> NoReturn:
     """The main thread may be inside a collective, which nothing can interrupt."""
     if message is not None:
         _say(message)
-    show_cursor()
     os._exit(status)
