@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--lr",
         type=_flags.bounded(float, 0),
-        default=3e-3,
+        default=1.5e-3,
         metavar="RATE",
-        help="the peak learning rate (default: 0.003)",
+        help="the peak learning rate (default: 0.0015)",
     )
     group.add_argument("--log-file", metavar="FILE", help="write one JSON object a step")
     group = parser.add_argument_group("checkpoints")

@@ -1,0 +1,16 @@
+"""`python -m benchmarks [name ...]` prints one Markdown table. With no name it runs all that need no GPU."""
+
+import argparse
+import importlib
+
+from .harness import print_table
+
+ON_CPU = ("groups", "accessors", "mlp", "fp8_linear", "manager", "dropout", "checkpoint")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(ON_CPU)} and gpu")
+    names = parser.parse_args().names or ON_CPU
+    if unknown := set(names) - {*ON_CPU, "gpu"}:
+        parser.error(f"there is no benchmark called {unknown.pop()!r}; use {', '.join(ON_CPU)} or gpu")
+    print_table(row for name in names for row in importlib.import_module(f"benchmarks.{name}").run())

@@ -1,0 +1,111 @@
+"""Fresh processes, interleaved timing and the table."""
+
+import importlib
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "layers"])
+
+
+class Row(NamedTuple):
+    work: str
+    ours: str
+    peer: str
+    ratio: float | None = None  # above 1, we are ahead
+    target: float | None = None
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    print("| Work | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    for row in rows:
+        ratio = "" if row.ratio is None else f"{row.ratio:,.0f}x" if row.ratio >= 20 else f"{row.ratio:.2f}x"
+        target = ""
+        if row.target is not None and row.ratio is not None:
+            target = f"{row.target:g}x, {'met' if row.ratio >= row.target else '**missed**'}"
+        print(f"| {row.work} | {row.ours} | {row.peer} | {ratio} | {target} |", flush=True)
+
+
+def duration(seconds: float) -> str:
+    unit, size = next((u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)) if seconds >= s)
+    return f"{seconds / size:.3g} {unit}"
+
+
+def versus(work: str, times: Mapping[str, float], peer: str, target: float | None = None) -> Row:
+    return Row(work, duration(times["ours"]), f"{peer}: {duration(times[peer])}", times[peer] / times["ours"], target)
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, wait: Callable[[], object] = object
+) -> dict[str, float]:
+    """Each one's median seconds a call. They take turns, so that a busy moment costs all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, contender in contenders.items():
+            wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contender()
+            wait()
+            samples[name].append((time.perf_counter() - start) / calls)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # the first warms up
+
+
+def with_peak_memory(function: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that `function` takes, and the megabytes by which the resident set peaks above its start."""
+
+    def megabytes(field: str) -> float:
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = megabytes("VmRSS"), time.perf_counter()
+    function()
+    return time.perf_counter() - start, megabytes("VmHWM") - before
+
+
+def on_ranks(world_size: int | None, function: Callable[..., Any], *args: Any) -> Any:
+    """Rank 0's result of `function` on new one-thread Gloo ranks; with None, in one plain process."""
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(world_size or 1, _SERVER) as pool:
+        calls = [pool.submit(_rank_main, rank, world_size, folder, function, args) for rank in range(world_size or 1)]
+        return [call.result() for call in calls][0]  # noqa: RUF015  (every rank's error counts)
+
+
+def _rank_main(rank: int, world_size: int | None, folder: str, function: Callable[..., Any], args: Any) -> Any:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    if world_size is None:
+        return function(*args)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # A TCP store, as under a launcher. A file tells the others its port.
+    board = dist.FileStore(f"{folder}/port", world_size)
+    if rank == 0:
+        store = dist.TCPStore("127.0.0.1", 0, world_size, True, wait_for_workers=False)
+        board.set("port", str(store.port))
+    else:
+        store = dist.TCPStore("127.0.0.1", int(board.get("port")), world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    result = function(*args)
+    dist.barrier()
+    return result
+
+
+def fake_world(rank: int, world_size: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def megatron(module: str = "parallel_state") -> ModuleType:
+    return importlib.import_module(f"megatron.core.{module}")

@@ -1,0 +1,53 @@
+"""The headline: one seed gives one loss curve. `python -m benchmarks.training` repeats it on the default model."""
+
+import functools
+
+import pytest
+import torch
+
+import layers
+import parallel_state as ps
+from benchmarks.training import LAYOUTS
+from parallel_state_cli import _flags
+from parallel_state_cli._data import Text
+from parallel_state_cli._main import build_parser
+from parallel_state_cli._trainer import Trainer
+from tests.ranks import run_ranks
+
+SMALL = "--layers 4 --hidden 16 --heads 4 --seq-len 16 --batch 8 --dropout 0.1"
+
+
+@functools.cache
+def train(arguments, steps):
+    """Each step's loss and gradient norm, and the FP8 state after the first."""
+    flags = build_parser().parse_args(["train", *SMALL.split(), *arguments.split()])
+    layout = _flags.layout_of(flags, None)
+
+    def body(rank):
+        trainer = Trainer(flags, Text(None, flags.seq_len, flags.seed), ps.create_context(layout), torch.device("cpu"))
+        curve = [trainer.train(1, flags.lr)]
+        state = {key: value for key, value in layers.full_state_dict(trainer.model).items() if "fp8_meta" in key}
+        return torch.tensor(curve + [trainer.train(step, flags.lr) for step in range(2, steps + 1)]), state
+
+    return run_ranks(layout.world_size, body, timeout=300)[0]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_twenty_steps_with_dropout_match_one_process(layout):
+    (found, _), (expected, _) = train(layout, 20), train("", 20)
+    torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0, atol=1e-4)
+    torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["--tp 2 --sequence-parallel --cp 2", "--pp 2 --vpp 2 --dp 2 --recompute"])
+def test_managed_delayed_scaling_matches_too(layout):
+    (found, state), (expected, expected_state) = train(f"{layout} --fp8 delayed", 20), train("--fp8 delayed", 20)
+    assert len(state) == 4 * 3 * 4 and all((value > 1).any() for key, value in state.items() if key.endswith("scale"))
+    torch.testing.assert_close(state, expected_state, rtol=1e-4, atol=0)
+    torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8"])
+def test_every_recipe_follows_the_curve_without_fp8(recipe):
+    found, expected = train(f"--fp8 {recipe}", 20)[0][:, 0], train("", 20)[0][:, 0]
+    assert 0 < ((found - expected).abs() / expected).max() < 0.02
