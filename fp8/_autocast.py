@@ -62,6 +62,7 @@ class Visit:
 class _Thread(threading.local):
     region: Region | None = None
     visit: Visit | None = None
+    reentered = False
 
 
 thread = _Thread()
@@ -110,11 +111,12 @@ def fp8_autocast(
 @contextmanager
 def reentering(region: Region | None) -> Iterator[None]:
     """Select `region` again for a recomputation, which updates nothing."""
-    before, thread.region = thread.region, region
+    before = thread.region, thread.reentered
+    thread.region, thread.reentered = region, True
     try:
         yield
     finally:
-        thread.region = before
+        thread.region, thread.reentered = before
 
 
 def _region(enabled: bool, calibrating: bool, recipe: Any, group: Group) -> Region | None:

@@ -87,6 +87,7 @@ class _DelayedCall(Call):
                 visit.calibrated |= region.calibrating
             if self._has_tokens:
                 visit.will_record(forward)
+                visit.will_record(meta["scaling_bwd"])
                 self._amax, forward.ran = forward.amax_history[0], True
 
     def input(self, product: int, group: Group) -> Quantizer:
@@ -131,7 +132,12 @@ def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
     if torch.compiler.is_compiling():
         if region is not None and isinstance(region.recipe, DelayedScaling):
             return torch.compiler.disable(begin_call)(meta, training, x)  # state cannot live in a graph
-        return None if region is None else Call(region.recipe)
+        if region is not None:
+            meta.used = True
+            return Call(region.recipe)
+        if meta.used:
+            _refuse_blind_recompute(_NEVER_DROPPED)
+        return None
 
     def first_run() -> Call | None:
         if region is None:
@@ -145,6 +151,19 @@ def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
 
     call, replayed = replayable(meta, first_run, matters=meta.used)
     return call.replayed() if call is not None and replayed else call
+
+
+_NEVER_DROPPED = torch.zeros(1, device="cpu")  # the compiler keeps an operation that claims to write to this
+
+
+@torch.library.custom_op("parallel_state::refuse_blind_recompute", mutates_args=("token",))
+def _refuse_blind_recompute(token: torch.Tensor) -> None:
+    """A compiled layer has no tape, so it cannot know whether the run that it repeats was in FP8."""
+    if _torch_private.backward_pass_id() is not None and not thread.reentered:
+        raise StateError(
+            "A compiled layer that has run in FP8 is being recomputed outside its autocast region, so its "
+            "gradients could be wrong. Recompute it with layers.checkpoint(), which enters the region again."
+        )
 
 
 def _check_against_manager(meta: Fp8Meta, region: Region) -> None:

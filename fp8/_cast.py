@@ -70,7 +70,7 @@ def quantize(x: torch.Tensor, how: Quantizer) -> Quantized:
         how.amax.clamp_(min=amax)
     if how.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
-    scale = _scale_for(amax, how) if how.scale is None else how.scale
+    scale = scale_for(amax, how) if how.scale is None else how.scale
     return Quantized(_saturate(x.float() * scale, how.dtype), scale.reciprocal() + amax * 0)
 
 
@@ -95,13 +95,13 @@ def _quantize_blocks(x: torch.Tensor, how: Quantizer, block: tuple[int, int]) ->
         scale = torch.exp2(-exponent.float())
         scale_inv = torch.where(amax.isfinite(), exponent + 127, 255).to(torch.uint8).view(torch.float8_e8m0fnu)
     else:
-        scale = _scale_for(amax, how)
+        scale = scale_for(amax, how)
         scale_inv = scale.reciprocal() + amax * 0
     scaled = (tiles * scale[:, None, :, None]).flatten(2).flatten(0, 1)[: x.shape[0], : x.shape[1]]
     return Quantized(_saturate(scaled, how.dtype).contiguous(), scale_inv, block)
 
 
-def _scale_for(amax: torch.Tensor, how: Quantizer) -> torch.Tensor:
+def scale_for(amax: torch.Tensor, how: Quantizer) -> torch.Tensor:
     scale = (torch.full_like(amax, torch.finfo(how.dtype).max) / amax).clamp(max=FLOAT32_MAX)
     if how.power_of_two:
         scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ class Fp8Meta:
         self.used = False  # whether the layer has ever run in FP8
         self._scalings: dict[str, Scaling] = {}
         self._manager: weakref.ref[Any] | None = None
-        self._copies = 0
+        self.identity = _identity(name, placement)
 
     def __getitem__(self, direction: str) -> Scaling:
         if direction not in self._scalings:
@@ -131,7 +132,16 @@ class Fp8Meta:
         return {**vars(self), "_scalings": own, "_manager": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Fp8Meta:
-        self._copies += 1
         twin = copy.copy(self)
-        twin.name = f"{self.name} (copy {self._copies})"  # ranks must be able to tell which of the two ran
+        twin.identity = _identity(self.name, self.placement)
         return twin
+
+
+_built: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictionary()
+
+
+def _identity(name: str, placement: Placement) -> str:
+    """What ranks call a layer among themselves. Two models, or a layer and its copy, may have the same names."""
+    built = _built.setdefault(placement.context or Fp8Meta, Counter())
+    built[name] += 1
+    return name if built[name] == 1 else f"{name} ({built[name]})"

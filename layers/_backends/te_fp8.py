@@ -9,7 +9,7 @@ import transformer_engine_torch as tex
 from transformer_engine.pytorch import Float8Quantizer, Float8TensorStorage
 from transformer_engine.pytorch.constants import TE_DType
 
-from fp8._cast import Quantized, Quantizer, _scale_for, amax_of
+from fp8._cast import Quantized, Quantizer, amax_of, scale_for
 from fp8._matmul import ALIGNMENT, aligned
 
 from .vendor import dense
@@ -43,7 +43,7 @@ def cast_with_own_scale(x: torch.Tensor, cast: Quantizer) -> Quantized:
     amax = amax_of(x)
     if cast.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
-    result = tex.quantize(x, _quantizer(_scale_for(amax, cast), cast.dtype))
+    result = tex.quantize(x, _quantizer(scale_for(amax, cast), cast.dtype))
     return Quantized(result._data.view(cast.dtype), result._scale_inv.view(()) + amax * 0)
 
 

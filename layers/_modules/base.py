@@ -1,5 +1,6 @@
 """What all layers share: sharded parameters, their initial values and their gradient sums."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -101,10 +102,12 @@ class Layer(nn.Module):
             raise ArgumentError("An init_method cannot be made to draw from generator=. Pass one of the two.")
         elif not held.is_meta:
             # The whole tensor, so that neither the fan-in nor the random values depend on the layout.
-            full = torch.empty(spec.global_shape, dtype=held.dtype, device="cpu")
+            full = torch.full(spec.global_shape, torch.nan, dtype=held.dtype, device="cpu")
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(key)
                 initial(full)
+            if full.isnan().any():
+                raise ArgumentError(f"The init_method of {self._label} left values of {name} unset. Fill it in place.")
             held.zero_()
             for piece in spec.pieces:
                 held[piece.in_local].copy_(full[piece.in_whole])
@@ -169,6 +172,9 @@ class Layer(nn.Module):
     def _apply(self: _Layer, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> _Layer:
         super()._apply(fn, recurse)
         self._tag_parameters()
+        for name, spec in self.shard_specs.items():
+            if sum(math.prod(piece.sizes) for piece in spec.pieces) < math.prod(spec.local_shape):
+                _zero_padding(*localize(getattr(self, name), spec))
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -180,6 +186,11 @@ class Layer(nn.Module):
         drop_extra_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._tag_parameters()
+
+
+def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
+    """No load fills the padding rows, and a NaN that `to_empty` left there would reach every gradient."""
+    held[sum(piece.sizes[0] for piece in spec.pieces) :].data.zero_()
 
 
 def drop_extra_state(state: dict[str, Any], prefix: str) -> None:

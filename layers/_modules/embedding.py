@@ -56,16 +56,20 @@ class VocabParallelEmbedding(Layer):
         return reduce_from_tensor_model_parallel_region(found, group)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """This rank's columns of `hidden @ weight.T`, for `vocab_parallel_cross_entropy`. Never in FP8."""
+        """This rank's columns of `hidden @ weight.T`, for the loss. Never in FP8. Padding gets minus infinity."""
         dtype = self._check_input(hidden, self.embedding_dim, self.weight)
         group = self._site.placement.group(self._site.axis)
         project = Projection(self._kernels(hidden), dtype, "column", group, self.sequence_parallel)
         leading = list(hidden.shape[:-1])
         if self.sequence_parallel:
             leading[0] *= self._site.size
-        return reshape_result(
+        logits = reshape_result(
             project(hidden.reshape(-1, self.embedding_dim), self.weight, None), (*leading, self._rows)
         )
+        real = max(0, self.num_embeddings - self._site.rank * self._rows)
+        if real < self._rows:
+            logits[..., real:] = -torch.inf
+        return logits
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"

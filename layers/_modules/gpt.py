@@ -13,7 +13,7 @@ from parallel_state._text import whole_number
 from .._ops.cross_entropy import vocab_parallel_cross_entropy
 from .._ops.recompute import checkpoint
 from .._ops.rotary import RotaryPositionEmbedding
-from .base import Normal
+from .base import Layer, Normal
 from .embedding import VocabParallelEmbedding
 from .norm import LayerNorm
 from .transformer import HiddenDropout, TransformerLayer
@@ -83,6 +83,12 @@ class GPT(nn.Module):
         for layer in self.layers.values():
             x = checkpoint(layer, x, rotary_pos_emb=angles) if self.recompute else layer(x, rotary_pos_emb=angles)
         return self.embedding.logits(self.final_norm(x)) if self.is_last else x
+
+    def reset_parameters(self) -> None:
+        """Give every layer its initial values, as after `to_empty`."""
+        for layer in (*self.layers.values(), *self.children()):
+            if isinstance(layer, Layer):
+                layer.reset_parameters()
 
     def loss(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Each token's cross entropy."""

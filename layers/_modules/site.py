@@ -91,7 +91,7 @@ class Site:
             options.get("params_dtype") or torch.get_default_dtype(),
         )
         site._check_tp_arguments(options.get("tp_group"), options.get("tp_size", 1))
-        return site if expert is None else replace(site, name=with_expert(site.name, expert, site.is_named))
+        return site if expert is None else replace(site, name=_with_expert(site.name, expert, site.is_named))
 
     @property
     def axis(self) -> str:
@@ -138,9 +138,10 @@ class Site:
             )
 
 
-def with_expert(name: str, index: int, is_named: bool) -> str:
+def _with_expert(name: str, index: int, is_named: bool) -> str:
     """A name that no other expert has."""
-    return name if is_named and str(index) in name.split(".") else f"{name}.{index}"
+    numbers = [part for part in name.split(".") if part.isdigit()]
+    return name if is_named and numbers[-1:] == [str(index)] else f"{name}.{index}"
 
 
 def _refuse_unknown(layer: str, options: Mapping[str, Any]) -> None:

@@ -63,6 +63,7 @@ class MainGrad:
                 f"{tuple(self.weight.shape)} has {found}. "
                 "Set weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)."
             )
+        self.weight._fills_main_grad = True
         return total.zero_() if self.overwrite else total
 
     def placeholder(self) -> torch.Tensor | None:

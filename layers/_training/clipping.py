@@ -7,7 +7,7 @@ import torch
 from parallel_state._dtensor import local, localize
 from parallel_state._errors import ArgumentError
 
-from .inventory import Inventory, Model, gradient_of
+from .inventory import Model, at_rest, gradient_of
 
 
 @torch.no_grad()
@@ -15,12 +15,12 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     """Scale the gradients so that their 2-norm is at most `max_norm`, and return the norm before that.
 
     Each element of the whole model counts once, however many ranks or stages hold it. Every rank calls this
-    after the gradients are reduced, and gets the same norm. `main_grad` takes the place of `.grad` where a
-    parameter has one. If the norm is not finite, the gradients are left as they are.
+    after the gradients are reduced, and gets the same norm. `main_grad` takes the place of `.grad` for
+    a weight that accumulates there. If the norm is not finite, the gradients are left as they are.
     """
     if not max_norm > 0:
         raise ArgumentError(f"max_norm={max_norm!r} is not valid. Pass a number above 0, or math.inf to only measure.")
-    inventory = Inventory(model)
+    inventory = at_rest(model)
     ties, parameters = inventory.ties(), inventory.parameters()
     grads: list[torch.Tensor] = []
     by_copies: dict[float, list[torch.Tensor]] = defaultdict(list)

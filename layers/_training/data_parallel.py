@@ -1,12 +1,14 @@
 """Torch's DDP and FSDP2, set up on a model's own groups."""
 
 import inspect
-from weakref import WeakKeyDictionary
+from functools import partial
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from parallel_state import _torch_private
 from parallel_state._context import ParallelContext
@@ -15,10 +17,10 @@ from parallel_state._errors import ArgumentError
 from .._modules.transformer import TransformerLayer
 from .inventory import Inventory
 
-_hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
+_wrappers = WeakTensorKeyDictionary()  # each parameter's live DDP wrappers
 
 
-def data_parallel(module: nn.Module, *, fsdp: bool = False) -> nn.Module:
+def data_parallel(module: nn.Module, *, fsdp: bool = False, find_unused_parameters: bool = False) -> nn.Module:
     """Make `module` **sum** its gradients over DP x CP, and return the module to call in its place.
 
     Divide each microbatch's loss by the token count of the global batch. Every token then has the gradient
@@ -27,8 +29,10 @@ def data_parallel(module: nn.Module, *, fsdp: bool = False) -> nn.Module:
 
     Args:
         fsdp: Shard parameters, gradients and optimiser state with FSDP2, instead of replicating them with DDP.
+        find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.
     """
     inventory = Inventory(module)
+    inventory.require_layout("data_parallel()")
     context = inventory.context
     if context is None or context.layout.dp * context.layout.cp == 1:
         return module
@@ -38,27 +42,35 @@ def data_parallel(module: nn.Module, *, fsdp: bool = False) -> nn.Module:
             "main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
         )
     experts = {entry.tensor for entry in inventory.parameters() if entry.is_expert}
-    return (_shard if fsdp else _replicate)(module, context, experts)
+    for entry in inventory.parameters() if fsdp else ():
+        if getattr(entry.tensor, "tensor_model_parallel", False):  # FSDP2 drops a user's marks with the parameter
+            vars(entry.module).setdefault("shard_specs", {})[entry.path.rpartition(".")[2]] = entry.spec
+    return _shard(module, context, experts) if fsdp else _replicate(module, context, experts, find_unused_parameters)
 
 
-def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor]) -> nn.Module:
+def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor], find_unused: bool) -> nn.Module:
     group = context.group("dp_cp")
     dense = [p for p in module.parameters() if p.requires_grad and p not in experts]
     if not dense:
         return module
     if experts:
         _torch_private.hide_from_ddp(module, [name for name, p in module.named_parameters() if p in experts])
-    # DDP averages. Scaling each new term makes that a sum, and unlike a summing hook it leaves alone
-    # what earlier backward passes have accumulated.
-    ranks = group.size()
-    for handle in _hooks.pop(module, []):  # from an earlier wrapper
-        handle.remove()
-    _hooks[module] = [parameter.register_hook(lambda grad: grad * ranks) for parameter in dense]
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    keep_buffers = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    wrapper = DistributedDataParallel(module, process_group=group, **keep_buffers)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    wrapper = DistributedDataParallel(module, process_group=group, find_unused_parameters=find_unused, **options)
+    for parameter in dense:
+        if parameter not in _wrappers:
+            _wrappers[parameter] = WeakSet()
+            parameter.register_hook(partial(_undo_average, _wrappers[parameter]))
+        _wrappers[parameter].add(wrapper)
     _settle_buckets(wrapper, dense)
     return wrapper
+
+
+def _undo_average(wrappers: WeakSet[DistributedDataParallel], grad: torch.Tensor) -> torch.Tensor:
+    """Scale each new term, so that DDP's average is a sum. A summing hook would sum earlier passes' terms again."""
+    wrapper = next(iter(wrappers), None)
+    return grad if wrapper is None else grad * wrapper.process_group.size()
 
 
 def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[nn.Parameter]) -> None:

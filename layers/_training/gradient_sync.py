@@ -1,18 +1,21 @@
 """The gradient sums that wait until the end of a step."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from parallel_state._collectives import all_gather_json, collective_device
+from parallel_state._current import current
 from parallel_state._dtensor import local
-from parallel_state._errors import ArgumentError
+from parallel_state._errors import ArgumentError, StateError
 
 from .._modules.base import Layer
-from .inventory import Entry, Inventory, Model, gradient_of
+from .inventory import Entry, Inventory, Model, at_rest, gradient_of
 
 
 @dataclass
@@ -37,15 +40,20 @@ class GradientSync:
     """
 
     def __init__(self, model: Model, *, deferred: bool = False) -> None:
-        self._inventory = inventory = Inventory(model)
+        self._inventory = inventory = at_rest(model)
+        if current() is not None:
+            inventory.require_layout("GradientSync")
+        _refuse_ties_within_a_rank(inventory)
         entries, sizes = inventory.parameters(), inventory.placement.sizes
         self._buckets: list[_Bucket] = []
-        for module in {entry.module for entry in entries if isinstance(entry.module, Layer)}:
-            module._deferred = frozenset(_deferrable(module) if deferred else ())
-        late = [entry for entry in entries if entry.path.rpartition(".")[2] in getattr(entry.module, "_deferred", ())]
+        modules = [entry.module for entry in entries if isinstance(entry.module, Layer)]
+        self._deferred: dict[Any, frozenset[str]] = {m: frozenset(_deferrable(m) if deferred else ()) for m in modules}
+        self._take_over()
+        late = [entry for entry in entries if entry.path.rpartition(".")[2] in self._deferred.get(entry.module, ())]
         self._add("tp", [entry for entry in late if not entry.is_expert])
         self._add("etp", [entry for entry in late if entry.is_expert])
-        if sizes["edp"] > 1:
+        if sizes["edp"] > 1 and any(entry.is_expert for entry in entries):
+            _warn_of_repeated_tokens(inventory)
             self._add("edp", sorted((entry for entry in entries if entry.is_expert), key=lambda entry: entry.name))
         if ties := inventory.ties():
             self._tie(ties)
@@ -53,6 +61,11 @@ class GradientSync:
     @torch.no_grad()
     def finish(self) -> None:
         """Make the sums, one all-reduce for each group. Call it once a step, after the last backward pass."""
+        if any(module._deferred != names for module, names in self._deferred.items()):
+            raise StateError(
+                "A later GradientSync with another deferred= has taken over this model, so this one would sum "
+                "its gradients twice or not at all. Use the later one."
+            )
         for bucket in self._buckets:
             grads = [None if p is None else gradient_of(p) for p in bucket.parameters]
             totals, holders = self._sum(bucket, grads)
@@ -63,19 +76,9 @@ class GradientSync:
                 if grad is not None:
                     local(grad).copy_(total.view(local(grad).shape))
 
-    @contextmanager
-    def _step(self) -> Iterator[None]:
-        """Around backward passes: `finish` them, without summing again what earlier steps accumulated."""
-        parameters = {p for bucket in self._buckets for p in bucket.parameters if p is not None}
-        earlier = {p: local(grad).clone() for p in parameters if (grad := gradient_of(p)) is not None}
-        for parameter in earlier:
-            local(gradient_of(parameter)).zero_()
-        try:
-            yield
-            self.finish()
-        finally:
-            for parameter, grad in earlier.items():
-                local(gradient_of(parameter)).add_(grad)
+    def _take_over(self) -> None:
+        for module, names in self._deferred.items():
+            module._deferred = names
 
     def _add(self, group: str, entries: list[Entry]) -> None:
         if tensors := [entry.tensor for entry in entries]:
@@ -131,6 +134,57 @@ class GradientSync:
                 total.copy_(local(term).flatten())
         dist.all_reduce(flat, group=group)
         return totals, holders
+
+
+class StepSync(GradientSync):
+    """For a caller that runs the passes itself. It holds the model only during a step, so a model may have several."""
+
+    def _take_over(self) -> None:
+        pass
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around forward and backward passes: `finish` them, without summing again what earlier steps left."""
+        parameters = {p for bucket in self._buckets for p in bucket.parameters if p is not None}
+        earlier = {p: local(grad).clone() for p in parameters if (grad := gradient_of(p)) is not None}
+        for parameter in earlier:
+            local(gradient_of(parameter)).zero_()
+        before = {module: module._deferred for module in self._deferred}
+        super()._take_over()
+        try:
+            yield
+            self.finish()
+        finally:
+            for module, names in before.items():
+                module._deferred = names
+            for parameter, grad in earlier.items():
+                local(gradient_of(parameter)).add_(grad)
+
+
+def _refuse_ties_within_a_rank(inventory: Inventory) -> None:
+    owners: dict[str, tuple[int, torch.Tensor]] = {}
+    for index, chunk in enumerate(inventory.chunks if len(inventory.chunks) > 1 else ()):
+        for entry in (entry for entry in Inventory(chunk).parameters() if entry.is_named):
+            first, tensor = owners.setdefault(entry.name, (index, entry.tensor))
+            if first != index and tensor is not entry.tensor:
+                raise ArgumentError(
+                    f"Chunks {first} and {index} of this rank both have {entry.name!r}, but a name ties only layers "
+                    "on different ranks. Put one module in both chunks, or give the layers different names."
+                )
+
+
+def _warn_of_repeated_tokens(inventory: Inventory) -> None:
+    context = inventory.context
+    dense = [e.module for e in inventory.entries if isinstance(e.module, Layer) and not e.is_expert]
+    if context is None or not dense or any(getattr(module, "sequence_parallel", False) for module in dense):
+        return
+    if len(set(context._members["tp"]) & set(context._members["edp"])) > 1:
+        warnings.warn(
+            "Expert gradients are summed over ranks that are also tensor-parallel peers, and without sequence "
+            "parallelism those hold the same tokens, which would count several times. Pass sequence_parallel=True, "
+            "or give each peer's experts only its share of the tokens.",
+            stacklevel=3,
+        )
 
 
 def _deferrable(layer: Layer) -> list[str]:

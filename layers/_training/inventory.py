@@ -17,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from parallel_state._collectives import all_gather_json, collective_device
 from parallel_state._context import ParallelContext
-from parallel_state._current import current
+from parallel_state._current import current, is_lone_process
 from parallel_state._dtensor import is_dtensor
-from parallel_state._errors import ArgumentError
+from parallel_state._errors import ArgumentError, NotInitializedError
 from parallel_state._placement import Placement
 from parallel_state._sharding import Piece, ShardSpec, cut, whole
 
@@ -140,6 +140,15 @@ class Inventory:
         placed = zip(tensor.device_mesh.shape, tensor.placements, strict=True)  # type: ignore[attr-defined]
         return copies / math.prod(size for size, placement in placed if not placement.is_replicate())
 
+    def require_layout(self, action: str) -> None:
+        """Refuse a model without a context among other ranks, which `action` would silently leave out."""
+        now = current()
+        if self.context is None and not (is_lone_process() if now is None else now.layout.world_size == 1):
+            raise NotInitializedError(
+                f"{action} got a model that was built before initialization, so it knows none of the other ranks. "
+                "Build it after initialize_model_parallel()."
+            )
+
     def require_unique_names(self) -> None:
         """Refuse a model in which one name means two tensors."""
         held: dict[str, Entry] = {}
@@ -182,6 +191,11 @@ class Inventory:
     def _foreign_spec(self, tensor: Any) -> ShardSpec:
         """A user's own tensor is replicated, unless it carries Megatron's marks of a shard."""
         ranks, rank = self.placement.sizes["tp"], self.placement.ranks["tp"]
+        if self.placement.sizes["ep"] > 1 and not getattr(tensor, "allreduce", True):
+            raise ArgumentError(
+                "A parameter carries allreduce=False, Megatron's mark of an expert, but not which expert it is. "
+                "Build experts from our layers, with expert_index=."
+            )
         if ranks == 1 or not getattr(tensor, "tensor_model_parallel", False):
             return whole(tensor.shape)
         dim, parts, shape = tensor.partition_dim, getattr(tensor, "partition_stride", 1), list(tensor.shape)
@@ -212,8 +226,9 @@ def at_rest(model: Model) -> Inventory:
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     """Where the parameter's gradient accumulates."""
-    main_grad = getattr(parameter, "main_grad", None)
-    return parameter.grad if main_grad is None else main_grad
+    if parameter.grad is None or getattr(parameter, "_fills_main_grad", False):
+        return getattr(parameter, "main_grad", parameter.grad)
+    return parameter.grad  # a bias or a norm may have been given a `main_grad` that nothing fills
 
 
 def _gather_json(value: Any, group: dist.ProcessGroup) -> list[Any] | None:

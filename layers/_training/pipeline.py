@@ -12,10 +12,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from parallel_state import rng
+from parallel_state._collectives import collective_device
 from parallel_state._errors import ArgumentError, LayoutError, ParallelStateError
 from parallel_state._text import whole_number
 
-from .gradient_sync import GradientSync
+from .gradient_sync import StepSync
 from .inventory import Inventory, Model
 
 _Batches = Sequence[torch.Tensor]
@@ -55,7 +56,9 @@ class Pipeline:
                 f"The layout has {expected} chunks on each rank, but got {len(self._chunks)}. Pass all of them."
             )
         check_microbatches(microbatches, self._ranks, expected)
-        like = inventory.entries[0].tensor if inventory.entries else torch.empty(0)
+        group = inventory.placement.group("pp")
+        device = None if group is None else collective_device(group)  # for a stage without parameters
+        like = inventory.entries[0].tensor if inventory.entries else torch.empty(0, device=device)
         self._device, self._shapes = like.device, None
         self._schedule: Any = None
         if self._ranks > 1:
@@ -64,8 +67,8 @@ class Pipeline:
                     f"pp={self._ranks} needs activation_shape, the shape of what one stage sends the next."
                 )
             self._activation = torch.empty(tuple(activation_shape), dtype=activation_dtype or like.dtype, device="meta")
-            self._schedule = self._build_schedule(inventory.placement.group("pp"))
-        self._sync = GradientSync(self._chunks, deferred=deferred)
+            self._schedule = self._build_schedule(group)
+        self._sync = StepSync(self._chunks, deferred=deferred)
 
     def step(
         self, inputs: _Batches, targets: _Batches, *, step: int | None = None, first_sample: int = 0
@@ -81,7 +84,7 @@ class Pipeline:
             first_sample: Where this rank's samples, which are consecutive, start in the global batch.
         """
         self._check_batches(inputs, targets)
-        with self._sync._step(), self._watching(inputs, step, first_sample):
+        with self._sync.step(), self._watching(inputs, step, first_sample):
             losses = self._run(inputs, targets, train=True)
         return self._total(losses)
 
@@ -146,7 +149,7 @@ class Pipeline:
     def _total(self, losses: list[torch.Tensor]) -> torch.Tensor:
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for loss in losses:
-            total += loss.detach()
+            total += loss.detach().sum()
         for name in ("dp_cp", "pp"):
             if self._context is not None and len(self._context._members[name]) > 1:
                 dist.all_reduce(total, group=self._context.group(name))
@@ -182,10 +185,12 @@ class Pipeline:
             if step is not None:
                 running.enter_context(rng.batch(step, starts[next(calls)]))
 
-        def after(stage: int, chunk: nn.Module, args: Any, output: Any) -> None:
+        def after(stage: int, chunk: nn.Module, args: Any, output: Any) -> torch.Tensor | None:
             running.close()
-            if stage < self._ranks * len(self._chunks) - 1:
-                self._check_activation(stage, output)
+            if stage == self._ranks * len(self._chunks) - 1:
+                return None
+            self._check_activation(stage, output)
+            return output.contiguous()  # a send takes the memory as it lies
 
         with running, ExitStack() as hooks:
             for index, chunk in enumerate(self._chunks):

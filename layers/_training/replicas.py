@@ -21,6 +21,7 @@ def check_replicas(model: Model) -> None:
     the context calls this. It reads all parameters on the host, so it is for occasional use.
     """
     inventory = at_rest(model)
+    inventory.require_layout("check_replicas()")
     stage, mine = inventory.placement.ranks["pp"], []
     for entry in inventory.parameters():
         held, spec = localize(entry.tensor, entry.spec)

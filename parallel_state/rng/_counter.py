@@ -1,4 +1,4 @@
-"""SplitMix64 as a counter-based generator: element `i` of the stream `key` is `mix(key + i * GAMMA)`.
+"""SplitMix64 as a counter-based generator: element `i` of the stream `key` is `mix(key + i * gamma)`.
 
 It is written in int64 tensor operations, which wrap alike on every device and compile into one kernel.
 """
@@ -15,7 +15,7 @@ def signed(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
-GAMMA = signed(0x9E3779B97F4A7C15)
+_GAMMA = signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
 
 
@@ -24,12 +24,17 @@ def make_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little", signed=True)
 
 
-def counters(key: int | torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int]) -> torch.Tensor:
-    """The unmixed state of each element of a grid, given its global index and stride along each dimension."""
-    state = torch.zeros((), dtype=torch.int64, device=indices[0].device) + key
+def counters(
+    key: int | torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int], start: int | torch.Tensor = 0
+) -> torch.Tensor:
+    """The unmixed state of each element of a grid, given its index and stride along each dimension.
+
+    In a graph `start` must be a tensor. Otherwise Inductor folds the sum into an index, which cannot wrap.
+    """
+    flat = torch.zeros((), dtype=torch.int64, device=indices[0].device) + start
     for index, stride in zip(indices, strides, strict=True):
-        state = state.unsqueeze(-1) + index * stride * GAMMA
-    return state
+        flat = flat.unsqueeze(-1) + index * stride
+    return flat * _GAMMA + key
 
 
 def mix_high_(state: torch.Tensor, scratch: torch.Tensor | None = None) -> torch.Tensor:

@@ -1,14 +1,16 @@
 """Dropout whose mask depends on each element's place in the whole batch."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .._errors import ArgumentError
 from .._placement import Placement
-from ._counter import GAMMA, counters, make_key, mix_high_, signed
+from ._counter import counters, make_key, mix_high_, signed
 from ._stream import default_seed, dropout_key
 
 _CPU_CHUNK = 1 << 16  # elements mixed at a time: two int64 buffers of this size stay in the cache
@@ -23,11 +25,14 @@ class Dropout:
             raise ArgumentError(f"{argument}={p!r} is not a probability. Pass a number from 0 to 1.")
         self.p = p
         self._site = name, signed(default_seed(placement.context)), placement.ranks["dp"]
+        # The same as a tensor of a round size, so that one compiled graph serves every layer.
+        text = json.dumps(self._site).encode()
+        self._packed = torch.frombuffer(bytearray(text + b" " * (-len(text) % 256)), dtype=torch.uint8).clone()
 
     def draw(self, device: torch.device) -> "Mask":
         """The mask of the next call."""
         if torch.compiler.is_compiling():
-            key, first = _dropout_key_op(*self._site).to(device, non_blocking=True).unbind()
+            key, first = _dropout_key_op(self._packed).to(device, non_blocking=True).unbind()
             return Mask(self.p, key, first, True)
         number, first_sample = dropout_key(*self._site)
         return Mask(self.p, number, first_sample or 0, first_sample is not None)
@@ -54,12 +59,14 @@ class Mask:
         if self.p == 1:
             return x * 0
         threshold = int(self.p * 2**32) * 2**32 - 2**63
-        origin = self.key + self.first_sample * strides[sample_dim] * GAMMA
-        if isinstance(origin, int):
-            keep = _keep(signed(origin), indices, strides, threshold)
-        else:
-            keep = mix_high_(counters(origin, indices, strides)) >= threshold
-        return (x * keep).mul_(1 / (1 - self.p))
+        start = self.first_sample * strides[sample_dim]
+        if isinstance(self.key, int):
+            rows, columns = (
+                counters(self.key, indices[:-1], strides[:-1], start),
+                counters(0, indices[-1:], strides[-1:]),
+            )
+            return _Drop.apply(x, _keep(rows.view(-1, 1), columns, threshold).view(x.shape), 1 / (1 - self.p))
+        return x * (mix_high_(counters(self.key, indices, strides, start)) >= threshold) * (1 / (1 - self.p))
 
     @contextmanager
     def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
@@ -73,25 +80,38 @@ class Mask:
             generator.set_state(before)
 
 
-def _keep(key: int, indices: Sequence[torch.Tensor], strides: Sequence[int], threshold: int) -> torch.Tensor:
-    rows = counters(key, indices[:-1], strides[:-1]).view(-1, 1)
-    columns = counters(0, indices[-1:], strides[-1:])
-    keep = torch.empty(len(rows), len(columns), dtype=torch.bool, device=rows.device)
+class _Drop(torch.autograd.Function):
+    """Keeps the mask as bytes, but multiplies in one dtype, which a CPU does several times faster."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, keep: torch.Tensor, scale: float) -> torch.Tensor:
+        ctx.save_for_backward(keep)
+        ctx.scale = scale
+        return keep.to(x.dtype).mul_(x).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.saved_tensors[0].to(grad.dtype).mul_(grad).mul_(ctx.scale), None, None
+
+
+def _keep(rows: torch.Tensor, columns: torch.Tensor, threshold: int) -> torch.Tensor:
+    """The mask whose counters are `rows + columns`, made a few rows at a time."""
+    keep = torch.empty(len(rows), len(columns), dtype=torch.uint8, device=rows.device)
     step = max(1, (_CPU_CHUNK if rows.is_cpu else _GPU_CHUNK) // max(1, len(columns)))
     buffers = rows.new_empty(2, min(step, len(rows)), len(columns))
     for part, out in zip(rows.split(step), keep.split(step), strict=True):
         state, scratch = buffers[:, : len(part)]
-        torch.ge(mix_high_(torch.add(part, columns, out=state), scratch), threshold, out=out)
-    return keep.view([len(index) for index in indices])
+        out.copy_(mix_high_(torch.add(part, columns, out=state), scratch).ge_(threshold))
+    return keep
 
 
-@torch.library.custom_op("parallel_state::dropout_key", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
-def _dropout_key_op(name: str, fallback_seed: int, dp_rank: int) -> torch.Tensor:
-    """`dropout_key`, hidden from the compiler so that it runs on every call."""
-    key, first_sample = dropout_key(name, fallback_seed, dp_rank)
+@torch.library.custom_op("parallel_state::dropout_key", mutates_args=("site",))
+def _dropout_key_op(site: torch.Tensor) -> torch.Tensor:
+    """`dropout_key`, hidden from the compiler. It claims to write to `site`, or two calls would be merged."""
+    key, first_sample = dropout_key(*json.loads(bytes(site.tolist())))
     return torch.tensor([key, first_sample or 0], device="cpu")
 
 
 @_dropout_key_op.register_fake
-def _(name: str, fallback_seed: int, dp_rank: int) -> torch.Tensor:
-    return torch.empty(2, dtype=torch.int64, device="cpu")
+def _(site: torch.Tensor) -> torch.Tensor:
+    return site.new_empty(2, dtype=torch.int64)
