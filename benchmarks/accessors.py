@@ -31,7 +31,7 @@ def _measure() -> tuple[dict[str, float], int]:
     )
     each = [
         {
-            who: min(timeit.repeat(getattr(module, name), number=20_000, repeat=7)) / 20_000
+            who: min(timeit.repeat(getattr(module, name), number=20_000, repeat=15)) / 20_000
             for who, module in modules.items()
         }
         for name in names

@@ -14,7 +14,7 @@ from .harness import Row, megatron, on_ranks, race, versus
 
 
 def run() -> Iterator[Row]:
-    times = on_ranks(2, _measure, 64, 128, 60, 20)
+    times = on_ranks(2, _measure, 64, 128, 300, 5)
     yield versus("TP 2 norm and MLP step, 64 x 128", times, "Megatron", 1.05)
     yield versus("TP 2 norm and MLP step, 64 x 128", times, "DTensor", 1.8)
     times = on_ranks(2, _measure, 512, 1024, 40, 1)

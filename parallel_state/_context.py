@@ -43,6 +43,7 @@ class ParallelContext:
         self._members.update({alias: self._members[name] for alias, name in self._table.aliases.items()})
         # What the accessors answer. Megatron's setters overwrite entries, and `destroy` removes them all.
         self._sizes, self._ranks = self._true_position()
+        self._live_members = dict(self._members)
 
     @classmethod
     def offline(cls, layout: Layout, rank: int) -> ParallelContext:
@@ -157,7 +158,7 @@ class ParallelContext:
         """Destroy this context's groups and no others. Calling it again does nothing."""
         if not self._destroyed:
             self._destroyed = True
-            for table in (self._sizes, self._ranks, self._buffers):
+            for table in (self._sizes, self._ranks, self._live_members, self._buffers):
                 table.clear()
             self.destroy_userbuffers()
             self._communicators.destroy()

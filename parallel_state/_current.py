@@ -12,12 +12,12 @@ from ._launch.detect import job_size
 
 
 class _State:
-    """The current context, and its tables of sizes and ranks one look-up away from the accessors.
+    """The current context, and its tables of sizes, ranks and members one look-up away from the accessors.
 
     With no live context the tables hold only what Megatron's setters have put there.
     """
 
-    __slots__ = ("context", "ranks", "sizes")
+    __slots__ = ("context", "members", "ranks", "sizes")
 
     def __init__(self) -> None:
         self.switch(None)
@@ -25,6 +25,7 @@ class _State:
     def switch(self, context: ParallelContext | None) -> None:
         self.context = context
         self.sizes: dict[str, int] = {} if context is None else context._sizes
+        self.members: dict[str, tuple[int, ...]] = {} if context is None else context._live_members
         self.ranks: dict[str, int] = {} if context is None else context._ranks
 
 
@@ -44,12 +45,12 @@ def use(context: ParallelContext | None) -> Iterator[ParallelContext | None]:
         raise ArgumentError(f"use() got {context!r}. Pass a ParallelContext, as create_context() returns.")
     if context is not None and context._destroyed:
         raise NotInitializedError(f"use() got {context!r}. Make a new one with create_context().")
-    before = state.context, state.sizes, state.ranks
+    before = state.context, state.sizes, state.ranks, state.members
     state.switch(context)
     try:
         yield context
     finally:
-        state.context, state.sizes, state.ranks = before
+        state.context, state.sizes, state.ranks, state.members = before
 
 
 def require(what: str) -> ParallelContext:

@@ -7,10 +7,6 @@ import torch.distributed as dist
 
 from parallel_state._errors import ArgumentError
 
-# Torch 2.13 renamed both, and warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
 
 @dataclass
 class Transfer:
@@ -39,9 +35,9 @@ def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False)
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
     work = None
     if _in_background(overlap):
-        work = _all_gather(whole, wire, group, async_op=True)
+        work = dist.all_gather_single(whole, wire, group, async_op=True)
     else:
-        _all_gather(whole, wire, group)
+        dist.all_gather_single(whole, wire, group)
     return Transfer(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
 
 
@@ -49,8 +45,8 @@ def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = Fa
     """This rank's part of the sum."""
     part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
     if _in_background(overlap):
-        return Transfer(part, _reduce_scatter(part, x.contiguous(), group=group, async_op=True))
-    _reduce_scatter(part, x.contiguous(), group=group)
+        return Transfer(part, dist.reduce_scatter_single(part, x.contiguous(), group=group, async_op=True))
+    dist.reduce_scatter_single(part, x.contiguous(), group=group)
     return Transfer(part)
 
 

@@ -1,8 +1,6 @@
 """Torch's DDP and FSDP2, set up on a model's own groups."""
 
-import inspect
 from functools import partial
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -55,9 +53,9 @@ def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.T
         return module
     if experts:
         _torch_private.hide_from_ddp(module, [name for name, p in module.named_parameters() if p in experts])
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    wrapper = DistributedDataParallel(module, process_group=group, find_unused_parameters=find_unused, **options)
+    wrapper = DistributedDataParallel(
+        module, process_group=group, find_unused_parameters=find_unused, forward_sync_buffers=False
+    )
     for parameter in dense:
         if parameter not in _wrappers:
             _wrappers[parameter] = WeakSet()

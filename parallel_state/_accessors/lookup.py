@@ -23,15 +23,11 @@ def group(name: str, check_initialized: bool = True) -> dist.ProcessGroup | None
 
 def members(name: str) -> tuple[int, ...]:
     """The global ranks of this rank's group `name`."""
-    context = state.context
-    if context is not None and not context._destroyed:
-        return context._members[name]
-    return (lone_value(0, f"{name!r} group"),)
+    return state.members.get(name) or (lone_value(0, f"{name!r} group"),)
 
 
 def is_member(name: str) -> bool:
-    context = current()
-    return context is not None and name in context._members
+    return name in state.members
 
 
 def lone_value(value: int, what: str) -> int:

@@ -4,7 +4,7 @@ import warnings
 
 from .._current import state
 from .._errors import StateError
-from .lookup import is_member, lone_value, members, override
+from .lookup import is_member, lone_value, override
 
 __all__ = [
     "get_pipeline_model_parallel_first_rank",
@@ -110,22 +110,34 @@ def is_rank_in_position_embedding_group() -> bool:
 
 def get_pipeline_model_parallel_first_rank() -> int:
     """The global rank of this pipeline's first stage."""
-    return members("pp")[0]
+    try:
+        return state.members["pp"][0]
+    except KeyError:
+        return lone_value(0, "first pipeline rank")
 
 
 def get_pipeline_model_parallel_last_rank() -> int:
     """The global rank of this pipeline's last stage."""
-    return members("pp")[get_pipeline_model_parallel_world_size() - 1]
+    try:
+        return state.members["pp"][state.sizes["pp"] - 1]
+    except KeyError:
+        return lone_value(0, "last pipeline rank")
 
 
 def get_pipeline_model_parallel_next_rank() -> int:
     """The global rank of the next stage; the first follows the last."""
-    return members("pp")[(get_pipeline_model_parallel_rank() + 1) % get_pipeline_model_parallel_world_size()]
+    try:
+        return state.members["pp"][(state.ranks["pp"] + 1) % state.sizes["pp"]]
+    except KeyError:
+        return lone_value(0, "next pipeline rank")
 
 
 def get_pipeline_model_parallel_prev_rank() -> int:
     """The global rank of the previous stage; the last precedes the first."""
-    return members("pp")[(get_pipeline_model_parallel_rank() - 1) % get_pipeline_model_parallel_world_size()]
+    try:
+        return state.members["pp"][(state.ranks["pp"] - 1) % state.sizes["pp"]]
+    except KeyError:
+        return lone_value(0, "previous pipeline rank")
 
 
 def _chunk(vp_stage: int | None) -> int:

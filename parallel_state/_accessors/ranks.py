@@ -228,22 +228,34 @@ def set_data_parallel_rank(rank: int | None) -> None:
 
 def get_tensor_model_parallel_src_rank() -> int:
     """The global rank of the first member of the tensor-parallel group."""
-    return members("tp")[0]
+    try:
+        return state.members["tp"][0]
+    except KeyError:
+        return lone_value(0, "source rank")
 
 
 def get_model_parallel_src_rank() -> int:
     """The global rank of the first member of the TP x PP group."""
-    return members("tp_pp")[0]
+    try:
+        return state.members["tp_pp"][0]
+    except KeyError:
+        return lone_value(0, "source rank")
 
 
 def get_expert_model_parallel_src_rank() -> int:
     """The global rank of the first member of the expert-parallel group."""
-    return members("ep")[0]
+    try:
+        return state.members["ep"][0]
+    except KeyError:
+        return lone_value(0, "source rank")
 
 
 def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
     """The global rank of the first member of the data-parallel group."""
-    return members("dp_cp" if with_context_parallel else "dp")[0]
+    try:
+        return state.members["dp_cp" if with_context_parallel else "dp"][0]
+    except KeyError:
+        return lone_value(0, "source rank")
 
 
 def get_context_parallel_global_ranks(check_initialized: bool = True) -> list[int] | None:

@@ -117,16 +117,16 @@ def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
         real = getattr(owner, name)
         setattr(owner, name, lambda *args, **kwargs: events.append(label(args, kwargs)) or real(*args, **kwargs))
 
-    for name in ("_all_gather", "_reduce_scatter"):
-        spy(collectives, name, lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}")
+    for name in ("all_gather_single", "reduce_scatter_single"):
+        spy(dist, name, lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}")
     for name in ("input_gradient", "weight_gradient"):
         spy(Backend, name, lambda *_, name=name: name)
     spy(collectives.Transfer, "wait", lambda args, _: f"wait for {len(args[0].result)} rows")
     y.sum().backward()
     assert events == [
-        "_all_gather async=True",
+        "all_gather_single async=True",
         "input_gradient",
-        "_reduce_scatter async=True",
+        "reduce_scatter_single async=True",
         "wait for 10 rows",
         "weight_gradient",
         "wait for 5 rows",
