@@ -33,12 +33,17 @@ def install(folder):
         importlib.import_module(module)  # before they could take the stand-in for Triton
     sys.path.insert(0, str(folder))
     sys.modules["transformer_engine_torch"] = _extension(tuple(map(int, folder.name.split("."))))
+    real = _take_modules()  # a CUDA build of torch has loaded the real Triton, which cannot be imported twice
     sys.meta_path[:0] = [_Rewriter(), absent := _Absent()]
     importlib.import_module("transformer_engine.pytorch")
     # Torch must not find the stand-ins.
     sys.meta_path.remove(absent)
-    for name in [name for name in sys.modules if name.partition(".")[0] in _ABSENT]:
-        del sys.modules[name]
+    _take_modules()
+    sys.modules.update(real)
+
+
+def _take_modules():
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _ABSENT}
 
 
 _HOPPER = types.SimpleNamespace(
