@@ -124,6 +124,10 @@ def _saturate(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _widen(data: torch.Tensor) -> torch.Tensor:
     if not data.is_cpu or torch.compiler.is_compiling():
         return data.float()
-    # A CPU converts FP8 one value at a time; looking up all 256 is several times faster.
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(data.dtype).float()
-    return table.index_select(0, data.view(torch.uint8).reshape(-1).int()).view(data.shape)
+    # A CPU converts FP8 one value at a time. Moving the bits into a float16 is exact, and vectorised.
+    bits = data.view(torch.int8).to(torch.int16)
+    if data.dtype == torch.float8_e5m2:
+        return bits.bitwise_left_shift_(8).view(torch.float16).float()
+    bits.bitwise_left_shift_(7).bitwise_and_(~0x4000)  # E4M3's exponent is a bit shorter, and biased by 8 less
+    bits.bitwise_or_((bits + 0x80).bitwise_and_(0x4000))  # only a NaN carries into that bit
+    return bits.view(torch.float16).mul_(256).float()

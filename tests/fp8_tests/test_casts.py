@@ -12,7 +12,7 @@ import fp8
 import layers
 import parallel_state as ps
 from fp8 import _matmul
-from fp8._cast import Quantizer, dequantize, quantize
+from fp8._cast import Quantized, Quantizer, dequantize, quantize
 from tests.fp8_tests.common import DELAYED, RECIPES, assert_equal, draw, history, train_once
 
 TYPES = {torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn, torch.float8_e5m2: ml_dtypes.float8_e5m2}
@@ -27,6 +27,13 @@ def test_every_bf16_value_casts_as_in_ml_dtypes(dtype):
     found = quantize(values[None], Quantizer(dtype, scale=torch.tensor(1.0)))
     assert np.array_equal(found.data.view(torch.uint8).numpy()[0], expected.view(np.uint8))
     assert np.array_equal(dequantize(found).numpy()[0], expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_every_byte_widens_as_in_ml_dtypes(dtype):
+    every = torch.arange(256, dtype=torch.uint8)[None]
+    found = dequantize(Quantized(every.view(dtype), torch.tensor(1.0)))
+    assert np.array_equal(found.numpy(), every.numpy().view(TYPES[dtype]).astype(np.float32), equal_nan=True)
 
 
 def round_trip(x, kind, block, rule):
