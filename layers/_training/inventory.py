@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel_state._collectives import all_gather_json, collective_device
+from parallel_state._collectives import all_gather_json, as_bytes, collective_device, from_json_bytes, gather_json
 from parallel_state._context import ParallelContext
 from parallel_state._current import current, is_lone_process
 from parallel_state._dtensor import is_dtensor
@@ -99,7 +99,7 @@ class Inventory:
         """Like `gather`, but only rank 0 pays for the result. The others get None."""
         collected = [(self.rank, value)]
         for group in self.groups():
-            parts = _gather_json(collected, group)  # the stages' first ranks share a pipeline
+            parts = gather_json(collected, group)  # the stages' first ranks share a pipeline
             if parts is None:
                 return None
             collected = [item for part in parts for item in part]
@@ -109,7 +109,7 @@ class Inventory:
         """Rank 0's JSON `value`, on every rank."""
         text = json.dumps(value).encode() if self.rank == 0 else b""
         length = int(self.reduce(torch.tensor(len(text), device="cpu")))
-        return json.loads(self.reduce(_as_tensor(text.ljust(length, b"\0"))).numpy().tobytes())
+        return from_json_bytes(self.reduce(as_bytes(text.ljust(length, b"\0"))))
 
     def reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """`tensor` reduced over all ranks of the context. May overwrite it."""
@@ -229,21 +229,6 @@ def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     if parameter.grad is None or getattr(parameter, "_fills_main_grad", False):
         return getattr(parameter, "main_grad", parameter.grad)
     return parameter.grad  # a bias or a norm may have been given a `main_grad` that nothing fills
-
-
-def _gather_json(value: Any, group: dist.ProcessGroup) -> list[Any] | None:
-    """Every member's `value`, on the first member."""
-    text, device = json.dumps(value).encode(), collective_device(group)
-    longest = torch.tensor(len(text), device=device)
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-    mine = _as_tensor(text.ljust(int(longest))).to(device)
-    parts = [torch.empty_like(mine) for _ in range(group.size())] if group.rank() == 0 else None
-    dist.gather(mine, parts, group=group, group_dst=0)
-    return None if parts is None else [json.loads(part.cpu().numpy().tobytes()) for part in parts]
-
-
-def _as_tensor(text: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
 
 def _walk(module: nn.Module, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], nn.Module]]:

@@ -11,7 +11,7 @@ from .._current import current
 from .._dtensor import localize
 from .._errors import ArgumentError
 from .._placement import Placement
-from .._sharding import Piece, ShardSpec, overlap
+from .._sharding import Piece, ShardSpec, _slices, overlap
 from ._counter import counters, make_key, unit_interval_
 from ._stream import next_name, seed_of
 
@@ -158,4 +158,4 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[i
 
 
 def _view(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
-    return tensor[tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))]
+    return tensor[_slices(offsets, sizes)]
