@@ -60,9 +60,10 @@ class Visit:
 
 
 class _Thread(threading.local):
-    region: Region | None = None
-    visit: Visit | None = None
-    reentered = False
+    def __init__(self) -> None:  # not class-level defaults, which some compilers take for constants
+        self.region: Region | None = None
+        self.visit: Visit | None = None
+        self.reentered = False
 
 
 thread = _Thread()

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from parallel_state._accessors.lookup import group as _group
 from parallel_state._accessors.ranks import get_tensor_model_parallel_world_size as _tp_size
 from parallel_state._errors import ArgumentError
+from parallel_state._torch_private import function_result as _function_result
 
 from ._ops import collectives as _collectives
 
@@ -104,7 +105,7 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: dist.ProcessGroup, forward: _Step, backward: _Step) -> torch.Tensor:
         ctx.group, ctx.steps = group, (backward, forward)
-        return forward(x, group)
+        return _function_result(forward(x, group))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -1,5 +1,6 @@
-"""Every use of torch's private interfaces, each behind a probe."""
+"""What differs between torch's releases, and every use of its private interfaces, each behind a probe."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -8,8 +9,69 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.autograd.function import FunctionCtx
+from torch.nn.parallel import DistributedDataParallel
 
 from ._errors import StateError
+
+OLDEST_TESTED = (2, 11)
+NEWEST_TESTED = (2, 16)
+
+# Later releases renamed these two, and warn about the old names.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+
+
+def why_untested(version: str) -> str | None:
+    """A sentence about a torch `version` that the tests have not run on, or None if they cover it."""
+    release = tuple(int(number) for number in version.split(".")[:2])
+    if OLDEST_TESTED <= release <= NEWEST_TESTED:
+        return None
+    oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_TESTED, NEWEST_TESTED))
+    fix = "Upgrade it." if release < OLDEST_TESTED else "Check your layout on it with `parallel-state verify`."
+    return f"torch {version} is untested: this release is tested on {oldest} to {newest}. {fix}"
+
+
+def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
+    """Join the ranks' parts along the first dimension of `whole`."""
+    return getattr(dist, _ALL_GATHER)(whole, part, group=group, async_op=async_op)
+
+
+def reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
+    """Sum `whole` over the ranks, and leave this rank's rows in `part`."""
+    return getattr(dist, _REDUCE_SCATTER)(part, whole, group=group, async_op=async_op)
+
+
+def function_result(result: torch.Tensor) -> torch.Tensor:
+    """What the forward pass of an autograd function must return in place of `result`.
+
+    Compiled by torch 2.11, a function whose last operation returns its own argument, as an in-place one or
+    a `.to` with nothing to do does, silently gives zero gradients. A new tensor on the same memory avoids that.
+    """
+    return result.view_as(result) if torch.compiler.is_compiling() else result
+
+
+def replicate(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
+    """A DDP wrapper that makes the ranks' buffers equal once, and not again before each forward pass."""
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
+        return DistributedDataParallel(module, forward_sync_buffers=False, **options)
+    wrapper = DistributedDataParallel(module, broadcast_buffers=True, **options)
+    wrapper.broadcast_buffers = False
+    return wrapper
+
+
+def skip_shape_checks(stage: Any) -> None:
+    """Keep a pipeline stage of torch 2.11 from comparing the model's own input and output with our placeholder."""
+    for check in ("_validate_fwd_input", "_validate_fwd_outputs"):
+        if hasattr(stage, check):
+            setattr(stage, check, lambda *_: None)
+
+
+def allows_tf32() -> bool:
+    """Whether float32 products on a GPU may round their operands.
+
+    `get_float32_matmul_precision` raises once this newer setting has been used, while this one shows both.
+    """
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def group_counter() -> int | None:
@@ -86,7 +148,7 @@ def checkpoint_of(frame: FrameType) -> Iterator[tuple[Any, bool]]:
 
 def hide_from_ddp(module: torch.nn.Module, parameter_names: list[str]) -> None:
     """Have a DDP wrapper of `module` neither broadcast nor reduce these parameters."""
-    torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, parameter_names)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, parameter_names)
 
 
 def live_groups() -> list[dist.ProcessGroup]:

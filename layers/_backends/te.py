@@ -9,6 +9,7 @@ from transformer_engine.pytorch.constants import TE_DType
 from transformer_engine.pytorch.cpp_extensions import general_gemm
 
 from fp8._cast import Quantized, Quantizer
+from parallel_state._torch_private import allows_tf32
 
 from . import te_attention, te_fp8
 from .native import Backend, Norm, Operand
@@ -148,7 +149,7 @@ class TeBackend(Backend):
         if a.dtype != b.dtype or dtype not in (a.dtype, torch.float32):
             return False
         # TE always multiplies float32 as TF32, which is the user's to allow.
-        return a.dtype in HALVES or (a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32")
+        return a.dtype in HALVES or (a.dtype == torch.float32 and allows_tf32())
 
 
 def _gemm(a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any) -> torch.Tensor:

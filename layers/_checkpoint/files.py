@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from parallel_state._dtensor import localize
 from parallel_state._sharding import ShardSpec, _slices, overlap
@@ -155,6 +154,8 @@ class Reader:
                 target.copy_(opened.get_slice(name)[slices] if slices else opened.get_tensor(name))
 
     def _opened(self) -> Iterator[tuple[Path, Any, list[Any]]]:
+        from safetensors import SafetensorError, safe_open  # here, so that the layers import with torch alone
+
         for file, copies in zip(self.files(), self._copies.values(), strict=True):
             path = self._path / self._manifest.folder / file.name
             try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from parallel_state import _torch_private
 from parallel_state._errors import ArgumentError
 
 
@@ -33,21 +34,15 @@ def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False)
     """Join the ranks' tensors."""
     wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()  # Gloo has no FP8 types
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
-    work = None
-    if _in_background(overlap):
-        work = dist.all_gather_single(whole, wire, group, async_op=True)
-    else:
-        dist.all_gather_single(whole, wire, group)
+    work = _torch_private.all_gather(whole, wire, group, async_op=_in_background(overlap))
     return Transfer(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
 
 
 def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
     """This rank's part of the sum."""
     part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
-    if _in_background(overlap):
-        return Transfer(part, dist.reduce_scatter_single(part, x.contiguous(), group=group, async_op=True))
-    dist.reduce_scatter_single(part, x.contiguous(), group=group)
-    return Transfer(part)
+    work = _torch_private.reduce_scatter(part, x.contiguous(), group, async_op=_in_background(overlap))
+    return Transfer(part, work)
 
 
 def own_part(x: torch.Tensor, group: dist.ProcessGroup, dim: int = 0) -> torch.Tensor:

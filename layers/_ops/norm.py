@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from parallel_state._torch_private import function_result
+
 from .._backends.native import Backend, Norm
 from .checks import refuse_second_derivative
 
@@ -18,7 +20,7 @@ class Normalize(torch.autograd.Function):
         y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
         ctx.norm, ctx.backend = norm, backend
         ctx.save_for_backward(x, gamma, beta, mean, rstd)
-        return y
+        return function_result(y)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

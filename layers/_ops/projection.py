@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from fp8._call import Call
 from fp8._cast import Quantized, Quantizer
+from parallel_state._torch_private import function_result
 
 from .._backends.native import Backend, Norm, Operand
 from .checks import refuse_second_derivative
@@ -57,7 +58,7 @@ class _Project(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: _Maybe, gamma: _Maybe, beta: _Maybe, plan: Projection
     ) -> torch.Tensor:
-        return _without_autocast(x, _forward, ctx, x, weight, bias, gamma, beta, plan)
+        return function_result(_without_autocast(x, _forward, ctx, x, weight, bias, gamma, beta, plan))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[_Maybe, ...]:

@@ -53,9 +53,7 @@ def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.T
         return module
     if experts:
         _torch_private.hide_from_ddp(module, [name for name, p in module.named_parameters() if p in experts])
-    wrapper = DistributedDataParallel(
-        module, process_group=group, find_unused_parameters=find_unused, forward_sync_buffers=False
-    )
+    wrapper = _torch_private.replicate(module, process_group=group, find_unused_parameters=find_unused)
     for parameter in dense:
         if parameter not in _wrappers:
             _wrappers[parameter] = WeakSet()

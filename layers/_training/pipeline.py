@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel_state import rng
+from parallel_state import _torch_private, rng
 from parallel_state._collectives import collective_device
 from parallel_state._errors import ArgumentError, LayoutError, ParallelStateError
 from parallel_state._text import whole_number
@@ -115,6 +115,8 @@ class Pipeline:
             )
             for index, chunk in enumerate(self._chunks)
         ]
+        for stage in stages:
+            _torch_private.skip_shape_checks(stage)  # `_check_activation` checks what is sent
         if len(stages) == 1:
             return pipelining.Schedule1F1B(stages[0], self._microbatches, self._loss_of, scale_grads=False)
         return pipelining.ScheduleInterleaved1F1B(stages, self._microbatches, self._loss_of, scale_grads=False)

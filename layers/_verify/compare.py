@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from parallel_state._torch_private import allows_tf32
+
 from .._modules.base import Layer
 from .activations import Pair, align, joined
 from .trace import Point, Shard, Trace
@@ -55,7 +57,7 @@ def coarsest_dtype(reference: Trace) -> torch.dtype:
     dtypes = {x.dtype for batches in reference.activations.values() for x in batches}
     dtypes |= {tensor.dtype for tensor, _ in reference.initial.values()}
     on_gpu = any(entry.tensor.is_cuda for entry in reference.inventory.entries)
-    if on_gpu and torch.float32 in dtypes and torch.get_float32_matmul_precision() != "highest":
+    if on_gpu and torch.float32 in dtypes and allows_tf32():
         dtypes.add(torch.float16)  # TF32 has its ten bits
     return max(dtypes & _TOLERANCES.keys(), key=_TOLERANCES.__getitem__, default=torch.float32)
 

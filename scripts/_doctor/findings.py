@@ -7,6 +7,7 @@ from typing import Any
 
 from parallel_state import Layout
 from parallel_state._text import name_ranks, ranges
+from parallel_state._torch_private import why_untested
 
 Record = dict[str, Any]
 # The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary far more.
@@ -18,7 +19,8 @@ _FACTS = ("launch", "versions", "device", "visible_gpus", "backends", "fp8", "en
 def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[str, Any]:
     """What `doctor --json` prints. Facts are rank 0's; where another rank's differ, a finding says so."""
     job = _Job(records)
-    findings = [*job.broken_imports(), *job.wrong_groups(), *job.differences(), *job.placement(), *job.slowness()]
+    checks = (job.broken_imports, job.untested_torch, job.wrong_groups, job.differences, job.placement, job.slowness)
+    findings = [finding for check in checks for finding in check()]
     findings.sort(key=lambda finding: finding["level"])
     return {
         "ok": not any(strict or finding["level"] == "error" for finding in findings),
@@ -59,6 +61,12 @@ class _Job:
                 yield self._finding(
                     "error", "import", ranks, f"On {self._who(ranks)}, importing our layers raised {text}"
                 )
+
+    def untested_torch(self) -> Iterator[Record]:
+        versions = _holders(enumerate(record["versions"].get("torch") for record in self.records))
+        for version, ranks in versions.items():
+            if version is not None and (text := why_untested(version)) is not None:
+                yield self._finding("warning", "untested", ranks, f"On {self._who(ranks)}, {text}")
 
     def wrong_groups(self) -> Iterator[Record]:
         for name in self.groups:

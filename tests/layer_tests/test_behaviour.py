@@ -14,6 +14,7 @@ import parallel_state as ps
 from layers import mappings
 from layers._backends.native import Backend
 from layers._ops import collectives
+from parallel_state import _torch_private
 from tests.fp8_tests.common import assert_equal
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import BATCH, FFN, HEADS, HIDDEN, LENGTH, draw, own
@@ -117,16 +118,16 @@ def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
         real = getattr(owner, name)
         setattr(owner, name, lambda *args, **kwargs: events.append(label(args, kwargs)) or real(*args, **kwargs))
 
-    for name in ("all_gather_single", "reduce_scatter_single"):
-        spy(dist, name, lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}")
+    for name in ("all_gather", "reduce_scatter"):
+        spy(_torch_private, name, lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}")
     for name in ("input_gradient", "weight_gradient"):
         spy(Backend, name, lambda *_, name=name: name)
     spy(collectives.Transfer, "wait", lambda args, _: f"wait for {len(args[0].result)} rows")
     y.sum().backward()
     assert events == [
-        "all_gather_single async=True",
+        "all_gather async=True",
         "input_gradient",
-        "reduce_scatter_single async=True",
+        "reduce_scatter async=True",
         "wait for 10 rows",
         "weight_gradient",
         "wait for 5 rows",
