@@ -2,7 +2,9 @@
 
 from ._autocast import autocast, fp8_autocast
 from ._manager import Fp8Manager
+from ._monitor import monitor
 from ._recipes import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MXFP8BlockScaling
+from ._weight_cache import cache_weights
 
 __all__ = [
     "DelayedScaling",
@@ -12,5 +14,7 @@ __all__ = [
     "Fp8Manager",
     "MXFP8BlockScaling",
     "autocast",
+    "cache_weights",
     "fp8_autocast",
+    "monitor",
 ]

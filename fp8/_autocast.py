@@ -17,7 +17,7 @@ from parallel_state._errors import ArgumentError
 from ._manager import is_managed
 from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
 from ._reduction import Group, amax_group, require_same_layers
-from ._scaling import Scaling
+from ._state import Fp8Meta
 from ._unmanaged import PendingUpdate
 
 
@@ -37,15 +37,24 @@ class Visit:
         self.delayed: Region | None = None  # a region in which other ranks may have amaxes to reduce
         self.saw_delayed_layer = False
         self.calibrated = False
-        self._before: dict[Scaling, tuple[torch.Tensor, bool]] = {}
+        # For each layer that recorded: the amaxes of both directions, and whether each had run.
+        self._before: dict[Fp8Meta, tuple[torch.Tensor, list[bool]]] = {}
 
-    def will_record(self, scaling: Scaling) -> None:
-        if scaling not in self._before:
-            self._before[scaling] = scaling.amax_history[0].clone(), scaling.ran
+    def will_record(self, meta: Fp8Meta) -> None:
+        """Note what `undo` must put back."""
+        if meta not in self._before:
+            scalings = meta.scalings()
+            amaxes = torch.cat([scaling.amax_history[0] for scaling in scalings])
+            self._before[meta] = amaxes, [scaling.ran for scaling in scalings]
 
     def undo(self) -> None:
-        for scaling, (amaxes, ran) in self._before.items():
-            scaling.amax_history[0], scaling.ran = amaxes, ran
+        for meta, (amaxes, had_run) in self._before.items():
+            start = 0
+            for scaling, ran in zip(meta.scalings(), had_run, strict=False):  # a load may have dropped the state
+                stop = start + len(scaling.scale)
+                scaling.amax_history[0] = amaxes[start:stop]
+                scaling.ran = ran
+                start = stop
 
     def finish(self) -> None:
         # A reentrant checkpoint turns gradients off during a forward pass that does train.

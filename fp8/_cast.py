@@ -10,15 +10,28 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT32_EXPONENT_BITS = 0x7F800000
+_E8M0_BIAS = 127
+_E8M0_NAN = 255
+
+# One matrix that is stored as several blocks of rows, as the weights of Q, K and V are.
+Stack = tuple[torch.Tensor, ...]
 
 
 @dataclass
 class Quantized:
-    """An FP8 matrix with the scales that restore it, so that later updates cannot change its meaning."""
+    """An FP8 matrix with the scales that restore it, so that later updates cannot change its meaning.
+
+    Attributes:
+        scale_inv: A float32 scalar, or one value per block. It is NaN where the source was not finite.
+        columnwise: The same matrix for a product that sums down its columns, if that takes other blocks
+            or is faster from column-major memory.
+    """
 
     data: torch.Tensor
-    scale_inv: torch.Tensor  # a float32 scalar, or one value per block; NaN where the source was not finite
+    scale_inv: torch.Tensor
     block: tuple[int, int] | None = None
+    columnwise: Quantized | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -41,13 +54,7 @@ class Quantizer:
     block: tuple[int, int] | None = None
     power_of_two: bool = False
     microscaling: bool = False  # one-byte exponents as scales
-
-    def across_columns(self) -> Quantizer | None:
-        """The cast for a product that sums over rows, or None if this one serves that too."""
-        if self.block is None or self.block[0] == self.block[1]:
-            return None
-        block = self.block[1], self.block[0]
-        return Quantizer(self.dtype, block=block, power_of_two=self.power_of_two, microscaling=self.microscaling)
+    columnwise: bool = False  # whether a product will also sum down the matrix's columns
 
 
 def amax_of(x: torch.Tensor) -> torch.Tensor:
@@ -61,17 +68,47 @@ def amax_of(x: torch.Tensor) -> torch.Tensor:
     return torch.maximum(low.abs(), high).float().nan_to_num(math.inf, math.inf)
 
 
-def quantize(x: torch.Tensor, how: Quantizer) -> Quantized:
+def amax_of_stack(parts: Stack) -> torch.Tensor:
+    return amax_of(parts[0]) if len(parts) == 1 else torch.stack([amax_of(part) for part in parts]).amax()
+
+
+def as_stack(x: torch.Tensor | Stack) -> Stack:
+    return x if isinstance(x, tuple) else (x,)
+
+
+def converted(parts: Stack, dtype: torch.dtype) -> torch.Tensor:
+    """The matrix in `dtype`. Several parts are joined by the one copy that converts them."""
+    if len(parts) == 1:
+        return parts[0].to(dtype)
+    heights = [part.shape[0] for part in parts]
+    whole = parts[0].new_empty(sum(heights), parts[0].shape[1], dtype=dtype)
+    for rows, part in zip(whole.split(heights), parts, strict=True):
+        rows.copy_(part)
+    return whole
+
+
+def quantize(x: torch.Tensor | Stack, how: Quantizer) -> Quantized:
     """Cast the matrix `x`. Finite values saturate; a NaN or an infinity spoils the scale, and so stays visible."""
+    parts = as_stack(x)
+    values = converted(parts, torch.float32)
     if how.block is not None:
-        return _quantize_blocks(x, how, how.block)
-    amax = amax_of(x)
+        height, width = how.block
+        result = _quantize_blocks(values, how, (height, width))
+        if how.columnwise and height != width:
+            result.columnwise = _quantize_blocks(values, how, (width, height))
+        return result
+    amax = amax_of_stack(parts)
     if how.amax is not None:
         how.amax.clamp_(min=amax)
     if how.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
     scale = scale_for(amax, how) if how.scale is None else how.scale
-    return Quantized(_saturate(x.float() * scale, how.dtype), scale.reciprocal() + amax * 0)
+    return Quantized(_saturate(values * scale, how.dtype), nan_unless_finite(scale.reciprocal(), amax))
+
+
+def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
+    """Spoil the scales of values that overflowed. Adding `amax * 0` would not do: Inductor folds it to zero."""
+    return torch.where(amax.isfinite(), scale_inv, math.nan)
 
 
 def dequantize(x: Quantized) -> torch.Tensor:
@@ -85,27 +122,55 @@ def dequantize(x: Quantized) -> torch.Tensor:
     return values.flatten(2).flatten(0, 1)[:rows, :columns]
 
 
+def emulated_matmul(a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`a @ b + bias` in float32: FP8's numbers without its speed."""
+    left, right = dequantize(a), dequantize(b)
+    return (left @ right if bias is None else torch.addmm(bias.float(), left, right)).to(dtype)
+
+
+def padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
+    """`matrix` in row-major order, padded with zero bits to those multiples."""
+    raw = matrix.view(torch.uint8) if matrix.dtype.itemsize == 1 else matrix  # torch cannot pad FP8 types
+    extra_rows = -raw.shape[0] % row_multiple
+    extra_columns = -raw.shape[1] % column_multiple
+    if extra_rows or extra_columns:
+        raw = F.pad(raw, (0, extra_columns, 0, extra_rows))
+    return raw.contiguous().view(matrix.dtype)
+
+
 def _quantize_blocks(x: torch.Tensor, how: Quantizer, block: tuple[int, int]) -> Quantized:
-    tiles = _tiles(x.float(), block)
+    tiles = _tiles(x, block)
     amax = tiles.abs().amax((1, 3))
     if how.microscaling:
-        # The smallest power of two that brings the block within range.
-        mantissa, exponent = torch.frexp(amax / torch.finfo(how.dtype).max)
-        exponent = torch.where(mantissa == 0, -127, exponent - (mantissa == 0.5).int()).clamp(-127, 127)
+        exponent = _fitting_exponent(amax, how.dtype)
         scale = torch.exp2(-exponent.float())
-        scale_inv = torch.where(amax.isfinite(), exponent + 127, 255).to(torch.uint8).view(torch.float8_e8m0fnu)
+        biased = torch.where(amax.isfinite(), exponent + _E8M0_BIAS, _E8M0_NAN)
+        scale_inv = biased.to(torch.uint8).view(torch.float8_e8m0fnu)
     else:
         scale = scale_for(amax, how)
-        scale_inv = scale.reciprocal() + amax * 0
+        scale_inv = nan_unless_finite(scale.reciprocal(), amax)
     scaled = (tiles * scale[:, None, :, None]).flatten(2).flatten(0, 1)[: x.shape[0], : x.shape[1]]
     return Quantized(_saturate(scaled, how.dtype).contiguous(), scale_inv, block)
 
 
+def _fitting_exponent(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The smallest power of two that divides `amax` into the range of `dtype`. No division rounds the answer."""
+    top_mantissa, top_exponent = math.frexp(torch.finfo(dtype).max)
+    mantissa, exponent = torch.frexp(amax)
+    exponent = exponent - top_exponent + (mantissa > top_mantissa).int()
+    return torch.where(amax == 0, -_E8M0_BIAS, exponent).clamp(-_E8M0_BIAS, _E8M0_BIAS)
+
+
 def scale_for(amax: torch.Tensor, how: Quantizer) -> torch.Tensor:
+    """The scale that takes `amax` to the top of the format's range; 1 if it is zero or not finite."""
     scale = (torch.full_like(amax, torch.finfo(how.dtype).max) / amax).clamp(max=FLOAT32_MAX)
     if how.power_of_two:
-        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+        scale = _round_down_to_power_of_two(scale)
     return torch.where((amax > 0) & (amax < math.inf), scale, 1.0)
+
+
+def _round_down_to_power_of_two(x: torch.Tensor) -> torch.Tensor:
+    return (x.view(torch.int32) & _FLOAT32_EXPONENT_BITS).view(torch.float32)
 
 
 def _tiles(x: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:

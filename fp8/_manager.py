@@ -15,7 +15,7 @@ from parallel_state._errors import AgreementError, ArgumentError
 from ._recipes import DelayedScaling, Recipe, as_recipe
 from ._reduction import Group, amax_group, reduce_max
 from ._scaling import NOT_RUN, ScalingTable
-from ._state import COLUMNS_PER_PRODUCT, Fp8Meta
+from ._state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
 
 _live: "weakref.WeakSet[Fp8Manager]" = weakref.WeakSet()
 
@@ -55,8 +55,7 @@ class Fp8Manager:
                 "recipe with autocast() alone."
             )
         self.recipe: DelayedScaling = recipe
-        root = model if isinstance(model, nn.Module) else nn.ModuleList(model)
-        found = {path: m for path, m in root.named_modules() if isinstance(getattr(m, "fp8_meta", None), Fp8Meta)}
+        found = fp8_layers(model)
         self._metas: list[Fp8Meta] = [module.fp8_meta for module in found.values()]
         contexts = {meta.placement.context for meta in self._metas}
         if len(contexts) > 1:
@@ -90,6 +89,8 @@ class Fp8Manager:
             self.overflowed = reduce_max(amax.isinf().any().float(), group) > 0
         if table is not None:
             table.advance(amax, self.recipe)
+        for meta in self._metas:
+            meta.scale_updates += 1
         return self.overflowed
 
     def attach(self, optimizer: torch.optim.Optimizer) -> RemovableHandle:

@@ -1,33 +1,41 @@
 """The product of two FP8 matrices: on tensor cores where torch has them, and emulated elsewhere."""
 
 import torch
-import torch.nn.functional as F
 
 from parallel_state import _torch_private
 from parallel_state._errors import ArgumentError
 
-from ._cast import Quantized, dequantize
+from . import _block_matmul
+from ._cast import Quantized, emulated_matmul, padded
 
 ALIGNMENT = 16
 
 
 def has_fp8_cores(device: torch.device) -> bool:
-    """Whether `device` multiplies E4M3 and E5M2 matrices natively. AMD's FP8 types are different ones."""
-    if device.type != "cuda" or torch.version.hip is not None or _torch_private.scaled_mm() is None:
-        return False
-    properties = torch.cuda.get_device_properties(device)
-    return (properties.major, properties.minor) >= (8, 9)
+    """Whether `device` multiplies E4M3 and E5M2 matrices natively."""
+    return _torch_private.scaled_mm() is not None and _block_matmul.capability(device) >= (8, 9)
 
 
-def matmul(a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`a @ b + bias`, summed in float32 and rounded to `dtype`."""
-    if a.block is None and b.block is None and a.data.numel() and has_fp8_cores(a.data.device):
-        return native_matmul(a, b, dtype, bias)
-    left, right = dequantize(a), dequantize(b)
-    return (left @ right if bias is None else torch.addmm(bias.float(), left, right)).to(dtype)
+def matmul(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None, *, fast_accum: bool = False
+) -> torch.Tensor:
+    """`a @ b + bias`, summed in float32 and rounded to `dtype`.
+
+    Args:
+        fast_accum: Let tensor cores keep the whole sum in their own, narrower accumulators.
+    """
+    if a.data.numel() and b.data.numel():
+        if a.block is None and has_fp8_cores(a.data.device):
+            return _per_tensor_matmul(a, b, dtype, bias, fast_accum)
+        if a.block is not None and _block_matmul.serves(a, b, dtype):
+            product = _block_matmul.matmul(a, b, dtype)
+            return product if bias is None else product.add_(bias)
+    return emulated_matmul(a, b, dtype, bias)
 
 
-def native_matmul(a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None) -> torch.Tensor:
+def _per_tensor_matmul(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None, fast_accum: bool
+) -> torch.Tensor:
     """`matmul` through `torch._scaled_mm`. The operands are padded after their cast, so amaxes never see it."""
     rows, columns = a.shape[0], b.shape[1]
     left, right = aligned(a.data), aligned(b.data.t()).t()
@@ -40,16 +48,14 @@ def native_matmul(a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Te
         b.scale_inv,
         bias=bias if fuse_bias else None,
         out_dtype=dtype if dtype.itemsize <= 4 else torch.float32,
+        use_fast_accum=fast_accum,
     )[:rows, :columns]
     return (product if fuse_bias or bias is None else product + bias).to(dtype).contiguous()
 
 
 def aligned(data: torch.Tensor) -> torch.Tensor:
     """An FP8 matrix in row-major order, padded with zeros to multiples of 16."""
-    raw = data.view(torch.uint8)
-    if raw.shape[0] % ALIGNMENT or raw.shape[1] % ALIGNMENT:
-        raw = F.pad(raw, (0, -raw.shape[1] % ALIGNMENT, 0, -raw.shape[0] % ALIGNMENT))
-    return raw.contiguous().view(data.dtype)
+    return padded(data, ALIGNMENT, ALIGNMENT)
 
 
 def check_cuda_rules(left: torch.Tensor, right: torch.Tensor) -> None:

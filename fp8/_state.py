@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import weakref
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from parallel_state._errors import ArgumentError
 from parallel_state._placement import Placement
 
 from ._recipes import DelayedScaling
 from ._scaling import Scaling
+
+if TYPE_CHECKING:
+    from ._monitor import LayerMonitor
+    from ._weight_cache import WeightCache
 
 COLUMNS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
 _FIELDS = ("amax_history", "scale")
@@ -25,6 +31,12 @@ class Fp8Meta:
     """A layer's `fp8_meta`. Index it with "scaling_fwd" or "scaling_bwd" once it has delayed-scaling state.
 
     The tensors are not buffers, which DDP would overwrite with rank 0's and `.bfloat16()` would round.
+
+    Attributes:
+        handle: A CPU tensor by which operations that are opaque to the compiler find this object. As a tensor
+            it is an input of the graph, so one graph serves every layer.
+        scale_updates: How often a manager or a load has set the scales.
+        weight_cache, monitor: Set while a `cache_weights` or a `monitor` scope holds the layer.
     """
 
     def __init__(
@@ -36,6 +48,17 @@ class Fp8Meta:
         self._scalings: dict[str, Scaling] = {}
         self._manager: weakref.ref[Any] | None = None
         self.identity = _identity(name, placement)
+        self._start_unshared()
+
+    def _start_unshared(self) -> None:
+        """Set what a copy or a pickle does not take along."""
+        self.scale_updates = 0
+        self.weight_cache: WeightCache | None = None
+        self.monitor: LayerMonitor | None = None
+        number = next(_handle_numbers)
+        _by_handle[number] = self
+        with torch.inference_mode(False):  # compiled backward passes save it
+            self.handle = torch.tensor([number], device="cpu")
 
     def __getitem__(self, direction: str) -> Scaling:
         if direction not in self._scalings:
@@ -74,6 +97,10 @@ class Fp8Meta:
                     moved.amax_history.copy_(scaling.amax_history)
                     moved.scale.copy_(scaling.scale)
                 scaling.amax_history, scaling.scale = moved.amax_history, moved.scale
+
+    def scalings(self) -> list[Scaling]:
+        """The forward and the backward state, once there is any."""
+        return list(self._scalings.values())
 
     def parts(self, recipe: DelayedScaling) -> list[tuple[Scaling, float]]:
         """The forward and the backward state, each with the largest value of its FP8 type."""
@@ -114,6 +141,7 @@ class Fp8Meta:
                 tensor.fill_(key.endswith(".scale"))
         for scaling in self._scalings.values():
             scaling.ran = False
+        self.scale_updates += 1
 
     def _check_history_len(self, wanted: int, source: str) -> None:
         if self._scalings and (held := self["scaling_fwd"].amax_history.shape[0]) != wanted:
@@ -124,12 +152,16 @@ class Fp8Meta:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has tensors of its own and no manager."""
+        """A copy has tensors of its own, and is in no manager or scope."""
         own = {
             direction: Scaling(scaling.amax_history.clone(), scaling.scale.clone(), scaling.ran)
             for direction, scaling in self._scalings.items()
         }
-        return {**vars(self), "_scalings": own, "_manager": None}
+        return {**vars(self), "_scalings": own, "_manager": None, "weight_cache": None, "monitor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_unshared()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Fp8Meta:
         twin = copy.copy(self)
@@ -137,6 +169,32 @@ class Fp8Meta:
         return twin
 
 
+def meta_of(handle: torch.Tensor) -> Fp8Meta | None:
+    """The owner of `handle`, unless its layer is gone."""
+    return _by_handle.get(int(handle))
+
+
+def fp8_layers(model: nn.Module | Iterable[nn.Module]) -> dict[str, Any]:
+    """The layers that can run in FP8, by their path in a module or in a list of pipeline chunks."""
+    modules = root_of(model).named_modules()
+    return {path: module for path, module in modules if isinstance(getattr(module, "fp8_meta", None), Fp8Meta)}
+
+
+def root_of(model: nn.Module | Iterable[nn.Module]) -> nn.Module:
+    """One module that holds all of `model`."""
+    if isinstance(model, nn.Module):
+        return model
+    chunks = list(model) if isinstance(model, Iterable) else [model]
+    for chunk in chunks:
+        if not isinstance(chunk, nn.Module):
+            raise ArgumentError(
+                f"The model holds {type(chunk).__name__}. Pass the module itself, or a list of pipeline chunks."
+            )
+    return nn.ModuleList(chunks)
+
+
+_handle_numbers = itertools.count()
+_by_handle: weakref.WeakValueDictionary[int, Fp8Meta] = weakref.WeakValueDictionary()
 _built: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDictionary()
 
 

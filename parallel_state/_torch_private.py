@@ -20,6 +20,8 @@ NEWEST_TESTED = (2, 16)
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 
+_CAUSAL_FROM_BOTTOM_RIGHT = 2
+
 
 def why_untested(version: str) -> str | None:
     """A sentence about a torch `version` that the tests have not run on, or None if they cover it."""
@@ -32,13 +34,15 @@ def why_untested(version: str) -> str | None:
 
 
 def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
-    """Join the ranks' parts along the first dimension of `whole`."""
-    return getattr(dist, _ALL_GATHER)(whole, part, group=group, async_op=async_op)
+    """Join the ranks' parts along the first dimension of `whole`. With `async_op`, gives the work to wait for."""
+    work = getattr(dist, _ALL_GATHER)(whole, part, group=group, async_op=async_op)
+    return work if async_op else None  # some compilers give a tensor
 
 
 def reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
     """Sum `whole` over the ranks, and leave this rank's rows in `part`."""
-    return getattr(dist, _REDUCE_SCATTER)(part, whole, group=group, async_op=async_op)
+    work = getattr(dist, _REDUCE_SCATTER)(part, whole, group=group, async_op=async_op)
+    return work if async_op else None
 
 
 def function_result(result: torch.Tensor) -> torch.Tensor:
@@ -97,6 +101,69 @@ def scaled_mm() -> Callable[..., torch.Tensor] | None:
     return getattr(torch, "_scaled_mm", None)
 
 
+def has_fused_rms_norm(x: torch.Tensor) -> bool:
+    """Whether `fused_rms_norm` takes the matrix `x`. A compiler does better with the plain formula."""
+    is_there = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+    return is_there and x.device.type in ("cuda", "meta") and not torch.compiler.is_compiling() and x.numel() > 0
+
+
+def fused_rms_norm(x: torch.Tensor, gamma: torch.Tensor, eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """`F.rms_norm` of a matrix, with the reciprocal deviations that its backward pass needs."""
+    return torch.ops.aten._fused_rms_norm(x, gamma.shape, gamma, eps)
+
+
+def fused_rms_norm_backward(
+    grad: torch.Tensor, x: torch.Tensor, gamma: torch.Tensor, rstd: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of x and gamma."""
+    return torch.ops.aten._fused_rms_norm_backward(grad, x, gamma.shape, rstd, gamma, [True, True])
+
+
+def flash_attention_lower_right(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
+) -> torch.Tensor | None:
+    """Causal attention whose queries are the last positions, or None if FlashAttention cannot take these.
+
+    This and the next call what `torch.nn.attention.bias.causal_lower_right` calls. That mask itself allocates
+    a value for every score, and cannot be made inside a compiled graph or a selective checkpoint.
+    """
+    if q.is_cpu or q.shape[3] % 8 or not torch.backends.cuda.can_use_flash_attention(_sdpa_params(q, k, v, dropout)):
+        return None
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal=True)[0]
+
+
+def efficient_attention_lower_right(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
+) -> torch.Tensor | None:
+    """The same from the memory-efficient kernel, which takes float32 too, but no grouped heads."""
+    if q.is_cpu or not torch.backends.cuda.can_use_efficient_attention(_sdpa_params(q, k, v, dropout)):
+        return None
+    results = torch.ops.aten._efficient_attention_forward(
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        bias=None,
+        cu_seqlens_q=None,
+        cu_seqlens_k=None,
+        max_seqlen_q=None,
+        max_seqlen_k=None,
+        dropout_p=dropout,
+        custom_mask_type=_CAUSAL_FROM_BOTTOM_RIGHT,
+        compute_log_sumexp=torch.is_grad_enabled(),
+    )
+    return results[0].transpose(1, 2)
+
+
+def _sdpa_params(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> Any:
+    return torch.backends.cuda.SDPAParams(q, k, v, None, dropout, False, k.shape[1] != q.shape[1])
+
+
+def are_plain_tensors(*tensors: torch.Tensor) -> bool:
+    """Whether a kernel may read these as bare memory: no subclass, transform or compiler stands behind them."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return not has_tangents and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
+
+
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Fail if `condition` is false, without waiting for the device."""
     torch._assert_async(condition, message)
@@ -144,6 +211,19 @@ def checkpoint_of(frame: FrameType) -> Iterator[tuple[Any, bool]]:
             yield frame.f_locals["frame"], True
         elif (paused := getattr(frame.f_locals.get("gen"), "gi_frame", None)) and "new_frame" in paused.f_locals:
             yield paused.f_locals["new_frame"], False
+
+
+def in_selective_checkpoint() -> bool:
+    """Whether torch is pairing the operations of a forward pass, one by one, with those of its recomputation."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often `tensor` has been changed in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def hide_from_ddp(module: torch.nn.Module, parameter_names: list[str]) -> None:

@@ -6,11 +6,12 @@ import torch
 
 from fp8._cast import Quantized, Quantizer
 
-from .native import Backend, Norm, Operand
+from .interface import Norm, Operand
+from .native import TorchBackend
 from .vendor import HALVES, dense, is_dense, on_input_device, shared_dtype, takes
 
 
-class ApexBackend(Backend):
+class ApexBackend(TorchBackend):
     """Calls the extensions, as Apex's modules would bring parameters and autograd nodes of their own."""
 
     name = "apex"
@@ -58,6 +59,9 @@ class ApexBackend(Backend):
             )
             return grad_x, grad_gamma, None
         return tuple(self._norms.backward_affine(grad, mean, rstd, x, gamma.shape, gamma, beta, norm.eps, from_output))
+
+    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+        return x.dtype == gamma.dtype == dtype and not norm.zero_centered
 
     @on_input_device
     def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:

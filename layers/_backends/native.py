@@ -1,43 +1,39 @@
-"""The kernels in plain torch. A vendor's back end overrides those that it has."""
+"""The back end in plain torch. It is the reference for the others, and does what they have no kernel for."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from fp8._cast import Quantized, Quantizer, quantize
+from fp8._cast import Quantized, Quantizer, Stack, quantize
 from fp8._matmul import matmul
+from parallel_state import _torch_private
+from parallel_state.rng._dropout import Mask
 
-Operand = torch.Tensor | Quantized
+from .interface import ACTIVATIONS, GATED, Backend, CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
+
 _aten = torch.ops.aten
 
-# Each function with its derivative. GELU is the tanh form, as in Transformer Engine.
-_GELU = partial(F.gelu, approximate="tanh"), lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh")
-_RELU = F.relu, lambda grad, x: _aten.threshold_backward(grad, x, 0)
-_SILU = F.silu, lambda grad, x: _aten.silu_backward(grad, x)
-ACTIVATIONS: dict[str, tuple[Any, Any]] = {"gelu": _GELU, "relu": _RELU, "silu": _SILU, "geglu": _GELU, "swiglu": _SILU}
-GATED = ("geglu", "swiglu")  # function(first half) * second half
+_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+_DERIVATIVES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "gelu": lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh"),
+    "relu": lambda grad, x: _aten.threshold_backward(grad, x, 0),
+    "silu": lambda grad, x: _aten.silu_backward(grad, x),
+}
 
 
-@dataclass(frozen=True)
-class Norm:
-    """A LayerNorm, or an RMSNorm if it is given no beta."""
-
-    eps: float
-    zero_centered: bool  # the stored weight is gamma - 1
-
-
-class Backend:
-    """Kernels on matrices whose rows are tokens. They keep nothing between calls and record no gradients.
-
-    Where a kernel takes `cast`, a per-tensor quantizer, it returns its result in FP8 unless that is None.
-    """
+class TorchBackend(Backend):
+    """Every kernel, on any device. `torch.compile` can trace all of it."""
 
     name = "torch"
 
-    def quantize(self, x: torch.Tensor, cast: Quantizer) -> Quantized:
+    def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
         return quantize(x, cast)
 
     def norm(
@@ -49,14 +45,17 @@ class Backend:
         dtype: torch.dtype,
         cast: Quantizer | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
-        """The result in `dtype`, with each row's mean (LayerNorm only) and reciprocal deviation."""
         x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
-        if beta is None:
-            mean, rstd = None, x.square().mean(1, keepdim=True).add_(norm.eps).rsqrt_()
-            y = (x * rstd).mul_(gamma)
-        else:
+        mean = None
+        if beta is not None:
             y, mean, rstd = torch.native_layer_norm(x, gamma.shape, gamma, beta, norm.eps)
-        return self._cast(y.to(dtype), cast), mean, rstd
+            mean = mean.flatten()
+        elif _torch_private.has_fused_rms_norm(x):
+            y, rstd = _torch_private.fused_rms_norm(x, gamma, norm.eps)
+        else:
+            rstd = x.square().mean(1, keepdim=True).add_(norm.eps).rsqrt_()
+            y = (x * rstd).mul_(gamma)
+        return self._cast(y.to(dtype), cast), mean, rstd.flatten()
 
     def norm_backward(
         self,
@@ -68,45 +67,69 @@ class Backend:
         mean: torch.Tensor | None,
         rstd: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        """The gradients of x, gamma and beta."""
         x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
         grad = grad.to(x.dtype)
-        if beta is not None:
-            return _aten.native_layer_norm_backward(grad, x, gamma.shape, mean, rstd, gamma, beta, [True] * 3)
-        normed, weighted = x * rstd, grad * gamma
+        rstd = rstd[:, None]
+        if mean is not None:
+            return _aten.native_layer_norm_backward(grad, x, gamma.shape, mean[:, None], rstd, gamma, beta, [True] * 3)
+        if _torch_private.has_fused_rms_norm(x):
+            return *_torch_private.fused_rms_norm_backward(grad, x, gamma, rstd), None
+        normed = x * rstd
+        weighted = grad * gamma
         grad_x = (weighted - normed * (weighted * normed).mean(1, keepdim=True)).mul_(rstd)
         return grad_x, (grad * normed).sum(0), None
 
+    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+        return _torch_private.has_fused_rms_norm(x) and x.dtype == gamma.dtype == dtype and not norm.zero_centered
+
     def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
-        function = ACTIVATIONS[kind][0]
+        function = _FUNCTIONS[ACTIVATIONS[kind]]
         if kind not in GATED:
             return self._cast(function(x), cast)
         gate, up = x.chunk(2, 1)
         return self._cast(function(gate) * up, cast)
 
-    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str) -> torch.Tensor:
-        function, derivative = ACTIVATIONS[kind]
+    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+        function = _FUNCTIONS[ACTIVATIONS[kind]]
+        derivative = _DERIVATIVES[ACTIVATIONS[kind]]
         if kind not in GATED:
-            return derivative(grad, x)
+            return self._cast(derivative(grad, x), cast)
         gate, up = x.chunk(2, 1)
-        return torch.cat([derivative(grad * up, gate), grad * function(gate)], 1)
+        return self._cast(torch.cat([derivative(grad * up, gate), grad * function(gate)], 1), cast)
 
-    def output(self, x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        """`x @ weight.T + bias`."""
-        return _product(x, weight.t(), dtype, bias)
+    def has_fused_activation(self, kind: str) -> bool:
+        return kind not in GATED
 
-    def input_gradient(self, grad: Operand, weight: Operand, dtype: torch.dtype) -> torch.Tensor:
-        """`grad @ weight`."""
-        return _product(grad, weight, dtype)
+    def output(self, x: Any, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        if isinstance(weight, Quantized):
+            # Gradients are sums of many small terms, so only this product may use the narrow accumulators.
+            return matmul(x, weight.t(), dtype, bias, fast_accum=True)
+        if len(weight) == 1:
+            return _linear(x, weight[0], bias)
+        widths = [part.shape[0] for part in weight]
+        biases = [None] * len(weight) if bias is None else bias.split(widths)
+        if torch.compiler.is_compiling():  # it cannot trace a product into part of a tensor
+            return torch.cat([_linear(x, *part) for part in zip(weight, biases, strict=True)], 1)
+        y = x.new_empty(x.shape[0], sum(widths))
+        for part, part_bias, columns in zip(weight, biases, y.split(widths, 1), strict=True):
+            _linear(x, part, part_bias, out=columns)
+        return y
 
-    def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
-        """`grad.T @ x`."""
-        return _product(grad.t(), x, dtype)
+    def input_gradient(self, grad: Any, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        if isinstance(weight, Quantized):
+            return matmul(grad, weight, dtype)
+        grads = grad.split([part.shape[0] for part in weight], 1)
+        total = torch.mm(grads[0], weight[0])
+        for columns, part in zip(grads[1:], weight[1:], strict=True):
+            total.addmm_(columns, part)
+        return total
 
-    def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
-        """`total += grad.T @ x`, without rounding the product to the operands' precision."""
-        if isinstance(grad, Quantized) or isinstance(x, Quantized):
-            total.add_(_product(grad.t(), x, total.dtype))
+    def weight_gradient(self, grad: Any, x: Operand, dtype: torch.dtype) -> torch.Tensor:
+        return matmul(grad.t(), x, dtype) if isinstance(x, Quantized) else torch.mm(grad.t(), x)
+
+    def accumulate_weight_gradient(self, grad: Any, x: Operand, total: torch.Tensor) -> None:
+        if isinstance(x, Quantized):
+            total.add_(matmul(grad.t(), x, total.dtype))
         elif total.is_cuda and total.dtype == torch.float32 and x.dtype.itemsize == 2:
             total.add_(torch.mm(grad.t(), x, out_dtype=torch.float32))
         else:
@@ -121,33 +144,85 @@ class Backend:
         causal: bool,
         dropout: float,
     ) -> torch.Tensor:
-        """Differentiable attention on [sequence, batch, heads, head size]. There may be fewer K and V heads.
-
-        `allowed` broadcasts to [batch, heads, queries, keys], and is None if `causal` is set.
-        Under `causal`, the queries are the last of the keys' positions.
-        """
-        if causal and q.shape[0] != k.shape[0]:  # torch would take them for the first
-            everything = torch.ones(q.shape[0], k.shape[0], dtype=torch.bool, device=q.device)
-            allowed, causal = everything.tril(k.shape[0] - q.shape[0]), False
         q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-        grouped = k.shape[1] != q.shape[1]
-        return F.scaled_dot_product_attention(q, k, v, allowed, dropout, causal, enable_gqa=grouped).permute(2, 0, 1, 3)
+        return _attention(q, k, v, allowed, causal, dropout).permute(2, 0, 1, 3)
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        span = cos.shape[-1]
+        turning = x if span == x.shape[-1] else x[..., :span]
+        first, second = turning.chunk(2, -1)
+        turned = (turning * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+        return turned if span == x.shape[-1] else torch.cat([turned, x[..., span:]], -1)
+
+    def dropout_add(
+        self, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+    ) -> torch.Tensor:
+        _, batch, width = x.shape
+        indices = positions, torch.arange(batch, device=x.device), torch.arange(width, device=x.device)
+        dropped = mask.apply(x, indices, strides=(width, length * width, 1), sample_dim=1)
+        return dropped if residual is None else residual + dropped
+
+    def softmax_sums(
+        self, logits: torch.Tensor, sums_logits: bool, largest: Callable[[torch.Tensor], torch.Tensor]
+    ) -> SoftmaxSums:
+        rows, columns = logits.shape
+        logits = at_least_float32(logits)
+        top = largest(logits.amax(1) if columns else logits.new_full((rows,), -torch.inf))
+        shifted = logits - top[:, None]
+        return SoftmaxSums(top, shifted.exp().sum(1), shifted.sum(1) if sums_logits else None)
+
+    def cross_entropy_gradient(
+        self, logits: torch.Tensor, columns: int, rows: CrossEntropyRows, smoothing: float, vocab_size: int
+    ) -> torch.Tensor:
+        result = (logits - rows.top[:, None]).sub_(rows.log_total[:, None]).exp_().sub_(smoothing / vocab_size)
+        column = rows.target.clamp(0, logits.shape[1] - 1)
+        is_here = (column == rows.target).to(result.dtype)
+        result.scatter_add_(1, column[:, None], is_here[:, None] * (smoothing - 1))
+        result[:, columns:] = 0
+        return result.mul_(rows.grad[:, None])
+
+    def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
+        return False
 
     def _cast(self, x: torch.Tensor, cast: Quantizer | None) -> Operand:
         return x if cast is None else self.quantize(x, cast)
 
 
-def _product(a: Any, b: Any, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
-    if isinstance(a, Quantized):
-        return matmul(a, b, dtype, bias)
-    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+def at_least_float32(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **out: Any) -> torch.Tensor:
+    return torch.mm(x, weight.t(), **out) if bias is None else torch.addmm(bias, x, weight.t(), **out)
 
 
 def _in_working_precision(
     x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Torch's LayerNorm kernel widens for itself. Our own arithmetic must be widened for it."""
-    if beta is None or norm.zero_centered or x.dtype != gamma.dtype:
-        wide = torch.promote_types(x.dtype, torch.float32)
-        x, gamma, beta = x.to(wide), gamma.to(wide), None if beta is None else beta.to(wide)
+    """Torch's fused kernels widen for themselves. Our own arithmetic must be widened for it."""
+    is_fused = beta is not None or _torch_private.has_fused_rms_norm(x)
+    if not is_fused or norm.zero_centered or x.dtype != gamma.dtype:
+        x = at_least_float32(x)
+        gamma = gamma.to(x.dtype)
+        beta = None if beta is None else beta.to(x.dtype)
     return x, gamma + 1 if norm.zero_centered else gamma, beta
+
+
+def _attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, allowed: torch.Tensor | None, causal: bool, dropout: float
+) -> torch.Tensor:
+    """On [batch, heads, sequence, head size], in the form that reaches a GPU's fused kernels."""
+    queries, keys = q.shape[2], k.shape[2]
+    is_lower_right = causal and queries != keys  # `is_causal` would take the queries for the first positions
+    if is_lower_right and (y := _torch_private.flash_attention_lower_right(q, k, v, dropout)) is not None:
+        return y
+    group_size = q.shape[1] // k.shape[1]
+    if group_size > 1 and not q.is_cpu and (is_lower_right or allowed is not None):
+        # The kernel that takes masks has no grouped heads, and torch's fallback keeps every score.
+        k, v = (x.repeat_interleave(group_size, 1) for x in (k, v))
+    if is_lower_right:
+        if (y := _torch_private.efficient_attention_lower_right(q, k, v, dropout)) is not None:
+            return y
+        allowed = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+        causal = False
+    return F.scaled_dot_product_attention(q, k, v, allowed, dropout, causal, enable_gqa=k.shape[1] != q.shape[1])

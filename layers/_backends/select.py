@@ -12,7 +12,8 @@ from parallel_state._errors import ArgumentError
 from parallel_state._text import one_of
 
 from . import vendor
-from .native import Backend
+from .interface import Backend
+from .native import TorchBackend
 
 # The releases that the tests run. They do not differ in anything that we call.
 TE_RELEASES = ("2.20", "2.21")
@@ -26,7 +27,7 @@ class Choice:
     reason: str
 
 
-_TORCH = Backend()
+_TORCH = TorchBackend()
 _NAMED_TORCH = Choice(_TORCH, "backend='torch' was asked for")
 _NOT_A_GPU = Choice(_TORCH, "Transformer Engine and Apex serve CUDA devices only")
 _NO_VALUES = Choice(_TORCH, "meta tensors have no values to compute")

@@ -8,11 +8,12 @@ import transformer_engine_torch as tex
 from transformer_engine.pytorch.constants import TE_DType
 from transformer_engine.pytorch.cpp_extensions import general_gemm
 
-from fp8._cast import Quantized, Quantizer
+from fp8._cast import Quantized, Quantizer, Stack, as_stack
 from parallel_state._torch_private import allows_tf32
 
 from . import te_attention, te_fp8
-from .native import Backend, Norm, Operand
+from .interface import Norm, Operand, Weight
+from .native import TorchBackend
 from .vendor import FLOATS, HALVES, dense, is_dense, on_input_device, shared_dtype, takes
 
 _SM_MARGIN = 0
@@ -20,7 +21,7 @@ _SM_MARGIN = 0
 _ACTIVATIONS = ("gelu", "silu", "geglu", "swiglu")
 
 
-class TeBackend(Backend):
+class TeBackend(TorchBackend):
     """Whatever TE has no kernel for goes to torch's."""
 
     name = "te"
@@ -29,13 +30,14 @@ class TeBackend(Backend):
         self._has_fp8 = torch.version.hip is None and te.is_fp8_available()  # AMD's FP8 types are other ones
 
     @on_input_device
-    def quantize(self, x: torch.Tensor, cast: Quantizer) -> Quantized:
-        if not (self._has_fp8 and cast.block is None and takes(x)):
+    def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+        parts = as_stack(x)
+        if not (self._has_fp8 and cast.block is None and takes(*parts)):
             return super().quantize(x, cast)
         if cast.scale is None:
-            return te_fp8.cast_with_own_scale(dense(x), cast)
+            return te_fp8.cast_with_own_scale(parts, cast)
         delayed = te_fp8.DelayedCast(cast)
-        return delayed.finish(tex.quantize(dense(x), delayed.quantizer))
+        return delayed.finish(*(tex.quantize(dense(part), delayed.quantizer) for part in parts))
 
     @on_input_device
     def norm(
@@ -77,6 +79,9 @@ class TeBackend(Backend):
             return grad_x, grad_gamma, None
         return tuple(tex.layernorm_bwd(grad, x, mean, rstd, gamma, _SM_MARGIN, norm.zero_centered))
 
+    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+        return x.dtype == gamma.dtype == dtype
+
     @on_input_device
     def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
         if kind not in _ACTIVATIONS or not takes(x):
@@ -86,26 +91,31 @@ class TeBackend(Backend):
         return fused.finish(y) if fused else self._cast(y, cast)
 
     @on_input_device
-    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str) -> torch.Tensor:
+    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
         if kind not in _ACTIVATIONS or not takes(x):
-            return super().activation_backward(grad, x, kind)
-        return getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None)
+            return super().activation_backward(grad, x, kind, cast)
+        return self._cast(getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None), cast)
+
+    def has_fused_activation(self, kind: str) -> bool:
+        return True
 
     @on_input_device
-    def output(self, x: Operand, weight: Operand, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        if not self._multiplies(weight, x, dtype):
+    def output(self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        matrix = _one_matrix(weight)
+        if matrix is None or not self._multiplies(matrix, x, dtype):
             return super().output(x, weight, bias, dtype)
-        shape = x.shape[0], weight.shape[0]
+        shape = x.shape[0], matrix.shape[0]
         # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
         if bias is not None and isinstance(x, Quantized) and (dtype not in HALVES or te_fp8.is_padded(shape[1])):
-            return _gemm(weight, x, "TN", shape, dtype).add_(bias)
-        return _gemm(weight, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
+            return _gemm(matrix, x, "TN", shape, dtype).add_(bias)
+        return _gemm(matrix, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
 
     @on_input_device
-    def input_gradient(self, grad: Operand, weight: Operand, dtype: torch.dtype) -> torch.Tensor:
-        if not self._multiplies(weight, grad, dtype):
+    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        matrix = _one_matrix(weight)
+        if matrix is None or not self._multiplies(matrix, grad, dtype):
             return super().input_gradient(grad, weight, dtype)
-        return _gemm(weight, grad, "NN", (grad.shape[0], weight.shape[1]), dtype)
+        return _gemm(matrix, grad, "NN", (grad.shape[0], matrix.shape[1]), dtype)
 
     @on_input_device
     def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
@@ -150,6 +160,13 @@ class TeBackend(Backend):
             return False
         # TE always multiplies float32 as TF32, which is the user's to allow.
         return a.dtype in HALVES or (a.dtype == torch.float32 and allows_tf32())
+
+
+def _one_matrix(weight: Weight) -> Operand | None:
+    """None for a weight in several parts: TE cannot write a product into some of a tensor's columns."""
+    if isinstance(weight, Quantized):
+        return weight
+    return weight[0] if len(weight) == 1 else None
 
 
 def _gemm(a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Our FP8 matrices and casts in Transformer Engine's terms. Its objects live for one kernel call."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import transformer_engine_torch as tex
 from transformer_engine.pytorch import Float8Quantizer, Float8TensorStorage
 from transformer_engine.pytorch.constants import TE_DType
 
-from fp8._cast import Quantized, Quantizer, amax_of, scale_for
+from fp8._cast import Quantized, Quantizer, Stack, amax_of_stack, nan_unless_finite, scale_for
 from fp8._matmul import ALIGNMENT, aligned
 
 from .vendor import dense
@@ -19,43 +20,47 @@ _SIGN_BIT = 0x80
 
 
 class DelayedCast:
-    """One cast with a known scale. Give `quantizer` to a kernel, and the kernel's result to `finish`."""
+    """One cast with a known scale. Give `quantizer` to a kernel, and its result for each part to `finish`."""
 
     def __init__(self, cast: Quantizer) -> None:
         self._cast, self.quantizer = cast, _quantizer(cast.scale, cast.dtype)
 
-    def finish(self, result: Any) -> Quantized:
+    def finish(self, *results: Any) -> Quantized:
         """Record the amax, and spoil the scale if the values were not finite.
 
         TE saturates an infinity but counts it in the amax. It keeps a NaN but leaves it out of the amax.
         """
-        cast, data = self._cast, result._data
+        cast, data = self._cast, _joined(results)
         largest = _LARGEST_FINITE_BYTE[cast.dtype]
         has_nan = (data.view(torch.int8).amax() > largest) | (data.amax() > largest + _SIGN_BIT)
         amax = self.quantizer.amax.view(()).masked_fill_(has_nan, math.inf)
         if cast.amax is not None:
             cast.amax.clamp_(min=amax)
-        return Quantized(data.view(cast.dtype), result._scale_inv.view(()) + amax * 0)
+        return Quantized(data.view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax))
 
 
-def cast_with_own_scale(x: torch.Tensor, cast: Quantizer) -> Quantized:
+def cast_with_own_scale(parts: Stack, cast: Quantizer) -> Quantized:
     """Current scaling. TE's quantiser for it keeps its amax to itself, so an infinity would saturate unseen."""
-    amax = amax_of(x)
+    amax = amax_of_stack(parts)
     if cast.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
-    result = tex.quantize(x, _quantizer(scale_for(amax, cast), cast.dtype))
-    return Quantized(result._data.view(cast.dtype), result._scale_inv.view(()) + amax * 0)
+    quantizer = _quantizer(scale_for(amax, cast), cast.dtype)
+    results = [tex.quantize(dense(part), quantizer) for part in parts]
+    return Quantized(_joined(results).view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax))
 
 
 def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Any:
     """`x`, padded with zeros, for a product that sums along each of its rows or else each of its columns."""
+    has_transpose = not by_rows and x.data.stride(0) == 1
+    data = dense(aligned(x.data.t() if has_transpose else x.data).view(torch.uint8))
     storage = Float8TensorStorage(
-        data=dense(aligned(x.data).view(torch.uint8)),
+        data=None if has_transpose else data,
+        data_transpose=data if has_transpose else None,
         fp8_scale_inv=dense(x.scale_inv.view(1)),
         fp8_dtype=TE_DType[x.data.dtype],
         fake_dtype=dtype,
     )
-    if not by_rows:
+    if not by_rows and not has_transpose:
         storage.update_usage(columnwise_usage=True)  # transposes it, on the GPUs that need that
     return storage
 
@@ -63,6 +68,11 @@ def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Any:
 def is_padded(*sizes: int) -> bool:
     """Whether `operand` enlarges any of these."""
     return any(size % ALIGNMENT for size in sizes)
+
+
+def _joined(results: Sequence[Any]) -> torch.Tensor:
+    """The bytes of a matrix that was cast part by part."""
+    return results[0]._data if len(results) == 1 else torch.cat([result._data for result in results])
 
 
 def _quantizer(scale: Any, dtype: torch.dtype) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from fp8._cast import Quantized
+from fp8._cast import Quantized, Stack, as_stack
 
 DEVICE_TYPE = "cuda"
 HALVES = (torch.float16, torch.bfloat16)
@@ -22,8 +22,9 @@ def on_input_device(method: _Method) -> _Method:
     """
 
     @functools.wraps(method)
-    def guarded(self: Any, x: torch.Tensor | Quantized, *args: Any, **kwargs: Any) -> Any:
-        with torch.cuda.device((x.data if isinstance(x, Quantized) else x).device):
+    def guarded(self: Any, x: torch.Tensor | Stack | Quantized, *args: Any, **kwargs: Any) -> Any:
+        first = x.data if isinstance(x, Quantized) else as_stack(x)[0]
+        with torch.cuda.device(first.device):
             return method(self, x, *args, **kwargs)
 
     return cast(_Method, torch.compiler.disable(guarded, reason="a vendor's kernel; backend='torch' can be traced"))

@@ -8,7 +8,6 @@ from parallel_state.rng._dropout import Dropout
 
 from .._ops.attention import Attention, Visibility, check_mask, unpack_sequences
 from .._ops.checks import require_all
-from .._ops.rotary import rotate
 from .._ops.sequence import positions
 from .base import Layer
 from .linear import Linear
@@ -63,6 +62,7 @@ class SelfAttention(Layer):
         placement, settings, heads = self._site.placement, self._settings, self._settings.heads
         cp_group = placement.group("cp")
         q, k, v = self.layernorm_qkv.split(self.layernorm_qkv(x, is_first_microbatch))
+        backend = self._kernels(q)
         length = q.shape[0] * placement.sizes["cp"]
         visibility = Visibility(causal, None if mask is None else check_mask(mask, length, q.shape[1], q.device))
         places = None
@@ -75,7 +75,8 @@ class SelfAttention(Layer):
             angles = self._own_angles(angles.to(q.device), length, places)
             angles = angles.to(torch.promote_types(angles.dtype, q.dtype))
             cos, sin = angles.cos(), angles.sin()
-            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+            q = backend.rotate(q, cos, sin)
+            k = backend.rotate(k, cos, sin)
         if not settings.qk_norm_before_rope:
             q, k = self._normalize(q, k)
 
@@ -84,13 +85,7 @@ class SelfAttention(Layer):
         if dropout is not None and (invariant is None or torch.compiler.is_compiling()):
             invariant = dropout.in_batch  # always true in a graph, where torch's generator cannot be reseeded
         attend = Attention(
-            self._kernels(q),
-            visibility,
-            cp_group,
-            heads.rank * heads.local_queries,
-            heads.queries,
-            dropout,
-            bool(invariant),
+            backend, visibility, cp_group, heads.rank * heads.local_queries, heads.queries, dropout, bool(invariant)
         )
         return self.proj(attend(q, k, v).flatten(2), is_first_microbatch)
 
@@ -108,6 +103,8 @@ class SelfAttention(Layer):
                 f"rotary_pos_emb has shape {tuple(angles.shape)}, but the whole sequence has {length} positions "
                 f"and heads have {size} values. Pass RotaryPositionEmbedding({size})({length})."
             )
+        if places is None and placement.sizes["cp"] == 1:
+            return angles[:length]
         own = positions(length, placement.sizes["cp"], placement.ranks["cp"], angles.device)
         if places is None:
             return angles[own]

@@ -14,10 +14,10 @@ from parallel_state._errors import ArgumentError
 from parallel_state._sharding import ShardSpec, whole
 from parallel_state.rng._fill import fill_normal, initial_key
 
-from .._backends.native import Backend, Norm
+from .._backends.interface import Backend, Norm
 from .._backends.select import choose
+from .._ops.chain import is_autocast_on
 from .._ops.gradients import SumOverHolders
-from .._ops.projection import is_autocast_on
 from .site import LayerOptions, Site
 
 InitMethod = Callable[[torch.Tensor], Any]
@@ -57,7 +57,7 @@ class Layer(nn.Module):
 
     @property
     def backend(self) -> str:
-        """The back end that serves the layer on its present device: "te", "apex" or "torch"."""
+        """The back end that serves the layer on its present device: "te", "triton", "apex" or "torch"."""
         return choose(self._site.backend, next(self.parameters()).device).backend.name
 
     @property

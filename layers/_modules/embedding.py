@@ -8,8 +8,9 @@ from parallel_state._sharding import cut
 from parallel_state._text import whole_number
 from parallel_state._torch_private import reshape_result
 
+from .._ops.chain import project
 from .._ops.checks import require_all, require_indices
-from .._ops.projection import Projection
+from .._ops.projection import Parameters, Projection
 from ..mappings import reduce_from_tensor_model_parallel_region, reduce_scatter_to_sequence_parallel_region
 from .base import InitMethod, Layer
 from .site import LayerOptions
@@ -59,13 +60,12 @@ class VocabParallelEmbedding(Layer):
         """This rank's columns of `hidden @ weight.T`, for the loss. Never in FP8. Padding gets minus infinity."""
         dtype = self._check_input(hidden, self.embedding_dim, self.weight)
         group = self._site.placement.group(self._site.axis)
-        project = Projection(self._kernels(hidden), dtype, "column", group, self.sequence_parallel)
+        projection = Projection(self._kernels(hidden), dtype, "column", group, self.sequence_parallel)
         leading = list(hidden.shape[:-1])
         if self.sequence_parallel:
             leading[0] *= self._site.size
-        logits = reshape_result(
-            project(hidden.reshape(-1, self.embedding_dim), self.weight, None), (*leading, self._rows)
-        )
+        rows = project(hidden.reshape(-1, self.embedding_dim), [(projection, Parameters((self.weight,)))])
+        logits = reshape_result(rows, (*leading, self._rows))
         real = max(0, self.num_embeddings - self._site.rank * self._rows)
         if real < self._rows:
             logits[..., real:] = -torch.inf

@@ -92,7 +92,10 @@ class GPT(nn.Module):
 
     def loss(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Each token's cross entropy."""
-        return vocab_parallel_cross_entropy(logits, target, vocab_size=self.vocab_size, context=self._placement.context)
+        backend = next(module for module in self.modules() if isinstance(module, Layer))._site.backend
+        return vocab_parallel_cross_entropy(
+            logits, target, vocab_size=self.vocab_size, context=self._placement.context, backend=backend
+        )
 
 
 def _own_layers(layers: int, placement: Placement, vp_stage: int) -> range:

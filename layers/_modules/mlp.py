@@ -4,7 +4,7 @@ from typing_extensions import Unpack
 
 from parallel_state._text import one_of, whole_number
 
-from .._backends.native import ACTIVATIONS, GATED, Norm
+from .._backends.interface import ACTIVATIONS, GATED, Norm
 from .base import InitMethod
 from .norm import NORMALIZATIONS
 from .projecting import Product, ProjectingLayer

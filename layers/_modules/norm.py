@@ -9,7 +9,7 @@ from parallel_state._errors import ArgumentError
 from parallel_state._text import whole_number
 from parallel_state._torch_private import reshape_result
 
-from .._backends.native import Norm
+from .._backends.interface import Norm
 from .._ops.norm import Normalize
 from .base import Layer
 from .site import LayerOptions

@@ -6,15 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from fp8._call import begin_call
+from fp8._begin import begin_call
 from fp8._state import STATE_KEYS, Fp8Meta
 from parallel_state._errors import ArgumentError
 from parallel_state._sharding import ShardSpec, cut, whole
 from parallel_state._torch_private import reshape_result
 
-from .._backends.native import Norm
+from .._backends.interface import Norm
+from .._ops.chain import project
 from .._ops.gradients import IntoMainGrad, MainGrad
-from .._ops.projection import Projection
+from .._ops.projection import Parameters, Projection
 from .base import InitMethod, Layer
 from .site import LayerOptions
 
@@ -65,23 +66,29 @@ class ProjectingLayer(Layer):
         backend, fp8 = self._kernels(inp), begin_call(self.fp8_meta, self.training, inp)
 
         tensors, direct = self._operands(bool(is_first_microbatch))
-        x, bias = inp.reshape(-1, inp.shape[-1]), None
+        products = []
         for index, product in enumerate(self._products):
-            weight, bias = (_join([tensors.get(p + kind) for p in product.prefixes]) for kind in ("weight", "bias"))
-            step = Projection(
+            projection = Projection(
                 backend,
                 dtype,
-                product.mode if group is not None else None,
-                group,
-                self.sequence_parallel,
-                product.norm,
-                product.activation,
-                fp8,
-                index,
-                direct.get(f"{product.prefixes[0]}weight"),
+                mode=product.mode if group is not None else None,
+                group=group,
+                sequence_parallel=self.sequence_parallel,
+                norm=product.norm,
+                activation=product.activation,
+                fp8=fp8,
+                product=index,
+                main_grad=direct.get(f"{product.prefixes[0]}weight"),
             )
-            affine = (tensors["layer_norm_weight"], tensors.get("layer_norm_bias")) if product.norm else ()
-            x = step(x, weight, None if self.return_bias and product is last else bias, *affine)
+            bias = _join([tensors.get(f"{prefix}bias") for prefix in product.prefixes])
+            parameters = Parameters(
+                weight=tuple(tensors[f"{prefix}weight"] for prefix in product.prefixes),
+                bias=None if self.return_bias and product is last else bias,
+                gamma=tensors["layer_norm_weight"] if product.norm else None,
+                beta=tensors.get("layer_norm_bias") if product.norm else None,
+            )
+            products.append((projection, parameters))
+        x = project(inp.reshape(-1, inp.shape[-1]), products)
         y = reshape_result(x, (*leading, x.shape[1]))
         if not self.return_bias:
             return y

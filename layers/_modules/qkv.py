@@ -8,7 +8,7 @@ from parallel_state._errors import ArgumentError, LayoutError
 from parallel_state._sharding import ShardSpec, cut
 from parallel_state._text import whole_number
 
-from .._backends.native import Norm
+from .._backends.interface import Norm
 from .base import InitMethod
 from .projecting import Product, ProjectingLayer
 from .site import Site

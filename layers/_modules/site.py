@@ -24,7 +24,7 @@ class LayerOptions(TypedDict, total=False):
     Attributes:
         name: The layer's path in the whole model. It keys random values and stored state.
         context: By default the current one. The layer keeps it.
-        backend: "auto", "te", "apex" or "torch".
+        backend: "auto", "te", "triton", "apex" or "torch".
         generator: Draw initial values as torch would draw the whole tensors from it.
         expert_index: Makes this a layer of that expert, counted over all ranks, split over expert TP.
         tp_group, tp_size: Checked against the context, which is where they come from.

@@ -7,7 +7,8 @@ from parallel_state._errors import ArgumentError
 from parallel_state._text import one_of, whole_number
 from parallel_state.rng._dropout import Dropout
 
-from .._backends.native import Norm
+from .._backends.interface import Norm
+from .._backends.select import choose
 from .._ops.sequence import positions
 from .attention import SelfAttention
 from .base import InitMethod, Layer
@@ -22,18 +23,23 @@ _MASK_TYPES = ("causal", "padding_causal", "no_mask", "padding", "arbitrary")
 class HiddenDropout:
     """Dropout on [sequence, batch, hidden] activations, however the sequence is split."""
 
+    _backend = "auto"  # for a pickled model that stored none
+
     def __init__(self, argument: str, p: float, site: Site, sequence_parallel: bool) -> None:
         self._dropout, self._placement = Dropout(argument, p, site.name, site.placement), site.placement
         self._ranks, self._rank = (site.size, site.rank) if sequence_parallel else (1, 0)
+        self._backend = site.backend
 
-    def __call__(self, x: torch.Tensor, training: bool) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, training: bool, residual: torch.Tensor | None = None) -> torch.Tensor:
+        """`residual + dropout(x)`."""
         if not training or not self._dropout.p:
-            return x
-        (held, batch, width), cp = x.shape, self._placement.sizes["cp"]
-        length = held * self._ranks * cp
-        own = positions(length, cp, self._placement.ranks["cp"], x.device)[self._rank * held : (self._rank + 1) * held]
-        indices = own, torch.arange(batch, device=x.device), torch.arange(width, device=x.device)
-        return self._dropout.draw(x.device).apply(x, indices, (width, length * width, 1), 1)
+            return x if residual is None else residual + x
+        held = x.shape[0]
+        cp_size, cp_rank = self._placement.sizes["cp"], self._placement.ranks["cp"]
+        length = held * self._ranks * cp_size
+        own = positions(length, cp_size, cp_rank, x.device).narrow(0, self._rank * held, held)
+        backend = choose(self._backend, x.device).backend
+        return backend.dropout_add(x, residual, self._dropout.draw(x.device), own, length)
 
 
 class TransformerLayer(Layer):
@@ -168,8 +174,8 @@ class TransformerLayer(Layer):
             )
         causal = mask_type.endswith("causal")
         attended = self.self_attention(x, causal, attention_mask, rotary_pos_emb, cu_seqlens, is_first_microbatch)
-        x = x + self._after_attention(attended, self.training)
-        x = x + self._after_mlp(self.layernorm_mlp(x, is_first_microbatch), self.training)
+        x = self._after_attention(attended, self.training, residual=x)
+        x = self._after_mlp(self.layernorm_mlp(x, is_first_microbatch), self.training, residual=x)
         return x.squeeze(1) if is_flat else x
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from parallel_state._errors import ArgumentError
 from parallel_state.rng._dropout import Mask
 
-from .._backends.native import Backend
+from .._backends.interface import Backend
 from ..mappings import gather_from_sequence_parallel_region
 from .checks import require_all, require_indices
 from .sequence import in_order, spans
@@ -94,10 +94,17 @@ class Attention:
             return self._attend_in_the_open(q, k, v, start, length, dropout)
         implicit = visibility.is_plain
         allowed = None if implicit else visibility.allowed(start, stop, k.shape[0], q.device)
+        causal = implicit and visibility.causal
         if dropout is None:
-            return self.backend.attention(q, k, v, allowed, implicit and visibility.causal, 0.0)
-        with dropout.seeding_torch(q.device, self.first_head, start):
-            return self.backend.attention(q, k, v, allowed, implicit and visibility.causal, dropout.p)
+            y = self.backend.attention(q, k, v, allowed, causal, 0.0)
+        else:
+            with dropout.seeding_torch(q.device, self.first_head, start):
+                y = self.backend.attention(q, k, v, allowed, causal, dropout.p)
+        if allowed is None or visibility.hidden is None:
+            return y
+        # cuDNN hides keys behind a finite number, so a query that sees none would attend to them all.
+        sees_nothing = ~allowed.any(-1, keepdim=True)
+        return y.masked_fill(sees_nothing.permute(2, 0, 1, 3), 0)
 
     def _attend_in_the_open(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, start: int, length: int, dropout: Mask

@@ -1,5 +1,6 @@
 """Cross entropy on logits whose vocabulary is split among the tensor-parallel ranks."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from parallel_state._context import ParallelContext
 from parallel_state._current import current
 from parallel_state._errors import ArgumentError
 
+from .._backends.interface import Backend, CrossEntropyRows
+from .._backends.native import at_least_float32
+from .._backends.select import choose
 from .checks import refuse_second_derivative, require_all, require_indices
 from .collectives import all_reduce_
 
@@ -22,6 +26,7 @@ def vocab_parallel_cross_entropy(
     ignore_index: int = -100,
     vocab_size: int | None = None,
     context: ParallelContext | None = None,
+    backend: str = "auto",
 ) -> torch.Tensor:
     """Each token's loss, as `F.cross_entropy(reduction="none")` gives it on the whole vocabulary.
 
@@ -30,6 +35,7 @@ def vocab_parallel_cross_entropy(
         target: [...], the same on every tensor-parallel rank.
         vocab_size: The true size. It keeps padding out of the loss, and lets the width be checked.
         context: By default the current one.
+        backend: As for the layers.
     """
     context = context or current()
     ranks, width = 1 if context is None else context.layout.tp, logits.shape[-1]
@@ -51,58 +57,75 @@ def vocab_parallel_cross_entropy(
     rule = f"is outside the vocabulary of {vocab_size}. Use 0 to {vocab_size - 1}, or ignore_index={ignore_index}."
     require_all(~counted | (target >= 0) & (target < vocab_size), target, "target", rule)
 
+    group = None if context is None or ranks == 1 else context.group("tp")
+    loss = _Loss(choose(backend, logits.device).backend, group, vocab_size, label_smoothing, ignore_index)
     rows, labels = logits.reshape(-1, width), target.flatten().long()
-    if context is None or ranks == 1:
-        loss = F.cross_entropy(
-            _widen(rows), labels, reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing
-        )
-    else:
-        loss = _ShardedCrossEntropy.apply(
-            rows, labels, counted.flatten(), label_smoothing, vocab_size, context.group("tp")
-        )
-    return loss.view(target.shape)
+    if group is None and not loss.backend.has_fused_cross_entropy(rows):
+        return loss.by_torch(rows, labels).view(target.shape)
+    return _CrossEntropy.apply(rows, labels, counted.flatten(), loss).view(target.shape)
 
 
-class _ShardedCrossEntropy(torch.autograd.Function):
+@dataclass
+class _Loss:
+    backend: Backend
+    group: dist.ProcessGroup | None
+    vocab_size: int
+    smoothing: float
+    ignore_index: int
+
+    def by_torch(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """For the whole vocabulary only."""
+        wide = at_least_float32(logits)
+        return F.cross_entropy(
+            wide, target, reduction="none", ignore_index=self.ignore_index, label_smoothing=self.smoothing
+        )
+
+    def own_words(self, width: int) -> tuple[int, int]:
+        """The first word of this rank's `width` columns, and how many of them are not padding."""
+        first = 0 if self.group is None else self.group.rank() * width
+        return first, min(width, max(0, self.vocab_size - first))
+
+    def largest(self, top: torch.Tensor) -> torch.Tensor:
+        if self.group is not None:
+            dist.all_reduce(top, dist.ReduceOp.MAX, self.group)
+        return top
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Keeps the logits as they are, and a few numbers for each row."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        logits: torch.Tensor,
-        target: torch.Tensor,
-        counted: torch.Tensor,
-        smoothing: float,
-        vocab_size: int,
-        group: dist.ProcessGroup,
-    ) -> torch.Tensor:
-        width = logits.shape[1]
-        first = group.rank() * width
-        real = _widen(logits[:, : max(0, vocab_size - first)])  # the rest is padding
-        top = real.amax(1) if real.shape[1] else real.new_full(target.shape, -torch.inf)
-        dist.all_reduce(top, dist.ReduceOp.MAX, group)
-        shifted = real - top[:, None]
+    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor, counted: torch.Tensor, loss: _Loss) -> Any:
+        first, columns = loss.own_words(logits.shape[1])
+        top, exponentials, logit_sum = loss.backend.softmax_sums(logits[:, :columns], loss.smoothing > 0, loss.largest)
+        column = (target - first).clamp(0, logits.shape[1] - 1)
+        at_target = torch.where(column == target - first, logits.gather(1, column[:, None])[:, 0] - top, 0)
 
-        column = (target - first).clamp(0, width - 1)[:, None]
-        is_here = (target >= first) & (target < first + width)
-        terms = [shifted.exp().sum(1), torch.where(is_here, logits.gather(1, column)[:, 0] - top, 0)]
-        sums = all_reduce_(torch.stack([*terms, shifted.sum(1)] if smoothing else terms), group).wait()
+        sums = torch.stack([exponentials, at_target] if logit_sum is None else [exponentials, at_target, logit_sum])
+        if loss.group is not None:
+            sums = all_reduce_(sums, loss.group).wait()
         log_total = sums[0].log()
-        loss = log_total - (1 - smoothing) * sums[1]
-        if smoothing:
-            loss = loss - smoothing / vocab_size * sums[2]
+        losses = log_total - (1 - loss.smoothing) * sums[1]
+        if loss.smoothing:
+            losses = losses - loss.smoothing / loss.vocab_size * sums[2]
 
-        ctx.smoothing, ctx.vocab_size, ctx.real_width = smoothing, vocab_size, real.shape[1]
-        ctx.save_for_backward(logits, top, log_total, column, is_here, counted)
-        return torch.where(counted, loss, 0)
+        ctx.loss = loss
+        ctx.save_for_backward(logits, target, counted, top, log_total)
+        return torch.where(counted, losses, 0)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        loss: _Loss = ctx.loss
+        logits, target, counted, top, log_total = ctx.saved_tensors
+        if loss.group is None and torch.is_grad_enabled():  # torch's own has a second derivative
+            (result,) = torch.autograd.grad(loss.by_torch(logits, target), logits, grad, create_graph=True)
+            return result, None, None, None
         refuse_second_derivative()
-        logits, top, log_total, column, is_here, counted = ctx.saved_tensors
-        result = (logits - top[:, None]).sub_(log_total[:, None]).exp_().sub_(ctx.smoothing / ctx.vocab_size)
-        result.scatter_add_(1, column, is_here[:, None].to(result.dtype) * (ctx.smoothing - 1))
-        result[:, ctx.real_width :] = 0
-        return result.mul_(torch.where(counted, grad, 0)[:, None]), None, None, None, None, None
-
-
-def _widen(logits: torch.Tensor) -> torch.Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+        first, columns = loss.own_words(logits.shape[1])
+        rows = CrossEntropyRows(top, log_total, target - first, torch.where(counted, grad, 0))
+        return (
+            loss.backend.cross_entropy_gradient(logits, columns, rows, loss.smoothing, loss.vocab_size),
+            None,
+            None,
+            None,
+        )

@@ -6,7 +6,7 @@ import torch
 
 from parallel_state._torch_private import function_result
 
-from .._backends.native import Backend, Norm
+from .._backends.interface import Backend, Norm
 from .checks import refuse_second_derivative
 
 
@@ -17,6 +17,7 @@ class Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm, backend: Backend
     ) -> Any:
+        y: Any
         y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
         ctx.norm, ctx.backend = norm, backend
         ctx.save_for_backward(x, gamma, beta, mean, rstd)

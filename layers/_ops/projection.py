@@ -1,23 +1,49 @@
-"""A linear layer's forward and backward pass, with its prologue, FP8 casts and collectives."""
+"""One matrix product of a layer, forward and backward, with its prologue, FP8 casts and collectives."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from fp8._call import Call
-from fp8._cast import Quantized, Quantizer
-from parallel_state._torch_private import function_result
+from fp8._cast import Quantized, Quantizer, Stack, converted
 
-from .._backends.native import Backend, Norm, Operand
-from .checks import refuse_second_derivative
+from .._backends.interface import Backend, Norm, Operand, Weight
 from .collectives import Transfer, all_gather, all_reduce_, own_part, reduce_scatter
 from .gradients import MainGrad
 
-_T = TypeVar("_T")
-_Maybe = torch.Tensor | None
+
+class Parameters(NamedTuple):
+    """The parameters of one product, or their gradients."""
+
+    weight: tuple[Any, ...]  # its parts, which are joined along the output features
+    bias: torch.Tensor | None = None
+    gamma: torch.Tensor | None = None
+    beta: torch.Tensor | None = None
+
+
+class Needs(NamedTuple):
+    """Which gradients a product's backward pass must give."""
+
+    input: bool  # for anything before the product, its norm included
+    weight: bool
+    bias: bool
+
+
+class Saved(NamedTuple):
+    """What a product keeps for its backward pass. Anything that is not needed is None."""
+
+    tokens: Any  # an `Operand` of this rank's tokens alone: the backward pass gathers them again
+    weight: Any  # a `Weight`
+    x: Any  # the prologue's input
+    gamma: Any
+    beta: torch.Tensor | None
+    mean: torch.Tensor | None
+    rstd: Any
 
 
 @dataclass
@@ -38,172 +64,148 @@ class Projection:
     product: int = 0  # which of its layer's products this is
     main_grad: MainGrad | None = None
 
-    def __call__(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: _Maybe, gamma: _Maybe = None, beta: _Maybe = None
-    ) -> torch.Tensor:
-        return _Project.apply(x, weight, bias, gamma, beta, self)
+    def forward(self, x: torch.Tensor, parameters: Parameters, needs: Needs) -> tuple[torch.Tensor, Saved]:
+        tokens, kept_tokens, mean, rstd = self._tokens(x, parameters, columnwise=needs.weight)
+        weight = self._weight(parameters.weight, columnwise=needs.input)
+        if self.fp8 is not None and not isinstance(tokens, Quantized):
+            self.fp8.observe(self.product, tokens, parameters.weight)
+
+        bias = None if parameters.bias is None else parameters.bias.to(self.dtype)
+        if self.mode == "row":
+            partial = self.backend.output(tokens, weight, None, self.dtype)
+            y = self._sum_over_ranks(partial, overlap=False).wait()
+            y = y if bias is None else y.add_(bias)
+        else:
+            y = self.backend.output(tokens, weight, bias, self.dtype)
+
+        has_prologue = self.norm is not None or self.activation is not None
+        return y, Saved(
+            tokens=kept_tokens if needs.weight else None,
+            weight=_by_columns(weight) if needs.input else None,
+            x=x if has_prologue and needs.input else None,
+            gamma=parameters.gamma,
+            beta=parameters.beta,
+            mean=mean,
+            rstd=rstd,
+        )
+
+    def backward(self, grad: Any, saved: Saved, needs: Needs) -> tuple[Any, torch.Tensor | None, torch.Tensor | None]:
+        """The gradients of the prologue's result, the whole weight and the bias.
+
+        Args:
+            grad: Of the output. It is in FP8 already if `output_gradient` could cast it.
+        """
+        if self.mode == "row" and self.sequence_parallel and self.group is not None:
+            grad = all_gather(grad, self.group).wait()
+        tokens = Transfer(_data(saved.tokens))
+        if needs.weight and self._input_group is not None:
+            tokens = all_gather(tokens.result, self._input_group, overlap=True)
+
+        operand = grad
+        if self._casts is not None and not isinstance(grad, Quantized):
+            operand = self._cast_gradient(self._casts, lambda cast: self._quantize(grad, cast), needs)
+
+        # The input gradient goes first, so that its collective runs during the weight gradient's product.
+        incoming = None
+        if needs.input:
+            partial = self.backend.input_gradient(operand, saved.weight, self.dtype)
+            incoming = self._sum_over_ranks(partial, overlap=True) if self.mode == "column" else Transfer(partial)
+        grad_bias = grad.sum(0) if needs.bias else None
+        grad_weight = None
+        if needs.weight:
+            grad_weight = self._weight_gradient(_by_columns(operand), _with_data(saved.tokens, tokens.wait()))
+        return None if incoming is None else incoming.wait(), grad_weight, grad_bias
+
+    def output_gradient(self, grad: torch.Tensor, y: torch.Tensor, activation: str, needs: Needs) -> Operand:
+        """The gradient of this product's output `y`, from that of `activation(y)`. It is in FP8 if it can be."""
+
+        def compute(cast: Quantizer | None) -> Operand:
+            return self.backend.activation_backward(grad, y, activation, cast)
+
+        if self._casts is None or needs.bias:  # a bias sums the values before their cast
+            return compute(None)
+        return self._cast_gradient(self._casts, compute, needs)
 
     @property
-    def input_group(self) -> dist.ProcessGroup | None:
+    def _casts(self) -> Call | None:
+        return self.fp8 if self.fp8 is not None and self.fp8.casts else None
+
+    @property
+    def _input_group(self) -> dist.ProcessGroup | None:
         """The ranks whose tokens are gathered before the product."""
         return self.group if self.sequence_parallel and self.mode == "column" else None
 
-    @property
-    def casts(self) -> Call | None:
-        return self.fp8 if self.fp8 is not None and self.fp8.casts else None
+    def _tokens(self, x: torch.Tensor, parameters: Parameters, columnwise: bool) -> tuple[Operand, Operand, Any, Any]:
+        """The product's left operand, the part of it to keep for the backward pass, and a norm's statistics."""
+        casts, group = self._casts, self._input_group
+        if casts is None:
+            own, mean, rstd = self._prologue(x, parameters, None)
+            return _gathered(own, group), own, mean, rstd
+
+        cast = casts.input(self.product, group)
+        if cast.block is not None and group is not None:  # blocks may span ranks, so the gather comes first
+            cast.columnwise = columnwise
+            own, mean, rstd = self._prologue(x, parameters, None)
+            whole = _gathered(own, group)
+            tokens = casts.finish(self.product, "input", cast, self.backend.quantize(whole, cast), lambda: whole)
+            kept = _by_columns(tokens)
+            return tokens, _with_data(kept, own_part(kept.data, group)), mean, rstd
+
+        cast.columnwise = columnwise and group is None  # a gather joins rows
+        own, mean, rstd = self._prologue(x, parameters, cast)
+        own = casts.finish(self.product, "input", cast, own, lambda: self._prologue(x, parameters, None)[0])
+        return _gathered(own, group), _by_columns(own), mean, rstd
+
+    def _prologue(self, x: torch.Tensor, parameters: Parameters, cast: Quantizer | None) -> tuple[Any, Any, Any]:
+        if self.norm is not None and parameters.gamma is not None:
+            return self.backend.norm(x, parameters.gamma, parameters.beta, self.norm, self.dtype, cast)
+        if self.activation is not None:
+            return self.backend.activation(x, self.activation, cast), None, None
+        if cast is None or cast.block is not None:  # as when blocks are cast after a gather in this dtype
+            x = x.to(self.dtype)
+        return self._quantize(x, cast), None, None
+
+    def _weight(self, parts: Stack, columnwise: bool) -> Weight:
+        if self._casts is not None:
+            return self._casts.cast_weight(self.product, parts, columnwise, self.backend.quantize)
+        if all(part.dtype == self.dtype for part in parts):
+            return parts
+        return (converted(parts, self.dtype),)
+
+    def _quantize(self, x: torch.Tensor, cast: Quantizer | None) -> Operand:
+        return x if cast is None else self.backend.quantize(x, cast)
+
+    def _cast_gradient(self, casts: Call, compute: Callable[[Quantizer | None], Any], needs: Needs) -> Quantized:
+        cast = casts.gradient(self.product)
+        cast.columnwise = needs.weight
+        return casts.finish(self.product, "gradient", cast, compute(cast), lambda: compute(None))
+
+    def _weight_gradient(self, grad: Operand, tokens: Operand) -> torch.Tensor | None:
+        if self.main_grad is None:
+            return self.backend.weight_gradient(grad, tokens, self.dtype)
+        self.backend.accumulate_weight_gradient(grad, tokens, self.main_grad.total())
+        return self.main_grad.placeholder()
+
+    def _sum_over_ranks(self, partial: torch.Tensor, overlap: bool) -> Transfer:
+        if self.group is None:
+            return Transfer(partial)
+        if self.sequence_parallel:
+            return reduce_scatter(partial, self.group, overlap)
+        return all_reduce_(partial, self.group, overlap)
 
 
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: _Maybe, gamma: _Maybe, beta: _Maybe, plan: Projection
-    ) -> torch.Tensor:
-        return function_result(_without_autocast(x, _forward, ctx, x, weight, bias, gamma, beta, plan))
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[_Maybe, ...]:
-        refuse_second_derivative()
-        return _without_autocast(grad, _backward, ctx, grad, ctx.plan)
+def _by_columns(x: Any) -> Any:
+    """An operand or a weight, for a product that sums down its columns."""
+    return x.columnwise if isinstance(x, Quantized) and x.columnwise is not None else x
 
 
-def _forward(
-    ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: _Maybe, gamma: _Maybe, beta: _Maybe, plan: Projection
-) -> torch.Tensor:
-    backend, casts, gather_group = plan.backend, plan.casts, plan.input_group
-    wants_weight_grad, wants_input_grad = _wanted(ctx)
-    cast = None if casts is None else casts.input(plan.product, gather_group)
-    per_tensor = cast if cast is not None and cast.block is None else None
-
-    tokens, mean, rstd = _prologue(x, gamma, beta, plan, per_tensor)
-    kept = tokens  # only this rank's tokens: the backward pass gathers them again
-    if gather_group is not None:
-        tokens = _like(tokens, all_gather(_data(tokens), gather_group).wait())
-    if cast is not None and per_tensor is None:  # blocks may span ranks, so they are cast after the gather
-        tokens, kept = _cast_both_ways(_data(tokens), cast, backend, wants_weight_grad)
-        if gather_group is not None:
-            kept = _like(kept, own_part(_data(kept), gather_group))
-
-    if casts is None:
-        matrix: Operand = weight.to(plan.dtype)
-        kept_matrix = matrix
-        if plan.fp8 is not None:
-            plan.fp8.observe(plan.product, _data(tokens), weight)
-    else:
-        matrix, kept_matrix = _cast_both_ways(weight, casts.weight(plan.product), backend, wants_input_grad)
-
-    bias = None if bias is None else bias.to(plan.dtype)
-    y = backend.output(tokens, matrix, None if plan.mode == "row" else bias, plan.dtype)
-    if plan.mode == "row":
-        y = _sum(y, plan, overlap=False).wait()
-        y = y if bias is None else y.add_(bias)
-
-    has_prologue = plan.norm is not None or plan.activation is not None
-    ctx.plan, ctx.blocks = plan, (getattr(kept, "block", None), getattr(kept_matrix, "block", None))
-    ctx.save_for_backward(
-        *_unpack(kept if wants_weight_grad else None),
-        *_unpack(kept_matrix if wants_input_grad else None),
-        x if has_prologue and wants_input_grad else None,
-        gamma,
-        beta,
-        mean,
-        rstd,
-    )
-    return y
-
-
-def _backward(ctx: Any, grad: torch.Tensor, plan: Projection) -> tuple[_Maybe, ...]:
-    backend, casts = plan.backend, plan.casts
-    wants_weight_grad, wants_input_grad = _wanted(ctx)
-    kept, kept_scale, matrix, matrix_scale, x, gamma, beta, mean, rstd = ctx.saved_tensors
-
-    grad = grad.contiguous()
-    if plan.mode == "row" and plan.sequence_parallel and plan.group is not None:
-        grad = all_gather(grad, plan.group).wait()
-    tokens = Transfer(kept)
-    if wants_weight_grad and plan.input_group is not None:
-        tokens = all_gather(kept, plan.input_group, overlap=True)
-
-    for_input: Operand = grad
-    for_weight: Operand = grad
-    if casts is not None:
-        for_input, for_weight = _cast_both_ways(grad, casts.gradient(plan.product), backend, wants_weight_grad)
-
-    # The input gradient goes first, so that its collective runs during the weight gradient's product.
-    incoming = None
-    if wants_input_grad:
-        partial = backend.input_gradient(for_input, _pack(matrix, matrix_scale, ctx.blocks[1]), plan.dtype)
-        incoming = _sum(partial, plan, overlap=True) if plan.mode == "column" else Transfer(partial)
-    grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
-    grad_weight = None
-    if wants_weight_grad:
-        operand = _pack(tokens.wait(), kept_scale, ctx.blocks[0])
-        if plan.main_grad is None:
-            grad_weight = backend.weight_gradient(for_weight, operand, plan.dtype)
-        else:
-            backend.accumulate_weight_gradient(for_weight, operand, plan.main_grad.total())
-            grad_weight = plan.main_grad.placeholder()
-
-    grad_x = grad_gamma = grad_beta = None
-    if incoming is not None:
-        grad_x = incoming.wait()
-        if plan.norm is not None:
-            grad_x, grad_gamma, grad_beta = backend.norm_backward(grad_x, x, gamma, beta, plan.norm, mean, rstd)
-        elif plan.activation is not None:
-            grad_x = backend.activation_backward(grad_x, x, plan.activation)
-    return grad_x, grad_weight, grad_bias, grad_gamma, grad_beta, None
-
-
-def _prologue(
-    x: torch.Tensor, gamma: _Maybe, beta: _Maybe, plan: Projection, cast: Quantizer | None
-) -> tuple[Operand, _Maybe, _Maybe]:
-    if plan.norm is not None and gamma is not None:
-        return plan.backend.norm(x, gamma, beta, plan.norm, plan.dtype, cast)
-    if plan.activation is not None:
-        return plan.backend.activation(x, plan.activation, cast), None, None
-    return x.to(plan.dtype) if cast is None else plan.backend.quantize(x, cast), None, None
-
-
-def _wanted(ctx: Any) -> tuple[bool, bool]:
-    """Whether the weight's gradient is needed, and whether anything before the product needs one."""
-    x, weight, _, gamma, beta, _ = ctx.needs_input_grad
-    return weight, x or gamma or beta
-
-
-def _sum(partial: torch.Tensor, plan: Projection, overlap: bool) -> Transfer:
-    if plan.group is None:
-        return Transfer(partial)
-    return (reduce_scatter if plan.sequence_parallel else all_reduce_)(partial, plan.group, overlap)
-
-
-def _cast_both_ways(x: torch.Tensor, cast: Quantizer, backend: Backend, both: bool) -> tuple[Operand, Operand]:
-    """`x` for a product that sums over its columns, and for one that sums over its rows."""
-    along_rows, other = backend.quantize(x, cast), cast.across_columns()
-    return along_rows, backend.quantize(x, other) if both and other is not None else along_rows
+def _gathered(x: Any, group: dist.ProcessGroup | None) -> Any:
+    return x if group is None else _with_data(x, all_gather(_data(x), group).wait())
 
 
 def _data(x: Operand) -> torch.Tensor:
     return x.data if isinstance(x, Quantized) else x
 
 
-def _like(x: Operand, data: torch.Tensor) -> Operand:
+def _with_data(x: Operand, data: torch.Tensor) -> Operand:
     return Quantized(data, x.scale_inv, x.block) if isinstance(x, Quantized) else data
-
-
-def _unpack(x: Operand | None) -> tuple[_Maybe, _Maybe]:
-    return (x.data, x.scale_inv) if isinstance(x, Quantized) else (x, None)
-
-
-def _pack(data: torch.Tensor, scale_inv: _Maybe, block: tuple[int, int] | None) -> Operand:
-    return data if scale_inv is None else Quantized(data, scale_inv, block)
-
-
-def _without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:
-    """The plan has settled the dtypes, and autocast would round emulated FP8's float32 sums."""
-    if not is_autocast_on(x):
-        return function(*args)
-    with torch.autocast(x.device.type, enabled=False):
-        return function(*args)
-
-
-def is_autocast_on(x: torch.Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)

@@ -30,12 +30,3 @@ class RotaryPositionEmbedding(nn.Module):
         rates = 1 / self.rotary_base ** (torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim)
         angles = torch.arange(offset, offset + max_seq_len, dtype=torch.float32, device=device)[:, None] * rates
         return angles.repeat(1, 2)[:, None, None]
-
-
-def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Rotate the leading values of each head. Value i is paired with the one half a rotated span further."""
-    span = cos.shape[-1]
-    turning = x if span == x.shape[-1] else x[..., :span]
-    first, second = turning.chunk(2, -1)
-    turned = (turning * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
-    return turned if span == x.shape[-1] else torch.cat([turned, x[..., span:]], -1)

@@ -35,7 +35,8 @@ def spans(length: int, ranks: int, rank: int) -> list[tuple[int, int]]:
 
 def positions(length: int, ranks: int, rank: int, device: torch.device) -> torch.Tensor:
     """The position in the whole sequence of each of `rank`'s tokens."""
-    return torch.cat([torch.arange(start, stop, device=device) for start, stop in spans(length, ranks, rank)])
+    runs = [torch.arange(start, stop, device=device) for start, stop in spans(length, ranks, rank)]
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def in_order(gathered: torch.Tensor, ranks: int) -> torch.Tensor:

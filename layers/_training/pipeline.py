@@ -1,7 +1,7 @@
 """Training steps over microbatches and pipeline stages, on torch's schedules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import fp8
 from parallel_state import _torch_private, rng
 from parallel_state._collectives import collective_device
 from parallel_state._errors import ArgumentError, LayoutError, ParallelStateError
@@ -34,6 +35,8 @@ class Pipeline:
         activation_shape: Of the tensor that this rank's stages send and receive for one microbatch.
         activation_dtype: By default that of the parameters.
         deferred: As for `GradientSync`.
+        cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up to two bytes
+            for each element. See `fp8.cache_weights`.
     """
 
     def __init__(
@@ -45,11 +48,13 @@ class Pipeline:
         activation_shape: Sequence[int] | None = None,
         activation_dtype: torch.dtype | None = None,
         deferred: bool = False,
+        cache_weights: bool = False,
     ) -> None:
         inventory = Inventory(model)
         self._chunks, self._context, self._loss_fn = inventory.chunks, inventory.context, loss_fn
         self._ranks, self._rank = inventory.placement.sizes["pp"], inventory.placement.ranks["pp"]
         self._microbatches = whole_number("microbatches", microbatches)
+        self._caches_weights = cache_weights
         expected = (self._context and self._context.layout.vpp) or 1
         if len(self._chunks) != expected:
             raise LayoutError(
@@ -84,7 +89,7 @@ class Pipeline:
             first_sample: Where this rank's samples, which are consecutive, start in the global batch.
         """
         self._check_batches(inputs, targets)
-        with self._sync.step(), self._watching(inputs, step, first_sample):
+        with self._sync.step(), self._watching(inputs, step, first_sample), self._weight_cache():
             losses = self._run(inputs, targets, train=True)
         return self._total(losses)
 
@@ -96,11 +101,14 @@ class Pipeline:
         try:
             for chunk in self._chunks:
                 chunk.eval()
-            with self._watching(inputs, None, 0):
+            with self._watching(inputs, None, 0), self._weight_cache():
                 return self._total(self._run(inputs, targets, train=False))
         finally:
             for module, training in modes:
                 module.training = training
+
+    def _weight_cache(self) -> AbstractContextManager[None]:
+        return fp8.cache_weights(self._chunks) if self._caches_weights else nullcontext()
 
     def _build_schedule(self, group: dist.ProcessGroup | None) -> Any:
         from torch.distributed import pipelining  # slow to import

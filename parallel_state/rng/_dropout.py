@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._errors import ArgumentError
+from .._errors import ArgumentError, StateError
 from .._placement import Placement
 from ._counter import counters, make_key, mix_high_, signed
 from ._stream import default_seed, dropout_key
@@ -34,7 +34,7 @@ class Dropout:
         if torch.compiler.is_compiling():
             key, first = _dropout_key_op(self._packed).to(device, non_blocking=True).unbind()
             return Mask(self.p, key, first, True)
-        number, first_sample = dropout_key(*self._site)
+        number, first_sample = _next_key(*self._site)
         return Mask(self.p, number, first_sample or 0, first_sample is not None)
 
 
@@ -47,6 +47,11 @@ class Mask:
     first_sample: int | torch.Tensor
     in_batch: bool  # whether it was drawn inside `rng.batch`
 
+    @property
+    def threshold(self) -> int:
+        """An element is kept if its mixed counter, as an int64, is at least this."""
+        return int(self.p * 2**32) * 2**32 - 2**63
+
     def apply(
         self, x: torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int], sample_dim: int
     ) -> torch.Tensor:
@@ -58,15 +63,16 @@ class Mask:
         """
         if self.p == 1:
             return x * 0
-        threshold = int(self.p * 2**32) * 2**32 - 2**63
+        scale = 1 / (1 - self.p)
         start = self.first_sample * strides[sample_dim]
-        if isinstance(self.key, int):
-            rows, columns = (
-                counters(self.key, indices[:-1], strides[:-1], start),
-                counters(0, indices[-1:], strides[-1:]),
-            )
-            return _Drop.apply(x, _keep(rows.view(-1, 1), columns, threshold).view(x.shape), 1 / (1 - self.p))
-        return x * (mix_high_(counters(self.key, indices, strides, start)) >= threshold) * (1 / (1 - self.p))
+        if isinstance(self.first_sample, torch.Tensor):
+            # Inductor computes `arange * stride` in 32 bits, unless a value that it cannot know takes part.
+            zero = self.first_sample.clamp(max=0)
+            state = counters(self.key, [index + zero for index in indices], strides, start)
+            return x * (mix_high_(state) >= self.threshold) * scale
+        rows = counters(self.key, indices[:-1], strides[:-1], start)
+        columns = counters(0, indices[-1:], strides[-1:])
+        return _Drop.apply(x, _keep(rows.view(-1, 1), columns, self.threshold).view(x.shape), scale)
 
     @contextmanager
     def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
@@ -105,10 +111,19 @@ def _keep(rows: torch.Tensor, columns: torch.Tensor, threshold: int) -> torch.Te
     return keep
 
 
-@torch.library.custom_op("parallel_state::dropout_key", mutates_args=("site",))
+def _next_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise StateError(
+            f"The dropout of {name} cannot be captured in a CUDA graph: its key is drawn on the host, so every "
+            "replay would drop the same elements. Set the dropout to 0, or leave the layer out of the graph."
+        )
+    return dropout_key(name, fallback_seed, dp_rank)
+
+
+@torch.library.custom_op("parallel_state::dropout_key", mutates_args=("site",), tags=[torch.Tag.cudagraph_unsafe])
 def _dropout_key_op(site: torch.Tensor) -> torch.Tensor:
     """`dropout_key`, hidden from the compiler. It claims to write to `site`, or two calls would be merged."""
-    key, first_sample = dropout_key(*json.loads(bytes(site.tolist())))
+    key, first_sample = _next_key(*json.loads(bytes(site.tolist())))
     return torch.tensor([key, first_sample or 0], device="cpu")
 
 

@@ -1,0 +1,42 @@
+"""Trying a kernel on a small input, before it is trusted with a model's."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+
+def run_trial(trial: Callable[[], str | None]) -> str | None:
+    """What `trial` finds wrong, or the error that it raises.
+
+    It runs on a thread of its own. Torch keeps autocast, gradient mode, checkpoint hooks and dispatch modes
+    per thread, so the caller's neither affect the trial nor see it.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(trial).result()
+        except Exception as error:  # compilers, drivers and kernels raise anything
+            lines = str(error).strip().splitlines() or [""]
+            return f"it raised {type(error).__name__}: {lines[-1]}"  # a compiler ends with the cause
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, during which nothing may wait for the device as a trial does."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
+    """How two tensors differ, if by more than that relative L2 error, or in which values are finite."""
+    if found.shape != expected.shape:
+        return f"its result has shape {tuple(found.shape)}, not {tuple(expected.shape)}"
+    found = found.detach().cpu().double()
+    expected = expected.detach().cpu().double()
+    finite = expected.isfinite()
+    if not torch.equal(found.isfinite(), finite):
+        return "its NaNs and infinities are not where torch's are"
+    error = float((found - expected)[finite].norm())
+    size = float(expected[finite].norm())
+    if error > tolerance * size:
+        return f"it differs from torch by {error / size if size else math.inf:.1e}, where {tolerance:g} is allowed"
+    return None
