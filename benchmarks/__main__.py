@@ -1,11 +1,12 @@
-"""`python -m benchmarks [name ...]` prints one Markdown table. With no name it runs all that need no GPU."""
+"""`python -m benchmarks [name ...]` prints Markdown tables. With no name it runs all that need no GPU."""
 
 import argparse
 import importlib
 
 from .harness import print_table
 
-ON_CPU = ("groups", "accessors", "mlp", "fp8_linear", "manager", "dropout", "checkpoint")
+TIMED_ON_CPU = ("groups", "accessors", "mlp", "fp8_linear", "manager", "dropout", "checkpoint")
+ON_CPU = (*TIMED_ON_CPU, "traffic")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -13,4 +14,7 @@ if __name__ == "__main__":
     names = parser.parse_args().names or ON_CPU
     if unknown := set(names) - {*ON_CPU, "gpu"}:
         parser.error(f"there is no benchmark called {unknown.pop()!r}; use {', '.join(ON_CPU)} or gpu")
-    print_table(row for name in names for row in importlib.import_module(f"benchmarks.{name}").run())
+    if timed := [name for name in names if name != "traffic"]:
+        print_table(row for name in timed for row in importlib.import_module(f"benchmarks.{name}").run())
+    if "traffic" in names:  # counts, which have a table of their own
+        importlib.import_module("benchmarks.traffic").show()

@@ -1,8 +1,12 @@
-"""Our FP8 linear layer and block on one GPU, against bf16, and torchao and Transformer Engine where present."""
+"""Our linear layer and block on one GPU, against bf16, and torchao and Transformer Engine where present.
+
+A contender is timed only once its output and gradients agree with those of the torch back end in bf16.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,60 +18,138 @@ import layers
 
 from .harness import Row, race, versus
 
-_Step = Callable[[], object]
-_Region = Callable[[], AbstractContextManager[Any]]
+WRONG = "**not timed**"
+# Relative L2 errors. One product of E5M2 by E4M3 is off by 0.06.
+_BF16_TOLERANCE = 0.03
+_FP8_TOLERANCE = 0.2
+_BF16 = "bf16, torch back end"
+_TORCHAO = "compiled torchao"
+_RECIPES: dict[str, Any] = {
+    "current": fp8.Float8CurrentScaling(),
+    "delayed": fp8.DelayedScaling(),
+    "block": fp8.Float8BlockScaling(),
+    "MXFP8": fp8.MXFP8BlockScaling(),
+}
+
+_Build = Callable[..., Any]  # takes `layers` or TE, and options
 
 
-def run(device: str = "cuda", tokens: int = 4096, hidden: int = 8192) -> Iterator[Row]:
+@dataclass
+class Contender:
+    """A model, and the region in which its forward pass runs."""
+
+    model: nn.Module
+    region: Callable[[], AbstractContextManager[Any]] = nullcontext
+    tolerance: float = _FP8_TOLERANCE
+    manager: fp8.Fp8Manager | None = None
+
+    def step(self, x: torch.Tensor, grad: torch.Tensor) -> dict[str, torch.Tensor]:
+        with self.region():
+            y = self.model(x)
+        weights = dict(self.model.named_parameters())
+        grad_x, *grads = torch.autograd.grad(y, [x, *weights.values()], grad)
+        return {"output": y, "input gradient": grad_x, **dict(zip(weights, grads, strict=True))}
+
+    def fault(self, x: torch.Tensor, grad: torch.Tensor, expected: dict[str, torch.Tensor]) -> str | None:
+        if self.manager is not None:  # its scales come from an earlier step
+            self.step(x, grad)
+            self.manager.update()
+        for name, found in self.step(x, grad).items():
+            if (fault := _difference(found, expected[name], self.tolerance)) is not None:
+                return f"{name}: {fault}"
+        return None
+
+
+def run(device: str = "cuda", tokens: int = 4096, hidden: int = 8192, backend: str = "auto") -> Iterator[Row]:
     """The defaults are the published sizes. The tests pass small ones, to keep this running without a GPU."""
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("The gpu benchmark needs a CUDA device, and there is none.")
-    wait = torch.cuda.synchronize if device == "cuda" else object
-    on = {"device": device, "params_dtype": torch.bfloat16}
-    x = torch.randn(tokens, 1, hidden, device=device, dtype=torch.bfloat16, requires_grad=True)
-    models: dict[str, Callable[..., nn.Module]] = {
-        f"linear, {tokens:,} x {hidden:,} x {2 * hidden:,}": lambda library, **options: library.Linear(
-            hidden, 2 * hidden, bias=False, **on, **options
-        ),
-        f"block, {tokens:,} x {hidden:,}": lambda library, **options: library.TransformerLayer(
-            hidden, 2 * hidden, max(1, hidden // 128), hidden_dropout=0, attention_dropout=0, **on, **options
-        ),
-    }
-    for label, build in models.items():
-        ours = {"as chosen": build(layers), "torch": build(layers, backend="torch")}
-        steps = {f"{name} ({model.backend})": _step(model, x, fp8.autocast) for name, model in ours.items()}
-        peers = {"bf16": _step(ours["as chosen"], x, nullcontext)}
-        if device == "cuda":
-            steps["torch, compiled"] = _step(torch.compile(ours["torch"], fullgraph=True), x, fp8.autocast)
-            peers |= _vendors(build, x, label.startswith("linear"))
-        times = race(steps | peers, 10, 5, wait)
-        for name in steps:
-            for peer in peers:
-                target = 1.4 if peer == "bf16" and label.startswith("linear") else None
-                yield versus(f"FP8 {label}: {name}", {"ours": times[name], peer: times[peer]}, peer, target)
+    on = {"device": device, "params_dtype": torch.bfloat16, "bias": False}
+    draw = partial(torch.randn, tokens, 1, device=device, dtype=torch.bfloat16)
+
+    def linear(library: Any, **options: Any) -> Any:
+        return library.Linear(hidden, 2 * hidden, **on, **options)
+
+    def block(library: Any, **options: Any) -> Any:
+        width = hidden // 2
+        shape = {"normalization": "RMSNorm", "activation": "swiglu", "hidden_dropout": 0, "attention_dropout": 0}
+        return library.TransformerLayer(width, width * 7 // 2, max(1, width // 128), **shape, **on, **options)
+
+    yield from _contest(f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}", linear, draw(hidden), backend, _RECIPES)
+    per_tensor = {name: _RECIPES[name] for name in ("current", "delayed")}
+    yield from _contest(f"Block, {tokens:,} x {hidden // 2:,}", block, draw(hidden // 2), backend, per_tensor)
 
 
-def _step(model: Any, x: torch.Tensor, region: _Region) -> _Step:
-    def step() -> object:
-        with region():
-            y = model(x)
-        return torch.autograd.grad(y, [x, *model.parameters()], y.detach())
+def _contest(label: str, build: _Build, x: torch.Tensor, backend: str, recipes: dict[str, Any]) -> Iterator[Row]:
+    reference = Contender(build(layers, backend="torch"))
+    with torch.no_grad():
+        grad = torch.randn_like(reference.model(x))
+    expected = reference.step(x.requires_grad_(), grad)
 
-    return step
+    def copy(library: Any, **options: Any) -> Any:
+        model = build(library, **options)
+        model.load_state_dict(reference.model.state_dict(), strict=False)  # TE's has its `_extra_state` too
+        return model
+
+    ours = _ours(copy, backend, recipes, can_compile=x.is_cuda)
+    peers = {_BF16: reference, **(_peers(copy, reference.model) if x.is_cuda else {})}
+    steps = {}
+    for name, contender in (ours | peers).items():
+        try:
+            fault = contender.fault(x, grad, expected)
+        except Exception as error:  # the others are still worth their time on a GPU
+            fault = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        if fault is None:
+            steps[name] = partial(contender.step, x, grad)
+        else:
+            yield Row(f"{label}: {name}", WRONG, fault)
+
+    times = race(steps, 10, 5, torch.cuda.synchronize) if x.is_cuda else race(steps, 1)
+    for name in filter(times.__contains__, ours):
+        for peer in filter(times.__contains__, peers):
+            has_target = label.startswith("Linear") and name.startswith(("current", "delayed"))
+            target = {_BF16: 1.4, _TORCHAO: 1.0}.get(peer) if has_target else None
+            yield versus(f"{label}: {name}", {"ours": times[name], peer: times[peer]}, peer, target)
 
 
-def _vendors(build: Callable[..., nn.Module], x: torch.Tensor, is_linear: bool) -> dict[str, _Step]:
+def _ours(copy: _Build, backend: str, recipes: dict[str, Any], can_compile: bool) -> dict[str, Contender]:
+    plain = copy(layers, backend=backend)
+    contenders = {f"bf16, {plain.backend}": Contender(plain, tolerance=_BF16_TOLERANCE)}
+    for name, recipe in recipes.items():
+        model = copy(layers, backend=backend)
+        manager = fp8.Fp8Manager(model, recipe) if name == "delayed" else None
+        contenders[f"{name}, {model.backend}"] = Contender(model, partial(fp8.autocast, recipe=recipe), manager=manager)
+    if can_compile:
+        compiled = copy(layers, backend="torch")
+        compiled.compile(fullgraph=True, dynamic=False)
+        contenders["current, compiled"] = Contender(compiled, fp8.autocast)
+    return contenders
+
+
+def _peers(copy: _Build, reference: Any) -> dict[str, Contender]:
     peers = {}
     try:
         import transformer_engine.pytorch as te
         from transformer_engine.common.recipe import Float8CurrentScaling
 
-        peers["TE"] = _step(build(te), x, partial(te.autocast, recipe=Float8CurrentScaling()))
+        peers["TE"] = Contender(copy(te), partial(te.autocast, recipe=Float8CurrentScaling()))
     except Exception as error:  # a half-installed TE raises almost anything
         print(f"Transformer Engine is left out: {error!r}", file=sys.stderr)
-    if is_linear:  # torchao converts nn.Linear, and has no block
+    if not hasattr(reference, "in_features"):  # torchao converts nn.Linear, and has no block
+        return peers
+    try:
         from torchao.float8 import convert_to_float8_training
+    except ImportError as error:
+        print(f"torchao is left out: {error!r}", file=sys.stderr)
+        return peers
+    plain = nn.Linear(reference.in_features, reference.out_features, bias=False, device="meta")
+    plain.weight = nn.Parameter(reference.weight.detach().clone())
+    converted = convert_to_float8_training(plain)
+    converted.compile(dynamic=False)
+    return peers | {_TORCHAO: Contender(converted)}
 
-        plain = nn.Linear(x.shape[-1], 2 * x.shape[-1], bias=False, device=x.device, dtype=x.dtype)
-        peers["torchao, compiled"] = _step(torch.compile(convert_to_float8_training(plain)), x, nullcontext)
-    return peers
+
+def _difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
+    """Computed on the device, as these tensors are large. A NaN is never within the tolerance."""
+    error = float((found.detach().float() - expected.detach().float()).norm() / expected.detach().float().norm())
+    return None if error <= tolerance else f"it differs from bf16 by {error:.1e}, where {tolerance:g} is allowed"

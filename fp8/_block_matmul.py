@@ -66,6 +66,21 @@ def matmul(a: Quantized, b: Quantized, dtype: torch.dtype) -> torch.Tensor:
     return product[: a.shape[0], : b.shape[1]].contiguous()
 
 
+def check_products(device: torch.device) -> dict[str, str | None]:
+    """The kinds of block product that `device` has, each with what its trial finds wrong, or None."""
+    dtype = torch.float8_e4m3fn
+    microscaled = Quantizer(dtype, block=(1, 32), microscaling=True)
+    kinds = {
+        "block_product": (Quantizer(dtype, block=(1, 128)), Quantizer(dtype, block=(128, 128))),
+        "mxfp8_product": (microscaled, microscaled),
+    }
+    return {
+        name: run_trial(partial(_trial, device, left, right, torch.bfloat16))
+        for name, (left, right) in kinds.items()
+        if has_block_cores(device, left.microscaling)
+    }
+
+
 def _operand(x: Quantized) -> _Operand:
     data, scales = padded(x.data, _TILE, _TILE), x.scale_inv
     if x.block == (128, 128):

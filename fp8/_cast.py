@@ -108,7 +108,7 @@ def quantize(x: torch.Tensor | Stack, how: Quantizer) -> Quantized:
 
 def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
     """Spoil the scales of values that overflowed. Adding `amax * 0` would not do: Inductor folds it to zero."""
-    return torch.where(amax.isfinite(), scale_inv, math.nan)
+    return torch.where(amax < math.inf, scale_inv, math.nan)
 
 
 def dequantize(x: Quantized) -> torch.Tensor:

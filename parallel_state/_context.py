@@ -110,6 +110,7 @@ class ParallelContext:
         self._meet("restore()")
         in_place = self._communicators.restore()
         self._released = False
+        self._meet("the end of restore()")  # or a quick rank could destroy a group that a slow one is still joining
         return in_place
 
     def mpi_communicator(self, name: str) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from parallel_state import Layout, LayoutError
 
 RECIPES = ("off", "delayed", "current", "block", "mxfp8")
+BACKENDS = ("auto", "te", "triton", "apex", "torch")
 
 
 def bounded(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
@@ -66,6 +67,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
     training = parser.add_argument_group("training")
     training.add_argument("--fp8", choices=RECIPES, default="off", help="the FP8 recipe (default: off)")
+    training.add_argument("--backend", choices=BACKENDS, default="auto", help="the layers' kernels (default: auto)")
     training.add_argument(
         "--dtype", choices=("fp32", "bf16"), help="of the products (default: bf16 on a GPU, fp32 on a CPU)"
     )

@@ -79,6 +79,7 @@ class Trainer:
             microbatches=self._samples // self.micro_batch,
             activation_shape=(positions, self.micro_batch, flags.hidden),
             deferred=True,
+            cache_weights=self._samples > self.micro_batch,
         )
         self.parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
         decayed, plain = ([p for p in self.parameters if (p.dim() > 1) == is_matrix] for is_matrix in (True, False))
@@ -87,6 +88,7 @@ class Trainer:
             betas=(0.9, 0.95),
             foreach=True,
         )
+        self.backend = str(next(iter(chunks[0].layers.values())).backend)
 
     def compute_gradients(self, step: int) -> torch.Tensor:
         """Run that step's batch forward and backward, and return its loss."""
@@ -128,6 +130,7 @@ def _build_chunks(flags: argparse.Namespace, context: ps.ParallelContext, device
             vp_stage=chunk,
             context=context,
             device=device,
+            backend=flags.backend,
         )
         for chunk in range(context.layout.vpp or 1)
     ]

@@ -1,14 +1,31 @@
+import importlib.util
+import os
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import parallel_state as ps
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+# Triton reads this as it is imported, which the first torch.compile does.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tensors are tiny, and threads that wait for a busy core cost far more
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such tests, as the others need packages that a GPU image lacks."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        source = collection_path.read_text()
+        return None if any(sign in source for sign in ("mark.gpu", "_GPU", "on_each_device")) else True
+    return None
 
 
 def pytest_runtest_setup(item):

@@ -13,10 +13,11 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
+
+from tests import pickling
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
@@ -31,7 +32,7 @@ def run_ranks(world_size, function, *args, timeout=120, backend="gloo"):
     A failure shows each rank's traceback, and a hang each rank's stack. `backend=None` leaves
     `torch.distributed` alone.
     """
-    job = cloudpickle.dumps((function, args))
+    job = pickling.dumps((function, args))
     with tempfile.TemporaryDirectory() as name:
         folder, pipes = Path(name), [_SERVER.Pipe(duplex=False) for _ in range(world_size)]
         processes = [
@@ -86,7 +87,7 @@ def _collect(readers, timeout):
     while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
         for reader in ready:
             try:
-                passed, value = cloudpickle.loads(reader.recv_bytes())
+                passed, value = pickling.loads(reader.recv_bytes())
             except EOFError:
                 passed, value = False, "died"
             (results if passed else problems)[waiting.pop(reader)] = value
@@ -112,9 +113,9 @@ def _rank_main(rank, world_size, backend, folder, job, writer):
             if backend is not None:
                 store = dist.FileStore(str(folder / "store"), world_size)
                 dist.init_process_group(backend, None, timedelta(minutes=5), world_size, rank, store)
-            function, args = cloudpickle.loads(job)
-            outcome = cloudpickle.dumps((True, function(rank, *args)))
+            function, args = pickling.loads(job)
+            outcome = pickling.dumps((True, function(rank, *args)))
         except BaseException:  # pytest's own failures are not Exceptions
-            outcome = cloudpickle.dumps((False, f"failed:\n{traceback.format_exc()}"))
+            outcome = pickling.dumps((False, f"failed:\n{traceback.format_exc()}"))
         writer.send_bytes(outcome)
         multiprocessing.parent_process().join()  # stay until killed, so that no peer loses a connection

@@ -1,4 +1,4 @@
-"""Choosing a back end for a device. A vendor is imported only once it is named, or a GPU needs it."""
+"""Choosing a back end for a device. Triton or a vendor is imported only once it is named, or a GPU needs it."""
 
 import functools
 import importlib.machinery
@@ -17,6 +17,9 @@ from .native import TorchBackend
 
 # The releases that the tests run. They do not differ in anything that we call.
 TE_RELEASES = ("2.20", "2.21")
+OLDEST_TRITON = (3, 6)
+
+NAMES = ("auto", "te", "triton", "apex", "torch")
 
 
 @dataclass(frozen=True)
@@ -29,36 +32,57 @@ class Choice:
 
 _TORCH = TorchBackend()
 _NAMED_TORCH = Choice(_TORCH, "backend='torch' was asked for")
-_NOT_A_GPU = Choice(_TORCH, "Transformer Engine and Apex serve CUDA devices only")
+_NOT_A_GPU = Choice(_TORCH, "Transformer Engine, Triton and Apex serve CUDA devices only")
 _NO_VALUES = Choice(_TORCH, "meta tensors have no values to compute")
-_COMPILING = Choice(_TORCH, "torch.compile cannot trace the vendors' kernels")
+_COMPILING = Choice(_TORCH, "torch.compile fuses torch's operations, and cannot trace the other kernels")
+_NO_TE = "Transformer Engine is not installed"
 
 
 def check_name(requested: str) -> str:
     """`requested`, unless it could serve on no device at all."""
-    if one_of("backend", requested, ("auto", *_VENDORS, "torch")) in _VENDORS:
+    if one_of("backend", requested, NAMES) in _LOADERS:
         _require(requested)
-        if not torch.get_device_module(vendor.DEVICE_TYPE).is_available():
-            raise ArgumentError(f"backend={requested!r} needs a CUDA device, and torch sees none. Pass backend='auto'.")
+        if not (torch.get_device_module(vendor.DEVICE_TYPE).is_available() or _is_interpreted(requested)):
+            raise ArgumentError(
+                f"backend={requested!r} needs a CUDA device, and torch sees none. "
+                f"Pass backend='auto'{_or_interpret(requested)}."
+            )
     return requested
 
 
 def choose(requested: str, device: torch.device) -> Choice:
     """The back end for tensors on `device`."""
-    if requested == "torch":
+    if one_of("backend", requested, NAMES) == "torch":
         return _NAMED_TORCH
     if device.type == "meta":
         return _NO_VALUES
-    if device.type != vendor.DEVICE_TYPE:
-        if requested == "auto":
-            return _NOT_A_GPU
+    is_gpu = device.type == vendor.DEVICE_TYPE
+    if requested == "auto" and not is_gpu:
+        return _NOT_A_GPU
+    if requested in ("auto", "triton") and torch.compiler.is_compiling():
+        return _COMPILING
+    if requested == "auto":
+        return _best()
+    if not (is_gpu or (device.type == "cpu" and _is_interpreted(requested))):
         raise ArgumentError(
             f"backend={requested!r} serves CUDA devices only, but the layer is on {device}. "
-            "Move it with .to(), or pass backend='auto'."
+            f"Move it with .to(), or pass backend='auto'{_or_interpret(requested)}."
         )
-    if torch.compiler.is_compiling():
-        return _COMPILING if requested == "auto" else torch.compiler.disable(_require)(requested)
-    return _best() if requested == "auto" else _require(requested)
+    return torch.compiler.disable(_require)(requested) if torch.compiler.is_compiling() else _require(requested)
+
+
+def _is_interpreted(name: str) -> bool:
+    """Whether that back end runs on a CPU."""
+    if name != "triton":
+        return False
+    _require(name)
+    from .triton import IS_INTERPRETED
+
+    return IS_INTERPRETED
+
+
+def _or_interpret(name: str) -> str:
+    return ", or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU" if name == "triton" else ""
 
 
 def _require(name: str) -> Choice:
@@ -70,28 +94,44 @@ def _require(name: str) -> Choice:
 
 @functools.cache
 def _best() -> Choice:
-    """The first back end that loads. Being cached, it warns once."""
-    choice, reasons = Choice(_TORCH, "torch needs neither"), []
-    for name in _VENDORS:
-        found = _probe(name)
-        if isinstance(found, Choice):
-            choice = found
-            break
-        reasons.append(found)
-    if reasons:
+    """The first vendor that loads, or torch, under our Triton kernels. Being cached, it warns once."""
+    base, absent = _first_vendor()
+    triton = _probe("triton")
+    if isinstance(triton, str):
+        choice = Choice(base.backend, "; ".join([*absent, base.reason, triton]))
+        faults = [*absent, triton] if absent else []
+    else:
+        from .triton import TritonBackend
+
+        name = "te" if base.backend.name == "te" else "triton"
+        backend = TritonBackend(base.backend, name, strict=False)
+        choice = Choice(backend, "; ".join([*absent, base.reason, triton.reason]))
+        faults = [reason for reason in absent[:1] if reason != _NO_TE]  # only a TE that was meant to serve
+    if faults:
         name = choice.backend.name
         warnings.warn(
-            f"Layers on the GPU fall back to the {name} back end: {'; '.join(reasons)}. "
+            f"Layers on the GPU fall back to the {name} back end: {'; '.join(faults)}. "
             f"Pass backend={name!r} to choose it without this warning.",
             stacklevel=3,
         )
-    return Choice(choice.backend, "; ".join([*reasons, choice.reason]))
+    return choice
+
+
+def _first_vendor() -> tuple[Choice, list[str]]:
+    """TE, Apex or else torch, with the reasons why those before it cannot serve."""
+    absent: list[str] = []
+    for name in ("te", "apex"):
+        found = _probe(name)
+        if isinstance(found, Choice):
+            return found, absent
+        absent.append(found)
+    return Choice(_TORCH, "torch needs neither"), absent
 
 
 @functools.cache
 def _probe(name: str) -> Choice | str:
-    """A vendor's back end, or why there is none."""
-    title, load = _VENDORS[name]
+    """That back end, or why there is none."""
+    title, load = _LOADERS[name]
     try:
         return load()
     except Exception as error:  # a broken installation raises anything, from OSError to AssertionError
@@ -100,13 +140,24 @@ def _probe(name: str) -> Choice | str:
 
 def _load_te() -> Choice | str:
     if importlib.util.find_spec("transformer_engine") is None:
-        return "Transformer Engine is not installed"
+        return _NO_TE
     version = importlib.import_module("transformer_engine").__version__
     if ".".join(version.split(".")[:2]) not in TE_RELEASES:
         return f"Transformer Engine {version} is not a supported release ({', '.join(TE_RELEASES)})"
     from .te import TeBackend
 
     return Choice(TeBackend(), f"Transformer Engine {version} is installed")
+
+
+def _load_triton() -> Choice | str:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    version = importlib.import_module("triton").__version__
+    if tuple(int(number) for number in version.split(".")[:2]) < OLDEST_TRITON:
+        return f"Triton {version} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}"
+    from .triton import TritonBackend
+
+    return Choice(TritonBackend(_TORCH, "triton", strict=True), f"Triton {version} is installed")
 
 
 def _load_apex() -> Choice | str:
@@ -128,4 +179,4 @@ def _load_apex() -> Choice | str:
     return Choice(ApexBackend(norms, accumulation), "Apex has fused norms and fused gradient accumulation")
 
 
-_VENDORS = {"te": ("Transformer Engine", _load_te), "apex": ("Apex", _load_apex)}
+_LOADERS = {"te": ("Transformer Engine", _load_te), "triton": ("Triton", _load_triton), "apex": ("Apex", _load_apex)}

@@ -15,8 +15,8 @@ def signed(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
-_GAMMA = signed(0x9E3779B97F4A7C15)
-_ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
+GAMMA = signed(0x9E3779B97F4A7C15)
+ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
 
 
 def make_key(*parts: object) -> int:
@@ -34,12 +34,12 @@ def counters(
     flat = torch.zeros((), dtype=torch.int64, device=indices[0].device) + start
     for index, stride in zip(indices, strides, strict=True):
         flat = flat.unsqueeze(-1) + index * stride
-    return flat * _GAMMA + key
+    return flat * GAMMA + key
 
 
 def mix_high_(state: torch.Tensor, scratch: torch.Tensor | None = None) -> torch.Tensor:
     """Mix in place, up to the last step, which leaves the top 31 bits as they are."""
-    for shift, multiplier in _ROUNDS:
+    for shift, multiplier in ROUNDS:
         _xor_shift_(state, shift, scratch).mul_(multiplier)
     return state
 

@@ -65,6 +65,7 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     import layers
     from parallel_state._dtensor import local
 
+    from .._fp8_health import checking_casts
     from .._report import check_log_file, describe_job, reporting, show_facts
     from .._trainer import Trainer
 
@@ -82,29 +83,35 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
                 "layout": describe_job(flags, layout, job.launcher, job.device.type),
                 "model": f"GPT, {flags.layers} layers x {flags.hidden}; {held:,} parameters on rank 0",
                 "numbers": f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}",
+                "kernels": trainer.backend,
                 "data": f"{text.name}, {len(text.data):,} bytes",
                 "batch": f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}",
                 **({} if flags.load is None else {"resumed": f"{flags.load}, after step {done}"}),
             }
         )
         if changes:
-            print(
-                f"parallel-state: warning: this is not the run that was saved: {'; '.join(changes)}.", file=sys.stderr
-            )
+            _warn(f"this is not the run that was saved: {'; '.join(changes)}.")
     constants = {"world_size": layout.world_size, "launcher": job.launcher, "local_parameters": held}
     with (
         reporting(steps, flags.batch * flags.seq_len, flags.log_file, constants) if speaks else nullcontext() as report
     ):
         for step in steps:
-            loss, norm = trainer.train(step, flags.lr)
+            with checking_casts(trainer.model, step, uses_fp8=trainer.recipe is not None) as warnings:
+                loss, norm = trainer.train(step, flags.lr)
             if report is not None:
                 report(step, loss, norm)
+                for warning in warnings:
+                    _warn(warning)
     if flags.save is not None:
         extra = {"step": flags.steps, "train": settings}
         layers.save_checkpoint(flags.save, trainer.model, trainer.optimizer, extra=extra)
         if speaks:
             print(f"Saved step {flags.steps} in {flags.save}.")
     return 0
+
+
+def _warn(text: str) -> None:
+    print(f"parallel-state: warning: {text}", file=sys.stderr)
 
 
 def _check_resume(flags: argparse.Namespace, extra: Any) -> None:

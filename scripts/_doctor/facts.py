@@ -17,10 +17,18 @@ from parallel_state._launch.join import is_loopback
 
 from .._shadows import PACKAGES, find_shadows
 
-_DISTRIBUTIONS = ("parallel-state", "numpy", "transformer-engine", "apex", "megatron-core", "mpi4py")
+_DISTRIBUTIONS = ("parallel-state", "numpy", "triton", "transformer-engine", "apex", "megatron-core", "mpi4py")
 _VARIABLES = (
     *("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DIST", "PYTORCH_", "CUDA_", "CUBLAS_", "NVTE_", "UB_", "UCX_", "UCC_"),
-    *("FI_", "OMP_NUM_THREADS", "NUM_GPUS_PER_IB_BLOCK", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH"),
+    *(
+        "FI_",
+        "TRITON_INTERPRET",
+        "OMP_NUM_THREADS",
+        "NUM_GPUS_PER_IB_BLOCK",
+        "LD_LIBRARY_PATH",
+        "LD_PRELOAD",
+        "PYTHONPATH",
+    ),
 )
 _PER_RANK = ("CUDA_VISIBLE_DEVICES",)
 
@@ -70,13 +78,14 @@ def _device(device: torch.device) -> str:
 
 def _kernels(device: torch.device) -> dict[str, Any]:
     try:
+        from fp8._block_matmul import check_products
         from fp8._matmul import has_fp8_cores
         from layers._backends.select import choose
     except Exception as error:  # a module that shadows ours can raise anything
-        return {"backends": {}, "fp8": "unknown", "import_error": f"{type(error).__name__}: {error}"}
+        return {"backends": {}, "kernels": {}, "fp8": "unknown", "import_error": f"{type(error).__name__}: {error}"}
 
     backends: dict[str, dict[str, str | None]] = {}
-    for requested in ("auto", "te", "apex"):
+    for requested in ("auto", "te", "triton", "apex"):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the reason is in the report
@@ -84,4 +93,11 @@ def _kernels(device: torch.device) -> dict[str, Any]:
             backends[requested] = {"name": choice.backend.name, "reason": choice.reason}
         except ps.ParallelStateError as error:
             backends[requested] = {"name": None, "reason": str(error)}
-    return {"backends": backends, "fp8": "native" if has_fp8_cores(device) else "emulated", "import_error": None}
+
+    kernels = check_products(device)
+    if backends["triton"]["name"]:
+        from layers._backends.triton import check_kernels
+
+        kernels |= check_kernels(device)
+    products = "native" if has_fp8_cores(device) else "emulated"
+    return {"backends": backends, "kernels": kernels, "fp8": products, "import_error": None}

@@ -13,13 +13,21 @@ Record = dict[str, Any]
 # The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary far more.
 _SLOW_GPU, _SLOW_CPU, _SLOW_GROUP = 0.8, 0.4, 1 / 3
 _MOST_LISTED = 6
-_FACTS = ("launch", "versions", "device", "visible_gpus", "backends", "fp8", "environment")
+_FACTS = ("launch", "versions", "device", "visible_gpus", "backends", "kernels", "fp8", "environment")
 
 
 def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[str, Any]:
     """What `doctor --json` prints. Facts are rank 0's; where another rank's differ, a finding says so."""
     job = _Job(records)
-    checks = (job.broken_imports, job.untested_torch, job.wrong_groups, job.differences, job.placement, job.slowness)
+    checks = (
+        job.broken_imports,
+        job.untested_torch,
+        job.failed_kernels,
+        job.wrong_groups,
+        job.differences,
+        job.placement,
+        job.slowness,
+    )
     findings = [finding for check in checks for finding in check()]
     findings.sort(key=lambda finding: finding["level"])
     return {
@@ -67,6 +75,13 @@ class _Job:
         for version, ranks in versions.items():
             if version is not None and (text := why_untested(version)) is not None:
                 yield self._finding("warning", "untested", ranks, f"On {self._who(ranks)}, {text}")
+
+    def failed_kernels(self) -> Iterator[Record]:
+        checks = ((rank, check) for rank, record in enumerate(self.records) for check in record["kernels"].items())
+        for (name, fault), ranks in _holders(checks).items():
+            if fault is not None:
+                text = f"On {self._who(ranks)}, the kernel {name} failed its check: {fault}. A slower one will serve."
+                yield self._finding("warning", "kernel", ranks, text)
 
     def wrong_groups(self) -> Iterator[Record]:
         for name in self.groups:

@@ -55,6 +55,7 @@ def _facts(report: dict[str, Any], layout: Layout) -> list[tuple[str, str]]:
         ("speed", f"{speed} GFLOP/s in matrix products"),
         ("collectives", f"{launch['backend']}, on {launch['device']}"),
         ("layers", _backends(report["backends"])),
+        ("kernels", _kernels(report["kernels"])),
         ("FP8", _FP8.get(report["fp8"], report["fp8"])),
         ("versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version)),
         ("absent", ", ".join(name for name, version in versions.items() if not version)),
@@ -71,6 +72,13 @@ def _backends(backends: dict[str, dict[str, Any]]) -> str:
         if name not in ("auto", chosen["name"]) and found["name"]:
             lines.append(f"backend={name!r} can serve too")
     return "\n".join(lines)
+
+
+def _kernels(faults: dict[str, str | None]) -> str:
+    passed = [name for name, fault in faults.items() if fault is None]
+    failed = [name for name, fault in faults.items() if fault is not None]
+    lists = {"agree with torch": passed, "FAILED": failed}
+    return "\n".join(f"{verdict}: {', '.join(names)}" for verdict, names in lists.items() if names)
 
 
 def _groups(groups: dict[str, dict[str, Any]]) -> Table:

@@ -10,6 +10,8 @@ BIN = Path(sys.executable).parent
 COMMAND = [sys.executable, "-m", "parallel_state_cli"]
 TINY = ["--layers", "2", "--hidden", "32", "--heads", "4", "--seq-len", "16", "--batch", "8"]
 ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "200"}
+ENVIRONMENT.pop("TRITON_INTERPRET", None)  # the tests set it, and a user does not
+INTERPRETED = {**ENVIRONMENT, "TRITON_INTERPRET": "1"}
 
 
 def run(*arguments, command=COMMAND, status=0, timeout=240, **options):

@@ -72,7 +72,7 @@ def test_a_slow_link_and_a_loopback_name_are_traced_to_their_host():
     def record(rank):
         probe = {"first": rank & ~1, "size": 2, "wrong": None, "sum_is_right": True, "communicator": "tp"}
         probe |= {"backend": "nccl", "latency_us": 9, "gb_per_s": 20 if rank in (4, 5) else 200}
-        facts = {key: {} for key in ("launch", "versions", "backends", "environment", "shadows")}
+        facts = {key: {} for key in ("launch", "versions", "backends", "kernels", "environment", "shadows")}
         facts |= {"device": "GPU", "visible_gpus": 2, "fp8": "native", "import_error": None, "gflops": 1000}
         return {**facts, "host": f"host{rank // 2}", "host_is_loopback": rank < 2, "groups": {"tp": probe}}
 

@@ -10,11 +10,10 @@ import tempfile
 import traceback
 from pathlib import Path
 
-import cloudpickle
 import pytest
 import torch
 
-from tests import ranks
+from tests import pickling, ranks
 
 from .harness import apex, device, te_loader
 
@@ -77,7 +76,7 @@ class CpuHost:
         theirs.close()
 
     def run(self, world_size, test, **arguments):
-        self._pipe.send_bytes(cloudpickle.dumps((world_size, functools.partial(test, **arguments))))
+        self._pipe.send_bytes(pickling.dumps((world_size, functools.partial(test, **arguments))))
         if failure := self._pipe.recv():
             pytest.fail(failure.replace("<dynamic-code>", inspect.getsourcefile(test)), pytrace=False)
 
@@ -128,7 +127,7 @@ def _serve(name, pipe):
             te_loader.install(WHEELS / name.removeprefix("te-"))
         while job := pipe.recv_bytes():
             try:
-                world_size, function = cloudpickle.loads(job)
+                world_size, function = pickling.loads(job)
                 ranks.run_ranks(world_size, _as_rank, name, function, timeout=300)
                 pipe.send(None)
             except pytest.fail.Exception as failure:

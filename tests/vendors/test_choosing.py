@@ -31,9 +31,9 @@ def without_te():
     sys.modules["transformer_engine"] = None
 
 
-def fallback():
+def fallback(triton=False):
     """The back end and the reason, having checked that layers work and that they warn exactly once."""
-    device.install()
+    device.install(triton)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for layer in (layers.RMSNorm(4), layers.LayerNorm(4)):
@@ -158,8 +158,45 @@ def test_a_named_vendor_needs_a_gpu_to_exist_at_construction_and_to_be_used_in_f
     assert layer.backend == "apex" and not layer(torch.ones(4)).any()
 
 
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+
+@interpreted
+@in_a_new_process
+def test_triton_serves_a_gpu_without_te_and_says_nothing(rank):
+    sys.modules.update(transformer_engine=None, apex=None)
+    device.install(triton=True)
+    warnings.simplefilter("error")
+    layer = layers.RMSNorm(4)
+    assert layer.backend == "triton" and "Transformer Engine is not installed" in layer.backend_reason
+    assert layer(torch.full((4,), 3.0)).tolist() == pytest.approx([1] * 4)
+
+
+@interpreted
+@in_a_new_process
+def test_a_broken_te_leads_to_triton_with_a_warning(rank, tmp_path):
+    package(tmp_path, "transformer_engine", "raise OSError('libcudnn.so.9: cannot open')")
+    assert fallback(triton=True)[0] == "triton"
+
+
+@pytest.mark.parametrize(
+    ("version", "reason"), [(None, "Triton is not installed"), ("3.5.1", "3.5.1 is older than 3.6")]
+)
+@in_a_new_process
+def test_triton_is_optional(rank, version, reason):
+    sys.modules.update(transformer_engine=None, apex=None)
+    if version is None:
+        sys.modules["triton"] = None
+    else:
+        importlib.import_module("triton").__version__ = version
+    backend, given = fallback(triton=True)
+    assert backend == "torch" and reason in given
+    with pytest.raises(ps.ArgumentError, match=f"backend='triton' cannot serve.*{reason}"):
+        layers.LayerNorm(4, backend="triton")
+
+
 def test_an_unknown_name_is_refused():
-    with pytest.raises(ps.ParallelStateError, match="backend='cudnn'.*te.*apex.*torch"):
+    with pytest.raises(ps.ParallelStateError, match="backend='cudnn'.*te.*triton.*apex.*torch"):
         layers.LayerNorm(4, backend="cudnn")
 
 

@@ -4,12 +4,15 @@ import contextlib
 
 import torch
 
-from layers._backends import vendor
+from layers._backends import select, vendor
 
 _current = [torch.device("cuda", 0)]
 
 
-def install():
+def install(triton=False):
+    """Without `triton`, it counts as absent, so that the vendor's own kernels run."""
+    if not triton:
+        select._LOADERS["triton"] = ("Triton", lambda: "Triton is not installed")
     vendor.DEVICE_TYPE = "cpu"
     torch.cuda.device = _make_current
 

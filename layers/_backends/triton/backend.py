@@ -1,0 +1,173 @@
+"""Which calls go to our kernels."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fp8._cast import Quantized, Quantizer, Stack, as_stack
+from fp8._trial import is_capturing
+from parallel_state._errors import StateError
+from parallel_state._torch_private import are_plain_tensors
+from parallel_state.rng._dropout import Mask
+
+from ..interface import Backend, CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
+from ..vendor import takes
+from . import kernels, trials
+from .trials import Cast, Trial
+
+
+class TritonBackend(Backend):
+    """Our kernels, for what `base` would take several passes to do. All else goes to `base`.
+
+    Args:
+        strict: Raise if a kernel fails its trial. Otherwise it is dropped with a warning, and `base` serves.
+    """
+
+    def __init__(self, base: Backend, name: str, strict: bool) -> None:
+        self.name = name
+        self._base = base
+        self._strict = strict
+        self._passed: set[tuple[Trial, torch.device]] = set()
+        self._dropped: set[tuple[str, torch.device]] = set()
+
+    def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+        parts = as_stack(x)
+        dtypes = _dtypes(*parts)
+        if len(set(dtypes)) == 1 and self._serves(trials.Quantize(dtypes, Cast.of(cast)), *parts):
+            return kernels.quantize(parts, cast)
+        return self._base.quantize(x, cast)
+
+    def norm(
+        self,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        dtype: torch.dtype,
+        cast: Quantizer | None,
+    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+        if cast is not None or not self._base.has_fused_norm(x, gamma, norm, dtype):
+            trial = trials.Normalize((x.dtype, gamma.dtype, dtype), Cast.of(cast), beta is not None, norm.zero_centered)
+            if self._serves(trial, x, gamma):
+                return kernels.norm(x, gamma, beta, norm, dtype, cast)
+        return self._base.norm(x, gamma, beta, norm, dtype, cast)
+
+    def norm_backward(
+        self,
+        grad: torch.Tensor,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        mean: torch.Tensor | None,
+        rstd: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        if not self._base.has_fused_norm(x, gamma, norm, grad.dtype):
+            trial = trials.NormBackward(_dtypes(x, gamma, grad), None, beta is not None, norm.zero_centered)
+            if self._serves(trial, x, gamma, grad):
+                return kernels.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+        return self._base.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+
+    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+        return True
+
+    def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+        gains = cast is not None or not self._base.has_fused_activation(kind)
+        if gains and self._serves(trials.Activation((x.dtype,), Cast.of(cast), kind), x):
+            return kernels.activation(x, kind, cast)
+        return self._base.activation(x, kind, cast)
+
+    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+        gains = cast is not None or not self._base.has_fused_activation(kind)
+        if gains and self._serves(trials.ActivationBackward((x.dtype,), Cast.of(cast), kind), x, grad):
+            return kernels.activation_backward(grad, x, kind, cast)
+        return self._base.activation_backward(grad, x, kind, cast)
+
+    def has_fused_activation(self, kind: str) -> bool:
+        return True
+
+    def output(self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        return self._base.output(x, weight, bias, dtype)
+
+    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        return self._base.input_gradient(grad, weight, dtype)
+
+    def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
+        return self._base.weight_gradient(grad, self._column_major(x), dtype)
+
+    def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
+        self._base.accumulate_weight_gradient(grad, self._column_major(x), total)
+
+    def attention(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        allowed: torch.Tensor | None,
+        causal: bool,
+        dropout: float,
+    ) -> torch.Tensor:
+        return self._base.attention(q, k, v, allowed, causal, dropout)
+
+    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        trial = trials.Rotate(_dtypes(x, cos), size=x.shape[3], span=cos.shape[3])
+        if not cos.requires_grad and self._serves(trial, x, cos):
+            return kernels.rotate(x, cos, sin)
+        return self._base.rotate(x, cos, sin)
+
+    def dropout_add(
+        self, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+    ) -> torch.Tensor:
+        terms = (x,) if residual is None else (x, residual)
+        if mask.p < 1 and terms[-1].shape == x.shape and self._serves(trials.DropoutAdd(_dtypes(*terms)), *terms):
+            return kernels.dropout_add(x, residual, mask, positions, length)
+        return self._base.dropout_add(x, residual, mask, positions, length)
+
+    def softmax_sums(
+        self, logits: torch.Tensor, sums_logits: bool, largest: Callable[[torch.Tensor], torch.Tensor]
+    ) -> SoftmaxSums:
+        if self.has_fused_cross_entropy(logits):
+            return kernels.softmax_sums(logits, sums_logits, largest)
+        return self._base.softmax_sums(logits, sums_logits, largest)
+
+    def cross_entropy_gradient(
+        self, logits: torch.Tensor, columns: int, rows: CrossEntropyRows, smoothing: float, vocab_size: int
+    ) -> torch.Tensor:
+        if self.has_fused_cross_entropy(logits) and are_plain_tensors(rows.grad):
+            return kernels.cross_entropy_gradient(logits, columns, rows, smoothing, vocab_size)
+        return self._base.cross_entropy_gradient(logits, columns, rows, smoothing, vocab_size)
+
+    def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
+        return self._serves(trials.CrossEntropy((logits.dtype,)), logits)
+
+    def _column_major(self, x: Any) -> Any:
+        """Tokens that were gathered come row by row, and torch transposes bytes slowly."""
+        if not isinstance(x, Quantized) or x.data.stride(0) == 1 or not are_plain_tensors(x.data):
+            return x
+        return kernels.column_major(x) if self._has_passed(trials.Transpose(()), x.data.device) else x
+
+    def _serves(self, trial: Trial, *tensors: torch.Tensor) -> bool:
+        return are_plain_tensors(*tensors) and takes(*tensors) and self._has_passed(trial, tensors[0].device)
+
+    def _has_passed(self, trial: Trial, device: torch.device) -> bool:
+        if (trial.kernel, device) in self._dropped:
+            return False
+        if (trial, device) in self._passed:
+            return True
+        if is_capturing(device):
+            return False
+        if (fault := trials.fault_of(trial, device)) is None:
+            self._passed.add((trial, device))
+            return True
+        problem = f"The Triton kernel {trial.kernel} failed its check on {device}: {fault}."
+        if self._strict:
+            raise StateError(f"{problem} Pass backend='auto' to run without it.")
+        self._dropped.add((trial.kernel, device))
+        warnings.warn(f"{problem} The {self._base.name} back end takes its place, which is slower.", stacklevel=2)
+        return False
+
+
+def _dtypes(*tensors: torch.Tensor) -> tuple[torch.dtype, ...]:
+    return tuple(tensor.dtype for tensor in tensors)

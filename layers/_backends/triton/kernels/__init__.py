@@ -1,0 +1,23 @@
+"""The kernels, unchecked. Each function takes what the back end's method of that name takes, but nothing empty."""
+
+from .activations import activation, activation_backward
+from .casts import column_major, quantize
+from .cross_entropy import cross_entropy_gradient, softmax_sums
+from .dropout import dropout_add
+from .launching import IS_INTERPRETED
+from .norms import norm, norm_backward
+from .rotary import rotate
+
+__all__ = [
+    "IS_INTERPRETED",
+    "activation",
+    "activation_backward",
+    "column_major",
+    "cross_entropy_gradient",
+    "dropout_add",
+    "norm",
+    "norm_backward",
+    "quantize",
+    "rotate",
+    "softmax_sums",
+]

@@ -1,0 +1,97 @@
+"""Activations and their gradients, gated or not, which can write FP8."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8._cast import Quantizer
+
+from ...interface import ACTIVATIONS, GATED
+from .casts import quantize
+from .conversions import load, rounded
+from .tiles import cells, own_tile, produce, tile_kernel, write_tile
+
+# GELU's tanh form is x * sigmoid(LINEAR * x + CUBIC * x**3).
+_LINEAR = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
+_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+
+
+def activation(x: torch.Tensor, kind: str, cast: Quantizer | None) -> Any:
+    rows, columns = x.shape
+    is_gated = kind in GATED
+    inputs = x.contiguous(), ACTIVATIONS[kind], is_gated
+    return produce(_forward, inputs, (rows, columns // 2 if is_gated else columns), x.dtype, x.device, cast)
+
+
+def activation_backward(grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Any:
+    rows, columns = x.shape
+    inputs = grad.contiguous(), x.contiguous(), ACTIVATIONS[kind]
+    if kind not in GATED:
+        return produce(_backward, inputs, (rows, columns), x.dtype, x.device, cast)
+    half = columns // 2
+    if cast is not None and cast.block is not None and half % 128:  # a block could lie across the two halves
+        return quantize(activation_backward(grad, x, kind, None), cast)
+    return produce(_gated_backward, (*inputs, half), (rows, columns), x.dtype, x.device, cast, sections=2)
+
+
+@tile_kernel
+def _forward(x, FUNCTION: tl.constexpr, IS_GATED: tl.constexpr, scale, amax, out, PLAN: tl.constexpr):
+    top, left = own_tile(out, PLAN)
+    row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
+    if IS_GATED:
+        gates = x + 2 * row * out.columns + column
+        y = rounded(_function(load(gates, inside), FUNCTION), PLAN.dtype) * load(gates + out.columns, inside)
+    else:
+        y = _function(load(x + row * out.columns + column, inside), FUNCTION)
+    write_tile(y, top, left, out.columns, scale, amax, out, PLAN)
+
+
+@tile_kernel
+def _backward(grad, x, FUNCTION: tl.constexpr, scale, amax, out, PLAN: tl.constexpr):
+    top, left = own_tile(out, PLAN)
+    row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
+    at = row * out.columns + column
+    grad_x = _gradient(load(grad + at, inside), load(x + at, inside), FUNCTION)
+    write_tile(grad_x, top, left, out.columns, scale, amax, out, PLAN)
+
+
+@tile_kernel
+def _gated_backward(grad, x, FUNCTION: tl.constexpr, half, scale, amax, out, PLAN: tl.constexpr):
+    """Neighbouring programs take one tile's gate and its linear part. One for both would run out of registers."""
+    top, left = own_tile(out, PLAN)
+    is_gate = left // PLAN.tile_columns % 2 == 0
+    left = left // (2 * PLAN.tile_columns) * PLAN.tile_columns
+    row, column, inside = cells(top, left, out.rows, half, PLAN)
+    gates = x + row * out.columns + column
+    grad_y = load(grad + row * half + column, inside)
+    gate = load(gates, inside)
+    if is_gate:
+        grad_x = _gradient(rounded(grad_y * load(gates + half, inside), PLAN.dtype), gate, FUNCTION)
+    else:
+        grad_x = grad_y * rounded(_function(gate, FUNCTION), PLAN.dtype)
+    start = tl.where(is_gate, 0, half)
+    write_tile(grad_x, top, start + left, start + half, scale, amax, out, PLAN)
+
+
+@triton.jit
+def _function(x, FUNCTION: tl.constexpr):
+    if FUNCTION == "relu":
+        return tl.where(x <= 0, 0.0, x)  # a maximum would turn a NaN into zero
+    elif FUNCTION == "silu":
+        return x * tl.sigmoid(x)
+    else:
+        return x * tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+
+
+@triton.jit
+def _gradient(grad, x, FUNCTION: tl.constexpr):
+    if FUNCTION == "relu":
+        return tl.where(x <= 0, 0.0, grad)
+    elif FUNCTION == "silu":
+        sigmoid = tl.sigmoid(x)
+        return grad * sigmoid * (1 + x * (1 - sigmoid))
+    else:
+        sigmoid = tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+        return grad * sigmoid * (1 + x * (1 - sigmoid) * (_LINEAR + 3 * _CUBIC * x * x))

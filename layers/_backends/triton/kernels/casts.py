@@ -1,0 +1,61 @@
+"""Casting a matrix to FP8, and transposing one that has been cast."""
+
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+
+from fp8._cast import Quantized, Quantizer, Stack, as_stack
+
+from .conversions import load
+from .launching import blocks, launch
+from .tiles import (
+    TILE_COLUMNS,
+    Output,
+    Plan,
+    cells,
+    empty_column_major,
+    own_tile,
+    produce,
+    tile_kernel,
+    write_tile,
+    write_transposed,
+)
+
+
+def quantize(x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+    """The parts of a stack must have one dtype."""
+    parts = tuple(part.contiguous() for part in as_stack(x))
+    bounds = tuple(accumulate((part.shape[0] for part in parts), initial=0))
+    first = parts[0]
+    return produce(_cast, (parts, bounds), (bounds[-1], first.shape[1]), first.dtype, first.device, cast)
+
+
+def column_major(x: Quantized) -> Quantized:
+    """The same matrix, with each column's bytes side by side."""
+    source = x.data.view(torch.uint8).contiguous()
+    rows, columns = source.shape
+    target = empty_column_major(source.shape, torch.uint8, source.device)
+    plan = Plan(128, TILE_COLUMNS, None)
+    out = Output(rows, columns, blocks(columns, TILE_COLUMNS), transposed=target, transposed_stride=target.stride(1))
+    launch(_transpose, blocks(rows, plan.tile_rows) * out.tiles_across, source.device, source, out, plan, warps=8)
+    return Quantized(target.view(x.data.dtype), x.scale_inv, x.block)
+
+
+@tile_kernel
+def _cast(parts, bounds, scale, amax, out, PLAN: tl.constexpr):
+    top, left = own_tile(out, PLAN)
+    row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
+    values = load(parts[0] + row * out.columns + column, inside & (row < bounds[1]))
+    for i in tl.static_range(1, len(parts)):
+        is_here = inside & (row >= bounds[i]) & (row < bounds[i + 1])
+        values = tl.where(is_here, load(parts[i] + (row - bounds[i]) * out.columns + column, is_here), values)
+    write_tile(values, top, left, out.columns, scale, amax, out, PLAN)
+
+
+@triton.jit
+def _transpose(source, out, PLAN: tl.constexpr):
+    top, left = own_tile(out, PLAN)
+    row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
+    write_transposed(tl.load(source + row * out.columns + column, inside, other=0), top, left, out.columns, out, PLAN)

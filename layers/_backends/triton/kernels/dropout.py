@@ -1,0 +1,99 @@
+"""Dropout with the residual's addition. The backward pass draws the mask again, so none is kept."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch.autograd.function import once_differentiable
+
+from parallel_state.rng import _counter
+from parallel_state.rng._dropout import Mask
+
+from .conversions import TYPES, load, per_row, rounded, store
+from .launching import blocks, launch, power_of_two
+
+_BLOCK = 1024
+
+# SplitMix64, as `rng._counter` has it.
+_GAMMA = tl.constexpr(_counter.GAMMA % 2**64)
+_SHIFT_1, _SHIFT_2 = (tl.constexpr(shift) for shift, _ in _counter.ROUNDS)
+_MULTIPLIER_1, _MULTIPLIER_2 = (tl.constexpr(multiplier % 2**64) for _, multiplier in _counter.ROUNDS)
+
+
+def dropout_add(
+    x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+) -> torch.Tensor:
+    """The mask must have been drawn outside a graph, with a probability below 1."""
+    return _DropoutAdd.apply(x, residual, mask, positions, length)
+
+
+class _DropoutAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+    ) -> torch.Tensor:
+        ctx.mask, ctx.length, ctx.dtype = mask, length, x.dtype
+        ctx.save_for_backward(positions)
+        return _drop(x, x.dtype, residual, mask, positions, length)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (positions,) = ctx.saved_tensors
+        grad_x = _drop(grad, ctx.dtype, None, ctx.mask, positions, ctx.length)
+        return grad_x, grad if ctx.needs_input_grad[1] else None, None, None, None
+
+
+def _drop(
+    x: torch.Tensor, dtype: torch.dtype, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+) -> torch.Tensor:
+    """`residual + dropout(x.to(dtype))`."""
+    held, batch, columns = x.shape
+    y = x.new_empty(x.shape, dtype=dtype if residual is None else torch.promote_types(dtype, residual.dtype))
+    width = power_of_two(columns, _BLOCK)
+    height = _BLOCK // width
+    across = blocks(columns, width)
+    # The state of the microbatch's first element, which spares the kernel the key and the first sample.
+    origin = _counter.signed(int(mask.key) + int(mask.first_sample) * length * columns * _counter.GAMMA)
+    tensors = x.contiguous(), None if residual is None else residual.contiguous(), y, positions.contiguous()
+    sizes = held * batch, batch, length, columns, across
+    arguments = *tensors, origin, mask.threshold, 1 / (1 - mask.p), *sizes, TYPES[dtype], height, width
+    launch(_dropout_add, blocks(held * batch, height) * across, x.device, *arguments)
+    return y
+
+
+@triton.jit(do_not_specialize=["origin", "threshold", "rows", "batch", "length"])
+def _dropout_add(
+    x,
+    residual,
+    y,
+    positions,
+    origin: tl.int64,
+    threshold: tl.int64,
+    scale,
+    rows,
+    batch,
+    length,
+    columns,
+    across,
+    DTYPE: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = (tl.program_id(0) % across).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    inside = (row < rows) & (column < columns)
+
+    position = per_row(positions, row // batch, rows // batch)
+    index = (row % batch * length + position) * columns + column
+    state = index.to(tl.uint64) * _GAMMA + origin.to(tl.int64).to(tl.uint64)
+    state = (state ^ (state >> _SHIFT_1)) * _MULTIPLIER_1
+    state = (state ^ (state >> _SHIFT_2)) * _MULTIPLIER_2
+    keep = (state.to(tl.int64) >= threshold).to(tl.float32)
+
+    at = row * columns + column
+    values = rounded(rounded(load(x + at, inside), DTYPE) * keep * scale, DTYPE)  # a product, so that a NaN shows
+    if residual is not None:
+        values += load(residual + at, inside)
+    store(y + at, values, inside)

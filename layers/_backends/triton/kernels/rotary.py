@@ -1,0 +1,86 @@
+"""Rotary positions, read straight from the strided view of Q or K in their projection's output."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch.autograd.function import once_differentiable
+
+from .conversions import load, store
+from .launching import blocks, launch
+
+_BLOCK = 1024
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """The angles get no gradient."""
+    return _Rotate.apply(x, cos.contiguous(), sin.contiguous())
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(x, cos, sin, backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turn(grad, cos, sin, backward=True), None, None
+
+
+def _turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: bool) -> torch.Tensor:
+    x = x if x.stride(3) == 1 else x.contiguous()
+    length, batch, heads, size = x.shape
+    y = x.new_empty(x.shape)
+    half = cos.shape[3] // 2
+    width = triton.next_power_of_2(max(half, size - 2 * half))
+    height = max(1, _BLOCK // width)
+    rows = length * batch * heads
+    arguments = x, cos, sin, y, x.stride()[:3], rows, batch, heads, size, half, backward, height, width
+    launch(_rotate, blocks(rows, height), x.device, *arguments)
+    return y
+
+
+@triton.jit(do_not_specialize=["rows", "batch", "heads"])
+def _rotate(
+    x,
+    cos,
+    sin,
+    y,
+    strides,
+    rows,
+    batch,
+    heads,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """A row is one head of one token."""
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    token = row // heads
+    position = token // batch
+    source = x + position * strides[0] + token % batch * strides[1] + row % heads * strides[2] + column
+    target = y + row * SIZE + column
+    angle = position * (2 * HALF) + column
+
+    inside = (row < rows) & (column < HALF)
+    first = load(source, inside)
+    second = load(source + HALF, inside)
+    if BACKWARD:  # the transpose
+        into_first = load(sin + angle + HALF, inside)
+        into_second = -load(sin + angle, inside)
+    else:
+        into_first = -load(sin + angle, inside)
+        into_second = load(sin + angle + HALF, inside)
+    store(target, first * load(cos + angle, inside) + second * into_first, inside)
+    store(target + HALF, second * load(cos + angle + HALF, inside) + first * into_second, inside)
+
+    if 2 * HALF < SIZE:
+        unturned = (row < rows) & (column < SIZE - 2 * HALF)
+        tl.store(target + 2 * HALF, tl.load(source + 2 * HALF, unturned), unturned)

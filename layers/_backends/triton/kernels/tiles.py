@@ -1,0 +1,239 @@
+"""Writing a matrix tile by tile: as it is, or in FP8 with its scales, its transpose and its amax.
+
+A cast, a norm and an activation differ only in how they compute a tile. Each is a `tile_kernel`, which asks
+`own_tile` where it is and hands the values to `write_tile`. On the host, `produce` launches it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import triton
+import triton.language as tl
+
+from fp8 import _block_matmul
+from fp8._cast import Quantized, Quantizer
+from fp8._matmul import ALIGNMENT
+
+from .conversions import INFINITY_BITS, TYPES, magnitude_bits, narrow, rounded, to_fp8
+from .launching import IS_INTERPRETED, blocks, launch
+from .scales import exponent_scale, float_scale, nan
+
+TILE_COLUMNS = 128
+
+# A layer's scales and amaxes lie side by side, and each alignment would be compiled anew.
+tile_kernel = triton.jit(do_not_specialize_on_alignment=["scale", "amax"])
+
+
+class Output(NamedTuple):
+    """Where a kernel writes. It leaves out whatever is None."""
+
+    rows: int
+    columns: int
+    tiles_across: int
+    uncast: Any = None  # the values in high precision
+    data: Any = None  # the bytes of FP8, row by row
+    scale_inv: Any = None
+    transposed: Any = None  # the bytes, column by column
+    transposed_stride: Any = None
+    transposed_scale_inv: Any = None  # for blocks that are not square
+    known_amax: Any = None  # the scale comes from this, if there is no other
+
+
+class Plan(NamedTuple):
+    """What a kernel is compiled for."""
+
+    tile_rows: int
+    tile_columns: int
+    dtype: Any  # values are rounded to it before a cast, as they would be without the fusion
+    e5m2: bool = False
+    native: bool = False  # whether the device converts to FP8
+    block_rows: int = 0  # both are zero for one scale
+    block_columns: int = 0
+    power_of_two: bool = False
+    microscaling: bool = False
+
+
+def produce(
+    kernel: Any,
+    inputs: tuple[Any, ...],
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    cast: Quantizer | None,
+    sections: int = 1,
+) -> Any:
+    """The matrix that `kernel` computes from `inputs`, in `dtype` or cast.
+
+    Args:
+        sections: The columns are this many equal sections, each with tiles of its own.
+    """
+    plan = _plan(dtype, device, cast)
+    rows, columns = shape
+    out = Output(rows, columns, sections * blocks(columns // sections, plan.tile_columns))
+
+    def run(out: Output, scale: torch.Tensor | None = None, amax: torch.Tensor | None = None) -> None:
+        programs = blocks(rows, plan.tile_rows) * out.tiles_across
+        launch(kernel, programs, device, *inputs, scale, amax, out, plan, warps=plan.tile_rows // 8)
+
+    if cast is None:
+        values = torch.empty(shape, dtype=dtype, device=device)
+        run(out._replace(uncast=values))
+        return values
+
+    result = _empty_result(shape, device, cast)
+    if cast.block is not None:
+        run(_into(result, out))
+    elif cast.scale is not None:
+        run(_into(result, out), cast.scale, cast.amax)
+    else:  # the scale depends on every value, so the kernel runs once for the amax alone
+        amax = torch.zeros((), dtype=torch.float32, device=device)
+        run(out, amax=amax)
+        if cast.group is not None:
+            dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
+        run(_into(result, out)._replace(known_amax=amax))
+    return result
+
+
+def empty_column_major(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Each column starts on a multiple of 16 bytes, so that it can be written 16 at a time."""
+    rows, columns = shape
+    return torch.empty(columns, blocks(rows, ALIGNMENT) * ALIGNMENT, dtype=dtype, device=device).t()[:rows]
+
+
+def _plan(dtype: torch.dtype, device: torch.device, cast: Quantizer | None) -> Plan:
+    if cast is None:
+        return Plan(32, TILE_COLUMNS, TYPES[dtype])
+    block_rows, block_columns = cast.block or (0, 0)
+    return Plan(
+        tile_rows=max(64, block_rows, block_columns if cast.columnwise else 0),
+        tile_columns=TILE_COLUMNS,
+        dtype=TYPES[dtype],
+        e5m2=cast.dtype == torch.float8_e5m2,
+        native=not IS_INTERPRETED and _block_matmul.capability(device) >= (9, 0),
+        block_rows=block_rows,
+        block_columns=block_columns,
+        power_of_two=cast.power_of_two,
+        microscaling=cast.microscaling,
+    )
+
+
+def _empty_result(shape: tuple[int, int], device: torch.device, cast: Quantizer) -> Quantized:
+    def empty_scales(block: tuple[int, int] | None) -> torch.Tensor:
+        dtype = torch.float8_e8m0fnu if cast.microscaling else torch.float32
+        size = () if block is None else (blocks(shape[0], block[0]), blocks(shape[1], block[1]))
+        return torch.empty(size, dtype=dtype, device=device)
+
+    # Any program may spoil the inverse of a known scale, so none of them can be the one to write it.
+    scale_inv = empty_scales(cast.block) if cast.scale is None else cast.scale.reciprocal()
+    result = Quantized(torch.empty(shape, dtype=cast.dtype, device=device), scale_inv, cast.block)
+    if cast.columnwise:
+        block = None if cast.block is None else (cast.block[1], cast.block[0])
+        scale_inv = scale_inv if block == cast.block else empty_scales(block)
+        result.columnwise = Quantized(empty_column_major(shape, cast.dtype, device), scale_inv, block)
+    return result
+
+
+def _into(result: Quantized, out: Output) -> Output:
+    out = out._replace(data=_raw(result.data), scale_inv=_raw(result.scale_inv))
+    if (other := result.columnwise) is None:
+        return out
+    return out._replace(
+        transposed=_raw(other.data),
+        transposed_stride=other.data.stride(1),
+        transposed_scale_inv=None if other.block == result.block else _raw(other.scale_inv),
+    )
+
+
+def _raw(x: torch.Tensor) -> torch.Tensor:
+    """FP8 as bytes. Triton refuses a pointer to a type that the device lacks."""
+    return x.view(torch.uint8) if x.dtype.itemsize == 1 else x
+
+
+@triton.jit
+def own_tile(out, PLAN: tl.constexpr):
+    """This program's first row and first column."""
+    index = tl.program_id(0)
+    top = (index // out.tiles_across).to(tl.int64) * PLAN.tile_rows
+    left = (index % out.tiles_across).to(tl.int64) * PLAN.tile_columns
+    return top, left
+
+
+@triton.jit
+def cells(top, left, bottom, right, PLAN: tl.constexpr):
+    """The rows and the columns of a tile, and which of its cells lie before `bottom` and `right`."""
+    row = top + tl.arange(0, PLAN.tile_rows)[:, None]
+    column = left + tl.arange(0, PLAN.tile_columns)[None, :]
+    return row, column, (row < bottom) & (column < right)
+
+
+@triton.jit
+def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
+    """Write the float32 `values`, up to column `right`. Raise `amax`, and cast with `scale`, if they are given."""
+    row, column, inside = cells(top, left, out.rows, right, PLAN)
+    if out.uncast is not None:
+        tl.store(out.uncast + row * out.columns + column, narrow(values, PLAN.dtype), inside)
+    else:
+        values = tl.where(inside, rounded(values, PLAN.dtype), 0.0)
+        if PLAN.block_rows == 0:
+            factor = _tensor_scale(values, scale, amax, out, PLAN)
+            data = to_fp8(values * factor, PLAN.e5m2, PLAN.native)
+        else:
+            data = _cast_blocks(values, top, left, out.scale_inv, out, PLAN.block_rows, PLAN.block_columns, PLAN)
+        if out.data is not None:
+            tl.store(out.data + row * out.columns + column, data, inside)
+        if out.transposed_scale_inv is not None:
+            data = _cast_blocks(
+                values, top, left, out.transposed_scale_inv, out, PLAN.block_columns, PLAN.block_rows, PLAN
+            )
+        if out.transposed is not None:
+            write_transposed(data, top, left, right, out, PLAN)
+
+
+@triton.jit
+def write_transposed(data, top, left, right, out, PLAN: tl.constexpr):
+    """The mask takes in the padding of each column, or an odd number of rows would be stored byte by byte."""
+    column = left + tl.arange(0, PLAN.tile_columns)[:, None]
+    row = top + tl.arange(0, PLAN.tile_rows)[None, :]
+    inside = (column < right) & (row < out.transposed_stride)
+    tl.store(out.transposed + column * out.transposed_stride + row, tl.trans(data), inside)
+
+
+@triton.jit
+def _tensor_scale(values, scale, amax, out, PLAN: tl.constexpr):
+    """The one scale of the matrix. It also records what this tile adds to the amax and the inverse scale."""
+    if out.known_amax is not None:
+        factor, inverse = float_scale(tl.load(out.known_amax).to(tl.int32, bitcast=True), PLAN.e5m2, PLAN.power_of_two)
+        tl.store(out.scale_inv, inverse, tl.program_id(0) == 0)
+        return factor
+    else:
+        largest = tl.minimum(tl.max(magnitude_bits(values)), INFINITY_BITS)  # a NaN counts as infinite
+        if amax is not None:
+            tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
+        if scale is not None:
+            tl.store(out.scale_inv, nan(), largest == INFINITY_BITS)
+            return tl.load(scale)
+        else:
+            return 1.0
+
+
+@triton.jit
+def _cast_blocks(values, top, left, scale_inv, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PLAN: tl.constexpr):
+    """Store a scale for each block of the tile, and give the tile's bytes."""
+    DOWN: tl.constexpr = PLAN.tile_rows // HEIGHT
+    ACROSS: tl.constexpr = PLAN.tile_columns // WIDTH
+    by_block = tl.reshape(values, (DOWN, HEIGHT, ACROSS, WIDTH))
+    largest = tl.max(tl.max(magnitude_bits(by_block), 3), 1)
+    if PLAN.microscaling:
+        factor, inverse = exponent_scale(largest, PLAN.e5m2)
+    else:
+        factor, inverse = float_scale(largest, PLAN.e5m2, PLAN.power_of_two)
+
+    block_row = top // HEIGHT + tl.arange(0, DOWN)[:, None]
+    block_column = left // WIDTH + tl.arange(0, ACROSS)[None, :]
+    inside = (block_row * HEIGHT < out.rows) & (block_column * WIDTH < out.columns)
+    blocks_across = (out.columns - 1) // WIDTH + 1
+    tl.store(scale_inv + block_row * blocks_across + block_column, inverse, inside)
+
+    scaled = tl.reshape(by_block * factor[:, None, :, None], (PLAN.tile_rows, PLAN.tile_columns))
+    return to_fp8(scaled, PLAN.e5m2, PLAN.native)

@@ -1,0 +1,93 @@
+"""Compile the kernels for a GPU that is absent, from the arguments that real calls launch them with.
+
+Run as `python -m tests.kernels.compile_ahead 90`, without TRITON_INTERPRET. It prints a JSON line for each.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from layers._backends.triton import kernels, trials
+from layers._backends.triton.kernels import launching
+from layers._backends.triton.trials import Cast
+
+BF16, FP32 = (torch.bfloat16,), (torch.float32,)
+CURRENT = Cast(torch.float8_e4m3fn, columnwise=True)
+DELAYED = CURRENT._replace(is_delayed=True, records=True)
+BLOCKS = CURRENT._replace(block=(1, 128), power_of_two=True)
+MICROSCALED = CURRENT._replace(block=(1, 32), microscaling=True)
+VARIANTS = [
+    *trials.examples(),
+    trials.Quantize(BF16 * 3, DELAYED),
+    trials.Quantize(FP32, DELAYED._replace(dtype=torch.float8_e5m2, columnwise=False)),
+    trials.Quantize(FP32, BLOCKS._replace(block=(128, 128))),
+    trials.Quantize(BF16, MICROSCALED._replace(block=(32, 32))),
+    trials.Normalize(FP32 * 2 + BF16, None, has_beta=True, zero_centered=True),
+    trials.NormBackward(FP32 * 2 + BF16, has_beta=True, zero_centered=True),
+    trials.DropoutAdd(BF16 + FP32),
+    trials.Rotate((torch.float16, torch.float32), size=128, span=64),
+    *(trials.Normalize(BF16 * 3, cast, has_beta=True) for cast in (CURRENT, BLOCKS, MICROSCALED)),
+    *(trials.Activation(BF16, cast) for cast in (None, CURRENT, BLOCKS, MICROSCALED)),
+    *(trials.ActivationBackward(BF16, cast) for cast in (None, CURRENT, BLOCKS, MICROSCALED)),
+    trials.Activation(BF16, DELAYED, "gelu"),
+    trials.ActivationBackward(BF16, DELAYED, "geglu"),
+    trials.ActivationBackward(BF16, DELAYED, "relu"),
+]
+
+
+class AbsentGpu:
+    """As much of a driver as compiling needs."""
+
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def describe(compiled):
+    """Registers, spilled bytes, and the widths in bits of global loads and stores."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    widths = {"ld": [], "st": []}
+    for kind, lanes, bits in re.findall(r"\b(ld|st)\.global(?:\.v(\d))?\.[bfsu](\d+)", compiled.asm["ptx"]):
+        widths[kind].append(int(lanes or 1) * int(bits))
+    converts = "cvt.rn.satfinite" in compiled.asm["ptx"]
+    return {
+        "registers": registers,
+        "spilled": stack,
+        "loads": widths["ld"],
+        "stores": widths["st"],
+        "converts": converts,
+    }
+
+
+def main(capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    device = torch.device("meta")
+    for variant in VARIANTS:
+
+        def warm_up(kernel, programs, device, args, warps, variant=variant):
+            compiled = kernel.warmup(*args, grid=(programs,), **launching.options(warps))
+            casts = any(getattr(argument, "data", None) is not None for argument in args if isinstance(argument, tuple))
+            facts = {"variant": repr(variant), "kernel": kernel.__name__, "casts": casts}
+            print(json.dumps(facts | describe(compiled)))
+
+        with (
+            mock.patch.object(launching, "run", warm_up),
+            mock.patch("fp8._block_matmul.capability", return_value=divmod(capability, 10)),
+        ):
+            variant.run(kernels, trials.Inputs(device), variant.cast and variant.cast.quantizer(device))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
