@@ -54,6 +54,7 @@ def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | No
     if meta.manager is not None and region.casts:
         return CompiledDelayedCall(meta, region, training, x)
     # Without a manager, updates hang on the end of the region and of the backward pass, which no graph sees.
+    _torch_private.break_graph("Delayed scaling compiles into one graph only with an fp8.Fp8Manager.")
     return torch.compiler.disable(_begin)(meta, training, x, copy_scales=True)
 
 

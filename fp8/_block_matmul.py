@@ -89,10 +89,9 @@ def _operand(x: Quantized) -> _Operand:
     if x.block == (1, 128):
         column_major = padded(scales.t(), 1, _TILE).t()
         return _Operand(data, column_major, F.ScalingType.BlockWise1x128, F.SwizzleType.NO_SWIZZLE)
-    exponents = scales.view(torch.uint8)
     if x.block == (32, 32):  # the hardware has no such tiles, but each of a tile's rows can take its scale
-        exponents = exponents.repeat_interleave(32, 0)
-    return _Operand(data, _swizzled(exponents), F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4)
+        scales = scales.repeat_interleave(32, 0)
+    return _Operand(data, _swizzled(scales), F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4)
 
 
 def _swizzled(exponents: torch.Tensor) -> torch.Tensor:

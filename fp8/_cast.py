@@ -24,6 +24,7 @@ class Quantized:
 
     Attributes:
         scale_inv: A float32 scalar, or one value per block. It is NaN where the source was not finite.
+            MXFP8's are exponents, kept as uint8 because Inductor cannot compute with `float8_e8m0fnu`.
         columnwise: The same matrix for a product that sums down its columns, if that takes other blocks
             or is faster from column-major memory.
     """
@@ -36,6 +37,12 @@ class Quantized:
     @property
     def shape(self) -> torch.Size:
         return self.data.shape
+
+    def float_scale_inv(self) -> torch.Tensor:
+        if self.scale_inv.dtype != torch.uint8:
+            return self.scale_inv
+        powers = torch.exp2(self.scale_inv.float() - _E8M0_BIAS)
+        return torch.where(self.scale_inv == _E8M0_NAN, math.nan, powers)
 
     def t(self) -> Quantized:
         if self.block is None:
@@ -118,7 +125,7 @@ def dequantize(x: Quantized) -> torch.Tensor:
     if x.block is None:
         return _widen(x.data).mul_(x.scale_inv)
     rows, columns = x.shape
-    values = _tiles(_widen(x.data), x.block) * x.scale_inv.float()[:, None, :, None]
+    values = _tiles(_widen(x.data), x.block) * x.float_scale_inv()[:, None, :, None]
     return values.flatten(2).flatten(0, 1)[:rows, :columns]
 
 
@@ -144,8 +151,7 @@ def _quantize_blocks(x: torch.Tensor, how: Quantizer, block: tuple[int, int]) ->
     if how.microscaling:
         exponent = _fitting_exponent(amax, how.dtype)
         scale = torch.exp2(-exponent.float())
-        biased = torch.where(amax.isfinite(), exponent + _E8M0_BIAS, _E8M0_NAN)
-        scale_inv = biased.to(torch.uint8).view(torch.float8_e8m0fnu)
+        scale_inv = torch.where(amax < math.inf, exponent + _E8M0_BIAS, _E8M0_NAN).to(torch.uint8)
     else:
         scale = scale_for(amax, how)
         scale_inv = nan_unless_finite(scale.reciprocal(), amax)

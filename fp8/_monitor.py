@@ -199,7 +199,7 @@ def _tally(source: torch.Tensor, result: Quantized, known_scale: torch.Tensor | 
 
 def _scale_at(x: Quantized, position: torch.Tensor) -> torch.Tensor:
     """The scale of the element at `position` of the flattened matrix."""
-    scales = x.scale_inv.float().reciprocal()
+    scales = x.float_scale_inv().reciprocal()
     if x.block is None:
         return scales
     row, column = position // x.shape[1], position % x.shape[1]

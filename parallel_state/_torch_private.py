@@ -54,6 +54,11 @@ def function_result(result: torch.Tensor) -> torch.Tensor:
     return result.view_as(result) if torch.compiler.is_compiling() else result
 
 
+def break_graph(reason: str) -> None:
+    """End the graph that is being compiled. Under `fullgraph=True`, the error gives `reason`."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def replicate(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
     """A DDP wrapper that makes the ranks' buffers equal once, and not again before each forward pass."""
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:

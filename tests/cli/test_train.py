@@ -1,13 +1,15 @@
 import os
+import re
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from parallel_state_cli._main import main
-from tests.cli.commands import COMMAND, ENVIRONMENT, TINY, read_log, run, torchrun
+from tests.cli.commands import COMMAND, ENVIRONMENT, INTERPRETED, TINY, read_log, run, torchrun
 
 
 def test_fp8_training_over_three_axes_learns(tmp_path):
@@ -108,3 +110,23 @@ dist.destroy_process_group()
 def test_a_second_life_under_torchrun_needs_no_sleep(tmp_path):
     (tmp_path / "script.py").write_text(SECOND_LIFE)
     assert run(tmp_path / "script.py", command=torchrun(2)).stdout.count("sum") == 4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_the_triton_back_end_follows_torchs_curve(tmp_path):
+    def losses(backend):
+        flags = ["--tp", 2, "--fp8", "delayed", "--dropout", 0.1, "--steps", 12, "--log-file", tmp_path / backend]
+        shown = run("train", *TINY, *flags, "--backend", backend, env=INTERPRETED).stdout
+        assert ["kernels", backend] in [line.split() for line in shown.splitlines()]
+        return [row["loss"] for row in read_log(tmp_path / backend)]
+
+    found = losses("triton")
+    assert found == pytest.approx(losses("torch"), rel=2e-3) and found[-1] < 0.95 * found[0]
+    assert "TRITON_INTERPRET=1" in run("train", "--backend", "triton", status=2).stderr
+
+
+def test_lossy_casts_on_any_stage_get_a_warning():
+    flags = [*TINY, "--pp", 2, "--fp8", "delayed", "--steps", 8]
+    assert "warning" not in run("train", *flags).stderr
+    warnings = run("train", *flags, "--lr", 1).stderr
+    assert re.search(r"at step 4, \d+\.\d% of the values in the \w+ of layers\.\S+ on rank \d were clipped", warnings)

@@ -17,6 +17,9 @@ TEMPLATES = Path(__file__).parents[2] / "scripts" / "templates"
 SPINNER = Path(__file__).with_name("spinner.py")
 JOB_ENVIRONMENT = {**ENVIRONMENT, "OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 PATIENCE = 240  # seconds; generous, for a busy machine
+# What each MPI launcher tells a rank.
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "12", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
+MPICH = {"PMI_RANK": "7", "PMI_SIZE": "10", "MPI_LOCALRANKID": "3"}
 
 needs_mpich = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs PyPI's mpich and mpi4py")
 

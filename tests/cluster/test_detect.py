@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import parallel_state as ps
 from parallel_state._launch.hostlist import expand_hostlist
 from tests.cluster.conftest import find_program
+from tests.cluster.jobs import MPICH, OPEN_MPI
 
 BATCH_SHELL = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "0", "SLURM_NTASKS": "16", "SLURM_JOB_NODELIST": "n[01-04]"}
 STEP = {
@@ -22,8 +23,6 @@ STEP = {
     "SLURM_STEP_NODELIST": "n[03-04]",
 }
 TORCHRUN = {"RANK": "11", "WORLD_SIZE": "32", "LOCAL_RANK": "3", "MASTER_ADDR": "head", "MASTER_PORT": "1234"}
-OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "12", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
-MPICH = {"PMI_RANK": "7", "PMI_SIZE": "10", "MPI_LOCALRANKID": "3"}
 ALONE = ("local", 0, 1, 0, None)
 
 

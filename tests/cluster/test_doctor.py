@@ -3,8 +3,10 @@ import contextlib
 import io
 import json
 import os
+import sys
 import time
 
+import pytest
 import torch
 
 import parallel_state as ps
@@ -47,6 +49,7 @@ def test_a_module_that_shadows_ours_is_named(tmp_path):
 @on_ranks(4)
 def test_it_points_at_the_rank_that_is_slow_or_differs(rank):
     context = ps.initialize_model_parallel(4)
+    sys.modules["triton"] = None  # or every rank would check its kernels
     if rank == 1:
         torch.__version__, os.environ["NCCL_ALGO"] = "2.12.0", "Tree"
     if rank == 2:  # a device that is all but stalled
@@ -62,10 +65,31 @@ def test_it_points_at_the_rank_that_is_slow_or_differs(rank):
 @on_ranks(4)
 def test_a_group_with_the_wrong_members_is_caught(rank):
     context = ps.initialize_model_parallel(2)
+    sys.modules["triton"] = None
     context._communicators.by_role["tp"] = context.group("dp")
     status, shown = consult(context, as_json=False)
     if rank == 0:
         assert status == 1 and "WRONG" in shown and "it reached 0, 2, not 0-1" in " ".join(shown.split())
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@on_ranks(2)
+def test_a_wrong_kernel_and_an_untested_torch_are_named(rank):
+    from layers._backends.triton import kernels, trials
+
+    context, examples = ps.initialize_model_parallel(2), trials.examples()
+    trials.examples = lambda: examples[-2:]
+    torch.__version__ = "2.17.0"
+    if rank == 1:
+        kernels.rotate = lambda x, cos, sin: x * 1
+    status, report = consult(context)
+    shown = " ".join(consult(context, as_json=False)[1].split())
+    if rank == 0:
+        found = by_kind(report)
+        assert status == 0 and report["kernels"] == {"rotate": None, "cross_entropy": None}
+        assert found["kernel"]["ranks"] == [1] and "the kernel rotate failed its check" in found["kernel"]["message"]
+        assert "torch 2.17.0 is untested: this release is tested on 2.11 to 2.16" in found["untested"]["message"]
+        assert "agree with torch: rotate, cross_entropy" in shown
 
 
 def test_a_slow_link_and_a_loopback_name_are_traced_to_their_host():

@@ -13,8 +13,7 @@ import torch.distributed as dist
 import parallel_state as ps
 from parallel_state._groups import can_build_alone
 from parallel_state._launch import rendezvous
-from tests.cluster.jobs import free_port, pose_as_rank
-from tests.cluster.test_detect import MPICH, OPEN_MPI
+from tests.cluster.jobs import MPICH, OPEN_MPI, free_port, pose_as_rank
 from tests.core.test_groups import reached
 from tests.ranks import on_ranks, run_ranks
 

@@ -1,5 +1,6 @@
 """Options for each group. Without a GPU, Gloo runs the groups and a stand-in records what NCCL would be given."""
 
+import importlib.util
 import os
 import warnings
 from types import SimpleNamespace
@@ -224,6 +225,7 @@ def test_ucc_has_its_environment_for_as_long_as_its_group_lives(rank):
 
 
 @pytest.mark.gpu(count=2)
+@pytest.mark.skipif(importlib.util.find_spec("yaml") is None, reason="needs PyYAML")
 @on_ranks(2, backend="nccl")
 def test_nccl_takes_the_options(rank, path):
     group = ps.initialize_model_parallel(nccl_communicator_config_path=path, use_sharp=True).group("dp")

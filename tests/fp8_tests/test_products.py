@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fp8
 import layers
 import parallel_state as ps
-from fp8 import _matmul
+from fp8 import _block_matmul, _matmul
 from tests.fp8_tests.common import RECIPES, draw
 
 
@@ -28,13 +29,13 @@ def test_the_gpu_path_obeys_cudas_rules_and_equals_the_emulation(name, tokens, m
     def strict(left, right, *args, **kwargs):  # what torch's CUDA kernel checks and its CPU kernel does not
         assert left.stride(1) == 1 and right.stride(0) == 1 and not right.shape[0] % 16 and not right.shape[1] % 16
         assert torch.float8_e4m3fn in (left.dtype, right.dtype) and kwargs["bias"] is None
-        calls.append(left.shape)
+        calls.append(kwargs["use_fast_accum"])
         return real(left, right, *args, **kwargs)
 
     monkeypatch.setattr(torch, "_scaled_mm", strict)
     monkeypatch.setattr(_matmul, "has_fp8_cores", lambda device: True)
     torch.testing.assert_close(outputs_and_gradients(RECIPES[name], tokens), expected, rtol=1e-5, atol=1e-5)
-    assert len(calls) == (3 if tokens else 0)
+    assert calls == ([True, False, False] if tokens else [])
 
 
 def test_operands_that_cuda_would_refuse_are_refused_here():
@@ -43,6 +44,80 @@ def test_operands_that_cuda_would_refuse_are_refused_here():
         _matmul.check_cuda_rules(square, square)
     with pytest.raises(ps.ArgumentError, match="at most one operand may be E5M2"):
         _matmul.check_cuda_rules(square, square.t())
+
+
+def expanded(scales, scaling, shape):
+    """One operand's scales, read as cuBLAS documents them, for each value of a matrix whose rows are summed."""
+    rows, columns = shape
+    if scaling == F.ScalingType.BlockWise1x128:
+        return scales.repeat_interleave(128, 1)
+    if scaling == F.ScalingType.BlockWise128x128:
+        return scales.t().repeat_interleave(128, 0).repeat_interleave(128, 1)[:, :columns]
+    row, block = torch.arange(rows)[:, None], torch.arange(columns)[None] // 32
+    tile = row // 128 * (columns // 128) + block // 4
+    return scales.float()[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4]
+
+
+@pytest.fixture
+def block_cores(monkeypatch):
+    """A CPU with block products. Torch's meta kernel checks each call's layouts, and this computes its values."""
+    calls, real = [], F.scaled_mm
+
+    def on_meta(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if torch.is_tensor(x) else x
+
+    def scaled_mm(a, b, **given):
+        real(on_meta(a), on_meta(b), **{name: on_meta(value) for name, value in given.items()})
+        calls.append(given["scale_recipe_b"])
+        left = a.float() * expanded(given["scale_a"], given["scale_recipe_a"], a.shape)
+        right = b.t().float() * expanded(given["scale_b"], given["scale_recipe_b"], b.t().shape)
+        return (left @ right.t()).to(given["output_dtype"])
+
+    monkeypatch.setattr(F, "scaled_mm", scaled_mm)
+    monkeypatch.setattr(_block_matmul, "_verdicts", {})
+    return calls
+
+
+BLOCK_RECIPES = {
+    "block": RECIPES["block"],
+    "mxfp8": RECIPES["mxfp8"],
+    "tiled mxfp8": fp8.MXFP8BlockScaling(fp8_format=fp8.Format.HYBRID, enable_2d_quantization=True),
+}
+
+
+@pytest.mark.parametrize("tokens", [1, 200, 256])
+@pytest.mark.parametrize("name", BLOCK_RECIPES)
+def test_native_block_products_equal_the_emulation(name, tokens, block_cores, monkeypatch):
+    expected = outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))
+    monkeypatch.setattr(_block_matmul, "has_block_cores", lambda *_: True)
+    outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))  # with the trials
+    block_cores.clear()
+    found = outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert len(block_cores) == 3
+    assert _block_matmul.check_products(torch.device("cpu")) == {"block_product": None, "mxfp8_product": None}
+
+
+def test_a_block_product_that_reads_its_scales_otherwise_is_dropped(block_cores, monkeypatch):
+    expected, right = outputs_and_gradients(RECIPES["mxfp8"], 40), _block_matmul._swizzled
+    monkeypatch.setattr(_block_matmul, "has_block_cores", lambda *_: True)
+    monkeypatch.setattr(_block_matmul, "_swizzled", lambda exponents: right(exponents.roll(1, 1)))
+    with pytest.warns(UserWarning, match="failed its check on cpu.*It is emulated instead"):
+        torch.testing.assert_close(outputs_and_gradients(RECIPES["mxfp8"], 40), expected, rtol=0, atol=0)
+
+
+def test_mxfp8_scales_lie_as_torchao_lays_them():
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    exponents = torch.randint(255, (300, 22), dtype=torch.uint8)
+    assert torch.equal(_block_matmul._swizzled(exponents).view(torch.uint8), to_blocked(exponents))
+
+
+@pytest.mark.gpu
+def test_a_gpus_block_products_pass_their_check():
+    if not (faults := _block_matmul.check_products(torch.device("cuda"))):
+        pytest.skip("this GPU, with this CUDA release, has no block products")
+    assert not any(faults.values()), faults
 
 
 @pytest.mark.gpu

@@ -68,7 +68,7 @@ def assert_same_cast(found, expected):
         assert_same_bits(ours.scale_inv, theirs.scale_inv)
         counts = torch.ones(theirs.shape, dtype=torch.bool)
         if theirs.block is not None:
-            counts = theirs.scale_inv.cpu().float().isfinite()
+            counts = theirs.float_scale_inv().cpu().isfinite()
             for dim, size in enumerate(theirs.block):
                 counts = counts.repeat_interleave(size, dim).narrow(dim, 0, theirs.shape[dim])
         assert ours.data.dtype == theirs.data.dtype

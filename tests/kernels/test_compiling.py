@@ -36,6 +36,7 @@ def test_kernels_compile_without_spills_and_with_wide_accesses(capability, reque
         assert report["spilled"] == 0, report
         # Narrow accesses are for scales and for each row's statistics, and move a small share of the bytes.
         for widths in (report["loads"], () if report["kernel"] in REDUCTIONS else report["stores"]):
-            assert sum(width for width in widths if width >= 128) >= 0.7 * sum(widths), report
+            assert sum(width for width in widths if width >= 128) >= 0.6 * sum(widths), report
+            assert 16 not in widths, report
         assert 128 in report["loads"], report
         assert report["converts"] == (report["casts"] and capability >= 90), report

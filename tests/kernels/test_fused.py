@@ -137,7 +137,7 @@ def test_dropout_has_torchs_bits(device, shape, dtypes):
         y = backend.dropout_add(x, residual[0] if residual else None, mask, positions, 2**20)
         return y, *torch.autograd.grad(y, leaves, draw(*shape, dtype=y.dtype, device=device, seed=5))
 
-    for mask in (Mask(0.1, 1, 0, False), Mask(0.5, -(2**63), 2**40, True), Mask(0.999, 2**63 - 1, 7, True)):
+    for mask in (Mask(0.1, 1, 0, False), Mask(0.5, -(2**63), 2**20, True), Mask(0.999, 2**63 - 1, 7, True)):
         for ours, theirs in zip(run(kernels, device, mask), run(TORCH, "cpu", mask), strict=True):
             assert_same_bits(ours, theirs)
 

@@ -164,7 +164,9 @@ def check_vocabulary(common):
         expected.backward(draw(LENGTH, BATCH))
 
         mine = layer.logits(layer(tokens.to(device)).sin())
-        found = layers.vocab_parallel_cross_entropy(mine, target.to(device), smoothing, vocab_size=size)
+        found = layers.vocab_parallel_cross_entropy(
+            mine, target.to(device), smoothing, vocab_size=size, backend=common["backend"]
+        )
         found.backward(draw(LENGTH, BATCH).to(found))
         what, tolerance = f"vocabulary {size} split={split} smoothing={smoothing}", TOLERANCE[layer.weight.dtype]
         assert_near(found, expected.detach(), tolerance, what)

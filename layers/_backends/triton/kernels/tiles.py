@@ -120,7 +120,7 @@ def _plan(dtype: torch.dtype, device: torch.device, cast: Quantizer | None) -> P
 
 def _empty_result(shape: tuple[int, int], device: torch.device, cast: Quantizer) -> Quantized:
     def empty_scales(block: tuple[int, int] | None) -> torch.Tensor:
-        dtype = torch.float8_e8m0fnu if cast.microscaling else torch.float32
+        dtype = torch.uint8 if cast.microscaling else torch.float32
         size = () if block is None else (blocks(shape[0], block[0]), blocks(shape[1], block[1]))
         return torch.empty(size, dtype=dtype, device=device)
 
@@ -135,19 +135,15 @@ def _empty_result(shape: tuple[int, int], device: torch.device, cast: Quantizer)
 
 
 def _into(result: Quantized, out: Output) -> Output:
-    out = out._replace(data=_raw(result.data), scale_inv=_raw(result.scale_inv))
+    """FP8 goes as bytes, since Triton refuses a pointer to a type that the device lacks."""
+    out = out._replace(data=result.data.view(torch.uint8), scale_inv=result.scale_inv)
     if (other := result.columnwise) is None:
         return out
     return out._replace(
-        transposed=_raw(other.data),
+        transposed=other.data.view(torch.uint8),
         transposed_stride=other.data.stride(1),
-        transposed_scale_inv=None if other.block == result.block else _raw(other.scale_inv),
+        transposed_scale_inv=None if other.block == result.block else other.scale_inv,
     )
-
-
-def _raw(x: torch.Tensor) -> torch.Tensor:
-    """FP8 as bytes. Triton refuses a pointer to a type that the device lacks."""
-    return x.view(torch.uint8) if x.dtype.itemsize == 1 else x
 
 
 @triton.jit

@@ -1,0 +1,45 @@
+"""What "auto" gives on a GPU that has a vendor and Triton: our kernels around the vendor's products."""
+
+import pytest
+import torch
+
+import fp8
+import layers
+import parallel_state as ps
+from layers._backends import select
+from tests.fp8_tests.common import RECIPES, draw
+
+from .compare import allow_tf32, assert_same, randomize, step
+from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("name", ["off", "delayed", "current", "block"])
+@on(TE[-1:] + APEX + TE_GPU + APEX_GPU)
+def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
+    if rank.device.type == "cpu" and torch.cuda.is_available():
+        return  # this process compiles kernels, and cannot interpret them
+    select._LOADERS["triton"] = ("Triton", select._load_triton)
+    select._probe.cache_clear()
+    select._best.cache_clear()
+    allow_tf32()
+
+    def results(backend):
+        torch.manual_seed(0)
+        options = {"activation": "swiglu", "attention_dropout": 0, "name": "a", "device": rank.device}
+        layer = randomize(layers.TransformerLayer(32, 48, 2, backend=backend, **options))
+        for _ in range(2):
+            with ps.rng.batch(0, 0):
+                found = step(
+                    layer, draw(9, 3, 32).to(rank.device), fp8.autocast(name != "off", recipe=RECIPES.get(name))
+                )
+        return layer.backend, found
+
+    backend, found = results("auto")
+    assert_same(found, results("torch")[1], 5e-3 if name == "off" else 0.1)
+    if backend != "te":
+        assert backend == "triton" and rank.calls["backward_affine"]
+        return
+    assert rank.calls["layernorm_bwd"] and not rank.calls["quantize"] and not rank.calls["fp8_transpose"]
+    assert bool(rank.calls["generic_gemm"]) == (name != "block")
