@@ -13,9 +13,15 @@ def run_trial(trial: Callable[[], str | None]) -> str | None:
     It runs on a thread of its own. Torch keeps autocast, gradient mode, checkpoint hooks and dispatch modes
     per thread, so the caller's neither affect the trial nor see it.
     """
+
+    def alone() -> str | None:
+        # A backward pass would queue for the device's autograd thread, which may be the one that waits here.
+        with torch.autograd.set_multithreading_enabled(False):
+            return trial()
+
     with ThreadPoolExecutor(1) as thread:
         try:
-            return thread.submit(trial).result()
+            return thread.submit(alone).result()
         except Exception as error:  # compilers, drivers and kernels raise anything
             lines = str(error).strip().splitlines() or [""]
             return f"it raised {type(error).__name__}: {lines[-1]}"  # a compiler ends with the cause

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import fp8
 import layers
 import parallel_state as ps
+from fp8._trial import run_trial
 from layers._backends import vendor
 from layers._backends.triton import backend as triton_backend
 from layers._backends.triton import trials
@@ -99,3 +100,18 @@ def test_the_second_device_would_notice(rank):
             train("torch", None, False, lambda loss: loss * loss.item())
         with pytest.raises(AssertionError, match="copies to the host"):
             train("torch", None, False, lambda loss: loss.cpu())
+
+
+@on_ranks(1, backend=None, timeout=60)
+def test_a_kernels_check_can_differentiate_while_the_devices_autograd_thread_waits_for_it(rank):
+    def trial():
+        with mode:
+            x = torch.ones(2, device=DEVICE, requires_grad=True)
+            return str(torch.autograd.grad(x.sin().sum(), x)[0].device)
+
+    with on_the_second_device(set()):
+        x, verdicts = torch.ones(2, device=DEVICE, requires_grad=True), []
+        mode = x.fake_mode
+        x.register_hook(lambda _: verdicts.append(run_trial(trial)))
+        x.sin().sum().backward()
+    assert verdicts == [DEVICE]

@@ -71,7 +71,7 @@ def _gated_backward(grad, x, FUNCTION: tl.constexpr, half, scale, amax, out, PLA
         grad_x = _gradient(rounded(grad_y * load(gates + half, inside), PLAN.dtype), gate, FUNCTION)
     else:
         grad_x = grad_y * rounded(_function(gate, FUNCTION), PLAN.dtype)
-    start = tl.where(is_gate, 0, half)
+    start = tl.where(is_gate, 0, half).to(tl.int64)
     write_tile(grad_x, top, start + left, start + half, scale, amax, out, PLAN)
 
 
