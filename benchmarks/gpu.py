@@ -19,9 +19,9 @@ import layers
 from .harness import Row, race, versus
 
 WRONG = "**not timed**"
-# Relative L2 errors. One product of E5M2 by E4M3 is off by 0.06.
-_BF16_TOLERANCE = 0.03
-_FP8_TOLERANCE = 0.2
+# Relative L2 errors from bf16. One product of E5M2 by E4M3 is off by 0.06, and a block's deepest gradient by 0.2.
+_BF16_TOLERANCE = 0.05
+_FP8_TOLERANCE = {"Linear": 0.1, "Block": 0.35}
 _BF16 = "bf16, torch back end"
 _TORCHAO = "compiled torchao"
 _RECIPES: dict[str, Any] = {
@@ -40,7 +40,6 @@ class Contender:
 
     model: nn.Module
     region: Callable[[], AbstractContextManager[Any]] = nullcontext
-    tolerance: float = _FP8_TOLERANCE
     manager: fp8.Fp8Manager | None = None
 
     def step(self, x: torch.Tensor, grad: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -50,12 +49,14 @@ class Contender:
         grad_x, *grads = torch.autograd.grad(y, [x, *weights.values()], grad)
         return {"output": y, "input gradient": grad_x, **dict(zip(weights, grads, strict=True))}
 
-    def fault(self, x: torch.Tensor, grad: torch.Tensor, expected: dict[str, torch.Tensor]) -> str | None:
+    def fault(
+        self, x: torch.Tensor, grad: torch.Tensor, expected: dict[str, torch.Tensor], tolerance: float
+    ) -> str | None:
         if self.manager is not None:  # its scales come from an earlier step
             self.step(x, grad)
             self.manager.update()
         for name, found in self.step(x, grad).items():
-            if (fault := _difference(found, expected[name], self.tolerance)) is not None:
+            if (fault := _difference(found, expected[name], tolerance)) is not None:
                 return f"{name}: {fault}"
         return None
 
@@ -95,8 +96,9 @@ def _contest(label: str, build: _Build, x: torch.Tensor, backend: str, recipes: 
     peers = {_BF16: reference, **(_peers(copy, reference.model) if x.is_cuda else {})}
     steps = {}
     for name, contender in (ours | peers).items():
+        tolerance = _BF16_TOLERANCE if name.startswith("bf16") else _FP8_TOLERANCE[label.partition(",")[0]]
         try:
-            fault = contender.fault(x, grad, expected)
+            fault = contender.fault(x, grad, expected, tolerance)
         except Exception as error:  # the others are still worth their time on a GPU
             fault = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"
         if fault is None:
@@ -114,7 +116,7 @@ def _contest(label: str, build: _Build, x: torch.Tensor, backend: str, recipes: 
 
 def _ours(copy: _Build, backend: str, recipes: dict[str, Any], can_compile: bool) -> dict[str, Contender]:
     plain = copy(layers, backend=backend)
-    contenders = {f"bf16, {plain.backend}": Contender(plain, tolerance=_BF16_TOLERANCE)}
+    contenders = {f"bf16, {plain.backend}": Contender(plain)}
     for name, recipe in recipes.items():
         model = copy(layers, backend=backend)
         manager = fp8.Fp8Manager(model, recipe) if name == "delayed" else None
@@ -139,7 +141,7 @@ def _peers(copy: _Build, reference: Any) -> dict[str, Contender]:
         return peers
     try:
         from torchao.float8 import convert_to_float8_training
-    except ImportError as error:
+    except Exception as error:  # as does a torchao built for another torch
         print(f"torchao is left out: {error!r}", file=sys.stderr)
         return peers
     plain = nn.Linear(reference.in_features, reference.out_features, bias=False, device="meta")

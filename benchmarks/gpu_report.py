@@ -21,10 +21,11 @@ from .gpu import WRONG
 
 _ROOT = Path(__file__).parent.parent
 # Seconds from the start by which each part must end. What one leaves over goes to the next.
-_TESTS_END = 280
-_CLUSTER_TESTS_END = 330
+_TESTS_END = 270
+_LONE_TESTS_END = 330
 _BENCHMARK_END = 570
 _MOST_PROCESSES = 8
+_LONE_TESTS = ("tests/cluster/", "tests/kernels/test_large.py")  # they measure or fill a GPU's memory
 _PYTEST = ("-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider")
 _REHEARSAL = "from benchmarks import gpu, harness; harness.print_table(gpu.run('cpu', 32, 64, 'triton'))"
 
@@ -71,8 +72,8 @@ def _tests(started: float) -> list[Part]:
     if listing.verdict != "passed":
         return [listing]
     tests = [line for line in listing.output.splitlines() if "::" in line]
-    cluster = [test for test in tests if test.startswith("tests/cluster/")]  # they measure a GPU's free memory
-    others = [test for test in tests if test not in cluster]
+    lone = [test for test in tests if test.startswith(_LONE_TESTS)]
+    others = [test for test in tests if test not in lone]
     processes = max(1, min(_MOST_PROCESSES, (os.cpu_count() or 1) // 2))
 
     def run_share(index: int) -> Part:
@@ -81,7 +82,7 @@ def _tests(started: float) -> list[Part]:
 
     with ThreadPoolExecutor(processes) as threads:
         parts = list(threads.map(run_share, range(processes)))
-    return [*parts, _run("Tests of NCCL groups", [*_PYTEST, "--tb=short", *cluster], started + _CLUSTER_TESTS_END)]
+    return [*parts, _run("Tests that run alone", [*_PYTEST, "--tb=short", *lone], started + _LONE_TESTS_END)]
 
 
 def _run(title: str, arguments: list[str], deadline: float) -> Part:

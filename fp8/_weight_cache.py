@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from parallel_state import _torch_private
 from parallel_state._dtensor import is_dtensor
@@ -32,13 +33,20 @@ def cache_weights(model: nn.Module | Iterable[nn.Module]) -> Iterator[None]:
 
     Args:
         model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. Its weights must not change
-            inside the scope. A layer that finds one changed raises a `StateError`.
+            inside the scope. As a safeguard, any optimiser's step empties the cache, and a layer that finds
+            a weight changed in place raises a `StateError`. Nothing sees a write through `.data`.
     """
     metas = [meta for meta in _cacheable(root_of(model)) if meta.weight_cache is None]  # outer scopes keep theirs
-    for meta in metas:
-        meta.weight_cache = WeightCache(meta.name)
+
+    def start_afresh(*_: object) -> None:
+        for meta in metas:
+            meta.weight_cache = WeightCache(meta.name)
+
+    start_afresh()
     try:
-        yield
+        # Fused optimisers, and those that keep master weights, change a weight without marking it.
+        with register_optimizer_step_post_hook(start_afresh):
+            yield
     finally:
         for meta in metas:
             meta.weight_cache = None
@@ -78,7 +86,7 @@ class WeightCache:
         elif entry.state != _state_of(weight):
             raise StateError(
                 f"A weight of layer {self._layer_name} changed inside fp8.cache_weights(), so its cached cast "
-                "is stale. Leave the scope before the optimiser's step, and enter it again afterwards."
+                "is stale. Leave the scope before you change it, and enter it again afterwards."
             )
         if entry is None or entry.settings != settings:
             # Later calls may need what this one does not: the backward pass's layout, and the amax.

@@ -162,11 +162,18 @@ def _sdpa_params(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: flo
 
 
 def are_plain_tensors(*tensors: torch.Tensor) -> bool:
-    """Whether a kernel may read these as bare memory: no subclass, transform or compiler stands behind them."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    """Whether a kernel may use these as bare memory: no subclass, transform or tracer needs to see it do so."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _is_traced():
         return False
     has_tangents = torch.autograd.forward_ad._current_level >= 0
     return not has_tangents and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
+
+
+def _is_traced() -> bool:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return True
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import, and needed to trace
+    return make_fx is not None and make_fx.get_proxy_mode() is not None
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
@@ -178,6 +185,21 @@ def backward_pass_id() -> int | None:
     """Identifies the backward pass that this thread is running, if it is running one."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """For each tensor that an autograd function took, whether the running backward pass will use its gradient.
+
+    Unlike `ctx.needs_input_grad`, it follows the `inputs` of `backward` and of `torch.autograd.grad`.
+    """
+
+    def will_run(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # its answer for a leaf that `torch.autograd.grad` was asked about
+            return True
+
+    return [will_run(node) for node, _ in ctx.next_functions]
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

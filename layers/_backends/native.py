@@ -108,7 +108,8 @@ class TorchBackend(Backend):
             return _linear(x, weight[0], bias)
         widths = [part.shape[0] for part in weight]
         biases = [None] * len(weight) if bias is None else bias.split(widths)
-        if torch.compiler.is_compiling():  # it cannot trace a product into part of a tensor
+        # A compiler cannot trace a product into part of a tensor, and a selective checkpoint would skip the write.
+        if not _torch_private.are_plain_tensors(x, *weight) or _torch_private.in_selective_checkpoint():
             return torch.cat([_linear(x, *part) for part in zip(weight, biases, strict=True)], 1)
         y = x.new_empty(x.shape[0], sum(widths))
         for part, part_bias, columns in zip(weight, biases, y.split(widths, 1), strict=True):
@@ -121,7 +122,7 @@ class TorchBackend(Backend):
         grads = grad.split([part.shape[0] for part in weight], 1)
         total = torch.mm(grads[0], weight[0])
         for columns, part in zip(grads[1:], weight[1:], strict=True):
-            total.addmm_(columns, part)
+            torch.addmm(total, columns, part, out=total)  # torch's FLOP counter misses `addmm_`
         return total
 
     def weight_gradient(self, grad: Any, x: Operand, dtype: torch.dtype) -> torch.Tensor:

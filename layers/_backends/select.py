@@ -97,16 +97,18 @@ def _best() -> Choice:
     """The first vendor that loads, or torch, under our Triton kernels. Being cached, it warns once."""
     base, absent = _first_vendor()
     triton = _probe("triton")
+    has_te = base.backend.name == "te"
     if isinstance(triton, str):
         choice = Choice(base.backend, "; ".join([*absent, base.reason, triton]))
-        faults = [*absent, triton] if absent else []
+        faults = [] if has_te else [*absent, triton]
     else:
         from .triton import TritonBackend
 
-        name = "te" if base.backend.name == "te" else "triton"
-        backend = TritonBackend(base.backend, name, strict=False)
+        # Beside TE, which does most of the work, our kernels only fill in.
+        backend = TritonBackend(base.backend, name="te" if has_te else "triton", strict=False)
         choice = Choice(backend, "; ".join([*absent, base.reason, triton.reason]))
-        faults = [reason for reason in absent[:1] if reason != _NO_TE]  # only a TE that was meant to serve
+        is_te_broken = not has_te and _NO_TE not in absent
+        faults = [str(_probe("te"))] if is_te_broken else []
     if faults:
         name = choice.backend.name
         warnings.warn(

@@ -1,7 +1,7 @@
-"""A layer's products, one after the other, as one node of the autograd graph.
+"""A layer's products, one after the other, as nodes of the autograd graph.
 
-Gradients between two nodes must be ordinary tensors. Inside one, an activation's backward pass can hand FP8
-straight to the product before it.
+Gradients between two nodes must be ordinary tensors. So where an activation's backward pass can hand FP8 straight
+to the product before it, the two products share a node.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fp8._cast import Quantized
-from parallel_state._torch_private import function_result
+from parallel_state._torch_private import function_result, wanted_gradients
 
 from .checks import refuse_second_derivative
 from .projection import Needs, Parameters, Projection, Saved
@@ -18,31 +18,53 @@ from .projection import Needs, Parameters, Projection, Saved
 _T = TypeVar("_T")
 
 
+class _Place(NamedTuple):
+    """Where a value lies in a flat list of tensors. Autograd sees tensors only."""
+
+    kind: str
+    start: int
+    stop: int
+    block: tuple[int, int] | None = None
+
+
 class _Link(NamedTuple):
+    """One product of a node."""
+
     projection: Projection
     needs: Needs
     heights: list[int]  # of the weight's parts
+    parameters: list[_Place]
 
 
 def project(x: torch.Tensor, products: Sequence[tuple[Projection, Parameters]]) -> torch.Tensor:
     """Apply each projection in turn to the matrix `x`."""
-    links = []
-    tensors: list[torch.Tensor | None] = []  # the last product's first, so that gradients arrive in that order
+    node: list[tuple[Projection, Parameters, Needs]] = []
     is_recorded = _needs_grad(x)
-    for projection, parameters in products:
+    for index, (projection, parameters) in enumerate(products):
         needs = Needs(
             input=is_recorded or _needs_grad(parameters.gamma, parameters.beta),
             weight=_needs_grad(*parameters.weight),
             bias=_needs_grad(parameters.bias),
         )
         is_recorded = needs.input or needs.weight or needs.bias
-        links.append(_Link(projection, needs, [part.shape[0] for part in parameters.weight]))
-        tensors = _flatten(parameters) + tensors
-    return _Chain.apply(links, x, *tensors)
+        node.append((projection, parameters, needs))
+        if index == len(products) - 1 or not projection.takes_fp8_gradient(needs):
+            x = _apply(node, x)
+            node = []
+    return x
 
 
 def is_autocast_on(x: torch.Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _apply(node: list[tuple[Projection, Parameters, Needs]], x: torch.Tensor) -> torch.Tensor:
+    links: list[_Link] = []
+    tensors: list[torch.Tensor | None] = []
+    for projection, parameters, needs in reversed(node):  # the order in which their gradients are to arrive
+        heights = [part.shape[0] for part in parameters.weight]
+        links.insert(0, _Link(projection, needs, heights, [_pack(value, tensors) for value in parameters]))
+    return _Chain.apply(links, x, *tensors)
 
 
 class _Chain(torch.autograd.Function):
@@ -51,7 +73,8 @@ class _Chain(torch.autograd.Function):
         y, saved = _without_autocast(x, _forward, links, x, tensors)
         kept: list[torch.Tensor | None] = []
         ctx.links = links
-        ctx.layout = [[_keep(value, kept) for value in values] for values in saved]
+        ctx.last_link_size = sum(tensor is not None for tensor in tensors[: links[-1].parameters[-1].stop])
+        ctx.layout = [[_pack(value, kept) for value in values] for values in saved]
         ctx.save_for_backward(*kept)
         return function_result(y)
 
@@ -59,17 +82,20 @@ class _Chain(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         kept = ctx.saved_tensors
-        saved = [Saved(*[_restore(place, kept) for place in places]) for places in ctx.layout]
-        return None, *_without_autocast(grad, _backward, ctx.links, grad.contiguous(), saved)
+        saved = [Saved(*[_unpack(place, kept) for place in places]) for places in ctx.layout]
+        links = ctx.links
+        if len(links) > 1 and not torch.compiler.is_compiling():
+            # Autograd cannot prune inside a node, and an unwanted product would still add to its `main_grad`.
+            wants_x, *wants_parameters = wanted_gradients(ctx)  # the last link's come first
+            if not (wants_x or any(wants_parameters[ctx.last_link_size :])):
+                links = [*links[:-1], links[-1]._replace(needs=links[-1].needs._replace(input=False))]
+        return None, *_without_autocast(grad, _backward, links, grad.contiguous(), saved)
 
 
 def _forward(links: list[_Link], x: torch.Tensor, tensors: tuple[Any, ...]) -> tuple[torch.Tensor, list[Saved]]:
     saved = []
     for link in links:
-        count = len(link.heights) + 3
-        *weight, bias, gamma, beta = tensors[-count:]
-        tensors = tensors[:-count]
-        parameters = Parameters(tuple(weight), bias, gamma, beta)
+        parameters = Parameters(*[_unpack(place, tensors) for place in link.parameters])
         x, values = link.projection.forward(x, parameters, link.needs)
         saved.append(values)
     return x, saved
@@ -79,18 +105,22 @@ def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.T
     """The gradients of the input and of each product's parameters."""
     grads: list[torch.Tensor | None] = []
     for index in reversed(range(len(links))):
-        (projection, needs, heights), values = links[index], saved[index]
+        link, values = links[index], saved[index]
+        backend, norm, activation = link.projection.backend, link.projection.norm, link.projection.activation
         weight = bias = gamma = beta = None
-        if grad is not None:  # otherwise all that is left is frozen
-            grad, weight, bias = projection.backward(grad, values, needs)
-        if grad is not None and projection.norm is not None:
-            grad, gamma, beta = projection.backend.norm_backward(
-                grad, values.x, values.gamma, values.beta, projection.norm, values.mean, values.rstd
+        if grad is not None:  # otherwise nothing further back is wanted
+            grad, weight, bias = link.projection.backward(grad, values, link.needs)
+        if grad is not None and norm is not None:
+            grad, gamma, beta = backend.norm_backward(
+                grad, values.x, values.gamma, values.beta, norm, values.mean, values.rstd
             )
-        elif grad is not None and projection.activation is not None:
+        elif grad is not None and activation is not None and index == 0:
+            grad = backend.activation_backward(grad, values.x, activation, None)
+        elif grad is not None and activation is not None:
             earlier = links[index - 1]
-            grad = earlier.projection.output_gradient(grad, values.x, projection.activation, earlier.needs)
-        grads += _flatten(Parameters(_split(weight, heights), bias, gamma, beta))
+            grad = earlier.projection.fp8_gradient(grad, values.x, activation, earlier.needs)
+        for value in Parameters(_split(weight, link.heights), bias, gamma, beta):
+            _pack(value, grads)
     return [grad, *grads]
 
 
@@ -99,43 +129,30 @@ def _needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def _flatten(parameters: Parameters) -> list[torch.Tensor | None]:
-    return [*parameters.weight, parameters.bias, parameters.gamma, parameters.beta]
-
-
 def _split(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Tensor | None, ...]:
     if whole is None or len(heights) == 1:
         return (whole,) * len(heights)
     return whole.split(heights)
 
 
-class _Place(NamedTuple):
-    """Where a saved value lies among the saved tensors."""
-
-    kind: str
-    start: int
-    stop: int
-    block: tuple[int, int] | None = None
-
-
-def _keep(value: Any, kept: list[torch.Tensor | None]) -> _Place:
-    """Add the tensors of `value` to `kept`. Checkpoints and offloading see only what `save_for_backward` gets."""
-    start = len(kept)
+def _pack(value: Any, tensors: list[torch.Tensor | None]) -> _Place:
+    """Append a tensor, a stack or a cast matrix to `tensors`."""
+    start = len(tensors)
     if isinstance(value, Quantized):
-        kept.extend([value.data, value.scale_inv])
-        return _Place("quantized", start, len(kept), value.block)
+        tensors.extend([value.data, value.scale_inv])
+        return _Place("quantized", start, len(tensors), value.block)
     if isinstance(value, tuple):
-        kept.extend(value)
-        return _Place("stack", start, len(kept))
-    kept.append(value)
-    return _Place("tensor", start, len(kept))
+        tensors.extend(value)
+        return _Place("stack", start, len(tensors))
+    tensors.append(value)
+    return _Place("tensor", start, len(tensors))
 
 
-def _restore(place: _Place, kept: Sequence[Any]) -> Any:
-    tensors = tuple(kept[place.start : place.stop])
+def _unpack(place: _Place, tensors: Sequence[Any]) -> Any:
+    own = tuple(tensors[place.start : place.stop])
     if place.kind == "quantized":
-        return Quantized(tensors[0], tensors[1], place.block)
-    return tensors if place.kind == "stack" else tensors[0]
+        return Quantized(own[0], own[1], place.block)
+    return own if place.kind == "stack" else own[0]
 
 
 def _without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:

@@ -62,6 +62,8 @@ def vocab_parallel_cross_entropy(
     rows, labels = logits.reshape(-1, width), target.flatten().long()
     if group is None and not loss.backend.has_fused_cross_entropy(rows):
         return loss.by_torch(rows, labels).view(target.shape)
+    if group is None and rows.requires_grad:
+        rows = rows.clone()  # as with torch's loss, the caller may overwrite the logits before the backward pass
     return _CrossEntropy.apply(rows, labels, counted.flatten(), loss).view(target.shape)
 
 

@@ -46,6 +46,15 @@ class Saved(NamedTuple):
     rstd: Any
 
 
+class _Tokens(NamedTuple):
+    """The result of a product's prologue."""
+
+    whole: Operand  # to multiply now: the tokens of every rank that gathers
+    kept: Operand  # for the backward pass: this rank's, laid out for a sum over them
+    mean: torch.Tensor | None  # a norm's statistics
+    rstd: torch.Tensor | None
+
+
 @dataclass
 class Projection:
     """`linear(prologue(x))` on a matrix of tokens, where the prologue is a norm, an activation or nothing.
@@ -93,7 +102,7 @@ class Projection:
         """The gradients of the prologue's result, the whole weight and the bias.
 
         Args:
-            grad: Of the output. It is in FP8 already if `output_gradient` could cast it.
+            grad: Of the output. It is in FP8 already if it comes from `fp8_gradient`.
         """
         if self.mode == "row" and self.sequence_parallel and self.group is not None:
             grad = all_gather(grad, self.group).wait()
@@ -103,7 +112,7 @@ class Projection:
 
         operand = grad
         if self._casts is not None and not isinstance(grad, Quantized):
-            operand = self._cast_gradient(self._casts, lambda cast: self._quantize(grad, cast), needs)
+            operand = self._cast_gradient(lambda cast: self._quantize(grad, cast), needs)
 
         # The input gradient goes first, so that its collective runs during the weight gradient's product.
         incoming = None
@@ -116,15 +125,13 @@ class Projection:
             grad_weight = self._weight_gradient(_by_columns(operand), _with_data(saved.tokens, tokens.wait()))
         return None if incoming is None else incoming.wait(), grad_weight, grad_bias
 
-    def output_gradient(self, grad: torch.Tensor, y: torch.Tensor, activation: str, needs: Needs) -> Operand:
-        """The gradient of this product's output `y`, from that of `activation(y)`. It is in FP8 if it can be."""
+    def takes_fp8_gradient(self, needs: Needs) -> bool:
+        """Whether the backward pass needs its gradient in FP8 alone. A bias sums the values before their cast."""
+        return self._casts is not None and not needs.bias
 
-        def compute(cast: Quantizer | None) -> Operand:
-            return self.backend.activation_backward(grad, y, activation, cast)
-
-        if self._casts is None or needs.bias:  # a bias sums the values before their cast
-            return compute(None)
-        return self._cast_gradient(self._casts, compute, needs)
+    def fp8_gradient(self, grad: torch.Tensor, y: torch.Tensor, activation: str, needs: Needs) -> Quantized:
+        """The cast gradient of this product's output `y`, from the gradient of `activation(y)`."""
+        return self._cast_gradient(lambda cast: self.backend.activation_backward(grad, y, activation, cast), needs)
 
     @property
     def _casts(self) -> Call | None:
@@ -135,12 +142,12 @@ class Projection:
         """The ranks whose tokens are gathered before the product."""
         return self.group if self.sequence_parallel and self.mode == "column" else None
 
-    def _tokens(self, x: torch.Tensor, parameters: Parameters, columnwise: bool) -> tuple[Operand, Operand, Any, Any]:
-        """The product's left operand, the part of it to keep for the backward pass, and a norm's statistics."""
+    def _tokens(self, x: torch.Tensor, parameters: Parameters, columnwise: bool) -> _Tokens:
+        """Gather, and cast before or after that. `columnwise` is whether the weight's gradient will be needed."""
         casts, group = self._casts, self._input_group
         if casts is None:
             own, mean, rstd = self._prologue(x, parameters, None)
-            return _gathered(own, group), own, mean, rstd
+            return _Tokens(_gathered(own, group), own, mean, rstd)
 
         cast = casts.input(self.product, group)
         if cast.block is not None and group is not None:  # blocks may span ranks, so the gather comes first
@@ -149,12 +156,12 @@ class Projection:
             whole = _gathered(own, group)
             tokens = casts.finish(self.product, "input", cast, self.backend.quantize(whole, cast), lambda: whole)
             kept = _by_columns(tokens)
-            return tokens, _with_data(kept, own_part(kept.data, group)), mean, rstd
+            return _Tokens(tokens, _with_data(kept, own_part(kept.data, group)), mean, rstd)
 
-        cast.columnwise = columnwise and group is None  # a gather joins rows
+        cast.columnwise = columnwise and group is None  # ranks exchange rows, which are transposed later
         own, mean, rstd = self._prologue(x, parameters, cast)
         own = casts.finish(self.product, "input", cast, own, lambda: self._prologue(x, parameters, None)[0])
-        return _gathered(own, group), _by_columns(own), mean, rstd
+        return _Tokens(_gathered(own, group), _by_columns(own), mean, rstd)
 
     def _prologue(self, x: torch.Tensor, parameters: Parameters, cast: Quantizer | None) -> tuple[Any, Any, Any]:
         if self.norm is not None and parameters.gamma is not None:
@@ -175,7 +182,8 @@ class Projection:
     def _quantize(self, x: torch.Tensor, cast: Quantizer | None) -> Operand:
         return x if cast is None else self.backend.quantize(x, cast)
 
-    def _cast_gradient(self, casts: Call, compute: Callable[[Quantizer | None], Any], needs: Needs) -> Quantized:
+    def _cast_gradient(self, compute: Callable[[Quantizer | None], Any], needs: Needs) -> Quantized:
+        casts: Any = self._casts
         cast = casts.gradient(self.product)
         cast.columnwise = needs.weight
         return casts.finish(self.product, "gradient", cast, compute(cast), lambda: compute(None))

@@ -82,6 +82,25 @@ def test_a_weight_that_changes_inside_the_scope_is_refused_and_outside_it_is_see
             assert_equal(model(x), before)
 
 
+@pytest.mark.parametrize("kind", ["fused", "foreach", "master weights"])
+def test_an_optimisers_step_inside_the_scope_empties_the_cache(kind):
+    def outputs(scope):
+        model, results = two_layers(), []
+        weights = [p.detach().clone() if kind == "master weights" else p for p in model.parameters()]
+        optimizer = torch.optim.AdamW(weights, 0.1, fused=kind == "fused", foreach=kind == "foreach")
+        with scope(model):
+            for _ in range(2):
+                results.append(train_once(model, draw(4, 16), RECIPES["current"]))
+                for weight, parameter in zip(weights, model.parameters(), strict=True):
+                    weight.grad = parameter.grad
+                optimizer.step()
+                for weight, parameter in zip(weights, model.parameters(), strict=True):
+                    parameter.data.copy_(weight.data)
+        return results
+
+    assert_equal(outputs(fp8.cache_weights), outputs(contextlib.nullcontext))
+
+
 def test_new_scales_and_other_recipes_get_casts_of_their_own():
     def outputs(scope):
         model = two_layers()

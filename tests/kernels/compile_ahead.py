@@ -1,21 +1,26 @@
-"""Compile the kernels for a GPU that is absent, from the arguments that real calls launch them with.
+"""Compile the kernels for a GPU that is absent, and launch them through Triton into a driver that runs nothing.
 
 Run as `python -m tests.kernels.compile_ahead 90`, without TRITON_INTERPRET. It prints a JSON line for each.
 """
 
+import ctypes
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 
 from layers._backends.triton import kernels, trials
 from layers._backends.triton.kernels import launching
+from layers._backends.triton.kernels.tiles import Output
 from layers._backends.triton.trials import Cast
 
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
@@ -42,13 +47,20 @@ VARIANTS = [
 ]
 
 
-class AbsentGpu:
-    """As much of a driver as compiling needs."""
-
-    def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = lambda: 0
-        self.get_current_stream = lambda device: 0
+def install_driver(capability, folder):
+    """Triton's own CUDA driver, on a stand-in for NVIDIA's library. Returns that library."""
+    library = Path(folder, "libcuda.so.1")
+    source = Path(__file__).with_name("absent_gpu.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True)
+    library.with_name("libcuda.so").symlink_to(library)
+    loaded = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    os.environ["TRITON_LIBCUDA_PATH"] = folder
+    driver = CudaDriver()
+    driver.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda device=None: 0
+    triton.runtime.driver.set_active(driver)
+    return loaded
 
 
 def describe(compiled):
@@ -71,23 +83,27 @@ def describe(compiled):
     }
 
 
-def main(capability):
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    device = torch.device("meta")
+def main(capability, folder):
+    launches = ctypes.c_int.in_dll(install_driver(capability, folder), "launches")
+    device, run = torch.device("meta"), launching.run
     for variant in VARIANTS:
 
-        def warm_up(kernel, programs, device, args, warps, variant=variant):
+        def report(kernel, programs, device, args, warps, variant=variant):
+            before = launches.value
+            run(kernel, programs, device, args, warps)
             compiled = kernel.warmup(*args, grid=(programs,), **launching.options(warps))
-            casts = any(getattr(argument, "data", None) is not None for argument in args if isinstance(argument, tuple))
+            casts = any(isinstance(argument, Output) and argument.data is not None for argument in args)
             facts = {"variant": repr(variant), "kernel": kernel.__name__, "casts": casts}
-            print(json.dumps(facts | describe(compiled)))
+            print(json.dumps(facts | {"launches": launches.value - before} | describe(compiled)))
 
         with (
-            mock.patch.object(launching, "run", warm_up),
+            mock.patch.object(launching, "run", report),
+            mock.patch("torch.cuda.device"),
             mock.patch("fp8._block_matmul.capability", return_value=divmod(capability, 10)),
         ):
             variant.run(kernels, trials.Inputs(device), variant.cast and variant.cast.quantizer(device))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as folder:
+        main(int(sys.argv[1]), folder)

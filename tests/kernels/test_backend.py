@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fp8
 import layers
@@ -156,6 +157,24 @@ def test_a_compiled_layer_takes_torchs_operations(launches):
     found = step(torch.compile(layer, fullgraph=True, backend="aot_eager"), x)["input"]
     assert not launches
     torch.testing.assert_close(found, step(layer, x)["input"])
+
+
+@interpreted
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_tracer_gets_operations_that_it_can_see(pre_dispatch, launches):
+    layer = layers.LayerNormMLP(32, 64, activation="swiglu", backend="triton").requires_grad_(False)
+    graph = make_fx(lambda x: layer(x), pre_dispatch=pre_dispatch)(draw(16, 32))
+    assert not launches
+    torch.testing.assert_close(graph(draw(16, 32, seed=1)), layer(draw(16, 32, seed=1)))
+
+
+@interpreted
+def test_an_activations_gradient_is_written_in_fp8_unless_a_bias_needs_it(launches):
+    for bias, casts in ((False, 3), (True, 4)):  # two weights, and the gradients that no other kernel casts
+        layer = layers.LayerNormMLP(32, 64, activation="swiglu", bias=bias, backend="triton")
+        launches.clear()
+        step(layer, draw(16, 32), fp8.autocast(recipe=RECIPES["delayed"]))
+        assert launches["_cast"] == casts
 
 
 @on_each_device

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import layers
 from tests.cli.commands import run
@@ -26,6 +27,7 @@ def launched_kernels():
     } - {"own_tile"}
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its stand-in for the driver would meet the real one")
 @pytest.mark.parametrize("capability", [89, 90, 100])
 def test_kernels_compile_without_spills_and_with_wide_accesses(capability, request):
     command = [sys.executable, "-m", "tests.kernels.compile_ahead"]
@@ -33,7 +35,7 @@ def test_kernels_compile_without_spills_and_with_wide_accesses(capability, reque
     reports = [json.loads(line) for line in shown.splitlines()]
     assert {report["kernel"] for report in reports} == launched_kernels()
     for report in reports:
-        assert report["spilled"] == 0, report
+        assert report["launches"] == 1 and report["spilled"] == 0, report
         # Narrow accesses are for scales and for each row's statistics, and move a small share of the bytes.
         for widths in (report["loads"], () if report["kernel"] in REDUCTIONS else report["stores"]):
             assert sum(width for width in widths if width >= 128) >= 0.6 * sum(widths), report

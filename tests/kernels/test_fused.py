@@ -183,6 +183,7 @@ def test_cross_entropy(device, words, dtype, smoothing):
     found = layers.vocab_parallel_cross_entropy(ours, target.to(device), smoothing, backend="triton")
     assert found.dtype == FP32 and "_CrossEntropy" in found.grad_fn.next_functions[0][0].name()
     assert_near(found, expected, TOLERANCE[FP32])
+    ours.detach().zero_()  # which torch's loss allows
     (expected_grad,) = torch.autograd.grad(expected, wide, grad.double())
     assert_near(torch.autograd.grad(found, ours, grad.to(device))[0], expected_grad, TOLERANCE[dtype])
 

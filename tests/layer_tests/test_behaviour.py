@@ -208,6 +208,17 @@ def test_main_grad_accumulates_in_place_of_grad(rank, options):
     cases.assert_near(layers.clip_grad_norm_(layer, 1.0), expected, 1e-11, "norm")
 
 
+@pytest.mark.parametrize("use_fp8", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_backward_pass_that_stops_at_fc2_leaves_fc1s_main_grad_alone(use_fp8, bias):
+    layer = layers.LayerNormMLP(16, 16, bias=bias, fuse_wgrad_accumulation=True)
+    for weight in (layer.fc1_weight, layer.fc2_weight):
+        weight.main_grad = torch.zeros_like(weight)
+    with fp8.autocast(use_fp8):
+        layer(draw(4, 16).float()).sum().backward(inputs=[layer.fc2_weight])
+    assert layer.fc2_weight.main_grad.any() and not layer.fc1_weight.main_grad.any()
+
+
 def test_main_grad_is_not_rounded_to_bf16():
     layer = layers.Linear(1, 1, fuse_wgrad_accumulation=True, params_dtype=torch.bfloat16)
     layer.weight.main_grad, layer.weight.grad_added_to_main_grad = torch.zeros(1, 1), False

@@ -1,6 +1,7 @@
 """The operations that layers ask of a GPU: their names on meta tensors, and their values where there is one."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8
 import layers
@@ -92,6 +95,21 @@ def test_the_weights_of_q_k_and_v_are_not_concatenated(mode):
     with Operations() as operations, torch.autocast("cpu", enabled=mode == "autocast"), fp8.autocast(mode == "fp8"):
         projection(torch.ones(4, 2, 16)).sum().backward()
     assert not operations.named("cat") and operations.named("mm")
+
+
+def test_torchs_tools_see_each_product_of_q_k_and_v():
+    projection = layers.TransformerLayer(16, 16, 2).self_attention.layernorm_qkv
+    x = draw(4, 2, 16).float().requires_grad_()
+    with FlopCounterMode(display=False) as counter:
+        projection(x).square().sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * 8 * 16 * 48
+
+    def keeps_products(context, operation, *args, **kwargs):
+        return operation.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+
+    contexts = partial(create_selective_checkpoint_contexts, keeps_products)
+    loss = checkpoint(lambda x: projection(x).square().sum(), x, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], x.grad)
 
 
 def test_rms_norm_takes_torchs_fused_kernel():

@@ -60,9 +60,9 @@ def _backward(grad, x, FUNCTION: tl.constexpr, scale, amax, out, PLAN: tl.conste
 @tile_kernel
 def _gated_backward(grad, x, FUNCTION: tl.constexpr, half, scale, amax, out, PLAN: tl.constexpr):
     """Neighbouring programs take one tile's gate and its linear part. One for both would run out of registers."""
-    top, left = own_tile(out, PLAN)
-    is_gate = left // PLAN.tile_columns % 2 == 0
-    left = left // (2 * PLAN.tile_columns) * PLAN.tile_columns
+    top, slot = own_tile(out, PLAN)
+    is_gate = slot // PLAN.tile_columns % 2 == 0
+    left = slot // (2 * PLAN.tile_columns) * PLAN.tile_columns  # within either half
     row, column, inside = cells(top, left, out.rows, half, PLAN)
     gates = x + row * out.columns + column
     grad_y = load(grad + row * half + column, inside)

@@ -18,7 +18,7 @@ from .launching import blocks, launch, power_of_two
 from .tiles import TILE_COLUMNS, Output, Plan, cells, own_tile, produce, tile_kernel, write_tile
 
 _CHUNK = 2048  # values that a program holds while it walks along its rows
-_BACKWARD_TILE_ROWS = 64
+_BACKWARD_TILE_ROWS = 32  # more would spill registers at odd widths
 
 
 def norm(

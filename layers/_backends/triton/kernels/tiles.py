@@ -74,7 +74,8 @@ def produce(
 
     def run(out: Output, scale: torch.Tensor | None = None, amax: torch.Tensor | None = None) -> None:
         programs = blocks(rows, plan.tile_rows) * out.tiles_across
-        launch(kernel, programs, device, *inputs, scale, amax, out, plan, warps=plan.tile_rows // 8)
+        warps = 16 if plan.tile_rows == 128 else 8  # at most 32 values a thread, which stay in registers
+        launch(kernel, programs, device, *inputs, scale, amax, out, plan, warps=warps)
 
     if cast is None:
         values = torch.empty(shape, dtype=dtype, device=device)
@@ -165,7 +166,14 @@ def cells(top, left, bottom, right, PLAN: tl.constexpr):
 
 @triton.jit
 def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
-    """Write the float32 `values`, up to column `right`. Raise `amax`, and cast with `scale`, if they are given."""
+    """Write the float32 `values`, up to column `right`. What is not None selects one of five passes:
+
+    - no cast: `out.uncast`
+    - delayed scaling: `scale`, `out.data`, and `amax` if it is recorded
+    - current scaling's first pass, which writes no matrix: `amax`
+    - its second: `out.known_amax` and `out.data`
+    - block scaling, which `PLAN` selects: `out.data`
+    """
     row, column, inside = cells(top, left, out.rows, right, PLAN)
     if out.uncast is not None:
         tl.store(out.uncast + row * out.columns + column, narrow(values, PLAN.dtype), inside)
