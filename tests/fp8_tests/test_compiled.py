@@ -6,6 +6,8 @@ import math
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import fp8
 import layers
@@ -89,6 +91,27 @@ WAYS = {
 def test_a_graph_keeps_the_books_of_eager_mode(way):
     ours, theirs, inputs = mlp(), mlp(), [draw(8, 32, seed=seed) * (seed + 1) for seed in range(3)]
     assert_equal(train(ours, WAYS[way](ours), DELAYED, inputs), train(theirs, theirs, DELAYED, inputs))
+
+
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch):
+    ours, theirs = (layers.Linear(24, 40, name="a") for _ in range(2))
+    inputs = [draw(7, 24, seed=seed) for seed in range(2)]
+    expected = train(theirs, theirs, RECIPES[name], inputs)
+    monkeypatch.setattr("fp8._matmul.has_fp8_cores", lambda device: True)
+    assert_same(train(ours, torch.compile(ours, fullgraph=True), RECIPES[name], inputs), expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", ["block", "mxfp8"])
+def test_native_block_products_are_traced_into_one_graph(name, monkeypatch):
+    monkeypatch.setattr("fp8._block_matmul.has_block_cores", lambda *_: True)
+    monkeypatch.setattr("fp8._block_matmul._trial", lambda *_: None)
+    monkeypatch.setattr("fp8._block_matmul._verdicts", {})
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    layer = torch.compile(layers.Linear(200, 300, device="meta"), fullgraph=True, backend=backend)
+    train_once(layer, torch.empty(70, 200, device="meta", requires_grad=True), RECIPES[name])
+    assert [code.count("aten._scaled_mm_v2") for code in graphs] == [1, 2]
 
 
 def test_one_graph_serves_every_layer_and_a_layer_may_run_twice():

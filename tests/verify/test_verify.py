@@ -12,9 +12,11 @@ import fp8
 import layers
 import parallel_state as ps
 from layers import mappings
+from layers._verify.compare import coarsest_dtype
 from tests.checkpoints.models import Block, layout, run_command
 from tests.cli.commands import TINY
 from tests.ranks import on_ranks
+from tests.vendors.compare import allow_tf32
 
 TOKENS = torch.arange(36).view(9, 4) ** 2 % 11
 
@@ -293,3 +295,15 @@ def test_the_command_fails_on_a_dropped_all_reduce():
     assert status == 1 and re.search(r"the output of embedding\n +where: +rank 1 \(it is right on rank 0\)", shown), (
         shown
     )
+
+
+@pytest.mark.parametrize("setting", ["none", "older", "newer"])
+@on_ranks(1, backend=None)
+def test_tf32_on_a_gpu_widens_the_tolerance_however_it_was_allowed(rank, setting):
+    if setting == "older":
+        torch.set_float32_matmul_precision("high")
+    elif setting == "newer":
+        allow_tf32()
+    trace = mock.Mock(activations={"a": [torch.ones(1)]}, initial={})
+    trace.inventory.entries = [mock.Mock(**{"tensor.is_cuda": True})]
+    assert coarsest_dtype(trace) == (torch.float32 if setting == "none" else torch.float16)
