@@ -77,7 +77,7 @@ class Fp8Meta:
 
     @property
     def manager(self) -> Any:
-        return self._manager and self._manager()
+        return None if self._manager is None else self._manager()
 
     def prepare(self, history_len: int, device: torch.device) -> None:
         """Make the state, or check that it fits."""
