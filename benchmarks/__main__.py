@@ -1,4 +1,7 @@
-"""`python -m benchmarks [name ...]` prints Markdown tables. With no name it runs all that need no GPU."""
+"""`python -m benchmarks [name ...]` prints Markdown tables.
+
+With no name it runs all that need no GPU.
+"""
 
 import argparse
 import importlib
@@ -10,11 +13,17 @@ ON_CPU = (*TIMED_ON_CPU, "traffic")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(ON_CPU)} and gpu")
+    parser.add_argument(
+        "names", nargs="*", metavar="name", help=f"any of {', '.join(ON_CPU)} and gpu"
+    )
     names = parser.parse_args().names or ON_CPU
     if unknown := set(names) - {*ON_CPU, "gpu"}:
-        parser.error(f"there is no benchmark called {unknown.pop()!r}; use {', '.join(ON_CPU)} or gpu")
+        parser.error(
+            f"there is no benchmark called {unknown.pop()!r}; use {', '.join(ON_CPU)} or gpu"
+        )
     if timed := [name for name in names if name != "traffic"]:
-        print_table(row for name in timed for row in importlib.import_module(f"benchmarks.{name}").run())
+        print_table(
+            row for name in timed for row in importlib.import_module(f"benchmarks.{name}").run()
+        )
     if "traffic" in names:  # counts, which have a table of their own
         importlib.import_module("benchmarks.traffic").show()

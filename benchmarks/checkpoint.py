@@ -22,11 +22,22 @@ def run() -> Iterator[Row]:
     for action in ("save", "load"):
         (few_s, few_mb), (many_s, many_mb) = small[action], large[action]
         work = f"Checkpoint {action} at ten times the size"
-        yield Row(f"{work}: time", duration(many_s), f"10 x {duration(few_s)}", 10 * few_s / many_s, 1)
-        yield Row(f"{work}: peak extra memory", f"{many_mb:.0f} MB", f"10 x {few_mb:.0f} MB", 10 * few_mb / many_mb, 1)
+        yield Row(
+            f"{work}: time", duration(many_s), f"10 x {duration(few_s)}", 10 * few_s / many_s, 1
+        )
+        yield Row(
+            f"{work}: peak extra memory",
+            f"{many_mb:.0f} MB",
+            f"10 x {few_mb:.0f} MB",
+            10 * few_mb / many_mb,
+            1,
+        )
     (few_s, _), (many_s, _) = small["plain"], large["plain"]
     yield Row(
-        "... a plain write and fsync of as many bytes", duration(many_s), f"10 x {duration(few_s)}", 10 * few_s / many_s
+        "... a plain write and fsync of as many bytes",
+        duration(many_s),
+        f"10 x {duration(few_s)}",
+        10 * few_s / many_s,
     )
 
 
@@ -35,9 +46,15 @@ def _median_costs(depth: int) -> dict[str, list[float]]:
     for _ in range(5):
         with tempfile.TemporaryDirectory() as folder:
             samples.append(
-                {action: on_ranks(2, _measure, action, depth, folder) for action in ("save", "load", "plain")}
+                {
+                    action: on_ranks(2, _measure, action, depth, folder)
+                    for action in ("save", "load", "plain")
+                }
             )
-    return {action: [statistics.median(s[action][i] for s in samples) for i in range(2)] for action in samples[0]}
+    return {
+        action: [statistics.median(s[action][i] for s in samples) for i in range(2)]
+        for action in samples[0]
+    }
 
 
 def _measure(action: str, depth: int, folder: str) -> tuple[float, float]:

@@ -36,7 +36,9 @@ def step(model: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> None:
 def _measure() -> tuple[dict[str, float], dict[str, int]]:
     models = {
         "ours": layers.Linear(_SIZE, _SIZE),
-        "torchao": convert_to_float8_training(nn.Linear(_SIZE, _SIZE), config=Float8LinearConfig(emulate=True)),
+        "torchao": convert_to_float8_training(
+            nn.Linear(_SIZE, _SIZE), config=Float8LinearConfig(emulate=True)
+        ),
         "fp32": nn.Linear(_SIZE, _SIZE),
     }
     x, grad = torch.randn(_SIZE, _SIZE, requires_grad=True), torch.randn(_SIZE, _SIZE)

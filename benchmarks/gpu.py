@@ -1,6 +1,7 @@
-"""Our linear layer and block on one GPU, against bf16, and torchao and Transformer Engine where present.
+"""Our linear layer and block on one GPU, against bf16, torchao and Transformer Engine.
 
-A contender is timed only once its output and gradients agree with those of the torch back end in bf16.
+A contender is timed only once its output and gradients agree with those of the torch back end in
+bf16.
 """
 
 import sys
@@ -19,7 +20,8 @@ import layers
 from .harness import Row, race, versus
 
 WRONG = "**not timed**"
-# Relative L2 errors from bf16. One product of E5M2 by E4M3 is off by 0.06, and a block's deepest gradient by 0.2.
+# Relative L2 errors from bf16. One product of E5M2 by E4M3 is off by 0.06, and a block's deepest
+# gradient by 0.2.
 _BF16_TOLERANCE = 0.05
 _FP8_TOLERANCE = {"Linear": 0.1, "Block": 0.35}
 _BF16 = "bf16, torch back end"
@@ -50,7 +52,11 @@ class Contender:
         return {"output": y, "input gradient": grad_x, **dict(zip(weights, grads, strict=True))}
 
     def fault(
-        self, x: torch.Tensor, grad: torch.Tensor, expected: dict[str, torch.Tensor], tolerance: float
+        self,
+        x: torch.Tensor,
+        grad: torch.Tensor,
+        expected: dict[str, torch.Tensor],
+        tolerance: float,
     ) -> str | None:
         if self.manager is not None:  # its scales come from an earlier step
             self.step(x, grad)
@@ -61,8 +67,13 @@ class Contender:
         return None
 
 
-def run(device: str = "cuda", tokens: int = 4096, hidden: int = 8192, backend: str = "auto") -> Iterator[Row]:
-    """The defaults are the published sizes. The tests pass small ones, to keep this running without a GPU."""
+def run(
+    device: str = "cuda", tokens: int = 4096, hidden: int = 8192, backend: str = "auto"
+) -> Iterator[Row]:
+    """The defaults are the published sizes.
+
+    The tests pass small ones, to keep this running without a GPU.
+    """
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("The gpu benchmark needs a CUDA device, and there is none.")
     on = {"device": device, "params_dtype": torch.bfloat16, "bias": False}
@@ -73,15 +84,28 @@ def run(device: str = "cuda", tokens: int = 4096, hidden: int = 8192, backend: s
 
     def block(library: Any, **options: Any) -> Any:
         width = hidden // 2
-        shape = {"normalization": "RMSNorm", "activation": "swiglu", "hidden_dropout": 0, "attention_dropout": 0}
-        return library.TransformerLayer(width, width * 7 // 2, max(1, width // 128), **shape, **on, **options)
+        shape = {
+            "normalization": "RMSNorm",
+            "activation": "swiglu",
+            "hidden_dropout": 0,
+            "attention_dropout": 0,
+        }
+        return library.TransformerLayer(
+            width, width * 7 // 2, max(1, width // 128), **shape, **on, **options
+        )
 
-    yield from _contest(f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}", linear, draw(hidden), backend, _RECIPES)
+    yield from _contest(
+        f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}", linear, draw(hidden), backend, _RECIPES
+    )
     per_tensor = {name: _RECIPES[name] for name in ("current", "delayed")}
-    yield from _contest(f"Block, {tokens:,} x {hidden // 2:,}", block, draw(hidden // 2), backend, per_tensor)
+    yield from _contest(
+        f"Block, {tokens:,} x {hidden // 2:,}", block, draw(hidden // 2), backend, per_tensor
+    )
 
 
-def _contest(label: str, build: _Build, x: torch.Tensor, backend: str, recipes: dict[str, Any]) -> Iterator[Row]:
+def _contest(
+    label: str, build: _Build, x: torch.Tensor, backend: str, recipes: dict[str, Any]
+) -> Iterator[Row]:
     reference = Contender(build(layers, backend="torch"))
     with torch.no_grad():
         grad = torch.randn_like(reference.model(x))
@@ -89,14 +113,17 @@ def _contest(label: str, build: _Build, x: torch.Tensor, backend: str, recipes: 
 
     def copy(library: Any, **options: Any) -> Any:
         model = build(library, **options)
-        model.load_state_dict(reference.model.state_dict(), strict=False)  # TE's has its `_extra_state` too
+        # TE's has its `_extra_state` too.
+        model.load_state_dict(reference.model.state_dict(), strict=False)
         return model
 
     ours = _ours(copy, backend, recipes, can_compile=x.is_cuda)
     peers = {_BF16: reference, **(_peers(copy, reference.model) if x.is_cuda else {})}
     steps = {}
     for name, contender in (ours | peers).items():
-        tolerance = _BF16_TOLERANCE if name.startswith("bf16") else _FP8_TOLERANCE[label.partition(",")[0]]
+        tolerance = (
+            _BF16_TOLERANCE if name.startswith("bf16") else _FP8_TOLERANCE[label.partition(",")[0]]
+        )
         try:
             fault = contender.fault(x, grad, expected, tolerance)
         except Exception as error:  # the others are still worth their time on a GPU
@@ -114,13 +141,17 @@ def _contest(label: str, build: _Build, x: torch.Tensor, backend: str, recipes: 
             yield versus(f"{label}: {name}", {"ours": times[name], peer: times[peer]}, peer, target)
 
 
-def _ours(copy: _Build, backend: str, recipes: dict[str, Any], can_compile: bool) -> dict[str, Contender]:
+def _ours(
+    copy: _Build, backend: str, recipes: dict[str, Any], can_compile: bool
+) -> dict[str, Contender]:
     plain = copy(layers, backend=backend)
     contenders = {f"bf16, {plain.backend}": Contender(plain)}
     for name, recipe in recipes.items():
         model = copy(layers, backend=backend)
         manager = fp8.Fp8Manager(model, recipe) if name == "delayed" else None
-        contenders[f"{name}, {model.backend}"] = Contender(model, partial(fp8.autocast, recipe=recipe), manager=manager)
+        contenders[f"{name}, {model.backend}"] = Contender(
+            model, partial(fp8.autocast, recipe=recipe), manager=manager
+        )
     if can_compile:
         compiled = copy(layers, backend="torch")
         compiled.compile(fullgraph=True, dynamic=False)
@@ -153,5 +184,12 @@ def _peers(copy: _Build, reference: Any) -> dict[str, Contender]:
 
 def _difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     """Computed on the device, as these tensors are large. A NaN is never within the tolerance."""
-    error = float((found.detach().float() - expected.detach().float()).norm() / expected.detach().float().norm())
-    return None if error <= tolerance else f"it differs from bf16 by {error:.1e}, where {tolerance:g} is allowed"
+    error = float(
+        (found.detach().float() - expected.detach().float()).norm()
+        / expected.detach().float().norm()
+    )
+    return (
+        None
+        if error <= tolerance
+        else f"it differs from bf16 by {error:.1e}, where {tolerance:g} is allowed"
+    )

@@ -1,7 +1,7 @@
 """Run the GPU tests and the GPU benchmark within ten minutes, and write a report.
 
-It needs torch, Triton, numpy and pytest, and neither an installation nor a network. A part that runs out of
-time is stopped, and the report keeps what it had printed.
+It needs torch, Triton, numpy and pytest, and neither an installation nor a network. A part that
+runs out of time is stopped, and the report keeps what it had printed.
 """
 
 import argparse
@@ -25,9 +25,12 @@ _TESTS_END = 270
 _LONE_TESTS_END = 330
 _BENCHMARK_END = 570
 _MOST_PROCESSES = 8
-_LONE_TESTS = ("tests/cluster/", "tests/kernels/test_large.py")  # they measure or fill a GPU's memory
+# They measure or fill a GPU's memory.
+_LONE_TESTS = ("tests/cluster/", "tests/kernels/test_large.py")
 _PYTEST = ("-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider")
-_REHEARSAL = "from benchmarks import gpu, harness; harness.print_table(gpu.run('cpu', 32, 64, 'triton'))"
+_REHEARSAL = (
+    "from benchmarks import gpu, harness; harness.print_table(gpu.run('cpu', 32, 64, 'triton'))"
+)
 
 
 class Part(NamedTuple):
@@ -45,15 +48,24 @@ class Part(NamedTuple):
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./run gpu", description=__doc__)
-    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"), metavar="FILE", help="(%(default)s)")
-    parser.add_argument("--rehearse", action="store_true", help="without a GPU: skip its tests, and use tiny sizes")
+    parser.add_argument(
+        "--report", type=Path, default=Path("gpu-report.md"), metavar="FILE", help="(%(default)s)"
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="without a GPU: skip its tests, and use tiny sizes"
+    )
     flags = parser.parse_args()
     if not (torch.cuda.is_available() or flags.rehearse):
-        parser.error("torch sees no CUDA device. Run this on a machine with one, or try it here with --rehearse.")
+        parser.error(
+            "torch sees no CUDA device. Run this on a machine with one, or try it here with "
+            "--rehearse."
+        )
     try:
         flags.report.touch()
     except OSError as error:
-        parser.error(f"--report {flags.report} cannot be written: {error.strerror}. Choose another path.")
+        parser.error(
+            f"--report {flags.report} cannot be written: {error.strerror}. Choose another path."
+        )
     if flags.rehearse:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
@@ -78,17 +90,26 @@ def _tests(started: float) -> list[Part]:
 
     def run_share(index: int) -> Part:
         share = others[index::processes]
-        return _run(f"Tests, share {index + 1} of {processes}", [*_PYTEST, "--tb=short", *share], started + _TESTS_END)
+        return _run(
+            f"Tests, share {index + 1} of {processes}",
+            [*_PYTEST, "--tb=short", *share],
+            started + _TESTS_END,
+        )
 
     with ThreadPoolExecutor(processes) as threads:
         parts = list(threads.map(run_share, range(processes)))
-    return [*parts, _run("Tests that run alone", [*_PYTEST, "--tb=short", *lone], started + _LONE_TESTS_END)]
+    return [
+        *parts,
+        _run("Tests that run alone", [*_PYTEST, "--tb=short", *lone], started + _LONE_TESTS_END),
+    ]
 
 
 def _run(title: str, arguments: list[str], deadline: float) -> Part:
     command = [sys.executable, "-u", *arguments]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, cwd=_ROOT, stdout=pipe, stderr=pipe, text=True, start_new_session=True) as process:
+    with subprocess.Popen(
+        command, cwd=_ROOT, stdout=pipe, stderr=pipe, text=True, start_new_session=True
+    ) as process:
         status = None
         try:
             with suppress(subprocess.TimeoutExpired):
@@ -109,11 +130,16 @@ def _report(parts: list[Part], seconds: float, is_rehearsal: bool) -> str:
     device = "No GPU: a rehearsal, whose times mean nothing"
     if not is_rehearsal:
         device = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    versions = f"torch {torch.__version__}, Triton {triton.__version__}, Python {sys.version.split()[0]}"
+    versions = (
+        f"torch {torch.__version__}, Triton {triton.__version__}, Python {sys.version.split()[0]}"
+    )
     sections = ["# GPU report", f"{device}. {versions}. It took {seconds:.0f} s."]
     for part in parts:
         is_table = part.output.startswith("|")
-        sections += [f"## {part.title}: {part.verdict}", part.output.strip() if is_table else _quoted(part.output)]
+        sections += [
+            f"## {part.title}: {part.verdict}",
+            part.output.strip() if is_table else _quoted(part.output),
+        ]
         if part.errors.strip():
             sections.append(_quoted(part.errors))
     return "\n\n".join(sections) + "\n"

@@ -28,11 +28,19 @@ def run() -> Iterator[Row]:
             times = {"ours": seconds, peer: on_ranks(None, _fake, peer, world)[0]}
             yield versus(work, times, peer, target if world == _LARGE else None)
         if world == _LARGE:
-            yield Row("... its peak memory", f"{megabytes:.1f} MB", "limit: 30 MB", 30 / megabytes, 1)
-            yield Row("... by the public fallback", duration(on_ranks(None, _fake, "fallback", world)[0]), "")
+            yield Row(
+                "... its peak memory", f"{megabytes:.1f} MB", "limit: 30 MB", 30 / megabytes, 1
+            )
+            yield Row(
+                "... by the public fallback",
+                duration(on_ranks(None, _fake, "fallback", world)[0]),
+                "",
+            )
             arrivals, verdict = on_ranks(None, _agreement_cost, world)
             yield Row(
-                "... the agreement: all arrivals in turn; the verdict", f"{duration(arrivals)}; {duration(verdict)}", ""
+                "... the agreement: all arrivals in turn; the verdict",
+                f"{duration(arrivals)}; {duration(verdict)}",
+                "",
             )
     samples = [{who: on_ranks(8, _real, who) for who in ("ours", "Megatron")} for _ in range(5)]
     times = {who: statistics.median(sample[who] for sample in samples) for who in samples[0]}
@@ -47,11 +55,13 @@ def _fake(who: str, world: int) -> tuple[float, float]:
         _groups.can_build_alone = lambda: False
     initialize = _initializer(who)
     # Megatron's Gloo twins would wait for ranks that do not exist.
-    return with_peak_memory(lambda: initialize(_TP, _PP, context_parallel_size=_CP, create_gloo_process_groups=False))
+    return with_peak_memory(
+        lambda: initialize(_TP, _PP, context_parallel_size=_CP, create_gloo_process_groups=False)
+    )
 
 
 def _meshes(world: int) -> None:
-    """The dense axes and the products that training needs: fewer groups than the other two build."""
+    """The dense axes and the products that training needs: fewer than the other two build."""
     shape = _PP, world // (_TP * _PP * _CP), _CP, _TP
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "cp", "tp"))
     for axes in (("dp", "cp"), ("cp", "tp"), ("pp", "tp"), ("dp", "tp"), ("dp", "cp", "tp")):
@@ -72,8 +82,11 @@ def _real(who: str) -> float:
 
 
 def _agreement_cost(world: int) -> tuple[float, float]:
-    """One client plays every rank against a real store, so the first figure bounds the store's work."""
-    store, ballot = dist.TCPStore("127.0.0.1", 0, 1, True), _agreement.Ballot({"tp": "8"}, {"name": 1, "held": 12})
+    """One client plays every rank, so the first figure bounds the work of a real store."""
+    store, ballot = (
+        dist.TCPStore("127.0.0.1", 0, 1, True),
+        _agreement.Ballot({"tp": "8"}, {"name": 1, "held": 12}),
+    )
 
     class Hurried(_agreement.RollCall):
         def _wait(self, patience: timedelta) -> bool:

@@ -31,7 +31,13 @@ class Row(NamedTuple):
 def print_table(rows: Iterable[Row]) -> None:
     print("| Work | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|")
     for row in rows:
-        ratio = "" if row.ratio is None else f"{row.ratio:,.0f}x" if row.ratio >= 20 else f"{row.ratio:.2f}x"
+        ratio = (
+            ""
+            if row.ratio is None
+            else f"{row.ratio:,.0f}x"
+            if row.ratio >= 20
+            else f"{row.ratio:.2f}x"
+        )
         target = ""
         if row.target is not None and row.ratio is not None:
             target = f"{row.target:g}x, {'met' if row.ratio >= row.target else '**missed**'}"
@@ -39,16 +45,27 @@ def print_table(rows: Iterable[Row]) -> None:
 
 
 def duration(seconds: float) -> str:
-    unit, size = next((u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)) if seconds >= s)
+    unit, size = next(
+        (u, s) for u, s in (("s", 1), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)) if seconds >= s
+    )
     return f"{seconds / size:.3g} {unit}"
 
 
 def versus(work: str, times: Mapping[str, float], peer: str, target: float | None = None) -> Row:
-    return Row(work, duration(times["ours"]), f"{peer}: {duration(times[peer])}", times[peer] / times["ours"], target)
+    return Row(
+        work,
+        duration(times["ours"]),
+        f"{peer}: {duration(times[peer])}",
+        times[peer] / times["ours"],
+        target,
+    )
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1, wait: Callable[[], object] = object
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    calls: int = 1,
+    wait: Callable[[], object] = object,
 ) -> dict[str, float]:
     """Each one's median seconds a call. They take turns, so that a busy moment costs all alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
@@ -60,11 +77,12 @@ def race(
                 contender()
             wait()
             samples[name].append((time.perf_counter() - start) / calls)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # the first warms up
+    # The first warms up.
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
 def with_peak_memory(function: Callable[[], object]) -> tuple[float, float]:
-    """The seconds that `function` takes, and the megabytes by which the resident set peaks above its start."""
+    """The seconds that `function` takes, and the megabytes that it adds to the resident peak."""
 
     def megabytes(field: str) -> float:
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
@@ -76,13 +94,21 @@ def with_peak_memory(function: Callable[[], object]) -> tuple[float, float]:
 
 
 def on_ranks(world_size: int | None, function: Callable[..., Any], *args: Any) -> Any:
-    """Rank 0's result of `function` on new one-thread Gloo ranks; with None, in one plain process."""
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(world_size or 1, _SERVER) as pool:
-        calls = [pool.submit(_rank_main, rank, world_size, folder, function, args) for rank in range(world_size or 1)]
+    """Rank 0's result of `function` on new one-thread Gloo ranks. None is one plain process."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(world_size or 1, _SERVER) as pool,
+    ):
+        calls = [
+            pool.submit(_rank_main, rank, world_size, folder, function, args)
+            for rank in range(world_size or 1)
+        ]
         return [call.result() for call in calls][0]  # noqa: RUF015  (every rank's error counts)
 
 
-def _rank_main(rank: int, world_size: int | None, folder: str, function: Callable[..., Any], args: Any) -> Any:
+def _rank_main(
+    rank: int, world_size: int | None, folder: str, function: Callable[..., Any], args: Any
+) -> Any:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     if world_size is None:

@@ -12,7 +12,13 @@ from .harness import Row, on_ranks
 
 def run() -> Iterator[Row]:
     (_, few), (collectives, many) = on_ranks(2, _count, 2), on_ranks(2, _count, 100)
-    yield Row("Manager update, 100 layers: tensor operations", str(many), f"2 layers: {few}", few / many, 1)
+    yield Row(
+        "Manager update, 100 layers: tensor operations",
+        str(many),
+        f"2 layers: {few}",
+        few / many,
+        1,
+    )
     yield Row("... collectives", str(collectives), "limit: 1", 1 / collectives, 1)
 
 
@@ -24,4 +30,6 @@ def _count(depth: int) -> tuple[int, int]:
     with torch.profiler.profile() as profile:
         manager.update()
     names = [event.name for event in profile.events() or () if event.cpu_parent is None]
-    return sum(name.startswith("c10d::") for name in names), sum(name.startswith("aten::") for name in names)
+    return sum(name.startswith("c10d::") for name in names), sum(
+        name.startswith("aten::") for name in names
+    )

@@ -18,13 +18,21 @@ def run() -> Iterator[Row]:
     yield versus("TP 2 norm and MLP step, 64 x 128", times, "Megatron", 1.05)
     yield versus("TP 2 norm and MLP step, 64 x 128", times, "DTensor", 1.8)
     times = on_ranks(2, _measure, 512, 1024, 40, 1)
-    yield versus("TP 2 norm and MLP step, 512 x 1,024", times, min(("Megatron", "DTensor"), key=times.__getitem__), 1)
+    yield versus(
+        "TP 2 norm and MLP step, 512 x 1,024",
+        times,
+        min(("Megatron", "DTensor"), key=times.__getitem__),
+        1,
+    )
 
 
 def _measure(tokens: int, hidden: int, rounds: int, calls: int) -> dict[str, float]:
     context = ps.initialize_model_parallel(2)
     plain = nn.Sequential(
-        nn.LayerNorm(hidden), nn.Linear(hidden, 4 * hidden), nn.GELU("tanh"), nn.Linear(4 * hidden, hidden)
+        nn.LayerNorm(hidden),
+        nn.Linear(hidden, 4 * hidden),
+        nn.GELU("tanh"),
+        nn.Linear(4 * hidden, hidden),
     )
     models = {
         "ours": layers.LayerNormMLP(hidden, 4 * hidden, set_parallel_mode=True),
@@ -45,7 +53,9 @@ def _measure(tokens: int, hidden: int, rounds: int, calls: int) -> dict[str, flo
 
         return step
 
-    return race({name: step_of(model) for name, model in models.items()}, rounds, calls, dist.barrier)
+    return race(
+        {name: step_of(model) for name, model in models.items()}, rounds, calls, dist.barrier
+    )
 
 
 class _MegatronMLP(nn.Module):
@@ -63,7 +73,9 @@ class _MegatronMLP(nn.Module):
         }
         self.norm, self.activation = nn.LayerNorm(hidden), nn.GELU("tanh")
         self.up = megatron("tensor_parallel").ColumnParallelLinear(hidden, 4 * hidden, **common)
-        self.down = megatron("tensor_parallel").RowParallelLinear(4 * hidden, hidden, input_is_parallel=True, **common)
+        self.down = megatron("tensor_parallel").RowParallelLinear(
+            4 * hidden, hidden, input_is_parallel=True, **common
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.down(self.activation(self.up(self.norm(x))[0]))[0]

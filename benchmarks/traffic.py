@@ -1,8 +1,9 @@
-"""The launches and bytes of one forward and backward pass, on the path that a GPU takes. It needs no GPU.
+"""The launches and bytes of one forward and backward pass, on the path that a GPU takes.
 
-The pass runs on meta tensors. Each torch operation that is not a view or an allocation counts as one launch, and
-so does each of our Triton kernels. A launch moves each of its tensor arguments and results once. Times are
-estimates from those counts: they know nothing of caches, of uncoalesced access or of the host.
+It needs no GPU. The pass runs on meta tensors. Each torch operation that is not a view or an
+allocation counts as one launch, and so does each of our Triton kernels. A launch moves each of its
+tensor arguments and results once. Times are estimates from those counts: they know nothing of
+caches, of uncoalesced access or of the host.
 """
 
 import importlib.util
@@ -32,8 +33,24 @@ _BF16_FLOPS = 790e12
 _FP8_FLOPS = 1400e12
 _SECONDS_A_LAUNCH = 5e-6
 
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
-_IGNORE_FIRST_ARGUMENT = {"full_like", "zeros_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_", "copy_"}
+_ALLOCATIONS = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "_unsafe_view",
+}
+_IGNORE_FIRST_ARGUMENT = {
+    "full_like",
+    "zeros_like",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "fill_",
+    "zero_",
+    "copy_",
+}
 _OPTIONS: dict[str, Any] = {"device": "meta", "params_dtype": torch.bfloat16, "bias": False}
 _TOKENS = 4096
 _CURRENT = fp8.Float8CurrentScaling()
@@ -73,7 +90,10 @@ def show() -> None:
         verdict = "met" if line.meets_target else "**missed**"
         goal = "" if target is None else f"{target[0]}, {target[1]:g} GB: {verdict}"
         estimates = f"{count.seconds * 1e3:.2f} ms | {speed_up:.2f}x"
-        print(f"| {work} | {count.launches} | {count.gigabytes:.2f} | {estimates} | {goal} |", flush=True)
+        print(
+            f"| {work} | {count.launches} | {count.gigabytes:.2f} | {estimates} | {goal} |",
+            flush=True,
+        )
 
 
 def lines() -> Iterator[Line]:
@@ -83,7 +103,9 @@ def lines() -> Iterator[Line]:
 
 def _linear(inputs: int = 8192, outputs: int = 16384) -> Iterator[Line]:
     def count(recipe: Any, backend: str = "triton") -> Count:
-        return _count(layers.Linear(inputs, outputs, **_OPTIONS), (_TOKENS, inputs), recipe, backend)
+        return _count(
+            layers.Linear(inputs, outputs, **_OPTIONS), (_TOKENS, inputs), recipe, backend
+        )
 
     counts = [
         ("bf16", count(None), None),
@@ -102,12 +124,21 @@ def _linear(inputs: int = 8192, outputs: int = 16384) -> Iterator[Line]:
     return _compared("Linear", counts)
 
 
-def _layer(hidden: int = 4096, ffn: int = 14336, heads: int = 32, groups: int = 8) -> Iterator[Line]:
+def _layer(
+    hidden: int = 4096, ffn: int = 14336, heads: int = 32, groups: int = 8
+) -> Iterator[Line]:
     angles = layers.RotaryPositionEmbedding(hidden // heads)(_TOKENS, device=torch.device("meta"))
-    options = {"num_gqa_groups": groups, "normalization": "RMSNorm", "activation": "swiglu", **_OPTIONS}
+    options = {
+        "num_gqa_groups": groups,
+        "normalization": "RMSNorm",
+        "activation": "swiglu",
+        **_OPTIONS,
+    }
 
     def count(recipe: Any, backend: str = "triton", fuse_qkv_params: bool = True) -> Count:
-        layer = layers.TransformerLayer(hidden, ffn, heads, fuse_qkv_params=fuse_qkv_params, **options)
+        layer = layers.TransformerLayer(
+            hidden, ffn, heads, fuse_qkv_params=fuse_qkv_params, **options
+        )
         return _count(layer, (_TOKENS, 1, hidden), recipe, backend, rotary_pos_emb=angles)
 
     counts = [
@@ -123,11 +154,19 @@ def _layer(hidden: int = 4096, ffn: int = 14336, heads: int = 32, groups: int = 
 
 def _compared(model: str, counts: list[tuple[str, Count, Any]]) -> Iterator[Line]:
     base = counts[0][1]
-    return (Line(f"{model}, {work}", count, base.seconds / count.seconds, target) for work, count, target in counts)
+    return (
+        Line(f"{model}, {work}", count, base.seconds / count.seconds, target)
+        for work, count, target in counts
+    )
 
 
-def _count(model: nn.Module, shape: tuple[int, ...], recipe: Any, backend: str, **arguments: Any) -> Count:
-    """The second pass, so that no state is being made. A manager's update, once a step, is left out."""
+def _count(
+    model: nn.Module, shape: tuple[int, ...], recipe: Any, backend: str, **arguments: Any
+) -> Count:
+    """The second pass, so that no state is being made.
+
+    A manager's update, once a step, is left out.
+    """
     manager = fp8.Fp8Manager(model, recipe) if recipe is _DELAYED else None
     for _ in range(2):
         model.zero_grad()
@@ -145,16 +184,24 @@ def _counting(backend: str) -> Iterator[Count]:
     """Send meta tensors down a GPU's path, and count what they meet."""
     count = Count()
 
-    def launch(kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], warps: int) -> None:
+    def launch(
+        kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], warps: int
+    ) -> None:
         count.add(_tensors_in(args))
 
-    def fused_rms_norm(x: torch.Tensor, gamma: torch.Tensor, eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def fused_rms_norm(
+        x: torch.Tensor, gamma: torch.Tensor, eps: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """One CUDA kernel, which torch breaks into eight on other devices."""
         results = torch.empty_like(x), x.new_empty(len(x), 1, dtype=torch.float32)
         count.add([x, gamma, *results])
         return results
 
-    kernels = TritonBackend(TorchBackend(), "triton", strict=True) if backend == "triton" else TorchBackend()
+    kernels = (
+        TritonBackend(TorchBackend(), "triton", strict=True)
+        if backend == "triton"
+        else TorchBackend()
+    )
     with ExitStack() as stack:
         for patch in (
             mock.patch.object(select, "_NO_VALUES", select.Choice(kernels, "counting")),
@@ -177,11 +224,14 @@ class _TorchOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
-            return NotImplemented  # torchao's subclass goes first, so that the operations under it are counted
+            # Torchao's subclass goes first, so that the operations under it are counted.
+            return NotImplemented
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        written = _tensors_in(result[:2] if name == "_scaled_dot_product_flash_attention" else result)
+        written = _tensors_in(
+            result[:2] if name == "_scaled_dot_product_flash_attention" else result
+        )
         if written and not func.is_view and name not in _ALLOCATIONS:
             read = _tensors_in(args[1:] if name in _IGNORE_FIRST_ARGUMENT else args)
             read += _tensors_in([value for key, value in kwargs.items() if key != "out"])
@@ -200,15 +250,22 @@ def _busy_seconds(name: str, args: Any) -> float:
     return 0.0
 
 
-def _flash_attention(q: Any, k: Any, v: Any, mask: None, dropout: float, causal: bool, enable_gqa: bool) -> Any:
+def _flash_attention(
+    q: Any, k: Any, v: Any, mask: None, dropout: float, causal: bool, enable_gqa: bool
+) -> Any:
     """Without a GPU, torch would choose its fallback, which keeps every score."""
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal)[0]
 
 
 def _tensors_in(values: Any) -> list[torch.Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor) and value.is_meta]
+    return [
+        value for value in tree_leaves(values) if isinstance(value, torch.Tensor) and value.is_meta
+    ]
 
 
 def _bytes_of(x: torch.Tensor) -> int:
     """A broadcast dimension counts once."""
-    return math.prod(size for size, step in zip(x.shape, x.stride(), strict=True) if step) * x.element_size()
+    return (
+        math.prod(size for size, step in zip(x.shape, x.stride(), strict=True) if step)
+        * x.element_size()
+    )

@@ -1,4 +1,7 @@
-"""`python -m benchmarks.training layouts|recipes`: the `train` command beside itself on one process, or without FP8."""
+"""The `train` command beside itself on one process, or without FP8.
+
+Run it as `python -m benchmarks.training layouts` or `recipes`.
+"""
 
 import argparse
 import json
@@ -30,7 +33,15 @@ _TAIL = 20
 def _train(flags: str) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        command = [sys.executable, "-m", "parallel_state_cli", "train", *flags.split(), "--log-file", str(log)]
+        command = [
+            sys.executable,
+            "-m",
+            "parallel_state_cli",
+            "train",
+            *flags.split(),
+            "--log-file",
+            str(log),
+        ]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return [json.loads(line) for line in log.read_text().splitlines()]
 
@@ -40,9 +51,13 @@ def _compare_layouts() -> None:
     for recipe, layouts in (("", LAYOUTS), (" --fp8 delayed", _FP8_LAYOUTS)):
         alone = _train(f"--steps 20 --dropout 0.1{recipe}")
         for layout in layouts:
-            pairs = list(zip(_train(f"--steps 20 --dropout 0.1{recipe} {layout}"), alone, strict=True))
+            pairs = list(
+                zip(_train(f"--steps 20 --dropout 0.1{recipe} {layout}"), alone, strict=True)
+            )
             loss = max(abs(found["loss"] - expected["loss"]) for found, expected in pairs)
-            norm = max(abs(found["grad_norm"] / expected["grad_norm"] - 1) for found, expected in pairs)
+            norm = max(
+                abs(found["grad_norm"] / expected["grad_norm"] - 1) for found, expected in pairs
+            )
             print(f"| `{layout}{recipe}` | {loss:.0e} | {norm:.0e} |", flush=True)
 
 
@@ -58,7 +73,9 @@ def _compare_recipes(picture: str) -> None:
         losses = [row["loss"] for row in _train(f"--steps 300 --fp8 {recipe}")]
         ends = range(_TAIL, len(losses) + 1)
         means[recipe] = [statistics.mean(losses[end - _TAIL : end]) for end in ends]
-        percent = [100 * (mean / base - 1) for mean, base in zip(means[recipe], means["off"], strict=True)]
+        percent = [
+            100 * (mean / base - 1) for mean, base in zip(means[recipe], means["off"], strict=True)
+        ]
         print(f"| {recipe} | {means[recipe][-1]:.4f} | {percent[-1]:+.2f}% |", flush=True)
         curves.plot(range(1, len(losses) + 1), losses, label=recipe, linewidth=0.8)
         gaps.plot(ends, percent, linewidth=1.2)

@@ -3,7 +3,13 @@
 from ._autocast import autocast, fp8_autocast
 from ._manager import Fp8Manager
 from ._monitor import monitor
-from ._recipes import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MXFP8BlockScaling
+from ._recipes import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    MXFP8BlockScaling,
+)
 from ._weight_cache import cache_weights
 
 __all__ = [

@@ -34,7 +34,8 @@ class Visit:
 
     def __init__(self) -> None:
         self.update = PendingUpdate(backward=False)
-        self.delayed: Region | None = None  # a region in which other ranks may have amaxes to reduce
+        # A region in which other ranks may have amaxes to reduce.
+        self.delayed: Region | None = None
         self.saw_delayed_layer = False
         self.calibrated = False
         # For each layer that recorded: the amaxes of both directions, and whether each had run.
@@ -50,7 +51,8 @@ class Visit:
     def undo(self) -> None:
         for meta, (amaxes, had_run) in self._before.items():
             start = 0
-            for scaling, ran in zip(meta.scalings(), had_run, strict=False):  # a load may have dropped the state
+            # A load may have dropped the state.
+            for scaling, ran in zip(meta.scalings(), had_run, strict=False):
                 stop = start + len(scaling.scale)
                 scaling.amax_history[0] = amaxes[start:stop]
                 scaling.ran = ran
@@ -58,13 +60,20 @@ class Visit:
 
     def finish(self) -> None:
         # A reentrant checkpoint turns gradients off during a forward pass that does train.
-        if not (torch.is_grad_enabled() or self.calibrated or _torch_private.inside_autograd_function()):
+        if not (
+            torch.is_grad_enabled() or self.calibrated or _torch_private.inside_autograd_function()
+        ):
             return
         self.update.run()
         region = self.delayed
-        if region is None or self.saw_delayed_layer or _torch_private.backward_pass_id() is not None:
+        if (
+            region is None
+            or self.saw_delayed_layer
+            or _torch_private.backward_pass_id() is not None
+        ):
             return
-        if not is_managed(region.recipe):  # this rank ran no layer, and must not leave those that did to hang
+        # This rank ran no layer, and must not leave those that did to hang.
+        if not is_managed(region.recipe):
             require_same_layers("forward", [], amax_group(None, region.group))
 
 
@@ -85,18 +94,26 @@ def autocast(
     recipe: Any = None,
     amax_reduction_group: dist.ProcessGroup | None = None,
 ) -> Iterator[None]:
-    """Run this thread's forward passes in FP8. Their backward passes follow suit, inside the region or not.
+    """Run this thread's forward passes in FP8.
+
+    Their backward passes follow suit, inside the region or not.
 
     Args:
         enabled: False turns FP8 off, also inside another region.
-        calibrating: Record amaxes even in evaluation mode, and with `enabled=False` do so without casting.
-        recipe: Ours or Transformer Engine's. By default current scaling, or delayed when calibrating.
+        calibrating: Record amaxes even in evaluation mode, and with `enabled=False` do so without
+            casting.
+        recipe: Ours or Transformer Engine's. By default current scaling, or delayed when
+            calibrating.
         amax_reduction_group: For delayed scaling. By default TP x CP x DP of each layer's context.
     """
     region = _region(enabled, calibrating, recipe, amax_reduction_group)
     outer_region, outer_visit = thread.region, thread.visit
     visit = outer_visit or Visit()
-    if region is not None and isinstance(region.recipe, DelayedScaling) and region.recipe.reduce_amax:
+    if (
+        region is not None
+        and isinstance(region.recipe, DelayedScaling)
+        and region.recipe.reduce_amax
+    ):
         visit.delayed = region
     thread.region, thread.visit = region, visit
     try:
@@ -112,7 +129,10 @@ def autocast(
 
 
 def fp8_autocast(
-    enabled: bool = True, calibrating: bool = False, fp8_recipe: Any = None, fp8_group: dist.ProcessGroup | None = None
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Any = None,
+    fp8_group: dist.ProcessGroup | None = None,
 ) -> AbstractContextManager[None]:
     """`autocast`, in Transformer Engine's older spelling."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
@@ -135,10 +155,14 @@ def _region(enabled: bool, calibrating: bool, recipe: Any, group: Group) -> Regi
     if not (enabled or calibrating):
         return None
     if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise ArgumentError(f"amax_reduction_group={group!r} is not a process group that this rank is in.")
+        raise ArgumentError(
+            f"amax_reduction_group={group!r} is not a process group that this rank is in."
+        )
     if recipe is None:
         recipe = DelayedScaling() if calibrating else Float8CurrentScaling()
     recipe = as_recipe(recipe)
     if calibrating and not isinstance(recipe, DelayedScaling):
-        raise ArgumentError(f"{type(recipe).__name__} has no state to calibrate. Calibrate with DelayedScaling.")
+        raise ArgumentError(
+            f"{type(recipe).__name__} has no state to calibrate. Calibrate with DelayedScaling."
+        )
     return Region(recipe, enabled, calibrating, group)

@@ -1,4 +1,4 @@
-"""Choosing the casts of a layer's forward pass: by this thread's region, or as the run that it repeats did."""
+"""Choosing a forward pass's casts: by this thread's region, or as the run that it repeats did."""
 
 import torch
 
@@ -12,7 +12,8 @@ from ._delayed import CompiledDelayedCall, DelayedCall
 from ._recipes import DelayedScaling
 from ._state import Fp8Meta
 
-_NEVER_DROPPED = torch.zeros(1, device="cpu")  # the compiler keeps an operation that claims to write to this
+# The compiler keeps an operation that claims to write to this.
+_NEVER_DROPPED = torch.zeros(1, device="cpu")
 
 
 def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
@@ -33,9 +34,17 @@ def _begin(meta: Fp8Meta, training: bool, x: torch.Tensor, copy_scales: bool) ->
         if not isinstance(region.recipe, DelayedScaling):
             return Call(meta, region.recipe)
         if visit is None:
-            raise StateError("A recomputation ran an FP8 layer that its first run did not. Make the two alike.")
+            raise StateError(
+                "A recomputation ran an FP8 layer that its first run did not. Make the two alike."
+            )
         return DelayedCall(
-            meta, region, visit, training=training, has_tokens=x.numel() > 0, device=x.device, copy_scales=copy_scales
+            meta,
+            region,
+            visit,
+            training=training,
+            has_tokens=x.numel() > 0,
+            device=x.device,
+            copy_scales=copy_scales,
         )
 
     call, replayed = replayable(meta, first_run, matters=meta.used)
@@ -53,16 +62,20 @@ def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | No
         return Call(meta, region.recipe)
     if meta.manager is not None and region.casts:
         return CompiledDelayedCall(meta, region, training, x)
-    # Without a manager, updates hang on the end of the region and of the backward pass, which no graph sees.
-    _torch_private.break_graph("Delayed scaling compiles into one graph only with an fp8.Fp8Manager.")
+    # Without a manager, updates hang on the end of the region and of the backward pass, which no
+    # graph sees.
+    _torch_private.break_graph(
+        "Delayed scaling compiles into one graph only with an fp8.Fp8Manager."
+    )
     return torch.compiler.disable(_begin)(meta, training, x, copy_scales=True)
 
 
 @torch.library.custom_op("parallel_state::refuse_blind_recompute", mutates_args=("token",))
 def _refuse_blind_recompute(token: torch.Tensor) -> None:
-    """A compiled layer has no tape, so it cannot know whether the run that it repeats was in FP8."""
+    """A compiled layer has no tape, so it cannot know whether its first run was in FP8."""
     if _torch_private.backward_pass_id() is not None and not thread.reentered:
         raise StateError(
-            "A compiled layer that has run in FP8 is being recomputed outside its autocast region, so its "
-            "gradients could be wrong. Recompute it with layers.checkpoint(), which enters the region again."
+            "A compiled layer that has run in FP8 is being recomputed outside its autocast region, "
+            "so its gradients could be wrong. Recompute it with layers.checkpoint(), which enters "
+            "the region again."
         )

@@ -1,4 +1,4 @@
-"""Products with a scale for each block, on the GPUs that have them: 128 values on Hopper, MXFP8 on Blackwell."""
+"""Native products with a scale for each block: 128 values on Hopper, MXFP8 on Blackwell."""
 
 import warnings
 from functools import partial
@@ -29,7 +29,10 @@ class _Operand(NamedTuple):
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """The compute capability of an NVIDIA GPU, and zeros for any other device. AMD's FP8 types are other ones."""
+    """The compute capability of an NVIDIA GPU, and zeros for any other device.
+
+    AMD's FP8 types are other ones.
+    """
     if device.type != "cuda" or torch.version.hip is not None:
         return 0, 0
     properties = torch.cuda.get_device_properties(device)
@@ -45,8 +48,13 @@ def has_block_cores(device: torch.device, microscaling: bool) -> bool:
 
 
 def serves(a: Quantized, b: Quantized, dtype: torch.dtype) -> bool:
-    """Whether `matmul` can multiply these. The first product of each kind on a device is tried first."""
-    return dtype.itemsize <= 4 and _serves(a.data.device, a.data.dtype, a.block, b.data.dtype, b.t().block, dtype)
+    """Whether `matmul` can multiply these.
+
+    The first product of each kind on a device is tried first.
+    """
+    return dtype.itemsize <= 4 and _serves(
+        a.data.device, a.data.dtype, a.block, b.data.dtype, b.t().block, dtype
+    )
 
 
 def matmul(a: Quantized, b: Quantized, dtype: torch.dtype) -> torch.Tensor:
@@ -67,7 +75,7 @@ def matmul(a: Quantized, b: Quantized, dtype: torch.dtype) -> torch.Tensor:
 
 
 def check_products(device: torch.device) -> dict[str, str | None]:
-    """The kinds of block product that `device` has, each with what its trial finds wrong, or None."""
+    """The kinds of block product that `device` has, each with its trial's fault or None."""
     dtype = torch.float8_e4m3fn
     microscaled = Quantizer(dtype, block=(1, 32), microscaling=True)
     kinds = {
@@ -89,13 +97,19 @@ def _operand(x: Quantized) -> _Operand:
     if x.block == (1, 128):
         column_major = padded(scales.t(), 1, _TILE).t()
         return _Operand(data, column_major, F.ScalingType.BlockWise1x128, F.SwizzleType.NO_SWIZZLE)
-    if x.block == (32, 32):  # the hardware has no such tiles, but each of a tile's rows can take its scale
+    # The hardware has no such tiles, but each of a tile's rows can take its scale.
+    if x.block == (32, 32):
         scales = scales.repeat_interleave(32, 0)
-    return _Operand(data, _swizzled(scales), F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4)
+    return _Operand(
+        data, _swizzled(scales), F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+    )
 
 
 def _swizzled(exponents: torch.Tensor) -> torch.Tensor:
-    """MXFP8 scales in cuBLAS's order: tile by tile of 128 x 4, and in a tile rows 0, 32, 64, 96, 1, 33 and so on."""
+    """MXFP8 scales in cuBLAS's order.
+
+    That is tile by tile of 128 x 4, and in a tile rows 0, 32, 64, 96, 1, 33 and so on.
+    """
     whole_tiles = padded(exponents, _TILE, _SCALES_PER_WORD)
     rows, columns = whole_tiles.shape
     # [row of tiles, quarter of a tile, row in that quarter, column of tiles, column in a tile]
@@ -123,14 +137,17 @@ def _serves(
         _verdicts[kind] = fault is None
         if fault is not None:
             warnings.warn(
-                f"The native product of {a_block} by {b_block} blocks failed its check on {device}: {fault}. "
-                "It is emulated instead, which is right but slow. A per-tensor recipe does not need it.",
+                f"The native product of {a_block} by {b_block} blocks failed its check on "
+                f"{device}: {fault}. It is emulated instead, which is right but slow. A per-tensor "
+                "recipe does not need it.",
                 stacklevel=2,
             )
     return _verdicts[kind]
 
 
-def _trial(device: torch.device, left: Quantizer, right: Quantizer, dtype: torch.dtype) -> str | None:
+def _trial(
+    device: torch.device, left: Quantizer, right: Quantizer, dtype: torch.dtype
+) -> str | None:
     generator = torch.Generator().manual_seed(0)
 
     def draw(rows: int, columns: int) -> torch.Tensor:

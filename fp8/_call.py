@@ -22,7 +22,8 @@ Source = Callable[[], torch.Tensor | Stack]
 class Call:
     """The casts of a stateless recipe. `product` counts the layer's matrix products from 0.
 
-    For each operand the layer asks for a quantizer, has a kernel cast with it, and hands the result to `finish`.
+    For each operand the layer asks for a quantizer, has a kernel cast with it, and hands the result
+    to `finish`.
     """
 
     casts = True
@@ -43,23 +44,31 @@ class Call:
         """Only during the backward pass."""
         return self._stateless("grad", gradient_dtype(self.recipe), None)
 
-    def finish(self, product: int, operand: str, cast: Quantizer, result: Quantized, source: Source) -> Quantized:
-        """The matrix to multiply, once a kernel has cast the "input", the "weight" or the "gradient".
+    def finish(
+        self, product: int, operand: str, cast: Quantizer, result: Quantized, source: Source
+    ) -> Quantized:
+        """The matrix to multiply, once a kernel has cast the "input", "weight" or "gradient".
 
         Args:
-            source: Gives the values before the cast. Only a monitor asks, as a fused kernel never stored them.
+            source: Gives the values before the cast. Only a monitor asks, as a fused kernel never
+                stored them.
         """
         if not self._monitored:
             return result
         return measured(self._meta, product, operand, as_stack(source()), cast, result)
 
     def cast_weight(
-        self, product: int, weight: Stack, columnwise: bool, quantize: Callable[[Stack, Quantizer], Quantized]
+        self,
+        product: int,
+        weight: Stack,
+        columnwise: bool,
+        quantize: Callable[[Stack, Quantizer], Quantized],
     ) -> Quantized:
         """The weight in FP8, from the layer's cache or else from `quantize`."""
         cast = self.weight(product)
         cast.columnwise = columnwise
-        # A graph would own the cached memory, and a selective checkpoint needs both runs to do the same.
+        # A graph would own the cached memory, and a selective checkpoint needs both runs to do the
+        # same.
         bypass = torch.compiler.is_compiling() or _torch_private.in_selective_checkpoint()
         cache = None if bypass else self._meta.weight_cache
         if cache is None or (scales := self._weight_scales()) is None:
@@ -85,6 +94,8 @@ class Call:
             return Quantizer(dtype, group=group, power_of_two=recipe.use_power_2_scales)
         if isinstance(recipe, Float8BlockScaling):
             tiled = getattr(recipe, f"{role}_block_scaling_dim") == 2
-            return Quantizer(dtype, block=(128 if tiled else 1, 128), power_of_two=not recipe.use_f32_scales)
+            return Quantizer(
+                dtype, block=(128 if tiled else 1, 128), power_of_two=not recipe.use_f32_scales
+            )
         tiled = role == "w" and getattr(recipe, "enable_2d_quantization", False)
         return Quantizer(dtype, block=(32 if tiled else 1, 32), microscaling=True)

@@ -20,13 +20,14 @@ Stack = tuple[torch.Tensor, ...]
 
 @dataclass
 class Quantized:
-    """An FP8 matrix with the scales that restore it, so that later updates cannot change its meaning.
+    """An FP8 matrix with its own scales, so that later updates cannot change its meaning.
 
     Attributes:
-        scale_inv: A float32 scalar, or one value per block. It is NaN where the source was not finite.
-            MXFP8's are exponents, kept as uint8 because Inductor cannot compute with `float8_e8m0fnu`.
-        columnwise: The same matrix for a product that sums down its columns, if that takes other blocks
-            or is faster from column-major memory.
+        scale_inv: A float32 scalar, or one value per block. It is NaN where the source was not
+            finite. MXFP8's are exponents, kept as uint8 because Inductor cannot compute with
+            `float8_e8m0fnu`.
+        columnwise: The same matrix for a product that sums down its columns, if that takes other
+            blocks or is faster from column-major memory.
     """
 
     data: torch.Tensor
@@ -57,7 +58,8 @@ class Quantizer:
     dtype: torch.dtype
     scale: torch.Tensor | None = None  # delayed scaling's; None takes it from the data
     amax: torch.Tensor | None = None  # a scalar to raise, in place, to the matrix's amax
-    group: dist.ProcessGroup | None = None  # the ranks whose shards must get the same scale from the data
+    # The ranks whose shards must get the same scale from the data.
+    group: dist.ProcessGroup | None = None
     block: tuple[int, int] | None = None
     power_of_two: bool = False
     microscaling: bool = False  # one-byte exponents as scales
@@ -76,7 +78,11 @@ def amax_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def amax_of_stack(parts: Stack) -> torch.Tensor:
-    return amax_of(parts[0]) if len(parts) == 1 else torch.stack([amax_of(part) for part in parts]).amax()
+    return (
+        amax_of(parts[0])
+        if len(parts) == 1
+        else torch.stack([amax_of(part) for part in parts]).amax()
+    )
 
 
 def as_stack(x: torch.Tensor | Stack) -> Stack:
@@ -95,7 +101,10 @@ def converted(parts: Stack, dtype: torch.dtype) -> torch.Tensor:
 
 
 def quantize(x: torch.Tensor | Stack, how: Quantizer) -> Quantized:
-    """Cast the matrix `x`. Finite values saturate; a NaN or an infinity spoils the scale, and so stays visible."""
+    """Cast the matrix `x`.
+
+    Finite values saturate; a NaN or an infinity spoils the scale, and so stays visible.
+    """
     parts = as_stack(x)
     values = converted(parts, torch.float32)
     if how.block is not None:
@@ -110,11 +119,16 @@ def quantize(x: torch.Tensor | Stack, how: Quantizer) -> Quantized:
     if how.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
     scale = scale_for(amax, how) if how.scale is None else how.scale
-    return Quantized(_saturate(values * scale, how.dtype), nan_unless_finite(scale.reciprocal(), amax))
+    return Quantized(
+        _saturate(values * scale, how.dtype), nan_unless_finite(scale.reciprocal(), amax)
+    )
 
 
 def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
-    """Spoil the scales of values that overflowed. Adding `amax * 0` would not do: Inductor folds it to zero."""
+    """Spoil the scales of values that overflowed.
+
+    Adding `amax * 0` would not do: Inductor folds it to zero.
+    """
     return torch.where(amax < math.inf, scale_inv, math.nan)
 
 
@@ -129,7 +143,9 @@ def dequantize(x: Quantized) -> torch.Tensor:
     return values.flatten(2).flatten(0, 1)[:rows, :columns]
 
 
-def emulated_matmul(a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None) -> torch.Tensor:
+def emulated_matmul(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """`a @ b + bias` in float32: FP8's numbers without its speed."""
     left, right = dequantize(a), dequantize(b)
     return (left @ right if bias is None else torch.addmm(bias.float(), left, right)).to(dtype)
@@ -137,7 +153,8 @@ def emulated_matmul(a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.
 
 def padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
     """`matrix` in row-major order, padded with zero bits to those multiples."""
-    raw = matrix.view(torch.uint8) if matrix.dtype.itemsize == 1 else matrix  # torch cannot pad FP8 types
+    # Torch cannot pad FP8 types.
+    raw = matrix.view(torch.uint8) if matrix.dtype.itemsize == 1 else matrix
     extra_rows = -raw.shape[0] % row_multiple
     extra_columns = -raw.shape[1] % column_multiple
     if extra_rows or extra_columns:
@@ -160,7 +177,10 @@ def _quantize_blocks(x: torch.Tensor, how: Quantizer, block: tuple[int, int]) ->
 
 
 def _fitting_exponent(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The smallest power of two that divides `amax` into the range of `dtype`. No division rounds the answer."""
+    """The smallest power of two that divides `amax` into the range of `dtype`.
+
+    No division rounds the answer.
+    """
     top_mantissa, top_exponent = math.frexp(torch.finfo(dtype).max)
     mantissa, exponent = torch.frexp(amax)
     exponent = exponent - top_exponent + (mantissa > top_mantissa).int()
@@ -168,7 +188,7 @@ def _fitting_exponent(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def scale_for(amax: torch.Tensor, how: Quantizer) -> torch.Tensor:
-    """The scale that takes `amax` to the top of the format's range; 1 if it is zero or not finite."""
+    """The scale that takes `amax` to the format's largest value; 1 if it is zero or not finite."""
     scale = (torch.full_like(amax, torch.finfo(how.dtype).max) / amax).clamp(max=FLOAT32_MAX)
     if how.power_of_two:
         scale = _round_down_to_power_of_two(scale)
@@ -195,10 +215,12 @@ def _saturate(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _widen(data: torch.Tensor) -> torch.Tensor:
     if not data.is_cpu or torch.compiler.is_compiling():
         return data.float()
-    # A CPU converts FP8 one value at a time. Moving the bits into a float16 is exact, and vectorised.
+    # A CPU converts FP8 one value at a time. Moving the bits into a float16 is exact, and
+    # vectorised.
     bits = data.view(torch.int8).to(torch.int16)
     if data.dtype == torch.float8_e5m2:
         return bits.bitwise_left_shift_(8).view(torch.float16).float()
-    bits.bitwise_left_shift_(7).bitwise_and_(~0x4000)  # E4M3's exponent is a bit shorter, and biased by 8 less
+    # E4M3's exponent is a bit shorter, and biased by 8 less.
+    bits.bitwise_left_shift_(7).bitwise_and_(~0x4000)
     bits.bitwise_or_((bits + 0x80).bitwise_and_(0x4000))  # only a NaN carries into that bit
     return bits.view(torch.float16).mul_(256).float()

@@ -26,10 +26,11 @@ def is_managed(recipe: Recipe) -> bool:
 
 
 class Fp8Manager:
-    """Updates a model's delayed scales once per optimiser step. Every rank of the amax group makes one.
+    """Updates a model's delayed scales once per optimiser step.
 
-    Scales then hold still over a step's microbatches, ranks may run different layers, and nothing waits
-    for the host. The model is managed for as long as this object lives.
+    Every rank of the amax group makes one. Scales then hold still over a step's microbatches, ranks
+    may run different layers, and nothing waits for the host. The model is managed for as long as
+    this object lives.
 
     Args:
         model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks.
@@ -51,15 +52,17 @@ class Fp8Manager:
         recipe = as_recipe(recipe)
         if not isinstance(recipe, DelayedScaling):
             raise ArgumentError(
-                f"{type(recipe).__name__} has no state to manage. Pass a DelayedScaling, or use this "
-                "recipe with autocast() alone."
+                f"{type(recipe).__name__} has no state to manage. Pass a DelayedScaling, or use "
+                "this recipe with autocast() alone."
             )
         self.recipe: DelayedScaling = recipe
         found = fp8_layers(model)
         self._metas: list[Fp8Meta] = [module.fp8_meta for module in found.values()]
         contexts = {meta.placement.context for meta in self._metas}
         if len(contexts) > 1:
-            raise ArgumentError(f"The model's layers belong to {len(contexts)} contexts. Make a manager for each.")
+            raise ArgumentError(
+                f"The model's layers belong to {len(contexts)} contexts. Make a manager for each."
+            )
         self._context = next(iter(contexts), None)
         self._given_group = amax_reduction_group
         self._axes = {"cp", *(meta.axis for meta in self._metas)}
@@ -71,10 +74,10 @@ class Fp8Manager:
 
     @torch.no_grad()
     def update(self) -> torch.Tensor:
-        """Move both directions' scales, by one all-reduce of the largest amaxes since the last call.
+        """Move both directions' scales, by one all-reduce of the amaxes since the last call.
 
-        Returns a boolean on the model's device: whether any rank of the group met a NaN or an infinity.
-        Those amaxes are dropped, and the caller should skip the step.
+        Returns a boolean on the model's device: whether any rank of the group met a NaN or an
+        infinity. Those amaxes are dropped, and the caller should skip the step.
         """
         table, group = self._current_table(), self._group()
         if table is None:
@@ -83,7 +86,9 @@ class Fp8Manager:
             amax = table.collect()
         if self.recipe.reduce_amax:
             slots = self._slots = self._slots.to(amax.device, non_blocking=True)
-            everyones = reduce_max(amax.new_full((self._width,), NOT_RUN).index_copy_(0, slots, amax), group)
+            everyones = reduce_max(
+                amax.new_full((self._width,), NOT_RUN).index_copy_(0, slots, amax), group
+            )
             amax, self.overflowed = everyones[slots], everyones.isinf().any()
         else:
             self.overflowed = reduce_max(amax.isinf().any().float(), group) > 0
@@ -105,19 +110,30 @@ class Fp8Manager:
         return amax_group(self._context, self._given_group, self._axes)
 
     def _agree_on_slots(self, paths: list[str]) -> None:
-        """Give a slot to every layer on any rank of the group. Ranks differ in the experts that they hold."""
+        """Give a slot to every layer on any rank of the group.
+
+        Ranks differ in the experts that they hold.
+        """
         per_product = sum(COLUMNS_PER_PRODUCT.values())
         mine = [
-            (path, -1 if meta.expert_index is None else meta.expert_index, meta.products * per_product)
+            (
+                path,
+                -1 if meta.expert_index is None else meta.expert_index,
+                meta.products * per_product,
+            )
             for path, meta in zip(paths, self._metas, strict=True)
         ]
-        settings = {name: "a function" if callable(value) else str(value) for name, value in vars(self.recipe).items()}
+        settings = {
+            name: "a function" if callable(value) else str(value)
+            for name, value in vars(self.recipe).items()
+        }
         gathered = all_gather_json([settings, mine], self._group())
         for position, (theirs, _) in enumerate(gathered):
             if differing := [name for name in settings if theirs[name] != gathered[0][0][name]]:
                 raise AgreementError(
-                    f"Members 0 and {position} of the amax group have {differing[0]}={gathered[0][0][differing[0]]} "
-                    f"and {theirs[differing[0]]} in their recipes. Pass the same recipe on every rank."
+                    f"Members 0 and {position} of the amax group have "
+                    f"{differing[0]}={gathered[0][0][differing[0]]} and {theirs[differing[0]]} in "
+                    "their recipes. Pass the same recipe on every rank."
                 )
         starts, self._width = {}, 0
         for slot in sorted({tuple(slot) for _, slots in gathered for slot in slots}):
@@ -138,9 +154,15 @@ class Fp8Manager:
         """The table that the layers' state is a view of. Made again if the model has moved."""
         table = self._table
         if self._metas and (
-            table is None or any(s.scale is not view for s, (_, view) in zip(table.scalings, table.views, strict=True))
+            table is None
+            or any(
+                s.scale is not view
+                for s, (_, view) in zip(table.scalings, table.views, strict=True)
+            )
         ):
-            scalings, limits = zip(*(part for meta in self._metas for part in meta.parts(self.recipe)), strict=True)
+            scalings, limits = zip(
+                *(part for meta in self._metas for part in meta.parts(self.recipe)), strict=True
+            )
             with torch.inference_mode(False):
                 table = self._table = ScalingTable(scalings, limits, scalings[0].scale.device)
             for scaling, views in zip(scalings, table.views, strict=True):

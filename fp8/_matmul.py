@@ -17,7 +17,12 @@ def has_fp8_cores(device: torch.device) -> bool:
 
 
 def matmul(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None, *, fast_accum: bool = False
+    a: Quantized,
+    b: Quantized,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+    *,
+    fast_accum: bool = False,
 ) -> torch.Tensor:
     """`a @ b + bias`, summed in float32 and rounded to `dtype`.
 
@@ -36,7 +41,10 @@ def matmul(
 def _per_tensor_matmul(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None, fast_accum: bool
 ) -> torch.Tensor:
-    """`matmul` through `torch._scaled_mm`. The operands are padded after their cast, so amaxes never see it."""
+    """`matmul` through `torch._scaled_mm`.
+
+    The operands are padded after their cast, so amaxes never see it.
+    """
     rows, columns = a.shape[0], b.shape[1]
     left, right = aligned(a.data), aligned(b.data.t()).t()
     check_cuda_rules(left, right)
@@ -59,13 +67,20 @@ def aligned(data: torch.Tensor) -> torch.Tensor:
 
 
 def check_cuda_rules(left: torch.Tensor, right: torch.Tensor) -> None:
-    """What cuBLASLt demands. Torch's CPU kernel demands none of it, so tests there need these to fail."""
+    """What cuBLASLt demands.
+
+    Torch's CPU kernel demands none of it, so tests there need these to fail.
+    """
     rules = {
         "the left operand must be row-major": left.is_contiguous(),
         "the right operand must be column-major": right.t().is_contiguous(),
-        f"the right operand's sizes must be multiples of {ALIGNMENT}": not any(n % ALIGNMENT for n in right.shape),
+        f"the right operand's sizes must be multiples of {ALIGNMENT}": not any(
+            n % ALIGNMENT for n in right.shape
+        ),
         "at most one operand may be E5M2": not left.dtype == right.dtype == torch.float8_e5m2,
     }
     for rule, holds in rules.items():
         if not holds:
-            raise ArgumentError(f"Cannot multiply FP8 {tuple(left.shape)} by {tuple(right.shape)}: {rule}.")
+            raise ArgumentError(
+                f"Cannot multiply FP8 {tuple(left.shape)} by {tuple(right.shape)}: {rule}."
+            )

@@ -17,7 +17,8 @@ from ._cast import Quantized, Quantizer, Stack, converted, dequantize
 from ._state import Fp8Meta, fp8_layers, meta_of
 
 _OPERANDS = ("input", "weight", "gradient")
-_ROUNDING = 1 + 2**-20  # a scale taken from the amax can put that very value an ulp beyond the range
+# A scale taken from the amax can put that very value an ulp beyond the range.
+_ROUNDING = 1 + 2**-20
 
 
 class Reading(NamedTuple):
@@ -40,13 +41,17 @@ class Report(dict[str, dict[str, Reading]]):
     """Readings by layer and operand. It prints as a table."""
 
     def __str__(self) -> str:
-        readings = {f"{layer} {name}": reading for layer in self for name, reading in self[layer].items()}
+        readings = {
+            f"{layer} {name}": reading for layer in self for name, reading in self[layer].items()
+        }
         if not readings:
             return "No layer has cast anything to FP8."
         width = max(map(len, readings))
         lines = [f"{'':{width}}  {'amax':>9}  {'scale':>9}  saturated  underflowed"]
         for label, (amax, scale, saturated, underflowed) in readings.items():
-            lines.append(f"{label:{width}}  {amax:9.3g}  {scale:9.3g}  {saturated:9.2%}  {underflowed:11.2%}")
+            lines.append(
+                f"{label:{width}}  {amax:9.3g}  {scale:9.3g}  {saturated:9.2%}  {underflowed:11.2%}"
+            )
         return "\n".join(lines)
 
 
@@ -57,7 +62,10 @@ class Monitor:
         self._layers = layers
 
     def report(self) -> Report:
-        """The casts so far, as `report[layer][operand]`. It waits for the device, but for no other rank."""
+        """The casts so far, as `report[layer][operand]`.
+
+        It waits for the device, but for no other rank.
+        """
         readings = {name: layer.readings() for name, layer in self._layers.items()}
         return Report({name: found for name, found in readings.items() if found})
 
@@ -66,7 +74,8 @@ class Monitor:
 def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[Monitor]:
     """Measure the casts of the forward and backward passes that run inside this scope.
 
-    It changes no result. It is slow, so use it on a step now and then; outside it, it costs nothing.
+    It changes no result. It is slow, so use it on a step now and then; outside it, it costs
+    nothing.
 
     Example:
         with fp8.monitor(model) as watch, fp8.autocast():
@@ -74,15 +83,17 @@ def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[Monitor]:
         print(watch.report())
 
     Args:
-        model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. A layer is reported under its
-            `name`, or under its path if it has none. Its operands are "input", "weight" and "gradient", which
-            an MLP has twice, as "fc1_input" and so on.
+        model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. A layer is reported
+            under its `name`, or under its path if it has none. Its operands are "input", "weight"
+            and "gradient", which an MLP has twice, as "fc1_input" and so on.
     """
     metas: dict[str, Fp8Meta] = {}
     for path, layer in fp8_layers(model).items():
         meta = layer.fp8_meta
         if meta.monitor is not None:
-            raise StateError(f"Layer {meta.name} is inside an fp8.monitor() already. Read that one's report.")
+            raise StateError(
+                f"Layer {meta.name} is inside an fp8.monitor() already. Read that one's report."
+            )
         is_numbered = meta.name.startswith("#")
         metas[path if path and (is_numbered or meta.name in metas) else meta.name] = meta
     layers = {name: LayerMonitor(meta.products) for name, meta in metas.items()}
@@ -139,15 +150,21 @@ class LayerMonitor:
         return readings
 
 
-def measured(meta: Fp8Meta, product: int, operand: str, source: Stack, cast: Quantizer, result: Quantized) -> Quantized:
-    """`result`, once the layer's monitor has compared it with the `source` that it was cast from."""
+def measured(
+    meta: Fp8Meta, product: int, operand: str, source: Stack, cast: Quantizer, result: Quantized
+) -> Quantized:
+    """`result`, once the layer's monitor has compared it with its `source`."""
     parts = [part.detach() for part in source]
     block = list(result.block or ())
-    scale_inv = _measure(meta.handle, product, operand, parts, result.data, result.scale_inv, block, cast.scale)
+    scale_inv = _measure(
+        meta.handle, product, operand, parts, result.data, result.scale_inv, block, cast.scale
+    )
     return Quantized(result.data, scale_inv, result.block, result.columnwise)
 
 
-@torch.library.custom_op("parallel_state::measure_fp8_cast", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+@torch.library.custom_op(
+    "parallel_state::measure_fp8_cast", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def _measure(
     handle: torch.Tensor,
     product: int,
@@ -158,12 +175,17 @@ def _measure(
     block: list[int],
     scale: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Opaque, so that it works in a graph too. It passes `scale_inv` on, so that the compiler cannot drop it."""
+    """Opaque, so that it works in a graph too.
+
+    It passes `scale_inv` on, so that the compiler cannot drop it.
+    """
     meta = meta_of(handle)
     is_recomputed = operand != "gradient" and _torch_private.backward_pass_id() is not None
     if meta is not None and meta.monitor is not None and data.numel() and not is_recomputed:
         result = Quantized(data, scale_inv, (block[0], block[1]) if block else None)
-        meta.monitor.add(product, operand, _tally(converted(tuple(source), torch.float32), result, scale))
+        meta.monitor.add(
+            product, operand, _tally(converted(tuple(source), torch.float32), result, scale)
+        )
     return scale_inv.clone()
 
 
@@ -186,7 +208,9 @@ def _tally(source: torch.Tensor, result: Quantized, known_scale: torch.Tensor | 
         result = Quantized(result.data, known_scale.reciprocal())
     magnitudes = source.abs().nan_to_num(torch.inf, torch.inf)
     stored = result.data.float().abs()
-    was_clamped = (stored == torch.finfo(result.data.dtype).max) & (magnitudes > dequantize(result).abs() * _ROUNDING)
+    was_clamped = (stored == torch.finfo(result.data.dtype).max) & (
+        magnitudes > dequantize(result).abs() * _ROUNDING
+    )
     amax, position = magnitudes.flatten().max(0)
     return _Tally(
         amax=amax,

@@ -18,7 +18,10 @@ class _Limits(NamedTuple):
 
 
 class Format(Enum):
-    """The FP8 types of a recipe. HYBRID is E4M3 for activations and weights, and E5M2 for gradients."""
+    """The FP8 types of a recipe.
+
+    HYBRID is E4M3 for activations and weights, and E5M2 for gradients.
+    """
 
     E4M3 = _Limits(448.0, 448.0)
     E5M2 = _Limits(57344.0, 57344.0)
@@ -37,16 +40,19 @@ class _Recipe:
 
     def __post_init__(self) -> None:
         fields = vars(self)
-        name = getattr(fields["fp8_format"], "name", fields["fp8_format"])  # TE's own Format will do
+        # TE's own Format will do.
+        name = getattr(fields["fp8_format"], "name", fields["fp8_format"])
         if name not in ("E4M3", "HYBRID"):
             raise ArgumentError(
-                f"fp8_format={fields['fp8_format']!r} is not supported: the forward pass needs E4M3's "
-                "precision. Use Format.HYBRID or Format.E4M3."
+                f"fp8_format={fields['fp8_format']!r} is not supported: the forward pass needs "
+                "E4M3's precision. Use Format.HYBRID or Format.E4M3."
             )
         fields["fp8_format"] = Format[name]
         for field, default in _FIXED.items():
             if fields[field] != default:
-                raise ArgumentError(f"{field}={fields[field]!r} is not implemented. Leave it at {default}.")
+                raise ArgumentError(
+                    f"{field}={fields[field]!r} is not implemented. Leave it at {default}."
+                )
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,10 @@ class DelayedScaling(_Recipe):
     """One scale per tensor, from the amaxes of earlier steps: `format max / amax / 2**margin`.
 
     Args:
-        amax_compute_algo: "max", "most_recent", or a function from one layer's history to its amaxes.
-        scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives the scales.
+        amax_compute_algo: "max", "most_recent", or a function from one layer's history to its
+            amaxes.
+        scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives
+            the scales.
         reduce_amax: Share amaxes, and so scales, over the amax group.
     """
 
@@ -69,14 +77,18 @@ class DelayedScaling(_Recipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         if whole_number("margin", self.margin, 0) > 126:
-            raise ArgumentError(f"margin={self.margin} is a power of two beyond float32. Use 0 to 126.")
+            raise ArgumentError(
+                f"margin={self.margin} is a power of two beyond float32. Use 0 to 126."
+            )
         whole_number("amax_history_len", self.amax_history_len)
         if not callable(self.amax_compute_algo):
             one_of("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
-        if not (self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)):
+        if not (
+            self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)
+        ):
             raise ArgumentError(
-                f"scaling_factor_compute_algo={self.scaling_factor_compute_algo!r} is not callable. "
-                "Pass a function of (amax, old_scale, fp8_max, recipe), or None."
+                f"scaling_factor_compute_algo={self.scaling_factor_compute_algo!r} is not "
+                "callable. Pass a function of (amax, old_scale, fp8_max, recipe), or None."
             )
 
 
@@ -126,7 +138,9 @@ class MXFP8BlockScaling(_Recipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.margin != 0:
-            raise ArgumentError(f"margin={self.margin!r} has no effect on MXFP8 scales. Leave it at 0.")
+            raise ArgumentError(
+                f"margin={self.margin!r} has no effect on MXFP8 scales. Leave it at 0."
+            )
 
 
 Recipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
@@ -137,13 +151,20 @@ def as_recipe(recipe: Any) -> Recipe:
     """`recipe`, or our equal of it if it is one of Transformer Engine's."""
     if isinstance(recipe, _RECIPES):
         return recipe
-    theirs = [base.__name__ for base in type(recipe).__mro__ if base.__module__.startswith("transformer_engine")]
+    theirs = [
+        base.__name__
+        for base in type(recipe).__mro__
+        if base.__module__.startswith("transformer_engine")
+    ]
     for kind in _RECIPES:
         if kind.__name__ in theirs:
-            names = [field.name for field in dataclasses.fields(kind) if hasattr(recipe, field.name)]
+            names = [
+                field.name for field in dataclasses.fields(kind) if hasattr(recipe, field.name)
+            ]
             return kind(**{name: getattr(recipe, name) for name in names})
     raise ArgumentError(
-        f"recipe={recipe!r} is not supported. Pass an instance of {', '.join(k.__name__ for k in _RECIPES)}."
+        f"recipe={recipe!r} is not supported. Pass an instance of "
+        f"{', '.join(k.__name__ for k in _RECIPES)}."
     )
 
 

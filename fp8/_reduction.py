@@ -15,8 +15,10 @@ from parallel_state._text import name_ranks
 Group = dist.ProcessGroup | None  # None: this process alone
 
 
-def amax_group(context: ParallelContext | None, given: Group, axes: Iterable[str | None] = ()) -> Group:
-    """The group for layers of `context` that are split along `axes`: `given` if it is sound, or the default."""
+def amax_group(
+    context: ParallelContext | None, given: Group, axes: Iterable[str | None] = ()
+) -> Group:
+    """The group for layers that are split along `axes`: `given` if it is sound, or the default."""
     context = context or current()
     if given is None and context is not None:
         given = context.group("amax") if context.layout.world_size > context.layout.pp else None
@@ -32,13 +34,14 @@ def _check_members(members: set[int], context: ParallelContext, axes: Iterable[s
     for axis in filter(None, axes):
         if absent := set(context._members[axis]) - members:
             raise ArgumentError(
-                f"The amax reduction group ({name_ranks(members)}) omits {name_ranks(absent)}, with which "
-                f"this layer is split along {axis}, so one tensor would get several scales. {fix}"
+                f"The amax reduction group ({name_ranks(members)}) omits {name_ranks(absent)}, "
+                f"with which this layer is split along {axis}, so one tensor would get several "
+                f"scales. {fix}"
             )
     if strangers := members - set(context._members["amax"]):
         raise ArgumentError(
-            f"The amax reduction group ({name_ranks(members)}) reaches beyond this pipeline stage, to "
-            f"{name_ranks(strangers)}, where other layers run. {fix}"
+            f"The amax reduction group ({name_ranks(members)}) reaches beyond this pipeline stage, "
+            f"to {name_ranks(strangers)}, where other layers run. {fix}"
         )
 
 
@@ -52,21 +55,30 @@ def reduce_max(values: torch.Tensor, group: Group) -> torch.Tensor:
 
 
 def require_same_layers(direction: str, layers: list[str], group: Group) -> None:
-    """Make sure that all of `group` is about to reduce the same layers' amaxes. Waits for the host."""
+    """Make sure that all of `group` is about to reduce the same layers' amaxes.
+
+    Waits for the host.
+    """
     if group is None:
         return
     fix = "Use an fp8.Fp8Manager, which gives every layer a fixed slot."
-    digest = int.from_bytes(hashlib.blake2b(repr((direction, layers)).encode(), digest_size=7).digest(), "big")
+    digest = int.from_bytes(
+        hashlib.blake2b(repr((direction, layers)).encode(), digest_size=7).digest(), "big"
+    )
     try:
-        highest, negated_lowest = reduce_max(torch.tensor([digest, -digest], device="cpu"), group).tolist()
+        highest, negated_lowest = reduce_max(
+            torch.tensor([digest, -digest], device="cpu"), group
+        ).tolist()
     except RuntimeError as error:
         raise AgreementError(
-            f"Not every rank of the amax group came to update its {direction} FP8 scales. Without a "
-            f"manager, all must enter the same autocast regions and run the same backward passes. {fix}"
+            f"Not every rank of the amax group came to update its {direction} FP8 scales. Without "
+            "a manager, all must enter the same autocast regions and run the same backward passes. "
+            f"{fix}"
         ) from error
     if highest != -negated_lowest:
         shown = ", ".join(layers[:8]) + (f" and {len(layers) - 8} more" if len(layers) > 8 else "")
         raise AgreementError(
-            f"The ranks of the amax group ran different FP8 layers, so their amaxes cannot be matched up. "
-            f"The {direction} pass of rank {dist.get_rank()} ran {shown or 'none'}. {fix}"
+            "The ranks of the amax group ran different FP8 layers, so their amaxes cannot be "
+            f"matched up. The {direction} pass of rank {dist.get_rank()} ran {shown or 'none'}. "
+            f"{fix}"
         )

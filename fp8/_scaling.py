@@ -19,8 +19,9 @@ NOT_RUN = -1.0  # loses to every real amax in a MAX reduction
 class Scaling:
     """One direction's state in one layer, in Transformer Engine's layout.
 
-    Each product has three forward columns (input, weight, output) or two backward ones (output gradient,
-    input gradient). Row 0 collects the present amaxes, and the last row is the newest finished one.
+    Each product has three forward columns (input, weight, output) or two backward ones (output
+    gradient, input gradient). Row 0 collects the present amaxes, and the last row is the newest
+    finished one.
     """
 
     amax_history: torch.Tensor
@@ -35,16 +36,20 @@ class Scaling:
 
 
 class ScalingTable:
-    """Several layers' state side by side, so that an update takes the same few operations for any number."""
+    """Several layers' state side by side, so that a few operations update any number of them."""
 
-    def __init__(self, scalings: Sequence[Scaling], limits: Sequence[float], device: torch.device) -> None:
+    def __init__(
+        self, scalings: Sequence[Scaling], limits: Sequence[float], device: torch.device
+    ) -> None:
         self.scalings = scalings
         self._widths = [scaling.scale.shape[0] for scaling in scalings]
         self.history = torch.cat([scaling.amax_history.to(device) for scaling in scalings], dim=1)
         self.scale = torch.cat([scaling.scale.to(device) for scaling in scalings])
         self._limits = list(limits)
         self._column_limits = self._per_column(np.array(limits, np.float32))
-        self.views = list(zip(self.history.split(self._widths, 1), self.scale.split(self._widths), strict=True))
+        self.views = list(
+            zip(self.history.split(self._widths, 1), self.scale.split(self._widths), strict=True)
+        )
 
     def collect(self) -> torch.Tensor:
         """Each column's present amax, or NOT_RUN."""
@@ -53,13 +58,19 @@ class ScalingTable:
         return torch.where(ran | (amax > 0), amax, NOT_RUN)
 
     def advance(self, amax: torch.Tensor, recipe: DelayedScaling) -> None:
-        """Roll `amax` into the history and set the scales. Idle and overflowed columns keep both as they are."""
+        """Roll `amax` into the history and set the scales.
+
+        Idle and overflowed columns keep both as they are.
+        """
         moves = (amax >= 0) & amax.isfinite()
         self.history[0] = torch.where(moves, amax, 0.0)
         if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
-            # A user's function sees one layer at a time, as in TE, and copies in case it writes to them.
+            # A user's function sees one layer at a time, as in TE, and copies in case it writes to
+            # them.
             layers = zip(self.views, self._limits, strict=True)
-            scale = torch.cat([_next_scale(h.clone(), s.clone(), limit, recipe) for (h, s), limit in layers])
+            scale = torch.cat(
+                [_next_scale(h.clone(), s.clone(), limit, recipe) for (h, s), limit in layers]
+            )
         else:
             scale = _next_scale(self.history, self.scale, self._column_limits, recipe)
         self.scale.copy_(torch.where(moves & (scale > 0) & scale.isfinite(), scale, self.scale))
@@ -69,14 +80,18 @@ class ScalingTable:
             scaling.ran = False
 
     def _per_column(self, values: np.typing.ArrayLike) -> torch.Tensor:
-        return torch.from_numpy(np.repeat(values, self._widths)).to(self.scale.device, non_blocking=True)
+        return torch.from_numpy(np.repeat(values, self._widths)).to(
+            self.scale.device, non_blocking=True
+        )
 
 
 def _next_scale(
     history: torch.Tensor, scale: torch.Tensor, limit: float | torch.Tensor, recipe: DelayedScaling
 ) -> torch.Tensor:
     choose = recipe.amax_compute_algo
-    amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
+    amax = (
+        choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
+    )
     if recipe.scaling_factor_compute_algo is not None:
         return recipe.scaling_factor_compute_algo(amax, scale, limit, recipe).expand_as(scale)
     # The order of operations is that of TE's Python, to the last bit.

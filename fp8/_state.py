@@ -24,25 +24,38 @@ if TYPE_CHECKING:
 
 COLUMNS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
 _FIELDS = ("amax_history", "scale")
-STATE_KEYS = tuple(f"fp8_meta.{direction}.{field}" for direction in COLUMNS_PER_PRODUCT for field in _FIELDS)
+STATE_KEYS = tuple(
+    f"fp8_meta.{direction}.{field}" for direction in COLUMNS_PER_PRODUCT for field in _FIELDS
+)
 
 
 class Fp8Meta:
-    """A layer's `fp8_meta`. Index it with "scaling_fwd" or "scaling_bwd" once it has delayed-scaling state.
+    """A layer's `fp8_meta`.
 
-    The tensors are not buffers, which DDP would overwrite with rank 0's and `.bfloat16()` would round.
+    Index it with "scaling_fwd" or "scaling_bwd" once it has delayed-scaling state. The tensors are
+    not buffers, which DDP would overwrite with rank 0's and `.bfloat16()` would round.
 
     Attributes:
-        handle: A CPU tensor by which operations that are opaque to the compiler find this object. As a tensor
-            it is an input of the graph, so one graph serves every layer.
+        handle: A CPU tensor by which operations that are opaque to the compiler find this object.
+            As a tensor it is an input of the graph, so one graph serves every layer.
         scale_updates: How often a manager or a load has set the scales.
         weight_cache, monitor: Set while a `cache_weights` or a `monitor` scope holds the layer.
     """
 
     def __init__(
-        self, name: str, products: int, placement: Placement, axis: str | None, expert_index: int | None
+        self,
+        name: str,
+        products: int,
+        placement: Placement,
+        axis: str | None,
+        expert_index: int | None,
     ) -> None:
-        self.name, self.products, self.placement, self.expert_index = name, products, placement, expert_index
+        self.name, self.products, self.placement, self.expert_index = (
+            name,
+            products,
+            placement,
+            expert_index,
+        )
         self.axis = axis  # along which the layer's weights or tokens are split
         self.used = False  # whether the layer has ever run in FP8
         self._scalings: dict[str, Scaling] = {}
@@ -63,8 +76,8 @@ class Fp8Meta:
     def __getitem__(self, direction: str) -> Scaling:
         if direction not in self._scalings:
             raise KeyError(
-                f"{direction!r}: a layer has 'scaling_fwd' and 'scaling_bwd' once an Fp8Manager, a forward "
-                "pass under DelayedScaling or a load has made them."
+                f"{direction!r}: a layer has 'scaling_fwd' and 'scaling_bwd' once an Fp8Manager, a "
+                "forward pass under DelayedScaling or a load has made them."
             )
         return self._scalings[direction]
 
@@ -85,7 +98,9 @@ class Fp8Meta:
         self._check_history_len(history_len, "the recipe")
         for direction, columns in COLUMNS_PER_PRODUCT.items():
             if direction not in self._scalings:
-                self._scalings[direction] = Scaling.fresh(history_len, columns * self.products, device)
+                self._scalings[direction] = Scaling.fresh(
+                    history_len, columns * self.products, device
+                )
 
     def follow(self, device: torch.device) -> None:
         """Move the state to the layer's device. It stays float32."""
@@ -108,7 +123,9 @@ class Fp8Meta:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The live state, under its `state_dict` keys."""
-        values = [getattr(scaling, field) for scaling in self._scalings.values() for field in _FIELDS]
+        values = [
+            getattr(scaling, field) for scaling in self._scalings.values() for field in _FIELDS
+        ]
         return dict(zip(STATE_KEYS, values, strict=False))
 
     def check(self, stored: Mapping[str, torch.Tensor]) -> None:
@@ -116,20 +133,25 @@ class Fp8Meta:
         if not stored:
             return
         if missing := [key for key in STATE_KEYS if key not in stored]:
-            raise ArgumentError(f"The FP8 state of {self.name} lacks {missing}. Load all of it, or none.")
+            raise ArgumentError(
+                f"The FP8 state of {self.name} lacks {missing}. Load all of it, or none."
+            )
         rows = stored[STATE_KEYS[0]].shape[:1]
         for direction, columns in COLUMNS_PER_PRODUCT.items():
             for field, leading in zip(_FIELDS, (rows, ()), strict=True):
                 key, shape = f"fp8_meta.{direction}.{field}", (*leading, columns * self.products)
                 if tuple(stored[key].shape) != shape:
                     raise ArgumentError(
-                        f"{key} of {self.name} has shape {tuple(stored[key].shape)}, but this layer needs "
-                        f"{shape}. Load the state of the same kind of layer."
+                        f"{key} of {self.name} has shape {tuple(stored[key].shape)}, but this "
+                        f"layer needs {shape}. Load the state of the same kind of layer."
                     )
         self._check_history_len(rows[0], "the state being loaded")
 
     def load(self, stored: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        """Take state that passed `check`; with none, start afresh. A manager's slots stay where they are."""
+        """Take state that passed `check`; with none, start afresh.
+
+        A manager's slots stay where they are.
+        """
         if stored:
             self.prepare(stored[STATE_KEYS[0]].shape[0], device)
         elif self.manager is None:
@@ -147,8 +169,8 @@ class Fp8Meta:
         if self._scalings and (held := self["scaling_fwd"].amax_history.shape[0]) != wanted:
             raise ArgumentError(
                 f"Layer {self.name} has an amax history of length {held}, but {source} has "
-                f"amax_history_len={wanted}. Use the same length, or load the weights without their "
-                "fp8_meta keys to start a fresh history."
+                f"amax_history_len={wanted}. Use the same length, or load the weights without "
+                "their fp8_meta keys to start a fresh history."
             )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -157,7 +179,13 @@ class Fp8Meta:
             direction: Scaling(scaling.amax_history.clone(), scaling.scale.clone(), scaling.ran)
             for direction, scaling in self._scalings.items()
         }
-        return {**vars(self), "_scalings": own, "_manager": None, "weight_cache": None, "monitor": None}
+        return {
+            **vars(self),
+            "_scalings": own,
+            "_manager": None,
+            "weight_cache": None,
+            "monitor": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -177,7 +205,11 @@ def meta_of(handle: torch.Tensor) -> Fp8Meta | None:
 def fp8_layers(model: nn.Module | Iterable[nn.Module]) -> dict[str, Any]:
     """The layers that can run in FP8, by their path in a module or in a list of pipeline chunks."""
     modules = root_of(model).named_modules()
-    return {path: module for path, module in modules if isinstance(getattr(module, "fp8_meta", None), Fp8Meta)}
+    return {
+        path: module
+        for path, module in modules
+        if isinstance(getattr(module, "fp8_meta", None), Fp8Meta)
+    }
 
 
 def root_of(model: nn.Module | Iterable[nn.Module]) -> nn.Module:
@@ -188,7 +220,8 @@ def root_of(model: nn.Module | Iterable[nn.Module]) -> nn.Module:
     for chunk in chunks:
         if not isinstance(chunk, nn.Module):
             raise ArgumentError(
-                f"The model holds {type(chunk).__name__}. Pass the module itself, or a list of pipeline chunks."
+                f"The model holds {type(chunk).__name__}. Pass the module itself, or a list of "
+                "pipeline chunks."
             )
     return nn.ModuleList(chunks)
 
@@ -199,7 +232,10 @@ _built: weakref.WeakKeyDictionary[object, Counter[str]] = weakref.WeakKeyDiction
 
 
 def _identity(name: str, placement: Placement) -> str:
-    """What ranks call a layer among themselves. Two models, or a layer and its copy, may have the same names."""
+    """What ranks call a layer among themselves.
+
+    Two models, or a layer and its copy, may have the same names.
+    """
     built = _built.setdefault(placement.context or Fp8Meta, Counter())
     built[name] += 1
     return name if built[name] == 1 else f"{name} ({built[name]})"

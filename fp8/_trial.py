@@ -10,12 +10,13 @@ import torch
 def run_trial(trial: Callable[[], str | None]) -> str | None:
     """What `trial` finds wrong, or the error that it raises.
 
-    It runs on a thread of its own. Torch keeps autocast, gradient mode, checkpoint hooks and dispatch modes
-    per thread, so the caller's neither affect the trial nor see it.
+    It runs on a thread of its own. Torch keeps autocast, gradient mode, checkpoint hooks and
+    dispatch modes per thread, so the caller's neither affect the trial nor see it.
     """
 
     def alone() -> str | None:
-        # A backward pass would queue for the device's autograd thread, which may be the one that waits here.
+        # A backward pass would queue for the device's autograd thread, which may be the one that
+        # waits here.
         with torch.autograd.set_multithreading_enabled(False):
             return trial()
 
@@ -24,16 +25,17 @@ def run_trial(trial: Callable[[], str | None]) -> str | None:
             return thread.submit(alone).result()
         except Exception as error:  # compilers, drivers and kernels raise anything
             lines = str(error).strip().splitlines() or [""]
-            return f"it raised {type(error).__name__}: {lines[-1]}"  # a compiler ends with the cause
+            # A compiler ends with the cause.
+            return f"it raised {type(error).__name__}: {lines[-1]}"
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded, during which nothing may wait for the device as a trial does."""
+    """Whether a CUDA graph is being recorded, which forbids waiting for the device in a trial."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
-    """How two tensors differ, if by more than that relative L2 error, or in which values are finite."""
+    """How two tensors differ, if by more than that relative L2 error or in what is finite."""
     if found.shape != expected.shape:
         return f"its result has shape {tuple(found.shape)}, not {tuple(expected.shape)}"
     found = found.detach().cpu().double()
@@ -44,5 +46,8 @@ def difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) ->
     error = float((found - expected)[finite].norm())
     size = float(expected[finite].norm())
     if error > tolerance * size:
-        return f"it differs from torch by {error / size if size else math.inf:.1e}, where {tolerance:g} is allowed"
+        return (
+            f"it differs from torch by {error / size if size else math.inf:.1e}, where "
+            f"{tolerance:g} is allowed"
+        )
     return None

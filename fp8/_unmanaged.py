@@ -1,7 +1,7 @@
 """Delayed scaling without a manager, on Transformer Engine's timing.
 
-Forward scales move when the outermost autocast region ends, and backward scales when the backward pass
-does. Only the layers that ran take part, and nothing outlives the update.
+Forward scales move when the outermost autocast region ends, and backward scales when the backward
+pass does. Only the layers that ran take part, and nothing outlives the update.
 """
 
 from __future__ import annotations
@@ -32,8 +32,15 @@ class PendingUpdate:
     def run(self) -> None:
         layers, self._layers = self._layers, {}
         for group in dict.fromkeys(group for _, group in layers.values()):
-            metas = sorted((meta for meta in layers if layers[meta][1] is group), key=lambda meta: meta.identity)
-            require_same_layers("backward" if self._backward else "forward", [meta.identity for meta in metas], group)
+            metas = sorted(
+                (meta for meta in layers if layers[meta][1] is group),
+                key=lambda meta: meta.identity,
+            )
+            require_same_layers(
+                "backward" if self._backward else "forward",
+                [meta.identity for meta in metas],
+                group,
+            )
             buckets: list[tuple[DelayedScaling, list[Fp8Meta]]] = []
             for meta in metas:
                 if not buckets or buckets[-1][0] != layers[meta][0]:

@@ -1,8 +1,8 @@
 """The roll call before any group is built.
 
-It runs through the store, not a collective, because only a store can tell who is absent. Each rank stores
-its settings under their hash and signs in. The last to arrive, or the first to give up, writes one verdict
-that every rank reads, a late one too.
+It runs through the store, not a collective, because only a store can tell who is absent. Each rank
+stores its settings under their hash and signs in. The last to arrive, or the first to give up,
+writes one verdict that every rank reads, a late one too.
 """
 
 import hashlib
@@ -24,13 +24,15 @@ from ._errors import AgreementError
 from ._text import name_ranks
 
 WARN_AFTER = timedelta(minutes=1)
-_FAILED_RANK_WAITS = timedelta(seconds=10)  # enough to hear how the others differ, yet a prompt error
+# Enough to hear how the others differ, yet a prompt error.
+_FAILED_RANK_WAITS = timedelta(seconds=10)
 _HOST_LINGERS_SECONDS = 3.0
 _MOST_VALUES = 6
 _MOST_LOOK_UPS = 512
 _FRESH = "parallel_state/fresh"
 
-_Arrival = tuple[int, str, dict[str, int], str | None]  # a rank, the hash of its settings, its numbers, its GPU
+# A rank, the hash of its settings, its numbers, its GPU.
+_Arrival = tuple[int, str, dict[str, int], str | None]
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,28 @@ def adopt_store(store: dist.Store, rank: int) -> None:
 
 
 class RollCall:
-    """One meeting of some global ranks: `ranks`, or that many from 0. Calls on one `channel` pair up in order."""
+    """One meeting of some global ranks: `ranks`, or that many from 0.
+
+    Calls on one `channel` pair up in order.
+    """
 
     OUTCOME = "built no group"
     MAY_BE_LAST_ACT = False  # whether rank 0 may exit straight after a success
     timeout_argument = "distributed_timeout_minutes"
 
     def __init__(
-        self, store: dist.Store, rank: int, ranks: int | Sequence[int], purpose: str, channel: str = ""
+        self,
+        store: dist.Store,
+        rank: int,
+        ranks: int | Sequence[int],
+        purpose: str,
+        channel: str = "",
     ) -> None:
         self.rank, self.purpose = rank, purpose
         self.ranks = range(ranks) if isinstance(ranks, int) else ranks
-        # The store may outlive both a world group and (under torchrun) the process. The nodes of one job
-        # can differ in their count of restarts, so it is used only if nothing better keeps attempts apart.
+        # The store may outlive both a world group and (under torchrun) the process. The nodes of
+        # one job can differ in their count of restarts, so it is used only if nothing better keeps
+        # attempts apart.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"parallel_state/{'0' if attempt == '0' or store.check([_FRESH]) else attempt}"
         self._hosts = dist.PrefixStore(f"{prefix}/hosts", store)
@@ -75,13 +86,17 @@ class RollCall:
     def agree(self, ballot: Ballot, timeout: timedelta) -> dict[str, int]:
         """Return the largest of each of the ballots' numbers, or raise on every rank."""
         try:
-            verdict = self._meet(ballot, min(timeout, _FAILED_RANK_WAITS) if ballot.failure else timeout)
+            verdict = self._meet(
+                ballot, min(timeout, _FAILED_RANK_WAITS) if ballot.failure else timeout
+            )
         except dist.DistError as error:
             raise ballot.failure or lost_store(self.purpose, self.rank) from error
         if ballot.failure and not verdict["differences"]:
             raise ballot.failure
         if problems := verdict["differences"] + verdict["others"]:
-            raise AgreementError("\n".join([f"{self.purpose} {self.OUTCOME}.", *problems])) from ballot.failure
+            raise AgreementError(
+                "\n".join([f"{self.purpose} {self.OUTCOME}.", *problems])
+            ) from ballot.failure
         return verdict["numbers"]
 
     def _meet(self, ballot: Ballot, patience: timedelta) -> dict[str, Any]:
@@ -89,7 +104,9 @@ class RollCall:
         record = json.dumps([ballot.settings, failure], sort_keys=True)
         digest = hashlib.blake2b(record.encode(), digest_size=8).hexdigest()
         self.store.set(digest, record)
-        self.store.append("arrivals", json.dumps([self.rank, digest, ballot.numbers, ballot.gpu]) + ",")
+        self.store.append(
+            "arrivals", json.dumps([self.rank, digest, ballot.numbers, ballot.gpu]) + ","
+        )
         is_last = self.store.add("count", 1) == len(self.ranks)
         if is_last:
             self._all_arrived()
@@ -113,7 +130,8 @@ class RollCall:
             self.store.set("late", name_ranks(missing) if missing else "the verdict")
         warnings.warn(
             f"{self.purpose} is still waiting for {self.store.get('late').decode()} after "
-            f"{WARN_AFTER.total_seconds():g} s. It gives up at {round(patience.total_seconds(), 1):g} s.",
+            f"{WARN_AFTER.total_seconds():g} s. It gives up at "
+            f"{round(patience.total_seconds(), 1):g} s.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -121,13 +139,15 @@ class RollCall:
 
     def _wait(self, patience: timedelta) -> bool:
         try:
-            self.store.wait(["verdict"], max(patience, timedelta(milliseconds=1)))  # zero means for ever
+            # Zero means for ever.
+            self.store.wait(["verdict"], max(patience, timedelta(milliseconds=1)))
         except RuntimeError:
-            return self.store.check(["verdict"])  # raises if that was a dead store rather than a timeout
+            # Raises if that was a dead store rather than a timeout.
+            return self.store.check(["verdict"])
         return True
 
     def _leave(self) -> None:
-        """Rank 0 usually hosts the store, so it must not die of the verdict before the others have read it."""
+        """Rank 0 usually hosts the store, so it must live until the others read the verdict."""
         deadline = time.monotonic() + _HOST_LINGERS_SECONDS
         with suppress(dist.DistError):
             self.store.add("count", -1)
@@ -160,22 +180,31 @@ class RollCall:
                 failures.append(f"On {name_ranks(ranks)}: {failure}")
         if differences := _differences(camps):
             usual = max(ranks_by_digest.values(), key=lambda ranks: (len(ranks), -min(ranks)))
-            differences += self._whereabouts([r for _, ranks in camps if ranks is not usual for r in ranks])
+            differences += self._whereabouts(
+                [r for _, ranks in camps if ranks is not usual for r in ranks]
+            )
         others = failures[:_MOST_VALUES] + self._shared_gpus(ranks_by_gpu)
         if missing := self._missing(arrivals):
             others += self._absences(missing, waited)
-        return {"differences": differences, "others": others, "numbers": numbers, "records": list(ranks_by_digest)}
+        return {
+            "differences": differences,
+            "others": others,
+            "numbers": numbers,
+            "records": list(ranks_by_digest),
+        }
 
     def _absences(self, missing: set[int], waited: timedelta) -> list[str]:
         return [
-            f"After {round(waited.total_seconds(), 1):g} s, {name_ranks(missing)} of {len(self.ranks)} had not "
-            "arrived. Every rank must make this call: look for a crash or another code path there, "
-            f"or raise {self.timeout_argument}.",
+            f"After {round(waited.total_seconds(), 1):g} s, {name_ranks(missing)} of "
+            f"{len(self.ranks)} had not arrived. Every rank must make this call: look for a crash "
+            f"or another code path there, or raise {self.timeout_argument}.",
             *self._whereabouts(missing),
         ]
 
     def _shared_gpus(self, ranks_by_gpu: dict[str, list[int]]) -> list[str]:
-        shared = sorted((sorted(ranks), gpu) for gpu, ranks in ranks_by_gpu.items() if len(ranks) > 1)
+        shared = sorted(
+            (sorted(ranks), gpu) for gpu, ranks in ranks_by_gpu.items() if len(ranks) > 1
+        )
         lines = [f"  {name_ranks(ranks)} share {gpu}" for ranks, gpu in shared[:_MOST_VALUES]]
         advice = "Start at most one rank for each GPU of a host, and check CUDA_VISIBLE_DEVICES."
         return ["NCCL needs a GPU for each rank, but:", *lines, advice] if shared else []
@@ -186,7 +215,9 @@ class RollCall:
         for rank in sorted(ranks)[:_MOST_LOOK_UPS]:
             if self._hosts.check([str(rank)]):
                 by_host[self._hosts.get(str(rank)).decode()].append(rank)
-        shown = [f"{host} ({name_ranks(there)})" for host, there in by_host.items()][: 2 * _MOST_VALUES]
+        shown = [f"{host} ({name_ranks(there)})" for host, there in by_host.items()][
+            : 2 * _MOST_VALUES
+        ]
         more = " and more" if len(shown) < len(by_host) or len(ranks) > _MOST_LOOK_UPS else ""
         return [f"Look at: {', '.join(shown)}{more}."] if shown else []
 
@@ -216,7 +247,8 @@ def lost_store(purpose: str, rank: int) -> AgreementError:
 def _differences(camps: list[tuple[dict[str, str], list[int]]]) -> list[str]:
     """A line for each setting that has several values, the commonest value first."""
     lines = []
-    # A rank that failed early lacks the settings that are derived from others; its failure says why.
+    # A rank that failed early lacks the settings that are derived from others; its failure says
+    # why.
     for name in dict.fromkeys(name for settings, _ in camps for name in settings):
         holders: dict[str, list[int]] = defaultdict(list)
         for settings, ranks in camps:
@@ -225,6 +257,8 @@ def _differences(camps: list[tuple[dict[str, str], list[int]]]) -> list[str]:
         if len(holders) > 1:
             values = sorted(holders.items(), key=lambda item: (-len(item[1]), min(item[1])))
             shown = [f"{value} on {name_ranks(ranks)}" for value, ranks in values[:_MOST_VALUES]]
-            rest = f"; and {len(values) - len(shown)} more values" if len(values) > len(shown) else ""
+            rest = (
+                f"; and {len(values) - len(shown)} more values" if len(values) > len(shown) else ""
+            )
             lines.append(f"  {name}: {'; '.join(shown)}{rest}")
     return ["The ranks disagree:", *lines, "Pass the same settings on every rank."] if lines else []

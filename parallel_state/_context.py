@@ -29,7 +29,8 @@ class ParallelContext:
 
     def __init__(self, communicators: Communicators, rank: int, seed: int | None) -> None:
         self.layout = communicators.table.layout
-        self.rank = rank  #: the rank in the layout; not the global rank if the context is on a subset
+        #: The rank in the layout; not the global rank if the context is on a subset.
+        self.rank = rank
         self._communicators = communicators
         self._table = communicators.table
         self._global_rank = self._table.members[rank]
@@ -40,8 +41,11 @@ class ParallelContext:
         self._buffers: dict[str, Any] = {}
 
         self._members = dict(communicators.members)
-        self._members.update({alias: self._members[name] for alias, name in self._table.aliases.items()})
-        # What the accessors answer. Megatron's setters overwrite entries, and `destroy` removes them all.
+        self._members.update(
+            {alias: self._members[name] for alias, name in self._table.aliases.items()}
+        )
+        # What the accessors answer. Megatron's setters overwrite entries, and `destroy` removes
+        # them all.
         self._sizes, self._ranks = self._true_position()
         self._live_members = dict(self._members)
 
@@ -61,17 +65,23 @@ class ParallelContext:
     def device_mesh(self, *dimensions: str, device_type: str | None = None) -> DeviceMesh:
         """A mesh for DTensor and FSDP2 that reuses our groups.
 
-        The default dimensions are ("pp", "dp", "cp", "tp"). Any groups over different axes will do, such as
-        ("dp_cp", "tp") or ("edp", "ep", "etp").
+        The default dimensions are ("pp", "dp", "cp", "tp"). Any groups over different axes will do,
+        such as ("dp_cp", "tp") or ("edp", "ep", "etp").
         """
-        names = [one_of("dimension", name, PLAIN_ROLES) for name in dimensions or ("pp", "dp", "cp", "tp")]
-        return build_mesh(self._table, self.rank, {name: self.group(name) for name in names}, device_type)
+        names = [
+            one_of("dimension", name, PLAIN_ROLES)
+            for name in dimensions or ("pp", "dp", "cp", "tp")
+        ]
+        return build_mesh(
+            self._table, self.rank, {name: self.group(name) for name in names}, device_type
+        )
 
     def barrier(self, name: str, *, timeout_minutes: float | None = None) -> None:
         """Wait until every rank of this context is at the barrier called `name`.
 
-        Ranks that stay away, or wait at another barrier, are named with their hosts in an `AgreementError`.
-        It runs through the store, so it does not wait for the GPU, and it works while the groups are released.
+        Ranks that stay away, or wait at another barrier, are named with their hosts in an
+        `AgreementError`. It runs through the store, so it does not wait for the GPU, and it works
+        while the groups are released.
 
         Args:
             timeout_minutes: By default, the context's `distributed_timeout_minutes`.
@@ -80,9 +90,10 @@ class ParallelContext:
         self._meet(f"barrier({name!r})", timeout=timeout)
 
     def release(self) -> None:
-        """Free the memory of this context's communicators until `restore`. Every rank of the context calls this.
+        """Free the memory of this context's communicators until `restore`.
 
-        Sizes and ranks stay available, and asking for a group is an error. Calling it again does nothing.
+        Every rank of the context calls this. Sizes and ranks stay available, and asking for a group
+        is an error. Calling it again does nothing.
         """
         self._require_processes("release()")
         if self._released:
@@ -90,19 +101,20 @@ class ParallelContext:
         in_place = self._communicators.can_suspend()
         if not (in_place or can_build_alone() or self.layout.world_size == dist.get_world_size()):
             raise StateError(
-                "release() would destroy groups that this context's ranks cannot rebuild without the rest of the "
-                "world, because the world group is bound to a device or TORCH_DIST_INIT_BARRIER is set. "
-                "Call destroy(), and later create_context() on every rank."
+                "release() would destroy groups that this context's ranks cannot rebuild without "
+                "the rest of the world, because the world group is bound to a device or "
+                "TORCH_DIST_INIT_BARRIER is set. Call destroy(), and later create_context() on "
+                "every rank."
             )
         self._meet("release()", {"can suspend in place": str(in_place)})
         self._released = True
         self._communicators.release()
 
     def restore(self) -> bool:
-        """Bring the groups back after `release`, with the same timeout and options. Our layers follow.
+        """Bring the groups back after `release`, with the same timeout and options.
 
-        Returns whether the old handles are still valid. If not, make again whatever holds one: DDP, FSDP2,
-        device meshes and pipeline stages.
+        Our layers follow. Returns whether the old handles are still valid. If not, make again
+        whatever holds one: DDP, FSDP2, device meshes and pipeline stages.
         """
         self._require_processes("restore()")
         if not self._released:
@@ -110,13 +122,15 @@ class ParallelContext:
         self._meet("restore()")
         in_place = self._communicators.restore()
         self._released = False
-        self._meet("the end of restore()")  # or a quick rank could destroy a group that a slow one is still joining
+        # Or a quick rank could destroy a group that a slow one is still joining.
+        self._meet("the end of restore()")
         return in_place
 
     def mpi_communicator(self, name: str) -> Any:
-        """An mpi4py communicator with the members and the order of the group `name`. `destroy` frees it.
+        """An mpi4py communicator with the members and the order of the group `name`.
 
-        Every member must ask. If MPI has not been started yet, so must every other rank of the world.
+        `destroy` frees it. Every member must ask. If MPI has not been started yet, so must every
+        other rank of the world.
         """
         purpose = f"mpi_communicator({name!r})"
         self._require_processes(purpose)
@@ -124,23 +138,30 @@ class ParallelContext:
             raise self._why_no_group(name)
         name = self._table.aliases.get(name, name)
         if name not in self._mpi_communicators:
-            world = mpi.world(purpose, self._global_rank, dist.get_world_size(), self._communicators.timeout)
+            world = mpi.world(
+                purpose, self._global_rank, dist.get_world_size(), self._communicators.timeout
+            )
             self._meet(f"mpi_communicator({name!r})", group=name)
             self._mpi_communicators[name] = mpi.subset(world, self._members[name])
         return self._mpi_communicators[name]
 
     def initialize_userbuffers(self, shape: Sequence[int], **options: Any) -> None:
-        """Set up Transformer Engine's userbuffers on the TP groups, for your own TE modules. Every rank calls this.
+        """Set up Transformer Engine's userbuffers on the TP groups, for your own TE modules.
+
+        Every rank calls this.
 
         Args:
             shape: (sequence length x microbatch size, hidden size), before TP divides either.
-            options: Keywords of TE's `initialize_ub`, such as `quantization_modes`, `dtype` and `ub_cfgs`.
+            options: Keywords of TE's `initialize_ub`, such as `quantization_modes`, `dtype` and
+                `ub_cfgs`.
         """
         purpose = "initialize_userbuffers()"
         self._require_processes(purpose)
         try:
             if self._userbuffers is not None:
-                raise StateError("This context has userbuffers already. Call destroy_userbuffers() first.")
+                raise StateError(
+                    "This context has userbuffers already. Call destroy_userbuffers() first."
+                )
             buffers = Userbuffers(self._table, shape, options)
         except ParallelStateError as failure:
             self._meet(purpose, failure=failure)
@@ -170,7 +191,13 @@ class ParallelContext:
         return self  # a copy of a model stays on the same groups
 
     def __repr__(self) -> str:
-        status = ", destroyed" if self._destroyed else ", offline" if self._offline else ", released" * self._released
+        status = (
+            ", destroyed"
+            if self._destroyed
+            else ", offline"
+            if self._offline
+            else ", released" * self._released
+        )
         return f"ParallelContext({self.layout}, rank={self.rank}{status})"
 
     @property
@@ -193,7 +220,7 @@ class ParallelContext:
         timeout: timedelta | None = None,
         failure: Exception | None = None,
     ) -> None:
-        """Return once all ranks of the context, or of its `group`, have come for `purpose` with equal settings."""
+        """Wait until all ranks, or all of `group`, have come for `purpose` with equal settings."""
         self._require_processes(purpose)
         if dist.get_backend() == "fake":  # no other rank exists
             return
@@ -207,7 +234,8 @@ class ParallelContext:
         if timeout is not None:
             call.timeout_argument = "timeout_minutes"
         call.agree(
-            Ballot({"the call": purpose, **(settings or {})}, {}, failure), timeout or self._communicators.timeout
+            Ballot({"the call": purpose, **(settings or {})}, {}, failure),
+            timeout or self._communicators.timeout,
         )
 
     def _true_position(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -234,7 +262,9 @@ class ParallelContext:
                 "Use initialize_model_parallel() or create_context() to communicate."
             )
         elif self._released and name in self._members:
-            reason = "its context has been released. Call restore() on every rank of the context first."
+            reason = (
+                "its context has been released. Call restore() on every rank of the context first."
+            )
         elif name not in known:
             reason = f"it was not built for this layout. Initialize with {BUILT_BY[name]}."
         else:

@@ -12,7 +12,7 @@ from ._launch.detect import job_size
 
 
 class _State:
-    """The current context, and its tables of sizes, ranks and members one look-up away from the accessors.
+    """The current context, with its sizes, ranks and members one look-up from the accessors.
 
     With no live context the tables hold only what Megatron's setters have put there.
     """
@@ -40,9 +40,14 @@ def current() -> ParallelContext | None:
 
 @contextmanager
 def use(context: ParallelContext | None) -> Iterator[ParallelContext | None]:
-    """Make `context` current for the whole process until the block ends. None hides the current one."""
+    """Make `context` current for the whole process until the block ends.
+
+    None hides the current one.
+    """
     if context is not None and not isinstance(context, ParallelContext):
-        raise ArgumentError(f"use() got {context!r}. Pass a ParallelContext, as create_context() returns.")
+        raise ArgumentError(
+            f"use() got {context!r}. Pass a ParallelContext, as create_context() returns."
+        )
     if context is not None and context._destroyed:
         raise NotInitializedError(f"use() got {context!r}. Make a new one with create_context().")
     before = state.context, state.sizes, state.ranks, state.members
@@ -60,7 +65,8 @@ def require(what: str) -> ParallelContext:
         return context
     if state.context is not None:
         raise NotInitializedError(
-            f"The {what} is not initialized: its context was destroyed. Call initialize_model_parallel() again."
+            f"The {what} is not initialized: its context was destroyed. Call "
+            "initialize_model_parallel() again."
         )
     raise NotInitializedError(
         f"The {what} is not initialized: model parallelism was never initialized here. Call "

@@ -12,7 +12,8 @@ from ._sharding import Piece, ShardSpec, narrow, whole
 
 
 def is_dtensor(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there are none
+    # Slow to import, and without it there are none.
+    module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
@@ -22,7 +23,10 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def localize(tensor: Any, spec: ShardSpec | None) -> tuple[torch.Tensor, ShardSpec]:
-    """`local(tensor)` and its spec. `spec` places all of `tensor` in a larger whole; None means there is none."""
+    """`local(tensor)` and its spec.
+
+    `spec` places all of `tensor` in a larger whole; None means there is none.
+    """
     spec = spec or whole(tensor.shape)
     if spec.local_shape != tuple(tensor.shape):
         raise ArgumentError(
@@ -46,7 +50,9 @@ def _held_indices(tensor: Any) -> list[torch.Tensor]:
     """For each dimension, the indices that this rank holds."""
     indices = [torch.arange(size, device="cpu") for size in tensor.shape]
     mesh = tensor.device_mesh
-    for count, position, placement in zip(mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True):
+    for count, position, placement in zip(
+        mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
+    ):
         if placement.is_replicate():
             continue
         if not hasattr(placement, "dim"):
@@ -58,7 +64,10 @@ def _held_indices(tensor: Any) -> list[torch.Tensor]:
         parts = indices[placement.dim].chunk(int(getattr(placement, "split_factor", 1)))
         widths = [-(-len(part) // count) for part in parts]
         indices[placement.dim] = torch.cat(
-            [part[position * width : (position + 1) * width] for part, width in zip(parts, widths, strict=True)]
+            [
+                part[position * width : (position + 1) * width]
+                for part, width in zip(parts, widths, strict=True)
+            ]
         )
     return indices
 

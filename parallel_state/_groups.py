@@ -20,15 +20,16 @@ from ._roles import Lane, Ranks, Role, RoleTable
 
 #: Group names reserved for one context, per rank of the world: one for each role and each filler.
 NAMES_PER_RANK = 256
-# A rebuild must not meet its old addresses in the store. It adds this to each name, which no counter will reach.
+# A rebuild must not meet its old addresses in the store. It adds this to each name, which no
+# counter will reach.
 _NAMES_PER_REBUILD = 10**24
 
 
 def can_build_alone() -> bool:
     """Whether a rank may skip the groups that it is not in.
 
-    Not when torch has every rank meet after each group, nor when the world group is bound to a device:
-    NCCL then splits it, which every rank must join.
+    Not when torch has every rank meet after each group, nor when the world group is bound to a
+    device: NCCL then splits it, which every rank must join.
     """
     world = dist.group.WORLD
     return (
@@ -49,10 +50,14 @@ class _Request:
 
 
 class Communicators:
-    """The process groups of one rank in one context: planned first, so that ranks can compare plans."""
+    """One rank's process groups in one context. Ranks compare their plans before they build."""
 
     def __init__(
-        self, table: RoleTable, options: Options, rank: int | None, tunings: _tuning.Tunings | None = None
+        self,
+        table: RoleTable,
+        options: Options,
+        rank: int | None,
+        tunings: _tuning.Tunings | None = None,
     ) -> None:
         self.table, self.options, self.timeout = table, options, options.timeout
         self._tunings = tunings
@@ -67,7 +72,7 @@ class Communicators:
         self.first_name = self._most_held = self._rebuilds = 0
 
     def check_tunings(self) -> None:
-        """Refuse NCCL options that cannot be set, and say which do not apply, before any group is built."""
+        """Refuse NCCL options that cannot be set, and warn of those that do not apply."""
         unused = []
         for role, request in self._own_requests():
             if request.tuning:
@@ -76,7 +81,10 @@ class Communicators:
             elif self._own_tuning(role):
                 unused.append(role.name)
         if unused and dist.get_rank() == self.table.members[0] and dist.get_backend() != "fake":
-            message = f"The NCCL options of {', '.join(unused)} have no effect: those groups do not run on NCCL."
+            message = (
+                f"The NCCL options of {', '.join(unused)} have no effect: those groups do not run "
+                "on NCCL."
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def count(self) -> int:
@@ -86,16 +94,23 @@ class Communicators:
     def build(self, first_name: int, most_held: int) -> None:
         """Build this rank's groups, or leave none behind. Every rank of the world calls this.
 
-        Torch names a group from a counter, and members meet in the store under that name. That is why every
-        rank normally creates every group. Setting the counter to a number reserved for our own group, from
-        `first_name` on, lets us skip the others.
+        Torch names a group from a counter, and members meet in the store under that name. That is
+        why every rank normally creates every group. Setting the counter to a number reserved for
+        our own group, from `first_name` on, lets us skip the others.
         """
         self.first_name, self._most_held = first_name, most_held
         self._build(first_name, first_name + NAMES_PER_RANK * dist.get_world_size())
 
     def can_suspend(self) -> bool:
-        """Whether `release` can keep the handles. Gloo's groups hold no GPU memory, and may stay beside NCCL's."""
-        on_gpus = [group for group in self._built.values() if dist.get_backend(group) not in ("gloo", "mpi")]
+        """Whether `release` can keep the handles.
+
+        Gloo's groups hold no GPU memory, and may stay beside NCCL's.
+        """
+        on_gpus = [
+            group
+            for group in self._built.values()
+            if dist.get_backend(group) not in ("gloo", "mpi")
+        ]
         return bool(on_gpus) and all(_torch_private.suspendable_backend(group) for group in on_gpus)
 
     def release(self) -> None:
@@ -116,7 +131,10 @@ class Communicators:
         """Undo `release`, and say whether the groups are the same objects as before."""
         if self._suspended is None:
             self._rebuilds += 1
-            self._build(self.first_name + self._rebuilds * _NAMES_PER_REBUILD, _torch_private.group_counter() or 0)
+            self._build(
+                self.first_name + self._rebuilds * _NAMES_PER_REBUILD,
+                _torch_private.group_counter() or 0,
+            )
             return False
         for backend in self._suspended:
             backend.resume()
@@ -139,7 +157,9 @@ class Communicators:
                 self._walk_through_all()
             if self.options._init_mpi_proc_group and dist.is_mpi_available():
                 if has_counter:  # the last name of our range, which is the same on all ranks
-                    _torch_private.set_group_counter(first_name + NAMES_PER_RANK * dist.get_world_size() - 1)
+                    _torch_private.set_group_counter(
+                        first_name + NAMES_PER_RANK * dist.get_world_size() - 1
+                    )
                 self._create("mpi", _Request(tuple(self.table.members), "mpi", None))
         except BaseException:
             self.destroy()
@@ -181,7 +201,13 @@ class Communicators:
         own, tuning = self._own_tuning(role), {}
         if self._tunings and "nccl" in (backend or dist.get_backend_config()):
             tuning = {**_tuning.network(ranks, self._tunings.block), **own}
-        shared_by = role.name if own or not self.options.share_communicators else role.lane if len(ranks) > 1 else None
+        shared_by = (
+            role.name
+            if own or not self.options.share_communicators
+            else role.lane
+            if len(ranks) > 1
+            else None
+        )
         return _Request(ranks, backend, shared_by, tuple(tuning.items()))
 
     def _own_tuning(self, role: Role) -> Tuning:
@@ -223,14 +249,21 @@ class Communicators:
                 self._create("filler", request)
 
     def _create(self, description: str, request: _Request) -> None:
-        options = _tuning.nccl_options(dict(request.tuning), self.timeout) if request.tuning else None
-        group = dist.new_group(request.ranks, self.timeout, request.backend, options, group_desc=description)
+        options = (
+            _tuning.nccl_options(dict(request.tuning), self.timeout) if request.tuning else None
+        )
+        group = dist.new_group(
+            request.ranks, self.timeout, request.backend, options, group_desc=description
+        )
         if isinstance(group, dist.ProcessGroup):  # a rank outside the group gets a placeholder
             self._built[request] = group
 
 
 def _is_connected(backend: Any) -> bool:
-    """NCCL makes a communicator at the group's first collective. Before that there is nothing to suspend."""
+    """NCCL makes a communicator at the group's first collective.
+
+    Before that there is nothing to suspend.
+    """
     try:
         backend.memory_stats()
     except RuntimeError:
@@ -241,7 +274,7 @@ def _is_connected(backend: Any) -> bool:
 def _fillers(rank: int, count: int) -> list[_Request]:
     """One-rank groups that even out how many groups each rank holds.
 
-    Torch hashes that number into the name of a `use_local_synchronization` group, so the user's own would
-    deadlock between ranks that differ in it.
+    Torch hashes that number into the name of a `use_local_synchronization` group, so the user's own
+    would deadlock between ranks that differ in it.
     """
     return [_Request((rank,), None, ("filler", index)) for index in range(count)]

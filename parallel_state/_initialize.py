@@ -33,7 +33,12 @@ _LAYOUT_ARGUMENTS = {
     "order": "order",
 }
 # Options that may differ between ranks, or whose effect is compared instead of their value.
-_NOT_COMPARED = {"use_fp8", "nccl_communicator_config_path", "get_embedding_ranks", "get_position_embedding_ranks"}
+_NOT_COMPARED = {
+    "use_fp8",
+    "nccl_communicator_config_path",
+    "get_embedding_ranks",
+    "get_position_embedding_ranks",
+}
 
 
 def initialize_model_parallel(
@@ -64,16 +69,19 @@ def initialize_model_parallel(
 ) -> ParallelContext:
     """Build every group of a layout over all ranks, and make it the current context.
 
-    The positional arguments are megatron-core's. Every rank must call this with the same values; if one
-    differs or does not arrive, all raise an `AgreementError` that names it.
+    The positional arguments are megatron-core's. Every rank must call this with the same values; if
+    one differs or does not arrive, all raise an `AgreementError` that names it.
 
     Args:
-        use_sharp: Reduce in the InfiniBand switches, on DP x CP or on the group that `sharp_enabled_group` names.
+        use_sharp: Reduce in the InfiniBand switches, on DP x CP or on the group that
+            `sharp_enabled_group` names.
         nccl_communicator_config_path: Megatron's YAML file of NCCL options for each group.
-        distributed_timeout_minutes: Bounds the wait for other ranks, and every collective on every group.
+        distributed_timeout_minutes: Bounds the wait for other ranks, and every collective on every
+            group.
         use_fp8: Changes nothing, since the amax groups always exist.
         pipeline_model_parallel_split_rank: The first decoder stage of an encoder-decoder model.
-        share_communicators: Let roles that have the same ranks and the same lane use one communicator.
+        share_communicators: Let roles that have the same ranks and the same lane use one
+            communicator.
     """
     arguments = dict(locals())
     sizes = {field: arguments[name] for field, name in _LAYOUT_ARGUMENTS.items()}
@@ -96,21 +104,29 @@ def initialize(sizes: dict[str, Any], options: dict[str, Any]) -> ParallelContex
     return context
 
 
-def create_context(layout: Layout, *, ranks: Iterable[int] | None = None, **options: Any) -> ParallelContext | None:
+def create_context(
+    layout: Layout, *, ranks: Iterable[int] | None = None, **options: Any
+) -> ParallelContext | None:
     """Build the groups of `layout` without making them current. Every rank of the world calls this.
 
     Args:
-        ranks: The global ranks that form the layout, ascending; by default all. The others get None.
+        ranks: The global ranks that form the layout, ascending; by default all. The others get
+            None.
         options: Any keywords of `initialize_model_parallel` that `layout` does not hold.
     """
     if not isinstance(layout, Layout):
-        raise ArgumentError(f"create_context() got {layout!r}. Pass a Layout, such as Layout(8, tp=2).")
+        raise ArgumentError(
+            f"create_context() got {layout!r}. Pass a Layout, such as Layout(8, tp=2)."
+        )
     sizes = {field: getattr(layout, field) for field in ("world_size", *_LAYOUT_ARGUMENTS)}
     return _create("create_context", sizes, None if ranks is None else list(ranks), options)
 
 
 def destroy_model_parallel() -> None:
-    """Destroy the current context's groups and forget what the setters said. Safe to call at any time."""
+    """Destroy the current context's groups and forget what the setters said.
+
+    Safe to call at any time.
+    """
     if state.context is not None:
         state.context.destroy()
     state.sizes.clear()
@@ -151,7 +167,9 @@ def _create(
         if options._init_mpi_proc_group and not dist.is_mpi_available():
             mpi.require("init_mpi_proc_group=True")
         for name in ("embedding", "position_embedding"):
-            settings[f"get_{name}_ranks"] = str(table.divide(table.roles[name], layout.ranks(0, "pp")))
+            settings[f"get_{name}_ranks"] = str(
+                table.divide(table.roles[name], layout.ranks(0, "pp"))
+            )
     except Exception as failure:
         # Take the failure to the roll call, or the other ranks would wait for this one in vain.
         _agree(purpose, Ballot(settings, {}, failure), timeout)
@@ -164,7 +182,11 @@ def _create(
     if options._init_mpi_proc_group and not dist.is_mpi_available():
         mpi.world("init_mpi_proc_group=True", me, world_size, timeout)
     communicators.build(agreed["name"], agreed["held"])
-    return None if rank is None else ParallelContext(communicators, rank, agreed.get("seed", torch.initial_seed()))
+    return (
+        None
+        if rank is None
+        else ParallelContext(communicators, rank, agreed.get("seed", torch.initial_seed()))
+    )
 
 
 def _agree(purpose: str, ballot: Ballot, timeout: timedelta) -> dict[str, int]:
@@ -173,18 +195,25 @@ def _agree(purpose: str, ballot: Ballot, timeout: timedelta) -> dict[str, int]:
         return dict(ballot.numbers)
     roll_call = RollCall(world.get_group_store(), world.rank(), world.size(), purpose)
     agreed = roll_call.agree(ballot, timeout)
-    # A new world group restarts torch's counter, but its store may still hold the old groups' addresses.
+    # A new world group restarts torch's counter, but its store may still hold the old groups'
+    # addresses.
     agreed["name"] = max(agreed["name"], roll_call.number * NAMES_PER_RANK * world.size())
     return agreed
 
 
-def _settings(sizes: dict[str, Any], ranks: list[int] | None, given: dict[str, Any]) -> dict[str, str]:
+def _settings(
+    sizes: dict[str, Any], ranks: list[int] | None, given: dict[str, Any]
+) -> dict[str, str]:
     """What all ranks must have in common, as text. It cannot fail, whatever the arguments are."""
     values = {"world_size": dist.get_world_size(), **sizes}
     if values["etp"] == values["tp"]:
         values["etp"] = None  # the default, so that a wrong tp is reported once
     named = {_label(field): value for field, value in values.items()}
-    named |= {name: value for name, value in {**vars(Options()), **given}.items() if name not in _NOT_COMPARED}
+    named |= {
+        name: value
+        for name, value in {**vars(Options()), **given}.items()
+        if name not in _NOT_COMPARED
+    }
     settings = {name.lstrip("_"): _text(value) for name, value in named.items()}
     settings["ranks"] = _describe_ranks(range(dist.get_world_size()) if ranks is None else ranks)
     settings["builds only its own groups (see TORCH_DIST_INIT_BARRIER)"] = str(can_build_alone())
@@ -210,7 +239,11 @@ def _describe_ranks(ranks: Sequence[int]) -> str:
         return "all"
     text = ranges(ranks) if all(isinstance(rank, int) for rank in ranks) else str(ranks)
     # A long list is cut short, so a digest stands for the rest.
-    return f"{text} (#{hashlib.blake2b(str(ranks).encode(), digest_size=4).hexdigest()})" if "more" in text else text
+    return (
+        f"{text} (#{hashlib.blake2b(str(ranks).encode(), digest_size=4).hexdigest()})"
+        if "more" in text
+        else text
+    )
 
 
 def _members(layout: Layout, ranks: list[int] | None, world_size: int) -> Sequence[int]:
@@ -218,11 +251,13 @@ def _members(layout: Layout, ranks: list[int] | None, world_size: int) -> Sequen
     if ranks is not None:
         members = tuple(whole_number("ranks", rank, 0, LayoutError) for rank in ranks)
         if list(members) != sorted(set(members)) or any(rank >= world_size for rank in members):
-            raise LayoutError(f"ranks={ranks} is not valid. List distinct ranks below {world_size}, ascending.")
+            raise LayoutError(
+                f"ranks={ranks} is not valid. List distinct ranks below {world_size}, ascending."
+            )
     if len(members) != layout.world_size:
         raise LayoutError(
-            f"The layout has world_size={layout.world_size}, but it was given {len(members)} ranks. "
-            f"Pass ranks= with exactly {layout.world_size} of them, or change the layout."
+            f"The layout has world_size={layout.world_size}, but it was given {len(members)} "
+            f"ranks. Pass ranks= with exactly {layout.world_size} of them, or change the layout."
         )
     return members
 

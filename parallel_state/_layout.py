@@ -9,7 +9,8 @@ from ._text import suggest, whole_number
 
 DEFAULT_ORDER = "tp-cp-ep-dp-pp"
 
-# The same ranks are cut twice, for dense and for expert layers. Each view maps a word of `order` to its axis.
+# The same ranks are cut twice, for dense and for expert layers. Each view maps a word of `order` to
+# its axis.
 _DENSE = {"tp": "tp", "cp": "cp", "dp": "dp", "pp": "pp"}
 _EXPERT = {"tp": "etp", "ep": "ep", "dp": "edp", "pp": "pp"}
 _WORDS = DEFAULT_ORDER.split("-")
@@ -21,9 +22,9 @@ _Digit = tuple[int, int]  # a rank is a mixed-radix number; an axis is one digit
 class Layout:
     """How `world_size` ranks are divided among the parallel axes.
 
-    Dense layers see the axes `tp`, `cp`, `dp` and `pp`; expert layers see the same ranks as `etp`, `ep`,
-    `edp` and `pp`. `dp` and `edp` take the ranks left over. `order` lists the axes from the fastest-varying
-    to the slowest, and `vpp` is the number of model chunks on each pipeline rank.
+    Dense layers see the axes `tp`, `cp`, `dp` and `pp`; expert layers see the same ranks as `etp`,
+    `ep`, `edp` and `pp`. `dp` and `edp` take the ranks left over. `order` lists the axes from the
+    fastest-varying to the slowest, and `vpp` is the number of model chunks on each pipeline rank.
     """
 
     world_size: int
@@ -51,7 +52,9 @@ class Layout:
         given = {"world_size": world_size, "tp": tp, "pp": pp, "cp": cp, "ep": ep}
         given["etp"] = tp if etp is None else etp
         fields = vars(self)
-        fields.update({name: whole_number(name, size, error=LayoutError) for name, size in given.items()})
+        fields.update(
+            {name: whole_number(name, size, error=LayoutError) for name, size in given.items()}
+        )
         fields["vpp"] = None if vpp is None else whole_number("vpp", vpp, error=LayoutError)
         self._check_sizes()
         words = self._parse(order)
@@ -86,7 +89,10 @@ class Layout:
         return position
 
     def ranks(self, rank: int, *axes: str) -> tuple[int, ...]:
-        """The members of `rank`'s group over `axes`, ascending. Costs that group's size, not the world's."""
+        """The members of `rank`'s group over `axes`, ascending.
+
+        Costs that group's size, not the world's.
+        """
         self._check_rank(rank)
         digits = self._digits(axes)[0]
         first = rank - sum(rank // stride % size * stride for stride, size in digits)
@@ -101,7 +107,9 @@ class Layout:
         """The digits that vary inside a group over `axes`, and the rest; each fastest first."""
         for view in self._views:
             if all(axis in view for axis in axes):
-                return [view[a] for a in view if a in axes], [view[a] for a in view if a not in axes]
+                return [view[a] for a in view if a in axes], [
+                    view[a] for a in view if a not in axes
+                ]
         raise LayoutError(
             f"There is no group over the axes {tuple(axes)}. Combine the dense axes "
             f"({', '.join(_DENSE.values())}) or the expert axes ({', '.join(_EXPERT.values())})."
@@ -124,18 +132,22 @@ class Layout:
             if self.world_size % (product := math.prod(sizes)):
                 raise LayoutError(
                     f"world_size={self.world_size} is not divisible by {' x '.join(axes)} = "
-                    f"{' x '.join(map(str, sizes))} = {product}. Run on a multiple of {product} ranks, "
-                    f"or choose sizes whose product divides {self.world_size}."
+                    f"{' x '.join(map(str, sizes))} = {product}. Run on a multiple of {product} "
+                    f"ranks, or choose sizes whose product divides {self.world_size}."
                 )
         if self.vpp is not None and self.pp == 1:
-            raise LayoutError(f"vpp={self.vpp} needs a pipeline, but pp=1. Raise pp, or leave vpp out.")
+            raise LayoutError(
+                f"vpp={self.vpp} needs a pipeline, but pp=1. Raise pp, or leave vpp out."
+            )
 
     def _parse(self, order: str) -> list[str]:
         """The words of `order`, completed by the size-1 axes that it leaves out."""
         words = str(order).lower().split("-")
         for word in words:
             if word not in _WORDS:
-                raise LayoutError(f"order={order!r} has the unknown axis {word!r}. {suggest(word, _WORDS)}")
+                raise LayoutError(
+                    f"order={order!r} has the unknown axis {word!r}. {suggest(word, _WORDS)}"
+                )
             if words.count(word) > 1:
                 raise LayoutError(f"order={order!r} names {word!r} twice. Name each axis once.")
         for word, axis in (*_DENSE.items(), *_EXPERT.items()):

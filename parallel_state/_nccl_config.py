@@ -1,7 +1,7 @@
 """Megatron's file of NCCL options for each group. Needs no torch.
 
-It is read from YAML's syntax tree, not from loaded values. That gives each error a line, shows a key that is
-written twice, and lets `"8"`, `8.0` and `08` all mean 8.
+It is read from YAML's syntax tree, not from loaded values. That gives each error a line, shows a
+key that is written twice, and lets `"8"`, `8.0` and `08` all mean 8.
 """
 
 from __future__ import annotations
@@ -21,11 +21,40 @@ if TYPE_CHECKING:
 Tuning = dict[str, int | str]
 
 GROUPS = (
-    *("dp", "dp_cp", "intra_dp_cp", "tp", "cp", "hcp", "pp", "mp", "embd", "pos_embd", "tp_cp", "tp_dp", "tp_dp_cp"),
-    *("ep", "ep_tp", "tp_ep_mp", "tp_ep_pp", "ep_dp", "intra_ep_dp", "inter_ep_dp", "intra_dist_opt_instance"),
+    *(
+        "dp",
+        "dp_cp",
+        "intra_dp_cp",
+        "tp",
+        "cp",
+        "hcp",
+        "pp",
+        "mp",
+        "embd",
+        "pos_embd",
+        "tp_cp",
+        "tp_dp",
+        "tp_dp_cp",
+    ),
+    *(
+        "ep",
+        "ep_tp",
+        "tp_ep_mp",
+        "tp_ep_pp",
+        "ep_dp",
+        "intra_ep_dp",
+        "inter_ep_dp",
+        "intra_dist_opt_instance",
+    ),
 )
 # Our names for groups, where the closest spelling among Megatron's would be another group.
-_TRANSLATED = {"edp": "ep_dp", "etp": "ep_tp", "etp_ep": "tp_ep_mp", "tp_pp": "mp", "amax": "tp_dp_cp"}
+_TRANSLATED = {
+    "edp": "ep_dp",
+    "etp": "ep_tp",
+    "etp_ep": "tp_ep_mp",
+    "tp_pp": "mp",
+    "amax": "tp_dp_cp",
+}
 _NUMBERS = {"cga_cluster_size": range(9), "min_ctas": range(1, 2**31), "max_ctas": range(1, 2**31)}
 _WORDS: dict[str, dict[str, int | str]] = {
     "net_name": {"ib": "IB", "socket": "Socket"},
@@ -48,17 +77,23 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
             text = _decode(file.read())
     except (OSError, TypeError) as error:
         raise ArgumentError(
-            f"nccl_communicator_config_path={path!r} cannot be read: {getattr(error, 'strerror', error)}. "
-            "Name a YAML file that every host has."
+            f"nccl_communicator_config_path={path!r} cannot be read: "
+            f"{getattr(error, 'strerror', error)}. Name a YAML file that every host has."
         ) from None
     try:
-        documents = [root for root in yaml.compose_all(text, yaml.SafeLoader) if not _is_empty(root)]
+        documents = [
+            root for root in yaml.compose_all(text, yaml.SafeLoader) if not _is_empty(root)
+        ]
         if len(documents) > 1:
-            raise _at(documents[1], "a second YAML document starts here. Remove the '---' before it.")
+            raise _at(
+                documents[1], "a second YAML document starts here. Remove the '---' before it."
+            )
         return _groups(documents[0]) if documents else {}
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ArgumentError(f"{path}, line {line}: this is not YAML: {error.problem}. {_EXAMPLE}") from None
+        raise ArgumentError(
+            f"{path}, line {line}: this is not YAML: {error.problem}. {_EXAMPLE}"
+        ) from None
     except (yaml.YAMLError, RecursionError):
         raise ArgumentError(f"{path} is not YAML text in UTF-8 or UTF-16. {_EXAMPLE}") from None
     except ArgumentError as error:
@@ -74,7 +109,8 @@ def check_tuning(group: str, given: Mapping[str, Any]) -> Tuning:
     tuning = {key: _value(group, key, value) for key, value in given.items()}
     if "max_ctas" in tuning and int(tuning.get("min_ctas", 1)) > int(tuning["max_ctas"]):
         raise ArgumentError(
-            f"{group} has min_ctas: {tuning['min_ctas']} above max_ctas: {tuning['max_ctas']}. Lower the first."
+            f"{group} has min_ctas: {tuning['min_ctas']} above max_ctas: {tuning['max_ctas']}. "
+            "Lower the first."
         )
     return tuning
 
@@ -85,7 +121,9 @@ def _value(group: str, key: str, value: object) -> int | str:
         allowed = _NUMBERS[key]
         if (found := re.fullmatch(r"\+?([0-9]{1,10})(\.0*)?", text)) and int(found[1]) in allowed:
             return int(found[1])
-        rule = f"a whole number from {allowed[0]}" + (f" to {allowed[-1]}" if len(allowed) < 100 else " up")
+        rule = f"a whole number from {allowed[0]}" + (
+            f" to {allowed[-1]}" if len(allowed) < 100 else " up"
+        )
     elif key in _WORDS:
         if text in _WORDS[key]:
             return _WORDS[key][text]
@@ -98,9 +136,11 @@ def _value(group: str, key: str, value: object) -> int | str:
 def _decode(data: bytes) -> str:
     """Undo what editors and word processors do: other encodings, tabs, curly quotes."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Every name and value is ASCII, so a byte of another encoding can only be in a comment, or an error.
+    # Every name and value is ASCII, so a byte of another encoding can only be in a comment, or an
+    # error.
     text = data.decode("utf-16" if is_wide else "utf-8", "replace").translate(_TYPOGRAPHY)
-    indent = re.search(r"^ +(?=\w)", text, re.MULTILINE)  # among lines with spaces, a tab is one level
+    # Among lines with spaces, a tab is one level.
+    indent = re.search(r"^ +(?=\w)", text, re.MULTILINE)
     return text.expandtabs(len(indent[0]) if indent else 4)
 
 
@@ -125,7 +165,9 @@ def _options(group: str, body: Node) -> Tuning:
     given = {}
     for key, (label, value) in _entries(body).items():
         try:
-            given[key] = _value(group, key, value.value if value.id == "scalar" else f"a {value.id}")
+            given[key] = _value(
+                group, key, value.value if value.id == "scalar" else f"a {value.id}"
+            )
         except ArgumentError as error:
             raise _at(label, str(error)) from None
     try:
@@ -145,7 +187,11 @@ def _entries(node: Any) -> dict[str, tuple[Any, Any]]:
     for label, value in node.value:
         name = str(label.value).strip()
         if name in entries:
-            raise _at(label, f"{name!r} is given again, after line {entries[name][0].start_mark.line + 1}. Keep one.")
+            raise _at(
+                label,
+                f"{name!r} is given again, after line {entries[name][0].start_mark.line + 1}. Keep "
+                "one.",
+            )
         if name != "<<":
             entries[name] = label, value
     for template in _reused(node):
@@ -154,8 +200,16 @@ def _entries(node: Any) -> dict[str, tuple[Any, Any]]:
 
 
 def _reused(node: Any) -> list[Node]:
-    merged = [value for label, value in node.value if label.value == "<<"] if node.id == "mapping" else []
-    return [template for value in merged for template in (value.value if value.id == "sequence" else [value])]
+    merged = (
+        [value for label, value in node.value if label.value == "<<"]
+        if node.id == "mapping"
+        else []
+    )
+    return [
+        template
+        for value in merged
+        for template in (value.value if value.id == "sequence" else [value])
+    ]
 
 
 def _is_empty(node: Node) -> bool:

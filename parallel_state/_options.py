@@ -64,7 +64,10 @@ class Options:
                     f"{name.lstrip('_')}={backend!r} is not in this build of torch. "
                     "Leave it out to use the world group's back end."
                 )
-        if self.pipeline_model_parallel_comm_backend == "ucc" and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1":
+        if (
+            self.pipeline_model_parallel_comm_backend == "ucc"
+            and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+        ):
             raise ArgumentError(
                 "pipeline_model_parallel_comm_backend='ucc' cannot overlap its sends under "
                 "CUDA_DEVICE_MAX_CONNECTIONS=1. Raise that variable, or leave the back end out."
@@ -76,11 +79,15 @@ class Options:
         copies = layout.dp * layout.cp
         if copies % instances or layout.edp % instances:
             raise LayoutError(
-                f"num_distributed_optimizer_instances={instances} must divide both dp x cp = {copies} and "
-                f"edp = {layout.edp}. Choose a divisor of {math.gcd(copies, layout.edp)}."
+                f"num_distributed_optimizer_instances={instances} must divide both dp x cp = "
+                f"{copies} and edp = {layout.edp}. Choose a divisor of "
+                f"{math.gcd(copies, layout.edp)}."
             )
         if levels := self.hierarchical_context_parallel_sizes:
-            sizes = [whole_number("hierarchical_context_parallel_sizes", n, 1, LayoutError) for n in levels]
+            sizes = [
+                whole_number("hierarchical_context_parallel_sizes", n, 1, LayoutError)
+                for n in levels
+            ]
             if math.prod(sizes) != layout.cp:
                 raise LayoutError(
                     f"hierarchical_context_parallel_sizes={sizes} multiply to {math.prod(sizes)}, "
@@ -92,7 +99,10 @@ class Options:
                 "Change the layout, or leave the option out."
             )
         split = self.pipeline_model_parallel_split_rank
-        if split is not None and whole_number("pipeline_model_parallel_split_rank", split, 0) >= layout.pp:
+        if (
+            split is not None
+            and whole_number("pipeline_model_parallel_split_rank", split, 0) >= layout.pp
+        ):
             raise LayoutError(
                 f"pipeline_model_parallel_split_rank={split} is not a stage of pp={layout.pp}. "
                 f"Use 0 to {layout.pp - 1}."
@@ -101,17 +111,21 @@ class Options:
     def _check_streams_and_sharp(self) -> None:
         urgent = self.high_priority_stream_groups
         if isinstance(urgent, str):
-            raise ArgumentError(f"high_priority_stream_groups={urgent!r} is not a list. Pass [{urgent!r}].")
+            raise ArgumentError(
+                f"high_priority_stream_groups={urgent!r} is not a list. Pass [{urgent!r}]."
+            )
         for group in urgent or ():
             if group not in GROUPS:
                 raise ArgumentError(f"high_priority_stream_groups: {no_such_group(str(group))}")
         sharp = one_of("sharp_enabled_group", self.sharp_enabled_group, (None, "dp", "dp_replica"))
         if sharp and not self.use_sharp:
-            raise ArgumentError(f"sharp_enabled_group={sharp!r} needs use_sharp=True. Pass both, or neither.")
+            raise ArgumentError(
+                f"sharp_enabled_group={sharp!r} needs use_sharp=True. Pass both, or neither."
+            )
         if sharp == "dp_replica" and self.num_distributed_optimizer_instances == 1:
             raise LayoutError(
-                "sharp_enabled_group='dp_replica' is the group between optimizer instances, but there is only one. "
-                "Raise num_distributed_optimizer_instances, or use 'dp'."
+                "sharp_enabled_group='dp_replica' is the group between optimizer instances, but "
+                "there is only one. Raise num_distributed_optimizer_instances, or use 'dp'."
             )
 
 

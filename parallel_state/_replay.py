@@ -1,7 +1,7 @@
 """Lets a recomputed forward pass see what the original one saw.
 
-Dropout keys and FP8 scales move on between a forward pass and its recomputation. So a layer obtains them
-through `replayable`, which keeps them on a tape that lives exactly as long as the activation
+Dropout keys and FP8 scales move on between a forward pass and its recomputation. So a layer obtains
+them through `replayable`, which keeps them on a tape that lives exactly as long as the activation
 checkpoint around the call.
 """
 
@@ -32,7 +32,8 @@ class Tape:
         return function()
 
     def _next(self, site: Hashable) -> Any:
-        if (now := _torch_private.backward_pass_id()) != self._pass:  # a retained graph replays again
+        # A retained graph replays again.
+        if (now := _torch_private.backward_pass_id()) != self._pass:
             self._pass = now
             self._cursors.clear()
         values = self._values[site]
@@ -40,11 +41,13 @@ class Tape:
         return values[(self._cursors[site] - 1) % len(values)]
 
 
-def replayable(site: Hashable, produce: Callable[[], _T], *, matters: bool = True) -> tuple[_T, bool]:
+def replayable(
+    site: Hashable, produce: Callable[[], _T], *, matters: bool = True
+) -> tuple[_T, bool]:
     """Call `produce`, or in a recomputation give what it gave originally. Also says which it was.
 
-    `matters` is whether to refuse, rather than call `produce`, in a recomputation that cannot be traced
-    back to its original.
+    `matters` is whether to refuse, rather than call `produce`, in a recomputation that cannot be
+    traced back to its original.
     """
     if not _torch_private.may_be_checkpointed():
         return produce(), False
@@ -54,9 +57,9 @@ def replayable(site: Hashable, produce: Callable[[], _T], *, matters: bool = Tru
         value = source._next(site)
     elif matters and _torch_private.backward_pass_id() is not None:
         raise StateError(
-            "A layer with dropout or FP8 was run during a backward pass, by a recomputation that it cannot "
-            "match to its first run, so the gradients would be wrong. Recompute it with layers.checkpoint(), "
-            "outside any torch.compile region."
+            "A layer with dropout or FP8 was run during a backward pass, by a recomputation that "
+            "it cannot match to its first run, so the gradients would be wrong. Recompute it with "
+            "layers.checkpoint(), outside any torch.compile region."
         )
     else:
         value = produce()
@@ -66,10 +69,14 @@ def replayable(site: Hashable, produce: Callable[[], _T], *, matters: bool = Tru
 
 
 def _tapes(frame: FrameType | None) -> tuple[list[Tape], Tape | None]:
-    """The innermost checkpoint that is replaying, and those inside it that are in their first run."""
+    """The innermost checkpoint that is replaying, and those inside it that are recording."""
     recording: list[Tape] = []
     while frame is not None:
-        found = [(frame.f_locals["self"], frame.f_locals["replaying"])] if frame.f_code is Tape.run.__code__ else []
+        found = (
+            [(frame.f_locals["self"], frame.f_locals["replaying"])]
+            if frame.f_code is Tape.run.__code__
+            else []
+        )
         for owner, replaying in found or _torch_private.checkpoint_of(frame):
             tape = owner if isinstance(owner, Tape) else vars(owner).setdefault(_ATTRIBUTE, Tape())
             if replaying:

@@ -7,7 +7,12 @@ from functools import partial
 
 from ._errors import LayoutError
 from ._layout import Layout
-from ._options import Options, RankChooser, default_embedding_ranks, default_position_embedding_ranks
+from ._options import (
+    Options,
+    RankChooser,
+    default_embedding_ranks,
+    default_position_embedding_ranks,
+)
 
 Ranks = tuple[int, ...]
 
@@ -15,8 +20,9 @@ Ranks = tuple[int, ...]
 class Lane(Enum):
     """Roles share a communicator only within a lane.
 
-    Two lanes run in no fixed order relative to each other (DDP's buckets against a layer's backward, say).
-    On one communicator, ranks could then pair up the wrong collectives and swap data without an error.
+    Two lanes run in no fixed order relative to each other (DDP's buckets against a layer's
+    backward, say). On one communicator, ranks could then pair up the wrong collectives and swap
+    data without an error.
     """
 
     MODEL = "model"
@@ -75,7 +81,10 @@ BUILT_BY = {
 
 
 class RoleTable:
-    """The roles of one context. `members` maps the layout's ranks to global ones, in ascending order."""
+    """The roles of one context.
+
+    `members` maps the layout's ranks to global ones, in ascending order.
+    """
 
     def __init__(self, layout: Layout, options: Options, members: Sequence[int]) -> None:
         self.layout, self.members = layout, members
@@ -85,7 +94,9 @@ class RoleTable:
             roles.append(Role("dp_cp_all_gather", Lane.ALL_GATHER, ("dp", "cp"), "dp_cp"))
         if options.create_gloo_process_groups:
             twins = [role for role in roles if f"{role.name}_gloo" in BUILT_BY]
-            roles += [Role(f"{role.name}_gloo", Lane.GLOO, role.axes, None, role.split) for role in twins]
+            roles += [
+                Role(f"{role.name}_gloo", Lane.GLOO, role.axes, None, role.split) for role in twins
+            ]
         self.roles = {role.name: role for role in roles}
 
         self.aliases = {"amax": "tp_dp_cp"}
@@ -118,12 +129,16 @@ class RoleTable:
         def by_instance(_world: Ranks) -> list[Ranks]:
             models = list(layout.groups("etp", "ep", "pp"))
             parts = (models[first : first + expert] for first in range(0, layout.edp, expert))
-            return [tuple(sorted(members[rank] for model in part for rank in model)) for part in parts]
+            return [
+                tuple(sorted(members[rank] for model in part for rank in model)) for part in parts
+            ]
 
         return [
             Role("intra_dp_cp", _GRADIENTS, ("dp", "cp"), "intra_dp_cp", partial(_level, 1, dense)),
             Role("intra_edp", _GRADIENTS, ("edp",), "intra_ep_dp", partial(_level, 1, expert)),
-            Role("inter_edp", _GRADIENTS, ("edp",), "inter_ep_dp", partial(_level, expert, instances)),
+            Role(
+                "inter_edp", _GRADIENTS, ("edp",), "inter_ep_dp", partial(_level, expert, instances)
+            ),
             Role("optimizer_instance", _GRADIENTS, stage, "intra_dist_opt_instance", by_instance),
         ]
 
@@ -131,7 +146,9 @@ class RoleTable:
 def _level(step: int, size: int, ranks: Ranks) -> list[Ranks]:
     """Groups of `size` ranks that lie `step` apart in `ranks`."""
     block = step * size
-    return [ranks[at + i : at + block : step] for at in range(0, len(ranks), block) for i in range(step)]
+    return [
+        ranks[at + i : at + block : step] for at in range(0, len(ranks), block) for i in range(step)
+    ]
 
 
 def _context_parallel(layout: Layout, options: Options) -> Iterator[Role]:
@@ -148,14 +165,25 @@ def _embeddings(options: Options) -> Iterator[Role]:
     split = options.pipeline_model_parallel_split_rank
     for name, key, given, default in (
         ("embedding", "embd", options.get_embedding_ranks, default_embedding_ranks),
-        ("position_embedding", "pos_embd", options.get_position_embedding_ranks, default_position_embedding_ranks),
+        (
+            "position_embedding",
+            "pos_embd",
+            options.get_position_embedding_ranks,
+            default_position_embedding_ranks,
+        ),
     ):
         choose = partial(_stages, f"get_{name}_ranks", given or default, None if given else split)
         yield Role(name, Lane.PIPELINE, ("pp",), key, choose)
     if options._relative_position_groups:
         halves = (slice(1), slice(1)) if split is None else (slice(split), slice(split, None))
         for side, stages in zip(("encoder", "decoder"), halves, strict=True):
-            yield Role(f"{side}_relative_position_embedding", Lane.PIPELINE, ("pp",), None, partial(_cut, stages))
+            yield Role(
+                f"{side}_relative_position_embedding",
+                Lane.PIPELINE,
+                ("pp",),
+                None,
+                partial(_cut, stages),
+            )
 
 
 def _cut(stages: slice, pipeline: Ranks) -> list[Ranks]:
@@ -163,7 +191,9 @@ def _cut(stages: slice, pipeline: Ranks) -> list[Ranks]:
     return [chosen] if chosen else []
 
 
-def _stages(option: str, choose: RankChooser, decoder_stage: int | None, pipeline: Ranks) -> list[Ranks]:
+def _stages(
+    option: str, choose: RankChooser, decoder_stage: int | None, pipeline: Ranks
+) -> list[Ranks]:
     chosen = set(choose(list(pipeline)))
     if not chosen <= set(pipeline):
         raise LayoutError(

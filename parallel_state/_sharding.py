@@ -1,4 +1,7 @@
-"""The one description of a shard. Initialisation, gradient sums, clipping and checkpoints all read it."""
+"""The one description of a shard.
+
+Initialisation, gradient sums, clipping and checkpoints all read it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,8 @@ class Piece:
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     local_offsets: tuple[int, ...]
-    holders: range | None = None  # the tensor-parallel ranks that hold this same box; None for all of them
+    # The tensor-parallel ranks that hold this same box; None for all of them.
+    holders: range | None = None
 
     @property
     def in_whole(self) -> tuple[slice, ...]:
@@ -29,7 +33,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Which elements of a whole tensor a local tensor holds. Local elements in no piece are padding."""
+    """Which elements of a whole tensor a local tensor holds.
+
+    Local elements in no piece are padding.
+    """
 
     global_shape: tuple[int, ...]
     local_shape: tuple[int, ...]
@@ -37,18 +44,25 @@ class ShardSpec:
     partial_grad: bool = False  # each holder of a piece computes only a term of its gradient
 
     @classmethod
-    def box(cls, global_shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]) -> ShardSpec:
+    def box(
+        cls, global_shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
+    ) -> ShardSpec:
         """The shard `whole[offsets[0] : offsets[0] + sizes[0], ...]`."""
         shape, start, extent = (
             tuple(whole_number(f"{name}[{dim}]", value, 0) for dim, value in enumerate(values))
-            for name, values in (("global_shape", global_shape), ("offsets", offsets), ("sizes", sizes))
+            for name, values in (
+                ("global_shape", global_shape),
+                ("offsets", offsets),
+                ("sizes", sizes),
+            )
         )
         if not len(shape) == len(start) == len(extent) or any(
             offset + size > limit for offset, size, limit in zip(start, extent, shape, strict=True)
         ):
             raise ArgumentError(
-                f"A box at offsets {start} with sizes {extent} does not fit in global_shape {shape}. "
-                "Give one offset and one size per dimension, with offset + size at most the global size."
+                f"A box at offsets {start} with sizes {extent} does not fit in global_shape "
+                f"{shape}. Give one offset and one size per dimension, with offset + size at most "
+                "the global size."
             )
         return cls(shape, extent, (Piece(start, extent, (0,) * len(shape)),))
 
@@ -59,7 +73,10 @@ def whole(shape: Sequence[int], *, partial_grad: bool = False) -> ShardSpec:
 
 
 def cut(shape: Sequence[int], dim: int, spans: Iterable[tuple[int, int, range]]) -> ShardSpec:
-    """The (start, length, holders) spans of `dim`, laid end to end. What overhangs the end is padding."""
+    """The (start, length, holders) spans of `dim`, laid end to end.
+
+    What overhangs the end is padding.
+    """
 
     def along(value: int, others: Sequence[int]) -> tuple[int, ...]:
         return (*others[:dim], value, *others[dim + 1 :])
@@ -67,7 +84,9 @@ def cut(shape: Sequence[int], dim: int, spans: Iterable[tuple[int, int, range]])
     origin, pieces, filled = (0,) * len(shape), [], 0
     for start, length, holders in spans:
         if (real := min(length, shape[dim] - start)) > 0:
-            pieces.append(Piece(along(start, origin), along(real, shape), along(filled, origin), holders))
+            pieces.append(
+                Piece(along(start, origin), along(real, shape), along(filled, origin), holders)
+            )
         filled += length
     return ShardSpec(tuple(shape), along(filled, shape), tuple(pieces))
 
@@ -84,7 +103,10 @@ def narrow(spec: ShardSpec, offsets: Sequence[int], sizes: Sequence[int]) -> Sha
 
 
 def overlap(
-    offsets_a: Sequence[int], sizes_a: Sequence[int], offsets_b: Sequence[int], sizes_b: Sequence[int]
+    offsets_a: Sequence[int],
+    sizes_a: Sequence[int],
+    offsets_b: Sequence[int],
+    sizes_b: Sequence[int],
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]] | None:
     """Where two boxes meet: the offsets within the first, within the second, and the sizes."""
     in_a, in_b, sizes = [], [], []

@@ -25,7 +25,9 @@ def ranges(numbers: Iterable[int]) -> str:
             end = start + 1
             runs.append(str(values[start]))
         else:
-            runs.append(f"{values[start]}-{values[end - 1]}" + (f" step {step}" if step > 1 else ""))
+            runs.append(
+                f"{values[start]}-{values[end - 1]}" + (f" step {step}" if step > 1 else "")
+            )
         start = end
     return ", ".join(runs) + (f" and {len(values) - start} more" if start < len(values) else "")
 
@@ -51,7 +53,9 @@ def one_of(name: str, value: _T, choices: Iterable[object]) -> _T:
     return value
 
 
-def whole_number(name: str, value: Any, least: int = 1, error: type[ArgumentError] = ArgumentError) -> int:
+def whole_number(
+    name: str, value: Any, least: int = 1, error: type[ArgumentError] = ArgumentError
+) -> int:
     """Return `value` as an int, or refuse it. NumPy's integers pass; floats and booleans do not."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
         raise error(f"{name}={value!r} is not valid: pass a whole number that is at least {least}.")

@@ -1,4 +1,4 @@
-"""What differs between torch's releases, and every use of its private interfaces, each behind a probe."""
+"""What differs between torch's releases, and every use of its private interfaces."""
 
 import inspect
 import sys
@@ -17,29 +17,44 @@ OLDEST_TESTED = (2, 11)
 NEWEST_TESTED = (2, 16)
 
 # Later releases renamed these two, and warn about the old names.
-_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-_REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+_ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)
+_REDUCE_SCATTER = (
+    "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+)
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
 def why_untested(version: str) -> str | None:
-    """A sentence about a torch `version` that the tests have not run on, or None if they cover it."""
+    """A sentence about a torch `version` that the tests do not cover, or None if they do."""
     release = tuple(int(number) for number in version.split(".")[:2])
     if OLDEST_TESTED <= release <= NEWEST_TESTED:
         return None
     oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_TESTED, NEWEST_TESTED))
-    fix = "Upgrade it." if release < OLDEST_TESTED else "Check your layout on it with `parallel-state verify`."
+    fix = (
+        "Upgrade it."
+        if release < OLDEST_TESTED
+        else "Check your layout on it with `parallel-state verify`."
+    )
     return f"torch {version} is untested: this release is tested on {oldest} to {newest}. {fix}"
 
 
-def all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
-    """Join the ranks' parts along the first dimension of `whole`. With `async_op`, gives the work to wait for."""
+def all_gather(
+    whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup, async_op: bool
+) -> Any:
+    """Join the ranks' parts along the first dimension of `whole`.
+
+    With `async_op`, gives the work to wait for.
+    """
     work = getattr(dist, _ALL_GATHER)(whole, part, group=group, async_op=async_op)
     return work if async_op else None  # some compilers give a tensor
 
 
-def reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
+def reduce_scatter(
+    part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, async_op: bool
+) -> Any:
     """Sum `whole` over the ranks, and leave this rank's rows in `part`."""
     work = getattr(dist, _REDUCE_SCATTER)(part, whole, group=group, async_op=async_op)
     return work if async_op else None
@@ -48,8 +63,9 @@ def reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessG
 def function_result(result: torch.Tensor) -> torch.Tensor:
     """What the forward pass of an autograd function must return in place of `result`.
 
-    Compiled by torch 2.11, a function whose last operation returns its own argument, as an in-place one or
-    a `.to` with nothing to do does, silently gives zero gradients. A new tensor on the same memory avoids that.
+    Compiled by torch 2.11, a function whose last operation returns its own argument, as an in-place
+    one or a `.to` with nothing to do does, silently gives zero gradients. A new tensor on the same
+    memory avoids that.
     """
     return result.view_as(result) if torch.compiler.is_compiling() else result
 
@@ -60,7 +76,7 @@ def break_graph(reason: str) -> None:
 
 
 def replicate(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
-    """A DDP wrapper that makes the ranks' buffers equal once, and not again before each forward pass."""
+    """A DDP wrapper that makes the ranks' buffers equal once, not before each forward pass."""
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
         return DistributedDataParallel(module, forward_sync_buffers=False, **options)
     wrapper = DistributedDataParallel(module, broadcast_buffers=True, **options)
@@ -69,7 +85,7 @@ def replicate(module: torch.nn.Module, **options: Any) -> DistributedDataParalle
 
 
 def skip_shape_checks(stage: Any) -> None:
-    """Keep a pipeline stage of torch 2.11 from comparing the model's own input and output with our placeholder."""
+    """Keep a stage of torch 2.11 from checking the model's ends against our placeholder."""
     for check in ("_validate_fwd_input", "_validate_fwd_outputs"):
         if hasattr(stage, check):
             setattr(stage, check, lambda *_: None)
@@ -78,7 +94,8 @@ def skip_shape_checks(stage: Any) -> None:
 def allows_tf32() -> bool:
     """Whether float32 products on a GPU may round their operands.
 
-    `get_float32_matmul_precision` raises once this newer setting has been used, while this one shows both.
+    `get_float32_matmul_precision` raises once this newer setting has been used, while this one
+    shows both.
     """
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -94,7 +111,10 @@ def set_group_counter(count: int) -> None:
 
 
 def forget_device_meshes() -> None:
-    """Clear DTensor's caches. A new mesh compares equal to a dead one, and would be served its groups."""
+    """Clear DTensor's caches.
+
+    A new mesh compares equal to a dead one, and would be served its groups.
+    """
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import debug
 
@@ -107,12 +127,22 @@ def scaled_mm() -> Callable[..., torch.Tensor] | None:
 
 
 def has_fused_rms_norm(x: torch.Tensor) -> bool:
-    """Whether `fused_rms_norm` takes the matrix `x`. A compiler does better with the plain formula."""
+    """Whether `fused_rms_norm` takes the matrix `x`.
+
+    A compiler does better with the plain formula.
+    """
     is_there = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
-    return is_there and x.device.type in ("cuda", "meta") and not torch.compiler.is_compiling() and x.numel() > 0
+    return (
+        is_there
+        and x.device.type in ("cuda", "meta")
+        and not torch.compiler.is_compiling()
+        and x.numel() > 0
+    )
 
 
-def fused_rms_norm(x: torch.Tensor, gamma: torch.Tensor, eps: float) -> tuple[torch.Tensor, torch.Tensor]:
+def fused_rms_norm(
+    x: torch.Tensor, gamma: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
     """`F.rms_norm` of a matrix, with the reciprocal deviations that its backward pass needs."""
     return torch.ops.aten._fused_rms_norm(x, gamma.shape, gamma, eps)
 
@@ -127,12 +157,17 @@ def fused_rms_norm_backward(
 def flash_attention_lower_right(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
 ) -> torch.Tensor | None:
-    """Causal attention whose queries are the last positions, or None if FlashAttention cannot take these.
+    """Causal attention whose queries are the last positions, or None if FlashAttention can't.
 
-    This and the next call what `torch.nn.attention.bias.causal_lower_right` calls. That mask itself allocates
-    a value for every score, and cannot be made inside a compiled graph or a selective checkpoint.
+    This and the next call what `torch.nn.attention.bias.causal_lower_right` calls. That mask itself
+    allocates a value for every score, and cannot be made inside a compiled graph or a selective
+    checkpoint.
     """
-    if q.is_cpu or q.shape[3] % 8 or not torch.backends.cuda.can_use_flash_attention(_sdpa_params(q, k, v, dropout)):
+    if (
+        q.is_cpu
+        or q.shape[3] % 8
+        or not torch.backends.cuda.can_use_flash_attention(_sdpa_params(q, k, v, dropout))
+    ):
         return None
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal=True)[0]
 
@@ -141,7 +176,9 @@ def efficient_attention_lower_right(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
 ) -> torch.Tensor | None:
     """The same from the memory-efficient kernel, which takes float32 too, but no grouped heads."""
-    if q.is_cpu or not torch.backends.cuda.can_use_efficient_attention(_sdpa_params(q, k, v, dropout)):
+    if q.is_cpu or not torch.backends.cuda.can_use_efficient_attention(
+        _sdpa_params(q, k, v, dropout)
+    ):
         return None
     results = torch.ops.aten._efficient_attention_forward(
         *(x.transpose(1, 2) for x in (q, k, v)),
@@ -162,17 +199,20 @@ def _sdpa_params(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: flo
 
 
 def are_plain_tensors(*tensors: torch.Tensor) -> bool:
-    """Whether a kernel may use these as bare memory: no subclass, transform or tracer needs to see it do so."""
+    """Whether a kernel may use these as bare memory, unseen by subclasses and tracers."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _is_traced():
         return False
     has_tangents = torch.autograd.forward_ad._current_level >= 0
-    return not has_tangents and all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)
+    return not has_tangents and all(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors
+    )
 
 
 def _is_traced() -> bool:
     if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
         return True
-    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import, and needed to trace
+    # Slow to import, and needed to trace.
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return make_fx is not None and make_fx.get_proxy_mode() is not None
 
 
@@ -188,9 +228,10 @@ def backward_pass_id() -> int | None:
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:
-    """For each tensor that an autograd function took, whether the running backward pass will use its gradient.
+    """For each tensor that an autograd function took, whether this pass will use its gradient.
 
-    Unlike `ctx.needs_input_grad`, it follows the `inputs` of `backward` and of `torch.autograd.grad`.
+    Unlike `ctx.needs_input_grad`, it follows the `inputs` of `backward` and of
+    `torch.autograd.grad`.
     """
 
     def will_run(node: Any) -> bool:
@@ -206,26 +247,34 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends."""
     engine = getattr(torch.autograd.Variable, "_execution_engine", None)
     if engine is None:
-        raise StateError(f"torch {torch.__version__} has no end-of-backward hook. Use an fp8.Fp8Manager.")
+        raise StateError(
+            f"torch {torch.__version__} has no end-of-backward hook. Use an fp8.Fp8Manager."
+        )
     engine.queue_callback(callback)
 
 
 def inside_autograd_function() -> bool:
-    """Whether gradients are off because an autograd function is running, and not because of `no_grad`."""
+    """Whether gradients are off because an autograd function runs, not because of `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def may_be_checkpointed() -> bool:
     """A quick test that is false when no activation checkpoint of any kind can be running."""
     hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return hooks is None or hooks(True) is not None or inside_autograd_function() or backward_pass_id() is not None
+    return (
+        hooks is None
+        or hooks(True) is not None
+        or inside_autograd_function()
+        or backward_pass_id() is not None
+    )
 
 
 def checkpoint_of(frame: FrameType) -> Iterator[tuple[Any, bool]]:
-    """If `frame` runs one of torch's checkpoints: an object that lives as long as it, and whether it replays.
+    """If `frame` runs a torch checkpoint: an object that lives as long, and whether it replays.
 
-    Torch has no hook for this. A reentrant checkpoint (Megatron's and DeepSpeed's too) is an autograd
-    function, known by its context. A non-reentrant one is known by its record in `torch.utils.checkpoint`.
+    Torch has no hook for this. A reentrant checkpoint (Megatron's and DeepSpeed's too) is an
+    autograd function, known by its context. A non-reentrant one is known by its record in
+    `torch.utils.checkpoint`.
     """
     code = frame.f_code
     if code.co_name in ("forward", "backward"):
@@ -236,12 +285,14 @@ def checkpoint_of(frame: FrameType) -> Iterator[tuple[Any, bool]]:
     elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
         if code.co_name == "unpack_hook" and "frame" in frame.f_locals:
             yield frame.f_locals["frame"], True
-        elif (paused := getattr(frame.f_locals.get("gen"), "gi_frame", None)) and "new_frame" in paused.f_locals:
+        elif (
+            paused := getattr(frame.f_locals.get("gen"), "gi_frame", None)
+        ) and "new_frame" in paused.f_locals:
             yield paused.f_locals["new_frame"], False
 
 
 def in_selective_checkpoint() -> bool:
-    """Whether torch is pairing the operations of a forward pass, one by one, with those of its recomputation."""
+    """Whether torch is pairing each operation of a forward pass with one of its recomputation."""
     if not torch._C._len_torch_dispatch_stack():
         return False
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
@@ -276,12 +327,17 @@ def suspendable_backend(group: dist.ProcessGroup) -> Any:
     backend: Any = group._get_backend(torch.device("cuda"))
     if not hasattr(backend, "suspend") or not hasattr(backend, "get_runtime_nccl_version"):
         return None
-    return backend if min(backend.get_build_nccl_version(), backend.get_runtime_nccl_version()) >= (2, 29, 7) else None
+    return (
+        backend
+        if min(backend.get_build_nccl_version(), backend.get_runtime_nccl_version()) >= (2, 29, 7)
+        else None
+    )
 
 
 def reshape_result(temporary: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Reshape a tensor that nothing else holds, as `matmul` does, so that the result is not marked as a view.
+    """Reshape a tensor that nothing else holds, without marking the result as a view.
 
-    An in-place operation on a view would drop the hook by which FSDP2 gathers weights for the backward pass.
+    An in-place operation on a view would drop the hook by which FSDP2 gathers weights for the
+    backward pass.
     """
     return torch.ops.aten._unsafe_view.default(temporary, shape)

@@ -1,4 +1,4 @@
-"""What each communicator is asked for beyond its ranks: NCCL's options, its network, UCC's environment."""
+"""What a communicator needs beyond its ranks: NCCL's options, its network, UCC's environment."""
 
 import os
 import warnings
@@ -42,11 +42,17 @@ class Tunings:
         self.from_file = {} if path is None else read_config(path)
         self.block = ib_block()
         self._urgent = set(options.high_priority_stream_groups or ())
-        self._sharp_role = _SHARP_ROLES[options.sharp_enabled_group or "dp"] if options.use_sharp else None
+        self._sharp_role = (
+            _SHARP_ROLES[options.sharp_enabled_group or "dp"] if options.use_sharp else None
+        )
 
     def settings(self) -> dict[str, str]:
         """What ranks must agree on: the file's content, and not its path."""
-        listed = [f"{group}.{key}={value}" for group, tuning in self.from_file.items() for key, value in tuning.items()]
+        listed = [
+            f"{group}.{key}={value}"
+            for group, tuning in self.from_file.items()
+            for key, value in tuning.items()
+        ]
         return {
             "the file nccl_communicator_config_path": f"[{', '.join(sorted(listed))}]",
             BLOCK_VARIABLE: str(self.block or "unset"),
@@ -63,7 +69,7 @@ class Tunings:
 
 
 def get_nccl_options(pg_name: str, nccl_comm_cfgs: Mapping[str, Mapping[str, Any]]) -> Any:
-    """The `pg_options` that Megatron's configuration gives the group `pg_name`, or None if it has no entry."""
+    """The `pg_options` that Megatron's configuration gives a group, or None without an entry."""
     if pg_name not in nccl_comm_cfgs:
         return None
     return nccl_options(check_tuning(pg_name, nccl_comm_cfgs[pg_name] or {}))
@@ -72,14 +78,22 @@ def get_nccl_options(pg_name: str, nccl_comm_cfgs: Mapping[str, Mapping[str, Any
 def nccl_options(tuning: Tuning, timeout: timedelta | None = None) -> Any:
     """A new `ProcessGroupNCCL.Options`. Torch writes into it, so two groups must not share one."""
     if not hasattr(dist, "ProcessGroupNCCL"):
-        raise ArgumentError(f"The options {tuning} need NCCL, which this build of torch lacks. Install a CUDA build.")
+        raise ArgumentError(
+            f"The options {tuning} need NCCL, which this build of torch lacks. Install a CUDA "
+            "build."
+        )
     config = dict(tuning)
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=bool(config.pop("is_high_priority_stream", False)))
+    options = dist.ProcessGroupNCCL.Options(
+        is_high_priority_stream=bool(config.pop("is_high_priority_stream", False))
+    )
     if "min_ctas" in config:  # NCCL compares it with max_ctas before it fills in the default
         config.setdefault("max_ctas", max(int(config["min_ctas"]), _MOST_CTAS))
     for key, value in config.items():
         if not hasattr(options.config, key):
-            raise ArgumentError(f"This build of torch cannot set NCCL's {key}. Upgrade it, or leave that option out.")
+            raise ArgumentError(
+                f"This build of torch cannot set NCCL's {key}. Upgrade it, or leave that option "
+                "out."
+            )
         setattr(options.config, key, value)
     if timeout is not None:
         _torch_private.set_options_timeout(options, timeout)
@@ -107,10 +121,17 @@ def ib_block() -> int | None:
     """How many consecutive ranks an InfiniBand fabric joins, on a cluster that has several."""
     text = os.environ.get(BLOCK_VARIABLE, "").strip()
     if text and not (text.isdecimal() and int(text) > 0):
-        raise ArgumentError(f"{BLOCK_VARIABLE}={text!r} is not valid: set it to a whole number above 0, or unset it.")
+        raise ArgumentError(
+            f"{BLOCK_VARIABLE}={text!r} is not valid: set it to a whole number above 0, or unset "
+            "it."
+        )
     return int(text) if text else None
 
 
 def network(ranks: Sequence[int], block: int | None) -> Tuning:
     """InfiniBand for ascending `ranks` that lie in one block, and sockets for those that do not."""
-    return {} if block is None else {"net_name": "IB" if ranks[0] // block == ranks[-1] // block else "Socket"}
+    return (
+        {}
+        if block is None
+        else {"net_name": "IB" if ranks[0] // block == ranks[-1] // block else "Socket"}
+    )

@@ -15,7 +15,7 @@ _MOST_BLOCKS = 16
 
 
 class Text:
-    """Batches that depend on the seed and the step alone, so the step is all there is to resume from."""
+    """Batches that depend on the seed and the step alone, so a resume needs only the step."""
 
     def __init__(self, path: str | None, seq_len: int, seed: int) -> None:
         self.name, self._seq_len, self._seed = path or "Python's help topics", seq_len, seed
@@ -35,8 +35,12 @@ class Text:
 
     def samples(self, step: int, first: int, count: int) -> torch.Tensor:
         """Samples of that step's global batch, as [seq_len + 1, count]."""
-        starts = np.random.default_rng([self._seed, step]).integers(len(self.data) - self._seq_len, size=first + count)
-        return torch.from_numpy(self.data[np.arange(self._seq_len + 1)[:, None] + starts[first:]].astype(np.int64))
+        starts = np.random.default_rng([self._seed, step]).integers(
+            len(self.data) - self._seq_len, size=first + count
+        )
+        return torch.from_numpy(
+            self.data[np.arange(self._seq_len + 1)[:, None] + starts[first:]].astype(np.int64)
+        )
 
 
 def _read(path: str | None) -> np.typing.NDArray[np.uint8]:
@@ -48,4 +52,6 @@ def _read(path: str | None) -> np.typing.NDArray[np.uint8]:
             return np.memmap(file, np.uint8, "r")  # ranks share the pages, however large it is
         return np.frombuffer(file.read_bytes(), np.uint8)
     except OSError as error:
-        raise ArgumentError(f"--data {path} cannot be read: {error.strerror}. Pass a text file.") from error
+        raise ArgumentError(
+            f"--data {path} cannot be read: {error.strerror}. Pass a text file."
+        ) from error

@@ -1,4 +1,7 @@
-"""The flags that several commands share. No flag may be a prefix of one of torchrun's, which would take it."""
+"""The flags that several commands share.
+
+No flag may be a prefix of one of torchrun's, which would take it.
+"""
 
 import argparse
 import math
@@ -10,7 +13,9 @@ RECIPES = ("off", "delayed", "current", "block", "mxfp8")
 BACKENDS = ("auto", "te", "triton", "apex", "torch")
 
 
-def bounded(kind: Callable[[str], float], least: float, most: float = math.inf) -> Callable[[str], float]:
+def bounded(
+    kind: Callable[[str], float], least: float, most: float = math.inf
+) -> Callable[[str], float]:
     """An argparse type for a finite number in a range."""
 
     def parse(text: str) -> float:
@@ -20,7 +25,9 @@ def bounded(kind: Callable[[str], float], least: float, most: float = math.inf) 
             value = math.nan
         if not least <= value <= most or value == math.inf:
             span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number {span}")
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a {'whole ' if kind is int else ''}number {span}"
+            )
         return value
 
     return parse
@@ -33,10 +40,18 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     group = parser.add_argument_group("layout")
     group.add_argument("--tp", type=size, default=1, metavar="N", help="tensor-parallel ranks")
     group.add_argument("--pp", type=size, default=1, metavar="N", help="pipeline stages")
-    group.add_argument("--vpp", type=size, default=1, metavar="N", help="interleaved model chunks on each stage")
+    group.add_argument(
+        "--vpp", type=size, default=1, metavar="N", help="interleaved model chunks on each stage"
+    )
     group.add_argument("--cp", type=size, default=1, metavar="N", help="context-parallel ranks")
-    group.add_argument("--dp", type=size, metavar="N", help="data-parallel ranks (default: those left over, or 1)")
-    group.add_argument("--sequence-parallel", action="store_true", help="split the sequence among the --tp ranks too")
+    group.add_argument(
+        "--dp", type=size, metavar="N", help="data-parallel ranks (default: those left over, or 1)"
+    )
+    group.add_argument(
+        "--sequence-parallel",
+        action="store_true",
+        help="split the sequence among the --tp ranks too",
+    )
     return group
 
 
@@ -52,7 +67,9 @@ def add_timeout_flag(group: argparse._ActionsContainer) -> None:
 
 def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """The model, and how it is trained. Returns the group of the latter."""
-    model = parser.add_argument_group("model", "The defaults suit every power-of-two layout of up to 8 ranks.")
+    model = parser.add_argument_group(
+        "model", "The defaults suit every power-of-two layout of up to 8 ranks."
+    )
     for flag, default, meaning in (
         ("--layers", 8, "transformer layers"),
         ("--hidden", 64, "hidden size"),
@@ -60,38 +77,70 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         ("--seq-len", 64, "bytes in a sample"),
         ("--batch", 16, "samples in a step, over all ranks"),
     ):
-        model.add_argument(flag, type=size, default=default, metavar="N", help=f"{meaning} (default: {default})")
+        model.add_argument(
+            flag, type=size, default=default, metavar="N", help=f"{meaning} (default: {default})"
+        )
     model.add_argument(
-        "--micro-batch", type=size, metavar="N", help="samples in a microbatch (default: what suits --pp)"
+        "--micro-batch",
+        type=size,
+        metavar="N",
+        help="samples in a microbatch (default: what suits --pp)",
     )
 
     training = parser.add_argument_group("training")
-    training.add_argument("--fp8", choices=RECIPES, default="off", help="the FP8 recipe (default: off)")
-    training.add_argument("--backend", choices=BACKENDS, default="auto", help="the layers' kernels (default: auto)")
     training.add_argument(
-        "--dtype", choices=("fp32", "bf16"), help="of the products (default: bf16 on a GPU, fp32 on a CPU)"
+        "--fp8", choices=RECIPES, default="off", help="the FP8 recipe (default: off)"
     )
     training.add_argument(
-        "--seed", type=bounded(int, 0, 2**64 - 1), default=0, metavar="N", help="for weights, dropout and data"
+        "--backend", choices=BACKENDS, default="auto", help="the layers' kernels (default: auto)"
     )
     training.add_argument(
-        "--dropout", type=bounded(float, 0, 1), default=0.0, metavar="P", help="hidden and attention dropout"
+        "--dtype",
+        choices=("fp32", "bf16"),
+        help="of the products (default: bf16 on a GPU, fp32 on a CPU)",
     )
     training.add_argument(
-        "--data", metavar="FILE", help="a text file, read as bytes (default: Python's own help topics)"
+        "--seed",
+        type=bounded(int, 0, 2**64 - 1),
+        default=0,
+        metavar="N",
+        help="for weights, dropout and data",
     )
-    training.add_argument("--recompute", action="store_true", help="recompute activations in the backward pass")
-    training.add_argument("--fsdp", action="store_true", help="shard with FSDP2 instead of replicating with DDP")
+    training.add_argument(
+        "--dropout",
+        type=bounded(float, 0, 1),
+        default=0.0,
+        metavar="P",
+        help="hidden and attention dropout",
+    )
+    training.add_argument(
+        "--data",
+        metavar="FILE",
+        help="a text file, read as bytes (default: Python's own help topics)",
+    )
+    training.add_argument(
+        "--recompute", action="store_true", help="recompute activations in the backward pass"
+    )
+    training.add_argument(
+        "--fsdp", action="store_true", help="shard with FSDP2 instead of replicating with DDP"
+    )
     add_timeout_flag(training)
     return training
 
 
 def layout_of(flags: argparse.Namespace, world_size: int | None) -> Layout:
-    """The layout that the flags ask for, in a job of `world_size` ranks or, with None, one made to fit."""
+    """The layout that the flags ask for, on `world_size` ranks or on as many as it needs."""
     needed = flags.tp * flags.pp * flags.cp * (flags.dp or 1)
     if world_size is not None and flags.dp is not None and needed != world_size:
         raise LayoutError(
-            f"--tp {flags.tp} x --pp {flags.pp} x --cp {flags.cp} x --dp {flags.dp} needs {needed} ranks, but "
-            f"the job has {world_size}. Start {needed}, or leave --dp out to use those left over."
+            f"--tp {flags.tp} x --pp {flags.pp} x --cp {flags.cp} x --dp {flags.dp} needs {needed} "
+            f"ranks, but the job has {world_size}. Start {needed}, or leave --dp out to use those "
+            "left over."
         )
-    return Layout(world_size or needed, tp=flags.tp, pp=flags.pp, cp=flags.cp, vpp=flags.vpp if flags.vpp > 1 else None)
+    return Layout(
+        world_size or needed,
+        tp=flags.tp,
+        pp=flags.pp,
+        cp=flags.cp,
+        vpp=flags.vpp if flags.vpp > 1 else None,
+    )

@@ -12,8 +12,12 @@ from parallel_state._collectives import all_gather_json
 # The default run stays below a tenth of the first limit, and a sixth of the second.
 _LIMITS = {"saturated": 0.01, "underflowed": 0.1}
 _CONSEQUENCES = {
-    "saturated": "were clipped to FP8's range. Lower --lr, or use --fp8 current, whose scales never lag",
-    "underflowed": "were rounded to zero. Use --fp8 block or mxfp8, which scale small groups of values",
+    "saturated": (
+        "were clipped to FP8's range. Lower --lr, or use --fp8 current, whose scales never lag"
+    ),
+    "underflowed": (
+        "were rounded to zero. Use --fp8 block or mxfp8, which scale small groups of values"
+    ),
 }
 # Delayed scaling needs its first steps to find the scales, and a monitored step is slow.
 _EARLY_STEPS = (4, 8, 16, 32, 64)
@@ -22,7 +26,10 @@ _INTERVAL = 100
 
 @contextmanager
 def checking_casts(model: list[nn.Module], step: int, uses_fp8: bool) -> Iterator[list[str]]:
-    """Monitor that step, if it is one of a few. Afterwards the list holds the job's warnings, on every rank."""
+    """Monitor that step, if it is one of a few.
+
+    Afterwards the list holds the job's warnings, on every rank.
+    """
     warnings: list[str] = []
     if not (uses_fp8 and (step in _EARLY_STEPS or step % _INTERVAL == 0)):
         yield warnings
@@ -34,9 +41,14 @@ def checking_casts(model: list[nn.Module], step: int, uses_fp8: bool) -> Iterato
         for layer, operands in monitor.report().items()
         for operand, reading in operands.items()
     ]
-    own = {kind: max(((getattr(r, kind), place) for place, r in readings), default=(0.0, "")) for kind in _LIMITS}
+    own = {
+        kind: max(((getattr(r, kind), place) for place, r in readings), default=(0.0, ""))
+        for kind in _LIMITS
+    }
     everyones = all_gather_json(own, dist.group.WORLD)
     for kind, limit in _LIMITS.items():
         share, place = max(worst[kind] for worst in everyones)
         if share > limit:
-            warnings.append(f"at step {step}, {share:.1%} of the values in {place} {_CONSEQUENCES[kind]}.")
+            warnings.append(
+                f"at step {step}, {share:.1%} of the values in {place} {_CONSEQUENCES[kind]}."
+            )

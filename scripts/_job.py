@@ -35,13 +35,17 @@ def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: fl
     """Run `worker` on every rank of `layout`, with its groups built."""
     timeout = timedelta(seconds=timeout_seconds)
     if launched_world_size() is None:
-        return run_local_ranks(layout.world_size, partial(_in_context, layout, worker, timeout, "local"), timeout)
+        return run_local_ranks(
+            layout.world_size, partial(_in_context, layout, worker, timeout, "local"), timeout
+        )
     minutes = timeout / timedelta(minutes=1)
     with Watch(ps.detect_launch(), timeout_seconds) as watch:
         launch = ps.init_distributed(timeout_minutes=minutes, join_timeout_minutes=minutes)
         watch.connect(launch, cast(dist.ProcessGroup, dist.group.WORLD).get_group_store())
         try:
-            status = _in_context(layout, worker, timeout, launch.launcher, torch.device(launch.device or "cpu"))
+            status = _in_context(
+                layout, worker, timeout, launch.launcher, torch.device(launch.device or "cpu")
+            )
         except Exception as error:
             watch.fail(error)
         status = watch.finish(status)
@@ -51,7 +55,11 @@ def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: fl
 
 
 def _in_context(
-    layout: ps.Layout, worker: Callable[[Job], int], timeout: timedelta, launcher: str, device: torch.device
+    layout: ps.Layout,
+    worker: Callable[[Job], int],
+    timeout: timedelta,
+    launcher: str,
+    device: torch.device,
 ) -> int:
     context = ps.initialize_model_parallel(
         layout.tp,

@@ -27,7 +27,8 @@ Worker = Callable[[torch.device], int]
 
 def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
     """Run `worker` on each of `world_size` new processes, and return the highest status."""
-    # Forking spares each rank the import of torch. It is safe because this process has computed nothing.
+    # Forking spares each rank the import of torch. It is safe because this process has computed
+    # nothing.
     starter: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for module in ("torch._dynamo", "torch.distributed.pipelining"):  # optimisers import the first
         importlib.import_module(module)
@@ -39,7 +40,9 @@ def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
             for rank in range(world_size):
                 reader, writer = starter.Pipe(duplex=False)
                 place = rank, world_size, os.path.join(folder, "store"), on_gpus
-                process = starter.Process(target=_rank_main, args=(*place, timeout, worker, writer), daemon=True)
+                process = starter.Process(
+                    target=_rank_main, args=(*place, timeout, worker, writer), daemon=True
+                )
                 process.start()
                 ranks.append((process, reader))
                 writer.close()
@@ -65,7 +68,9 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
             except EOFError:
                 when, outcome = (
                     0.0,
-                    RankFailed(f"rank {rank} {_cause_of_death(ranks[rank][0])}; the others were stopped."),
+                    RankFailed(
+                        f"rank {rank} {_cause_of_death(ranks[rank][0])}; the others were stopped."
+                    ),
                 )
             if isinstance(outcome, int):
                 statuses.append(outcome)
@@ -86,7 +91,13 @@ def _cause_of_death(process: BaseProcess) -> str:
 
 
 def _rank_main(
-    rank: int, world_size: int, store: str, on_gpus: bool, timeout: timedelta, worker: Worker, report: Connection
+    rank: int,
+    world_size: int,
+    store: str,
+    on_gpus: bool,
+    timeout: timedelta,
+    worker: Worker,
+    report: Connection,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and speaks for all
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

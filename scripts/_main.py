@@ -19,11 +19,15 @@ _LINGER_SECONDS = 2
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="parallel-state", description="Train on any parallel layout, and check it.")
+    parser = argparse.ArgumentParser(
+        prog="parallel-state", description="Train on any parallel layout, and check it."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(_commands.__path__):
         module = importlib.import_module(f"{_commands.__name__}.{found.name}")
-        command = commands.add_parser(found.name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command = commands.add_parser(
+            found.name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     return parser
@@ -31,7 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failure, 2 for bad input, or 130 after Ctrl-C."""
-    if shadows := find_shadows(["parallel_state"], sys.path):  # looked for first, since nothing else can be imported
+    # Looked for first, since nothing else can be imported.
+    if shadows := find_shadows(["parallel_state"], sys.path):
         print(f"parallel-state: error: {shadows[0]}", file=sys.stderr)
         return 1
     from parallel_state import ArgumentError, ParallelStateError
@@ -56,7 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _say_once(message: str) -> None:
-    """The ranks of a launched job usually fail alike. Of those that share a launcher's process, the first speaks."""
+    """The ranks of a launched job usually fail alike.
+
+    Of those that share a launcher's process, the first speaks.
+    """
     from parallel_state import LaunchError, detect_launch
 
     line = f"parallel-state: {message}"
@@ -70,7 +78,9 @@ def _say_once(message: str) -> None:
     # A name in the abstract namespace is a lock that leaves nothing behind.
     with socket.socket(socket.AF_UNIX) as lock, suppress(KeyboardInterrupt):
         try:
-            lock.bind(f"\0parallel-state {os.getppid()} {zlib.crc32(line.encode(errors='replace'))}")
+            lock.bind(
+                f"\0parallel-state {os.getppid()} {zlib.crc32(line.encode(errors='replace'))}"
+            )
             is_first = True
         except OSError as error:
             is_first = error.errno != errno.EADDRINUSE

@@ -22,7 +22,9 @@ def describe_layout(layout: Layout) -> str:
     axes = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
     if not axes:
         return "1 rank"
-    return f"{layout.world_size} ranks = {axes}" + (f", {layout.vpp} chunks a stage" if layout.vpp else "")
+    return f"{layout.world_size} ranks = {axes}" + (
+        f", {layout.vpp} chunks a stage" if layout.vpp else ""
+    )
 
 
 def describe_job(flags: argparse.Namespace, layout: Layout, launcher: str, device_type: str) -> str:
@@ -45,7 +47,9 @@ def check_log_file(path: str | None) -> None:
         if path is not None:
             open(path, "a").close()
     except OSError as error:
-        raise ArgumentError(f"--log-file {path} cannot be written: {error.strerror}. Choose another path.") from error
+        raise ArgumentError(
+            f"--log-file {path} cannot be written: {error.strerror}. Choose another path."
+        ) from error
 
 
 @contextmanager
@@ -54,27 +58,45 @@ def reporting(
 ) -> Iterator[Callable[[int, float, float], None]]:
     """Gives a function to call with each step's number, loss and gradient norm."""
     console, losses, started = Console(highlight=False), [], time.perf_counter()
-    columns = BarColumn(24), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    columns = (
+        BarColumn(24),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(),
+    )
     with ExitStack() as stack:
-        log = stack.enter_context(open(log_file, "w" if steps.start == 1 else "a", buffering=1)) if log_file else None
-        bar = stack.enter_context(Progress(*columns, console=console, disable=not console.is_terminal))
+        log = (
+            stack.enter_context(open(log_file, "w" if steps.start == 1 else "a", buffering=1))
+            if log_file
+            else None
+        )
+        bar = stack.enter_context(
+            Progress(*columns, console=console, disable=not console.is_terminal)
+        )
         task = bar.add_task("starting", total=steps.stop - 1, completed=steps.start - 1)
 
         def report(step: int, loss: float, norm: float) -> None:
             losses.append(loss)
             speed = len(losses) * tokens_a_step / (time.perf_counter() - started)
-            status = f"loss {loss:.4f}  {speed:,.0f} tokens/s" + ("" if math.isfinite(norm) else "  overflow: skipped")
+            status = f"loss {loss:.4f}  {speed:,.0f} tokens/s" + (
+                "" if math.isfinite(norm) else "  overflow: skipped"
+            )
             bar.update(task, completed=step, description=status)
             if not console.is_terminal and (
-                step in (steps[0], steps[-1]) or step % max(1, len(steps) // _LINES_WITHOUT_A_TERMINAL) == 0
+                step in (steps[0], steps[-1])
+                or step % max(1, len(steps) // _LINES_WITHOUT_A_TERMINAL) == 0
             ):
                 console.print(f"step {step:>{len(str(steps[-1]))}}/{steps[-1]}  {status}")
             if log is not None:
-                figures = {name: x if math.isfinite(x) else None for name, x in (("loss", loss), ("grad_norm", norm))}
+                figures = {
+                    name: x if math.isfinite(x) else None
+                    for name, x in (("loss", loss), ("grad_norm", norm))
+                }
                 log.write(json.dumps({"step": step, **figures, **constants}) + "\n")
 
         yield report
     if losses:
         console.print(
-            f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f} in {time.perf_counter() - started:.1f} s."
+            f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f} in "
+            f"{time.perf_counter() - started:.1f} s."
         )

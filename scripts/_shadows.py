@@ -1,4 +1,7 @@
-"""Modules that an import would find in place of ours. Our names are common ones, and so are such files."""
+"""Modules that an import would find in place of ours.
+
+Our names are common ones, and so are such files.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -6,11 +9,15 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 PACKAGES = ("parallel_state", "fp8", "layers")
-_HOME = Path(__file__).resolve().parent.parent  # the checkout or site-packages: all four packages lie side by side
+# The checkout or site-packages: all four packages lie side by side.
+_HOME = Path(__file__).resolve().parent.parent
 
 
 def find_shadows(packages: Iterable[str], path: Sequence[str]) -> list[str]:
-    """A sentence for each of `packages` that means something else when imports search `path`. Imports nothing."""
+    """A sentence for each of `packages` that means something else when imports search `path`.
+
+    Imports nothing.
+    """
     found = []
     for name in packages:
         spec = PathFinder.find_spec(name, list(path))

@@ -1,4 +1,4 @@
-"""The reference GPT on one rank of a layout: its data, forward and backward passes, and optimiser."""
+"""The reference GPT on one rank of a layout: its data, its passes and its optimiser."""
 
 import argparse
 from typing import Any
@@ -26,12 +26,15 @@ _MAX_GRAD_NORM = 1.0
 def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
     """Refuse a model or a batch that does not fit the layout. Needs no rank to be running."""
     micro_batch_size(flags, layout)
-    pieces = (2 * layout.cp if layout.cp > 1 else 1, layout.cp * (layout.tp if flags.sequence_parallel else 1))
+    pieces = (
+        2 * layout.cp if layout.cp > 1 else 1,
+        layout.cp * (layout.tp if flags.sequence_parallel else 1),
+    )
     for count in pieces:
         if flags.seq_len % count:
             raise ps.LayoutError(
-                f"--seq-len {flags.seq_len} cannot be cut into the {count} equal pieces that this layout needs. "
-                f"Use a multiple of {count}."
+                f"--seq-len {flags.seq_len} cannot be cut into the {count} equal pieces that this "
+                f"layout needs. Use a multiple of {count}."
             )
     _build_chunks(flags, ps.ParallelContext.offline(layout, 0), torch.device("meta"))
 
@@ -43,20 +46,30 @@ def dtype_of(flags: argparse.Namespace, device: torch.device) -> str:
 def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
     """The size asked for, or the largest that gives each stage a microbatch."""
     if flags.batch % (layout.dp * (flags.micro_batch or 1)):
-        divisor = f"dp={layout.dp}" + (f" x --micro-batch {flags.micro_batch}" if flags.micro_batch else "")
-        raise ps.LayoutError(f"--batch {flags.batch} is not divisible by {divisor}. Make it a multiple.")
+        divisor = f"dp={layout.dp}" + (
+            f" x --micro-batch {flags.micro_batch}" if flags.micro_batch else ""
+        )
+        raise ps.LayoutError(
+            f"--batch {flags.batch} is not divisible by {divisor}. Make it a multiple."
+        )
     samples, chunks = flags.batch // layout.dp, layout.vpp or 1
-    counts = (n for n in range(layout.pp, samples, layout.pp if chunks > 1 else 1) if samples % n == 0)
+    counts = (
+        n for n in range(layout.pp, samples, layout.pp if chunks > 1 else 1) if samples % n == 0
+    )
     size = flags.micro_batch or samples // next(counts, samples)
     check_microbatches(samples // size, layout.pp, chunks)
     return size
 
 
 class Trainer:
-    """Everything here depends on the step's number and never on the layout or on when training stops."""
+    """Everything here depends on the step's number, never on the layout or on the last step."""
 
     def __init__(
-        self, flags: argparse.Namespace, text: Text, context: ps.ParallelContext, device: torch.device
+        self,
+        flags: argparse.Namespace,
+        text: Text,
+        context: ps.ParallelContext,
+        device: torch.device,
     ) -> None:
         self._flags, self._text, self._context, self._device = flags, text, context, device
         layout = context.layout
@@ -82,7 +95,10 @@ class Trainer:
             cache_weights=self._samples > self.micro_batch,
         )
         self.parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
-        decayed, plain = ([p for p in self.parameters if (p.dim() > 1) == is_matrix] for is_matrix in (True, False))
+        decayed, plain = (
+            [p for p in self.parameters if (p.dim() > 1) == is_matrix]
+            for is_matrix in (True, False)
+        )
         self.optimizer = torch.optim.AdamW(
             [{"params": decayed, "weight_decay": 0.1}, {"params": plain, "weight_decay": 0.0}],
             betas=(0.9, 0.95),
@@ -117,7 +133,9 @@ class Trainer:
         return loss.item(), norm.item()
 
 
-def _build_chunks(flags: argparse.Namespace, context: ps.ParallelContext, device: torch.device) -> list[layers.GPT]:
+def _build_chunks(
+    flags: argparse.Namespace, context: ps.ParallelContext, device: torch.device
+) -> list[layers.GPT]:
     return [
         layers.GPT(
             VOCAB_SIZE,

@@ -1,8 +1,9 @@
-"""Ending a launched job as one: when a rank dies, fails or is signalled, all stop and one of them says why.
+"""Ending a launched job as one: when a rank dies, fails or is signalled, all stop and one says why.
 
-Launchers differ. mpiexec does not name a dead rank, srun lets the others run on, and NCCL waits for its whole
-timeout. So each rank keeps a line open to rank 0, from a thread of its own, which works while the main thread
-is stuck in a collective. A line that closes is a dead process, and a silent one is a dead or frozen host.
+Launchers differ. mpiexec does not name a dead rank, srun lets the others run on, and NCCL waits for
+its whole timeout. So each rank keeps a line open to rank 0, from a thread of its own, which works
+while the main thread is stuck in a collective. A line that closes is a dead process, and a silent
+one is a dead or frozen host.
 """
 
 from __future__ import annotations
@@ -65,8 +66,11 @@ class Watch:
     def __init__(self, launch: LaunchInfo, timeout_seconds: float) -> None:
         self._rank, self._size, self._timeout = launch.rank, launch.world_size, timeout_seconds
         # Each torchrun has a log of its own. Under the other launchers all ranks write to one.
-        self._heads_a_log = launch.rank == 0 or (launch.launcher == "torchrun" and launch.local_rank == 0)
-        self._silence = max(0.75 * timeout_seconds, 5.0)  # shorter than a collective's, which cannot name the rank
+        self._heads_a_log = launch.rank == 0 or (
+            launch.launcher == "torchrun" and launch.local_rank == 0
+        )
+        # Shorter than a collective's, which cannot name the rank.
+        self._silence = max(0.75 * timeout_seconds, 5.0)
         self._hosts = {launch.rank: socket.gethostname()}
         self._selector = selectors.DefaultSelector()
         self._bell, self._ringer = socket.socketpair()
@@ -84,12 +88,16 @@ class Watch:
     def __enter__(self) -> Watch:
         for closing in (self._selector, self._bell, self._ringer):
             self._cleanup.enter_context(closing)
-        if self._rank == 0:  # it holds a socket or two for every rank, and the usual soft limit is 1,024
+        # It holds a socket or two for every rank, and the usual soft limit is 1,024.
+        if self._rank == 0:
             with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+                resource.setrlimit(
+                    resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
+                )
         self._ringer.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
-        # Python runs handlers only in the main thread, but it writes each signal's number here at once.
+        # Python runs handlers only in the main thread, but it writes each signal's number here at
+        # once.
         self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._ringer.fileno()))
         for number in _SIGNALS:
             self._cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: None))
@@ -109,15 +117,19 @@ class Watch:
         if self._rank == 0:
             listener = self._cleanup.enter_context(listen(launch.master_addr or "", 0))
             self._post("serve", listener)
-            store.set(_ADDRESS_KEY, json.dumps([listener.getsockname()[1], self._password, self._hosts[0]]))
+            store.set(
+                _ADDRESS_KEY,
+                json.dumps([listener.getsockname()[1], self._password, self._hosts[0]]),
+            )
             return
         port, password, self._hosts[0] = json.loads(store.get(_ADDRESS_KEY))
         try:
             line = _Line(socket.create_connection((launch.master_addr, port), self._timeout), 0)
         except OSError as error:
             raise LaunchError(
-                f"{self._who(self._rank)} cannot reach rank 0 at {launch.master_addr}:{port} ({error}). "
-                "MASTER_ADDR must be the host of rank 0, and its firewall must admit the other hosts."
+                f"{self._who(self._rank)} cannot reach rank 0 at {launch.master_addr}:{port} "
+                f"({error}). MASTER_ADDR must be the host of rank 0, and its firewall must admit "
+                "the other hosts."
             ) from error
         line.send("hello", self._rank, self._hosts[self._rank], password)
         self._post("listen", line)
@@ -132,12 +144,20 @@ class Watch:
     def fail(self, error: Exception) -> NoReturn:
         """Stop the job. This rank stays until then, so that no other fails of its leaving."""
         explained = explain(self._who(self._rank), error)
-        self._post("tell", "failed", 2 if isinstance(explained, ArgumentError) else 1, f"error: {explained}")
+        self._post(
+            "tell",
+            "failed",
+            2 if isinstance(explained, ArgumentError) else 1,
+            f"error: {explained}",
+        )
         self._thread.join()
         raise explained
 
     def _outlast_mpiexec(self) -> None:
-        """MPICH kills the whole job the instant that a rank's descriptors close. A helper holds them a moment more."""
+        """MPICH kills the whole job the instant that a rank's descriptors close.
+
+        A helper holds them a moment more.
+        """
         if (descriptor := mpiexec_descriptor()) is not None:
             with suppress(OSError):
                 command = ["sh", "-c", f"read line || sleep {_FAREWELL_SECONDS:.0f}"]
@@ -176,7 +196,9 @@ class Watch:
                 self._tell("stop", 130, "interrupted; every rank has been stopped.")
             elif number == signal.SIGTERM:
                 cause = "was sent SIGTERM, by a user, the launcher or the scheduler"
-                self._tell("stop", 143, f"error: {self._who(self._rank)} {cause}; the others were stopped.")
+                self._tell(
+                    "stop", 143, f"error: {self._who(self._rank)} {cause}; the others were stopped."
+                )
         while not self._tasks.empty():
             kind, *arguments = self._tasks.get()
             if kind == "tell":
@@ -225,14 +247,22 @@ class Watch:
             if len(self._statuses) == self._size:
                 self._end(max(self._statuses.values()), None)
         elif kind == "failed":
-            self._pending = self._pending or (time.monotonic() + SETTLE_SECONDS, details[0], details[1])
+            self._pending = self._pending or (
+                time.monotonic() + SETTLE_SECONDS,
+                details[0],
+                details[1],
+            )
         elif kind in ("stop", "end"):
             self._end(*details)
 
     def _check_clocks(self) -> None:
         now = time.monotonic()
         if silent := [rank for rank, heard in self._heard.items() if now - heard > self._silence]:
-            self._lose(silent, f"gave no sign of life for {self._silence:.0f} s (frozen, cut off, or its host is down)")
+            self._lose(
+                silent,
+                f"gave no sign of life for {self._silence:.0f} s (frozen, cut off, or its host is "
+                "down)",
+            )
         if self._pending and now >= self._pending[0]:
             self._end(*self._pending[1:])
         if now >= self._finish_by:
@@ -264,7 +294,7 @@ class Watch:
                 self._lines[0].connection.shutdown(socket.SHUT_WR)
 
     def _await_hang_ups(self) -> None:
-        """Closing a line that has unread data resets it, and the other side could lose our last message."""
+        """Closing a line with unread data resets it, and could lose our last message."""
         deadline = time.monotonic() + _FAREWELL_SECONDS
         for line in self._lines.values():
             while time.monotonic() < deadline and line.receive() is not None:

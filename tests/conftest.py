@@ -14,17 +14,24 @@ if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
     from hypothesis import HealthCheck, settings
 
     settings.register_profile(
-        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
-torch.set_num_threads(1)  # the tensors are tiny, and threads that wait for a busy core cost far more
+# The tensors are tiny, and threads that wait for a busy core cost far more.
+torch.set_num_threads(1)
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` imports only the files that have such tests, as the others need packages that a GPU image lacks."""
+    """`-m gpu` imports only files with such tests. The others need what a GPU image lacks."""
     if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
         source = collection_path.read_text()
-        return None if any(sign in source for sign in ("mark.gpu", "_GPU", "on_each_device")) else True
+        return (
+            None if any(sign in source for sign in ("mark.gpu", "_GPU", "on_each_device")) else True
+        )
     return None
 
 

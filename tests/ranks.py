@@ -21,7 +21,13 @@ from tests import pickling
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "layers", "tests.ranks"]
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "layers",
+        "tests.ranks",
+    ]
 )
 _GRACE_SECONDS = 1  # for the other ranks to fail too, once one has
 
@@ -36,7 +42,9 @@ def run_ranks(world_size, function, *args, timeout=120, backend="gloo"):
     with tempfile.TemporaryDirectory() as name:
         folder, pipes = Path(name), [_SERVER.Pipe(duplex=False) for _ in range(world_size)]
         processes = [
-            _SERVER.Process(target=_rank_main, args=(rank, world_size, backend, folder, job, writer))
+            _SERVER.Process(
+                target=_rank_main, args=(rank, world_size, backend, folder, job, writer)
+            )
             for rank, (_, writer) in enumerate(pipes)
         ]
         try:
@@ -45,7 +53,9 @@ def run_ranks(world_size, function, *args, timeout=120, backend="gloo"):
                 writer.close()
             results, problems = _collect([reader for reader, _ in pipes], timeout)
             for rank in set(range(world_size)) - results.keys() - problems.keys():
-                problems[rank] = f"was still running:\n{_stack(processes[rank], folder / f'stack{rank}')}"
+                problems[rank] = (
+                    f"was still running:\n{_stack(processes[rank], folder / f'stack{rank}')}"
+                )
         finally:
             for process in filter(lambda process: process.pid, processes):
                 process.kill()
@@ -66,7 +76,9 @@ def on_ranks(world_size, **options):
             run_ranks(world_size, functools.partial(test, **arguments), **options)
 
         signature = inspect.signature(test)
-        wrapper.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+        wrapper.__signature__ = signature.replace(
+            parameters=list(signature.parameters.values())[1:]
+        )
         return wrapper
 
     return decorate
@@ -83,7 +95,10 @@ def fake_world(rank, world_size):
 
 def _collect(readers, timeout):
     results, problems = {}, {}
-    waiting, deadline = {reader: rank for rank, reader in enumerate(readers)}, time.monotonic() + timeout
+    waiting, deadline = (
+        {reader: rank for rank, reader in enumerate(readers)},
+        time.monotonic() + timeout,
+    )
     while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
         for reader in ready:
             try:
@@ -112,10 +127,13 @@ def _rank_main(rank, world_size, backend, folder, job, writer):
                 torch.cuda.set_device(rank)
             if backend is not None:
                 store = dist.FileStore(str(folder / "store"), world_size)
-                dist.init_process_group(backend, None, timedelta(minutes=5), world_size, rank, store)
+                dist.init_process_group(
+                    backend, None, timedelta(minutes=5), world_size, rank, store
+                )
             function, args = pickling.loads(job)
             outcome = pickling.dumps((True, function(rank, *args)))
         except BaseException:  # pytest's own failures are not Exceptions
             outcome = pickling.dumps((False, f"failed:\n{traceback.format_exc()}"))
         writer.send_bytes(outcome)
-        multiprocessing.parent_process().join()  # stay until killed, so that no peer loses a connection
+        # Stay until killed, so that no peer loses a connection.
+        multiprocessing.parent_process().join()

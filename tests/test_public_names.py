@@ -1,4 +1,7 @@
-"""Every public name, signature and flag is a promise. `python -m tests.test_public_names` prints today's."""
+"""Every public name, signature and flag is a promise.
+
+`python -m tests.test_public_names` prints today's.
+"""
 
 import argparse
 import enum
@@ -18,7 +21,11 @@ OURS = ("parallel_state", "fp8", "layers")
 def signature(function):
     found = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return re.sub(r"<(Format\.\w+): .*?>", r"\1", str(found.replace(parameters=bare, return_annotation=found.empty)))
+    return re.sub(
+        r"<(Format\.\w+): .*?>",
+        r"\1",
+        str(found.replace(parameters=bare, return_annotation=found.empty)),
+    )
 
 
 def describe(path, value):
@@ -30,9 +37,12 @@ def describe(path, value):
     elif inspect.isclass(value) and issubclass(value, enum.Enum):
         yield from (f"{path}.{member.name}" for member in value)
     elif inspect.isclass(value):
-        yield path + ("" if value in (ps.ParallelContext, ps.ShardSpec) else signature(value))  # these have factories
+        # These have factories.
+        yield path + ("" if value in (ps.ParallelContext, ps.ShardSpec) else signature(value))
         owners = [base for base in value.__mro__ if base.__module__.startswith(OURS)]
-        for name in {name for base in owners for name in vars(base) if not name.startswith("_")} - {"extra_repr"}:
+        for name in {name for base in owners for name in vars(base) if not name.startswith("_")} - {
+            "extra_repr"
+        }:
             member = getattr(value, name)
             yield f"{path}.{name}" + (signature(member) if inspect.isroutine(member) else "")
     else:
@@ -41,10 +51,18 @@ def describe(path, value):
 
 def public_names():
     lines = [line for module in (ps, fp8, layers) for line in describe(module.__name__, module)]
-    lines += [f"layers.*({name}=)" for name in LayerOptions.__annotations__ if not name.startswith("_")]
-    (commands,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    lines += [
+        f"layers.*({name}=)" for name in LayerOptions.__annotations__ if not name.startswith("_")
+    ]
+    (commands,) = (
+        action
+        for action in build_parser()._actions
+        if isinstance(action, argparse._SubParsersAction)
+    )
     for command, parser in commands.choices.items():
-        lines += [f"parallel-state {command} {action.option_strings[-1]}" for action in parser._actions]
+        lines += [
+            f"parallel-state {command} {action.option_strings[-1]}" for action in parser._actions
+        ]
     return sorted(lines)
 
 

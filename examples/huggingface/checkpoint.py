@@ -16,7 +16,7 @@ import parallel_state as ps
 
 @dataclass(frozen=True)
 class Source:
-    """Where a parameter is stored: in tensors of one shape, to be joined along the first dimension."""
+    """Where a parameter is stored: in tensors of one shape, joined along the first dimension."""
 
     keys: tuple[str, ...]
     transposed: bool = False
@@ -26,11 +26,18 @@ def locate(model: str | Path) -> Path:
     """`model` if it is a folder, and otherwise the download of that name from the Hub."""
     if Path(model).is_dir():
         return Path(model)
-    return Path(snapshot_download(str(model), allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"]))
+    return Path(
+        snapshot_download(
+            str(model), allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"]
+        )
+    )
 
 
 class Checkpoint:
-    """A folder with config.json and safetensors files. The files are mapped, so only what is sliced is read."""
+    """A folder with config.json and safetensors files.
+
+    The files are mapped, so only what is sliced is read.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, paths = folder, sorted(folder.glob("model*.safetensors"))
@@ -44,7 +51,9 @@ class Checkpoint:
         for file in (safe_open(path, "pt") for path in paths):
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 # Whether keys have a prefix depends on the class that saved them.
-                self._tensors[key.removeprefix("transformer.").removeprefix("model.")] = file.get_slice(key)
+                self._tensors[key.removeprefix("transformer.").removeprefix("model.")] = (
+                    file.get_slice(key)
+                )
 
     @torch.no_grad()
     def fill(self, model: nn.Module, source_of: Callable[[str], Source]) -> None:
@@ -57,12 +66,16 @@ class Checkpoint:
 
     def _read(self, parameter: torch.Tensor, spec: ps.ShardSpec, source: Source) -> None:
         shape = [spec.global_shape[0] // len(source.keys), *spec.global_shape[1:]]
-        parts = [self._tensor(key, shape[::-1] if source.transposed else shape) for key in source.keys]
+        parts = [
+            self._tensor(key, shape[::-1] if source.transposed else shape) for key in source.keys
+        ]
         parameter.zero_()  # what lies in no piece is padding
         for piece in spec.pieces:
             part, first = divmod(piece.offsets[0], shape[0])  # no piece spans two parts
             box = (slice(first, first + piece.sizes[0]), *piece.in_whole[1:])
-            parameter[piece.in_local] = parts[part][box[::-1]].t() if source.transposed else parts[part][box]
+            parameter[piece.in_local] = (
+                parts[part][box[::-1]].t() if source.transposed else parts[part][box]
+            )
 
     def _tensor(self, key: str, shape: list[int]) -> Any:
         tensor = self._tensors.get(key)

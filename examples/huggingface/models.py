@@ -1,4 +1,4 @@
-"""GPT-2 and Llama, built from `layers`, and where each of their parameters is in a Hugging Face checkpoint."""
+"""GPT-2 and Llama built from `layers`, and their parameters' keys in a Hugging Face checkpoint."""
 
 import math
 from collections.abc import Callable
@@ -20,21 +20,29 @@ def load(model: str | Path, device: torch.device | str = "cpu") -> "Decoder":
     """This tensor-parallel rank's shard of a model, in fp32 and in evaluation mode."""
     context = ps.current()
     if context is not None and context.layout.pp * context.layout.cp > 1:
-        raise ps.LayoutError(f"This example splits only tensors, but got {context.layout}. Use pp=1 and cp=1.")
+        raise ps.LayoutError(
+            f"This example splits only tensors, but got {context.layout}. Use pp=1 and cp=1."
+        )
     checkpoint = Checkpoint(locate(model))
     families: dict[str, Callable[[Config], Decoder]] = {"gpt2": GPT2, "llama": Llama}
     with torch.device("meta"):  # so that no time goes into initial values
-        decoder = families[_setting(checkpoint.config, "model_type", None, *families)](checkpoint.config)
+        decoder = families[_setting(checkpoint.config, "model_type", None, *families)](
+            checkpoint.config
+        )
     checkpoint.fill(decoder.to_empty(device=device), decoder.source_of)
     return decoder.eval()
 
 
 class Decoder(nn.Module):
-    """Takes [sequence, batch] tokens, and returns this rank's columns of the logits. It has no dropout."""
+    """Takes [sequence, batch] tokens, and returns this rank's columns of the logits.
+
+    It has no dropout.
+    """
 
     embedding: layers.VocabParallelEmbedding
     head: layers.VocabParallelEmbedding
-    #: Our names' beginnings and theirs, outside the blocks and inside one. "weight" or "bias" completes both.
+    #: Our names' beginnings and theirs, outside the blocks and inside one. "weight" or "bias"
+    #: completes both.
     outer_names: ClassVar[dict[str, Source]]
     block_names: ClassVar[dict[str, Source]]
     block_prefix: ClassVar[str]
@@ -42,7 +50,9 @@ class Decoder(nn.Module):
     def __init__(self, config: Config, hidden_size: int, tied_by_default: bool) -> None:
         super().__init__()
         self.vocab_size: int = config["vocab_size"]
-        self.embedding = layers.VocabParallelEmbedding(self.vocab_size, hidden_size, name="embedding")
+        self.embedding = layers.VocabParallelEmbedding(
+            self.vocab_size, hidden_size, name="embedding"
+        )
         self.is_tied = config.get("tie_word_embeddings", tied_by_default)
         if not self.is_tied:
             self.head = layers.VocabParallelEmbedding(self.vocab_size, hidden_size, name="head")
@@ -56,11 +66,13 @@ class Decoder(nn.Module):
         if path.startswith("blocks."):
             _, index, stem = stem.split(".", 2)
             names, prefix = self.block_names, f"{self.block_prefix}.{index}."
-        return Source(tuple(f"{prefix}{key}.{kind}" for key in names[stem].keys), names[stem].transposed)
+        return Source(
+            tuple(f"{prefix}{key}.{kind}" for key in names[stem].keys), names[stem].transposed
+        )
 
 
 class GPT2(Decoder):
-    """Its linear layers are stored as [in, out], and Q, K and V one after the other in a single matrix."""
+    """It stores linear layers as [in, out], and Q, K and V side by side in one matrix."""
 
     block_prefix = "h"
     outer_names: ClassVar = {
@@ -98,7 +110,9 @@ class GPT2(Decoder):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         if len(tokens) > (most := self.positions.num_embeddings):
-            raise ps.ArgumentError(f"Got {len(tokens)} tokens, but the model has {most} positions. Pass fewer.")
+            raise ps.ArgumentError(
+                f"Got {len(tokens)} tokens, but the model has {most} positions. Pass fewer."
+            )
         x = self.embedding(tokens) + self.positions.weight[: len(tokens), None]
         for block in self.blocks:
             x = block(x)
@@ -126,7 +140,11 @@ class Llama(Decoder):
     }
 
     def __init__(self, config: Config) -> None:
-        hidden, heads, eps = config["hidden_size"], config["num_attention_heads"], config["rms_norm_eps"]
+        hidden, heads, eps = (
+            config["hidden_size"],
+            config["num_attention_heads"],
+            config["rms_norm_eps"],
+        )
         super().__init__(config, hidden, tied_by_default=False)
         _setting(config, "hidden_act", "silu", "silu")
         _setting(config, "attention_bias", False, False)
@@ -158,7 +176,11 @@ class Llama(Decoder):
 def _blocks(count: int, **sizes: Any) -> nn.ModuleList:
     return nn.ModuleList(
         layers.TransformerLayer(
-            **sizes, hidden_dropout=0.0, attention_dropout=0.0, set_parallel_mode=True, name=f"blocks.{index}"
+            **sizes,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            set_parallel_mode=True,
+            name=f"blocks.{index}",
         )
         for index in range(count)
     )
@@ -166,12 +188,16 @@ def _blocks(count: int, **sizes: Any) -> nn.ModuleList:
 
 def _rotary_rates(config: Config, head_size: int) -> torch.Tensor:
     """The angle by which each pair of a head's values turns from one position to the next."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}  # since and before transformers 5
+    # Since and before transformers 5.
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
-    rates = 1 / base ** (torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size)
+    rates = 1 / base ** (
+        torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
+    )
     if _setting(rope, "rope_type", rope.get("type", "default"), "default", "llama3") == "default":
         return rates
-    # Llama 3.1 slows the pairs that made few turns over its first context length, and blends those in between.
+    # Llama 3.1 slows the pairs that made few turns over its first context length, and blends those
+    # in between.
     turns = rates * rope["original_max_position_embeddings"] / (2 * math.pi)
     kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
     return torch.lerp(rates / rope["factor"], rates, kept.clamp(0, 1))

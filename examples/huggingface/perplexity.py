@@ -25,12 +25,13 @@ RECIPES = {
     "block": fp8.Float8BlockScaling(),
     "mxfp8": fp8.MXFP8BlockScaling(),
 }
-# Two chapters of the language reference, which ships with Python: one to measure on, and one to calibrate on.
+# Two chapters of the language reference, which ships with Python: one to measure on, and one to
+# calibrate on.
 TEXT, CALIBRATION_TEXT = (" ".join(topics[name].split()) for name in ("execmodel", "objects"))
 
 
 def windows(folder: Path, text: str, length: int, most: int) -> list[torch.Tensor]:
-    """Up to `most` runs of the text's tokens, each [length + 1, 1]: the inputs, and the last one's target."""
+    """Up to `most` runs of tokens, each [length + 1, 1]: the inputs, and the last one's target."""
     tokens = torch.tensor(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
     if not 0 < length < len(tokens) or most < 1:
         raise ps.ArgumentError(
@@ -43,7 +44,9 @@ def windows(folder: Path, text: str, length: int, most: int) -> list[torch.Tenso
 @torch.no_grad()
 def perplexity(model: Decoder, text: list[torch.Tensor]) -> float:
     losses = [
-        layers.vocab_parallel_cross_entropy(model(window[:-1]), window[1:], vocab_size=model.vocab_size)
+        layers.vocab_parallel_cross_entropy(
+            model(window[:-1]), window[1:], vocab_size=model.vocab_size
+        )
         for window in (window.to(model.embedding.weight.device) for window in text)
     ]
     return torch.cat(losses).mean().exp().item()
@@ -53,7 +56,8 @@ def perplexities(
     model: Decoder, text: list[torch.Tensor], calibration: list[torch.Tensor]
 ) -> Iterator[tuple[str, float]]:
     yield "fp32", perplexity(model, text)
-    # Delayed scaling casts with the scales of earlier passes, and a model that was just loaded has had none.
+    # Delayed scaling casts with the scales of earlier passes, and a model that was just loaded has
+    # had none.
     with fp8.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
         perplexity(model, calibration)
     for name, recipe in RECIPES.items():
@@ -63,19 +67,29 @@ def perplexities(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
-    parser.add_argument("--length", type=int, default=256, help="tokens in a window (default: %(default)s)")
-    parser.add_argument("--windows", type=int, default=8, help="the most windows to use (default: %(default)s)")
+    parser.add_argument(
+        "--length", type=int, default=256, help="tokens in a window (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--windows", type=int, default=8, help="the most windows to use (default: %(default)s)"
+    )
     arguments = parser.parse_args()
 
     ps.init_distributed()
     context = ps.initialize_model_parallel(tensor_model_parallel_size=dist.get_world_size())
     folder = locate(arguments.model)
-    text, calibration = (windows(folder, t, arguments.length, arguments.windows) for t in (TEXT, CALIBRATION_TEXT))
+    text, calibration = (
+        windows(folder, t, arguments.length, arguments.windows) for t in (TEXT, CALIBRATION_TEXT)
+    )
     model = load(folder, "cuda" if torch.cuda.is_available() else "cpu")
     if context.rank == 0:
-        print(f"{arguments.model} at TP {context.layout.tp}, on {len(text) * arguments.length} tokens")
+        print(
+            f"{arguments.model} at TP {context.layout.tp}, on {len(text) * arguments.length} tokens"
+        )
     for name, value in perplexities(model, text, calibration):
         if context.rank == 0:
             print(f"{name:8}{value:8.2f}", flush=True)

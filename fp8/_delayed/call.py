@@ -21,7 +21,7 @@ from .._unmanaged import PendingUpdate, update_after_backward
 
 
 def column_of(product: int, operand: str) -> int:
-    """Where the state of the "input", the "weight" or the "gradient" lies in its direction's tensors."""
+    """The column of the "input", "weight" or "gradient" in its direction's state."""
     if operand == "gradient":
         return product * COLUMNS_PER_PRODUCT["scaling_bwd"]
     return product * COLUMNS_PER_PRODUCT["scaling_fwd"] + (1 if operand == "weight" else 0)
@@ -32,7 +32,8 @@ class DelayedCall(Call):
 
     Args:
         has_tokens: False for an expert that got none, which counts as idle.
-        copy_scales: Keep the forward scales as they are now, for a reader that comes after an update.
+        copy_scales: Keep the forward scales as they are now, for a reader that comes after an
+            update.
     """
 
     recipe: DelayedScaling
@@ -67,7 +68,9 @@ class DelayedCall(Call):
             self._group = None
             if not self._managed:
                 if self.recipe.reduce_amax:
-                    self._group = amax_group(meta.placement.context, region.group, (meta.axis, "cp"))
+                    self._group = amax_group(
+                        meta.placement.context, region.group, (meta.axis, "cp")
+                    )
                 visit.update.add(meta, self.recipe, self._group)
                 visit.calibrated |= region.calibrating
             if has_tokens:
@@ -87,7 +90,9 @@ class DelayedCall(Call):
         column = column_of(product, "gradient")
         cast = Quantizer(gradient_dtype(self.recipe), backward.scale[column])
         if self._training and not self._managed:
-            (self._backward_update or update_after_backward()).add(self._meta, self.recipe, self._group)
+            (self._backward_update or update_after_backward()).add(
+                self._meta, self.recipe, self._group
+            )
         if self._training and self._has_tokens:
             cast.amax = backward.amax_history[0, column]
             backward.ran = True
@@ -101,13 +106,19 @@ class DelayedCall(Call):
     def replayed(self) -> DelayedCall:
         again = copy.copy(self)
         again._amax = None
-        if not self._managed and not self._backward_update and _torch_private.backward_pass_id() is not None:
-            # A reentrant checkpoint runs a pass of its own, but scales must hold until the outer one ends.
+        if (
+            not self._managed
+            and not self._backward_update
+            and _torch_private.backward_pass_id() is not None
+        ):
+            # A reentrant checkpoint runs a pass of its own, but scales must hold until the outer
+            # one ends.
             again._backward_update = update_after_backward()
         return again
 
     def _weight_scales(self) -> Hashable | None:
-        return self._scale_updates if self._managed else None  # without a manager they move with every microbatch
+        # Without a manager they move with every microbatch.
+        return self._scale_updates if self._managed else None
 
     def _forward(self, column: int) -> Quantizer:
         amax = None if self._amax is None else self._amax[column]
@@ -117,8 +128,8 @@ class DelayedCall(Call):
 def check_shards_share_a_scale(recipe: DelayedScaling, group: Group) -> None:
     if group is not None and not recipe.reduce_amax:
         raise ArgumentError(
-            "reduce_amax=False lets ranks drift to different scales, but sequence parallelism joins "
-            "their FP8 shards into one tensor. Set reduce_amax=True."
+            "reduce_amax=False lets ranks drift to different scales, but sequence parallelism "
+            "joins their FP8 shards into one tensor. Set reduce_amax=True."
         )
 
 
@@ -126,8 +137,8 @@ def check_recipe(meta: Fp8Meta, recipe: Recipe) -> None:
     """Refuse a region whose recipe is not that of the layer's manager."""
     if recipe != meta.manager.recipe:
         raise ArgumentError(
-            f"autocast() has {recipe}, but the Fp8Manager of layer {meta.name} has {meta.manager.recipe}. "
-            "Pass recipe=manager.recipe."
+            f"autocast() has {recipe}, but the Fp8Manager of layer {meta.name} has "
+            f"{meta.manager.recipe}. Pass recipe=manager.recipe."
         )
 
 
@@ -136,6 +147,6 @@ def _check_group(meta: Fp8Meta, group: Group) -> None:
         members = dist.get_process_group_ranks(theirs) if theirs else [dist.get_rank()]
         if dist.get_process_group_ranks(group) != members:
             raise ArgumentError(
-                f"autocast() has an amax group of {group.size()} ranks, but the Fp8Manager of layer "
-                f"{meta.name} reduces over another. Give the group to the manager instead."
+                f"autocast() has an amax group of {group.size()} ranks, but the Fp8Manager of "
+                f"layer {meta.name} reduces over another. Give the group to the manager instead."
             )

@@ -1,8 +1,8 @@
 """Managed delayed scaling inside one compiled graph.
 
-The graph holds the casts. The state stays outside it, behind two operations that the compiler cannot see
-into: one reads a layer's scales, and one records an amax. They run with the graph, so they keep the same
-books as an eager call, and a checkpoint's tape replays them.
+The graph holds the casts. The state stays outside it, behind two operations that the compiler
+cannot see into: one reads a layer's scales, and one records an amax. They run with the graph, so
+they keep the same books as an eager call, and a checkpoint's tape replays them.
 """
 
 import torch
@@ -21,7 +21,10 @@ from .call import DelayedCall, check_recipe, check_shards_share_a_scale, column_
 
 
 class CompiledDelayedCall(Call):
-    """One call of a managed layer, as the compiler traces it. Both directions' scales are read as it begins."""
+    """One call of a managed layer, as the compiler traces it.
+
+    Both directions' scales are read as it begins.
+    """
 
     recipe: DelayedScaling
 
@@ -37,18 +40,26 @@ class CompiledDelayedCall(Call):
 
     def input(self, product: int, group: Group) -> Quantizer:
         check_shards_share_a_scale(self.recipe, group)
-        return _quantizer(FORWARD_DTYPE, self._forward_scales[column_of(product, "input")], self._records_forward)
+        return _quantizer(
+            FORWARD_DTYPE, self._forward_scales[column_of(product, "input")], self._records_forward
+        )
 
     def weight(self, product: int) -> Quantizer:
-        return _quantizer(FORWARD_DTYPE, self._forward_scales[column_of(product, "weight")], self._records_forward)
+        return _quantizer(
+            FORWARD_DTYPE, self._forward_scales[column_of(product, "weight")], self._records_forward
+        )
 
     def gradient(self, product: int) -> Quantizer:
         scale = self._backward_scales[column_of(product, "gradient")]
         return _quantizer(gradient_dtype(self.recipe), scale, self._records_backward)
 
-    def finish(self, product: int, operand: str, cast: Quantizer, result: Quantized, source: Source) -> Quantized:
+    def finish(
+        self, product: int, operand: str, cast: Quantizer, result: Quantized, source: Source
+    ) -> Quantized:
         if cast.amax is not None:
-            scale_inv = _record_amax(self._meta.handle, product, operand, cast.amax, result.scale_inv)
+            scale_inv = _record_amax(
+                self._meta.handle, product, operand, cast.amax, result.scale_inv
+            )
             result = Quantized(result.data, scale_inv)
         return super().finish(product, operand, cast, result, source)
 
@@ -57,14 +68,18 @@ def _quantizer(dtype: torch.dtype, scale: torch.Tensor, records: bool) -> Quanti
     return Quantizer(dtype, scale, torch.zeros_like(scale) if records else None)
 
 
-@torch.library.custom_op("parallel_state::read_fp8_scales", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+@torch.library.custom_op(
+    "parallel_state::read_fp8_scales", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def _read_scales(
     handle: torch.Tensor, products: int, records: bool, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Copies of a layer's forward and backward scales."""
     meta = meta_of(handle)
     if meta is None or meta.manager is None:
-        raise StateError("A compiled layer has lost its Fp8Manager. Keep a reference to it while the model runs.")
+        raise StateError(
+            "A compiled layer has lost its Fp8Manager. Keep a reference to it while the model runs."
+        )
 
     def first_run() -> torch.Tensor:
         # A region that was entered inside the graph has left no trace on the thread.
@@ -72,25 +87,41 @@ def _read_scales(
         region = Region(meta.manager.recipe, casts=True, calibrating=False, group=group)
         meta.used = True
         call = DelayedCall(
-            meta, region, thread.visit or Visit(), training=records, has_tokens=True, device=device, copy_scales=True
+            meta,
+            region,
+            thread.visit or Visit(),
+            training=records,
+            has_tokens=True,
+            device=device,
+            copy_scales=True,
         )
         return call.forward_scales
 
     forward_scales = replayable((meta, "compiled"), first_run)[0]
-    return forward_scales.clone(), meta["scaling_bwd"].scale.clone()  # the graph may overwrite what it is given
+    # The graph may overwrite what it is given.
+    return forward_scales.clone(), meta["scaling_bwd"].scale.clone()
 
 
 @_read_scales.register_fake
-def _(handle: torch.Tensor, products: int, records: bool, device: torch.device) -> tuple[torch.Tensor, ...]:
+def _(
+    handle: torch.Tensor, products: int, records: bool, device: torch.device
+) -> tuple[torch.Tensor, ...]:
     widths = COLUMNS_PER_PRODUCT.values()
-    return tuple(torch.empty(products * width, dtype=torch.float32, device=device) for width in widths)
+    return tuple(
+        torch.empty(products * width, dtype=torch.float32, device=device) for width in widths
+    )
 
 
-@torch.library.custom_op("parallel_state::record_fp8_amax", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+@torch.library.custom_op(
+    "parallel_state::record_fp8_amax", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def _record_amax(
     handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor, scale_inv: torch.Tensor
 ) -> torch.Tensor:
-    """Raise an operand's amax. It passes `scale_inv` on to the product, so that the compiler cannot drop it."""
+    """Raise an operand's amax.
+
+    It passes `scale_inv` on to the product, so that the compiler cannot drop it.
+    """
     meta = meta_of(handle)
     is_recomputed = operand != "gradient" and _torch_private.backward_pass_id() is not None
     if meta is not None and not is_recomputed:
@@ -101,5 +132,7 @@ def _record_amax(
 
 
 @_record_amax.register_fake
-def _(handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor, scale_inv: torch.Tensor) -> torch.Tensor:
+def _(
+    handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor, scale_inv: torch.Tensor
+) -> torch.Tensor:
     return torch.empty_like(scale_inv)

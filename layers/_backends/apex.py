@@ -1,4 +1,4 @@
-"""The kernels behind Apex's FusedLayerNorm and FusedRMSNorm, and its weight-gradient accumulation."""
+"""Apex's kernels for LayerNorm, RMSNorm and weight-gradient accumulation."""
 
 from types import ModuleType
 
@@ -12,7 +12,7 @@ from .vendor import HALVES, dense, is_dense, on_input_device, shared_dtype, take
 
 
 class ApexBackend(TorchBackend):
-    """Calls the extensions, as Apex's modules would bring parameters and autograd nodes of their own."""
+    """Calls the extensions, as Apex's modules would bring their own parameters and autograd."""
 
     name = "apex"
 
@@ -58,9 +58,15 @@ class ApexBackend(TorchBackend):
                 grad, rstd, x, gamma.shape, gamma, norm.eps, from_output
             )
             return grad_x, grad_gamma, None
-        return tuple(self._norms.backward_affine(grad, mean, rstd, x, gamma.shape, gamma, beta, norm.eps, from_output))
+        return tuple(
+            self._norms.backward_affine(
+                grad, mean, rstd, x, gamma.shape, gamma, beta, norm.eps, from_output
+            )
+        )
 
-    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+    def has_fused_norm(
+        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
+    ) -> bool:
         return x.dtype == gamma.dtype == dtype and not norm.zero_centered
 
     @on_input_device
@@ -87,7 +93,11 @@ def _can_normalize(x: torch.Tensor, gamma: torch.Tensor) -> bool:
 def _operands(
     x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Apex has no zero-centred gamma, and adding the one in 16 bits would round away what it is there to keep."""
+    """Apex has no zero-centred gamma, and adding the one in 16 bits would round its value away."""
     dtype = torch.float32 if norm.zero_centered else shared_dtype(x.dtype, gamma.dtype)
     gamma = dense(gamma, dtype)
-    return dense(x, dtype), gamma + 1 if norm.zero_centered else gamma, None if beta is None else dense(beta, dtype)
+    return (
+        dense(x, dtype),
+        gamma + 1 if norm.zero_centered else gamma,
+        None if beta is None else dense(beta, dtype),
+    )

@@ -27,7 +27,7 @@ class Norm:
 
 
 class SoftmaxSums(NamedTuple):
-    """For each row of logits: the value to shift it by, and sums over this rank's shifted columns."""
+    """For each row of logits: its shift, and sums over this rank's shifted columns."""
 
     top: torch.Tensor
     exponentials: torch.Tensor
@@ -46,8 +46,9 @@ class CrossEntropyRows(NamedTuple):
 class Backend(ABC):
     """Kernels that keep nothing between calls.
 
-    Matrices have a row for each token. A kernel records no gradients, unless it says that it is differentiable.
-    One that takes `cast` returns its result in FP8 unless that is None, exactly as if `quantize` had followed it.
+    Matrices have a row for each token. A kernel records no gradients, unless it says that it is
+    differentiable. One that takes `cast` returns its result in FP8 unless that is None, exactly as
+    if `quantize` had followed it.
     """
 
     name: str
@@ -68,7 +69,7 @@ class Backend(ABC):
         dtype: torch.dtype,
         cast: Quantizer | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
-        """The result in `dtype`, and vectors of each row's mean (LayerNorm only) and reciprocal deviation."""
+        """The result in `dtype`, each row's mean (LayerNorm only), and its reciprocal deviation."""
 
     @abstractmethod
     def norm_backward(
@@ -84,7 +85,9 @@ class Backend(ABC):
         """The gradients of x, gamma and beta. The statistics may be another back end's."""
 
     @abstractmethod
-    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+    def has_fused_norm(
+        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
+    ) -> bool:
         """Whether a norm to `dtype` and its backward pass need no copies of `x`."""
 
     @abstractmethod
@@ -92,7 +95,9 @@ class Backend(ABC):
         """One of `ACTIVATIONS`."""
 
     @abstractmethod
-    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation_backward(
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+    ) -> Operand:
         """The gradient of x."""
 
     @abstractmethod
@@ -102,7 +107,9 @@ class Backend(ABC):
     # Matrix products
 
     @abstractmethod
-    def output(self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    def output(
+        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
         """`x @ weight.T + bias`."""
 
     @abstractmethod
@@ -137,28 +144,48 @@ class Backend(ABC):
 
     @abstractmethod
     def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        """Rotate the leading values of each head. Value i is paired with the one half a rotated span further.
+        """Rotate the leading values of each head.
 
-        `x` is [sequence, batch, heads, head size], and the others are [sequence, 1, 1, span].
+        Value i is paired with the one half a rotated span further. `x` is [sequence, batch, heads,
+        head size], and the others are [sequence, 1, 1, span].
         """
 
     @abstractmethod
     def dropout_add(
-        self, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        mask: Mask,
+        positions: torch.Tensor,
+        length: int,
     ) -> torch.Tensor:
-        """`residual + dropout(x)` on [sequence, batch, hidden], whose rows are `positions` of `length` in all."""
+        """`residual + dropout(x)` on [sequence, batch, hidden].
+
+        The rows are `positions` of a whole sequence of `length`.
+        """
 
     # Cross entropy on a shard of the vocabulary
 
     @abstractmethod
     def softmax_sums(
-        self, logits: torch.Tensor, sums_logits: bool, largest: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        logits: torch.Tensor,
+        sums_logits: bool,
+        largest: Callable[[torch.Tensor], torch.Tensor],
     ) -> SoftmaxSums:
-        """In float32 or wider. `largest` is called once, and turns this rank's row maxima into all ranks'."""
+        """In float32 or wider.
+
+        `largest` is called once, and turns this rank's row maxima into all ranks'.
+        """
 
     @abstractmethod
     def cross_entropy_gradient(
-        self, logits: torch.Tensor, columns: int, rows: CrossEntropyRows, smoothing: float, vocab_size: int
+        self,
+        logits: torch.Tensor,
+        columns: int,
+        rows: CrossEntropyRows,
+        smoothing: float,
+        vocab_size: int,
     ) -> torch.Tensor:
         """The gradient of `logits`. Those past the first `columns` are padding, and get zero."""
 

@@ -1,4 +1,7 @@
-"""The back end in plain torch. It is the reference for the others, and does what they have no kernel for."""
+"""The back end in plain torch.
+
+It is the reference for the others, and does what they have no kernel for.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +15,16 @@ from fp8._matmul import matmul
 from parallel_state import _torch_private
 from parallel_state.rng._dropout import Mask
 
-from .interface import ACTIVATIONS, GATED, Backend, CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
+from .interface import (
+    ACTIVATIONS,
+    GATED,
+    Backend,
+    CrossEntropyRows,
+    Norm,
+    Operand,
+    SoftmaxSums,
+    Weight,
+)
 
 _aten = torch.ops.aten
 
@@ -71,7 +83,9 @@ class TorchBackend(Backend):
         grad = grad.to(x.dtype)
         rstd = rstd[:, None]
         if mean is not None:
-            return _aten.native_layer_norm_backward(grad, x, gamma.shape, mean[:, None], rstd, gamma, beta, [True] * 3)
+            return _aten.native_layer_norm_backward(
+                grad, x, gamma.shape, mean[:, None], rstd, gamma, beta, [True] * 3
+            )
         if _torch_private.has_fused_rms_norm(x):
             return *_torch_private.fused_rms_norm_backward(grad, x, gamma, rstd), None
         normed = x * rstd
@@ -79,8 +93,14 @@ class TorchBackend(Backend):
         grad_x = (weighted - normed * (weighted * normed).mean(1, keepdim=True)).mul_(rstd)
         return grad_x, (grad * normed).sum(0), None
 
-    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
-        return _torch_private.has_fused_rms_norm(x) and x.dtype == gamma.dtype == dtype and not norm.zero_centered
+    def has_fused_norm(
+        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
+    ) -> bool:
+        return (
+            _torch_private.has_fused_rms_norm(x)
+            and x.dtype == gamma.dtype == dtype
+            and not norm.zero_centered
+        )
 
     def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
         function = _FUNCTIONS[ACTIVATIONS[kind]]
@@ -89,7 +109,9 @@ class TorchBackend(Backend):
         gate, up = x.chunk(2, 1)
         return self._cast(function(gate) * up, cast)
 
-    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation_backward(
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+    ) -> Operand:
         function = _FUNCTIONS[ACTIVATIONS[kind]]
         derivative = _DERIVATIVES[ACTIVATIONS[kind]]
         if kind not in GATED:
@@ -100,16 +122,23 @@ class TorchBackend(Backend):
     def has_fused_activation(self, kind: str) -> bool:
         return kind not in GATED
 
-    def output(self, x: Any, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    def output(
+        self, x: Any, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
         if isinstance(weight, Quantized):
-            # Gradients are sums of many small terms, so only this product may use the narrow accumulators.
+            # Gradients are sums of many small terms, so only this product may use the narrow
+            # accumulators.
             return matmul(x, weight.t(), dtype, bias, fast_accum=True)
         if len(weight) == 1:
             return _linear(x, weight[0], bias)
         widths = [part.shape[0] for part in weight]
         biases = [None] * len(weight) if bias is None else bias.split(widths)
-        # A compiler cannot trace a product into part of a tensor, and a selective checkpoint would skip the write.
-        if not _torch_private.are_plain_tensors(x, *weight) or _torch_private.in_selective_checkpoint():
+        # A compiler cannot trace a product into part of a tensor, and a selective checkpoint would
+        # skip the write.
+        if (
+            not _torch_private.are_plain_tensors(x, *weight)
+            or _torch_private.in_selective_checkpoint()
+        ):
             return torch.cat([_linear(x, *part) for part in zip(weight, biases, strict=True)], 1)
         y = x.new_empty(x.shape[0], sum(widths))
         for part, part_bias, columns in zip(weight, biases, y.split(widths, 1), strict=True):
@@ -156,15 +185,27 @@ class TorchBackend(Backend):
         return turned if span == x.shape[-1] else torch.cat([turned, x[..., span:]], -1)
 
     def dropout_add(
-        self, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        mask: Mask,
+        positions: torch.Tensor,
+        length: int,
     ) -> torch.Tensor:
         _, batch, width = x.shape
-        indices = positions, torch.arange(batch, device=x.device), torch.arange(width, device=x.device)
+        indices = (
+            positions,
+            torch.arange(batch, device=x.device),
+            torch.arange(width, device=x.device),
+        )
         dropped = mask.apply(x, indices, strides=(width, length * width, 1), sample_dim=1)
         return dropped if residual is None else residual + dropped
 
     def softmax_sums(
-        self, logits: torch.Tensor, sums_logits: bool, largest: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        logits: torch.Tensor,
+        sums_logits: bool,
+        largest: Callable[[torch.Tensor], torch.Tensor],
     ) -> SoftmaxSums:
         rows, columns = logits.shape
         logits = at_least_float32(logits)
@@ -173,9 +214,19 @@ class TorchBackend(Backend):
         return SoftmaxSums(top, shifted.exp().sum(1), shifted.sum(1) if sums_logits else None)
 
     def cross_entropy_gradient(
-        self, logits: torch.Tensor, columns: int, rows: CrossEntropyRows, smoothing: float, vocab_size: int
+        self,
+        logits: torch.Tensor,
+        columns: int,
+        rows: CrossEntropyRows,
+        smoothing: float,
+        vocab_size: int,
     ) -> torch.Tensor:
-        result = (logits - rows.top[:, None]).sub_(rows.log_total[:, None]).exp_().sub_(smoothing / vocab_size)
+        result = (
+            (logits - rows.top[:, None])
+            .sub_(rows.log_total[:, None])
+            .exp_()
+            .sub_(smoothing / vocab_size)
+        )
         column = rows.target.clamp(0, logits.shape[1] - 1)
         is_here = (column == rows.target).to(result.dtype)
         result.scatter_add_(1, column[:, None], is_here[:, None] * (smoothing - 1))
@@ -193,8 +244,12 @@ def at_least_float32(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **out: Any) -> torch.Tensor:
-    return torch.mm(x, weight.t(), **out) if bias is None else torch.addmm(bias, x, weight.t(), **out)
+def _linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **out: Any
+) -> torch.Tensor:
+    return (
+        torch.mm(x, weight.t(), **out) if bias is None else torch.addmm(bias, x, weight.t(), **out)
+    )
 
 
 def _in_working_precision(
@@ -210,12 +265,21 @@ def _in_working_precision(
 
 
 def _attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, allowed: torch.Tensor | None, causal: bool, dropout: float
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    allowed: torch.Tensor | None,
+    causal: bool,
+    dropout: float,
 ) -> torch.Tensor:
     """On [batch, heads, sequence, head size], in the form that reaches a GPU's fused kernels."""
     queries, keys = q.shape[2], k.shape[2]
-    is_lower_right = causal and queries != keys  # `is_causal` would take the queries for the first positions
-    if is_lower_right and (y := _torch_private.flash_attention_lower_right(q, k, v, dropout)) is not None:
+    # `is_causal` would take the queries for the first positions.
+    is_lower_right = causal and queries != keys
+    if (
+        is_lower_right
+        and (y := _torch_private.flash_attention_lower_right(q, k, v, dropout)) is not None
+    ):
         return y
     group_size = q.shape[1] // k.shape[1]
     if group_size > 1 and not q.is_cpu and (is_lower_right or allowed is not None):
@@ -226,4 +290,6 @@ def _attention(
             return y
         allowed = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
         causal = False
-    return F.scaled_dot_product_attention(q, k, v, allowed, dropout, causal, enable_gqa=k.shape[1] != q.shape[1])
+    return F.scaled_dot_product_attention(
+        q, k, v, allowed, dropout, causal, enable_gqa=k.shape[1] != q.shape[1]
+    )

@@ -1,4 +1,7 @@
-"""Choosing a back end for a device. Triton or a vendor is imported only once it is named, or a GPU needs it."""
+"""Choosing a back end for a device.
+
+Triton or a vendor is imported only once it is named, or a GPU needs it.
+"""
 
 import functools
 import importlib.machinery
@@ -34,7 +37,9 @@ _TORCH = TorchBackend()
 _NAMED_TORCH = Choice(_TORCH, "backend='torch' was asked for")
 _NOT_A_GPU = Choice(_TORCH, "Transformer Engine, Triton and Apex serve CUDA devices only")
 _NO_VALUES = Choice(_TORCH, "meta tensors have no values to compute")
-_COMPILING = Choice(_TORCH, "torch.compile fuses torch's operations, and cannot trace the other kernels")
+_COMPILING = Choice(
+    _TORCH, "torch.compile fuses torch's operations, and cannot trace the other kernels"
+)
 _NO_TE = "Transformer Engine is not installed"
 
 
@@ -42,7 +47,9 @@ def check_name(requested: str) -> str:
     """`requested`, unless it could serve on no device at all."""
     if one_of("backend", requested, NAMES) in _LOADERS:
         _require(requested)
-        if not (torch.get_device_module(vendor.DEVICE_TYPE).is_available() or _is_interpreted(requested)):
+        if not (
+            torch.get_device_module(vendor.DEVICE_TYPE).is_available() or _is_interpreted(requested)
+        ):
             raise ArgumentError(
                 f"backend={requested!r} needs a CUDA device, and torch sees none. "
                 f"Pass backend='auto'{_or_interpret(requested)}."
@@ -68,7 +75,11 @@ def choose(requested: str, device: torch.device) -> Choice:
             f"backend={requested!r} serves CUDA devices only, but the layer is on {device}. "
             f"Move it with .to(), or pass backend='auto'{_or_interpret(requested)}."
         )
-    return torch.compiler.disable(_require)(requested) if torch.compiler.is_compiling() else _require(requested)
+    return (
+        torch.compiler.disable(_require)(requested)
+        if torch.compiler.is_compiling()
+        else _require(requested)
+    )
 
 
 def _is_interpreted(name: str) -> bool:
@@ -82,19 +93,29 @@ def _is_interpreted(name: str) -> bool:
 
 
 def _or_interpret(name: str) -> str:
-    return ", or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU" if name == "triton" else ""
+    return (
+        ", or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU"
+        if name == "triton"
+        else ""
+    )
 
 
 def _require(name: str) -> Choice:
     found = _probe(name)
     if isinstance(found, str):
-        raise ArgumentError(f"backend={name!r} cannot serve: {found}. Mend the installation, or pass backend='auto'.")
+        raise ArgumentError(
+            f"backend={name!r} cannot serve: {found}. Mend the installation, or pass "
+            "backend='auto'."
+        )
     return found
 
 
 @functools.cache
 def _best() -> Choice:
-    """The first vendor that loads, or torch, under our Triton kernels. Being cached, it warns once."""
+    """The first vendor that loads, or torch, under our Triton kernels.
+
+    Being cached, it warns once.
+    """
     base, absent = _first_vendor()
     triton = _probe("triton")
     has_te = base.backend.name == "te"
@@ -136,7 +157,8 @@ def _probe(name: str) -> Choice | str:
     title, load = _LOADERS[name]
     try:
         return load()
-    except Exception as error:  # a broken installation raises anything, from OSError to AssertionError
+    # A broken installation raises anything, from OSError to AssertionError.
+    except Exception as error:
         return f"{title} failed to load ({type(error).__name__}: {error})"
 
 
@@ -167,7 +189,12 @@ def _load_apex() -> Choice | str:
     spec = importlib.util.find_spec("apex")
     if spec is None:
         return "Apex is not installed"
-    if importlib.machinery.PathFinder.find_spec("normalization", spec.submodule_search_locations or []) is None:
+    if (
+        importlib.machinery.PathFinder.find_spec(
+            "normalization", spec.submodule_search_locations or []
+        )
+        is None
+    ):
         return "the package named apex is not NVIDIA's (the one on PyPI is unrelated)"
     if importlib.util.find_spec("fused_layer_norm_cuda") is None:
         return "Apex was built without its CUDA extensions"
@@ -177,8 +204,17 @@ def _load_apex() -> Choice | str:
     try:
         accumulation = importlib.import_module("fused_weight_gradient_mlp_cuda")
     except (ImportError, OSError) as error:
-        return Choice(ApexBackend(norms, None), f"Apex has fused norms, but no fused gradient accumulation ({error})")
-    return Choice(ApexBackend(norms, accumulation), "Apex has fused norms and fused gradient accumulation")
+        return Choice(
+            ApexBackend(norms, None),
+            f"Apex has fused norms, but no fused gradient accumulation ({error})",
+        )
+    return Choice(
+        ApexBackend(norms, accumulation), "Apex has fused norms and fused gradient accumulation"
+    )
 
 
-_LOADERS = {"te": ("Transformer Engine", _load_te), "triton": ("Triton", _load_triton), "apex": ("Apex", _load_apex)}
+_LOADERS = {
+    "te": ("Transformer Engine", _load_te),
+    "triton": ("Triton", _load_triton),
+    "apex": ("Apex", _load_apex),
+}

@@ -27,7 +27,8 @@ class TeBackend(TorchBackend):
     name = "te"
 
     def __init__(self) -> None:
-        self._has_fp8 = torch.version.hip is None and te.is_fp8_available()  # AMD's FP8 types are other ones
+        # AMD's FP8 types are other ones.
+        self._has_fp8 = torch.version.hip is None and te.is_fp8_available()
 
     @on_input_device
     def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
@@ -55,7 +56,13 @@ class TeBackend(TorchBackend):
         operands = [dense(operand, working) for operand in (x, gamma, beta) if operand is not None]
         kernel = tex.rmsnorm_fwd if beta is None else tex.layernorm_fwd
         y, mean, rstd = kernel(
-            *operands, norm.eps, None, fused and fused.quantizer, TE_DType[dtype], _SM_MARGIN, norm.zero_centered
+            *operands,
+            norm.eps,
+            None,
+            fused and fused.quantizer,
+            TE_DType[dtype],
+            _SM_MARGIN,
+            norm.zero_centered,
         )
         return fused.finish(y) if fused else self._cast(y, cast), mean, rstd
 
@@ -75,11 +82,15 @@ class TeBackend(TorchBackend):
         working = shared_dtype(x.dtype, gamma.dtype, grad.dtype)
         grad, x, gamma = (dense(operand, working) for operand in (grad, x, gamma))
         if beta is None:
-            grad_x, grad_gamma = tex.rmsnorm_bwd(grad, x, rstd, gamma, _SM_MARGIN, norm.zero_centered)
+            grad_x, grad_gamma = tex.rmsnorm_bwd(
+                grad, x, rstd, gamma, _SM_MARGIN, norm.zero_centered
+            )
             return grad_x, grad_gamma, None
         return tuple(tex.layernorm_bwd(grad, x, mean, rstd, gamma, _SM_MARGIN, norm.zero_centered))
 
-    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+    def has_fused_norm(
+        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
+    ) -> bool:
         return x.dtype == gamma.dtype == dtype
 
     @on_input_device
@@ -91,7 +102,9 @@ class TeBackend(TorchBackend):
         return fused.finish(y) if fused else self._cast(y, cast)
 
     @on_input_device
-    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation_backward(
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+    ) -> Operand:
         if kind not in _ACTIVATIONS or not takes(x):
             return super().activation_backward(grad, x, kind, cast)
         return self._cast(getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None), cast)
@@ -100,13 +113,19 @@ class TeBackend(TorchBackend):
         return True
 
     @on_input_device
-    def output(self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    def output(
+        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
         matrix = _one_matrix(weight)
         if matrix is None or not self._multiplies(matrix, x, dtype):
             return super().output(x, weight, bias, dtype)
         shape = x.shape[0], matrix.shape[0]
         # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
-        if bias is not None and isinstance(x, Quantized) and (dtype not in HALVES or te_fp8.is_padded(shape[1])):
+        if (
+            bias is not None
+            and isinstance(x, Quantized)
+            and (dtype not in HALVES or te_fp8.is_padded(shape[1]))
+        ):
             return _gemm(matrix, x, "TN", shape, dtype).add_(bias)
         return _gemm(matrix, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
 
@@ -145,11 +164,16 @@ class TeBackend(TorchBackend):
     ) -> torch.Tensor:
         if allowed is not None or not te_attention.is_fused_for(q, k, v):
             return super().attention(q, k, v, allowed, causal, dropout)
-        return te_attention.attend(q, k, v, causal, dropout)  # autograd makes the device current for its backward
+        # Autograd makes the device current for its backward.
+        return te_attention.attend(q, k, v, causal, dropout)
 
     def _fused(self, cast: Quantizer | None) -> te_fp8.DelayedCast | None:
         """The cast for a kernel to do as it writes, which needs the scale beforehand."""
-        return te_fp8.DelayedCast(cast) if self._has_fp8 and cast is not None and cast.scale is not None else None
+        return (
+            te_fp8.DelayedCast(cast)
+            if self._has_fp8 and cast is not None and cast.scale is not None
+            else None
+        )
 
     def _multiplies(self, a: Any, b: Any, dtype: torch.dtype) -> bool:
         if 0 in a.shape or 0 in b.shape or dtype not in FLOATS:
@@ -163,18 +187,35 @@ class TeBackend(TorchBackend):
 
 
 def _one_matrix(weight: Weight) -> Operand | None:
-    """None for a weight in several parts: TE cannot write a product into some of a tensor's columns."""
+    """None for a weight in several parts: TE cannot write to only some columns of a result."""
     if isinstance(weight, Quantized):
         return weight
     return weight[0] if len(weight) == 1 else None
 
 
-def _gemm(a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any) -> torch.Tensor:
-    """`b @ a`, each transposed if its letter in `layout` (a's first) is T, and trimmed to `shape`."""
+def _gemm(
+    a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any
+) -> torch.Tensor:
+    """`b @ a`, trimmed to `shape`. Each is transposed if its letter in `layout` (a, b) is T."""
     if isinstance(a, Quantized):
-        a, b = te_fp8.operand(a, dtype, by_rows=layout[0] == "T"), te_fp8.operand(b, dtype, by_rows=layout[1] == "N")
+        a, b = (
+            te_fp8.operand(a, dtype, by_rows=layout[0] == "T"),
+            te_fp8.operand(b, dtype, by_rows=layout[1] == "N"),
+        )
     else:
         a, b = dense(a), dense(b)
     backward = layout != "TN"  # where TE, too, gives up fast accumulation
-    y = general_gemm(a, b, out_dtype=dtype, layout=layout, grad=backward, use_split_accumulator=backward, **options)[0]
-    return y if y.shape == shape else y[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)
+    y = general_gemm(
+        a,
+        b,
+        out_dtype=dtype,
+        layout=layout,
+        grad=backward,
+        use_split_accumulator=backward,
+        **options,
+    )[0]
+    return (
+        y
+        if y.shape == shape
+        else y[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)
+    )

@@ -1,4 +1,7 @@
-"""Our FP8 matrices and casts in Transformer Engine's terms. Its objects live for one kernel call."""
+"""Our FP8 matrices and casts in Transformer Engine's terms.
+
+Its objects live for one kernel call.
+"""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +23,10 @@ _SIGN_BIT = 0x80
 
 
 class DelayedCast:
-    """One cast with a known scale. Give `quantizer` to a kernel, and its result for each part to `finish`."""
+    """One cast with a known scale.
+
+    Give `quantizer` to a kernel, and its result for each part to `finish`.
+    """
 
     def __init__(self, cast: Quantizer) -> None:
         self._cast, self.quantizer = cast, _quantizer(cast.scale, cast.dtype)
@@ -28,7 +34,8 @@ class DelayedCast:
     def finish(self, *results: Any) -> Quantized:
         """Record the amax, and spoil the scale if the values were not finite.
 
-        TE saturates an infinity but counts it in the amax. It keeps a NaN but leaves it out of the amax.
+        TE saturates an infinity but counts it in the amax. It keeps a NaN but leaves it out of the
+        amax.
         """
         cast, data = self._cast, _joined(results)
         largest = _LARGEST_FINITE_BYTE[cast.dtype]
@@ -36,21 +43,28 @@ class DelayedCast:
         amax = self.quantizer.amax.view(()).masked_fill_(has_nan, math.inf)
         if cast.amax is not None:
             cast.amax.clamp_(min=amax)
-        return Quantized(data.view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax))
+        return Quantized(
+            data.view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax)
+        )
 
 
 def cast_with_own_scale(parts: Stack, cast: Quantizer) -> Quantized:
-    """Current scaling. TE's quantiser for it keeps its amax to itself, so an infinity would saturate unseen."""
+    """Current scaling.
+
+    TE's quantiser for it keeps its amax to itself, so an infinity would saturate unseen.
+    """
     amax = amax_of_stack(parts)
     if cast.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
     quantizer = _quantizer(scale_for(amax, cast), cast.dtype)
     results = [tex.quantize(dense(part), quantizer) for part in parts]
-    return Quantized(_joined(results).view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax))
+    return Quantized(
+        _joined(results).view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax)
+    )
 
 
 def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Any:
-    """`x`, padded with zeros, for a product that sums along each of its rows or else each of its columns."""
+    """`x`, padded with zeros, for a product that sums along its rows or else its columns."""
     has_transpose = not by_rows and x.data.stride(0) == 1
     data = dense(aligned(x.data.t() if has_transpose else x.data).view(torch.uint8))
     storage = Float8TensorStorage(
@@ -72,11 +86,15 @@ def is_padded(*sizes: int) -> bool:
 
 def _joined(results: Sequence[Any]) -> torch.Tensor:
     """The bytes of a matrix that was cast part by part."""
-    return results[0]._data if len(results) == 1 else torch.cat([result._data for result in results])
+    return (
+        results[0]._data if len(results) == 1 else torch.cat([result._data for result in results])
+    )
 
 
 def _quantizer(scale: Any, dtype: torch.dtype) -> Any:
     # The amax is this cast's alone: the layer's slot may hold an earlier microbatch's overflow.
-    quantizer = Float8Quantizer(scale.view(1), scale.new_zeros(1), TE_DType[dtype], columnwise=False)
+    quantizer = Float8Quantizer(
+        scale.view(1), scale.new_zeros(1), TE_DType[dtype], columnwise=False
+    )
     quantizer.internal = True  # bare storage, not a tensor subclass
     return quantizer

@@ -27,11 +27,17 @@ def on_input_device(method: _Method) -> _Method:
         with torch.cuda.device(first.device):
             return method(self, x, *args, **kwargs)
 
-    return cast(_Method, torch.compiler.disable(guarded, reason="a vendor's kernel; backend='torch' can be traced"))
+    return cast(
+        _Method,
+        torch.compiler.disable(guarded, reason="a vendor's kernel; backend='torch' can be traced"),
+    )
 
 
 def takes(*tensors: torch.Tensor) -> bool:
-    """Whether a vendor has kernels for these. None has float64, and a launch over no elements fails."""
+    """Whether a vendor has kernels for these.
+
+    None has float64, and a launch over no elements fails.
+    """
     return all(x.dtype in FLOATS and x.numel() > 0 for x in tensors)
 
 

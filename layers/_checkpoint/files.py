@@ -34,11 +34,16 @@ class Part:
     view: torch.Tensor
 
 
-def parts_of(section: str, name: str, tensor: torch.Tensor, spec: ShardSpec | None = None) -> list[Part]:
+def parts_of(
+    section: str, name: str, tensor: torch.Tensor, spec: ShardSpec | None = None
+) -> list[Part]:
     """What this rank holds of a whole tensor. With no `spec`, all of it."""
     held, spec = localize(tensor, spec)
     pieces = (piece for piece in spec.pieces if math.prod(piece.sizes))
-    return [Part(section, name, spec.global_shape, piece.offsets, held[piece.in_local]) for piece in pieces]
+    return [
+        Part(section, name, spec.global_shape, piece.offsets, held[piece.in_local])
+        for piece in pieces
+    ]
 
 
 def write_parts(folder: Path, rank: int, parts: Iterable[Part]) -> list[tuple[File, list[Any]]]:
@@ -53,7 +58,10 @@ def write_parts(folder: Path, rank: int, parts: Iterable[Part]) -> list[tuple[Fi
 
 
 def _pack(parts: Iterable[Part]) -> list[dict[str, Part]]:
-    """Divide parts among files. A file holds one box of a tensor, so each tensor's n-th parts go together."""
+    """Divide parts among files.
+
+    A file holds one box of a tensor, so each tensor's n-th parts go together.
+    """
     files: list[dict[str, Part]] = []
     seen: Counter[tuple[str, str]] = Counter()
     filling: dict[tuple[str, int], tuple[dict[str, Part], int]] = {}
@@ -84,21 +92,29 @@ def _blocks(part: Part, dim: int = 0) -> Iterator[Part]:
 def _write_file(file: Path, scratch: Path, contents: dict[str, Part]) -> None:
     """Write with torch's storage layer, whose files its own reader can reshard.
 
-    Its planners are left out: they exchange pickles, need one group of all ranks, and allow a rank one box
-    of a tensor.
+    Its planners are left out: they exchange pickles, need one group of all ranks, and allow a rank
+    one box of a tensor.
     """
     from torch.distributed import checkpoint as dcp  # slow to import
     from torch.distributed.checkpoint import metadata, planner
 
     class Planner(dcp.DefaultSavePlanner):
         def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-            return contents[write_item.index.fqn].view.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return contents[write_item.index.fqn].view.to(
+                "cpu", memory_format=torch.contiguous_format, copy=True
+            )
 
     items = []
     for name, part in contents.items():
         chunk = dcp.ChunkStorageMetadata(torch.Size(part.offsets), part.view.shape)
-        data = planner.TensorWriteData(chunk, metadata.TensorProperties(part.view.dtype), torch.Size(part.shape))
-        items.append(dcp.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.SHARD, tensor_data=data))
+        data = planner.TensorWriteData(
+            chunk, metadata.TensorProperties(part.view.dtype), torch.Size(part.shape)
+        )
+        items.append(
+            dcp.WriteItem(
+                metadata.MetadataIndex(name), planner.WriteItemType.SHARD, tensor_data=data
+            )
+        )
     scratch.mkdir()  # the writer chooses its file's name, the same on every rank
     writer = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
     (plan,) = writer.prepare_global_plan([dcp.SavePlan(items)])
@@ -115,9 +131,14 @@ def check_file(folder: Path, file: File) -> None:
     try:
         if (size := path.stat().st_size) != file.size:
             how = "is cut short" if size < file.size else "is not the file that was saved"
-            raise damaged(path, f"{how}: it has {size:,} bytes, and the manifest lists {file.size:,}")
+            raise damaged(
+                path, f"{how}: it has {size:,} bytes, and the manifest lists {file.size:,}"
+            )
         if _crc32(path) != file.crc32:
-            raise damaged(path, "is damaged or belongs to another checkpoint: its checksum is not the manifest's")
+            raise damaged(
+                path,
+                "is damaged or belongs to another checkpoint: its checksum is not the manifest's",
+            )
     except OSError as error:
         raise _unreadable(path, error) from error
 
@@ -127,7 +148,9 @@ class Reader:
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self._path, self._manifest = path, manifest
-        self._copies: dict[int, list[tuple[str, Box, tuple[slice, ...], torch.Tensor]]] = defaultdict(list)
+        self._copies: dict[int, list[tuple[str, Box, tuple[slice, ...], torch.Tensor]]] = (
+            defaultdict(list)
+        )
 
     def want(self, parts: Iterable[Part]) -> None:
         for part in parts:
@@ -141,7 +164,7 @@ class Reader:
         return [self._manifest.files[index] for index in self._copies]
 
     def check(self) -> None:
-        """Make sure that this rank can open its files, and that they hold the boxes that it will read."""
+        """Make sure that this rank can open its files, and that they hold its boxes."""
         for path, opened, copies in self._opened():
             names = set(opened.keys())
             for name, box, _, _ in copies:
@@ -154,7 +177,8 @@ class Reader:
                 target.copy_(opened.get_slice(name)[slices] if slices else opened.get_tensor(name))
 
     def _opened(self) -> Iterator[tuple[Path, Any, list[Any]]]:
-        from safetensors import SafetensorError, safe_open  # here, so that the layers import with torch alone
+        # Here, so that the layers import with torch alone.
+        from safetensors import SafetensorError, safe_open
 
         for file, copies in zip(self.files(), self._copies.values(), strict=True):
             path = self._path / self._manifest.folder / file.name
@@ -167,7 +191,9 @@ class Reader:
 
 
 def _unreadable(path: Path, error: Exception) -> Exception:
-    return damaged(path, "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})")
+    return damaged(
+        path, "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
+    )
 
 
 def _crc32(path: Path) -> int:

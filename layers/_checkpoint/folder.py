@@ -1,7 +1,7 @@
 """The checkpoint's folder: how a new checkpoint takes an old one's place in one step.
 
-A save writes into a subfolder of its own, and then renames its manifest over the old one. Until that moment
-it has changed nothing that the old manifest names.
+A save writes into a subfolder of its own, and then renames its manifest over the old one. Until
+that moment it has changed nothing that the old manifest names.
 """
 
 import fcntl
@@ -24,12 +24,14 @@ _UNFINISHED = re.compile(rf"{manifest.NAME}\.new|writing-\d+/[^/]+\.safetensors"
 
 def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
-        raise ArgumentError(f"path={path!r} is not valid. Pass the path of a folder on a mounted file system.")
+        raise ArgumentError(
+            f"path={path!r} is not valid. Pass the path of a folder on a mounted file system."
+        )
     return Path(path)
 
 
 def check_destination(path: Path) -> None:
-    """Make the folder, and refuse it if a save there would fail or would replace someone else's file."""
+    """Make the folder. Refuse it if a save there would fail, or replace someone else's file."""
     file = path / manifest.NAME
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -37,22 +39,29 @@ def check_destination(path: Path) -> None:
         is_free = not os.path.lexists(file) or manifest.FORMAT.encode() in file.read_bytes()
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise ArgumentError(f"A checkpoint cannot be saved in {path}: {reason}. Choose another folder.") from error
+        raise ArgumentError(
+            f"A checkpoint cannot be saved in {path}: {reason}. Choose another folder."
+        ) from error
     if not is_free:
         raise ArgumentError(
-            f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or choose another folder."
+            f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or "
+            "choose another folder."
         )
 
 
 @contextmanager
 def locked(path: Path, *, to_write: bool) -> Iterator[None]:
-    """Wait for other jobs' saves, and to write also for their loads, where the file system can lock a folder."""
+    """Wait for other jobs' saves, and before a write for their loads too.
+
+    A file system that cannot lock a folder gets no lock.
+    """
     with ExitStack() as stack:
         with suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            # A forked child may share the descriptor.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield
 
 
@@ -78,7 +87,9 @@ def commit(path: Path, new: Manifest) -> None:
     with writing(path):
         for file in new.files:
             if (folder / file.name).stat().st_size != file.size:
-                raise OSError(f"{folder / file.name} does not have the {file.size} bytes that were written")
+                raise OSError(
+                    f"{folder / file.name} does not have the {file.size} bytes that were written"
+                )
         draft = folder / f"{manifest.NAME}.new"
         draft.write_bytes(new.encode())
         for written in (draft, *(folder / section for section in SECTIONS), folder, path):
@@ -96,7 +107,8 @@ def writing(path: Path) -> Iterator[None]:
         if isinstance(error, FileNotFoundError):
             fix = "Every rank must pass the same folder, on a file system that all of them share."
         raise StorageError(
-            f"The checkpoint could not be saved in {path}: {error}. Any earlier checkpoint there is whole. {fix}"
+            f"The checkpoint could not be saved in {path}: {error}. Any earlier checkpoint there "
+            f"is whole. {fix}"
         ) from error
 
 
@@ -115,8 +127,11 @@ def _sweep(path: Path, fresh: str | None = None) -> None:
     """Remove the subfolders of saves that were replaced or never finished."""
     try:
         live = manifest.read_manifest(path).folder
-        stale = {entry.name for entry in path.iterdir() if FOLDER_NAME.fullmatch(entry.name)} - {live}
-    except (ArgumentError, OSError):  # with no manifest to say what is in use, older tensors may be all there is
+        stale = {entry.name for entry in path.iterdir() if FOLDER_NAME.fullmatch(entry.name)} - {
+            live
+        }
+    # With no manifest to say what is in use, older tensors may be all there is.
+    except (ArgumentError, OSError):
         stale = {fresh} if fresh and not _may_name(path / manifest.NAME, fresh) else set()
     for name in stale:
         _remove(path / name)
@@ -130,7 +145,7 @@ def _may_name(file: Path, folder: str) -> bool:
 
 
 def _remove(folder: Path) -> None:
-    """Delete only what a save writes, so that a file of the user's stays, with the folders around it."""
+    """Delete only what a save writes. A user's file stays, with the folders around it."""
     if folder.is_symlink():
         return
     for parent, _, names in os.walk(folder, topdown=False):

@@ -1,7 +1,7 @@
 """The JSON file that says what a checkpoint holds. docs/checkpoints.md is its specification.
 
-Checkpoints of every released version must load for ever. A change that an earlier reader would get wrong
-needs a new `VERSION`, and a step in `_parse` that brings the older ones up to it.
+Checkpoints of every released version must load for ever. A change that an earlier reader would get
+wrong needs a new `VERSION`, and a step in `_parse` that brings the older ones up to it.
 """
 
 from __future__ import annotations
@@ -73,14 +73,26 @@ class Manifest:
         """One line for each field, so that `head` shows what a person looks for."""
         tensors = {
             section: {
-                name: {"dtype": dtype_name(stored.dtype), "shape": stored.shape, "boxes": stored.boxes}
+                name: {
+                    "dtype": dtype_name(stored.dtype),
+                    "shape": stored.shape,
+                    "boxes": stored.boxes,
+                }
                 for name, stored in named.items()
             }
             for section, named in self.tensors.items()
         }
         files = [file._asdict() for file in self.files]
-        fields = {"format": FORMAT, "version": VERSION, **vars(self), "files": files, "tensors": tensors}
-        lines = (f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in fields.items())
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            **vars(self),
+            "files": files,
+            "tensors": tensors,
+        }
+        lines = (
+            f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in fields.items()
+        )
         return ("{" + ",\n".join(lines) + "}\n").encode()
 
 
@@ -95,7 +107,9 @@ def read_manifest(path: Path) -> Manifest:
             "Pass a folder in which a save has finished."
         ) from error
     if FORMAT.encode() not in text:
-        raise ArgumentError(f"{file} is not the manifest of a {FORMAT}. Pass a folder that save_checkpoint() wrote.")
+        raise ArgumentError(
+            f"{file} is not the manifest of a {FORMAT}. Pass a folder that save_checkpoint() wrote."
+        )
     try:
         fields = json.loads(text)
         if (version := fields["version"]) == VERSION:
@@ -109,12 +123,17 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def damaged(file: Path, how: str) -> ArgumentError:
-    return ArgumentError(f"{file} {how}. Restore that file from a copy, or load another checkpoint.")
+    return ArgumentError(
+        f"{file} {how}. Restore that file from a copy, or load another checkpoint."
+    )
 
 
 def describe_layout(context: ParallelContext | None) -> dict[str, Any]:
     layout = Layout(1) if context is None else context.layout
-    return {key: getattr(layout, key) for key in ("world_size", "tp", "pp", "cp", "ep", "etp", "vpp", "order")}
+    return {
+        key: getattr(layout, key)
+        for key in ("world_size", "tp", "pp", "cp", "ep", "etp", "vpp", "order")
+    }
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -130,12 +149,16 @@ def dtype_named(name: str) -> torch.dtype:
 def _parse(fields: dict[str, Any]) -> Manifest:
     files = [File(file["name"], int(file["size"]), int(file["crc32"])) for file in fields["files"]]
     # Names of a fixed form cannot lead out of the checkpoint.
-    if not FOLDER_NAME.fullmatch(fields["folder"]) or not all(FILE_NAME.fullmatch(file.name) for file in files):
+    if not FOLDER_NAME.fullmatch(fields["folder"]) or not all(
+        FILE_NAME.fullmatch(file.name) for file in files
+    ):
         raise ValueError("it names a file that no save writes")
     tensors: dict[str, dict[str, Stored]] = {}
     for section in SECTIONS:
         own = {index for index, file in enumerate(files) if file.section == section}
-        tensors[section] = {name: _stored(name, found, own) for name, found in fields["tensors"][section].items()}
+        tensors[section] = {
+            name: _stored(name, found, own) for name, found in fields["tensors"][section].items()
+        }
     aliases, optimizer, random = dict(fields["aliases"]), fields["optimizer"], fields["random"]
     if lost := set(aliases.values()) - tensors["model"].keys():
         raise KeyError(lost.pop())
@@ -146,15 +169,27 @@ def _parse(fields: dict[str, Any]) -> Manifest:
                 raise KeyError(state["tensor"])
     _require(random, seed=int, calls=dict, generators_alike=bool)
     return Manifest(
-        fields["extra"], dict(fields["layout"]), fields["folder"], files, tensors, aliases, optimizer, random
+        fields["extra"],
+        dict(fields["layout"]),
+        fields["folder"],
+        files,
+        tensors,
+        aliases,
+        optimizer,
+        random,
     )
 
 
 def _stored(name: str, found: dict[str, Any], files: set[int]) -> Stored:
-    stored = Stored(dtype_named(found["dtype"]), tuple(found["shape"]), [Box(*box) for box in found["boxes"]])
+    stored = Stored(
+        dtype_named(found["dtype"]), tuple(found["shape"]), [Box(*box) for box in found["boxes"]]
+    )
     inside = all(
         box.file in files
-        and all(0 <= at < at + size <= end for at, size, end in zip(box.offsets, box.sizes, stored.shape, strict=True))
+        and all(
+            0 <= at < at + size <= end
+            for at, size, end in zip(box.offsets, box.sizes, stored.shape, strict=True)
+        )
         for box in stored.boxes
     )
     if not inside or sum(math.prod(box.sizes) for box in stored.boxes) != math.prod(stored.shape):

@@ -1,4 +1,4 @@
-"""An optimiser's state and settings, keyed by the parameters' names so that no layout shows in them."""
+"""An optimiser's state and settings, keyed by the parameters' names in the whole model."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,14 +21,23 @@ _WITHOUT = "or load the weights alone, with optimizer=None"
 Tensors = dict[str, tuple[Entry, torch.Tensor, ShardSpec | None]]
 
 
-def describe_optimizer(inventory: Inventory, optimizer: Optimizer) -> tuple[dict[str, Any], Tensors]:
+def describe_optimizer(
+    inventory: Inventory, optimizer: Optimizer
+) -> tuple[dict[str, Any], Tensors]:
     """This rank's share of the manifest's "optimizer", and the tensors that it names."""
     groups: list[dict[str, Any]] = []
     parameters: dict[str, Any] = {}
     tensors: Tensors = {}
     for group, entries in _groups(inventory, optimizer):
-        settings = {key: _plain(value) for key, value in group.items() if key not in _LOCAL_SETTINGS}
-        groups.append({"kind": _kind(optimizer), "settings": {k: v for k, v in settings.items() if _is_plain(v)}})
+        settings = {
+            key: _plain(value) for key, value in group.items() if key not in _LOCAL_SETTINGS
+        }
+        groups.append(
+            {
+                "kind": _kind(optimizer),
+                "settings": {k: v for k, v in settings.items() if _is_plain(v)},
+            }
+        )
         for entry in entries:
             state = {}
             for key, value in optimizer.state.get(entry.tensor, {}).items():
@@ -40,8 +49,9 @@ def describe_optimizer(inventory: Inventory, optimizer: Optimizer) -> tuple[dict
                     state[key] = {"value": value}
                 else:
                     raise ArgumentError(
-                        f"The optimizer's {key!r} for {entry.name} is a {type(value).__name__}, which only a pickle "
-                        "could store. Keep tensors and numbers there, or save with optimizer=None."
+                        f"The optimizer's {key!r} for {entry.name} is a {type(value).__name__}, "
+                        "which only a pickle could store. Keep tensors and numbers there, or save "
+                        "with optimizer=None."
                     )
             parameters[entry.name] = {"group": len(groups) - 1, "state": state}
     return {"groups": groups, "parameters": parameters}, tensors
@@ -55,27 +65,41 @@ def merge_optimizers(shares: list[dict[str, Any]]) -> dict[str, Any]:
         keys = [repr(group) for group in share["groups"]]
         for name, found in share["parameters"].items():
             if name not in parameters:
-                index, _ = groups.setdefault(keys[found["group"]], (len(groups), share["groups"][found["group"]]))
+                index, _ = groups.setdefault(
+                    keys[found["group"]], (len(groups), share["groups"][found["group"]])
+                )
                 parameters[name] = {"group": index, "state": {}}
             parameters[name]["state"] = found["state"] | parameters[name]["state"]
     return {"groups": [group for _, group in groups.values()], "parameters": parameters}
 
 
 class OptimizerLoad:
-    """Checks an optimiser against a checkpoint and finds memory for its state. Only `finish` changes it."""
+    """Checks an optimiser against a checkpoint and finds memory for its state.
 
-    def __init__(self, inventory: Inventory, optimizer: Optimizer, manifest: Manifest, reader: Reader) -> None:
+    Only `finish` changes it.
+    """
+
+    def __init__(
+        self, inventory: Inventory, optimizer: Optimizer, manifest: Manifest, reader: Reader
+    ) -> None:
         if manifest.optimizer is None:
-            raise ArgumentError("The checkpoint was saved without an optimizer. Load it with optimizer=None.")
+            raise ArgumentError(
+                "The checkpoint was saved without an optimizer. Load it with optimizer=None."
+            )
         self._optimizer, self._manifest, self._saved = optimizer, manifest, manifest.optimizer
         self._settings: list[dict[str, Any]] = []
         self._states: list[tuple[torch.Tensor, dict[str, Any]]] = []
         self._exact: set[int] = set()  # parameters of the dtype that they were saved in
         for group, entries in _groups(inventory, optimizer):
             found = [self._record(entry) for entry in entries]
-            self._settings.append(self._settings_for(group, entries, [record["group"] for record in found]))
+            self._settings.append(
+                self._settings_for(group, entries, [record["group"] for record in found])
+            )
             for entry, record in zip(entries, found, strict=True):
-                if manifest.tensors["model"][manifest.aliases.get(entry.name, entry.name)].dtype == entry.tensor.dtype:
+                if (
+                    manifest.tensors["model"][manifest.aliases.get(entry.name, entry.name)].dtype
+                    == entry.tensor.dtype
+                ):
                     self._exact.add(id(entry.tensor))
                 state = {}
                 for key, stored in record["state"].items():
@@ -92,37 +116,50 @@ class OptimizerLoad:
         ]
         states = {number: state for number, (_, state) in enumerate(self._states) if state}
         optimizer.load_state_dict({"state": states, "param_groups": groups})
-        # Torch has cast all state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
+        # Torch has cast all state to its parameter's dtype, which would round float32 moments of
+        # bfloat16 weights.
         for parameter, state in self._states:
             for key, value in state.items():
                 cast = optimizer.state[parameter][key]
                 if isinstance(value, str | list):  # which it takes apart
                     optimizer.state[parameter][key] = value
-                elif isinstance(value, torch.Tensor) and id(parameter) in self._exact and cast.dtype != value.dtype:
+                elif (
+                    isinstance(value, torch.Tensor)
+                    and id(parameter) in self._exact
+                    and cast.dtype != value.dtype
+                ):
                     optimizer.state[parameter][key] = value.to(cast.device)
 
     def _record(self, entry: Entry) -> dict[str, Any]:
         record = self._saved["parameters"].get(self._manifest.aliases.get(entry.name, entry.name))
         if record is None:
             raise ArgumentError(
-                f"The optimizer trains {entry.name}, but the saved one did not. Add that parameter after "
-                f"loading, with add_param_group(), {_WITHOUT}."
+                f"The optimizer trains {entry.name}, but the saved one did not. Add that parameter "
+                f"after loading, with add_param_group(), {_WITHOUT}."
             )
         return record
 
-    def _settings_for(self, group: dict[str, Any], entries: list[Entry], numbers: list[int]) -> dict[str, Any]:
+    def _settings_for(
+        self, group: dict[str, Any], entries: list[Entry], numbers: list[int]
+    ) -> dict[str, Any]:
         if not entries:
             return {}
         saved = self._saved["groups"][numbers[0]]
         if saved["kind"] != (kind := _kind(self._optimizer)):
-            raise ArgumentError(f"The optimizer is {kind}, but the saved one is {saved['kind']}. Use that, {_WITHOUT}.")
+            raise ArgumentError(
+                f"The optimizer is {kind}, but the saved one is {saved['kind']}. Use that, "
+                f"{_WITHOUT}."
+            )
         for entry, number in zip(entries, numbers, strict=True):
             if number != numbers[0]:
                 first, other = saved["settings"], self._saved["groups"][number]["settings"]
-                differing = ", ".join(key for key in first | other if first.get(key) != other.get(key))
+                differing = ", ".join(
+                    key for key in first | other if first.get(key) != other.get(key)
+                )
                 raise ArgumentError(
-                    f"{entries[0].name} and {entry.name} are in one parameter group, but were saved with "
-                    f"different {differing}. Group the parameters as they were, {_WITHOUT}."
+                    f"{entries[0].name} and {entry.name} are in one parameter group, but were "
+                    f"saved with different {differing}. Group the parameters as they were, "
+                    f"{_WITHOUT}."
                 )
         return {key: _like(group.get(key), value) for key, value in saved["settings"].items()}
 
@@ -138,20 +175,30 @@ class OptimizerLoad:
             return room, parts_of("optimizer", name, room)
         # Reading into the old state spares a second copy of it.
         room = self._optimizer.state.get(parameter, {}).get(key)
-        if not isinstance(room, torch.Tensor) or (room.shape, room.dtype) != (parameter.shape, found.dtype):
+        if not isinstance(room, torch.Tensor) or (room.shape, room.dtype) != (
+            parameter.shape,
+            found.dtype,
+        ):
             room = torch.zeros_like(parameter, dtype=found.dtype)
         return room, parts_of("optimizer", name, room, entry.spec)
 
 
-def _groups(inventory: Inventory, optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], list[Entry]]]:
+def _groups(
+    inventory: Inventory, optimizer: Optimizer
+) -> Iterator[tuple[dict[str, Any], list[Entry]]]:
     if not isinstance(optimizer, Optimizer):
-        raise ArgumentError(f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or None.")
+        raise ArgumentError(
+            f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or None."
+        )
     entries = {id(entry.tensor): entry for entry in inventory.parameters()}
     for group in optimizer.param_groups:
-        if strangers := [parameter for parameter in group["params"] if id(parameter) not in entries]:
+        if strangers := [
+            parameter for parameter in group["params"] if id(parameter) not in entries
+        ]:
             raise ArgumentError(
-                f"The optimizer has a parameter of shape {tuple(strangers[0].shape)} that is not in the model, so "
-                "its state has no name. Pass every chunk of the model, and make the optimizer after data_parallel()."
+                f"The optimizer has a parameter of shape {tuple(strangers[0].shape)} that is not "
+                "in the model, so its state has no name. Pass every chunk of the model, and make "
+                "the optimizer after data_parallel()."
             )
         yield group, [entries[id(parameter)] for parameter in group["params"]]
 
@@ -159,7 +206,9 @@ def _groups(inventory: Inventory, optimizer: Optimizer) -> Iterator[tuple[dict[s
 def _kind(optimizer: Optimizer) -> str:
     """The algorithm's name, which a subclass of one of torch's optimisers keeps."""
     classes = type(optimizer).__mro__
-    known = [cls for cls in classes if cls.__module__.startswith("torch.optim.") and cls is not Optimizer]
+    known = [
+        cls for cls in classes if cls.__module__.startswith("torch.optim.") and cls is not Optimizer
+    ]
     return (known or classes)[0].__name__
 
 
@@ -175,8 +224,9 @@ def _is_elementwise(entry: Entry, key: str, value: torch.Tensor) -> bool:
 
 def _not_elementwise(entry: Entry, key: str, shape: tuple[int, ...]) -> ArgumentError:
     return ArgumentError(
-        f"The optimizer's {key!r} for {entry.name} has shape {shape}. It is neither a scalar nor shaped like "
-        "the parameter, so it cannot be sharded with it. Use an elementwise optimizer, or pass optimizer=None."
+        f"The optimizer's {key!r} for {entry.name} has shape {shape}. It is neither a scalar nor "
+        "shaped like the parameter, so it cannot be sharded with it. Use an elementwise optimizer, "
+        "or pass optimizer=None."
     )
 
 
@@ -187,7 +237,11 @@ def _plain(value: Any) -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, int | float | str | None)
+    return (
+        all(map(_is_plain, value))
+        if isinstance(value, list)
+        else isinstance(value, int | float | str | None)
+    )
 
 
 def _like(present: Any, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The random state: ours, which no layout changes, and torch's generators, which are each rank's own."""
+"""The random state: ours, which no layout changes, and each rank's own torch generators."""
 
 import warnings
 import zlib
@@ -21,7 +21,11 @@ def generator_states(inventory: Inventory) -> dict[str, torch.Tensor]:
 def describe_random(inventory: Inventory) -> dict[str, Any]:
     """This rank's share of the manifest's "random"."""
     states = b"".join(state.numpy().tobytes() for state in generator_states(inventory).values())
-    return {"seed": _dropout_seed(inventory), "calls": stream.calls, "generators": zlib.crc32(states)}
+    return {
+        "seed": _dropout_seed(inventory),
+        "calls": stream.calls,
+        "generators": zlib.crc32(states),
+    }
 
 
 def merge_random(shares: list[dict[str, Any]]) -> dict[str, Any]:
@@ -33,19 +37,26 @@ def merge_random(shares: list[dict[str, Any]]) -> dict[str, Any]:
     return {"seed": shares[0]["seed"], "calls": calls, "generators_alike": alike}
 
 
-def restore_random(inventory: Inventory, saved: dict[str, Any], states: dict[str, torch.Tensor]) -> None:
+def restore_random(
+    inventory: Inventory, saved: dict[str, Any], states: dict[str, torch.Tensor]
+) -> None:
     stream.seed, stream.calls = saved["seed"], Counter(saved["calls"])
     for kind, generator in _generators(inventory).items():
         try:
             if kind in states:
                 generator.set_state(states[kind])
         except RuntimeError as error:  # its form is torch's, and no reason to lose a model
-            warnings.warn(f"This torch cannot take the saved state of its {kind} generator: {error}", stacklevel=2)
+            warnings.warn(
+                f"This torch cannot take the saved state of its {kind} generator: {error}",
+                stacklevel=2,
+            )
 
 
 def _generators(inventory: Inventory) -> dict[str, torch.Generator]:
     generators = {"cpu": torch.default_generator}
-    if gpu := next((entry.tensor.device for entry in inventory.entries if entry.tensor.is_cuda), None):
+    if gpu := next(
+        (entry.tensor.device for entry in inventory.entries if entry.tensor.is_cuda), None
+    ):
         generators["cuda"] = torch.cuda.default_generators[gpu.index]
     return generators
 

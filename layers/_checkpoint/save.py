@@ -1,4 +1,4 @@
-"""Saving: ranks offer what they hold, rank 0 picks one writer for each box, and the manifest comes last."""
+"""Saving: ranks offer what they hold, rank 0 picks each box's writer, and the manifest is last."""
 
 import json
 import math
@@ -21,7 +21,16 @@ from .._training.full_state import gather_fp8_state, local_fp8_state
 from .._training.inventory import Entry, Inventory, Model, at_rest
 from .files import Part, parts_of, write_parts
 from .folder import as_path, commit, replacing, writing
-from .manifest import SECTIONS, Box, File, Manifest, Stored, describe_layout, dtype_name, dtype_named
+from .manifest import (
+    SECTIONS,
+    Box,
+    File,
+    Manifest,
+    Stored,
+    describe_layout,
+    dtype_name,
+    dtype_named,
+)
 from .optimizer import describe_optimizer, merge_optimizers
 from .random_state import describe_random, generator_states, merge_random
 from .together import Ranks
@@ -31,13 +40,17 @@ _SAMPLE = 256  # elements of a box that stand for it when copies are compared
 
 @torch.no_grad()
 def save_checkpoint(
-    path: str | os.PathLike[str], model: Model, optimizer: Optimizer | None = None, *, extra: Any = None
+    path: str | os.PathLike[str],
+    model: Model,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Any = None,
 ) -> None:
-    """Save the weights, FP8 state, optimiser and random state in the folder `path`, for any layout to load.
+    """Save the weights, FP8 state, optimiser and random state, for any layout to load.
 
-    Every rank of the model's context calls this, and writes a share of what it holds. An earlier checkpoint
-    in `path` stays whole until the new one is, and other files there are left alone. A failure on one rank
-    is an error on all.
+    Every rank of the model's context calls this, and writes a share of what it holds. An earlier
+    checkpoint in `path` stays whole until the new one is, and other files there are left alone. A
+    failure on one rank is an error on all.
 
     Args:
         extra: JSON, such as the step and the position in the data. Rank 0's is stored.
@@ -84,7 +97,10 @@ class _Offer:
         self._inventory.require_unique_names()
         for entry in self._inventory.entries:
             if entry.tensor.is_meta:
-                raise ArgumentError(f"{entry.name} is on the meta device, so it has no values. Call to_empty() first.")
+                raise ArgumentError(
+                    f"{entry.name} is on the meta device, so it has no values. Call to_empty() "
+                    "first."
+                )
             if not entry.is_alias:
                 self._add("model", entry.name, entry.tensor, entry.spec, entry)
         if optimizer is not None:
@@ -93,7 +109,7 @@ class _Offer:
                 self._add("optimizer", name, tensor, spec, entry)
 
     def add_own_state(self, merged: dict[str, torch.Tensor]) -> None:
-        """Torch's generators, the `merged` FP8 state that suits any layout, and this rank's where it differs."""
+        """Torch's generators, the FP8 state `merged` over ranks, and this rank's if it differs."""
         inventory = self._inventory
         for kind, state in generator_states(inventory).items():
             self._add("ranks", f"{inventory.rank}:generator.{kind}", state)
@@ -103,26 +119,46 @@ class _Offer:
                 self._add("ranks", f"{inventory.rank}:{name}", own)
 
     def describe(self, extra: Any) -> dict[str, Any]:
-        entries, modules = self._inventory.entries, [item for chunk in self._inventory.modules for item in chunk]
+        entries, modules = (
+            self._inventory.entries,
+            [item for chunk in self._inventory.modules for item in chunk],
+        )
         names = {id(entry.tensor): entry.name for entry in entries if not entry.is_alias}
         return {
             "extra": _checked(extra),
-            "aliases": {e.name: names[id(e.tensor)] for e in entries if e.name != names[id(e.tensor)]},
+            "aliases": {
+                e.name: names[id(e.tensor)] for e in entries if e.name != names[id(e.tensor)]
+            },
             "optimizer": self._optimizer,
             "random": describe_random(self._inventory),
-            "unstored": [name for name, m in modules if type(m).get_extra_state is not nn.Module.get_extra_state],
+            "unstored": [
+                name
+                for name, m in modules
+                if type(m).get_extra_state is not nn.Module.get_extra_state
+            ],
             "tensors": self._tensors,
-            "parts": [(p.section, p.name, p.offsets, p.view.shape, _sample(p.view)) for p in self.parts],
+            "parts": [
+                (p.section, p.name, p.offsets, p.view.shape, _sample(p.view)) for p in self.parts
+            ],
         }
 
     def _add(
-        self, section: str, name: str, tensor: torch.Tensor, spec: ShardSpec | None = None, entry: Entry | None = None
+        self,
+        section: str,
+        name: str,
+        tensor: torch.Tensor,
+        spec: ShardSpec | None = None,
+        entry: Entry | None = None,
     ) -> None:
         # Only `name=` says that two stages mean the same tensor.
         stage = None if entry is None or entry.is_named else self._inventory.placement.ranks["pp"]
-        is_parameter = entry is not None and entry.tensor is tensor and isinstance(tensor, nn.Parameter)
+        is_parameter = (
+            entry is not None and entry.tensor is tensor and isinstance(tensor, nn.Parameter)
+        )
         shape = tensor.shape if spec is None else spec.global_shape
-        self._tensors.append((section, name, dtype_name(tensor.dtype), list(shape), stage, is_parameter))
+        self._tensors.append(
+            (section, name, dtype_name(tensor.dtype), list(shape), stage, is_parameter)
+        )
         self.parts += parts_of(section, name, tensor, spec)
 
 
@@ -132,7 +168,9 @@ class _Draft:
     def __init__(self, ranks: Ranks, inventory: Inventory) -> None:
         self._ranks = ranks
         tensors: dict[str, dict[str, Stored]] = {section: {} for section in SECTIONS}
-        self._manifest = Manifest(None, describe_layout(inventory.context), "", [], tensors, {}, None, {})
+        self._manifest = Manifest(
+            None, describe_layout(inventory.context), "", [], tensors, {}, None, {}
+        )
         self._parameters: set[tuple[str, str]] = set()
         self._warnings: list[str] = []
 
@@ -152,16 +190,19 @@ class _Draft:
             others = [rank for rank, _, sample in holders if sample != holders[0][2]]
             if others and (section, name) in self._parameters:
                 drifted.setdefault(name, [holders[0][0], others[0]])
-            rank, index, _ = holders[0] if others else min(holders, key=lambda holder: loads[holder[0]])
+            rank, index, _ = (
+                holders[0] if others else min(holders, key=lambda holder: loads[holder[0]])
+            )
             parts[rank].append(index)
             loads[rank] += math.prod(sizes)
             covered[section, name] += math.prod(sizes)
         self._check_cover(covered)
         for name, pair in list(drifted.items())[:1]:
             self._warnings.append(
-                f"Copies of {len(drifted)} parameter(s) differ, such as {name} on {self._ranks.name(pair)}, and the "
-                "checkpoint holds only the first. If they are shards, mark them as Megatron does, or give experts "
-                "an expert_index. If they are replicas, see check_replicas()."
+                f"Copies of {len(drifted)} parameter(s) differ, such as {name} on "
+                f"{self._ranks.name(pair)}, and the checkpoint holds only the first. If they are "
+                "shards, mark them as Megatron does, or give experts an expert_index. If they are "
+                "replicas, see check_replicas()."
             )
         return {"parts": [sorted(indices) for indices in parts], "warnings": self._warnings}
 
@@ -171,27 +212,39 @@ class _Draft:
         for fields, boxes in (item for theirs in written for item in theirs):
             file = File(*fields)
             for name, offsets, sizes in boxes:
-                manifest.tensors[file.section][name].boxes.append(Box(len(manifest.files), offsets, sizes))
+                manifest.tensors[file.section][name].boxes.append(
+                    Box(len(manifest.files), offsets, sizes)
+                )
             manifest.files.append(file)
         return manifest
 
     def _merge_fields(self, offers: list[Any]) -> None:
         manifest, shares = self._manifest, [offer["optimizer"] for offer in offers]
-        if any(shares) and (without := [rank for rank, share in enumerate(shares) if share is None]):
-            raise ArgumentError(f"Some ranks passed an optimizer, but not {self._ranks.name(without)}. Pass it on all.")
+        if any(shares) and (
+            without := [rank for rank, share in enumerate(shares) if share is None]
+        ):
+            raise ArgumentError(
+                f"Some ranks passed an optimizer, but not {self._ranks.name(without)}. Pass it on "
+                "all."
+            )
         manifest.optimizer = merge_optimizers(shares) if any(shares) else None
         manifest.random = merge_random([offer["random"] for offer in offers])
-        manifest.aliases = {alias: name for offer in offers for alias, name in offer["aliases"].items()}
+        manifest.aliases = {
+            alias: name for offer in offers for alias, name in offer["aliases"].items()
+        }
         manifest.extra = json.loads(offers[0]["extra"])
-        if others := [rank for rank, offer in enumerate(offers) if offer["extra"] != offers[0]["extra"]]:
+        if others := [
+            rank for rank, offer in enumerate(offers) if offer["extra"] != offers[0]["extra"]
+        ]:
             self._warnings.append(
-                f"extra differs on {self._ranks.name(others)}, and the checkpoint holds only the first rank's. "
-                "Pass the same value on all."
+                f"extra differs on {self._ranks.name(others)}, and the checkpoint holds only the "
+                "first rank's. Pass the same value on all."
             )
         if unstored := [name for offer in offers for name in offer["unstored"]]:
             self._warnings.append(
-                f"The checkpoint does not hold what get_extra_state() of {unstored[0] or 'the model'} returns. "
-                "Keep that state in buffers, or pass it as extra."
+                "The checkpoint does not hold what get_extra_state() of "
+                f"{unstored[0] or 'the model'} returns. Keep that state in buffers, or pass it as "
+                "extra."
             )
 
     def _merge_tensors(self, offers: list[Any]) -> None:
@@ -201,8 +254,9 @@ class _Draft:
                 first, known = kinds.setdefault((section, name), (rank, kind))
                 if known != kind:
                     raise ArgumentError(
-                        f"{name!r} means different tensors on {self._ranks.name([first, rank])}. Give each layer its "
-                        "path in the whole model as name=, and keep other modules under paths that no other stage uses."
+                        f"{name!r} means different tensors on {self._ranks.name([first, rank])}. "
+                        "Give each layer its path in the whole model as name=, and keep other "
+                        "modules under paths that no other stage uses."
                     )
         for (section, name), (_, (dtype, shape, _, is_parameter)) in kinds.items():
             self._manifest.tensors[section][name] = Stored(dtype_named(dtype), tuple(shape))
@@ -214,8 +268,9 @@ class _Draft:
             for name, stored in named.items():
                 if (held := covered[section, name]) != math.prod(stored.shape):
                     raise ArgumentError(
-                        f"The ranks' shards of {name} have {held} elements, but its shape is {stored.shape}. Shard "
-                        "all its copies alike, and only over the ranks of the model's context."
+                        f"The ranks' shards of {name} have {held} elements, but its shape is "
+                        f"{stored.shape}. Shard all its copies alike, and only over the ranks of "
+                        "the model's context."
                     )
 
 
@@ -240,4 +295,6 @@ def _checked(extra: Any) -> str:
 
 def _sample(view: torch.Tensor) -> int:
     row = view[(0,) * (view.dim() - 1)].reshape(-1)[:_SAMPLE]
-    return zlib.crc32(row.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+    return zlib.crc32(
+        row.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+    )

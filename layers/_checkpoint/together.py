@@ -33,13 +33,17 @@ class Ranks:
         return 1 if context is None else context.layout.world_size
 
     def name(self, ranks: list[int]) -> str:
-        return name_ranks(ranks if self.inventory is None else list(map(self.inventory.global_rank, ranks)))
+        return name_ranks(
+            ranks if self.inventory is None else list(map(self.inventory.global_rank, ranks))
+        )
 
-    def step(self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None) -> Any:
-        """Run `work` on every rank and `decide` on rank 0, with all their results. Return its answer on all.
+    def step(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
+    ) -> Any:
+        """Run `work` on every rank and `decide` on rank 0, with all their results.
 
-        Results and the answer are JSON. Only rank 0 handles all ranks' results, so the total cost is linear.
-        If either function raises anywhere, every rank raises.
+        Return its answer on all. Results and the answer are JSON. Only rank 0 handles all ranks'
+        results, so the total cost is linear. If either function raises anywhere, every rank raises.
         """
         if self.inventory is None or self.count == 1:
             return decide([work()])
@@ -47,13 +51,21 @@ class Ranks:
         if (outcomes := self.inventory.collect(outcome)) is not None:
             if failed := [rank for rank, theirs in enumerate(outcomes) if "error" in theirs]:
                 outcome = outcomes[failed[0]]
-                if len(alike := [rank for rank in failed if outcomes[rank] == outcome]) < self.count:
-                    outcome = {**outcome, "error": f"{outcome['error']} (Seen on {self.name(alike)}.)"}
+                if (
+                    len(alike := [rank for rank in failed if outcomes[rank] == outcome])
+                    < self.count
+                ):
+                    outcome = {
+                        **outcome,
+                        "error": f"{outcome['error']} (Seen on {self.name(alike)}.)",
+                    }
             else:
                 outcome, cause = _attempt(lambda: decide([theirs["value"] for theirs in outcomes]))
         outcome = self.inventory.announce(outcome)
         if "error" in outcome:
-            raise _KINDS[outcome["kind"]](outcome["error"]) from None if isinstance(cause, _KINDS) else cause
+            raise _KINDS[outcome["kind"]](outcome["error"]) from (
+                None if isinstance(cause, _KINDS) else cause
+            )
         return outcome["value"]
 
 

@@ -23,11 +23,15 @@ class SelfAttention(Layer):
         super().__init__({"_site": site})
         self._settings, heads = settings, settings.heads
         self._dropout = Dropout(
-            "attention_dropout", settings.attention_dropout, f"{site.name}.core_attention", site.placement
+            "attention_dropout",
+            settings.attention_dropout,
+            f"{site.name}.core_attention",
+            site.placement,
         )
         self.q_norm = self.k_norm = None
         if kind := one_of("qk_norm_type", settings.qk_norm_type, (None, *NORMALIZATIONS)):
-            # Ranks feed these different heads, so their gradients are partial as under sequence parallelism.
+            # Ranks feed these different heads, so their gradients are partial as under sequence
+            # parallelism.
             self.q_norm, self.k_norm = (
                 NORMALIZATIONS[kind](
                     heads.size,
@@ -64,7 +68,9 @@ class SelfAttention(Layer):
         q, k, v = self.layernorm_qkv.split(self.layernorm_qkv(x, is_first_microbatch))
         backend = self._kernels(q)
         length = q.shape[0] * placement.sizes["cp"]
-        visibility = Visibility(causal, None if mask is None else check_mask(mask, length, q.shape[1], q.device))
+        visibility = Visibility(
+            causal, None if mask is None else check_mask(mask, length, q.shape[1], q.device)
+        )
         places = None
         if cu_seqlens is not None:
             visibility.segments, places = unpack_sequences(cu_seqlens, length, q.device)
@@ -83,30 +89,55 @@ class SelfAttention(Layer):
         dropout = self._dropout.draw(q.device) if self.training and self._dropout.p else None
         invariant = settings.invariant_attention_dropout
         if dropout is not None and (invariant is None or torch.compiler.is_compiling()):
-            invariant = dropout.in_batch  # always true in a graph, where torch's generator cannot be reseeded
+            # Always true in a graph, where torch's generator cannot be reseeded.
+            invariant = dropout.in_batch
         attend = Attention(
-            backend, visibility, cp_group, heads.rank * heads.local_queries, heads.queries, dropout, bool(invariant)
+            backend,
+            visibility,
+            cp_group,
+            heads.rank * heads.local_queries,
+            heads.queries,
+            dropout,
+            bool(invariant),
         )
         return self.proj(attend(q, k, v).flatten(2), is_first_microbatch)
 
     def _normalize(self, q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return (q, k) if self.q_norm is None or self.k_norm is None else (self.q_norm(q), self.k_norm(k))
+        return (
+            (q, k)
+            if self.q_norm is None or self.k_norm is None
+            else (self.q_norm(q), self.k_norm(k))
+        )
 
-    def _own_angles(self, angles: torch.Tensor, length: int, places: torch.Tensor | None) -> torch.Tensor:
-        """The rows of `angles` for this rank's tokens. Packed sequences each start again at row 0."""
+    def _own_angles(
+        self, angles: torch.Tensor, length: int, places: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The rows of `angles` for this rank's tokens.
+
+        Packed sequences each start again at row 0.
+        """
         placement, size, rows = self._site.placement, self._settings.heads.size, angles.shape[0]
         fits = (
-            angles.dim() == 4 and angles.shape[1:3] == (1, 1) and angles.shape[3] <= size and angles.shape[3] % 2 == 0
+            angles.dim() == 4
+            and angles.shape[1:3] == (1, 1)
+            and angles.shape[3] <= size
+            and angles.shape[3] % 2 == 0
         )
         if not fits or (places is None and rows < length):
             raise ArgumentError(
-                f"rotary_pos_emb has shape {tuple(angles.shape)}, but the whole sequence has {length} positions "
-                f"and heads have {size} values. Pass RotaryPositionEmbedding({size})({length})."
+                f"rotary_pos_emb has shape {tuple(angles.shape)}, but the whole sequence has "
+                f"{length} positions and heads have {size} values. Pass "
+                f"RotaryPositionEmbedding({size})({length})."
             )
         if places is None and placement.sizes["cp"] == 1:
             return angles[:length]
         own = positions(length, placement.sizes["cp"], placement.ranks["cp"], angles.device)
         if places is None:
             return angles[own]
-        require_all(places < rows, places, "position", f"is past the {rows} rows of rotary_pos_emb. Make it longer.")
+        require_all(
+            places < rows,
+            places,
+            "position",
+            f"is past the {rows} rows of rotary_pos_emb. Make it longer.",
+        )
         return angles[places[own]]

@@ -48,7 +48,8 @@ class Layer(nn.Module):
         self._site = Site.of(type(self).__name__, options)
         self.shard_specs: dict[str, ShardSpec] = {}
         self._initial: dict[str, InitMethod | float] = {}
-        self._deferred: frozenset[str] = frozenset()  # parameters whose gradient a GradientSync sums
+        # Parameters whose gradient a GradientSync sums.
+        self._deferred: frozenset[str] = frozenset()
 
     @property
     def name(self) -> str:
@@ -57,7 +58,7 @@ class Layer(nn.Module):
 
     @property
     def backend(self) -> str:
-        """The back end that serves the layer on its present device: "te", "triton", "apex" or "torch"."""
+        """The back end that serves on the present device: "te", "triton", "apex" or "torch"."""
         return choose(self._site.backend, next(self.parameters()).device).backend.name
 
     @property
@@ -72,16 +73,26 @@ class Layer(nn.Module):
                 for name in module._initial:
                     module._initialize(name)
 
-    def _declare(self, name: str, spec: ShardSpec, initial: InitMethod | float | None = None) -> None:
+    def _declare(
+        self, name: str, spec: ShardSpec, initial: InitMethod | float | None = None
+    ) -> None:
         """Add a parameter that starts as a constant or as an `init_method` leaves it."""
-        self.shard_specs[name], self._initial[name] = spec, DEFAULT_INIT if initial is None else initial
+        self.shard_specs[name], self._initial[name] = (
+            spec,
+            DEFAULT_INIT if initial is None else initial,
+        )
         self.register_parameter(
-            name, nn.Parameter(torch.empty(spec.local_shape, device=self._site.device, dtype=self._site.dtype))
+            name,
+            nn.Parameter(
+                torch.empty(spec.local_shape, device=self._site.device, dtype=self._site.dtype)
+            ),
         )
         self._initialize(name)
         self._tag_parameters()
 
-    def _declare_norm(self, prefix: str, size: int, kind: str, norm: Norm, partial_grad: bool) -> None:
+    def _declare_norm(
+        self, prefix: str, size: int, kind: str, norm: Norm, partial_grad: bool
+    ) -> None:
         spec = whole((size,), partial_grad=partial_grad and self._site.size > 1)
         self._declare(f"{prefix}weight", spec, 0.0 if norm.zero_centered else 1.0)
         if kind == "LayerNorm":
@@ -99,15 +110,21 @@ class Layer(nn.Module):
         elif isinstance(initial, Normal):
             fill_normal(held, spec, 0.0, initial.std, site.generator or key)
         elif site.generator is not None:
-            raise ArgumentError("An init_method cannot be made to draw from generator=. Pass one of the two.")
+            raise ArgumentError(
+                "An init_method cannot be made to draw from generator=. Pass one of the two."
+            )
         elif not held.is_meta:
-            # The whole tensor, so that neither the fan-in nor the random values depend on the layout.
+            # The whole tensor, so that neither the fan-in nor the random values depend on the
+            # layout.
             full = torch.full(spec.global_shape, torch.nan, dtype=held.dtype, device="cpu")
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(key)
                 initial(full)
             if full.isnan().any():
-                raise ArgumentError(f"The init_method of {self._label} left values of {name} unset. Fill it in place.")
+                raise ArgumentError(
+                    f"The init_method of {self._label} left values of {name} unset. Fill it in "
+                    "place."
+                )
             held.zero_()
             for piece in spec.pieces:
                 held[piece.in_local].copy_(full[piece.in_whole])
@@ -116,15 +133,19 @@ class Layer(nn.Module):
         """Set what Megatron's optimisers and DDP read from a parameter."""
         for name, spec in self.shard_specs.items():
             parameter = getattr(self, name)
-            split = [dim for dim, size in enumerate(spec.local_shape) if size != spec.global_shape[dim]]
+            split = [
+                dim for dim, size in enumerate(spec.local_shape) if size != spec.global_shape[dim]
+            ]
             is_sharded = any(piece.holders is not None for piece in spec.pieces) or bool(split)
             parameter.tensor_model_parallel = is_sharded
             parameter.partition_dim = (split or [0])[0] if is_sharded else -1
             parameter.partition_stride = max(1, len(spec.pieces))
             parameter.allreduce = self._site.expert_index is None
 
-    def _completed(self, names: Iterable[str], known: dict[str, torch.Tensor] | None = None) -> dict[str, Any]:
-        """Parameters to compute with, whose partial gradients are summed on the way back, in one collective."""
+    def _completed(
+        self, names: Iterable[str], known: dict[str, torch.Tensor] | None = None
+    ) -> dict[str, Any]:
+        """Parameters to compute with. One collective sums their partial gradients."""
         tensors = {name: getattr(self, name) for name in names} | (known or {})
         partial = [
             name
@@ -157,19 +178,27 @@ class Layer(nn.Module):
 
     def _check_width_and_device(self, x: torch.Tensor, width: int, weight: torch.Tensor) -> None:
         if x.device != weight.device:
-            fix = "Call to_empty() and reset_parameters() first." if weight.is_meta else "Move one with .to()."
-            raise ArgumentError(f"{self._label} is on {weight.device}, but its input is on {x.device}. {fix}")
+            fix = (
+                "Call to_empty() and reset_parameters() first."
+                if weight.is_meta
+                else "Move one with .to()."
+            )
+            raise ArgumentError(
+                f"{self._label} is on {weight.device}, but its input is on {x.device}. {fix}"
+            )
         if x.dim() == 0 or x.shape[-1] != width:
             raise ArgumentError(
-                f"{self._label} takes {width} features on this rank, but its input has shape {tuple(x.shape)}. "
-                f"Pass [sequence, batch, {width}]."
+                f"{self._label} takes {width} features on this rank, but its input has shape "
+                f"{tuple(x.shape)}. Pass [sequence, batch, {width}]."
             )
 
     @property
     def _label(self) -> str:
         return f"{type(self).__name__} {self._site.name}"
 
-    def _apply(self: _Layer, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> _Layer:
+    def _apply(
+        self: _Layer, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> _Layer:
         super()._apply(fn, recurse)
         self._tag_parameters()
         for name, spec in self.shard_specs.items():
@@ -189,13 +218,18 @@ class Layer(nn.Module):
 
 
 def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
-    """No load fills the padding rows, and a NaN that `to_empty` left there would reach every gradient."""
+    """No load fills padding rows, and a NaN from `to_empty` there would reach every gradient."""
     held[sum(piece.sizes[0] for piece in spec.pieces) :].data.zero_()
 
 
 def drop_extra_state(state: dict[str, Any], prefix: str) -> None:
-    """Remove Transformer Engine's `_extra_state` entries. They are pickles, so we never read them."""
-    for key in [key for key in state if key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state"]:
+    """Remove Transformer Engine's `_extra_state` entries.
+
+    They are pickles, so we never read them.
+    """
+    for key in [
+        key for key in state if key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state"
+    ]:
         value = state.pop(key)
         if value is not None and not (isinstance(value, torch.Tensor) and value.numel() == 0):
             warnings.warn(

@@ -22,8 +22,9 @@ from .transformer import HiddenDropout, TransformerLayer
 class GPT(nn.Module):
     """This pipeline rank's chunk `vp_stage` of the model; without a pipeline, all of it.
 
-    The first stage takes [sequence, batch] tokens, and the last returns this rank's columns of the logits.
-    Layers that do not divide evenly go to the earlier stages, as the last also computes the logits.
+    The first stage takes [sequence, batch] tokens, and the last returns this rank's columns of the
+    logits. Layers that do not divide evenly go to the earlier stages, as the last also computes the
+    logits.
 
     Args:
         recompute: Keep only each layer's input for the backward pass.
@@ -57,7 +58,9 @@ class GPT(nn.Module):
             self.embedding = VocabParallelEmbedding(
                 vocab_size, hidden_size, init_method=Normal(0.02), name="embedding", **options
             )
-            self._dropout = HiddenDropout("dropout", dropout, self.embedding._site, sequence_parallel)
+            self._dropout = HiddenDropout(
+                "dropout", dropout, self.embedding._site, sequence_parallel
+            )
         self.layers = nn.ModuleDict()
         for index in held:
             self.layers[str(index)] = TransformerLayer(
@@ -81,7 +84,11 @@ class GPT(nn.Module):
             x = self._dropout(self.embedding(x), self.training)
         angles = self.rotary(x.shape[0] * self._splits, device=x.device)
         for layer in self.layers.values():
-            x = checkpoint(layer, x, rotary_pos_emb=angles) if self.recompute else layer(x, rotary_pos_emb=angles)
+            x = (
+                checkpoint(layer, x, rotary_pos_emb=angles)
+                if self.recompute
+                else layer(x, rotary_pos_emb=angles)
+            )
         return self.embedding.logits(self.final_norm(x)) if self.is_last else x
 
     def reset_parameters(self) -> None:
@@ -92,9 +99,15 @@ class GPT(nn.Module):
 
     def loss(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Each token's cross entropy."""
-        backend = next(module for module in self.modules() if isinstance(module, Layer))._site.backend
+        backend = next(
+            module for module in self.modules() if isinstance(module, Layer)
+        )._site.backend
         return vocab_parallel_cross_entropy(
-            logits, target, vocab_size=self.vocab_size, context=self._placement.context, backend=backend
+            logits,
+            target,
+            vocab_size=self.vocab_size,
+            context=self._placement.context,
+            backend=backend,
         )
 
 
@@ -102,10 +115,13 @@ def _own_layers(layers: int, placement: Placement, vp_stage: int) -> range:
     ranks, context = placement.sizes["pp"], placement.context
     chunks = (context and context.layout.vpp) or 1
     if whole_number("vp_stage", vp_stage, 0) >= chunks:
-        raise LayoutError(f"vp_stage={vp_stage}, but each rank has {chunks} chunks. Use 0 to {chunks - 1}.")
+        raise LayoutError(
+            f"vp_stage={vp_stage}, but each rank has {chunks} chunks. Use 0 to {chunks - 1}."
+        )
     if layers < ranks * chunks:
         raise LayoutError(
-            f"num_layers={layers} cannot fill pp x vpp = {ranks * chunks} stages. Add layers, or use fewer stages."
+            f"num_layers={layers} cannot fill pp x vpp = {ranks * chunks} stages. Add layers, or "
+            "use fewer stages."
         )
     stage, (each, extra) = vp_stage * ranks + placement.ranks["pp"], divmod(layers, ranks * chunks)
     start = stage * each + min(stage, extra)

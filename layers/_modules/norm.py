@@ -29,21 +29,33 @@ class _NormLayer(Layer):
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(options)
-        size, *more = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        size, *more = (
+            normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        )
         if more:
-            raise ArgumentError(f"normalized_shape={normalized_shape} has several dimensions. Flatten them into one.")
+            raise ArgumentError(
+                f"normalized_shape={normalized_shape} has several dimensions. Flatten them into "
+                "one."
+            )
         self._norm, self.sequence_parallel = Norm(eps, zero_centered_gamma), sequence_parallel
-        self._declare_norm("", whole_number("normalized_shape", size), self._kind, self._norm, sequence_parallel)
+        self._declare_norm(
+            "", whole_number("normalized_shape", size), self._kind, self._norm, sequence_parallel
+        )
 
     def forward(self, inp: torch.Tensor) -> torch.Tensor:
-        """Normalise the last dimension. The result has the input's dtype, whatever the parameters have."""
+        """Normalise the last dimension.
+
+        The result has the input's dtype, whatever the parameters have.
+        """
         size = self.weight.shape[0]
         self._check_width_and_device(inp, size, self.weight)
         if self.sequence_parallel:
             self._site.placement.group(self._site.axis)  # refuses a layer that predates the layout
         affine = self._completed(("weight", "bias"))
         rows = inp.reshape(-1, size)
-        normed = Normalize.apply(rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp))
+        normed = Normalize.apply(
+            rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp)
+        )
         return reshape_result(normed, tuple(inp.shape))
 
     def extra_repr(self) -> str:
@@ -55,14 +67,15 @@ class LayerNorm(_NormLayer):
 
     Args:
         zero_centered_gamma: Store the weight minus one.
-        sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over them.
+        sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
+            them.
     """
 
     _kind = "LayerNorm"
 
 
 class RMSNorm(_NormLayer):
-    """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension, with the arguments of `LayerNorm`."""
+    """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension."""
 
     _kind = "RMSNorm"
 

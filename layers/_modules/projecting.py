@@ -26,7 +26,8 @@ _Self = TypeVar("_Self", bound="ProjectingLayer")
 class Product:
     """One matrix product of a layer."""
 
-    prefixes: tuple[str, ...]  # of its weights and biases; several are joined along the output features
+    # Of its weights and biases; several are joined along the output features.
+    prefixes: tuple[str, ...]
     mode: str | None
     norm: Norm | None = None
     activation: str | None = None
@@ -50,13 +51,18 @@ class ProjectingLayer(Layer):
         self.sequence_parallel = sequence_parallel and site.size > 1
         self.return_bias, self.fuse_wgrad_accumulation = return_bias, fuse_wgrad_accumulation
         self.fp8_meta = Fp8Meta(
-            site.name, len(products), site.placement, site.axis if self._is_parallel else None, site.expert_index
+            site.name,
+            len(products),
+            site.placement,
+            site.axis if self._is_parallel else None,
+            site.expert_index,
         )
 
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        """Apply the layer to [sequence, ..., features]. With `return_bias`, returns the last bias too, not added.
+        """Apply the layer to [sequence, ..., features].
 
-        With `fuse_wgrad_accumulation`, a true `is_first_microbatch` overwrites `main_grad` instead of adding.
+        With `return_bias`, returns the last bias too, not added. With `fuse_wgrad_accumulation`, a
+        true `is_first_microbatch` overwrites `main_grad` instead of adding.
         """
         first, last = self._products[0], self._products[-1]
         weight = self._first_weight()
@@ -95,12 +101,22 @@ class ProjectingLayer(Layer):
         return y, y.new_empty(0) if bias is None else bias.to(dtype)
 
     def _declare_product(
-        self, prefix: str, spec: ShardSpec, mode: str | None, has_bias: bool, init_method: InitMethod | None
+        self,
+        prefix: str,
+        spec: ShardSpec,
+        mode: str | None,
+        has_bias: bool,
+        init_method: InitMethod | None,
     ) -> None:
         """Add the weight that `spec` describes, and its bias."""
-        # Under sequence parallelism, whatever is applied to this rank's tokens alone has a partial gradient.
+        # Under sequence parallelism, whatever is applied to this rank's tokens alone has a partial
+        # gradient.
         sees_own_tokens = self.sequence_parallel and mode is None
-        self._declare(f"{prefix}weight", replace(spec, partial_grad=spec.partial_grad or sees_own_tokens), init_method)
+        self._declare(
+            f"{prefix}weight",
+            replace(spec, partial_grad=spec.partial_grad or sees_own_tokens),
+            init_method,
+        )
         if not has_bias:
             self.register_parameter(f"{prefix}bias", None)
         elif mode == "column":
@@ -114,16 +130,23 @@ class ProjectingLayer(Layer):
     def _weight_spec(
         self, mode: str | None, inputs: tuple[str, int], outputs: tuple[str, int], parts: int = 1
     ) -> ShardSpec:
-        """The shard of a weight, given (argument, size) pairs. Its outputs are `parts` blocks, each split alike."""
+        """The shard of a weight, given (argument, size) pairs.
+
+        Its outputs are `parts` blocks, each split alike.
+        """
         site, shape = self._site, (outputs[1] * parts, inputs[1])
         if mode == "row":
             return cut(shape, 1, [site.span(0, site.share(*inputs))])
         if mode == "column":
-            return cut(shape, 0, [site.span(part * outputs[1], site.share(*outputs)) for part in range(parts)])
+            return cut(
+                shape,
+                0,
+                [site.span(part * outputs[1], site.share(*outputs)) for part in range(parts)],
+            )
         return whole(shape)
 
     def _operands(self, overwrite: bool) -> tuple[dict[str, Any], dict[str, MainGrad]]:
-        """The parameters to compute with, and the weights whose product accumulates straight into `main_grad`."""
+        """The parameters to compute with, and the weights that go straight into `main_grad`."""
         direct, diverted = {}, {}
         for product in self._products if self.fuse_wgrad_accumulation else ():
             for name in (f"{prefix}weight" for prefix in product.prefixes):
@@ -134,7 +157,9 @@ class ProjectingLayer(Layer):
                     diverted[name] = IntoMainGrad.apply(target.weight, target)
         return self._completed(self.shard_specs, diverted), direct
 
-    def _leading_shape(self, x: torch.Tensor, first_mode: str | None, last_mode: str | None) -> tuple[int, ...]:
+    def _leading_shape(
+        self, x: torch.Tensor, first_mode: str | None, last_mode: str | None
+    ) -> tuple[int, ...]:
         """The output's shape, but for its features."""
         if not self.sequence_parallel:
             return tuple(x.shape[:-1])
@@ -142,27 +167,35 @@ class ProjectingLayer(Layer):
         length = x.shape[0] * ranks if first_mode == "column" else x.shape[0]
         if x.dim() < 2 or (last_mode == "row" and length % ranks):
             raise ArgumentError(
-                f"{self._label} splits the first dimension among {ranks} ranks, but its input has shape "
-                f"{tuple(x.shape)}. Pass [sequence, ..., features], with a multiple of {ranks} positions."
+                f"{self._label} splits the first dimension among {ranks} ranks, but its input has "
+                f"shape {tuple(x.shape)}. Pass [sequence, ..., features], with a multiple of "
+                f"{ranks} positions."
             )
         return length // ranks if last_mode == "row" else length, *x.shape[1:-1]
 
     def _first_weight(self) -> torch.Tensor:
         return getattr(self, f"{self._products[0].prefixes[0]}weight")
 
-    def _apply(self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> _Self:
+    def _apply(
+        self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> _Self:
         super()._apply(fn, recurse)
         self.fp8_meta.follow(self._first_weight().device)
         return self
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # Copies, because a manager keeps all layers' state in one tensor, which safetensors would refuse.
+        # Copies, because a manager keeps all layers' state in one tensor, which safetensors would
+        # refuse.
         for key, tensor in self.fp8_meta.tensors().items():
             destination[prefix + key] = tensor.clone(memory_format=torch.contiguous_format)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        stored = {key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict}
+        stored = {
+            key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict
+        }
         self.fp8_meta.check(stored)
         super()._load_from_state_dict(state_dict, prefix, *args)
         # A partial load that passes this layer by leaves its scales alone.

@@ -18,7 +18,10 @@ _Span = tuple[int, int, range]
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention heads of one of `ranks` ranks. With fewer KV heads than ranks, neighbours hold copies of one."""
+    """The attention heads of one of `ranks` ranks.
+
+    With fewer KV heads than ranks, neighbours hold copies of one.
+    """
 
     queries: int
     groups: int  # KV heads
@@ -31,8 +34,8 @@ class Heads:
         whole_number("kv_channels", self.size)
         if self.queries % self.groups:
             raise ArgumentError(
-                f"num_attention_heads={self.queries} is not divisible by num_gqa_groups={self.groups}. "
-                "Give every KV head the same number of query heads."
+                f"num_attention_heads={self.queries} is not divisible by "
+                f"num_gqa_groups={self.groups}. Give every KV head the same number of query heads."
             )
         if self.queries % self.ranks:
             raise LayoutError(
@@ -41,8 +44,8 @@ class Heads:
             )
         if self.groups % self.ranks and self.ranks % self.groups:
             raise LayoutError(
-                f"num_gqa_groups={self.groups} can be neither split nor copied evenly over tp={self.ranks}. "
-                f"Choose a tp that divides {self.groups} or is a multiple of it."
+                f"num_gqa_groups={self.groups} can be neither split nor copied evenly over "
+                f"tp={self.ranks}. Choose a tp that divides {self.groups} or is a multiple of it."
             )
 
     @property
@@ -66,7 +69,7 @@ class Heads:
         return start + index * rows, rows, range(index * self.copies, (index + 1) * self.copies)
 
     def interleaved_rows(self) -> list[_Span]:
-        """This rank's rows of a matrix that holds each group's query heads, key and value in turn."""
+        """This rank's rows of a matrix that holds each group's queries, key and value in turn."""
         query_rows = self.queries // self.groups * self.size
         group_rows = query_rows + 2 * self.size
         (_, own_rows, alone), holders = self.query_rows(), self.kv_rows()[2]
@@ -113,16 +116,30 @@ class QKVProjection(ProjectingLayer):
             keys = kv_rows, [heads.kv_rows()]
             matrices = {"query_": (query_rows, [heads.query_rows()]), "key_": keys, "value_": keys}
         else:
-            stacked = [heads.query_rows(), heads.kv_rows(query_rows), heads.kv_rows(query_rows + kv_rows)]
-            matrices = {"": (query_rows + 2 * kv_rows, heads.interleaved_rows() if interleaved else stacked)}
+            stacked = [
+                heads.query_rows(),
+                heads.kv_rows(query_rows),
+                heads.kv_rows(query_rows + kv_rows),
+            ]
+            matrices = {
+                "": (query_rows + 2 * kv_rows, heads.interleaved_rows() if interleaved else stacked)
+            }
 
         product = Product(tuple(matrices), mode, settings.norm)
         super().__init__(
-            [product], settings.sequence_parallel, False, settings.fuse_wgrad_accumulation, {"_site": site}
+            [product],
+            settings.sequence_parallel,
+            False,
+            settings.fuse_wgrad_accumulation,
+            {"_site": site},
         )
         self._heads, self._interleaved = heads, interleaved
         self._declare_norm(
-            "layer_norm_", settings.hidden_size, settings.normalization, settings.norm, settings.sequence_parallel
+            "layer_norm_",
+            settings.hidden_size,
+            settings.normalization,
+            settings.norm,
+            settings.sequence_parallel,
         )
         for prefix, (rows, spans) in matrices.items():
             spec = (
@@ -134,13 +151,21 @@ class QKVProjection(ProjectingLayer):
 
     def split(self, joined: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """This layer's output as Q, K and V of [sequence, batch, heads, head size]."""
-        queries, groups, size = self._heads.local_queries, self._heads.local_groups, self._heads.size
+        queries, groups, size = (
+            self._heads.local_queries,
+            self._heads.local_groups,
+            self._heads.size,
+        )
         if not self._interleaved:
-            return joined.unflatten(-1, (queries + 2 * groups, size)).split([queries, groups, groups], -2)
+            return joined.unflatten(-1, (queries + 2 * groups, size)).split(
+                [queries, groups, groups], -2
+            )
         by_group = joined.unflatten(-1, (groups, queries // groups + 2, size))
         return tuple(part.flatten(-3, -2) for part in by_group.split([queries // groups, 1, 1], -2))
 
     @staticmethod
     def _spec(rows: int, columns: int, spans: list[_Span]) -> ShardSpec:
         # Each copy of a KV head serves other query heads, so it gets only a term of the gradient.
-        return replace(cut((rows, columns), 0, spans), partial_grad=any(len(span[2]) > 1 for span in spans))
+        return replace(
+            cut((rows, columns), 0, spans), partial_grad=any(len(span[2]) > 1 for span in spans)
+        )

@@ -26,7 +26,8 @@ class LayerOptions(TypedDict, total=False):
         context: By default the current one. The layer keeps it.
         backend: "auto", "te", "triton", "apex" or "torch".
         generator: Draw initial values as torch would draw the whole tensors from it.
-        expert_index: Makes this a layer of that expert, counted over all ranks, split over expert TP.
+        expert_index: Makes this a layer of that expert, counted over all ranks, split over expert
+            TP.
         tp_group, tp_size: Checked against the context, which is where they come from.
     """
 
@@ -44,11 +45,12 @@ class LayerOptions(TypedDict, total=False):
 
 # Transformer Engine's keywords that we lack, with the defaults at which they ask for nothing.
 _OFF_BY_DEFAULT = """
-    activation_params apply_residual_connection_post_layernorm checkpoint delay_wgrad_compute drop_path_rate
-    get_rng_state_tracker micro_batch_size output_layernorm parallel_attention_mlp parameters_split
-    return_layernorm_output return_layernorm_output_gathered rng_tracker_name rotary_pos_interleaved
-    save_original_input seq_length softcap symmetric_ar_type ub_bulk_dgrad ub_bulk_wgrad ub_name ub_overlap_ag
-    ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap window_size
+    activation_params apply_residual_connection_post_layernorm checkpoint delay_wgrad_compute
+    drop_path_rate get_rng_state_tracker micro_batch_size output_layernorm parallel_attention_mlp
+    parameters_split return_layernorm_output return_layernorm_output_gathered rng_tracker_name
+    rotary_pos_interleaved save_original_input seq_length softcap symmetric_ar_type ub_bulk_dgrad
+    ub_bulk_wgrad ub_name ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap
+    window_size
 """
 _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_OFF_BY_DEFAULT.split(), (None, False)),
@@ -75,10 +77,17 @@ class Site:
         if "_site" in options:
             return options["_site"]
         _refuse_unknown(layer, options)
-        placement, expert, name = (Placement(options.get("context")), options.get("expert_index"), options.get("name"))
+        placement, expert, name = (
+            Placement(options.get("context")),
+            options.get("expert_index"),
+            options.get("name"),
+        )
         expert = None if expert is None else whole_number("expert_index", expert, 0)
         if name is not None and not (isinstance(name, str) and name):
-            raise ArgumentError(f"name={name!r} is not valid. Pass the layer's path in the model, such as 'layers.3'.")
+            raise ArgumentError(
+                f"name={name!r} is not valid. Pass the layer's path in the model, such as "
+                "'layers.3'."
+            )
         device = options.get("device")
         site = cls(
             name or next_name(placement, expert),
@@ -91,7 +100,11 @@ class Site:
             options.get("params_dtype") or torch.get_default_dtype(),
         )
         site._check_tp_arguments(options.get("tp_group"), options.get("tp_size", 1))
-        return site if expert is None else replace(site, name=_with_expert(site.name, expert, site.is_named))
+        return (
+            site
+            if expert is None
+            else replace(site, name=_with_expert(site.name, expert, site.is_named))
+        )
 
     @property
     def axis(self) -> str:
@@ -113,8 +126,8 @@ class Site:
         """One rank's share of `total`."""
         if total % self.size:
             raise LayoutError(
-                f"{argument}={total} is not divisible by {self.axis}={self.size}, among which it is split. "
-                f"Use a multiple of {self.size}, or another {self.axis}."
+                f"{argument}={total} is not divisible by {self.axis}={self.size}, among which it "
+                f"is split. Use a multiple of {self.size}, or another {self.axis}."
             )
         return total // self.size
 
@@ -128,8 +141,9 @@ class Site:
             given = dist.get_process_group_ranks(group)
             if context is None or tuple(given) != context._members[self.axis]:
                 raise LayoutError(
-                    f"tp_group has ranks {given}, which is not the {self.axis} group of the layer's context. "
-                    "Layers take their groups from a context: call initialize_model_parallel(), or pass context=."
+                    f"tp_group has ranks {given}, which is not the {self.axis} group of the "
+                    "layer's context. Layers take their groups from a context: call "
+                    "initialize_model_parallel(), or pass context=."
                 )
         elif size not in (1, self.size):
             raise LayoutError(
@@ -148,8 +162,11 @@ def _refuse_unknown(layer: str, options: Mapping[str, Any]) -> None:
     known = [key for key in LayerOptions.__annotations__ if not key.startswith("_")]
     for key, value in options.items():
         if key in _UNIMPLEMENTED and value not in _UNIMPLEMENTED[key]:
-            raise ArgumentError(f"{layer} does not implement Transformer Engine's {key}={value!r}. Leave it out.")
+            raise ArgumentError(
+                f"{layer} does not implement Transformer Engine's {key}={value!r}. Leave it out."
+            )
         if key not in known and key not in _UNIMPLEMENTED:
             raise ArgumentError(
-                f"{layer} has no argument {key!r}. See help(layers.{layer}) for its own. {suggest(key, known)}"
+                f"{layer} has no argument {key!r}. See help(layers.{layer}) for its own. "
+                f"{suggest(key, known)}"
             )

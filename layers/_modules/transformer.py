@@ -26,11 +26,16 @@ class HiddenDropout:
     _backend = "auto"  # for a pickled model that stored none
 
     def __init__(self, argument: str, p: float, site: Site, sequence_parallel: bool) -> None:
-        self._dropout, self._placement = Dropout(argument, p, site.name, site.placement), site.placement
+        self._dropout, self._placement = (
+            Dropout(argument, p, site.name, site.placement),
+            site.placement,
+        )
         self._ranks, self._rank = (site.size, site.rank) if sequence_parallel else (1, 0)
         self._backend = site.backend
 
-    def __call__(self, x: torch.Tensor, training: bool, residual: torch.Tensor | None = None) -> torch.Tensor:
+    def __call__(
+        self, x: torch.Tensor, training: bool, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """`residual + dropout(x)`."""
         if not training or not self._dropout.p:
             return x if residual is None else residual + x
@@ -43,18 +48,21 @@ class HiddenDropout:
 
 
 class TransformerLayer(Layer):
-    """Self-attention and a `LayerNormMLP`, each on a residual connection. Other arguments are the MLP's.
+    """Self-attention and a `LayerNormMLP`, each on a residual connection.
 
-    Under context parallelism the input is this rank's part of the sequence, as `split_sequence` gives it.
+    Other arguments are the MLP's. Under context parallelism the input is this rank's part of the
+    sequence, as `split_sequence` gives it.
 
     Args:
-        num_gqa_groups: KV heads. If they are fewer than the tensor-parallel ranks, ranks hold copies.
+        num_gqa_groups: KV heads. If they are fewer than the tensor-parallel ranks, ranks hold
+            copies.
         kv_channels: The size of a head; by default `hidden_size / num_attention_heads`.
         self_attn_mask_type: "causal", "padding_causal", "no_mask", "padding" or "arbitrary".
         fuse_qkv_params: Keep one QKV weight, whose rows go by KV head if `qkv_weight_interleaved`.
         qk_norm_type: None, "LayerNorm" or "RMSNorm", over each head of Q and K.
-        invariant_attention_dropout: True makes attention's mask independent of the layout, at the price of
-            keeping every score in memory. False uses the fused kernel. None is True inside `rng.batch`.
+        invariant_attention_dropout: True makes attention's mask independent of the layout, at the
+            price of keeping every score in memory. False uses the fused kernel. None is True inside
+            `rng.batch`.
         layer_number: Unused, as it is in Transformer Engine by default. `name` identifies a layer.
     """
 
@@ -95,8 +103,8 @@ class TransformerLayer(Layer):
         self.self_attn_mask_type = one_of("self_attn_mask_type", self_attn_mask_type, _MASK_TYPES)
         if sequence_parallel and not set_parallel_mode and site.size > 1:
             raise ArgumentError(
-                "sequence_parallel=True splits the sequence that attention needs whole, and only parallel "
-                "projections gather it. Pass set_parallel_mode=True as well."
+                "sequence_parallel=True splits the sequence that attention needs whole, and only "
+                "parallel projections gather it. Pass set_parallel_mode=True as well."
             )
         heads = Heads(
             whole_number("num_attention_heads", num_attention_heads),
@@ -160,11 +168,16 @@ class TransformerLayer(Layer):
 
         Args:
             attention_mask: True where a key is hidden. It applies whatever the mask type is.
-            cu_seqlens: The boundaries of packed sequences, from 0. Rotary positions restart at each.
+            cu_seqlens: The boundaries of packed sequences, from 0. Rotary positions restart at
+                each.
         """
-        mask_type = one_of("self_attn_mask_type", self_attn_mask_type or self.self_attn_mask_type, _MASK_TYPES)
+        mask_type = one_of(
+            "self_attn_mask_type", self_attn_mask_type or self.self_attn_mask_type, _MASK_TYPES
+        )
         if mask_type not in ("causal", "no_mask") and attention_mask is None and cu_seqlens is None:
-            raise ArgumentError(f"self_attn_mask_type={mask_type!r} needs attention_mask or cu_seqlens. Pass one.")
+            raise ArgumentError(
+                f"self_attn_mask_type={mask_type!r} needs attention_mask or cu_seqlens. Pass one."
+            )
         is_flat = hidden_states.dim() == 2 and cu_seqlens is not None
         x = hidden_states.unsqueeze(1) if is_flat else hidden_states
         if x.dim() != 3:
@@ -173,7 +186,9 @@ class TransformerLayer(Layer):
                 "Pass [sequence, batch, hidden], or [tokens, hidden] with cu_seqlens."
             )
         causal = mask_type.endswith("causal")
-        attended = self.self_attention(x, causal, attention_mask, rotary_pos_emb, cu_seqlens, is_first_microbatch)
+        attended = self.self_attention(
+            x, causal, attention_mask, rotary_pos_emb, cu_seqlens, is_first_microbatch
+        )
         x = self._after_attention(attended, self.training, residual=x)
         x = self._after_mlp(self.layernorm_mlp(x, is_first_microbatch), self.training, residual=x)
         return x.squeeze(1) if is_flat else x

@@ -42,24 +42,42 @@ class Visibility:
 def check_mask(mask: torch.Tensor, length: int, batch: int, device: torch.device) -> torch.Tensor:
     """`mask` as [batch or 1, 1, queries or 1, keys]."""
     full = mask[:, None, None] if mask.dim() == 2 else mask
-    fits = full.dim() == 4 and full.shape[0] in (1, batch) and full.shape[1] == 1 and full.shape[2] in (1, length)
+    fits = (
+        full.dim() == 4
+        and full.shape[0] in (1, batch)
+        and full.shape[1] == 1
+        and full.shape[2] in (1, length)
+    )
     if mask.dtype != torch.bool or mask.device != device or not fits or full.shape[3] != length:
         raise ArgumentError(
-            f"attention_mask is {mask.dtype} of shape {tuple(mask.shape)} on {mask.device}. Pass booleans on "
-            f"{device}, True where a key is hidden, of shape ({batch}, 1, 1, {length}) or "
-            f"({batch}, 1, {length}, {length}): the whole sequence, also under context parallelism."
+            f"attention_mask is {mask.dtype} of shape {tuple(mask.shape)} on {mask.device}. Pass "
+            f"booleans on {device}, True where a key is hidden, of shape ({batch}, 1, 1, {length}) "
+            f"or ({batch}, 1, {length}, {length}): the whole sequence, also under context "
+            "parallelism."
         )
     return full
 
 
-def unpack_sequences(cu_seqlens: torch.Tensor, length: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each position's sequence, and its place in that sequence. Tokens past the last boundary form one more."""
+def unpack_sequences(
+    cu_seqlens: torch.Tensor, length: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each position's sequence, and its place in that sequence.
+
+    Tokens past the last boundary form one more.
+    """
     require_indices("cu_seqlens", cu_seqlens, device)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
-        raise ArgumentError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}. Pass boundaries such as [0, 5, 12].")
+        raise ArgumentError(
+            f"cu_seqlens has shape {tuple(cu_seqlens.shape)}. Pass boundaries such as [0, 5, 12]."
+        )
     bounds = cu_seqlens.long()
     ordered = torch.cat([bounds[:1] == 0, bounds.diff() >= 0]) & (bounds <= length)
-    require_all(ordered, bounds, "cu_seqlens entry", f"is not valid. They must rise from 0 to at most {length}.")
+    require_all(
+        ordered,
+        bounds,
+        "cu_seqlens entry",
+        f"is not valid. They must rise from 0 to at most {length}.",
+    )
     everywhere = torch.arange(length, device=device)
     segments = torch.searchsorted(bounds, everywhere, right=True) - 1
     return segments, everywhere - bounds[segments]
@@ -84,9 +102,13 @@ class Attention:
         gathered = gather_from_sequence_parallel_region(torch.stack([k, v], 1), group=group)
         k, v = in_order(gathered, group.size()).unbind(1)
         runs = spans(k.shape[0], group.size(), group.rank())
-        return torch.cat([self._attend(part, k, v, *run) for part, run in zip(q.chunk(2), runs, strict=True)])
+        return torch.cat(
+            [self._attend(part, k, v, *run) for part, run in zip(q.chunk(2), runs, strict=True)]
+        )
 
-    def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    def _attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, start: int, stop: int
+    ) -> torch.Tensor:
         length, visibility, dropout = k.shape[0], self.visibility, self.dropout
         if visibility.causal and stop < length:
             k, v = k[:stop], v[:stop]
@@ -102,16 +124,25 @@ class Attention:
                 y = self.backend.attention(q, k, v, allowed, causal, dropout.p)
         if allowed is None or visibility.hidden is None:
             return y
-        # cuDNN hides keys behind a finite number, so a query that sees none would attend to them all.
+        # cuDNN hides keys behind a finite number, so a query that sees none would attend to them
+        # all.
         sees_nothing = ~allowed.any(-1, keepdim=True)
         return y.masked_fill(sees_nothing.permute(2, 0, 1, 3), 0)
 
     def _attend_in_the_open(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, start: int, length: int, dropout: Mask
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        start: int,
+        length: int,
+        dropout: Mask,
     ) -> torch.Tensor:
         """With the probabilities in memory, where a mask can be laid over them by global index."""
         queries, _, heads, size = q.shape
-        k, v = (x.repeat_interleave(heads // x.shape[2], 2) if x.shape[2] < heads else x for x in (k, v))
+        k, v = (
+            x.repeat_interleave(heads // x.shape[2], 2) if x.shape[2] < heads else x for x in (k, v)
+        )
         hidden = ~self.visibility.allowed(start, start + queries, k.shape[0], q.device)
         scores = (q * size**-0.5).permute(1, 2, 0, 3) @ k.permute(1, 2, 3, 0)
         scores = scores.masked_fill_(hidden, torch.finfo(scores.dtype).min)
@@ -119,6 +150,11 @@ class Attention:
         if self.visibility.hidden is not None:
             weights = weights.masked_fill(hidden, 0)  # a query that sees no key gets zeros
         origin = (0, self.first_head, start, 0)
-        indices = [torch.arange(at, at + n, device=q.device) for at, n in zip(origin, weights.shape, strict=True)]
-        weights = dropout.apply(weights, indices, (self.total_heads * length**2, length**2, length, 1), 0)
+        indices = [
+            torch.arange(at, at + n, device=q.device)
+            for at, n in zip(origin, weights.shape, strict=True)
+        ]
+        weights = dropout.apply(
+            weights, indices, (self.total_heads * length**2, length**2, length, 1), 0
+        )
         return (weights @ v.permute(1, 2, 0, 3)).permute(2, 0, 1, 3)

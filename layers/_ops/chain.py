@@ -1,7 +1,7 @@
 """A layer's products, one after the other, as nodes of the autograd graph.
 
-Gradients between two nodes must be ordinary tensors. So where an activation's backward pass can hand FP8 straight
-to the product before it, the two products share a node.
+Gradients between two nodes must be ordinary tensors. So where an activation's backward pass can
+hand FP8 straight to the product before it, the two products share a node.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,19 +61,26 @@ def is_autocast_on(x: torch.Tensor) -> bool:
 def _apply(node: list[tuple[Projection, Parameters, Needs]], x: torch.Tensor) -> torch.Tensor:
     links: list[_Link] = []
     tensors: list[torch.Tensor | None] = []
-    for projection, parameters, needs in reversed(node):  # the order in which their gradients are to arrive
+    # The order in which their gradients are to arrive.
+    for projection, parameters, needs in reversed(node):
         heights = [part.shape[0] for part in parameters.weight]
-        links.insert(0, _Link(projection, needs, heights, [_pack(value, tensors) for value in parameters]))
+        links.insert(
+            0, _Link(projection, needs, heights, [_pack(value, tensors) for value in parameters])
+        )
     return _Chain.apply(links, x, *tensors)
 
 
 class _Chain(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, links: list[_Link], x: torch.Tensor, *tensors: torch.Tensor | None) -> torch.Tensor:
+    def forward(
+        ctx: Any, links: list[_Link], x: torch.Tensor, *tensors: torch.Tensor | None
+    ) -> torch.Tensor:
         y, saved = _without_autocast(x, _forward, links, x, tensors)
         kept: list[torch.Tensor | None] = []
         ctx.links = links
-        ctx.last_link_size = sum(tensor is not None for tensor in tensors[: links[-1].parameters[-1].stop])
+        ctx.last_link_size = sum(
+            tensor is not None for tensor in tensors[: links[-1].parameters[-1].stop]
+        )
         ctx.layout = [[_pack(value, kept) for value in values] for values in saved]
         ctx.save_for_backward(*kept)
         return function_result(y)
@@ -85,14 +92,20 @@ class _Chain(torch.autograd.Function):
         saved = [Saved(*[_unpack(place, kept) for place in places]) for places in ctx.layout]
         links = ctx.links
         if len(links) > 1 and not torch.compiler.is_compiling():
-            # Autograd cannot prune inside a node, and an unwanted product would still add to its `main_grad`.
+            # Autograd cannot prune inside a node, and an unwanted product would still add to its
+            # `main_grad`.
             wants_x, *wants_parameters = wanted_gradients(ctx)  # the last link's come first
             if not (wants_x or any(wants_parameters[ctx.last_link_size :])):
-                links = [*links[:-1], links[-1]._replace(needs=links[-1].needs._replace(input=False))]
+                links = [
+                    *links[:-1],
+                    links[-1]._replace(needs=links[-1].needs._replace(input=False)),
+                ]
         return None, *_without_autocast(grad, _backward, links, grad.contiguous(), saved)
 
 
-def _forward(links: list[_Link], x: torch.Tensor, tensors: tuple[Any, ...]) -> tuple[torch.Tensor, list[Saved]]:
+def _forward(
+    links: list[_Link], x: torch.Tensor, tensors: tuple[Any, ...]
+) -> tuple[torch.Tensor, list[Saved]]:
     saved = []
     for link in links:
         parameters = Parameters(*[_unpack(place, tensors) for place in link.parameters])
@@ -106,7 +119,11 @@ def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.T
     grads: list[torch.Tensor | None] = []
     for index in reversed(range(len(links))):
         link, values = links[index], saved[index]
-        backend, norm, activation = link.projection.backend, link.projection.norm, link.projection.activation
+        backend, norm, activation = (
+            link.projection.backend,
+            link.projection.norm,
+            link.projection.activation,
+        )
         weight = bias = gamma = beta = None
         if grad is not None:  # otherwise nothing further back is wanted
             grad, weight, bias = link.projection.backward(grad, values, link.needs)
@@ -125,8 +142,10 @@ def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.T
 
 
 def _needs_grad(*tensors: torch.Tensor | None) -> bool:
-    """Unlike `ctx.needs_input_grad`, it is false under `no_grad`, where no transposed copy should be written."""
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    """Unlike `ctx.needs_input_grad`, it is false under `no_grad`, which needs no transposes."""
+    return torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in tensors
+    )
 
 
 def _split(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Tensor | None, ...]:
@@ -156,7 +175,7 @@ def _unpack(place: _Place, tensors: Sequence[Any]) -> Any:
 
 
 def _without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:
-    """The projections have settled the dtypes, and autocast would round emulated FP8's float32 sums."""
+    """The dtypes are settled, and autocast would round the float32 sums of emulated FP8."""
     if not is_autocast_on(x):
         return function(*args)
     with torch.autocast(x.device.type, enabled=False):

@@ -7,22 +7,33 @@ from parallel_state._errors import ArgumentError, StateError
 
 
 def require_all(holds: torch.Tensor, values: torch.Tensor, noun: str, rule: str) -> None:
-    """Refuse `values` unless `holds` is true everywhere. On a GPU or in a graph, without waiting for it."""
+    """Refuse `values` unless `holds` is true everywhere.
+
+    On a GPU or in a graph, without waiting for it.
+    """
     if not values.is_cpu or torch.compiler.is_compiling():
         _torch_private.assert_on_device(holds.all(), f"A {noun} {rule}")
     elif not holds.all():
         position = tuple((~holds).nonzero()[0].tolist())
-        raise ArgumentError(f"The {noun} {values[position].item()} at index {list(position)} {rule}")
+        raise ArgumentError(
+            f"The {noun} {values[position].item()} at index {list(position)} {rule}"
+        )
 
 
 def require_indices(argument: str, indices: torch.Tensor, device: torch.device) -> None:
     if indices.dtype not in (torch.int64, torch.int32):
-        raise ArgumentError(f"{argument} has dtype {indices.dtype}, but it holds indices. Pass torch.int64.")
+        raise ArgumentError(
+            f"{argument} has dtype {indices.dtype}, but it holds indices. Pass torch.int64."
+        )
     if indices.device != device:
-        raise ArgumentError(f"{argument} is on {indices.device}, but is used on {device}. Move it there.")
+        raise ArgumentError(
+            f"{argument} is on {indices.device}, but is used on {device}. Move it there."
+        )
 
 
 def refuse_second_derivative() -> None:
-    """Hand-written backward passes record nothing, so a second derivative would silently miss their terms."""
+    """Hand-written backward passes record nothing, so a second derivative would miss terms."""
     if torch.is_grad_enabled():
-        raise StateError("These layers have no second derivative. Run backward() without create_graph=True.")
+        raise StateError(
+            "These layers have no second derivative. Run backward() without create_graph=True."
+        )

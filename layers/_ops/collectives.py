@@ -1,4 +1,4 @@
-"""Collectives along the first dimension, which can be left running while something else is computed."""
+"""Collectives along the first dimension, which can overlap with computation."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,8 @@ def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False
 
 def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
     """Join the ranks' tensors."""
-    wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()  # Gloo has no FP8 types
+    # Gloo has no FP8 types.
+    wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
     work = _torch_private.all_gather(whole, wire, group, async_op=_in_background(overlap))
     return Transfer(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
@@ -41,7 +42,9 @@ def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False)
 def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
     """This rank's part of the sum."""
     part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
-    work = _torch_private.reduce_scatter(part, x.contiguous(), group, async_op=_in_background(overlap))
+    work = _torch_private.reduce_scatter(
+        part, x.contiguous(), group, async_op=_in_background(overlap)
+    )
     return Transfer(part, work)
 
 
@@ -54,8 +57,8 @@ def own_part(x: torch.Tensor, group: dist.ProcessGroup, dim: int = 0) -> torch.T
 def part_size(x: torch.Tensor, dim: int, ranks: int) -> int:
     if x.shape[dim] % ranks:
         raise ArgumentError(
-            f"Dimension {dim} of a tensor of shape {tuple(x.shape)} cannot be split evenly among {ranks} "
-            f"ranks. Pad it to a multiple of {ranks}."
+            f"Dimension {dim} of a tensor of shape {tuple(x.shape)} cannot be split evenly among "
+            f"{ranks} ranks. Pad it to a multiple of {ranks}."
         )
     return x.shape[dim] // ranks
 

@@ -42,8 +42,9 @@ def vocab_parallel_cross_entropy(
     vocab_size = width * ranks if vocab_size is None else vocab_size
     if width != (expected := -(-vocab_size // ranks)):
         raise ArgumentError(
-            f"The logits have {width} columns, but each of {ranks} tensor-parallel ranks holds {expected} of "
-            f"vocab_size={vocab_size}. Pass this rank's shard, not the gathered logits."
+            f"The logits have {width} columns, but each of {ranks} tensor-parallel ranks holds "
+            f"{expected} of vocab_size={vocab_size}. Pass this rank's shard, not the gathered "
+            "logits."
         )
     if logits.shape[:-1] != target.shape:
         raise ArgumentError(
@@ -51,19 +52,27 @@ def vocab_parallel_cross_entropy(
             "Pass one target for each row of logits."
         )
     if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"label_smoothing={label_smoothing!r} is not valid. Pass a number from 0 to 1.")
+        raise ArgumentError(
+            f"label_smoothing={label_smoothing!r} is not valid. Pass a number from 0 to 1."
+        )
     require_indices("target", target, logits.device)
     counted = target != ignore_index
-    rule = f"is outside the vocabulary of {vocab_size}. Use 0 to {vocab_size - 1}, or ignore_index={ignore_index}."
+    rule = (
+        f"is outside the vocabulary of {vocab_size}. Use 0 to {vocab_size - 1}, or "
+        f"ignore_index={ignore_index}."
+    )
     require_all(~counted | (target >= 0) & (target < vocab_size), target, "target", rule)
 
     group = None if context is None or ranks == 1 else context.group("tp")
-    loss = _Loss(choose(backend, logits.device).backend, group, vocab_size, label_smoothing, ignore_index)
+    loss = _Loss(
+        choose(backend, logits.device).backend, group, vocab_size, label_smoothing, ignore_index
+    )
     rows, labels = logits.reshape(-1, width), target.flatten().long()
     if group is None and not loss.backend.has_fused_cross_entropy(rows):
         return loss.by_torch(rows, labels).view(target.shape)
     if group is None and rows.requires_grad:
-        rows = rows.clone()  # as with torch's loss, the caller may overwrite the logits before the backward pass
+        # As with torch's loss, the caller may overwrite the logits before the backward pass.
+        rows = rows.clone()
     return _CrossEntropy.apply(rows, labels, counted.flatten(), loss).view(target.shape)
 
 
@@ -79,7 +88,11 @@ class _Loss:
         """For the whole vocabulary only."""
         wide = at_least_float32(logits)
         return F.cross_entropy(
-            wide, target, reduction="none", ignore_index=self.ignore_index, label_smoothing=self.smoothing
+            wide,
+            target,
+            reduction="none",
+            ignore_index=self.ignore_index,
+            label_smoothing=self.smoothing,
         )
 
     def own_words(self, width: int) -> tuple[int, int]:
@@ -97,13 +110,21 @@ class _CrossEntropy(torch.autograd.Function):
     """Keeps the logits as they are, and a few numbers for each row."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, target: torch.Tensor, counted: torch.Tensor, loss: _Loss) -> Any:
+    def forward(
+        ctx: Any, logits: torch.Tensor, target: torch.Tensor, counted: torch.Tensor, loss: _Loss
+    ) -> Any:
         first, columns = loss.own_words(logits.shape[1])
-        top, exponentials, logit_sum = loss.backend.softmax_sums(logits[:, :columns], loss.smoothing > 0, loss.largest)
+        top, exponentials, logit_sum = loss.backend.softmax_sums(
+            logits[:, :columns], loss.smoothing > 0, loss.largest
+        )
         column = (target - first).clamp(0, logits.shape[1] - 1)
-        at_target = torch.where(column == target - first, logits.gather(1, column[:, None])[:, 0] - top, 0)
+        at_target = torch.where(
+            column == target - first, logits.gather(1, column[:, None])[:, 0] - top, 0
+        )
 
-        sums = torch.stack([exponentials, at_target] if logit_sum is None else [exponentials, at_target, logit_sum])
+        sums = torch.stack(
+            [exponentials, at_target] if logit_sum is None else [exponentials, at_target, logit_sum]
+        )
         if loss.group is not None:
             sums = all_reduce_(sums, loss.group).wait()
         log_total = sums[0].log()
@@ -120,13 +141,17 @@ class _CrossEntropy(torch.autograd.Function):
         loss: _Loss = ctx.loss
         logits, target, counted, top, log_total = ctx.saved_tensors
         if loss.group is None and torch.is_grad_enabled():  # torch's own has a second derivative
-            (result,) = torch.autograd.grad(loss.by_torch(logits, target), logits, grad, create_graph=True)
+            (result,) = torch.autograd.grad(
+                loss.by_torch(logits, target), logits, grad, create_graph=True
+            )
             return result, None, None, None
         refuse_second_derivative()
         first, columns = loss.own_words(logits.shape[1])
         rows = CrossEntropyRows(top, log_total, target - first, torch.where(counted, grad, 0))
         return (
-            loss.backend.cross_entropy_gradient(logits, columns, rows, loss.smoothing, loss.vocab_size),
+            loss.backend.cross_entropy_gradient(
+                logits, columns, rows, loss.smoothing, loss.vocab_size
+            ),
             None,
             None,
             None,

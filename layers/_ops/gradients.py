@@ -31,17 +31,29 @@ class SumOverHolders(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ranks, totals = ctx.group.size(), [grad.clone() for grad in grads]
-        # Each set of holders has a slot of its own, so that all can share the whole group's all-reduce.
+        # Each set of holders has a slot of its own, so that all can share the whole group's
+        # all-reduce.
         shared, slots = [], []
         for total, spec in zip(totals, ctx.specs, strict=True):
             for piece in spec.pieces:
-                first, count = (0, ranks) if piece.holders is None else (piece.holders.start, len(piece.holders))
+                first, count = (
+                    (0, ranks)
+                    if piece.holders is None
+                    else (piece.holders.start, len(piece.holders))
+                )
                 if count > 1:
                     view = total[piece.in_local]
-                    before, after = (first // count * view.numel(), (ranks - first - count) // count * view.numel())
+                    before, after = (
+                        first // count * view.numel(),
+                        (ranks - first - count) // count * view.numel(),
+                    )
                     shared.append((view, before))
-                    slots.append(F.pad(view.flatten(), (before, after)) if count < ranks else view.flatten())
-        summed = all_reduce_(torch.cat(slots), ctx.group).wait().split([slot.numel() for slot in slots])
+                    slots.append(
+                        F.pad(view.flatten(), (before, after)) if count < ranks else view.flatten()
+                    )
+        summed = (
+            all_reduce_(torch.cat(slots), ctx.group).wait().split([slot.numel() for slot in slots])
+        )
         for (view, before), slot in zip(shared, summed, strict=True):
             view.copy_(slot[before : before + view.numel()].view(view.shape))
         return None, None, *totals
@@ -59,15 +71,18 @@ class MainGrad:
         if total is None or total.shape != self.weight.shape:
             found = "none" if total is None else f"one of shape {tuple(total.shape)}"
             raise StateError(
-                f"fuse_wgrad_accumulation=True adds gradients into weight.main_grad, but a weight of shape "
-                f"{tuple(self.weight.shape)} has {found}. "
-                "Set weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)."
+                "fuse_wgrad_accumulation=True adds gradients into weight.main_grad, but a weight "
+                f"of shape {tuple(self.weight.shape)} has {found}. Set weight.main_grad = "
+                "torch.zeros_like(weight, dtype=torch.float32)."
             )
         self.weight._fills_main_grad = True
         return total.zero_() if self.overwrite else total
 
     def placeholder(self) -> torch.Tensor | None:
-        """What autograd gets instead. Megatron's DDP needs a gradient to arrive, and a flag to ignore it."""
+        """What autograd gets instead.
+
+        Megatron's DDP needs a gradient to arrive, and a flag to ignore it.
+        """
         if not hasattr(self.weight, "grad_added_to_main_grad"):
             return None
         self.weight.grad_added_to_main_grad = True

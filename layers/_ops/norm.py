@@ -15,7 +15,12 @@ class Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm, backend: Backend
+        ctx: Any,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        backend: Backend,
     ) -> Any:
         y: Any
         y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
@@ -27,4 +32,8 @@ class Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         x, gamma, beta, mean, rstd = ctx.saved_tensors
-        return *ctx.backend.norm_backward(grad.contiguous(), x, gamma, beta, ctx.norm, mean, rstd), None, None
+        return (
+            *ctx.backend.norm_backward(grad.contiguous(), x, gamma, beta, ctx.norm, mean, rstd),
+            None,
+            None,
+        )

@@ -1,4 +1,4 @@
-"""One matrix product of a layer, forward and backward, with its prologue, FP8 casts and collectives."""
+"""One matrix product, forward and backward, with its prologue, FP8 casts and collectives."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _Tokens(NamedTuple):
 
 @dataclass
 class Projection:
-    """`linear(prologue(x))` on a matrix of tokens, where the prologue is a norm, an activation or nothing.
+    """`linear(prologue(x))` on a matrix of tokens. The prologue is a norm, an activation or none.
 
     The prologue is part of the operation so that it can write FP8 directly.
     """
@@ -73,7 +73,9 @@ class Projection:
     product: int = 0  # which of its layer's products this is
     main_grad: MainGrad | None = None
 
-    def forward(self, x: torch.Tensor, parameters: Parameters, needs: Needs) -> tuple[torch.Tensor, Saved]:
+    def forward(
+        self, x: torch.Tensor, parameters: Parameters, needs: Needs
+    ) -> tuple[torch.Tensor, Saved]:
         tokens, kept_tokens, mean, rstd = self._tokens(x, parameters, columnwise=needs.weight)
         weight = self._weight(parameters.weight, columnwise=needs.input)
         if self.fp8 is not None and not isinstance(tokens, Quantized):
@@ -98,7 +100,9 @@ class Projection:
             rstd=rstd,
         )
 
-    def backward(self, grad: Any, saved: Saved, needs: Needs) -> tuple[Any, torch.Tensor | None, torch.Tensor | None]:
+    def backward(
+        self, grad: Any, saved: Saved, needs: Needs
+    ) -> tuple[Any, torch.Tensor | None, torch.Tensor | None]:
         """The gradients of the prologue's result, the whole weight and the bias.
 
         Args:
@@ -114,24 +118,38 @@ class Projection:
         if self._casts is not None and not isinstance(grad, Quantized):
             operand = self._cast_gradient(lambda cast: self._quantize(grad, cast), needs)
 
-        # The input gradient goes first, so that its collective runs during the weight gradient's product.
+        # The input gradient goes first, so that its collective runs during the weight gradient's
+        # product.
         incoming = None
         if needs.input:
             partial = self.backend.input_gradient(operand, saved.weight, self.dtype)
-            incoming = self._sum_over_ranks(partial, overlap=True) if self.mode == "column" else Transfer(partial)
+            incoming = (
+                self._sum_over_ranks(partial, overlap=True)
+                if self.mode == "column"
+                else Transfer(partial)
+            )
         grad_bias = grad.sum(0) if needs.bias else None
         grad_weight = None
         if needs.weight:
-            grad_weight = self._weight_gradient(_by_columns(operand), _with_data(saved.tokens, tokens.wait()))
+            grad_weight = self._weight_gradient(
+                _by_columns(operand), _with_data(saved.tokens, tokens.wait())
+            )
         return None if incoming is None else incoming.wait(), grad_weight, grad_bias
 
     def takes_fp8_gradient(self, needs: Needs) -> bool:
-        """Whether the backward pass needs its gradient in FP8 alone. A bias sums the values before their cast."""
+        """Whether the backward pass needs its gradient in FP8 alone.
+
+        A bias sums the values before their cast.
+        """
         return self._casts is not None and not needs.bias
 
-    def fp8_gradient(self, grad: torch.Tensor, y: torch.Tensor, activation: str, needs: Needs) -> Quantized:
+    def fp8_gradient(
+        self, grad: torch.Tensor, y: torch.Tensor, activation: str, needs: Needs
+    ) -> Quantized:
         """The cast gradient of this product's output `y`, from the gradient of `activation(y)`."""
-        return self._cast_gradient(lambda cast: self.backend.activation_backward(grad, y, activation, cast), needs)
+        return self._cast_gradient(
+            lambda cast: self.backend.activation_backward(grad, y, activation, cast), needs
+        )
 
     @property
     def _casts(self) -> Call | None:
@@ -143,32 +161,46 @@ class Projection:
         return self.group if self.sequence_parallel and self.mode == "column" else None
 
     def _tokens(self, x: torch.Tensor, parameters: Parameters, columnwise: bool) -> _Tokens:
-        """Gather, and cast before or after that. `columnwise` is whether the weight's gradient will be needed."""
+        """Gather, and cast before or after that.
+
+        `columnwise` is whether the weight's gradient will be needed.
+        """
         casts, group = self._casts, self._input_group
         if casts is None:
             own, mean, rstd = self._prologue(x, parameters, None)
             return _Tokens(_gathered(own, group), own, mean, rstd)
 
         cast = casts.input(self.product, group)
-        if cast.block is not None and group is not None:  # blocks may span ranks, so the gather comes first
+        # Blocks may span ranks, so the gather comes first.
+        if cast.block is not None and group is not None:
             cast.columnwise = columnwise
             own, mean, rstd = self._prologue(x, parameters, None)
             whole = _gathered(own, group)
-            tokens = casts.finish(self.product, "input", cast, self.backend.quantize(whole, cast), lambda: whole)
+            tokens = casts.finish(
+                self.product, "input", cast, self.backend.quantize(whole, cast), lambda: whole
+            )
             kept = _by_columns(tokens)
             return _Tokens(tokens, _with_data(kept, own_part(kept.data, group)), mean, rstd)
 
-        cast.columnwise = columnwise and group is None  # ranks exchange rows, which are transposed later
+        # Ranks exchange rows, which are transposed later.
+        cast.columnwise = columnwise and group is None
         own, mean, rstd = self._prologue(x, parameters, cast)
-        own = casts.finish(self.product, "input", cast, own, lambda: self._prologue(x, parameters, None)[0])
+        own = casts.finish(
+            self.product, "input", cast, own, lambda: self._prologue(x, parameters, None)[0]
+        )
         return _Tokens(_gathered(own, group), _by_columns(own), mean, rstd)
 
-    def _prologue(self, x: torch.Tensor, parameters: Parameters, cast: Quantizer | None) -> tuple[Any, Any, Any]:
+    def _prologue(
+        self, x: torch.Tensor, parameters: Parameters, cast: Quantizer | None
+    ) -> tuple[Any, Any, Any]:
         if self.norm is not None and parameters.gamma is not None:
-            return self.backend.norm(x, parameters.gamma, parameters.beta, self.norm, self.dtype, cast)
+            return self.backend.norm(
+                x, parameters.gamma, parameters.beta, self.norm, self.dtype, cast
+            )
         if self.activation is not None:
             return self.backend.activation(x, self.activation, cast), None, None
-        if cast is None or cast.block is not None:  # as when blocks are cast after a gather in this dtype
+        # As when blocks are cast after a gather in this dtype.
+        if cast is None or cast.block is not None:
             x = x.to(self.dtype)
         return self._quantize(x, cast), None, None
 

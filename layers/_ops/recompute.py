@@ -16,8 +16,8 @@ _T = TypeVar("_T")
 def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     """Call `function` without keeping its activations, and run it again in the backward pass.
 
-    The second run has the first one's FP8 recipe and scales, dropout masks and current context, and records
-    no amaxes.
+    The second run has the first one's FP8 recipe and scales, dropout masks and current context, and
+    records no amaxes.
     """
     if torch.compiler.is_compiling():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)

@@ -1,7 +1,8 @@
 """Which positions of a sequence each context-parallel rank holds.
 
-The sequence is cut into 2 x CP chunks, and rank r takes the r-th from the front and the r-th from the back,
-as in Megatron. Under a causal mask every rank then has the same number of keys to attend to.
+The sequence is cut into 2 x CP chunks, and rank r takes the r-th from the front and the r-th from
+the back, as in Megatron. Under a causal mask every rank then has the same number of keys to attend
+to.
 """
 
 import torch
@@ -11,8 +12,13 @@ from parallel_state._current import current
 from parallel_state._errors import ArgumentError
 
 
-def split_sequence(x: torch.Tensor, dim: int = 0, *, context: ParallelContext | None = None) -> torch.Tensor:
-    """This context-parallel rank's part of whole sequences. Apply it to the tokens and the targets."""
+def split_sequence(
+    x: torch.Tensor, dim: int = 0, *, context: ParallelContext | None = None
+) -> torch.Tensor:
+    """This context-parallel rank's part of whole sequences.
+
+    Apply it to the tokens and the targets.
+    """
     context = context or current()
     if context is None or context.layout.cp == 1:
         return x
@@ -21,13 +27,13 @@ def split_sequence(x: torch.Tensor, dim: int = 0, *, context: ParallelContext | 
 
 
 def spans(length: int, ranks: int, rank: int) -> list[tuple[int, int]]:
-    """The (start, stop) of each run of positions that `rank` holds, of a whole sequence of `length`."""
+    """The (start, stop) of each run of positions that `rank` holds, out of `length` in all."""
     if ranks == 1:
         return [(0, length)]
     if length % (2 * ranks):
         raise ArgumentError(
-            f"A sequence of {length} tokens cannot be balanced over cp={ranks}, which needs two equal chunks "
-            f"for each rank. Pad it to a multiple of {2 * ranks}."
+            f"A sequence of {length} tokens cannot be balanced over cp={ranks}, which needs two "
+            f"equal chunks for each rank. Pad it to a multiple of {2 * ranks}."
         )
     size = length // (2 * ranks)
     return [(chunk * size, (chunk + 1) * size) for chunk in (rank, 2 * ranks - 1 - rank)]

@@ -18,15 +18,18 @@ from .inventory import Inventory
 _wrappers = WeakTensorKeyDictionary()  # each parameter's live DDP wrappers
 
 
-def data_parallel(module: nn.Module, *, fsdp: bool = False, find_unused_parameters: bool = False) -> nn.Module:
+def data_parallel(
+    module: nn.Module, *, fsdp: bool = False, find_unused_parameters: bool = False
+) -> nn.Module:
     """Make `module` **sum** its gradients over DP x CP, and return the module to call in its place.
 
-    Divide each microbatch's loss by the token count of the global batch. Every token then has the gradient
-    that it has in one process, which FP8 scales depend on. Make the optimiser afterwards. Expert layers are
-    left to `GradientSync`, which sums them over their own group.
+    Divide each microbatch's loss by the token count of the global batch. Every token then has the
+    gradient that it has in one process, which FP8 scales depend on. Make the optimiser afterwards.
+    Expert layers are left to `GradientSync`, which sums them over their own group.
 
     Args:
-        fsdp: Shard parameters, gradients and optimiser state with FSDP2, instead of replicating them with DDP.
+        fsdp: Shard parameters, gradients and optimiser state with FSDP2, instead of replicating
+            them with DDP.
         find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.
     """
     inventory = Inventory(module)
@@ -36,24 +39,37 @@ def data_parallel(module: nn.Module, *, fsdp: bool = False, find_unused_paramete
         return module
     if any(getattr(layer, "fuse_wgrad_accumulation", False) for layer in module.modules()):
         raise ArgumentError(
-            "DDP and FSDP2 reduce .grad, so they would miss what fuse_wgrad_accumulation=True adds into "
-            "main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
+            "DDP and FSDP2 reduce .grad, so they would miss what fuse_wgrad_accumulation=True adds "
+            "into main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
         )
     experts = {entry.tensor for entry in inventory.parameters() if entry.is_expert}
     for entry in inventory.parameters() if fsdp else ():
-        if getattr(entry.tensor, "tensor_model_parallel", False):  # FSDP2 drops a user's marks with the parameter
-            vars(entry.module).setdefault("shard_specs", {})[entry.path.rpartition(".")[2]] = entry.spec
-    return _shard(module, context, experts) if fsdp else _replicate(module, context, experts, find_unused_parameters)
+        # FSDP2 drops a user's marks with the parameter.
+        if getattr(entry.tensor, "tensor_model_parallel", False):
+            vars(entry.module).setdefault("shard_specs", {})[entry.path.rpartition(".")[2]] = (
+                entry.spec
+            )
+    return (
+        _shard(module, context, experts)
+        if fsdp
+        else _replicate(module, context, experts, find_unused_parameters)
+    )
 
 
-def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor], find_unused: bool) -> nn.Module:
+def _replicate(
+    module: nn.Module, context: ParallelContext, experts: set[torch.Tensor], find_unused: bool
+) -> nn.Module:
     group = context.group("dp_cp")
     dense = [p for p in module.parameters() if p.requires_grad and p not in experts]
     if not dense:
         return module
     if experts:
-        _torch_private.hide_from_ddp(module, [name for name, p in module.named_parameters() if p in experts])
-    wrapper = _torch_private.replicate(module, process_group=group, find_unused_parameters=find_unused)
+        _torch_private.hide_from_ddp(
+            module, [name for name, p in module.named_parameters() if p in experts]
+        )
+    wrapper = _torch_private.replicate(
+        module, process_group=group, find_unused_parameters=find_unused
+    )
     for parameter in dense:
         if parameter not in _wrappers:
             _wrappers[parameter] = WeakSet()
@@ -64,7 +80,10 @@ def _replicate(module: nn.Module, context: ParallelContext, experts: set[torch.T
 
 
 def _undo_average(wrappers: WeakSet[DistributedDataParallel], grad: torch.Tensor) -> torch.Tensor:
-    """Scale each new term, so that DDP's average is a sum. A summing hook would sum earlier passes' terms again."""
+    """Scale each new term, so that DDP's average is a sum.
+
+    A summing hook would sum earlier passes' terms again.
+    """
     wrapper = next(iter(wrappers), None)
     return grad if wrapper is None else grad * wrapper.process_group.size()
 
@@ -72,8 +91,9 @@ def _undo_average(wrappers: WeakSet[DistributedDataParallel], grad: torch.Tensor
 def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[nn.Parameter]) -> None:
     """Spend DDP's first backward pass, after which it lays its buckets out anew.
 
-    An element's place in a bucket decides the order in which three or more ranks add it up, so the first
-    step after a resume would otherwise differ in its last bits from the run that never stopped.
+    An element's place in a bucket decides the order in which three or more ranks add it up, so the
+    first step after a resume would otherwise differ in its last bits from the run that never
+    stopped.
     """
 
     class Touch(nn.Module):
@@ -96,7 +116,11 @@ def _shard(module: nn.Module, context: ParallelContext, experts: set[torch.Tenso
 
     device = next(module.parameters()).device
     mesh = context.device_mesh("dp_cp", device_type=None if device.type == "meta" else device.type)
-    blocks = [block for block in module.modules() if isinstance(block, TransformerLayer) and block is not module]
+    blocks = [
+        block
+        for block in module.modules()
+        if isinstance(block, TransformerLayer) and block is not module
+    ]
     for unit in (*blocks, module):
         sharded = fully_shard(unit, mesh=mesh, ignored_params=experts)  # type: ignore[arg-type]
         sharded.set_gradient_divide_factor(1.0)

@@ -18,14 +18,21 @@ _MOST_PROBLEMS = 8
 
 @torch.no_grad()
 def full_state_dict(model: Model) -> dict[str, torch.Tensor]:
-    """The state of the whole model, unsharded and unpadded, on every rank's CPU. Every rank calls this."""
+    """The state of the whole model, unsharded and unpadded, on every rank's CPU.
+
+    Every rank calls this.
+    """
     inventory = at_rest(model)
     inventory.require_unique_names()
-    state = gather_whole(inventory, {entry.name: (entry, entry.tensor) for entry in inventory.entries})
+    state = gather_whole(
+        inventory, {entry.name: (entry, entry.tensor) for entry in inventory.entries}
+    )
     return state | gather_fp8_state(inventory)
 
 
-def gather_whole(inventory: Inventory, tensors: Mapping[str, tuple[Entry, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def gather_whole(
+    inventory: Inventory, tensors: Mapping[str, tuple[Entry, torch.Tensor]]
+) -> dict[str, torch.Tensor]:
     """Join tensors that are sharded like their entries, such as parameters or their gradients."""
     held = {name: localize(tensor, entry.spec) for name, (entry, tensor) in tensors.items()}
     stage = inventory.placement.ranks["pp"]
@@ -44,8 +51,9 @@ def gather_whole(inventory: Inventory, tensors: Mapping[str, tuple[Entry, torch.
         for name, (*kind, pieces) in theirs.items():
             if kinds.setdefault(name, kind) != kind:
                 raise ArgumentError(
-                    f"Ranks use the name {name!r} for different tensors. Give each layer its path in the whole "
-                    "model as name=, and keep other modules under paths that no other stage uses."
+                    f"Ranks use the name {name!r} for different tensors. Give each layer its path "
+                    "in the whole model as name=, and keep other modules under paths that no other "
+                    "stage uses."
                 )
             for offsets in pieces:
                 senders.setdefault((name, tuple(offsets)), rank)
@@ -64,12 +72,17 @@ def gather_whole(inventory: Inventory, tensors: Mapping[str, tuple[Entry, torch.
 def local_fp8_state(inventory: Inventory) -> dict[str, torch.Tensor]:
     """This rank's live FP8 state, under its names in the whole model."""
     return {
-        prefix + key: value for prefix, layer in inventory.fp8_layers for key, value in layer.fp8_meta.tensors().items()
+        prefix + key: value
+        for prefix, layer in inventory.fp8_layers
+        for key, value in layer.fp8_meta.tensors().items()
     }
 
 
 def gather_fp8_state(inventory: Inventory) -> dict[str, torch.Tensor]:
-    """All layers' FP8 state. Where ranks differ, the largest amax and the smallest scale, which suit all shards."""
+    """All layers' FP8 state.
+
+    Where ranks differ, the largest amax and the smallest scale, which suit all shards.
+    """
     mine = local_fp8_state(inventory)
     offers = inventory.collect({key: tensor.shape for key, tensor in mine.items()}) or []
     shapes = inventory.announce({key: shape for theirs in offers for key, shape in theirs.items()})
@@ -91,9 +104,10 @@ def gather_fp8_state(inventory: Inventory) -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> None:
-    """Give this rank its shards of `state`, the whole model's. It needs no other rank, so it works offline.
+    """Give this rank its shards of `state`, the whole model's.
 
-    Everything is checked before anything is changed. Transformer Engine's `_extra_state` keys are skipped.
+    It needs no other rank, so it works offline. Everything is checked before anything is changed.
+    Transformer Engine's `_extra_state` keys are skipped.
     """
     inventory, state = at_rest(model), dict(state)
     inventory.require_unique_names()
@@ -121,9 +135,10 @@ def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> Non
 
 
 def misfits(inventory: Inventory, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """Why whole tensors of these names and shapes cannot be loaded, as far as this rank can tell."""
+    """Why whole tensors of these names and shapes do not fit, as far as this rank can tell."""
     entries, sizes = inventory.entries, inventory.placement.sizes
-    provided = {id(entry.tensor) for entry in entries if entry.name in shapes}  # a tied weight needs one name
+    # A tied weight needs one name.
+    provided = {id(entry.tensor) for entry in entries if entry.name in shapes}
     problems = [f"{entry.name} is missing" for entry in entries if id(entry.tensor) not in provided]
     problems += [
         f"{entry.name} has shape {shapes[entry.name]}, not {entry.spec.global_shape}"
@@ -131,10 +146,15 @@ def misfits(inventory: Inventory, shapes: Mapping[str, tuple[int, ...]]) -> list
         if entry.name in shapes and shapes[entry.name] != entry.spec.global_shape
     ]
     problems += [
-        f"{entry.name} is on the meta device: call to_empty() first" for entry in entries if entry.tensor.is_meta
+        f"{entry.name} is on the meta device: call to_empty() first"
+        for entry in entries
+        if entry.tensor.is_meta
     ][:1]
     if sizes["pp"] == sizes["ep"] == 1:  # otherwise the rest may be another rank's
-        problems += [f"{name} is not in the model" for name in sorted(shapes.keys() - {e.name for e in entries})]
+        problems += [
+            f"{name} is not in the model"
+            for name in sorted(shapes.keys() - {e.name for e in entries})
+        ]
     return problems
 
 

@@ -20,7 +20,10 @@ from .inventory import Entry, Inventory, Model, at_rest, gradient_of
 
 @dataclass
 class _Bucket:
-    """Gradients that one all-reduce sums. A rank sends zeros for a parameter that it does not hold."""
+    """Gradients that one all-reduce sums.
+
+    A rank sends zeros for a parameter that it does not hold.
+    """
 
     group: str
     parameters: Sequence[torch.Tensor | None]
@@ -29,14 +32,14 @@ class _Bucket:
 
 
 class GradientSync:
-    """Sums the gradients of tied weights over their stages, and of experts over expert data parallelism.
+    """Sums the gradients of tied weights over their stages, and those of experts over `edp`.
 
-    Weights are tied when layers on several stages have the same `name=`; the later copies are set to the
-    first. Every rank makes one, after `data_parallel`. `Pipeline` has its own.
+    Weights are tied when layers on several stages have the same `name=`; the later copies are set
+    to the first. Every rank makes one, after `data_parallel`. `Pipeline` has its own.
 
     Args:
-        deferred: Also take over the sums of sequence-parallel gradients, which layers otherwise make in
-            every backward pass. They are then wrong until `finish`.
+        deferred: Also take over the sums of sequence-parallel gradients, which layers otherwise
+            make in every backward pass. They are then wrong until `finish`.
     """
 
     def __init__(self, model: Model, *, deferred: bool = False) -> None:
@@ -47,30 +50,47 @@ class GradientSync:
         entries, sizes = inventory.parameters(), inventory.placement.sizes
         self._buckets: list[_Bucket] = []
         modules = [entry.module for entry in entries if isinstance(entry.module, Layer)]
-        self._deferred: dict[Any, frozenset[str]] = {m: frozenset(_deferrable(m) if deferred else ()) for m in modules}
+        self._deferred: dict[Any, frozenset[str]] = {
+            m: frozenset(_deferrable(m) if deferred else ()) for m in modules
+        }
         self._take_over()
-        late = [entry for entry in entries if entry.path.rpartition(".")[2] in self._deferred.get(entry.module, ())]
+        late = [
+            entry
+            for entry in entries
+            if entry.path.rpartition(".")[2] in self._deferred.get(entry.module, ())
+        ]
         self._add("tp", [entry for entry in late if not entry.is_expert])
         self._add("etp", [entry for entry in late if entry.is_expert])
         if sizes["edp"] > 1 and any(entry.is_expert for entry in entries):
             _warn_of_repeated_tokens(inventory)
-            self._add("edp", sorted((entry for entry in entries if entry.is_expert), key=lambda entry: entry.name))
+            self._add(
+                "edp",
+                sorted(
+                    (entry for entry in entries if entry.is_expert), key=lambda entry: entry.name
+                ),
+            )
         if ties := inventory.ties():
             self._tie(ties)
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Make the sums, one all-reduce for each group. Call it once a step, after the last backward pass."""
+        """Make the sums, one all-reduce for each group.
+
+        Call it once a step, after the last backward pass.
+        """
         if any(module._deferred != names for module, names in self._deferred.items()):
             raise StateError(
-                "A later GradientSync with another deferred= has taken over this model, so this one would sum "
-                "its gradients twice or not at all. Use the later one."
+                "A later GradientSync with another deferred= has taken over this model, so this "
+                "one would sum its gradients twice or not at all. Use the later one."
             )
         for bucket in self._buckets:
             grads = [None if p is None else gradient_of(p) for p in bucket.parameters]
             totals, holders = self._sum(bucket, grads)
-            for parameter, grad, total, count in zip(bucket.parameters, grads, totals, holders, strict=True):
-                # An expert that ran nowhere keeps no gradient, as in one process, so optimisers skip it.
+            for parameter, grad, total, count in zip(
+                bucket.parameters, grads, totals, holders, strict=True
+            ):
+                # An expert that ran nowhere keeps no gradient, as in one process, so optimisers
+                # skip it.
                 if grad is None and parameter is not None and parameter.requires_grad and count > 0:
                     grad = parameter.grad = torch.zeros_like(parameter)
                 if grad is not None:
@@ -83,7 +103,12 @@ class GradientSync:
     def _add(self, group: str, entries: list[Entry]) -> None:
         if tensors := [entry.tensor for entry in entries]:
             self._buckets.append(
-                _Bucket(group, tensors, [local(t).numel() for t in tensors], _wire_dtype([t.dtype for t in tensors]))
+                _Bucket(
+                    group,
+                    tensors,
+                    [local(t).numel() for t in tensors],
+                    _wire_dtype([t.dtype for t in tensors]),
+                )
             )
 
     @torch.no_grad()
@@ -99,19 +124,28 @@ class GradientSync:
             for name, kind in theirs.items():
                 if kinds.setdefault(name, kind) != kind:
                     raise ArgumentError(
-                        f"Stages {ties[name][0]} and {stage} both have {name!r}, which ties them, but as "
-                        f"{kinds[name]} and {kind}. Build both alike, or give them different names."
+                        f"Stages {ties[name][0]} and {stage} both have {name!r}, which ties them, "
+                        f"but as {kinds[name]} and {kind}. Build both alike, or give them "
+                        "different names."
                     )
         table, pipeline = context._table, context._members["pp"]
         ends = [
             rank
-            for part in table.divide(table.roles["embedding"], context.layout.ranks(context.rank, "pp"))
+            for part in table.divide(
+                table.roles["embedding"], context.layout.ranks(context.rank, "pp")
+            )
             for rank in part
         ]
-        group = "embedding" if all(pipeline[stage] in ends for stages in ties.values() for stage in stages) else "pp"
+        group = (
+            "embedding"
+            if all(pipeline[stage] in ends for stages in ties.values() for stage in stages)
+            else "pp"
+        )
         if group not in context._members:
             return
-        dtype = _wire_dtype([getattr(torch, str(kind[0]).removeprefix("torch.")) for kind in kinds.values()])
+        dtype = _wire_dtype(
+            [getattr(torch, str(kind[0]).removeprefix("torch.")) for kind in kinds.values()]
+        )
         sizes = [torch.Size(kinds[name][1]).numel() for name in ties]  # type: ignore[arg-type]
         bucket = _Bucket(group, [mine.get(name) for name in ties], sizes, dtype)
         self._buckets.append(bucket)
@@ -121,14 +155,18 @@ class GradientSync:
             if parameter is not None:
                 local(parameter).copy_(value.view(local(parameter).shape))
 
-    def _sum(self, bucket: _Bucket, terms: Sequence[torch.Tensor | None]) -> tuple[list[torch.Tensor], torch.Tensor]:
+    def _sum(
+        self, bucket: _Bucket, terms: Sequence[torch.Tensor | None]
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Each term's sum over the bucket's group, and how many ranks had it."""
         group = self._inventory.context.group(bucket.group)  # type: ignore[union-attr]
         held = [p for p in bucket.parameters if p is not None and p.is_cuda]
         device = held[0].device if held else collective_device(group)
         flat = torch.zeros(sum(bucket.sizes) + len(terms), dtype=bucket.dtype, device=device)
         *totals, holders = flat.split([*bucket.sizes, len(terms)])
-        holders.copy_(torch.tensor([term is not None for term in terms], device="cpu"), non_blocking=True)
+        holders.copy_(
+            torch.tensor([term is not None for term in terms], device="cpu"), non_blocking=True
+        )
         for total, term in zip(totals, terms, strict=True):
             if term is not None:
                 total.copy_(local(term).flatten())
@@ -137,16 +175,21 @@ class GradientSync:
 
 
 class StepSync(GradientSync):
-    """For a caller that runs the passes itself. It holds the model only during a step, so a model may have several."""
+    """For a caller that runs the passes itself.
+
+    It holds the model only during a step, so a model may have several.
+    """
 
     def _take_over(self) -> None:
         pass
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Around forward and backward passes: `finish` them, without summing again what earlier steps left."""
+        """Around a step's passes: `finish` them, and do not sum again what earlier steps left."""
         parameters = {p for bucket in self._buckets for p in bucket.parameters if p is not None}
-        earlier = {p: local(grad).clone() for p in parameters if (grad := gradient_of(p)) is not None}
+        earlier = {
+            p: local(grad).clone() for p in parameters if (grad := gradient_of(p)) is not None
+        }
         for parameter in earlier:
             local(gradient_of(parameter)).zero_()
         before = {module: module._deferred for module in self._deferred}
@@ -168,28 +211,38 @@ def _refuse_ties_within_a_rank(inventory: Inventory) -> None:
             first, tensor = owners.setdefault(entry.name, (index, entry.tensor))
             if first != index and tensor is not entry.tensor:
                 raise ArgumentError(
-                    f"Chunks {first} and {index} of this rank both have {entry.name!r}, but a name ties only layers "
-                    "on different ranks. Put one module in both chunks, or give the layers different names."
+                    f"Chunks {first} and {index} of this rank both have {entry.name!r}, but a name "
+                    "ties only layers on different ranks. Put one module in both chunks, or give "
+                    "the layers different names."
                 )
 
 
 def _warn_of_repeated_tokens(inventory: Inventory) -> None:
     context = inventory.context
     dense = [e.module for e in inventory.entries if isinstance(e.module, Layer) and not e.is_expert]
-    if context is None or not dense or any(getattr(module, "sequence_parallel", False) for module in dense):
+    if (
+        context is None
+        or not dense
+        or any(getattr(module, "sequence_parallel", False) for module in dense)
+    ):
         return
     if len(set(context._members["tp"]) & set(context._members["edp"])) > 1:
         warnings.warn(
-            "Expert gradients are summed over ranks that are also tensor-parallel peers, and without sequence "
-            "parallelism those hold the same tokens, which would count several times. Pass sequence_parallel=True, "
-            "or give each peer's experts only its share of the tokens.",
+            "Expert gradients are summed over ranks that are also tensor-parallel peers, and "
+            "without sequence parallelism those hold the same tokens, which would count several "
+            "times. Pass sequence_parallel=True, or give each peer's experts only its share of the "
+            "tokens.",
             stacklevel=3,
         )
 
 
 def _deferrable(layer: Layer) -> list[str]:
-    """Parameters that every tensor-parallel rank holds whole and computes a term of the gradient for."""
-    return [name for name, spec in layer.shard_specs.items() if spec.partial_grad and spec.pieces[0].holders is None]
+    """Parameters that every TP rank holds whole and computes a term of the gradient for."""
+    return [
+        name
+        for name, spec in layer.shard_specs.items()
+        if spec.partial_grad and spec.pieces[0].holders is None
+    ]
 
 
 def _wire_dtype(dtypes: list[torch.dtype]) -> torch.dtype:

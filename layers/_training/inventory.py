@@ -15,7 +15,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel_state._collectives import all_gather_json, as_bytes, collective_device, from_json_bytes, gather_json
+from parallel_state._collectives import (
+    all_gather_json,
+    as_bytes,
+    collective_device,
+    from_json_bytes,
+    gather_json,
+)
 from parallel_state._context import ParallelContext
 from parallel_state._current import current, is_lone_process
 from parallel_state._dtensor import is_dtensor
@@ -27,7 +33,8 @@ from .._modules.base import Layer
 from .._modules.projecting import ProjectingLayer
 
 Model = nn.Module | Iterable[nn.Module]
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # where torch's wrappers keep the real module
+# Where torch's wrappers keep the real module.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 @dataclass
@@ -48,7 +55,7 @@ class Entry:
 
 
 class Inventory:
-    """The tensors and FP8 layers of a module, a list of pipeline chunks, or their DDP or FSDP2 wrappers."""
+    """The tensors and FP8 layers of a module, a list of pipeline chunks, or their wrappers."""
 
     def __init__(self, model: Model) -> None:
         self.chunks = chunks_of(model)
@@ -63,14 +70,19 @@ class Inventory:
         self.placement = sites[0].placement if sites else Placement()
         self.entries: list[Entry] = []
         self.fp8_layers: list[tuple[str, ProjectingLayer]] = []  # with the prefix of their keys
-        self.modules: list[list[tuple[str, nn.Module]]] = []  # each chunk's, root first, with their names
+        # Each chunk's, root first, with their names.
+        self.modules: list[list[tuple[str, nn.Module]]] = []
         self._seen: set[int] = set()
         for chunk in self.chunks:
             self._add_chunk(chunk)
 
     def parameters(self) -> list[Entry]:
         """Each parameter once."""
-        return [entry for entry in self.entries if isinstance(entry.tensor, nn.Parameter) and not entry.is_alias]
+        return [
+            entry
+            for entry in self.entries
+            if isinstance(entry.tensor, nn.Parameter) and not entry.is_alias
+        ]
 
     @property
     def rank(self) -> int:
@@ -82,11 +94,16 @@ class Inventory:
         return rank if self.context is None else self.context._table.members[rank]
 
     def groups(self) -> list[dist.ProcessGroup]:
-        """Groups whose product is all ranks of the context: the stage, then the pipeline. None has size 1."""
+        """Groups whose product is all ranks of the context: the stage, then the pipeline.
+
+        None has size 1.
+        """
         self.placement.group("tp")  # refuses shards that exist only by the setters
         if (context := self.context) is None:
             return []
-        return [context.group(name) for name in ("tp_dp_cp", "pp") if len(context._members[name]) > 1]
+        return [
+            context.group(name) for name in ("tp_dp_cp", "pp") if len(context._members[name]) > 1
+        ]
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON `value`, by rank in the layout."""
@@ -138,15 +155,19 @@ class Inventory:
         if not is_dtensor(tensor):
             return copies
         placed = zip(tensor.device_mesh.shape, tensor.placements, strict=True)  # type: ignore[attr-defined]
-        return copies / math.prod(size for size, placement in placed if not placement.is_replicate())
+        return copies / math.prod(
+            size for size, placement in placed if not placement.is_replicate()
+        )
 
     def require_layout(self, action: str) -> None:
-        """Refuse a model without a context among other ranks, which `action` would silently leave out."""
+        """Refuse a model without a context among other ranks, which `action` would leave out."""
         now = current()
-        if self.context is None and not (is_lone_process() if now is None else now.layout.world_size == 1):
+        if self.context is None and not (
+            is_lone_process() if now is None else now.layout.world_size == 1
+        ):
             raise NotInitializedError(
-                f"{action} got a model that was built before initialization, so it knows none of the other ranks. "
-                "Build it after initialize_model_parallel()."
+                f"{action} got a model that was built before initialization, so it knows none of "
+                "the other ranks. Build it after initialize_model_parallel()."
             )
 
     def require_unique_names(self) -> None:
@@ -155,8 +176,8 @@ class Inventory:
         for entry in self.entries:
             if (other := held.setdefault(entry.name, entry)).tensor is not entry.tensor:
                 raise ArgumentError(
-                    f"Two tensors are both called {entry.name!r} in the whole model ({other.path} and "
-                    f"{entry.path}). Give each layer its own path as name=."
+                    f"Two tensors are both called {entry.name!r} in the whole model ({other.path} "
+                    f"and {entry.path}). Give each layer its own path as name=."
                 )
 
     def _add_chunk(self, chunk: nn.Module) -> None:
@@ -164,27 +185,47 @@ class Inventory:
         root = modules[0][1]
         # A layer that is the whole model has the empty path, whatever it is called.
         is_whole = len(self.chunks) == 1 and self.placement.sizes["pp"] == 1
-        strip = len(root.name) + 1 if is_whole and isinstance(root, Layer) and root._site.expert_index is None else 0
+        strip = (
+            len(root.name) + 1
+            if is_whole and isinstance(root, Layer) and root._site.expert_index is None
+            else 0
+        )
         self.modules.append([])
         for path, module in modules:
             site = module._site if isinstance(module, Layer) else None
             local = "".join(f"{part}." for part in path)
             if site is not None and site.is_named:
                 prefix = f"{site.name}."[strip:]
-            elif site is not None and site.expert_index is not None and (path or self.placement.sizes["ep"] > 1):
+            elif (
+                site is not None
+                and site.expert_index is not None
+                and (path or self.placement.sizes["ep"] > 1)
+            ):
                 prefix = _expert_prefix(path, site.expert_index)
             else:
                 prefix = local
             self.modules[-1].append((prefix[:-1], module))
             if isinstance(module, ProjectingLayer):
                 self.fp8_layers.append((prefix, module))
-            buffers = {k: v for k, v in module._buffers.items() if k not in module._non_persistent_buffers_set}
+            buffers = {
+                k: v
+                for k, v in module._buffers.items()
+                if k not in module._non_persistent_buffers_set
+            }
             for key, tensor in {**module._parameters, **buffers}.items():
                 if tensor is not None:
                     spec = getattr(module, "shard_specs", {}).get(key) or self._foreign_spec(tensor)
                     is_named = site is not None and site.is_named
                     self.entries.append(
-                        Entry(prefix + key, local + key, tensor, spec, module, is_named, id(tensor) in self._seen)
+                        Entry(
+                            prefix + key,
+                            local + key,
+                            tensor,
+                            spec,
+                            module,
+                            is_named,
+                            id(tensor) in self._seen,
+                        )
                     )
                     self._seen.add(id(tensor))
 
@@ -193,31 +234,48 @@ class Inventory:
         ranks, rank = self.placement.sizes["tp"], self.placement.ranks["tp"]
         if self.placement.sizes["ep"] > 1 and not getattr(tensor, "allreduce", True):
             raise ArgumentError(
-                "A parameter carries allreduce=False, Megatron's mark of an expert, but not which expert it is. "
-                "Build experts from our layers, with expert_index=."
+                "A parameter carries allreduce=False, Megatron's mark of an expert, but not which "
+                "expert it is. Build experts from our layers, with expert_index=."
             )
         if ranks == 1 or not getattr(tensor, "tensor_model_parallel", False):
             return whole(tensor.shape)
-        dim, parts, shape = tensor.partition_dim, getattr(tensor, "partition_stride", 1), list(tensor.shape)
+        dim, parts, shape = (
+            tensor.partition_dim,
+            getattr(tensor, "partition_stride", 1),
+            list(tensor.shape),
+        )
         length = shape[dim] // parts
         shape[dim] *= ranks
         return cut(
-            shape, dim, [((part * ranks + rank) * length, length, range(rank, rank + 1)) for part in range(parts)]
+            shape,
+            dim,
+            [
+                ((part * ranks + rank) * length, length, range(rank, rank + 1))
+                for part in range(parts)
+            ],
         )
 
 
 def chunks_of(model: Model) -> list[nn.Module]:
-    chunks = list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
+    chunks = (
+        list(model) if isinstance(model, Iterable) and not isinstance(model, nn.Module) else [model]
+    )
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
         found = type(chunks[0]).__name__ if chunks else "nothing"
-        raise ArgumentError(f"The model holds {found}. Pass the module itself, or a list of pipeline chunks.")
+        raise ArgumentError(
+            f"The model holds {found}. Pass the module itself, or a list of pipeline chunks."
+        )
     return chunks
 
 
 def at_rest(model: Model) -> Inventory:
-    """The inventory of the tensors that last. After a forward pass alone, FSDP2 shows temporary whole ones."""
+    """The inventory of the tensors that last.
+
+    After a forward pass alone, FSDP2 shows temporary whole ones.
+    """
     chunks = chunks_of(model)
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):  # slow to import, and without it nothing is sharded
+    # Slow to import, and without it nothing is sharded.
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
         for module in (module for chunk in chunks for module in chunk.modules()):
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()

@@ -24,19 +24,21 @@ _Batches = Sequence[torch.Tensor]
 
 
 class Pipeline:
-    """Runs a rank's chunks through 1F1B, or interleaved 1F1B under `vpp`. With `pp=1` it accumulates gradients.
+    """Runs a rank's chunks through 1F1B, or interleaved 1F1B under `vpp`.
 
-    Gradients are summed over the microbatches, and complete when `step` returns. Every rank makes one.
+    With `pp=1` it accumulates gradients. Gradients are summed over the microbatches, and complete
+    when `step` returns. Every rank makes one.
 
     Args:
-        model: This rank's chunk, or its `vpp` chunks in order, each after `data_parallel`. Chunk `v` of
-            pipeline rank `r` is stage `v * pp + r`. A chunk takes one tensor and returns one.
+        model: This rank's chunk, or its `vpp` chunks in order, each after `data_parallel`. Chunk
+            `v` of pipeline rank `r` is stage `v * pp + r`. A chunk takes one tensor and returns
+            one.
         loss_fn: From the last stage's output and a microbatch's target to its term of the loss.
         activation_shape: Of the tensor that this rank's stages send and receive for one microbatch.
         activation_dtype: By default that of the parameters.
         deferred: As for `GradientSync`.
-        cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up to two bytes
-            for each element. See `fp8.cache_weights`.
+        cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up
+            to two bytes for each element. See `fp8.cache_weights`.
     """
 
     def __init__(
@@ -58,35 +60,41 @@ class Pipeline:
         expected = (self._context and self._context.layout.vpp) or 1
         if len(self._chunks) != expected:
             raise LayoutError(
-                f"The layout has {expected} chunks on each rank, but got {len(self._chunks)}. Pass all of them."
+                f"The layout has {expected} chunks on each rank, but got {len(self._chunks)}. Pass "
+                "all of them."
             )
         check_microbatches(microbatches, self._ranks, expected)
         group = inventory.placement.group("pp")
-        device = None if group is None else collective_device(group)  # for a stage without parameters
+        # For a stage without parameters.
+        device = None if group is None else collective_device(group)
         like = inventory.entries[0].tensor if inventory.entries else torch.empty(0, device=device)
         self._device, self._shapes = like.device, None
         self._schedule: Any = None
         if self._ranks > 1:
             if activation_shape is None:
                 raise ArgumentError(
-                    f"pp={self._ranks} needs activation_shape, the shape of what one stage sends the next."
+                    f"pp={self._ranks} needs activation_shape, the shape of what one stage sends "
+                    "the next."
                 )
-            self._activation = torch.empty(tuple(activation_shape), dtype=activation_dtype or like.dtype, device="meta")
+            self._activation = torch.empty(
+                tuple(activation_shape), dtype=activation_dtype or like.dtype, device="meta"
+            )
             self._schedule = self._build_schedule(group)
         self._sync = StepSync(self._chunks, deferred=deferred)
 
     def step(
         self, inputs: _Batches, targets: _Batches, *, step: int | None = None, first_sample: int = 0
     ) -> torch.Tensor:
-        """Run the microbatches forward and backward, and return the loss summed over them and over DP x CP.
+        """Run the microbatches forward and backward, and return the loss of the global batch.
 
-        Every stage passes both lists, so that all refuse a wrong shape together. A stage that does not read
-        them may pass meta tensors.
+        Every stage passes both lists, so that all refuse a wrong shape together. A stage that does
+        not read them may pass meta tensors.
 
         Args:
             inputs: The first stage's input for each microbatch, as [sequence, batch, ...].
             step: With it, each microbatch runs inside `rng.batch`.
-            first_sample: Where this rank's samples, which are consecutive, start in the global batch.
+            first_sample: Where this rank's samples, which are consecutive, start in the global
+                batch.
         """
         self._check_batches(inputs, targets)
         with self._sync.step(), self._watching(inputs, step, first_sample), self._weight_cache():
@@ -114,20 +122,31 @@ class Pipeline:
         from torch.distributed import pipelining  # slow to import
 
         total = self._ranks * len(self._chunks)
-        # With shapes given, torch skips a probing pass that would feed garbage to amax histories. The first
-        # stage's input and the last one's output are never sent, so any shape serves for them.
+        # With shapes given, torch skips a probing pass that would feed garbage to amax histories.
+        # The first stage's input and the last one's output are never sent, so any shape serves for
+        # them.
         example = self._activation.clone().requires_grad_()
         stages: list[Any] = [
             pipelining.PipelineStage(
-                chunk, index * self._ranks + self._rank, total, self._device, example, example, group=group
+                chunk,
+                index * self._ranks + self._rank,
+                total,
+                self._device,
+                example,
+                example,
+                group=group,
             )
             for index, chunk in enumerate(self._chunks)
         ]
         for stage in stages:
             _torch_private.skip_shape_checks(stage)  # `_check_activation` checks what is sent
         if len(stages) == 1:
-            return pipelining.Schedule1F1B(stages[0], self._microbatches, self._loss_of, scale_grads=False)
-        return pipelining.ScheduleInterleaved1F1B(stages, self._microbatches, self._loss_of, scale_grads=False)
+            return pipelining.Schedule1F1B(
+                stages[0], self._microbatches, self._loss_of, scale_grads=False
+            )
+        return pipelining.ScheduleInterleaved1F1B(
+            stages, self._microbatches, self._loss_of, scale_grads=False
+        )
 
     def _run(self, inputs: _Batches, targets: _Batches, train: bool) -> list[torch.Tensor]:
         losses: list[torch.Tensor] = []
@@ -148,7 +167,8 @@ class Pipeline:
                 *args, target=stacked, losses=losses, return_outputs=False
             )
         except RuntimeError as error:
-            if isinstance(error.__cause__, ParallelStateError):  # torch buries it under a dump of the arguments
+            # Torch buries it under a dump of the arguments.
+            if isinstance(error.__cause__, ParallelStateError):
                 raise error.__cause__ from None
             raise
         return losses
@@ -168,24 +188,27 @@ class Pipeline:
     def _check_batches(self, inputs: _Batches, targets: _Batches) -> None:
         if not len(inputs) == len(targets) == self._microbatches:
             raise ArgumentError(
-                f"The pipeline has {self._microbatches} microbatches, but got {len(inputs)} inputs and "
-                f"{len(targets)} targets. Pass one of each for every microbatch."
+                f"The pipeline has {self._microbatches} microbatches, but got {len(inputs)} inputs "
+                f"and {len(targets)} targets. Pass one of each for every microbatch."
             )
         if self._schedule is None:
             return
-        shapes = [(tuple(x.shape), tuple(target.shape)) for x, target in zip(inputs, targets, strict=True)]
+        shapes = [
+            (tuple(x.shape), tuple(target.shape)) for x, target in zip(inputs, targets, strict=True)
+        ]
         expected = self._shapes or shapes[0]
         for index, found in enumerate(shapes):
             if found != expected:
                 raise ArgumentError(
-                    f"Microbatch {index} has input and target shapes {found}, but the stages' buffers are for "
-                    f"{expected}. Pad it to those, or make a new Pipeline for the new shape."
+                    f"Microbatch {index} has input and target shapes {found}, but the stages' "
+                    f"buffers are for {expected}. Pad it to those, or make a new Pipeline for the "
+                    "new shape."
                 )
         self._shapes = expected  # type: ignore[assignment]
 
     @contextmanager
     def _watching(self, inputs: _Batches, step: int | None, first_sample: int) -> Iterator[None]:
-        """Put each chunk's forward passes, which come in microbatch order, into `rng.batch` and check their output."""
+        """Put each chunk's forward passes into `rng.batch`, and check their output."""
         starts = [first_sample]
         for x in inputs if step is not None else ():
             starts.append(starts[-1] + x.shape[1])
@@ -205,12 +228,18 @@ class Pipeline:
         with running, ExitStack() as hooks:
             for index, chunk in enumerate(self._chunks):
                 hooks.enter_context(chunk.register_forward_pre_hook(partial(before, count())))
-                hooks.enter_context(chunk.register_forward_hook(partial(after, index * self._ranks + self._rank)))
+                hooks.enter_context(
+                    chunk.register_forward_hook(partial(after, index * self._ranks + self._rank))
+                )
             yield
 
     def _check_activation(self, stage: int, output: Any) -> None:
         expected = tuple(self._activation.shape), self._activation.dtype
-        found = (tuple(output.shape), output.dtype) if isinstance(output, torch.Tensor) else type(output).__name__
+        found = (
+            (tuple(output.shape), output.dtype)
+            if isinstance(output, torch.Tensor)
+            else type(output).__name__
+        )
         if found != expected:
             raise ArgumentError(
                 f"Stage {stage} returned {found}, but the next one receives {expected}. "

@@ -17,32 +17,45 @@ _MOST_LINES = 20
 def check_replicas(model: Model) -> None:
     """Raise on every rank unless all copies of each parameter are equal to the bit.
 
-    Copies are those over DP, CP and TP, replicated KV heads and weights tied across stages. Every rank of
-    the context calls this. It reads all parameters on the host, so it is for occasional use.
+    Copies are those over DP, CP and TP, replicated KV heads and weights tied across stages. Every
+    rank of the context calls this. It reads all parameters on the host, so it is for occasional
+    use.
     """
     inventory = at_rest(model)
     inventory.require_layout("check_replicas()")
     stage, mine = inventory.placement.ranks["pp"], []
     for entry in inventory.parameters():
         held, spec = localize(entry.tensor, entry.spec)
-        scope = -1 if entry.is_named else stage  # other stages may use the same path for something else
-        mine += [(entry.name, scope, str((p.offsets, p.sizes)), _digest(held[p.in_local])) for p in spec.pieces]
+        # Other stages may use the same path for something else.
+        scope = -1 if entry.is_named else stage
+        mine += [
+            (entry.name, scope, str((p.offsets, p.sizes)), _digest(held[p.in_local]))
+            for p in spec.pieces
+        ]
 
-    copies: dict[tuple[str, int, str], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    copies: dict[tuple[str, int, str], dict[str, list[int]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for rank, pieces in enumerate(inventory.gather(mine)):
         for name, scope, box, digest in pieces:
             copies[name, scope, box][digest].append(
                 rank if inventory.context is None else inventory.context._table.members[rank]
             )
     drifted = [
-        f"  {name}: {' against '.join(name_ranks(ranks) for ranks in sorted(versions.values(), key=len))}"
+        f"  {name}: "
+        f"{' against '.join(name_ranks(ranks) for ranks in sorted(versions.values(), key=len))}"
         for (name, _, _), versions in copies.items()
         if len({tuple(ranks) for ranks in versions.values()}) > 1
     ]
     if lines := list(dict.fromkeys(drifted)):
         more = [f"  and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-        advice = "Copies must start equal and get equal gradients: check the seed, and each gradient's reduction."
-        raise AgreementError("\n".join(["Copies of these parameters differ:", *lines[:_MOST_LINES], *more, advice]))
+        advice = (
+            "Copies must start equal and get equal gradients: check the seed, and each gradient's "
+            "reduction."
+        )
+        raise AgreementError(
+            "\n".join(["Copies of these parameters differ:", *lines[:_MOST_LINES], *more, advice])
+        )
 
 
 def _digest(tensor: torch.Tensor) -> str:

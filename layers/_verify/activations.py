@@ -1,7 +1,7 @@
 """Finding a rank's activations within those of one process.
 
-They carry no `ShardSpec`, so the layers' convention stands in: [sequence, batch, ..., features], with
-consecutive samples for each data-parallel rank and each of its microbatches.
+They carry no `ShardSpec`, so the layers' convention stands in: [sequence, batch, ..., features],
+with consecutive samples for each data-parallel rank and each of its microbatches.
 """
 
 from typing import NamedTuple
@@ -32,8 +32,13 @@ def joined(microbatches: list[torch.Tensor]) -> torch.Tensor | None:
     return first if len(microbatches) == 1 else torch.cat(microbatches, dim)
 
 
-def align(found: torch.Tensor, whole: torch.Tensor, placement: Placement, source: nn.Module | None) -> Pair | None:
-    """`found` beside its part of `whole`, or None if the shapes fit no part. `source` gave it as its output."""
+def align(
+    found: torch.Tensor, whole: torch.Tensor, placement: Placement, source: nn.Module | None
+) -> Pair | None:
+    """`found` beside its part of `whole`, or None if the shapes fit no part.
+
+    `source` gave it as its output.
+    """
     if found.dim() != whole.dim():
         return None
     sizes, ranks = placement.sizes, placement.ranks
@@ -47,7 +52,8 @@ def align(found: torch.Tensor, whole: torch.Tensor, placement: Placement, source
             own = _tokens(held, size, placement)
         elif dim == batch_dim and held * sizes["dp"] == size:
             own = torch.arange(held, device="cpu") + held * ranks["dp"]
-        elif dim == 0 and held * sizes["tp"] == size:  # sequence parallelism over [tokens, features]
+        # Sequence parallelism over [tokens, features].
+        elif dim == 0 and held * sizes["tp"] == size:
             own = torch.arange(held, device="cpu") + held * ranks["tp"]
         elif dim == batch_dim:
             own = None
@@ -57,7 +63,8 @@ def align(found: torch.Tensor, whole: torch.Tensor, placement: Placement, source
             own = _share(held, size, sizes["tp"], ranks["tp"], is_last=dim == found.dim() - 1)
         if own is None:
             return None
-        found, whole = found.narrow(dim, 0, len(own)), whole.index_select(dim, own)  # the rest is padding
+        # The rest is padding.
+        found, whole = found.narrow(dim, 0, len(own)), whole.index_select(dim, own)
     return Pair(found, whole, is_certain)
 
 
@@ -74,11 +81,14 @@ def _tokens(held: int, length: int, placement: Placement) -> torch.Tensor | None
 
 
 def _columns(layer: ProjectingLayer) -> torch.Tensor:
-    """A layer's output features are the rows of its last weights, which fused QKV holds in several pieces."""
+    """The output features are the rows of the last weights, which fused QKV holds in pieces."""
     own, start = [], 0
     for prefix in layer._products[-1].prefixes:
         spec = layer.shard_specs[f"{prefix}weight"]
-        own += [torch.arange(piece.sizes[0], device="cpu") + start + piece.offsets[0] for piece in spec.pieces]
+        own += [
+            torch.arange(piece.sizes[0], device="cpu") + start + piece.offsets[0]
+            for piece in spec.pieces
+        ]
         start += spec.global_shape[0]
     return torch.cat(own)
 
@@ -86,5 +96,6 @@ def _columns(layer: ProjectingLayer) -> torch.Tensor:
 def _share(held: int, size: int, ranks: int, rank: int, *, is_last: bool) -> torch.Tensor | None:
     if held != -(-size // ranks):
         return None
-    start = rank * size // ranks if size < ranks and not is_last else rank * held  # KV heads are copied, not padded
+    # KV heads are copied, not padded.
+    start = rank * size // ranks if size < ranks and not is_last else rank * held
     return torch.arange(min(start, size), min(start + held, size), device="cpu")

@@ -30,7 +30,9 @@ class Subject(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "loss":
             return "the loss"
-        return f"the {self.kind} of {self.name or 'the model'}" + (f" (call {self.call + 1})" if self.call else "")
+        return f"the {self.kind} of {self.name or 'the model'}" + (
+            f" (call {self.call + 1})" if self.call else ""
+        )
 
 
 class Finding(NamedTuple):
@@ -38,7 +40,8 @@ class Finding(NamedTuple):
 
     subject: Subject
     error: float  # relative to the whole tensor in one process
-    is_certain: bool = True  # otherwise a difference may be our wrong guess at which part the rank holds
+    # Otherwise a difference may be our wrong guess at which part the rank holds.
+    is_certain: bool = True
     remark: str = ""
 
 
@@ -73,16 +76,24 @@ def compare(trace: Trace, reference: Trace) -> Iterator[Finding]:
             whole = reference.initial[name][0]
             yield _compare_shard(Subject("initial value", name), shard, whole, _rms(whole))
         else:
-            yield Finding(Subject("initial value", name), math.inf, remark="one process has no such parameter")
+            yield Finding(
+                Subject("initial value", name), math.inf, remark="one process has no such parameter"
+            )
     yield from _compare_activations(trace, reference)
     if trace.loss is not None and reference.loss is not None:
-        found, expected = (torch.tensor(t.loss, dtype=torch.float64, device="cpu") for t in (trace, reference))
+        found, expected = (
+            torch.tensor(t.loss, dtype=torch.float64, device="cpu") for t in (trace, reference)
+        )
         remark = f"it is {trace.loss:.7g}, against {reference.loss:.7g}"
         yield Finding(Subject("loss"), _error([(found, expected)], _rms(expected)), remark=remark)
     scales = _gradient_scales(reference)
     for name, (held, spec) in trace.initial.items():
         if name in reference.initial and (name in trace.gradients or name in reference.gradients):
-            whole = reference.gradients[name][0] if name in reference.gradients else reference.initial[name][0] * 0
+            whole = (
+                reference.gradients[name][0]
+                if name in reference.gradients
+                else reference.initial[name][0] * 0
+            )
             shard = trace.gradients.get(name, (torch.zeros_like(held), spec))
             finding = _compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
             yield finding if name in trace.gradients else finding._replace(remark="there is none")
@@ -97,10 +108,14 @@ def _compare_activations(trace: Trace, reference: Trace) -> Iterator[Finding]:
         found, whole = joined(microbatches), joined(reference.activations[point])
         if found is None or whole is None:
             continue
-        if (pair := align(found, whole, placement, module if side == "output" else None)) is not None:
+        if (
+            pair := align(found, whole, placement, module if side == "output" else None)
+        ) is not None:
             # Another module may well return a partial sum, or its features in an order of its own.
             is_known = side == "output" and (isinstance(module, Layer) or not point[1])
-            yield Finding(Subject(*point), _activation_error(pair, whole), pair.is_certain and is_known)
+            yield Finding(
+                Subject(*point), _activation_error(pair, whole), pair.is_certain and is_known
+            )
 
 
 def _is_same_module(point: Point, trace: Trace, reference: Trace) -> bool:
@@ -123,22 +138,28 @@ def _activation_error(pair: Pair, whole: torch.Tensor) -> float:
 def _compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: float) -> Finding:
     held, spec = shard
     if spec.global_shape != tuple(whole.shape):
-        return Finding(subject, math.inf, remark=f"its whole shape is {spec.global_shape}, not {tuple(whole.shape)}")
+        return Finding(
+            subject,
+            math.inf,
+            remark=f"its whole shape is {spec.global_shape}, not {tuple(whole.shape)}",
+        )
     pairs = [(held[piece.in_local], whole[piece.in_whole]) for piece in spec.pieces]
     return Finding(subject, _error(pairs, scale), remark=_multiple(pairs))
 
 
 def _gradient_scales(reference: Trace) -> dict[str, float]:
-    """What each gradient's error is measured against: its own size, unless it is only rounding error.
+    """What each gradient's error is measured against: its size, unless that is rounding error.
 
-    A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its module's largest,
-    and one whose terms nearly cancel borrows a little of it.
+    A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its
+    module's largest, and one whose terms nearly cancel borrows a little of it.
     """
     sizes = {name: _rms(grad) for name, (grad, _) in reference.gradients.items()}
     largest: dict[str, float] = defaultdict(float)
     for name, size in sizes.items():
         largest[name.rpartition(".")[0]] = max(largest[name.rpartition(".")[0]], size)
-    noise = 0.05 if reference.in_fp8 else min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
+    noise = (
+        0.05 if reference.in_fp8 else min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
+    )
     scales = {}
     for name, size in sizes.items():
         around = largest[name.rpartition(".")[0]]
@@ -147,8 +168,13 @@ def _gradient_scales(reference: Trace) -> dict[str, float]:
 
 
 def _error(pairs: list[tuple[torch.Tensor, torch.Tensor]], scale: float) -> float:
-    """The root mean square of the differences, over `scale`. Equal infinities, as in masked logits, are equal."""
-    squares = sum(float(torch.where(a == b, 0, a.double() - b.double()).square().sum()) for a, b in pairs)
+    """The root mean square of the differences, over `scale`.
+
+    Equal infinities, as in masked logits, are equal.
+    """
+    squares = sum(
+        float(torch.where(a == b, 0, a.double() - b.double()).square().sum()) for a, b in pairs
+    )
     if squares == 0:
         return 0.0
     if not scale or not math.isfinite(squares):
@@ -164,9 +190,13 @@ def _multiple(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> str:
     """A remark for the commonest faults: a NaN, or a sum where a mean belongs."""
     if not pairs or all(torch.equal(a, b) for a, b in pairs):
         return ""
-    found, expected = (torch.cat([pair[side].flatten() for pair in pairs]).double() for side in (0, 1))
+    found, expected = (
+        torch.cat([pair[side].flatten() for pair in pairs]).double() for side in (0, 1)
+    )
     if not found.isfinite().all():
-        return "it is not finite" + ("" if expected.isfinite().all() else ", nor is it in one process")
+        return "it is not finite" + (
+            "" if expected.isfinite().all() else ", nor is it in one process"
+        )
     factor = float(found @ expected / (expected @ expected))
     fits = (found - factor * expected).norm() <= 1e-2 * found.norm()
     return f"it is {factor:.4g} times what it should be" if fits and abs(factor - 1) > 1e-2 else ""

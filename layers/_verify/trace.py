@@ -20,7 +20,8 @@ from parallel_state._sharding import ShardSpec
 from .._training.inventory import Inventory, Model, at_rest, gradient_of
 
 Shard = tuple[torch.Tensor, ShardSpec]
-Point = tuple[str, str, int]  # "input" or "output", the module's name, and which of its calls in a microbatch
+# "input" or "output", the module's name, and which of its calls in a microbatch.
+Point = tuple[str, str, int]
 
 
 @dataclass
@@ -29,11 +30,13 @@ class Trace:
 
     inventory: Inventory
     initial: dict[str, Shard] = field(default_factory=dict)
-    activations: dict[Point, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))  # by microbatch
+    # By microbatch.
+    activations: dict[Point, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
     modules: dict[str, nn.Module] = field(default_factory=dict)
     loss: float | None = None
     gradients: dict[str, Shard] = field(default_factory=dict)
-    finished: dict[str, None] = field(default_factory=dict)  # parameters, in the order that their gradients end
+    # Parameters, in the order that their gradients end.
+    finished: dict[str, None] = field(default_factory=dict)
     in_fp8: bool = False
 
 
@@ -48,10 +51,22 @@ def record(model: Model, run: Callable[[Any], Any]) -> Trace:
             _watch(trace, modules, index, hooks)
         for entry in parameters:
             if entry.tensor.requires_grad:
-                hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(partial(_note, trace, entry.name)))
+                hooks.enter_context(
+                    entry.tensor.register_post_accumulate_grad_hook(
+                        partial(_note, trace, entry.name)
+                    )
+                )
         loss = run(model)
-    if not (loss is None or isinstance(loss, int | float) or (isinstance(loss, torch.Tensor) and loss.numel() == 1)):
-        found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+    if not (
+        loss is None
+        or isinstance(loss, int | float)
+        or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
+    ):
+        found = (
+            f"a tensor of shape {tuple(loss.shape)}"
+            if isinstance(loss, torch.Tensor)
+            else type(loss).__name__
+        )
         raise ArgumentError(f"run() returned {found}. Return the loss of the whole batch, or None.")
     trace.loss = loss.item() if isinstance(loss, torch.Tensor) else loss
     for entry in at_rest(model).parameters():
@@ -61,7 +76,9 @@ def record(model: Model, run: Callable[[Any], Any]) -> Trace:
     return trace
 
 
-def _watch(trace: Trace, modules: list[tuple[str, nn.Module]], chunk: int, hooks: ExitStack) -> None:
+def _watch(
+    trace: Trace, modules: list[tuple[str, nn.Module]], chunk: int, hooks: ExitStack
+) -> None:
     inventory, calls = trace.inventory, Counter[tuple[str, str]]()
     stages = inventory.placement.sizes["pp"]
     stage = chunk * stages + inventory.placement.ranks["pp"]
@@ -70,28 +87,40 @@ def _watch(trace: Trace, modules: list[tuple[str, nn.Module]], chunk: int, hooks
         values = seen[-1]
         if _torch_private.backward_pass_id() is not None:  # a recomputation
             return
-        if isinstance(value := values[0] if isinstance(values, tuple | list) and values else values, torch.Tensor):
+        if isinstance(
+            value := values[0] if isinstance(values, tuple | list) and values else values,
+            torch.Tensor,
+        ):
             trace.modules[name] = module
-            if type(value) is torch.Tensor and value.dim():  # no convention places a DTensor or a scalar
-                trace.activations[side, name, calls[side, name]].append(value.detach().to("cpu", copy=True))
+            # No convention places a DTensor or a scalar.
+            if type(value) is torch.Tensor and value.dim():
+                trace.activations[side, name, calls[side, name]].append(
+                    value.detach().to("cpu", copy=True)
+                )
             calls[side, name] += 1
 
     root = modules[0][1]
     hooks.enter_context(root.register_forward_pre_hook(lambda *_: calls.clear()))
     for name, module in {id(module): (name, module) for name, module in reversed(modules)}.values():
-        if next(module.parameters(), None) is None:  # what it gives, such as rotary angles, need not be a batch
+        # What it gives, such as rotary angles, need not be a batch.
+        if next(module.parameters(), None) is None:
             continue
-        is_stage = module is root and not name  # of all stages, only the ends take and give what the whole model does
+        # Of all stages, only the ends take and give what the whole model does.
+        is_stage = module is root and not name
         if not is_stage or stage == 0:
             hooks.enter_context(module.register_forward_pre_hook(partial(keep, "input", name)))
-        if (not is_stage or stage == stages * len(inventory.chunks) - 1) and not _gives_a_term(module):
+        if (not is_stage or stage == stages * len(inventory.chunks) - 1) and not _gives_a_term(
+            module
+        ):
             hooks.enter_context(module.register_forward_hook(partial(keep, "output", name)))
 
 
 def _gives_a_term(module: nn.Module) -> bool:
-    """Whether this is one of torch's own modules, sharded so that its caller must still sum the outputs."""
+    """Whether this is a module of torch's, sharded so that its caller must sum the outputs."""
     summed_dims: dict[type, int] = {nn.Linear: 1, nn.Embedding: 0}
-    if type(module) not in summed_dims or not getattr(module.weight, "tensor_model_parallel", False):
+    if type(module) not in summed_dims or not getattr(
+        module.weight, "tensor_model_parallel", False
+    ):
         return False
     return getattr(module.weight, "partition_dim", None) == summed_dims[type(module)]
 

@@ -9,12 +9,25 @@ from parallel_state._errors import AgreementError
 from .compare import Finding, Subject
 
 _ADVICE = {
-    "initial value": "Give each layer its path as name=, fill other parameters with rng.normal_(), and mark "
-    "shards of your own as Megatron does.",
-    "input": "Look at what runs just before it: dropout and its rng.batch, a collective, or how the batch is split.",
-    "output": "Look at that module's forward pass: a missing collective, a wrong group, or dropout outside rng.batch.",
-    "loss": "Return the loss of the whole batch from run(), summed over DP x CP, and check its own collectives.",
-    "gradient": "Look at how that gradient is summed over ranks, and at the backward pass just before it.",
+    "initial value": (
+        "Give each layer its path as name=, fill other parameters with rng.normal_(), and mark "
+        "shards of your own as Megatron does."
+    ),
+    "input": (
+        "Look at what runs just before it: dropout and its rng.batch, a collective, or how the "
+        "batch is split."
+    ),
+    "output": (
+        "Look at that module's forward pass: a missing collective, a wrong group, or dropout "
+        "outside rng.batch."
+    ),
+    "loss": (
+        "Return the loss of the whole batch from run(), summed over DP x CP, and check its own "
+        "collectives."
+    ),
+    "gradient": (
+        "Look at how that gradient is summed over ranks, and at the backward pass just before it."
+    ),
 }
 _STATISTICAL = (
     "FP8 can match one process only statistically: {why}\n"
@@ -31,13 +44,21 @@ def fp8_note(is_managed: bool) -> str:
 
 
 def judge(
-    subjects: list[Subject], findings: list[list[Finding]], tolerance: float, name_ranks: Callable[[list[int]], str]
+    subjects: list[Subject],
+    findings: list[list[Finding]],
+    tolerance: float,
+    name_ranks: Callable[[list[int]], str],
 ) -> str:
-    """Say what matched, or raise for the first of `subjects` that did not. `findings` is by rank."""
+    """Say what matched, or raise for the first of `subjects` that did not.
+
+    `findings` is by rank.
+    """
     order = {subject: index for index, subject in enumerate(subjects)}
     table: dict[Subject, dict[int, Finding]] = defaultdict(dict)
     for rank, theirs in enumerate(findings):
-        for finding in _credible(sorted(theirs, key=lambda found: order.get(found.subject, -1)), tolerance):
+        for finding in _credible(
+            sorted(theirs, key=lambda found: order.get(found.subject, -1)), tolerance
+        ):
             table[finding.subject][rank] = finding
     for subject in subjects:
         if subject.kind == "initial value" and subject not in table:
@@ -45,7 +66,9 @@ def judge(
             table[subject] = dict.fromkeys(range(len(findings)), lost)
 
     compared = sorted(table, key=lambda subject: order.get(subject, -1))
-    wrong = {s: bad for s in compared if (bad := [f for f in table[s].values() if f.error > tolerance])}
+    wrong = {
+        s: bad for s in compared if (bad := [f for f in table[s].values() if f.error > tolerance])
+    }
     if any(finding.is_certain for bad in wrong.values() for finding in bad):
         first = next(iter(wrong))
         before = compared[compared.index(first) - 1] if compared[0] != first else None
@@ -54,41 +77,74 @@ def judge(
             lines.append(("last that matches", str(before)))
         lines.append(("in all", f"{len(wrong)} of {len(compared)} tensors"))
         rows = [f"  {label + ':':<19}{text}" for label, text in lines]
-        raise AgreementError("\n".join(["This layout does not match one process.", *rows, _ADVICE[first.kind]]))
+        raise AgreementError(
+            "\n".join(["This layout does not match one process.", *rows, _ADVICE[first.kind]])
+        )
     return _summary(subjects, {s: table[s] for s in compared if s not in wrong}, tolerance)
 
 
 def _credible(findings: list[Finding], tolerance: float) -> list[Finding]:
     """Drop uncertain differences that a later activation disproves by matching."""
-    proofs = (index for index, f in enumerate(findings) if f.subject.kind == "output" and f.error <= tolerance)
+    proofs = (
+        index
+        for index, f in enumerate(findings)
+        if f.subject.kind == "output" and f.error <= tolerance
+    )
     last = max(proofs, default=-1)
-    return [f for index, f in enumerate(findings) if f.is_certain or f.error <= tolerance or index > last]
+    return [
+        f
+        for index, f in enumerate(findings)
+        if f.is_certain or f.error <= tolerance or index > last
+    ]
 
 
 def _describe(
-    subject: Subject, by_rank: dict[int, Finding], tolerance: float, name_ranks: Callable[[list[int]], str]
+    subject: Subject,
+    by_rank: dict[int, Finding],
+    tolerance: float,
+    name_ranks: Callable[[list[int]], str],
 ) -> list[tuple[str, str]]:
     bad = [rank for rank, finding in by_rank.items() if finding.error > tolerance]
     good = [rank for rank, finding in by_rank.items() if finding.error <= tolerance]
     worst = max(by_rank.values(), key=lambda finding: finding.error)
-    how = [f"relative error {worst.error:.2g}, tolerance {tolerance:g}"] if math.isfinite(worst.error) else []
+    how = (
+        [f"relative error {worst.error:.2g}, tolerance {tolerance:g}"]
+        if math.isfinite(worst.error)
+        else []
+    )
     return [
         ("first difference", str(subject)),
         ("where", name_ranks(bad) + (f" (it is right on {name_ranks(good)})" if good else "")),
-        ("how", "; ".join(filter(None, [*how, worst.remark])) or "other integers, a NaN, or a value where 0 belongs"),
+        (
+            "how",
+            "; ".join(filter(None, [*how, worst.remark]))
+            or "other integers, a NaN, or a value where 0 belongs",
+        ),
     ]
 
 
-def _summary(subjects: list[Subject], table: dict[Subject, dict[int, Finding]], tolerance: float) -> str:
+def _summary(
+    subjects: list[Subject], table: dict[Subject, dict[int, Finding]], tolerance: float
+) -> str:
     counts = Counter(subject.kind for subject in table)
-    worst = max((finding for by_rank in table.values() for finding in by_rank.values()), key=lambda found: found.error)
-    skipped = sum(subject.kind in ("input", "output") and subject not in table for subject in subjects)
+    worst = max(
+        (finding for by_rank in table.values() for finding in by_rank.values()),
+        key=lambda found: found.error,
+    )
+    skipped = sum(
+        subject.kind in ("input", "output") and subject not in table for subject in subjects
+    )
     lines = [
         "This layout matches one process.",
-        f"  compared:      {counts['initial value']} initial values, {counts['input'] + counts['output']} inputs and "
-        f"outputs of modules, {'the loss, ' if counts['loss'] else ''}{counts['gradient']} gradients",
-        f"  largest error: {worst.error:.2g}{f' in {worst.subject}' if worst.error else ''} (tolerance {tolerance:g})",
+        f"  compared:      {counts['initial value']} initial values, "
+        f"{counts['input'] + counts['output']} inputs and outputs of modules, "
+        f"{'the loss, ' if counts['loss'] else ''}{counts['gradient']} gradients",
+        f"  largest error: {worst.error:.2g}{f' in {worst.subject}' if worst.error else ''} "
+        f"(tolerance {tolerance:g})",
     ]
     if skipped:
-        lines.append(f"  not compared:  {skipped} of the inputs and outputs, whose place in the whole is not known")
+        lines.append(
+            f"  not compared:  {skipped} of the inputs and outputs, whose place in the whole is "
+            "not known"
+        )
     return "\n".join(lines)

@@ -1,4 +1,7 @@
-"""The scratch memory that Megatron's layers keep in `parallel_state`. It lives and dies with the context."""
+"""The scratch memory that Megatron's layers keep in `parallel_state`.
+
+It lives and dies with the context.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,7 +39,9 @@ class _MemoryBuffer:
         count, held = math.prod(tensor_shape), self.buffer.get((name, dtype))
         if held is None or held.numel() < count:
             with (mem_alloc_context or nullcontext)():
-                held = self.buffer[name, dtype] = torch.empty(count, dtype=dtype, device=self.device)
+                held = self.buffer[name, dtype] = torch.empty(
+                    count, dtype=dtype, device=self.device
+                )
         return held[:count].view(tuple(tensor_shape))
 
 
@@ -53,8 +58,8 @@ def get_global_symmetric_memory_buffer() -> Any:
     context = require("global symmetric memory buffer")
     if "symmetric" not in context._buffers:
         raise NotInitializedError(
-            "The global symmetric memory buffer is not initialized: it was not built for this context. "
-            "Megatron's inference engine builds it, after compat.install_as_megatron()."
+            "The global symmetric memory buffer is not initialized: it was not built for this "
+            "context. Megatron's inference engine builds it, after compat.install_as_megatron()."
         )
     return context._buffers["symmetric"]
 

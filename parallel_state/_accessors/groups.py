@@ -1,4 +1,7 @@
-"""Accessors for process groups. A missing group raises, or is None under `check_initialized=False`."""
+"""Accessors for process groups.
+
+A missing group raises, or is None under `check_initialized=False`.
+"""
 
 import warnings
 from itertools import count, takewhile
@@ -54,7 +57,9 @@ def model_parallel_is_initialized() -> bool:
 
 def is_unitialized() -> bool:
     """Deprecated, and spelt as in Megatron. Use `not is_initialized()`."""
-    warnings.warn("is_unitialized() is deprecated: use is_initialized().", DeprecationWarning, stacklevel=2)
+    warnings.warn(
+        "is_unitialized() is deprecated: use is_initialized().", DeprecationWarning, stacklevel=2
+    )
     return not is_initialized()
 
 
@@ -108,7 +113,9 @@ def get_expert_tensor_and_model_parallel_group(check_initialized: bool = True) -
     return group("etp_ep", check_initialized)
 
 
-def get_expert_tensor_model_pipeline_parallel_group(check_initialized: bool = True) -> _Group | None:
+def get_expert_tensor_model_pipeline_parallel_group(
+    check_initialized: bool = True,
+) -> _Group | None:
     """Expert TP x EP x PP: the ranks that hold one copy of all experts."""
     return group("etp_ep_pp", check_initialized)
 
@@ -124,14 +131,18 @@ def get_inter_distributed_optimizer_instance_group(check_initialized: bool = Tru
 
 
 def get_data_parallel_group(
-    with_context_parallel: bool = False, partial_data_parallel: bool = False, independent_all_gather: bool = False
+    with_context_parallel: bool = False,
+    partial_data_parallel: bool = False,
+    independent_all_gather: bool = False,
 ) -> _Group:
     """The ranks that hold the same dense weights. Gradients are reduced `with_context_parallel`."""
     role = data_parallel_role(with_context_parallel, partial_data_parallel)
     return group("dp_cp_all_gather" if independent_all_gather and role == "dp_cp" else role)
 
 
-def get_data_parallel_group_gloo(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> _Group:
+def get_data_parallel_group_gloo(
+    with_context_parallel: bool = False, partial_data_parallel: bool = False
+) -> _Group:
     """The Gloo twin of `get_data_parallel_group`, for tensors on the CPU."""
     return group(f"{data_parallel_role(with_context_parallel, partial_data_parallel)}_gloo")
 
@@ -139,7 +150,8 @@ def get_data_parallel_group_gloo(with_context_parallel: bool = False, partial_da
 def get_sequence_data_parallel_group() -> _Group:
     """The ranks over which DeepSpeed averages gradients, when this module is its `mpu`.
 
-    Every engine asks for it before touching the model, so a layout that it would train wrongly is refused here.
+    Every engine asks for it before touching the model, so a layout that it would train wrongly is
+    refused here.
     """
     return gradient_group(shards_over_cp=False)
 
@@ -156,8 +168,13 @@ def get_tensor_and_data_parallel_group(
     return group("tp_dp_cp" if with_context_parallel else "tp_dp", check_initialized)
 
 
-def get_amax_reduction_group(with_context_parallel: bool = False, tp_only_amax_red: bool = False) -> _Group:
-    """The ranks that share FP8 scales. It always exists. Under context parallelism, ask for CP too."""
+def get_amax_reduction_group(
+    with_context_parallel: bool = False, tp_only_amax_red: bool = False
+) -> _Group:
+    """The ranks that share FP8 scales.
+
+    It always exists. Under context parallelism, ask for CP too.
+    """
     if tp_only_amax_red:
         return group("amax_tp_cp" if with_context_parallel else "amax_tp")
     return group("tp_dp_cp" if with_context_parallel else "tp_dp")
@@ -180,9 +197,9 @@ def get_hybrid_data_context_parallel_groups(
     name = "dp_cp" if group_size == whole else f"hybrid_{group_size}"
     if check_initialized and not is_member(name):
         raise NotInitializedError(
-            f"A hybrid group with group_size={group_size} was not built for this layout. Ask for all "
-            f"{whole} ranks of DP x CP, or initialize with hybrid_context_parallel=True and ask for a "
-            f"power of two from 2 to half of {whole}."
+            f"A hybrid group with group_size={group_size} was not built for this layout. Ask for "
+            f"all {whole} ranks of DP x CP, or initialize with hybrid_context_parallel=True and "
+            f"ask for a power of two from 2 to half of {whole}."
         )
     return group(name, check_initialized)
 
@@ -199,10 +216,13 @@ def get_expert_data_parallel_group_gloo(partial_expert_data_parallel: bool = Fal
     return group("intra_edp_gloo" if partial_expert_data_parallel else "edp_gloo")
 
 
-def get_data_modulo_expert_parallel_group(partial_expert_data_parallel: bool = False) -> _Group | None:
+def get_data_modulo_expert_parallel_group(
+    partial_expert_data_parallel: bool = False,
+) -> _Group | None:
     """Deprecated. Use `get_expert_data_parallel_group`."""
     warnings.warn(
-        "get_data_modulo_expert_parallel_group() is deprecated: use get_expert_data_parallel_group().",
+        "get_data_modulo_expert_parallel_group() is deprecated: use "
+        "get_expert_data_parallel_group().",
         DeprecationWarning,
         stacklevel=2,
     )

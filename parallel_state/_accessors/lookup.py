@@ -31,14 +31,20 @@ def is_member(name: str) -> bool:
 
 
 def lone_value(value: int, what: str) -> int:
-    """`value` in a lone process. Among other ranks it would be silently wrong, so there it is an error."""
+    """`value` in a lone process.
+
+    Among other ranks it would be silently wrong, so there it is an error.
+    """
     if not is_lone_process():
         require(what)
     return value
 
 
 def override(table: Literal["sizes", "ranks"], value: int | None, *names: str) -> None:
-    """Make the accessors report `value`. None brings back the real group's, or None where no group is meant."""
+    """Make the accessors report `value`.
+
+    None brings back the real group's, or None where no group is meant.
+    """
     context, is_size = current(), table == "sizes"
     entries = state.sizes if is_size else state.ranks
     for name in names:

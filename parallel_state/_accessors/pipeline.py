@@ -92,7 +92,7 @@ def is_pipeline_last_stage(ignore_virtual: bool = True, vp_stage: int | None = N
 
 
 def is_rank_in_embedding_group(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
-    """Whether this rank, or with `ignore_virtual=False` its chunk `vp_stage`, holds the word embedding."""
+    """Whether this rank, or its chunk `vp_stage`, holds the word embedding."""
     if not is_member("embedding"):
         return False
     if not ignore_virtual:
@@ -143,7 +143,7 @@ def get_pipeline_model_parallel_prev_rank() -> int:
 def _chunk(vp_stage: int | None) -> int:
     if vp_stage is None:
         raise StateError(
-            f"This rank holds {state.sizes['vpp']} model chunks, so ignore_virtual=False must be told "
-            "which one is meant. Pass vp_stage."
+            f"This rank holds {state.sizes['vpp']} model chunks, so ignore_virtual=False must be "
+            "told which one is meant. Pass vp_stage."
         )
     return vp_stage

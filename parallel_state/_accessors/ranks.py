@@ -1,8 +1,8 @@
 """Accessors and setters for sizes and ranks.
 
-They give 1 and 0 in a lone process, and raise in a larger world that has no context. A setter changes what
-is reported and how new layers are sharded, never the groups; None undoes it. Each getter is spelt out
-because a shared helper would double its cost.
+They give 1 and 0 in a lone process, and raise in a larger world that has no context. A setter
+changes what is reported and how new layers are sharded, never the groups; None undoes it. Each
+getter is spelt out because a shared helper would double its cost.
 """
 
 from .._current import state
@@ -102,7 +102,10 @@ def get_tensor_and_context_parallel_rank() -> int:
 
 
 def get_model_parallel_world_size() -> int:
-    """The number of TP x PP ranks. Megatron has dropped this name, but DeepSpeed asks its `mpu` for it."""
+    """The number of TP x PP ranks.
+
+    Megatron has dropped this name, but DeepSpeed asks its `mpu` for it.
+    """
     try:
         return state.sizes["tp_pp"]
     except KeyError:
@@ -185,14 +188,18 @@ def get_expert_tensor_and_model_parallel_rank() -> int:
         return lone_value(0, "expert TP x EP rank")
 
 
-def get_data_parallel_world_size(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> int:
+def get_data_parallel_world_size(
+    with_context_parallel: bool = False, partial_data_parallel: bool = False
+) -> int:
     """The size of `get_data_parallel_group` with the same arguments."""
     try:
         if partial_data_parallel:
             return state.sizes["intra_dp_cp" if with_context_parallel else "intra_dp"]
         return state.sizes["dp_cp" if with_context_parallel else "dp"]
     except KeyError:
-        return lone_value(1, f"{data_parallel_role(with_context_parallel, partial_data_parallel)} size")
+        return lone_value(
+            1, f"{data_parallel_role(with_context_parallel, partial_data_parallel)} size"
+        )
 
 
 def get_expert_data_parallel_world_size(partial_expert_data_parallel: bool = False) -> int:
@@ -203,14 +210,18 @@ def get_expert_data_parallel_world_size(partial_expert_data_parallel: bool = Fal
         return lone_value(1, "expert data-parallel size")
 
 
-def get_data_parallel_rank(with_context_parallel: bool = False, partial_data_parallel: bool = False) -> int:
+def get_data_parallel_rank(
+    with_context_parallel: bool = False, partial_data_parallel: bool = False
+) -> int:
     """This rank's position in `get_data_parallel_group` with the same arguments."""
     try:
         if partial_data_parallel:
             return state.ranks["intra_dp_cp" if with_context_parallel else "intra_dp"]
         return state.ranks["dp_cp" if with_context_parallel else "dp"]
     except KeyError:
-        return lone_value(0, f"{data_parallel_role(with_context_parallel, partial_data_parallel)} rank")
+        return lone_value(
+            0, f"{data_parallel_role(with_context_parallel, partial_data_parallel)} rank"
+        )
 
 
 def get_expert_data_parallel_rank(partial_expert_data_parallel: bool = False) -> int:
@@ -266,4 +277,6 @@ def get_context_parallel_global_ranks(check_initialized: bool = True) -> list[in
 def get_all_ranks() -> str:
     """This rank's TP, DP, CP, PP and EP positions, joined by underscores."""
     axes = ("tp", "dp", "cp", "pp", "ep")
-    return "_".join(str(state.ranks[a] if a in state.ranks else lone_value(0, f"{a} rank")) for a in axes)
+    return "_".join(
+        str(state.ranks[a] if a in state.ranks else lone_value(0, f"{a} rank")) for a in axes
+    )

@@ -12,8 +12,10 @@ from typing import Any
 from .._errors import ArgumentError, LaunchError
 from .hostlist import expand_hostlist
 
-_PORTS = range(15000, 29000)  # below torchrun's default, and below the ports that Linux hands out by itself
-_LAST_SLURM_STEP = 0xFFFFFFF0  # higher numbers stand for the batch script, salloc's shell and the like
+# Below torchrun's default, and below the ports that Linux hands out by itself.
+_PORTS = range(15000, 29000)
+# Higher numbers stand for the batch script, salloc's shell and the like.
+_LAST_SLURM_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,20 @@ class LaunchInfo:
     master_port: int | None = None
     device: str | None = None  #: such as "cuda:3"; chosen by `init_distributed`
     backend: str | None = None  #: chosen by `init_distributed`
-    reasons: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)  #: by field name
+    #: By field name.
+    reasons: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
-        values = {name: value for name, value in vars(self).items() if name != "reasons" and value is not None}
+        values = {
+            name: value
+            for name, value in vars(self).items()
+            if name != "reasons" and value is not None
+        }
         width = max(len(str(value)) for value in values.values())
-        lines = (f"{name:<11}  {value!s:<{width}}  {self.reasons.get(name, '')}" for name, value in values.items())
+        lines = (
+            f"{name:<11}  {value!s:<{width}}  {self.reasons.get(name, '')}"
+            for name, value in values.items()
+        )
         return "\n".join(line.rstrip() for line in lines)
 
     def _with(self, name: str, value: Any, reason: str) -> LaunchInfo:
@@ -43,7 +53,10 @@ class LaunchInfo:
 
 @dataclass(frozen=True)
 class _Launcher:
-    """The variables in which a launcher describes a rank. Of several, the first that is set counts."""
+    """The variables in which a launcher describes a rank.
+
+    Of several, the first that is set counts.
+    """
 
     name: str
     reason: str
@@ -52,7 +65,9 @@ class _Launcher:
     local_rank: tuple[str, ...]
 
 
-_TORCHRUN = _Launcher("torchrun", "torchrun's variables are set", "RANK", ("WORLD_SIZE",), ("LOCAL_RANK",))
+_TORCHRUN = _Launcher(
+    "torchrun", "torchrun's variables are set", "RANK", ("WORLD_SIZE",), ("LOCAL_RANK",)
+)
 _OPEN_MPI = _Launcher(
     "mpi",
     "Open MPI's variables are set",
@@ -60,7 +75,13 @@ _OPEN_MPI = _Launcher(
     ("OMPI_COMM_WORLD_SIZE",),
     ("OMPI_COMM_WORLD_LOCAL_RANK",),
 )
-_MPICH = _Launcher("mpi", "MPICH's variables are set", "PMI_RANK", ("PMI_SIZE",), ("MPI_LOCALRANKID", "PMI_LOCAL_RANK"))
+_MPICH = _Launcher(
+    "mpi",
+    "MPICH's variables are set",
+    "PMI_RANK",
+    ("PMI_SIZE",),
+    ("MPI_LOCALRANKID", "PMI_LOCAL_RANK"),
+)
 _SRUN = _Launcher(
     "slurm",
     "this is a task of an srun step",
@@ -71,17 +92,23 @@ _SRUN = _Launcher(
 
 
 def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
-    """Read this process's place in its job from `environ`, by default the real one. Nothing is contacted.
+    """Read this process's place in its job from `environ`, by default the real one.
 
-    The innermost launcher wins: torchrun, then mpirun, then srun. Under MPI the master is known only if
-    `MASTER_ADDR` names it; `init_distributed` otherwise asks rank 0.
+    Nothing is contacted. The innermost launcher wins: torchrun, then mpirun, then srun. Under MPI
+    the master is known only if `MASTER_ADDR` names it; `init_distributed` otherwise asks rank 0.
     """
     environ = os.environ if environ is None else environ
     launcher = _innermost(environ)
     if launcher is None:
         in_allocation = _first(environ, "SLURM_JOB_ID", "SLURM_NTASKS")
-        reason = "this shell is in a Slurm allocation, but srun started no ranks" if in_allocation else None
-        return LaunchInfo("local", reasons={"launcher": reason or "no launcher started this process"})
+        reason = (
+            "this shell is in a Slurm allocation, but srun started no ranks"
+            if in_allocation
+            else None
+        )
+        return LaunchInfo(
+            "local", reasons={"launcher": reason or "no launcher started this process"}
+        )
 
     inside = ", inside a Slurm job" if launcher is not _SRUN and environ.get("SLURM_JOB_ID") else ""
     info = LaunchInfo(launcher.name, reasons={"launcher": launcher.reason + inside})
@@ -91,7 +118,9 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
     if variable := _first(environ, *launcher.local_rank):
         info = info._with("local_rank", _number(environ, variable, range(size)), variable)
     else:
-        info = info._with("local_rank", info.rank, f"the rank, since {launcher.local_rank[0]} is not set")
+        info = info._with(
+            "local_rank", info.rank, f"the rank, since {launcher.local_rank[0]} is not set"
+        )
     return _with_port(_with_address(info, environ), environ)
 
 
@@ -102,7 +131,7 @@ def job_size(environ: Mapping[str, str]) -> int | None:
 
 
 def job_name(info: LaunchInfo, environ: Mapping[str, str]) -> str:
-    """What tells this job from others on the same hosts, as far as every one of its ranks knows it."""
+    """What tells this job from others on the same hosts, as far as all its ranks know it."""
     if info.launcher == "slurm":
         return f"Slurm step {environ.get('SLURM_JOB_ID', '')}.{_slurm_step(environ)}"
     if info.launcher == "mpi" and (variable := _first(environ, "PMIX_NAMESPACE", "SLURM_JOB_ID")):
@@ -111,7 +140,10 @@ def job_name(info: LaunchInfo, environ: Mapping[str, str]) -> str:
 
 
 def step_hosts(environ: Mapping[str, str]) -> list[str]:
-    """The hosts of this Slurm step. The job's list may start with a host that the step does not use."""
+    """The hosts of this Slurm step.
+
+    The job's list may start with a host that the step does not use.
+    """
     variable = _node_list(environ)
     try:
         return list(expand_hostlist(environ[variable])) if variable else []
@@ -138,7 +170,8 @@ def _slurm_step(environ: Mapping[str, str]) -> int | None:
     step = environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID", "")
     if not (step.isdecimal() and int(step) <= _LAST_SLURM_STEP and environ.get(_SRUN.rank)):
         return None
-    # `srun --pty bash`. The port alone proves nothing, since steps started from such a shell inherit it.
+    # `srun --pty bash`. The port alone proves nothing, since steps started from such a shell
+    # inherit it.
     is_shell = environ.get("SLURM_PTY_PORT") and _world_size(environ, _SRUN)[0] == 1
     return None if is_shell else int(step)
 
@@ -157,25 +190,38 @@ def _with_address(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
 
 def _with_port(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
     if environ.get("MASTER_PORT"):
-        return info._with("master_port", _number(environ, "MASTER_PORT", range(1, 2**16)), "MASTER_PORT")
+        return info._with(
+            "master_port", _number(environ, "MASTER_PORT", range(1, 2**16)), "MASTER_PORT"
+        )
     return with_job_port(info, environ) if info.launcher == "slurm" else info
 
 
 def with_job_port(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
-    """Add a port that every rank can work out alone. Two steps of one Slurm job get different ones."""
+    """Add a port that every rank can work out alone.
+
+    Two steps of one Slurm job get different ones.
+    """
     name = job_name(info, environ)
     if not name:
         return info._with("master_port", 29500, "torch's default")
-    job, step = (name.rpartition(".")[0], _slurm_step(environ) or 0) if info.launcher == "slurm" else (name, 0)
-    return info._with("master_port", _PORTS[(zlib.crc32(job.encode()) + step) % len(_PORTS)], f"derived from {name}")
+    job, step = (
+        (name.rpartition(".")[0], _slurm_step(environ) or 0)
+        if info.launcher == "slurm"
+        else (name, 0)
+    )
+    return info._with(
+        "master_port",
+        _PORTS[(zlib.crc32(job.encode()) + step) % len(_PORTS)],
+        f"derived from {name}",
+    )
 
 
 def _world_size(environ: Mapping[str, str], launcher: _Launcher) -> tuple[int, str]:
     variable = _first(environ, *launcher.world_size)
     if variable is None:
         raise LaunchError(
-            f"{launcher.rank} is set, but {launcher.world_size[0]} is not, so the size of the job is unknown. "
-            "Pass the launcher's whole environment on to this process."
+            f"{launcher.rank} is set, but {launcher.world_size[0]} is not, so the size of the job "
+            "is unknown. Pass the launcher's whole environment on to this process."
         )
     return _number(environ, variable, range(1, 2**31)), variable
 
@@ -188,7 +234,7 @@ def _number(environ: Mapping[str, str], variable: str, allowed: range) -> int:
     text = environ[variable].strip()
     if not (text.isdecimal() and int(text) in allowed):
         raise LaunchError(
-            f"{variable}={environ[variable]!r} is not valid: it must be a whole number from {allowed[0]} to "
-            f"{allowed[-1]}. Correct it, or unset it and let the launcher set it."
+            f"{variable}={environ[variable]!r} is not valid: it must be a whole number from "
+            f"{allowed[0]} to {allowed[-1]}. Correct it, or unset it and let the launcher set it."
         )
     return int(text)

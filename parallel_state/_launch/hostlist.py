@@ -15,7 +15,10 @@ _Run = tuple[range, int]  # numbers, and the width that they are padded to
 
 
 def expand_hostlist(text: str) -> Iterator[str]:
-    """The hosts, in the order of `scontrol show hostnames`. The whole list is checked before the first is given."""
+    """The hosts, in the order of `scontrol show hostnames`.
+
+    The whole list is checked before the first is given.
+    """
     entries = [_parse(entry, text) for entry in _BETWEEN_ENTRIES.split(text) if entry]
     if not entries:
         raise _malformed(text, "it names no host")
@@ -24,7 +27,9 @@ def expand_hostlist(text: str) -> Iterator[str]:
 
 def _parse(entry: str, text: str) -> tuple[list[str], list[list[_Run]]]:
     if not _ENTRY.fullmatch(entry):
-        raise _malformed(text, f"{entry!r} has an unpaired bracket or a character that no host name has")
+        raise _malformed(
+            text, f"{entry!r} has an unpaired bracket or a character that no host name has"
+        )
     pieces = _BRACKETS.split(entry)
     return pieces[::2], [[_run(run, text) for run in inside.split(",")] for inside in pieces[1::2]]
 
@@ -47,7 +52,9 @@ def _hosts(literals: list[str], brackets: list[list[_Run]]) -> Iterator[str]:
     if not brackets:
         return iter(literals)
     prefixes = _prefixes(literals[:-1], brackets[:-1])
-    return (prefix + number + literals[-1] for prefix in prefixes for number in _numbers(brackets[-1]))
+    return (
+        prefix + number + literals[-1] for prefix in prefixes for number in _numbers(brackets[-1])
+    )
 
 
 def _prefixes(literals: list[str], brackets: list[list[_Run]]) -> Iterator[str]:
@@ -62,4 +69,6 @@ def _prefixes(literals: list[str], brackets: list[list[_Run]]) -> Iterator[str]:
 
 
 def _malformed(text: str, why: str) -> ArgumentError:
-    return ArgumentError(f"{text!r} is not a host list: {why}. Write it like 'login,gpu[01-04,09]'.")
+    return ArgumentError(
+        f"{text!r} is not a host list: {why}. Write it like 'login,gpu[01-04,09]'."
+    )

@@ -32,16 +32,18 @@ def init_distributed(
     join_timeout_minutes: float = 5,
     bind_device: bool = False,
 ) -> LaunchInfo:
-    """Join the job that torchrun, srun or mpirun started, or make a world of one, and select this rank's GPU.
+    """Join the job that torchrun, srun or mpirun started, and select this rank's GPU.
 
-    If `torch.distributed` is up already, this only describes it. Print the result to see why each value was chosen.
+    If `torch.distributed` is up already, this only describes it. Print the result to see why each
+    value was chosen.
 
     Args:
         backend: By default "nccl" with a GPU and "gloo" without.
         timeout_minutes: Bounds every collective on the world group.
         join_timeout_minutes: Bounds the wait for the other ranks. Those that stay away are named.
-        bind_device: Pass `device_id` to torch, so that NCCL connects at once and splits later groups from the
-            world's. Every rank must then take part in building every group, which is slow in a large job.
+        bind_device: Pass `device_id` to torch, so that NCCL connects at once and splits later
+            groups from the world's. Every rank must then take part in building every group, which
+            is slow in a large job.
     """
     timeout = minutes("timeout_minutes", timeout_minutes)
     patience = Patience(minutes("join_timeout_minutes", join_timeout_minutes))
@@ -55,12 +57,22 @@ def init_distributed(
     try:
         arguments, failure = _world_arguments(info, timeout, bind_device), None
     except ArgumentError as error:
-        failure = error  # taken to the roll call, or the other ranks would wait for this one in vain
+        # Taken to the roll call, or the other ranks would wait for this one in vain.
+        failure = error
 
     if info.world_size > 1:
-        settings = {"world_size": info.world_size, "backend": info.backend, "bind_device": bind_device}
+        settings = {
+            "world_size": info.world_size,
+            "backend": info.backend,
+            "bind_device": bind_device,
+        }
         settings[_tuning.BLOCK_VARIABLE] = os.environ.get(_tuning.BLOCK_VARIABLE) or "unset"
-        ballot = Ballot({name: str(value) for name, value in settings.items()}, {}, failure, _exclusive_gpu(info))
+        ballot = Ballot(
+            {name: str(value) for name, value in settings.items()},
+            {},
+            failure,
+            _exclusive_gpu(info),
+        )
         info, store = _meet(info, ballot, patience)
     elif failure:
         raise failure
@@ -68,7 +80,9 @@ def init_distributed(
         store = dist.HashStore()
     store.set_timeout(timeout)
     with _explaining_gloo(info):
-        dist.init_process_group(info.backend, None, timeout, info.world_size, info.rank, store, **arguments)
+        dist.init_process_group(
+            info.backend, None, timeout, info.world_size, info.rank, store, **arguments
+        )
     world = cast(dist.ProcessGroup, dist.group.WORLD)
     adopt_store(world.get_group_store(), info.rank)
     _worlds[world] = info
@@ -83,7 +97,10 @@ def is_loopback(host: str) -> bool:
 
 
 class _Joining(RollCall):
-    """The first roll call. No rank has said where it runs yet, but Slurm says which hosts to expect."""
+    """The first roll call.
+
+    No rank has said where it runs yet, but Slurm says which hosts to expect.
+    """
 
     OUTCOME = "formed no world"
     timeout_argument = "join_timeout_minutes"
@@ -131,8 +148,13 @@ def _with_device(info: LaunchInfo) -> LaunchInfo:
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if visible == 0:
         return info._with("device", "cpu", "torch sees no GPU")
-    # A launcher may show each rank only its own GPUs. Whether two ranks then meet on one, the roll call tells.
-    reason = "the only visible GPU" if visible == 1 else f"local rank {info.local_rank}, of {visible} visible GPUs"
+    # A launcher may show each rank only its own GPUs. Whether two ranks then meet on one, the roll
+    # call tells.
+    reason = (
+        "the only visible GPU"
+        if visible == 1
+        else f"local rank {info.local_rank}, of {visible} visible GPUs"
+    )
     return info._with("device", f"cuda:{info.local_rank % visible}", reason)
 
 
@@ -148,22 +170,38 @@ def _with_backend(info: LaunchInfo, backend: str | None) -> LaunchInfo:
 
 def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) -> dict[str, Any]:
     backend = cast(str, info.backend)
-    usable = [name for name in dist.Backend.backend_list if name != "undefined" and dist.is_backend_available(name)]
-    for name in (part.rpartition(":")[2] for part in backend.split(",")):  # such as "cpu:gloo,cuda:nccl"
+    usable = [
+        name
+        for name in dist.Backend.backend_list
+        if name != "undefined" and dist.is_backend_available(name)
+    ]
+    # Such as "cpu:gloo,cuda:nccl".
+    for name in (part.rpartition(":")[2] for part in backend.split(",")):
         if name not in usable:
-            raise ArgumentError(f"backend={backend!r} is not in this build of torch. {suggest(name, usable)}")
+            raise ArgumentError(
+                f"backend={backend!r} is not in this build of torch. {suggest(name, usable)}"
+            )
     if info.device == "cpu" and ("nccl" in backend or bind_device):
         asked = "bind_device=True" if bind_device else f"backend={backend!r}"
-        raise ArgumentError(f"{asked} needs a GPU, but torch sees none on {socket.gethostname()}. Leave it out.")
-    arguments: dict[str, Any] = {"device_id": torch.device(cast(str, info.device))} if bind_device else {}
-    if (tuning := _tuning.network(range(info.world_size), _tuning.ib_block())) and "nccl" in backend:
+        raise ArgumentError(
+            f"{asked} needs a GPU, but torch sees none on {socket.gethostname()}. Leave it out."
+        )
+    arguments: dict[str, Any] = (
+        {"device_id": torch.device(cast(str, info.device))} if bind_device else {}
+    )
+    if (
+        tuning := _tuning.network(range(info.world_size), _tuning.ib_block())
+    ) and "nccl" in backend:
         _tuning.check_environment("world", tuning)
         arguments["pg_options"] = _tuning.nccl_options(tuning, timeout)
     return arguments
 
 
 def _exclusive_gpu(info: LaunchInfo) -> str | None:
-    """The GPU that this rank must have to itself. An index would not do: ranks may see different sets."""
+    """The GPU that this rank must have to itself.
+
+    An index would not do: ranks may see different sets.
+    """
     if info.device == "cpu" or "nccl" not in cast(str, info.backend):
         return None
     return f"GPU-{torch.cuda.get_device_properties(info.device).uuid} on {socket.gethostname()}"
@@ -180,10 +218,13 @@ def _explaining_gloo(info: LaunchInfo) -> Iterator[None]:
         if interface:
             cause = f"It was told to use GLOO_SOCKET_IFNAME={interface}."
         else:
-            cause = f"It uses the address of the name {host}" + (", which is loopback." if is_loopback(host) else ".")
+            cause = f"It uses the address of the name {host}" + (
+                ", which is loopback." if is_loopback(host) else "."
+            )
         raise LaunchError(
-            f"Rank {info.rank} on {host} met the other ranks, but Gloo could not connect to them. {cause} Set "
-            f"GLOO_SOCKET_IFNAME on every host to an interface that the others can reach. Gloo said: {error}"
+            f"Rank {info.rank} on {host} met the other ranks, but Gloo could not connect to them. "
+            f"{cause} Set GLOO_SOCKET_IFNAME on every host to an interface that the others can "
+            f"reach. Gloo said: {error}"
         ) from error
 
 
@@ -191,14 +232,20 @@ def _existing_world(backend: str | None) -> LaunchInfo:
     found = str(dist.get_backend())
     if backend is not None and str(backend).lower() != found:
         raise StateError(
-            f"init_distributed got backend={backend!r}, but torch.distributed is already up on {found!r}. "
-            "Leave the argument out, or call torch.distributed.destroy_process_group() first."
+            f"init_distributed got backend={backend!r}, but torch.distributed is already up on "
+            f"{found!r}. Leave the argument out, or call torch.distributed.destroy_process_group() "
+            "first."
         )
     if known := _worlds.get(dist.group.WORLD):
         return known
     info, reason = detect_launch(), "torch.distributed was already up"
     device = f"cuda:{torch.cuda.current_device()}" if "nccl" in dist.get_backend_config() else "cpu"
-    facts = {"rank": dist.get_rank(), "world_size": dist.get_world_size(), "device": device, "backend": found}
+    facts = {
+        "rank": dist.get_rank(),
+        "world_size": dist.get_world_size(),
+        "device": device,
+        "backend": found,
+    }
     for name, value in facts.items():
         info = info._with(name, value, reason)
     return info

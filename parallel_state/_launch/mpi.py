@@ -28,11 +28,16 @@ def is_installed() -> bool:
 
 def require(purpose: str) -> None:
     if not is_installed():
-        raise LaunchError(f"{purpose} needs mpi4py, which is not installed. Install parallel-state[mpi].")
+        raise LaunchError(
+            f"{purpose} needs mpi4py, which is not installed. Install parallel-state[mpi]."
+        )
 
 
 def world(purpose: str, rank: int, world_size: int, timeout: timedelta) -> Any:
-    """`COMM_WORLD`, if it numbers the processes as torch does. The first call starts MPI, on every rank at once."""
+    """`COMM_WORLD`, if it numbers the processes as torch does.
+
+    The first call starts MPI, on every rank at once.
+    """
     require(purpose)
     if "mpi4py.MPI" not in sys.modules:
         with deadline(purpose, rank, timeout):
@@ -40,15 +45,16 @@ def world(purpose: str, rank: int, world_size: int, timeout: timedelta) -> Any:
                 importlib.import_module("mpi4py.MPI")
             except (ImportError, RuntimeError) as error:
                 raise LaunchError(
-                    f"{purpose}: mpi4py cannot load an MPI library ({error}). Load the cluster's MPI module first."
+                    f"{purpose}: mpi4py cannot load an MPI library ({error}). Load the cluster's "
+                    "MPI module first."
                 ) from error
         _abort_after_an_exception()
     communicator = sys.modules["mpi4py.MPI"].COMM_WORLD
     if (communicator.rank, communicator.size) != (rank, world_size):
         raise LaunchError(
-            f"{purpose}: this is rank {rank} of {world_size}, but mpi4py says {communicator.rank} of "
-            f"{communicator.size}. Start the job with the mpirun of the library that mpi4py uses, "
-            "or with srun --mpi=pmix or --mpi=pmi2."
+            f"{purpose}: this is rank {rank} of {world_size}, but mpi4py says {communicator.rank} "
+            f"of {communicator.size}. Start the job with the mpirun of the library that mpi4py "
+            "uses, or with srun --mpi=pmix or --mpi=pmi2."
         )
     return communicator
 
@@ -66,11 +72,12 @@ def subset(communicator: Any, ranks: Sequence[int]) -> Any:
 
 @contextmanager
 def deadline(purpose: str, rank: int, timeout: timedelta) -> Iterator[None]:
-    """End this process, with a message, if the block waits for other MPI ranks for longer than `timeout`."""
+    """End this process, with a message, if the block waits for MPI for longer than `timeout`."""
     seconds = timeout.total_seconds()
     message = (
-        f"{purpose}: rank {rank} gave up after {seconds:g} s, because some rank never started MPI. MPI cannot "
-        "tell which. With MASTER_ADDR and MASTER_PORT set, init_distributed needs no MPI and names the rank."
+        f"{purpose}: rank {rank} gave up after {seconds:g} s, because some rank never started MPI. "
+        "MPI cannot tell which. With MASTER_ADDR and MASTER_PORT set, init_distributed needs no "
+        "MPI and names the rank."
     )
     command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(seconds), message, str(os.getpid())]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as watchdog:
@@ -87,11 +94,16 @@ def mpiexec_descriptor() -> int | None:
 
 
 def abort_mpiexec(status: int) -> None:
-    """Have MPICH end the job. It overlooks a rank that fails before starting MPI, and the others wait for it."""
+    """Have MPICH end the job.
+
+    It overlooks a rank that fails before starting MPI, and the others wait for it.
+    """
     if (descriptor := mpiexec_descriptor()) is not None:
         with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # a child process inherits only the variable
-                os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())  # in the PMI-1 protocol
+            # A child process inherits only the variable.
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                # In the PMI-1 protocol.
+                os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())
 
 
 def _abort_after_an_exception() -> None:

@@ -1,7 +1,7 @@
 """Reaching the store through which ranks find each other, without ever waiting in silence.
 
-Torch's own client retries for the whole timeout whatever the fault, and waits for ever on a port where
-something other than a store listens.
+Torch's own client retries for the whole timeout whatever the fault, and waits for ever on a port
+where something other than a store listens.
 """
 
 import errno
@@ -45,18 +45,29 @@ class Patience:
         return self.limit.total_seconds() - self.spent
 
     def pause(self, problem: str, advice: str) -> None:
-        """Wait before another try. Warn once when `problem` has lasted, and raise when time is up."""
+        """Wait before another try.
+
+        Warn once when `problem` has lasted, and raise when time is up.
+        """
         if self.left <= 0:
-            raise LaunchError(f"init_distributed gave up after {self.spent:.0f} s: {problem}. {advice}")
+            raise LaunchError(
+                f"init_distributed gave up after {self.spent:.0f} s: {problem}. {advice}"
+            )
         if self.spent > WARN_AFTER_SECONDS and not self._warned:
             self._warned = True
-            message = f"init_distributed is still waiting, for up to {self.left:.0f} s more: {problem}. {advice}"
+            message = (
+                f"init_distributed is still waiting, for up to {self.left:.0f} s more: {problem}. "
+                f"{advice}"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         time.sleep(min(0.01 + self.spent / 20, 1.0))
 
 
 class Rendezvous:
-    """This process's connection to its job's store. It outlives a world group, so a second one can follow."""
+    """This process's connection to its job's store.
+
+    It outlives a world group, so a second one can follow.
+    """
 
     def __init__(self, info: LaunchInfo, patience: Patience) -> None:
         listener = None
@@ -65,12 +76,15 @@ class Rendezvous:
         if not (info.master_addr and info.master_port):
             raise LaunchError(
                 f"This is rank {info.rank} of {info.world_size} ({info.reasons['launcher']}), but "
-                f"{'MASTER_PORT' if info.master_addr else 'MASTER_ADDR'} is not set. On every rank, set "
-                "MASTER_ADDR to the host of rank 0 and MASTER_PORT to a port that is free there."
+                f"{'MASTER_PORT' if info.master_addr else 'MASTER_ADDR'} is not set. On every "
+                "rank, set MASTER_ADDR to the host of rank 0 and MASTER_PORT to a port that is "
+                "free there."
             )
         self.info, self._address = info, (info.master_addr, info.master_port)
         self._life = 0
-        self._launcher_hosts = info.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._launcher_hosts = (
+            info.launcher == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        )
         if info.rank == 0 and not self._launcher_hosts:
             self._store = self._serve(listener or _listen_as_master(info), patience)
         else:
@@ -78,10 +92,11 @@ class Rendezvous:
 
     @contextmanager
     def new_life(self, patience: Patience) -> Iterator[dist.Store]:
-        """Gives a part of the store that no earlier world has used. Meet all ranks in it before the block ends.
+        """Gives a part of the store that no earlier world has used.
 
-        After a restart, torchrun's store still holds the last attempt's keys, and its nodes may disagree on
-        how many restarts there were. So rank 0 picks the number, and proves by a pulse that it is current.
+        Meet all ranks in it before the block ends. After a restart, torchrun's store still holds
+        the last attempt's keys, and its nodes may disagree on how many restarts there were. So rank
+        0 picks the number, and proves by a pulse that it is current.
         """
         if self.info.rank != 0:
             self._life = self._await_pulse(patience)
@@ -102,14 +117,18 @@ class Rendezvous:
         store = dist.PrefixStore(f"parallel_state/launch/{self._life}", self._store)
         if store.add(f"taken/{self.info.rank}", 1) > 1:
             raise LaunchError(
-                f"Two processes say that they are rank {self.info.rank} (from {self.info.reasons['rank']}) at "
-                f"{self._where()}. Give each process its own rank, and each job its own MASTER_PORT."
+                f"Two processes say that they are rank {self.info.rank} (from "
+                f"{self.info.reasons['rank']}) at {self._where()}. Give each process its own rank, "
+                "and each job its own MASTER_PORT."
             )
         return store
 
     def _await_pulse(self, patience: Patience) -> int:
         before = self._store.add(_PULSE, 0)
-        while self._store.add(_PULSE, 0) == before or (life := self._store.add(_LIVES, 0)) <= self._life:
+        while (
+            self._store.add(_PULSE, 0) == before
+            or (life := self._store.add(_LIVES, 0)) <= self._life
+        ):
             patience.pause(
                 f"rank {self.info.rank} reached {self._where()}, but rank 0 has not joined",
                 "Read the log of rank 0, or raise join_timeout_minutes.",
@@ -120,7 +139,13 @@ class Rendezvous:
         bound = listener.getsockname()[0]
         host = "127.0.0.1" if ipaddress.ip_address(bound).is_unspecified else bound
         store = dist.TCPStore(
-            host, self._address[1], None, True, patience.limit, False, master_listen_fd=listener.detach()
+            host,
+            self._address[1],
+            None,
+            True,
+            patience.limit,
+            False,
+            master_listen_fd=listener.detach(),
         )
         store.set(_JOB, job_name(self.info, os.environ))
         return store
@@ -138,12 +163,18 @@ class Rendezvous:
         threading.Thread(target=connect, daemon=True).start()
         advice = "Another program may hold that port: set MASTER_PORT to a free one."
         while not wait([outcome], 0.5).done:
-            patience.pause(f"what listens at {self._where()} does not answer as torch's store does", advice)
+            patience.pause(
+                f"what listens at {self._where()} does not answer as torch's store does", advice
+            )
         if error := outcome.exception():
-            raise LaunchError(f"What listens at {self._where()} is not torch's store. {advice}") from error
+            raise LaunchError(
+                f"What listens at {self._where()} is not torch's store. {advice}"
+            ) from error
         store, ours = outcome.result(), job_name(self.info, os.environ)
         if ours and store.check([_JOB]) and (theirs := store.get(_JOB).decode()) not in (ours, ""):
-            raise LaunchError(f"{self._where()} belongs to {theirs}, and this is {ours}. Set another MASTER_PORT.")
+            raise LaunchError(
+                f"{self._where()} belongs to {theirs}, and this is {ours}. Set another MASTER_PORT."
+            )
         return store
 
     def _await_listener(self, patience: Patience) -> None:
@@ -153,17 +184,26 @@ class Rendezvous:
                 return
             except (OSError, UnicodeError) as error:
                 problem = (
-                    f"rank {self.info.rank} on {socket.gethostname()} cannot reach {self._where()}: "
-                    f"{getattr(error, 'strerror', None) or error}"
+                    f"rank {self.info.rank} on {socket.gethostname()} cannot reach "
+                    f"{self._where()}: {getattr(error, 'strerror', None) or error}"
                 )
-                # A refusal is normal while rank 0 is still starting. No wait cures the other faults.
-                may_be_early = isinstance(error, ConnectionRefusedError) and not self._launcher_hosts
+                # A refusal is normal while rank 0 is still starting. No wait cures the other
+                # faults.
+                may_be_early = (
+                    isinstance(error, ConnectionRefusedError) and not self._launcher_hosts
+                )
             if may_be_early:
-                advice = "Rank 0 is late or dead, or it runs on another host: read its log, and check MASTER_ADDR."
+                advice = (
+                    "Rank 0 is late or dead, or it runs on another host: read its log, and check "
+                    "MASTER_ADDR."
+                )
             else:
                 advice = "Check that name, the route to it and its firewall, or set MASTER_ADDR."
                 if patience.spent > _HOPELESS_AFTER_SECONDS:
-                    raise LaunchError(f"init_distributed gave up after {patience.spent:.0f} s: {problem}. {advice}")
+                    raise LaunchError(
+                        f"init_distributed gave up after {patience.spent:.0f} s: {problem}. "
+                        f"{advice}"
+                    )
             patience.pause(problem, advice)
 
     def _where(self) -> str:
@@ -179,9 +219,12 @@ def listen(address: str, port: int) -> socket.socket:
         if literal.is_loopback:
             family = socket.AF_INET if literal.version == 4 else socket.AF_INET6
             return socket.create_server((str(literal), port), family=family, backlog=65535)
-    # On every interface: a host's own name often resolves to loopback there, and to its real address elsewhere.
+    # On every interface: a host's own name often resolves to loopback there, and to its real
+    # address elsewhere.
     if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, backlog=65535, dualstack_ipv6=True)
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6, backlog=65535, dualstack_ipv6=True
+        )
     return socket.create_server(("", port), backlog=65535)
 
 
@@ -190,8 +233,8 @@ def _listen_as_master(info: LaunchInfo) -> socket.socket:
         return listen(info.master_addr or "", info.master_port or 0)
     except OSError as error:
         cause = (
-            "It is in use, probably by another job or by what is left of an earlier run, or a second process "
-            "takes itself for rank 0."
+            "It is in use, probably by another job or by what is left of an earlier run, or a "
+            "second process takes itself for rank 0."
             if error.errno == errno.EADDRINUSE
             else f"{os.strerror(error.errno or 0)}."
         )
@@ -202,13 +245,17 @@ def _listen_as_master(info: LaunchInfo) -> socket.socket:
 
 
 def _ask_rank_zero(info: LaunchInfo, patience: Patience) -> tuple[LaunchInfo, socket.socket | None]:
-    """Complete the master's address through MPI. Rank 0 keeps its port bound, so nothing else can take it."""
+    """Complete the master's address through MPI.
+
+    Rank 0 keeps its port bound, so nothing else can take it.
+    """
     if not mpi.is_installed():
         if info.master_addr:
             return with_job_port(info, os.environ), None
         raise LaunchError(
-            f"This is rank {info.rank} of {info.world_size} under MPI, which does not say where rank 0 runs. "
-            "Install mpi4py (parallel-state[mpi]), or set MASTER_ADDR to the host of rank 0 on every rank."
+            f"This is rank {info.rank} of {info.world_size} under MPI, which does not say where "
+            "rank 0 runs. Install mpi4py (parallel-state[mpi]), or set MASTER_ADDR to the host of "
+            "rank 0 on every rank."
         )
     world = mpi.world("init_distributed", info.rank, info.world_size, patience.limit)
     with mpi.deadline("init_distributed", info.rank, patience.limit):
@@ -217,7 +264,11 @@ def _ask_rank_zero(info: LaunchInfo, patience: Patience) -> tuple[LaunchInfo, so
         if info.rank == 0:
             if not info.master_addr:
                 alone = len(set(hosts)) == 1
-                reason = "all ranks share this host" if alone else "the host of rank 0, broadcast through MPI"
+                reason = (
+                    "all ranks share this host"
+                    if alone
+                    else "the host of rank 0, broadcast through MPI"
+                )
                 info = info._with("master_addr", "127.0.0.1" if alone else hosts[0], reason)
             try:
                 listener = _listen_as_master(info)

@@ -11,7 +11,8 @@ from .._accessors.deepspeed import gradient_group
 class _Mpu:
     """`parallel_state`, but with DP x CP as the group that DeepSpeed shards and averages over.
 
-    The data-parallel size and rank still leave CP out, since DeepSpeed counts and deals samples by them.
+    The data-parallel size and rank still leave CP out, since DeepSpeed counts and deals samples by
+    them.
     """
 
     def get_data_parallel_group(self) -> ProcessGroup:

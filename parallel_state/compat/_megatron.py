@@ -16,7 +16,17 @@ from ._megatron_globals import properties
 
 _NAME = "megatron.core.parallel_state"
 # How Megatron's names begin. Ours beside them, such as `use`, must not leak through a star import.
-_PREFIXES = ("default_", "destroy_", "get_", "has_", "initialize_", "is_", "model_parallel_", "set_", "update_")
+_PREFIXES = (
+    "default_",
+    "destroy_",
+    "get_",
+    "has_",
+    "initialize_",
+    "is_",
+    "model_parallel_",
+    "set_",
+    "update_",
+)
 # These read none of Megatron's state, so its own definitions serve.
 _BUILDING_BLOCKS = (
     "GlobalMemoryBuffer",
@@ -32,15 +42,17 @@ _SYMMETRIC_MEGABYTES = 256  # Megatron's
 
 
 def install_as_megatron() -> None:
-    """Make `megatron.core.parallel_state` read the current context, so that megatron-core runs on our groups.
+    """Make megatron-core run on our groups: its `parallel_state` reads the current context.
 
-    Call it in every process, before anything imports `megatron.core`. Calling it again does nothing.
+    Call it in every process, before anything imports `megatron.core`. Calling it again does
+    nothing.
     """
     loaded = sys.modules.get(_NAME)
     if loaded is not None and not isinstance(loaded, _StandIn):
         raise StateError(
-            f"install_as_megatron() came too late: {_NAME} is already imported, and Megatron's modules keep the "
-            "functions that they took from it. Call it first, above every import that leads to megatron.core."
+            f"install_as_megatron() came too late: {_NAME} is already imported, and Megatron's "
+            "modules keep the functions that they took from it. Call it first, above every import "
+            "that leads to megatron.core."
         )
     if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Importer())
@@ -51,22 +63,30 @@ class _NotServedError(ParallelStateError, AttributeError):
 
 
 class _StandIn(ModuleType):
-    """A module whose private globals are properties. A plain one would take an assignment and ignore it."""
+    """A module whose private globals are properties.
+
+    A plain one would take an assignment and ignore it.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name in _BUILDING_BLOCKS:
             return getattr(_original(), name)
         raise _NotServedError(
-            f"{_NAME} is parallel-state's stand-in, which has no {name!r}. It has the names of megatron-core "
-            "0.16.1: use that version, or leave install_as_megatron() out."
+            f"{_NAME} is parallel-state's stand-in, which has no {name!r}. It has the names of "
+            "megatron-core 0.16.1: use that version, or leave install_as_megatron() out."
         )
 
     def __setattr__(self, name: str, value: object) -> None:
         # A name that Megatron does not have either is the caller's own business.
-        if name.startswith("_") and name.isupper() and not hasattr(self, name) and hasattr(_original(), name):
+        if (
+            name.startswith("_")
+            and name.isupper()
+            and not hasattr(self, name)
+            and hasattr(_original(), name)
+        ):
             raise StateError(
-                f"{name} cannot be set to {value!r}: megatron-core 0.16.1 has no such global, so nothing would "
-                "read it. Use that version, or leave install_as_megatron() out."
+                f"{name} cannot be set to {value!r}: megatron-core 0.16.1 has no such global, so "
+                "nothing would read it. Use that version, or leave install_as_megatron() out."
             )
         super().__setattr__(name, value)
 
@@ -76,10 +96,14 @@ for _global, _property in properties().items():
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """A hook rather than an entry in `sys.modules`, with which `import megatron.core.parallel_state` would
-    skip the packages above it."""
+    """Serves the stand-in when Megatron's module is imported.
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+    With an entry in `sys.modules` instead, that import would skip the packages above it.
+    """
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         return ModuleSpec(name, self, origin=__file__) if name == _NAME else None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
@@ -100,7 +124,9 @@ def _original() -> ModuleType:
     """Megatron's own module. It is never initialised, and is kept out of `sys.modules`."""
     spec = PathFinder.find_spec(_NAME, sys.modules["megatron.core"].__path__)
     if spec is None or spec.loader is None:
-        raise StateError(f"Megatron's own {_NAME} is not in its package's folder. Reinstall megatron-core.")
+        raise StateError(
+            f"Megatron's own {_NAME} is not in its package's folder. Reinstall megatron-core."
+        )
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -114,4 +140,6 @@ def _set_global_symmetric_memory_buffer() -> None:
     context = require("global symmetric memory buffer")
     if "symmetric" not in context._buffers:
         make = _original().GlobalSymmetricMemoryBuffer
-        context._buffers["symmetric"] = make(size_in_mb=_SYMMETRIC_MEGABYTES, process_group=context.group("tp"))
+        context._buffers["symmetric"] = make(
+            size_in_mb=_SYMMETRIC_MEGABYTES, process_group=context.group("tp")
+        )

@@ -1,4 +1,4 @@
-"""The private globals of Megatron's `parallel_state`, as properties that read and write the current context."""
+"""The private globals of Megatron's `parallel_state`, as properties on the current context."""
 
 from collections.abc import Callable
 from functools import partial
@@ -63,7 +63,9 @@ def properties() -> dict[str, property]:
     fixed: dict[str, Callable[[], Any]] = {
         **{name: partial(lookup.group, role, False) for name, role in _GROUPS.items()},
         **{name: partial(_members, role) for name, role in _MEMBERS.items()},
-        "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": partial(groups.get_hierarchical_context_parallel_groups, False),
+        "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": partial(
+            groups.get_hierarchical_context_parallel_groups, False
+        ),
         "_HYBRID_DP_CP_GROUPS": _hybrid_groups,
     }
     return {
@@ -89,20 +91,28 @@ def _read_only(name: str, read: Callable[[], Any]) -> property:
     def write(_: object, value: object) -> None:
         if value != read():
             raise StateError(
-                f"{name} cannot be set to {value!r}: it follows the current context, whose groups are fixed. "
-                "Make the other layout with parallel_state.create_context(), and enter parallel_state.use(context)."
+                f"{name} cannot be set to {value!r}: it follows the current context, whose groups "
+                "are fixed. Make the other layout with parallel_state.create_context(), and enter "
+                "parallel_state.use(context)."
             )
 
     return property(lambda _: read(), write)
 
 
 def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> property:
-    """None for as long as the accessors report the real groups, so that saving and restoring it changes nothing."""
+    """None while the accessors report the real groups, so that restoring it changes nothing."""
 
     def read(_: object) -> int | None:
         context, entries = current(), getattr(state, table)
-        real = {} if context is None or roles == ("vpp",) else context._true_position()[table == "ranks"]
-        return next((entries[role] for role in roles if entries.get(role) not in (None, real.get(role))), None)
+        real = (
+            {}
+            if context is None or roles == ("vpp",)
+            else context._true_position()[table == "ranks"]
+        )
+        return next(
+            (entries[role] for role in roles if entries.get(role) not in (None, real.get(role))),
+            None,
+        )
 
     def write(_: object, value: int | None = None) -> None:
         lookup.override(table, value, *roles)

@@ -1,7 +1,7 @@
 """`apex.transformer.parallel_state`, on the current context.
 
-Where Apex and Megatron agree, these are the same functions. Sizes that do not fit the world are refused
-rather than clamped, and the amax group exists whatever `use_fp8_` says.
+Where Apex and Megatron agree, these are the same functions. Sizes that do not fit the world are
+refused rather than clamped, and the amax group exists whatever `use_fp8_` says.
 """
 
 from torch.distributed import ProcessGroup
@@ -107,10 +107,11 @@ def initialize_model_parallel(
     default_backend: str | None = None,
     p2p_backend: str | None = None,
 ) -> ParallelContext:
-    """Build the groups with TP varying fastest, then DP, then PP. The back ends default to the world's.
+    """Build the groups with TP varying fastest, then DP, then PP.
 
-    `init_mpi_proc_group` starts MPI, as userbuffers that were built with it need: by a group of torch's MPI back
-    end, as in Apex, or through mpi4py where torch has none.
+    The back ends default to the world's. `init_mpi_proc_group` starts MPI, as userbuffers that were
+    built with it need: by a group of torch's MPI back end, as in Apex, or through mpi4py where
+    torch has none.
     """
     sizes = {
         "tp": tensor_model_parallel_size_,
@@ -133,7 +134,7 @@ def is_unitialized() -> bool:
 
 
 def get_rank_info() -> tuple[int, int, int, int | None]:
-    """The data, tensor, pipeline and virtual pipeline ranks, for log lines; zeros before initialisation."""
+    """The data, tensor, pipeline and virtual pipeline ranks; zeros before initialisation."""
     if is_unitialized():
         return 0, 0, 0, 0
     return (
@@ -171,17 +172,23 @@ def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
 
 def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
     """Whether the running chunk starts the model."""
-    return _pipeline.is_pipeline_first_stage(ignore_virtual, get_virtual_pipeline_model_parallel_rank())
+    return _pipeline.is_pipeline_first_stage(
+        ignore_virtual, get_virtual_pipeline_model_parallel_rank()
+    )
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
     """Whether the running chunk ends the model."""
-    return _pipeline.is_pipeline_last_stage(ignore_virtual, get_virtual_pipeline_model_parallel_rank())
+    return _pipeline.is_pipeline_last_stage(
+        ignore_virtual, get_virtual_pipeline_model_parallel_rank()
+    )
 
 
 def is_rank_in_embedding_group(ignore_virtual: bool = False) -> bool:
     """Whether the running chunk holds the word embedding."""
-    return _pipeline.is_rank_in_embedding_group(ignore_virtual, get_virtual_pipeline_model_parallel_rank())
+    return _pipeline.is_rank_in_embedding_group(
+        ignore_virtual, get_virtual_pipeline_model_parallel_rank()
+    )
 
 
 def get_pipeline_model_parallel_split_rank() -> int | None:
@@ -214,4 +221,8 @@ def _side_of_split(stage: int | None) -> str:
     split = get_pipeline_model_parallel_split_rank()
     if split is None or get_pipeline_model_parallel_world_size() == 1:
         return "both"
-    return "encoder" if (get_pipeline_model_parallel_rank() if stage is None else stage) < split else "decoder"
+    return (
+        "encoder"
+        if (get_pipeline_model_parallel_rank() if stage is None else stage) < split
+        else "decoder"
+    )

@@ -1,6 +1,7 @@
-"""SplitMix64 as a counter-based generator: element `i` of the stream `key` is `mix(key + i * gamma)`.
+"""SplitMix64 as a counter-based generator: element `i` of stream `key` is `mix(key + i * gamma)`.
 
-It is written in int64 tensor operations, which wrap alike on every device and compile into one kernel.
+It is written in int64 tensor operations, which wrap alike on every device and compile into one
+kernel.
 """
 
 import hashlib
@@ -21,15 +22,21 @@ ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
 
 def make_key(*parts: object) -> int:
     """A stream for each different tuple. Sums of seeds and ranks would collide; a hash does not."""
-    return int.from_bytes(hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little", signed=True)
+    return int.from_bytes(
+        hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little", signed=True
+    )
 
 
 def counters(
-    key: int | torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int], start: int | torch.Tensor = 0
+    key: int | torch.Tensor,
+    indices: Sequence[torch.Tensor],
+    strides: Sequence[int],
+    start: int | torch.Tensor = 0,
 ) -> torch.Tensor:
     """The unmixed state of each element of a grid, given its index and stride along each dimension.
 
-    In a graph `start` must be a tensor. Otherwise Inductor folds the sum into an index, which cannot wrap.
+    In a graph `start` must be a tensor. Otherwise Inductor folds the sum into an index, which
+    cannot wrap.
     """
     flat = torch.zeros((), dtype=torch.int64, device=indices[0].device) + start
     for index, stride in zip(indices, strides, strict=True):
@@ -51,5 +58,8 @@ def unit_interval_(state: torch.Tensor) -> torch.Tensor:
 
 
 def _xor_shift_(state: torch.Tensor, shift: int, scratch: torch.Tensor | None) -> torch.Tensor:
-    shifted = state >> shift if scratch is None else torch.bitwise_right_shift(state, shift, out=scratch)
-    return state.bitwise_xor_(shifted.bitwise_and_(2 ** (64 - shift) - 1))  # torch's shift keeps the sign
+    shifted = (
+        state >> shift if scratch is None else torch.bitwise_right_shift(state, shift, out=scratch)
+    )
+    # Torch's shift keeps the sign.
+    return state.bitwise_xor_(shifted.bitwise_and_(2 ** (64 - shift) - 1))

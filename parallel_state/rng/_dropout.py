@@ -22,12 +22,16 @@ class Dropout:
 
     def __init__(self, argument: str, p: float, name: str, placement: Placement) -> None:
         if not 0 <= p <= 1:
-            raise ArgumentError(f"{argument}={p!r} is not a probability. Pass a number from 0 to 1.")
+            raise ArgumentError(
+                f"{argument}={p!r} is not a probability. Pass a number from 0 to 1."
+            )
         self.p = p
         self._site = name, signed(default_seed(placement.context)), placement.ranks["dp"]
         # The same as a tensor of a round size, so that one compiled graph serves every layer.
         text = json.dumps(self._site).encode()
-        self._packed = torch.frombuffer(bytearray(text + b" " * (-len(text) % 256)), dtype=torch.uint8).clone()
+        self._packed = torch.frombuffer(
+            bytearray(text + b" " * (-len(text) % 256)), dtype=torch.uint8
+        ).clone()
 
     def draw(self, device: torch.device) -> "Mask":
         """The mask of the next call."""
@@ -53,12 +57,17 @@ class Mask:
         return int(self.p * 2**32) * 2**32 - 2**63
 
     def apply(
-        self, x: torch.Tensor, indices: Sequence[torch.Tensor], strides: Sequence[int], sample_dim: int
+        self,
+        x: torch.Tensor,
+        indices: Sequence[torch.Tensor],
+        strides: Sequence[int],
+        sample_dim: int,
     ) -> torch.Tensor:
         """Drop elements of `x`, which has at least two dimensions.
 
         Args:
-            indices: For each dimension, the global index of each position; for `sample_dim`, the local one.
+            indices: For each dimension, the global index of each position; for `sample_dim`, the
+                local one.
             strides: Each dimension's stride in the whole batch.
         """
         if self.p == 1:
@@ -66,7 +75,8 @@ class Mask:
         scale = 1 / (1 - self.p)
         start = self.first_sample * strides[sample_dim]
         if isinstance(self.first_sample, torch.Tensor):
-            # Inductor computes `arange * stride` in 32 bits, unless a value that it cannot know takes part.
+            # Inductor computes `arange * stride` in 32 bits, unless a value that it cannot know
+            # takes part.
             zero = self.first_sample.clamp(max=0)
             state = counters(self.key, [index + zero for index in indices], strides, start)
             return x * (mix_high_(state) >= self.threshold) * scale
@@ -76,8 +86,12 @@ class Mask:
 
     @contextmanager
     def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
-        """For a fused kernel: give torch's generator a seed of this mask and shard, then restore it."""
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        """For a fused kernel: seed torch's generator by this mask and shard, then restore it."""
+        generator = (
+            torch.cuda.default_generators[device.index]
+            if device.type == "cuda"
+            else torch.default_generator
+        )
         before = generator.get_state()
         generator.manual_seed(make_key(self.key, self.first_sample, *shard))
         try:
@@ -87,7 +101,7 @@ class Mask:
 
 
 class _Drop(torch.autograd.Function):
-    """Keeps the mask as bytes, but multiplies in one dtype, which a CPU does several times faster."""
+    """Keeps the mask as bytes, but multiplies in one dtype, which a CPU does much faster."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, keep: torch.Tensor, scale: float) -> torch.Tensor:
@@ -114,15 +128,21 @@ def _keep(rows: torch.Tensor, columns: torch.Tensor, threshold: int) -> torch.Te
 def _next_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise StateError(
-            f"The dropout of {name} cannot be captured in a CUDA graph: its key is drawn on the host, so every "
-            "replay would drop the same elements. Set the dropout to 0, or leave the layer out of the graph."
+            f"The dropout of {name} cannot be captured in a CUDA graph: its key is drawn on the "
+            "host, so every replay would drop the same elements. Set the dropout to 0, or leave "
+            "the layer out of the graph."
         )
     return dropout_key(name, fallback_seed, dp_rank)
 
 
-@torch.library.custom_op("parallel_state::dropout_key", mutates_args=("site",), tags=[torch.Tag.cudagraph_unsafe])
+@torch.library.custom_op(
+    "parallel_state::dropout_key", mutates_args=("site",), tags=[torch.Tag.cudagraph_unsafe]
+)
 def _dropout_key_op(site: torch.Tensor) -> torch.Tensor:
-    """`dropout_key`, hidden from the compiler. It claims to write to `site`, or two calls would be merged."""
+    """`dropout_key`, hidden from the compiler.
+
+    It claims to write to `site`, or two calls would be merged.
+    """
     key, first_sample = _next_key(*json.loads(bytes(site.tolist())))
     return torch.tensor([key, first_sample or 0], device="cpu")
 

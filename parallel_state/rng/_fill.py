@@ -18,7 +18,8 @@ from ._stream import next_name, seed_of
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 _Map = Callable[[torch.Tensor], torch.Tensor]
 
-# Elements drawn at a time. Torch's CPU `normal_` works in blocks of 16, so this must be a multiple of that.
+# Elements drawn at a time. Torch's CPU `normal_` works in blocks of 16, so this must be a multiple
+# of that.
 _CHUNK = 1 << 18
 _NORMAL_BLOCK = 16
 
@@ -32,13 +33,15 @@ def normal_(
     name: str | None = None,
     generator: torch.Generator | None = None,
 ) -> _Tensor:
-    """Fill `tensor`, the shard that `spec` describes, with its slice of one normal draw. Padding gets zeros.
+    """Fill `tensor`, the shard that `spec` describes, with its slice of one normal draw.
+
+    Padding gets zeros.
 
     Args:
         spec: None for a whole tensor or a DTensor.
         name: Picks the values, with the seed. Calls without one are numbered.
-        generator: Draw as torch would draw the whole tensor from it, and leave it where that would. It must
-            be in the same state on all ranks.
+        generator: Draw as torch would draw the whole tensor from it, and leave it where that would.
+            It must be in the same state on all ranks.
     """
     if not std >= 0:
         raise ArgumentError(f"std={std!r} is not valid. Pass a standard deviation of 0 or more.")
@@ -61,14 +64,25 @@ def uniform_(
 
     def spread(unit: torch.Tensor) -> torch.Tensor:
         low, high = torch.tensor([a, b], dtype=tensor.dtype, device="cpu")
-        return unit.mul_(b - a).add_(a).clamp_(max=high.nextafter(low).item())  # rounding must not reach b
+        # Rounding must not reach b.
+        return unit.mul_(b - a).add_(a).clamp_(max=high.nextafter(low).item())
 
-    _fill(tensor, spec, _source(name, generator), spread, lambda x: x.uniform_(a, b, generator=generator))
+    _fill(
+        tensor,
+        spec,
+        _source(name, generator),
+        spread,
+        lambda x: x.uniform_(a, b, generator=generator),
+    )
     return tensor
 
 
 def fill_normal(
-    tensor: torch.Tensor, spec: ShardSpec | None, mean: float, std: float, source: int | torch.Generator
+    tensor: torch.Tensor,
+    spec: ShardSpec | None,
+    mean: float,
+    std: float,
+    source: int | torch.Generator,
 ) -> None:
     """`normal_`, from a key or a generator."""
     generator = None if isinstance(source, int) else source
@@ -89,15 +103,23 @@ def _source(name: str | None, generator: torch.Generator | None) -> int | torch.
     if generator is None:
         return initial_key(current(), next_name(Placement()) if name is None else name)
     if name is not None:
-        raise ArgumentError(f"name={name!r} and generator= would each pick the values. Pass one of them.")
+        raise ArgumentError(
+            f"name={name!r} and generator= would each pick the values. Pass one of them."
+        )
     return generator
 
 
 def _fill(
-    tensor: torch.Tensor, spec: ShardSpec | None, source: int | torch.Generator, from_unit: _Map, draw: _Map
+    tensor: torch.Tensor,
+    spec: ShardSpec | None,
+    source: int | torch.Generator,
+    from_unit: _Map,
+    draw: _Map,
 ) -> None:
     if not tensor.is_floating_point():
-        raise ArgumentError(f"A tensor of {tensor.dtype} cannot hold random reals. Use a floating-point dtype.")
+        raise ArgumentError(
+            f"A tensor of {tensor.dtype} cannot hold random reals. Use a floating-point dtype."
+        )
     held, spec = localize(tensor, spec)
     if held.is_meta:
         return
@@ -112,7 +134,9 @@ def _fill(
         _fill_by_generator(held, pieces, shape or (1,), source.device, draw)
 
 
-def _fill_by_counter(box: torch.Tensor, origin: Sequence[int], shape: Sequence[int], key: int, from_unit: _Map) -> None:
+def _fill_by_counter(
+    box: torch.Tensor, origin: Sequence[int], shape: Sequence[int], key: int, from_unit: _Map
+) -> None:
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     chunk = _CHUNK if box.is_cpu else 64 * _CHUNK
     for start in range(0, box.numel(), chunk):
@@ -121,16 +145,23 @@ def _fill_by_counter(box: torch.Tensor, origin: Sequence[int], shape: Sequence[i
                 torch.arange(first + offset, first + offset + size, device=box.device)
                 for first, offset, size in zip(origin, offsets, sizes, strict=True)
             ]
-            _view(box, offsets, sizes).copy_(from_unit(unit_interval_(counters(key, indices, strides))))
+            _view(box, offsets, sizes).copy_(
+                from_unit(unit_interval_(counters(key, indices, strides)))
+            )
 
 
 def _fill_by_generator(
-    held: torch.Tensor, pieces: Sequence[Piece], shape: Sequence[int], device: torch.device, draw: _Map
+    held: torch.Tensor,
+    pieces: Sequence[Piece],
+    shape: Sequence[int],
+    device: torch.device,
+    draw: _Map,
 ) -> None:
     """Draw the whole tensor, a chunk at a time, and keep what falls in `pieces`."""
     total, start = math.prod(shape), 0
     while start < total:
-        # A GPU's values depend on the size of the draw. A CPU's do not, unless a chunk is shorter than a block.
+        # A GPU's values depend on the size of the draw. A CPU's do not, unless a chunk is shorter
+        # than a block.
         last = device.type != "cpu" or total - start < _CHUNK + _NORMAL_BLOCK
         stop = total if last else start + _CHUNK
         values = draw(torch.empty(stop - start, dtype=held.dtype, device=device))
@@ -144,7 +175,7 @@ def _fill_by_generator(
 
 
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
-    """The (offsets, sizes) of a few boxes that cover the row-major elements from `start` to `stop`, in order."""
+    """A few boxes that cover the row-major elements from `start` to `stop`, in order."""
     inner = math.prod(shape[1:])
     while start < stop:
         row, within = divmod(start, inner)
@@ -153,7 +184,9 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[i
             start += rows * inner
         else:
             end = min(inner, stop - row * inner)
-            yield from (([row, *offsets], [1, *sizes]) for offsets, sizes in _boxes(shape[1:], within, end))
+            yield from (
+                ([row, *offsets], [1, *sizes]) for offsets, sizes in _boxes(shape[1:], within, end)
+            )
             start = row * inner + end
 
 

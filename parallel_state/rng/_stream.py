@@ -46,9 +46,10 @@ _thread = _Thread()
 
 
 def manual_seed(seed: int) -> None:
-    """Seed initial values and dropout, and torch's own generators. Pass the same value on every rank.
+    """Seed initial values and dropout, and torch's own generators.
 
-    Unnamed layers are numbered from the start again, so the same code then builds the same model.
+    Pass the same value on every rank. Unnamed layers are numbered from the start again, so the same
+    code then builds the same model.
     """
     if whole_number("seed", seed, 0) >= 2**64:
         raise ArgumentError(f"seed={seed} is too large. Pass a number below 2**64.")
@@ -58,14 +59,16 @@ def manual_seed(seed: int) -> None:
 
 @contextmanager
 def batch(step: int, first_sample: int) -> Iterator[None]:
-    """Tell dropout which samples this forward pass holds, so that masks do not depend on how a batch is split.
+    """Tell dropout which samples a forward pass holds, so that masks ignore the batch's split.
 
     Args:
         step: The optimiser step.
         first_sample: The index, in that step's global batch, of the microbatch's first sample.
     """
     before = _thread.batch
-    _thread.batch = _Batch(whole_number("step", step, 0), whole_number("first_sample", first_sample, 0))
+    _thread.batch = _Batch(
+        whole_number("step", step, 0), whole_number("first_sample", first_sample, 0)
+    )
     try:
         yield
     finally:
@@ -89,7 +92,10 @@ def next_name(placement: Placement, expert_index: int | None = None) -> str:
 
 
 def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
-    """This dropout call's key and, inside `batch`, its first sample. A recomputation gets the same."""
+    """This dropout call's key and, inside `batch`, its first sample.
+
+    A recomputation gets the same.
+    """
 
     def fresh() -> tuple[int, int | None]:
         seed, now = fallback_seed % 2**64 if stream.seed is None else stream.seed, _thread.batch

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_layout_flags(parser)
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parser.add_argument("--strict", action="store_true", help="exit with status 1 after a warning too")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with status 1 after a warning too"
+    )
     parser.add_argument(
         "--timeout",
         type=_flags.bounded(float, 0.1),
@@ -29,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     from .._job import launched_world_size, run_job
 
-    return run_job(_flags.layout_of(flags, launched_world_size()), partial(_examine, flags), flags.timeout)
+    return run_job(
+        _flags.layout_of(flags, launched_world_size()), partial(_examine, flags), flags.timeout
+    )
 
 
 def _examine(flags: argparse.Namespace, job: Job) -> int:

@@ -22,15 +22,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks in all (default: the job's, or as many as the layout needs)",
     )
-    cluster.add_argument("--gpus-per-node", type=_flags.size, default=8, metavar="N", help="(default: 8)")
-    layout = _flags.add_layout_flags(parser)
-    layout.add_argument("--ep", type=_flags.size, default=1, metavar="N", help="expert-parallel ranks")
-    layout.add_argument(
-        "--etp", type=_flags.size, metavar="N", help="tensor-parallel ranks of an expert (default: --tp)"
+    cluster.add_argument(
+        "--gpus-per-node", type=_flags.size, default=8, metavar="N", help="(default: 8)"
     )
-    layout.add_argument("--order", default=DEFAULT_ORDER, help=f"the axes, fastest first (default: {DEFAULT_ORDER})")
+    layout = _flags.add_layout_flags(parser)
+    layout.add_argument(
+        "--ep", type=_flags.size, default=1, metavar="N", help="expert-parallel ranks"
+    )
+    layout.add_argument(
+        "--etp",
+        type=_flags.size,
+        metavar="N",
+        help="tensor-parallel ranks of an expert (default: --tp)",
+    )
+    layout.add_argument(
+        "--order", default=DEFAULT_ORDER, help=f"the axes, fastest first (default: {DEFAULT_ORDER})"
+    )
     output = parser.add_argument_group("output")
-    output.add_argument("--rank", type=_flags.bounded(int, 0), metavar="R", help="list this rank's groups")
+    output.add_argument(
+        "--rank", type=_flags.bounded(int, 0), metavar="R", help="list this rank's groups"
+    )
     output.add_argument("--json", action="store_true", help="print JSON instead of tables")
     output.add_argument("--svg", metavar="FILE", help="draw every node in a picture")
 
@@ -38,9 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     from .._plan import fit, model, svg, terminal
 
-    plan = model.Plan(fit.layout_of(flags, flags.world or job_size(os.environ)), flags.gpus_per_node, flags.rank)
+    plan = model.Plan(
+        fit.layout_of(flags, flags.world or job_size(os.environ)), flags.gpus_per_node, flags.rank
+    )
     if plan.layout.world_size > _LARGEST_WORLD:
-        raise ArgumentError(f"This layout has {plan.layout.world_size:,} ranks. Plan at most {_LARGEST_WORLD:,}.")
+        raise ArgumentError(
+            f"This layout has {plan.layout.world_size:,} ranks. Plan at most {_LARGEST_WORLD:,}."
+        )
     if detect_launch().rank != 0:
         return 0
     if flags.svg:

@@ -25,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_layout_flags(parser)
     group = _flags.add_model_flags(parser)
     group.add_argument(
-        "--steps", type=_flags.size, default=100, metavar="N", help="the last step's number (default: 100)"
+        "--steps",
+        type=_flags.size,
+        default=100,
+        metavar="N",
+        help="the last step's number (default: 100)",
     )
     group.add_argument(
         "--lr",
@@ -37,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--log-file", metavar="FILE", help="write one JSON object a step")
     group = parser.add_argument_group("checkpoints")
     group.add_argument("--save", metavar="DIR", help="write a checkpoint after the last step")
-    group.add_argument("--load", metavar="DIR", help="go on from a checkpoint of any layout, up to step --steps")
+    group.add_argument(
+        "--load", metavar="DIR", help="go on from a checkpoint of any layout, up to step --steps"
+    )
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -52,7 +58,8 @@ def run(flags: argparse.Namespace) -> int:
     layout = _flags.layout_of(flags, launched_world_size())
     check_fit(flags, layout)
     text = Text(flags.data, flags.seq_len, flags.seed)
-    if launched_world_size() is None:  # under a launcher, only the rank that writes it need have the folder
+    # Under a launcher, only the rank that writes it need have the folder.
+    if launched_world_size() is None:
         check_log_file(flags.log_file)
     if flags.load is not None:
         _check_resume(flags, read_manifest(as_path(flags.load)).extra)
@@ -81,22 +88,38 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
         show_facts(
             {
                 "layout": describe_job(flags, layout, job.launcher, job.device.type),
-                "model": f"GPT, {flags.layers} layers x {flags.hidden}; {held:,} parameters on rank 0",
-                "numbers": f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}",
+                "model": (
+                    f"GPT, {flags.layers} layers x {flags.hidden}; {held:,} parameters on rank 0"
+                ),
+                "numbers": (
+                    f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed "
+                    f"{flags.seed}"
+                ),
                 "kernels": trainer.backend,
                 "data": f"{text.name}, {len(text.data):,} bytes",
-                "batch": f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}",
+                "batch": (
+                    f"{flags.batch} x {flags.seq_len} tokens, in microbatches of "
+                    f"{trainer.micro_batch}"
+                ),
                 **({} if flags.load is None else {"resumed": f"{flags.load}, after step {done}"}),
             }
         )
         if changes:
             _warn(f"this is not the run that was saved: {'; '.join(changes)}.")
-    constants = {"world_size": layout.world_size, "launcher": job.launcher, "local_parameters": held}
+    constants = {
+        "world_size": layout.world_size,
+        "launcher": job.launcher,
+        "local_parameters": held,
+    }
     with (
-        reporting(steps, flags.batch * flags.seq_len, flags.log_file, constants) if speaks else nullcontext() as report
+        reporting(steps, flags.batch * flags.seq_len, flags.log_file, constants)
+        if speaks
+        else nullcontext() as report
     ):
         for step in steps:
-            with checking_casts(trainer.model, step, uses_fp8=trainer.recipe is not None) as warnings:
+            with checking_casts(
+                trainer.model, step, uses_fp8=trainer.recipe is not None
+            ) as warnings:
                 loss, norm = trainer.train(step, flags.lr)
             if report is not None:
                 report(step, loss, norm)
@@ -116,24 +139,39 @@ def _warn(text: str) -> None:
 
 def _check_resume(flags: argparse.Namespace, extra: Any) -> None:
     """Refuse a checkpoint that these flags cannot go on from."""
-    if not (isinstance(extra, dict) and isinstance(extra.get("step"), int) and isinstance(extra.get("train"), dict)):
+    if not (
+        isinstance(extra, dict)
+        and isinstance(extra.get("step"), int)
+        and isinstance(extra.get("train"), dict)
+    ):
         raise ArgumentError(
             f"--load {flags.load} was not saved by this command, so it has no step to go on from. "
             "Load it with layers.load_checkpoint()."
         )
     saved = extra["train"]
     if others := [name for name in _MODEL_FLAGS if saved.get(name) != getattr(flags, name)]:
-        theirs, ours = (" ".join(f"--{name} {values.get(name)}" for name in others) for values in (saved, vars(flags)))
-        raise ArgumentError(f"--load {flags.load} holds a model of {theirs}, but this one has {ours}. Pass {theirs}.")
+        theirs, ours = (
+            " ".join(f"--{name} {values.get(name)}" for name in others)
+            for values in (saved, vars(flags))
+        )
+        raise ArgumentError(
+            f"--load {flags.load} holds a model of {theirs}, but this one has {ours}. Pass "
+            f"{theirs}."
+        )
     if flags.steps < extra["step"]:
         raise ArgumentError(
-            f"--steps {flags.steps} is the last step's number, but --load {flags.load} is already at step "
-            f"{extra['step']}. Pass a larger one."
+            f"--steps {flags.steps} is the last step's number, but --load {flags.load} is already "
+            f"at step {extra['step']}. Pass a larger one."
         )
 
 
-def _resume(flags: argparse.Namespace, trainer: Trainer, settings: dict[str, Any]) -> tuple[int, list[str]]:
-    """Load the checkpoint. Returns its step, and the settings that differ from its own; the flags win."""
+def _resume(
+    flags: argparse.Namespace, trainer: Trainer, settings: dict[str, Any]
+) -> tuple[int, list[str]]:
+    """Load the checkpoint.
+
+    Returns its step, and the settings that differ from its own; the flags win.
+    """
     import layers
     import parallel_state
 
@@ -142,5 +180,8 @@ def _resume(flags: argparse.Namespace, trainer: Trainer, settings: dict[str, Any
     changed = [name for name in settings if extra["train"].get(name) != settings[name]]
     if "seed" in changed:
         parallel_state.manual_seed(flags.seed)
-    changes = [f"--{name.replace('_', '-')} was {extra['train'].get(name)} and is {settings[name]}" for name in changed]
+    changes = [
+        f"--{name.replace('_', '-')} was {extra['train'].get(name)} and is {settings[name]}"
+        for name in changed
+    ]
     return extra["step"], changes

@@ -19,12 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _flags.add_layout_flags(parser)
     group = _flags.add_model_flags(parser)
     parser.set_defaults(dropout=_DROPOUT)
-    parser.epilog = f"Here --dropout defaults to {_DROPOUT} and --dtype to fp32. Exits with 1 if anything differs."
+    parser.epilog = (
+        f"Here --dropout defaults to {_DROPOUT} and --dtype to fp32. Exits with 1 if anything "
+        "differs."
+    )
     group.add_argument(
         "--tolerance",
         type=_flags.bounded(float, 0),
         metavar="ERROR",
-        help="the largest relative error to accept without FP8 (default: 0.0001 in fp32, 0.05 in bf16)",
+        help=(
+            "the largest relative error to accept without FP8 (default: 0.0001 in fp32, 0.05 in "
+            "bf16)"
+        ),
     )
 
 
@@ -35,7 +41,9 @@ def run(flags: argparse.Namespace) -> int:
 
     layout = _flags.layout_of(flags, launched_world_size())
     check_fit(flags, layout)
-    return run_job(layout, partial(_verify, flags, Text(flags.data, flags.seq_len, flags.seed)), flags.timeout)
+    return run_job(
+        layout, partial(_verify, flags, Text(flags.data, flags.seq_len, flags.seed)), flags.timeout
+    )
 
 
 def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
@@ -50,12 +58,18 @@ def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
         show_facts(
             {
                 "layout": describe_job(flags, layout, job.launcher, job.device.type),
-                "model": f"GPT, {flags.layers} layers x {flags.hidden}; {flags.batch} x {flags.seq_len} tokens",
-                "numbers": f"{exact.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}",
+                "model": (
+                    f"GPT, {flags.layers} layers x {flags.hidden}; {flags.batch} x {flags.seq_len} "
+                    "tokens"
+                ),
+                "numbers": (
+                    f"{exact.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
+                ),
             }
         )
     checks = {"": exact}
-    if flags.fp8 != "off":  # FP8 matches only loosely, so the layout must first match closely without it
+    # FP8 matches only loosely, so the layout must first match closely without it.
+    if flags.fp8 != "off":
         in_fp8 = argparse.Namespace(**{**vars(exact), "fp8": flags.fp8, "tolerance": None})
         checks = {"Without FP8:\n": exact, f"With FP8 {flags.fp8}:\n": in_fp8}
     for heading, settings in checks.items():
@@ -83,10 +97,13 @@ def _check(flags: argparse.Namespace, text: Text, job: Job) -> str:
     def build() -> Any:
         trainer = Trainer(flags, text, ps.current() or job.context, job.device)
         trainers.append(trainer)
-        if trainer.manager is not None:  # at the first scales of 1, most gradients would round to zero
+        # At the first scales of 1, most gradients would round to zero.
+        if trainer.manager is not None:
             trainer.compute_gradients(0)
             trainer.manager.update()
             trainer.optimizer.zero_grad()
         return trainer.model
 
-    return layers.verify(build, lambda _: trainers[-1].compute_gradients(1), tolerance=flags.tolerance)
+    return layers.verify(
+        build, lambda _: trainers[-1].compute_gradients(1), tolerance=flags.tolerance
+    )

@@ -34,16 +34,24 @@ def examine(job: Job) -> list[dict[str, Any]] | None:
     record["groups"] = _probe_groups(context)
 
     # Through the store: a gather would cost every rank memory, and rely on what is being examined.
-    store = dist.PrefixStore("parallel_state/doctor", cast(dist.ProcessGroup, dist.group.WORLD).get_group_store())
+    store = dist.PrefixStore(
+        "parallel_state/doctor", cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
+    )
     store.set(str(context.rank), json.dumps(record))
     context.barrier("doctor: reporting")
     if context.rank != 0:
         return None
-    return [json.loads(text) for text in store.multi_get([str(rank) for rank in range(context.layout.world_size)])]
+    return [
+        json.loads(text)
+        for text in store.multi_get([str(rank) for rank in range(context.layout.world_size)])
+    ]
 
 
 def _probe_groups(context: ParallelContext) -> dict[str, dict[str, Any]]:
-    """By role. All ranks walk the roles in one order, and roles that share a communicator share its timing."""
+    """By role.
+
+    All ranks walk the roles in one order, and roles that share a communicator share its timing.
+    """
     timings: dict[dist.ProcessGroup, dict[str, Any]] = {}
     results = {}
     for name in context._table.roles:
@@ -52,11 +60,22 @@ def _probe_groups(context: ParallelContext) -> dict[str, dict[str, Any]]:
             try:
                 reached = _reached(group)
                 if group not in timings:
-                    timings[group] = {"communicator": name, "backend": str(dist.get_backend(group)), **_time(group)}
+                    timings[group] = {
+                        "communicator": name,
+                        "backend": str(dist.get_backend(group)),
+                        **_time(group),
+                    }
             except RuntimeError as error:
                 raise GroupFailed(f"a collective on its {name!r} group raised: {error}") from error
-            wrong = None if reached == list(expected) else {"expected": expected, "reached": reached}
-            results[name] = {"first": expected[0], "size": len(expected), "wrong": wrong, **timings[group]}
+            wrong = (
+                None if reached == list(expected) else {"expected": expected, "reached": reached}
+            )
+            results[name] = {
+                "first": expected[0],
+                "size": len(expected),
+                "wrong": wrong,
+                **timings[group],
+            }
     return results
 
 
@@ -74,7 +93,11 @@ def _time(group: dist.ProcessGroup) -> dict[str, Any]:
     seconds, is_right = _all_reduce(group, torch.empty(payload // 4, device=device))
     # Bus bandwidth, as nccl-tests defines it, can be compared between groups of different sizes.
     rate = payload / seconds * 2 * (ranks - 1) / ranks
-    return {"latency_us": round(latency * 1e6, 1), "gb_per_s": round(rate / 1e9, 4), "sum_is_right": is_right}
+    return {
+        "latency_us": round(latency * 1e6, 1),
+        "gb_per_s": round(rate / 1e9, 4),
+        "sum_is_right": is_right,
+    }
 
 
 def _all_reduce(group: dist.ProcessGroup, values: torch.Tensor) -> tuple[float, bool]:
@@ -84,7 +107,8 @@ def _all_reduce(group: dist.ProcessGroup, values: torch.Tensor) -> tuple[float, 
         started = _now(values.device)
         dist.all_reduce(values, group=group)
         seconds.append(_now(values.device) - started)
-    return statistics.median(seconds[1:]), bool((values == group.size()).all())  # the first run connects
+    # The first run connects.
+    return statistics.median(seconds[1:]), bool((values == group.size()).all())
 
 
 def _gflops(device: torch.device) -> float:

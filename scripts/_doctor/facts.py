@@ -17,9 +17,29 @@ from parallel_state._launch.join import is_loopback
 
 from .._shadows import PACKAGES, find_shadows
 
-_DISTRIBUTIONS = ("parallel-state", "numpy", "triton", "transformer-engine", "apex", "megatron-core", "mpi4py")
+_DISTRIBUTIONS = (
+    "parallel-state",
+    "numpy",
+    "triton",
+    "transformer-engine",
+    "apex",
+    "megatron-core",
+    "mpi4py",
+)
 _VARIABLES = (
-    *("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DIST", "PYTORCH_", "CUDA_", "CUBLAS_", "NVTE_", "UB_", "UCX_", "UCC_"),
+    *(
+        "NCCL_",
+        "GLOO_",
+        "TORCH_NCCL_",
+        "TORCH_DIST",
+        "PYTORCH_",
+        "CUDA_",
+        "CUBLAS_",
+        "NVTE_",
+        "UB_",
+        "UCX_",
+        "UCC_",
+    ),
     *(
         "FI_",
         "TRITON_INTERPRET",
@@ -55,7 +75,10 @@ def gather_facts(device: torch.device) -> dict[str, Any]:
 
 
 def _versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions: dict[str, str | None] = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
     for name in _DISTRIBUTIONS:
         try:
             versions[name] = importlib.metadata.version(name)
@@ -73,7 +96,10 @@ def _device(device: torch.device) -> str:
     if device.type != "cuda":
         return f"CPU ({platform.machine()})"
     gpu = torch.cuda.get_device_properties(device)
-    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, compute capability {gpu.major}.{gpu.minor}"
+    return (
+        f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, compute capability "
+        f"{gpu.major}.{gpu.minor}"
+    )
 
 
 def _kernels(device: torch.device) -> dict[str, Any]:
@@ -82,7 +108,12 @@ def _kernels(device: torch.device) -> dict[str, Any]:
         from fp8._matmul import has_fp8_cores
         from layers._backends.select import choose
     except Exception as error:  # a module that shadows ours can raise anything
-        return {"backends": {}, "kernels": {}, "fp8": "unknown", "import_error": f"{type(error).__name__}: {error}"}
+        return {
+            "backends": {},
+            "kernels": {},
+            "fp8": "unknown",
+            "import_error": f"{type(error).__name__}: {error}",
+        }
 
     backends: dict[str, dict[str, str | None]] = {}
     for requested in ("auto", "te", "triton", "apex"):

@@ -10,14 +10,27 @@ from parallel_state._text import name_ranks, ranges
 from parallel_state._torch_private import why_untested
 
 Record = dict[str, Any]
-# The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary far more.
+# The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary
+# far more.
 _SLOW_GPU, _SLOW_CPU, _SLOW_GROUP = 0.8, 0.4, 1 / 3
 _MOST_LISTED = 6
-_FACTS = ("launch", "versions", "device", "visible_gpus", "backends", "kernels", "fp8", "environment")
+_FACTS = (
+    "launch",
+    "versions",
+    "device",
+    "visible_gpus",
+    "backends",
+    "kernels",
+    "fp8",
+    "environment",
+)
 
 
 def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[str, Any]:
-    """What `doctor --json` prints. Facts are rank 0's; where another rank's differ, a finding says so."""
+    """What `doctor --json` prints.
+
+    Facts are rank 0's; where another rank's differ, a finding says so.
+    """
     job = _Job(records)
     checks = (
         job.broken_imports,
@@ -34,7 +47,10 @@ def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[s
         "ok": not any(strict or finding["level"] == "error" for finding in findings),
         **{key: records[0][key] for key in _FACTS},
         "layout": {axis: getattr(layout, axis) for axis in ("world_size", "tp", "cp", "dp", "pp")},
-        "ranks": [{"rank": r, "host": record["host"], "gflops": record["gflops"]} for r, record in enumerate(records)],
+        "ranks": [
+            {"rank": r, "host": record["host"], "gflops": record["gflops"]}
+            for r, record in enumerate(records)
+        ],
         "groups": {name: job.summary(name) for name in job.groups},
         "findings": findings,
     }
@@ -61,13 +77,18 @@ class _Job:
         }
 
     def broken_imports(self) -> Iterator[Record]:
-        shadows = _holders((rank, text) for rank, record in enumerate(self.records) for text in record["shadows"])
+        shadows = _holders(
+            (rank, text) for rank, record in enumerate(self.records) for text in record["shadows"]
+        )
         for text, ranks in shadows.items():
             yield self._finding("error", "shadow", ranks, f"On {self._who(ranks)}, {text}")
         for text, ranks in self._by_value("import_error").items():
             if text is not None:
                 yield self._finding(
-                    "error", "import", ranks, f"On {self._who(ranks)}, importing our layers raised {text}"
+                    "error",
+                    "import",
+                    ranks,
+                    f"On {self._who(ranks)}, importing our layers raised {text}",
                 )
 
     def untested_torch(self) -> Iterator[Record]:
@@ -77,46 +98,75 @@ class _Job:
                 yield self._finding("warning", "untested", ranks, f"On {self._who(ranks)}, {text}")
 
     def failed_kernels(self) -> Iterator[Record]:
-        checks = ((rank, check) for rank, record in enumerate(self.records) for check in record["kernels"].items())
+        checks = (
+            (rank, check)
+            for rank, record in enumerate(self.records)
+            for check in record["kernels"].items()
+        )
         for (name, fault), ranks in _holders(checks).items():
             if fault is not None:
-                text = f"On {self._who(ranks)}, the kernel {name} failed its check: {fault}. A slower one will serve."
+                text = (
+                    f"On {self._who(ranks)}, the kernel {name} failed its check: {fault}. A slower "
+                    "one will serve."
+                )
                 yield self._finding("warning", "kernel", ranks, text)
 
     def wrong_groups(self) -> Iterator[Record]:
         for name in self.groups:
             probes = {
-                rank: record["groups"][name] for rank, record in enumerate(self.records) if name in record["groups"]
+                rank: record["groups"][name]
+                for rank, record in enumerate(self.records)
+                if name in record["groups"]
             }
             if ranks := [rank for rank, probe in probes.items() if probe["wrong"]]:
-                expected, reached = (ranges(probes[ranks[0]]["wrong"][key]) for key in ("expected", "reached"))
-                text = f"The {name} group is wrong on {self._who(ranks)}: it reached {reached}, not {expected}."
+                expected, reached = (
+                    ranges(probes[ranks[0]]["wrong"][key]) for key in ("expected", "reached")
+                )
+                text = (
+                    f"The {name} group is wrong on {self._who(ranks)}: it reached {reached}, not "
+                    f"{expected}."
+                )
                 yield self._finding("error", "members", ranks, text)
             if ranks := [rank for rank, probe in probes.items() if not probe["sum_is_right"]]:
                 text = f"An all-reduce on the {name} group gave a wrong sum on {self._who(ranks)}."
                 yield self._finding("error", "sum", ranks, text)
 
     def differences(self) -> Iterator[Record]:
-        for key, level, absent in (("versions", "error", "not installed"), ("environment", "warning", "unset")):
+        for key, level, absent in (
+            ("versions", "error", "not installed"),
+            ("environment", "warning", "unset"),
+        ):
             for name in dict.fromkeys(name for record in self.records for name in record[key]):
                 values = (record[key].get(name) for record in self.records)
-                yield from self._odd_ones(level, key, name, (absent if value is None else value for value in values))
-        yield from self._odd_ones("warning", "device", "The device", (record["device"] for record in self.records))
+                yield from self._odd_ones(
+                    level, key, name, (absent if value is None else value for value in values)
+                )
+        yield from self._odd_ones(
+            "warning", "device", "The device", (record["device"] for record in self.records)
+        )
         counts = (record["visible_gpus"] for record in self.records)
         yield from self._odd_ones("warning", "device", "The number of visible GPUs", counts)
         chosen = (record["backends"].get("auto", {}).get("name") for record in self.records)
         yield from self._odd_ones("warning", "backend", "The layers' back end", chosen)
 
     def placement(self) -> Iterator[Record]:
-        if len(self._by_value("host")) > 1 and (ranks := self._by_value("host_is_loopback").get(True)):
+        if len(self._by_value("host")) > 1 and (
+            ranks := self._by_value("host_is_loopback").get(True)
+        ):
             text = (
-                f"For {self._who(ranks)}, the host's name resolves to loopback, where Gloo's groups would wait "
-                "for other hosts in vain. Set GLOO_SOCKET_IFNAME."
+                f"For {self._who(ranks)}, the host's name resolves to loopback, where Gloo's "
+                "groups would wait for other hosts in vain. Set GLOO_SOCKET_IFNAME."
             )
             yield self._finding("warning", "loopback", ranks, text)
-        if crossing := [members for members in self.groups.get("tp", {}).values() if len(self._hosts(members)) > 1]:
+        if crossing := [
+            members
+            for members in self.groups.get("tp", {}).values()
+            if len(self._hosts(members)) > 1
+        ]:
             ranks = [rank for members in crossing for rank in members]
-            text = f"TP crosses hosts on {self._who(ranks)}, which is slow unless NVLink joins them."
+            text = (
+                f"TP crosses hosts on {self._who(ranks)}, which is slow unless NVLink joins them."
+            )
             yield self._finding("warning", "placement", ranks, text)
 
     def slowness(self) -> Iterator[Record]:
@@ -125,33 +175,51 @@ class _Job:
         limit = usual * (_SLOW_CPU if self.records[0]["device"].startswith("CPU") else _SLOW_GPU)
         if ranks := [rank for rank, speed in enumerate(speeds) if speed < limit]:
             text = (
-                f"Matrix products are slow on {self._who(ranks)}: down to {min(speeds):,.0f} GFLOP/s, where "
-                f"{usual:,.0f} is usual. Look for another process there, or for throttling."
+                f"Matrix products are slow on {self._who(ranks)}: down to {min(speeds):,.0f} "
+                f"GFLOP/s, where {usual:,.0f} is usual. Look for another process there, or for "
+                "throttling."
             )
             yield self._finding("warning", "slow rank", ranks, text)
         for name, groups in self.groups.items():
             if self.summary(name)["communicator"] == name:
                 # Only groups over equally many hosts can be expected to match.
-                for firsts in _holders((first, len(self._hosts(groups[first]))) for first in groups).values():
+                for firsts in _holders(
+                    (first, len(self._hosts(groups[first]))) for first in groups
+                ).values():
                     yield from self._slow_groups(name, [groups[first] for first in firsts])
 
     def _slow_groups(self, name: str, groups: list[list[int]]) -> Iterator[Record]:
         rates = [self._rate(name, members) for members in groups]
         usual = statistics.median_high(rates)
-        if ranks := [r for group, rate in zip(groups, rates, strict=True) if rate < usual * _SLOW_GROUP for r in group]:
+        if ranks := [
+            r
+            for group, rate in zip(groups, rates, strict=True)
+            if rate < usual * _SLOW_GROUP
+            for r in group
+        ]:
             text = (
-                f"The {name} group is slow on {self._who(ranks)}: down to {min(rates):.3g} GB/s, where {usual:.3g} is "
-                "usual. Suspect a host that every slow group has."
+                f"The {name} group is slow on {self._who(ranks)}: down to {min(rates):.3g} GB/s, "
+                f"where {usual:.3g} is usual. Suspect a host that every slow group has."
             )
             yield self._finding("warning", "slow group", ranks, text)
 
-    def _odd_ones(self, level: str, kind: str, name: str, values: Iterable[Any]) -> Iterator[Record]:
-        (usual, most), *others = sorted(_holders(enumerate(values)).items(), key=lambda item: -len(item[1]))
+    def _odd_ones(
+        self, level: str, kind: str, name: str, values: Iterable[Any]
+    ) -> Iterator[Record]:
+        (usual, most), *others = sorted(
+            _holders(enumerate(values)).items(), key=lambda item: -len(item[1])
+        )
         if others:
-            listed = "; ".join(f"{value} on {self._who(ranks)}" for value, ranks in others[:_MOST_LISTED])
-            rest = f"; {len(others) - _MOST_LISTED} more values" if len(others) > _MOST_LISTED else ""
+            listed = "; ".join(
+                f"{value} on {self._who(ranks)}" for value, ranks in others[:_MOST_LISTED]
+            )
+            rest = (
+                f"; {len(others) - _MOST_LISTED} more values" if len(others) > _MOST_LISTED else ""
+            )
             odd = [rank for _, ranks in others for rank in ranks]
-            yield self._finding(level, kind, odd, f"{name} is {listed}{rest}, but {usual} on {name_ranks(most)}.")
+            yield self._finding(
+                level, kind, odd, f"{name} is {listed}{rest}, but {usual} on {name_ranks(most)}."
+            )
 
     def _rate(self, name: str, members: list[int]) -> float:
         return min(self.records[rank]["groups"][name]["gb_per_s"] for rank in members)
@@ -168,7 +236,13 @@ class _Job:
         return f"{name_ranks(ranks)} ({', '.join(hosts[:_MOST_LISTED])}{more})"
 
     def _finding(self, level: str, kind: str, ranks: Collection[int], message: str) -> Record:
-        return {"level": level, "kind": kind, "ranks": sorted(ranks), "hosts": self._hosts(ranks), "message": message}
+        return {
+            "level": level,
+            "kind": kind,
+            "ranks": sorted(ranks),
+            "hosts": self._hosts(ranks),
+            "message": message,
+        }
 
 
 def _holders(pairs: Iterable[tuple[int, Any]]) -> dict[Any, list[int]]:

@@ -22,20 +22,30 @@ _STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 def show(report: dict[str, Any], layout: Layout) -> None:
     console = Console(highlight=False, markup=False)
-    console.print(_two_columns([(Text(label, "bold"), text) for label, text in _facts(report, layout) if text]))
+    console.print(
+        _two_columns(
+            [(Text(label, "bold"), text) for label, text in _facts(report, layout) if text]
+        )
+    )
     if report["groups"]:
         console.print()
         console.print(_groups(report["groups"]))
     console.print()
     findings = report["findings"]
     if findings:
-        console.print(_two_columns([(Text(f["level"], _STYLES[f["level"]]), f["message"]) for f in findings]))
+        console.print(
+            _two_columns([(Text(f["level"], _STYLES[f["level"]]), f["message"]) for f in findings])
+        )
         errors = sum(finding["level"] == "error" for finding in findings)
-        console.print(f"\n{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}.", style="bold")
+        console.print(
+            f"\n{count(errors, 'error')}, {count(len(findings) - errors, 'warning')}.", style="bold"
+        )
     else:
         console.print("No problem found.", style="bold green")
     if not report["groups"]:
-        console.print("To check groups too, run this under your launcher, or add a flag such as --tp 2.")
+        console.print(
+            "To check groups too, run this under your launcher, or add a flag such as --tp 2."
+        )
 
 
 def _facts(report: dict[str, Any], layout: Layout) -> list[tuple[str, str]]:
@@ -50,16 +60,26 @@ def _facts(report: dict[str, Any], layout: Layout) -> list[tuple[str, str]]:
     return [
         ("launcher", f"{launch['launcher']}: {reasons['launcher']}"),
         ("master", master),
-        ("layout", f"{describe_layout(layout)}, on {count(len({rank['host'] for rank in report['ranks']}), 'host')}"),
+        (
+            "layout",
+            f"{describe_layout(layout)}, on "
+            f"{count(len({rank['host'] for rank in report['ranks']}), 'host')}",
+        ),
         ("device", f"{report['device']}; GPUs visible: {report['visible_gpus'] or 'none'}"),
         ("speed", f"{speed} GFLOP/s in matrix products"),
         ("collectives", f"{launch['backend']}, on {launch['device']}"),
         ("layers", _backends(report["backends"])),
         ("kernels", _kernels(report["kernels"])),
         ("FP8", _FP8.get(report["fp8"], report["fp8"])),
-        ("versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version)),
+        (
+            "versions",
+            ", ".join(f"{name} {version}" for name, version in versions.items() if version),
+        ),
         ("absent", ", ".join(name for name, version in versions.items() if not version)),
-        ("environment", "\n".join(f"{name}={value}" for name, value in report["environment"].items())),
+        (
+            "environment",
+            "\n".join(f"{name}={value}" for name, value in report["environment"].items()),
+        ),
     ]
 
 
@@ -94,7 +114,9 @@ def _groups(groups: dict[str, dict[str, Any]]) -> Table:
         group = groups[names[0]]
         table.add_row(
             ", ".join(names),
-            Text("proved", "green") if all(groups[name]["proved"] for name in names) else Text("WRONG", "bold red"),
+            Text("proved", "green")
+            if all(groups[name]["proved"] for name in names)
+            else Text("WRONG", "bold red"),
             f"{group['size']:,}",
             f"{group['count']:,}",
             f"{group['latency_us']:,.0f} us",

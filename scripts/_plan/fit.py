@@ -14,13 +14,19 @@ _MOST_SUGGESTIONS = 3
 
 def layout_of(flags: argparse.Namespace, world: int | None) -> Layout:
     """With no `world`, the smallest one that fits."""
-    sizes = {axis: size for axis in ("tp", "cp", "dp", "pp", "ep", "etp") if (size := getattr(flags, axis))}
+    sizes = {
+        axis: size
+        for axis in ("tp", "cp", "dp", "pp", "ep", "etp")
+        if (size := getattr(flags, axis))
+    }
     worlds = _worlds_near(sizes, world or 1)
     world = world or worlds[0]
     if not _divides(sizes, world):
         lines = [_as_flags(other, sizes) for other in worlds if _divides(sizes, other)]
         lines += [_as_flags(world, other) for other in _sizes_near(sizes, world, flags)]
-        raise LayoutError("\n  ".join([f"{_why_not(sizes, world)} The nearest layouts that fit:", *lines]))
+        raise LayoutError(
+            "\n  ".join([f"{_why_not(sizes, world)} The nearest layouts that fit:", *lines])
+        )
     return _layout(sizes, world, flags)
 
 
@@ -45,7 +51,9 @@ def _why_not(sizes: _Sizes, world: int) -> str:
     product = math.prod(dense.values())
     is_not = "dp" in sizes and world != product
     factors = dense if is_not or world % product else expert
-    terms = " x ".join(f"{axis.upper()} {size}" for axis, size in factors.items() if size > 1) or "DP 1"
+    terms = (
+        " x ".join(f"{axis.upper()} {size}" for axis, size in factors.items() if size > 1) or "DP 1"
+    )
     total = f" = {math.prod(factors.values())}" if " x " in terms else ""
     return f"{world} ranks are not {'' if is_not else 'a multiple of '}{terms}{total}."
 
@@ -66,7 +74,10 @@ def _sizes_near(sizes: _Sizes, world: int, flags: argparse.Namespace) -> list[_S
     def choices(axis: str) -> set[int]:
         if sizes[axis] == 1 and axis != "dp":
             return {1}
-        below, above = [d for d in divisors if d <= sizes[axis]], [d for d in divisors if d > sizes[axis]]
+        below, above = (
+            [d for d in divisors if d <= sizes[axis]],
+            [d for d in divisors if d > sizes[axis]],
+        )
         return {1, *below[-2:], *above[:2]}
 
     def candidates() -> Iterator[_Sizes]:
@@ -82,7 +93,9 @@ def _sizes_near(sizes: _Sizes, world: int, flags: argparse.Namespace) -> list[_S
         return sum(ratio > 0 for ratio in ratios), sum(ratios)
 
     ranked = sorted(candidates(), key=distance)
-    return [other for other in ranked if distance(other)[0] == distance(ranked[0])[0]][:_MOST_SUGGESTIONS]
+    return [other for other in ranked if distance(other)[0] == distance(ranked[0])[0]][
+        :_MOST_SUGGESTIONS
+    ]
 
 
 def _as_flags(world: int, sizes: _Sizes) -> str:

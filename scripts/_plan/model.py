@@ -41,7 +41,9 @@ class Plan:
 
     def __post_init__(self) -> None:
         if self.rank is not None and self.rank >= self.layout.world_size:
-            raise LayoutError(f"--rank {self.rank} is outside the layout. Use 0 to {self.layout.world_size - 1}.")
+            raise LayoutError(
+                f"--rank {self.rank} is outside the layout. Use 0 to {self.layout.world_size - 1}."
+            )
 
     @property
     def nodes(self) -> int:
@@ -58,9 +60,14 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         layout = self.layout
-        notes = [f"Each pipeline stage holds {layout.vpp} chunks of the model."] if layout.vpp else []
+        notes = (
+            [f"Each pipeline stage holds {layout.vpp} chunks of the model."] if layout.vpp else []
+        )
         if self.has_experts:
-            notes.append(f"Expert layers cut each stage into ETP {layout.etp} x EP {layout.ep} x EDP {layout.edp}.")
+            notes.append(
+                f"Expert layers cut each stage into ETP {layout.etp} x EP {layout.ep} x EDP "
+                f"{layout.edp}."
+            )
         return notes
 
     @property
@@ -81,25 +88,34 @@ class Plan:
                 if axis.stride > 1 and self.gpus_per_node % axis.size == 0:
                     fix = "Put tp first in --order."
                 else:
-                    fix = f"Set --{name} to a divisor of {self.gpus_per_node}, unless NVLink joins the nodes."
+                    fix = (
+                        f"Set --{name} to a divisor of {self.gpus_per_node}, unless NVLink joins "
+                        "the nodes."
+                    )
                 found.append(
-                    f"{name.upper()} crosses nodes in {axis.crossing:,} of {count(axis.groups, 'group')}, "
-                    f"so every layer waits for the network. {fix}"
+                    f"{name.upper()} crosses nodes in {axis.crossing:,} of "
+                    f"{count(axis.groups, 'group')}, so every layer waits for the network. {fix}"
                 )
         if self.nodes > 1 and (idle := -self.layout.world_size % self.gpus_per_node):
             found.append(f"The last node has {count(idle, 'idle GPU')}.")
         return found
 
     def ranks_on(self, node: int) -> range:
-        return range(node * self.gpus_per_node, min((node + 1) * self.gpus_per_node, self.layout.world_size))
+        return range(
+            node * self.gpus_per_node, min((node + 1) * self.gpus_per_node, self.layout.world_size)
+        )
 
     def nodes_of(self, ranks: Sequence[int]) -> set[int]:
         return {rank // self.gpus_per_node for rank in ranks}
 
     def groups_of(self, rank: int) -> dict[str, tuple[int, ...]]:
-        """The members of each group that `rank` gets by default, under its name in `context.group`."""
-        table = RoleTable(self.layout, Options(create_gloo_process_groups=False), range(self.layout.world_size))
-        groups = {name: ranks for name, role in table.roles.items() if (ranks := table.own(role, rank))}
+        """The members of each group that `rank` gets by default, by the group's name."""
+        table = RoleTable(
+            self.layout, Options(create_gloo_process_groups=False), range(self.layout.world_size)
+        )
+        groups = {
+            name: ranks for name, role in table.roles.items() if (ranks := table.own(role, rank))
+        }
         return {**groups, "amax": groups[table.aliases["amax"]]}
 
     def as_json(self) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""A plan as a picture of every node and GPU. Small worlds get a label on each GPU, large ones only colours."""
+"""A plan as a picture of every node and GPU.
+
+Small worlds get a label on each GPU, large ones only colours.
+"""
 
 import colorsys
 import textwrap
@@ -15,7 +18,13 @@ _LABELLED_UP_TO = 256
 _KEY = "Each cell is a GPU, and each block a node."
 _INK, _FAINT, _UNRELATED, _WARNING = "#1f2328", "#59636e", "#e6e9ed", "#9a6700"
 # Okabe and Ito's colours, which people with any common colour blindness tell apart.
-_AXIS_COLOURS = {"tp": "#56b4e9", "cp": "#f0e442", "dp": "#009e73", "pp": "#e69f00", "ep": "#cc79a7"}
+_AXIS_COLOURS = {
+    "tp": "#56b4e9",
+    "cp": "#f0e442",
+    "dp": "#009e73",
+    "pp": "#e69f00",
+    "ep": "#cc79a7",
+}
 
 _Legend = list[tuple[str, str]]
 
@@ -37,7 +46,9 @@ class _Grid:
         gpus = min(plan.gpus_per_node, plan.layout.world_size)
         columns = min(gpus, 8 if labelled or gpus > 8 else 4)
         side = 16 if plan.layout.world_size <= 2048 else 7
-        cell, border = ((64, 26 + 12 * len(_labelled_axes(plan))), 4) if labelled else ((side, side), 0)
+        cell, border = (
+            ((64, 26 + 12 * len(_labelled_axes(plan))), 4) if labelled else ((side, side), 0)
+        )
         node = columns * cell[0] + 2 * border, -(-gpus // columns) * cell[1] + 2 * border
         pitch = (node[0] + 20, node[1] + 28) if labelled else (node[0] + 5, node[1] + 5)
         room = _WIDTH - 2 * _MARGIN - (0 if labelled else 2 * _GUTTER)
@@ -48,7 +59,9 @@ def draw(plan: Plan) -> str:
     grid = _Grid.of(plan)
     colour, legend, key = _by_stage(plan) if plan.rank is None else _by_group(plan, plan.rank)
     parts, y = [_text(_MARGIN, 38, plan.title, 20, weight="bold")], 44
-    captions = [(line, _FAINT) for line in (*plan.notes, key)] + [(f"Warning: {w}", _WARNING) for w in plan.warnings]
+    captions = [(line, _FAINT) for line in (*plan.notes, key)] + [
+        (f"Warning: {w}", _WARNING) for w in plan.warnings
+    ]
     for caption, ink in captions:
         for line in textwrap.wrap(caption, 150):
             parts.append(_text(_MARGIN, y := y + 19, line, 13, ink))
@@ -61,8 +74,12 @@ def draw(plan: Plan) -> str:
     top, left = y + (48 if grid.labelled else 32), _MARGIN + (0 if grid.labelled else _GUTTER)
     for node in range(plan.nodes):
         row, column = divmod(node, grid.per_row)
-        parts += _node(plan, grid, node, (left + column * grid.pitch[0], top + row * grid.pitch[1]), colour)
-    height = top + -(-plan.nodes // grid.per_row) * grid.pitch[1] + (0 if grid.labelled else _MARGIN)
+        parts += _node(
+            plan, grid, node, (left + column * grid.pitch[0], top + row * grid.pitch[1]), colour
+        )
+    height = (
+        top + -(-plan.nodes // grid.per_row) * grid.pitch[1] + (0 if grid.labelled else _MARGIN)
+    )
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -77,8 +94,14 @@ def draw(plan: Plan) -> str:
 
 def _by_stage(plan: Plan) -> tuple[Callable[[int], str], _Legend, str]:
     layout = plan.layout
-    shades = [[_shade(stage, lightness) for lightness in (0.83, 0.68)] for stage in range(layout.pp)]
-    legend = [(pair[1], f"stage {stage}") for stage, pair in enumerate(shades)] if 1 < layout.pp <= 64 else []
+    shades = [
+        [_shade(stage, lightness) for lightness in (0.83, 0.68)] for stage in range(layout.pp)
+    ]
+    legend = (
+        [(pair[1], f"stage {stage}") for stage, pair in enumerate(shades)]
+        if 1 < layout.pp <= 64
+        else []
+    )
     key = f"{_KEY} Hues are pipeline stages; light and dark alternate with the DP index."
     return lambda rank: shades[layout.index(rank, "pp")][layout.index(rank, "dp") % 2], legend, key
 
@@ -94,7 +117,9 @@ def _by_group(plan: Plan, chosen: int) -> tuple[Callable[[int], str], _Legend, s
     return lambda rank: fills.get(rank, _UNRELATED), legend, _KEY + overlap
 
 
-def _node(plan: Plan, grid: _Grid, node: int, corner: tuple[int, int], colour: Callable[[int], str]) -> Iterator[str]:
+def _node(
+    plan: Plan, grid: _Grid, node: int, corner: tuple[int, int], colour: Callable[[int], str]
+) -> Iterator[str]:
     (x, y), (width, height), ranks = corner, grid.cell, plan.ranks_on(node)
     yield f"<g><title>node {node}: ranks {ranges(ranks)}</title>"
     if grid.labelled:
@@ -105,7 +130,9 @@ def _node(plan: Plan, grid: _Grid, node: int, corner: tuple[int, int], colour: C
         yield from _row_labels(plan, grid, node, corner)
     for gpu, rank in enumerate(ranks):
         left, top = x + gpu % grid.columns * width, y + gpu // grid.columns * height
-        yield _box(left + 1, top + 1, width - 1 - grid.labelled, height - 1 - grid.labelled, colour(rank))
+        yield _box(
+            left + 1, top + 1, width - 1 - grid.labelled, height - 1 - grid.labelled, colour(rank)
+        )
         if grid.labelled:
             ink, middle = "#fff" if rank == plan.rank else _INK, left + width // 2
             yield _text(middle, top + 18, str(rank), 14, ink, anchor="middle", weight="bold")
@@ -122,7 +149,9 @@ def _row_labels(plan: Plan, grid: _Grid, node: int, corner: tuple[int, int]) -> 
         return
     yield _text(x - 8, baseline, f"node {node}", 11, _FAINT, anchor="end")
     right = x + grid.per_row * grid.pitch[0] + 4
-    yield _text(right, baseline, f"ranks {plan.ranks_on(node)[0]}-{plan.ranks_on(last)[-1]}", 11, _FAINT)
+    yield _text(
+        right, baseline, f"ranks {plan.ranks_on(node)[0]}-{plan.ranks_on(last)[-1]}", 11, _FAINT
+    )
 
 
 def _labelled_axes(plan: Plan) -> list[str]:
@@ -131,7 +160,9 @@ def _labelled_axes(plan: Plan) -> list[str]:
 
 def _shade(stage: int, lightness: float) -> str:
     hue = (0.58 + stage * 0.381966) % 1  # steps of the golden angle keep neighbours far apart
-    return "#" + "".join(f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(hue, lightness, 0.6))
+    return "#" + "".join(
+        f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(hue, lightness, 0.6)
+    )
 
 
 def _box(x: int, y: int, width: int, height: int, fill: str, extra: str = "") -> str:
@@ -139,7 +170,13 @@ def _box(x: int, y: int, width: int, height: int, fill: str, extra: str = "") ->
 
 
 def _text(
-    x: int, y: int, words: str, size: int, fill: str = _INK, anchor: str = "start", weight: str = "normal"
+    x: int,
+    y: int,
+    words: str,
+    size: int,
+    fill: str = _INK,
+    anchor: str = "start",
+    weight: str = "normal",
 ) -> str:
     style = f'font-size="{size}" fill="{fill}" text-anchor="{anchor}" font-weight="{weight}"'
     return f'<text x="{x}" y="{y}" {style}>{escape(words)}</text>'

@@ -46,19 +46,32 @@ def _table(*headers: str, right: tuple[str, ...]) -> Table:
 
 def _node_map(plan: Plan) -> Table:
     layout = plan.layout
-    bracketed = "tp" in plan.axes and plan.axes["tp"].stride == 1 and plan.gpus_per_node <= _EACH_RANK_UP_TO
+    bracketed = (
+        "tp" in plan.axes and plan.axes["tp"].stride == 1 and plan.gpus_per_node <= _EACH_RANK_UP_TO
+    )
     axes = [a for a in plan.axes if a not in ("etp", "edp") and not (a == "tp" and bracketed)]
     labels = tuple(axis.upper() for axis in axes)
     table = _table(
-        "node", "ranks, with [ ] around each TP group" if bracketed else "ranks", *labels, right=("node", *labels)
+        "node",
+        "ranks, with [ ] around each TP group" if bracketed else "ranks",
+        *labels,
+        right=("node", *labels),
     )
     previous = -1
     for node in _shown_nodes(plan):
         if node - previous > 1:
             table.add_row(":", count(node - previous - 1, "more node"), style="dim")
         ranks = plan.ranks_on(node)
-        cells = _cells(plan, ranks, bracketed) if plan.gpus_per_node <= _EACH_RANK_UP_TO else Text(ranges(ranks))
-        table.add_row(str(node), cells, *(ranges({layout.index(rank, axis) for rank in ranks}) for axis in axes))
+        cells = (
+            _cells(plan, ranks, bracketed)
+            if plan.gpus_per_node <= _EACH_RANK_UP_TO
+            else Text(ranges(ranks))
+        )
+        table.add_row(
+            str(node),
+            cells,
+            *(ranges({layout.index(rank, axis) for rank in ranks}) for axis in axes),
+        )
         previous = node
     return table
 
@@ -83,7 +96,9 @@ def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
             text.append("[" if members[0] % layout.tp == 0 else " ", "dim")
         for rank in members:
             colour = _STAGE_COLOURS[layout.index(rank, "pp") % len(_STAGE_COLOURS)]
-            text.append(f"{rank:>{width}}", f"bold reverse {colour}" if rank == plan.rank else colour)
+            text.append(
+                f"{rank:>{width}}", f"bold reverse {colour}" if rank == plan.rank else colour
+            )
             text.append(" " * (rank != members[-1]))
         if bracketed and (members[-1] + 1) % layout.tp == 0:
             text.append("]", "dim")
@@ -91,10 +106,18 @@ def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
 
 
 def _axes(plan: Plan) -> Table:
-    table = _table("axis", "size", "stride", "a group lies on", "and carries", right=("size", "stride"))
+    table = _table(
+        "axis", "size", "stride", "a group lies on", "and carries", right=("size", "stride")
+    )
     for name, axis in plan.axes.items():
         style = "yellow" if name in ("tp", "etp") and axis.crossing else ""
-        table.add_row(name.upper(), f"{axis.size:,}", f"{axis.stride:,}", Text(_span(axis), style), TRAFFIC[name])
+        table.add_row(
+            name.upper(),
+            f"{axis.size:,}",
+            f"{axis.stride:,}",
+            Text(_span(axis), style),
+            TRAFFIC[name],
+        )
     return table
 
 
@@ -108,7 +131,11 @@ def _groups(plan: Plan, rank: int) -> Table:
     for name in (*_GROUPS, *(("etp", "ep", "edp") if plan.has_experts else ())):
         if ranks := groups.get(name):
             table.add_row(
-                name, str(ranks.index(rank)), f"{len(ranks):,}", f"{len(plan.nodes_of(ranks)):,}", _members(ranks)
+                name,
+                str(ranks.index(rank)),
+                f"{len(ranks):,}",
+                f"{len(plan.nodes_of(ranks)):,}",
+                _members(ranks),
             )
     return table
 

@@ -17,15 +17,20 @@ from tests.ranks import run_ranks
 
 @contextlib.contextmanager
 def layout(world_size, ranks=None, **sizes):
-    """Every rank enters. Gives the context, which is current, on those that are in it, and None on the rest."""
-    context = ps.create_context(ps.Layout(world_size, **sizes), ranks=ranks or list(range(world_size)))
+    """Every rank enters.
+
+    Gives the context, which is current, on those that are in it, and None on the rest.
+    """
+    context = ps.create_context(
+        ps.Layout(world_size, **sizes), ranks=ranks or list(range(world_size))
+    )
     with ps.use(context):
         yield context
     dist.barrier()
 
 
 class Block(nn.Module):
-    """All that is awkward to shard: a vocabulary of 11, fused QKV with one KV head, and a gated MLP."""
+    """All that is awkward to shard: a vocabulary of 11, fused QKV with one KV head, a gated MLP."""
 
     def __init__(self, *, dropout=0.0, interleaved=False, **options):
         super().__init__()
@@ -62,7 +67,8 @@ def train(model, optimizer, steps):
 
 
 def adam(model, **settings):
-    # A large epsilon, or Adam would turn the rounding error of a gradient that is truly zero into a whole step.
+    # A large epsilon, or Adam would turn the rounding error of a gradient that is truly zero into a
+    # whole step.
     return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, "eps": 1e-4, **settings})
 
 
@@ -75,7 +81,10 @@ def assert_same(found, expected):
 
 
 def run_command(*arguments, prepare=None):
-    """The command's status and all that it printed. It starts its own ranks, from a process with torch imported."""
+    """The command's status and all that it printed.
+
+    It starts its own ranks, from a process with torch imported.
+    """
 
     def start(_):
         with tempfile.TemporaryFile("w+") as output:

@@ -42,7 +42,10 @@ def test_a_kill_at_any_file_operation_leaves_the_old_checkpoint_or_the_new(rank,
             operations = itertools.count()
 
             def die(event, _, fatal=fatal, operations=operations):
-                if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and next(operations) == fatal:
+                if (
+                    event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
+                    and next(operations) == fatal
+                ):
                     os.kill(os.getpid(), signal.SIGKILL)
 
             try:
@@ -65,15 +68,20 @@ def test_a_full_disk_on_one_rank_is_an_error_on_all_and_loses_nothing(rank, tmp_
         layers.save_checkpoint(tmp_path, *old, extra="old")
         before, limits = listing(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
         largest = max(file.stat().st_size for file in tmp_path.rglob("*.safetensors"))
-        for victim, limit in ((1, 500), (0, largest + 1000)):  # in a file of tensors, then in the manifest
+        # In a file of tensors, then in the manifest.
+        for victim, limit in ((1, 500), (0, largest + 1000)):
             dist.barrier()
-            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]) if rank == victim else limits)
+            resource.setrlimit(
+                resource.RLIMIT_FSIZE, (limit, limits[1]) if rank == victim else limits
+            )
             with pytest.raises(
                 ps.ParallelStateError, match="File too large.*earlier checkpoint there is whole"
             ) as caught:
                 layers.save_checkpoint(tmp_path, *new, extra="new" * largest)
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            assert isinstance(caught.value, OSError) and ("rank 1" in str(caught.value)) == (victim == 1)
+            assert isinstance(caught.value, OSError) and ("rank 1" in str(caught.value)) == (
+                victim == 1
+            )
             dist.barrier()
             assert listing(tmp_path) == before
         assert layers.load_checkpoint(tmp_path, *new) == "old"
@@ -116,9 +124,13 @@ DAMAGE = {
     "missing": lambda file, _: file.unlink(),
     "cut short": lambda file, _: os.truncate(file, file.stat().st_size - 9),
     "empty": lambda file, _: os.truncate(file, 0),
-    "last byte": lambda file, _: file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1])),
+    "last byte": lambda file, _: file.write_bytes(
+        file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1])
+    ),
     "pickle": lambda file, _: torch.save({}, file),
-    "foreign": lambda file, other: shutil.copy(other, file) if file.suffix != ".json" else file.write_text("{}"),
+    "foreign": lambda file, other: (
+        shutil.copy(other, file) if file.suffix != ".json" else file.write_text("{}")
+    ),
 }
 
 
@@ -132,7 +144,9 @@ def test_a_bad_file_is_named_before_anything_is_touched(tmp_path, pattern, damag
     model, optimizer = trained(2)
 
     def state():
-        moments = [tensor.clone() for state in optimizer.state.values() for tensor in state.values()]
+        moments = [
+            tensor.clone() for state in optimizer.state.values() for tensor in state.values()
+        ]
         return snapshot(model), moments, torch.get_rng_state()
 
     before = state()
@@ -146,9 +160,15 @@ def test_a_bad_file_is_named_before_anything_is_touched(tmp_path, pattern, damag
     [
         (lambda fields: fields.update(version=2), "format version 2.*Upgrade"),
         (lambda fields: fields.update(folder=".."), "names a file that no save writes"),
-        (lambda fields: fields["files"][0].update(name="model/../../x"), "names a file that no save writes"),
+        (
+            lambda fields: fields["files"][0].update(name="model/../../x"),
+            "names a file that no save writes",
+        ),
         (lambda fields: fields["tensors"]["model"]["weight"].update(boxes=[]), "boxes of weight"),
-        (lambda fields: fields["tensors"]["model"]["weight"].update(dtype="load"), "'load' is not a dtype"),
+        (
+            lambda fields: fields["tensors"]["model"]["weight"].update(dtype="load"),
+            "'load' is not a dtype",
+        ),
         (lambda fields: fields.pop("random"), "damaged"),
     ],
 )
@@ -166,7 +186,11 @@ def test_a_save_removes_the_old_checkpoint_and_nothing_else(tmp_path):
     layers.save_checkpoint(tmp_path, model)
     (old,) = tmp_path.glob("tensors-*")
     (tmp_path / "tensors-mine").mkdir()
-    mine = [tmp_path / "model.safetensors", tmp_path / "tensors-mine" / "x", old / "model" / "notes.safetensors"]
+    mine = [
+        tmp_path / "model.safetensors",
+        tmp_path / "tensors-mine" / "x",
+        old / "model" / "notes.safetensors",
+    ]
     for file in mine:
         file.write_text("mine")
     assert layers.load_checkpoint(tmp_path, model) is None
@@ -201,7 +225,11 @@ def test_a_model_or_an_optimizer_that_does_not_fit_is_refused(tmp_path):
         ("full", [nn.Linear(2, 3, bias=False)], "bias is not in the model"),
         ("full", [nn.Sequential(model)], "0.weight is missing"),
         ("full", [nn.Linear(2, 3, device="meta")], "to_empty"),
-        ("full", [model, torch.optim.SGD(groups(model, 0.0))], "is SGD, but the saved one is AdamW"),
+        (
+            "full",
+            [model, torch.optim.SGD(groups(model, 0.0))],
+            "is SGD, but the saved one is AdamW",
+        ),
         ("full", [model, adam(model)], "weight and bias .* different weight_decay"),
         ("full", [model, adam(nn.Linear(2, 3))], "not in the model"),
         ("full", [model, {}], "optimizer is a dict"),

@@ -1,6 +1,7 @@
-"""A checkpoint of format 1, which every later release must load. Never write the files in format_1/ again.
+"""A checkpoint of format 1, which every later release must load.
 
-Two tensor-parallel ranks saved it from `build()`. The test knows its values by formula, not from a file.
+Never write the files in format_1/ again. Two tensor-parallel ranks saved it from `build()`. The
+test knows its values by formula, not from a file.
 """
 
 import json
@@ -49,12 +50,19 @@ def build():
 
 def check_loading():
     model, optimizer = build()
-    assert layers.load_checkpoint(CHECKPOINT, model, optimizer) == {"step": 7, "data": [3, "époque"]}
-    assert_same(layers.full_state_dict(model), VALUES | {"same_router.weight": VALUES["router.weight"]})
+    assert layers.load_checkpoint(CHECKPOINT, model, optimizer) == {
+        "step": 7,
+        "data": [3, "époque"],
+    }
+    assert_same(
+        layers.full_state_dict(model), VALUES | {"same_router.weight": VALUES["router.weight"]}
+    )
     for parameter in model.parameters():
         moments = {"step": torch.tensor(7.0), "exp_avg": -parameter, "exp_avg_sq": parameter / 2}
         assert_same(optimizer.state[parameter], moments)
-    settings = [(group["lr"], group["betas"], group["weight_decay"]) for group in optimizer.param_groups]
+    settings = [
+        (group["lr"], group["betas"], group["weight_decay"]) for group in optimizer.param_groups
+    ]
     assert settings == [(0.25, (0.5, 0.75), 0.125), (0.25, (0.5, 0.75), 0.0)]
     assert_same(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(42)))
     drawn = ps.rng.normal_(torch.empty(3), name="x")
@@ -80,11 +88,16 @@ def test_the_documented_format_is_enough_to_read_it_and_todays_saves(tmp_path):
         manifest = json.loads((path / "manifest.json").read_text())
         assert (manifest["format"], manifest["version"]) == ("parallel-state checkpoint", 1)
         files = [path / manifest["folder"] / file["name"] for file in manifest["files"]]
-        assert [zlib.crc32(file.read_bytes()) for file in files] == [file["crc32"] for file in manifest["files"]]
+        assert [zlib.crc32(file.read_bytes()) for file in files] == [
+            file["crc32"] for file in manifest["files"]
+        ]
         found = {}
         for name, tensor in manifest["tensors"]["model"].items():
             found[name] = torch.zeros(tensor["shape"])
             for file, offsets, sizes in tensor["boxes"]:
-                box = tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))
+                box = tuple(
+                    slice(offset, offset + size)
+                    for offset, size in zip(offsets, sizes, strict=True)
+                )
                 found[name][box] = torch.tensor(load_file(files[file])[name])
         assert_same(found, VALUES)

@@ -16,13 +16,16 @@ from tests.ranks import on_ranks
 
 
 @on_ranks(3)
-def test_a_vocabulary_of_11_fused_qkv_and_swiglu_move_between_tp_1_2_and_3_with_their_moments(rank, tmp_path):
+def test_a_vocabulary_of_11_fused_qkv_and_swiglu_move_between_tp_1_2_and_3_with_their_moments(
+    rank, tmp_path
+):
     for interleaved in (False, True):
         ps.manual_seed(1)
         with ps.use(None):
             dense = Block(interleaved=interleaved, params_dtype=torch.float64)
             expected = train(dense, adam(dense), range(10))
-        # Each layout takes two steps and hands on to the next. The first is on ranks that rank 0 is not among.
+        # Each layout takes two steps and hands on to the next. The first is on ranks that rank 0 is
+        # not among.
         for turn, ranks in enumerate([[1, 2], [0], [0, 1], [0, 1, 2], [0, 2]]):
             with layout(len(ranks), ranks, tp=len(ranks)) as context:
                 if context is None:
@@ -43,7 +46,9 @@ def test_a_vocabulary_of_11_fused_qkv_and_swiglu_move_between_tp_1_2_and_3_with_
 def experts(context, recipe):
     each = 4 // context.layout.ep
     first = each * context.layout.index(context.rank, "ep")
-    model = nn.ModuleList(layers.Linear(16, 16, expert_index=first + index) for index in range(each))
+    model = nn.ModuleList(
+        layers.Linear(16, 16, expert_index=first + index) for index in range(each)
+    )
     return model, range(first, first + each), fp8.Fp8Manager(model, recipe)
 
 
@@ -71,12 +76,16 @@ def test_four_experts_keep_their_own_weights_and_amaxes_from_ep_2_to_1_and_4(ran
                 assert forward.amax_history[-1].tolist() == [10 * (index + 1), index + 1, 0]
                 assert forward.scale[0].item() == pytest.approx(448 / (10 * (index + 1)))
                 assert expert.weight.unique().tolist() == [index + 1]
-                assert optimizer.state[expert.weight]["momentum_buffer"].unique().tolist() == [-1 - index]
+                assert optimizer.state[expert.weight]["momentum_buffer"].unique().tolist() == [
+                    -1 - index
+                ]
                 assert expert.bias not in optimizer.state
 
 
 @on_ranks(2)
-def test_unreduced_amaxes_come_back_to_their_ranks_and_merge_to_the_largest_elsewhere(rank, tmp_path):
+def test_unreduced_amaxes_come_back_to_their_ranks_and_merge_to_the_largest_elsewhere(
+    rank, tmp_path
+):
     recipe = fp8.DelayedScaling(amax_history_len=4, reduce_amax=False)
     with layout(2, tp=2):
         saved, loaded = (layers.Linear(32, 16, parallel_mode="row") for _ in range(2))
@@ -93,7 +102,9 @@ def test_unreduced_amaxes_come_back_to_their_ranks_and_merge_to_the_largest_else
 
 
 @on_ranks(4)
-def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reader_finds_it(rank, tmp_path):
+def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reader_finds_it(
+    rank, tmp_path
+):
     from torch.distributed import checkpoint as dcp
 
     from layers._checkpoint import files
@@ -105,7 +116,9 @@ def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reade
         layers.save_checkpoint(tmp_path, Block())
     (folder,) = tmp_path.glob("tensors-*/model")
     written = [[load_file(file) for file in folder.glob(f"{writer:05d}-*")] for writer in range(4)]
-    sizes = [[sum(tensor.nbytes for tensor in file.values()) for file in theirs] for theirs in written]
+    sizes = [
+        [sum(tensor.nbytes for tensor in file.values()) for file in theirs] for theirs in written
+    ]
     total = sum(tensor.nbytes for tensor in expected.values())
     assert sum(map(sum, sizes)) == total
     assert max(map(sum, sizes)) < 0.4 * total and max(map(max, sizes)) <= 700
@@ -132,7 +145,8 @@ def test_an_offline_shard_loads_with_no_processes(tmp_path):
     layers.load_checkpoint(tmp_path, shard)
     assert_same(shard.embedding.weight[:3], whole.embedding.weight[8:])
     assert_same(
-        shard.layer.layernorm_mlp.fc1_weight, whole.layer.layernorm_mlp.fc1_weight[[8, 9, 10, 11, 20, 21, 22, 23]]
+        shard.layer.layernorm_mlp.fc1_weight,
+        whole.layer.layernorm_mlp.fc1_weight[[8, 9, 10, 11, 20, 21, 22, 23]],
     )
     with pytest.raises(ps.NotInitializedError, match="offline"):
         layers.save_checkpoint(tmp_path, shard)
@@ -142,7 +156,8 @@ def test_an_offline_shard_loads_with_no_processes(tmp_path):
 def test_fsdp_loads_into_its_shards_even_after_a_forward_pass_alone(rank, tmp_path):
     ps.manual_seed(0)
     whole, tokens = Block(), torch.arange(8).view(8, 1)
-    layers.save_checkpoint(tmp_path, whole)  # with no context each rank saves alone, and they take turns
+    # With no context each rank saves alone, and they take turns.
+    layers.save_checkpoint(tmp_path, whole)
     dist.barrier()
     with layout(2):
         ps.manual_seed(1)
@@ -151,7 +166,10 @@ def test_fsdp_loads_into_its_shards_even_after_a_forward_pass_alone(rank, tmp_pa
             model(tokens)
         layers.load_checkpoint(tmp_path, model)
         model.reshard()
-        assert_same({name: p.full_tensor() for name, p in model.named_parameters()}, dict(whole.named_parameters()))
+        assert_same(
+            {name: p.full_tensor() for name, p in model.named_parameters()},
+            dict(whole.named_parameters()),
+        )
 
 
 @on_ranks(2)
@@ -169,5 +187,8 @@ def test_what_a_checkpoint_cannot_tell_apart_is_said(rank, tmp_path):
     whole = nn.ParameterList([torch.empty(2, 4)])
     layers.load_checkpoint(tmp_path, whole)
     assert whole[0].tolist() == [[0, 0, 1, 1]] * 2
-    with layout(2, pp=2), pytest.raises(ps.ArgumentError, match="'0.weight' means different tensors on ranks 0-1"):
+    with (
+        layout(2, pp=2),
+        pytest.raises(ps.ArgumentError, match="'0.weight' means different tensors on ranks 0-1"),
+    ):
         layers.save_checkpoint(tmp_path, nn.Sequential(layers.Linear(2, 2)))

@@ -30,13 +30,18 @@ def take(trainer, steps):
 @pytest.mark.parametrize(
     ("sizes", "more"),
     [
-        pytest.param({"tp": 2, "pp": 2, "vpp": 2}, "--sequence-parallel --fp8 delayed", id="pipeline"),
+        pytest.param(
+            {"tp": 2, "pp": 2, "vpp": 2}, "--sequence-parallel --fp8 delayed", id="pipeline"
+        ),
         pytest.param({"tp": 2}, "--layers 1 --fsdp --fp8 current", id="fsdp"),
-        pytest.param({"cp": 2}, "--layers 1 --dtype bf16 --recompute", id="ddp"),  # four terms: their order shows
+        # Four terms: their order shows.
+        pytest.param({"cp": 2}, "--layers 1 --dtype bf16 --recompute", id="ddp"),
     ],
 )
 @on_ranks(4, timeout=400)
-def test_a_resume_on_the_same_layout_is_bit_identical_with_dropout_and_in_fp8(rank, tmp_path, sizes, more):
+def test_a_resume_on_the_same_layout_is_bit_identical_with_dropout_and_in_fp8(
+    rank, tmp_path, sizes, more
+):
     with layout(4, **sizes) as context:
         first = trainer_for(context, more)
         take(first, [1, 2])
@@ -68,7 +73,9 @@ def test_a_run_handed_from_layout_to_layout_stays_within_1e_4_of_one_process(ran
             if turn:
                 layers.load_checkpoint(tmp_path, trainer.model, trainer.optimizer)
             found = torch.tensor(take(trainer, [2 * turn + 1, 2 * turn + 2]))
-            torch.testing.assert_close(found, torch.tensor(expected[0][2 * turn : 2 * turn + 2]), atol=1e-4, rtol=0)
+            torch.testing.assert_close(
+                found, torch.tensor(expected[0][2 * turn : 2 * turn + 2]), atol=1e-4, rtol=0
+            )
             layers.save_checkpoint(tmp_path, trainer.model, trainer.optimizer)
 
 
@@ -106,7 +113,9 @@ def test_each_rank_gets_its_own_torch_generator_back_and_never_anothers(rank, tm
 
 
 def tied():
-    model = nn.Sequential(nn.Embedding(11, 4), nn.Flatten(0, 1), nn.BatchNorm1d(4), nn.Linear(4, 11))
+    model = nn.Sequential(
+        nn.Embedding(11, 4), nn.Flatten(0, 1), nn.BatchNorm1d(4), nn.Linear(4, 11)
+    )
     model[3].weight = model[0].weight
     model.gain = nn.Parameter(torch.rand(()))
     model.register_forward_hook(lambda module, _, output: (module.gain * output).square().mean())
@@ -134,7 +143,10 @@ def test_torchs_optimizers_and_modules_resume_exactly(tmp_path, kind, settings, 
     first[1].param_groups[0]["lr"] = first[1].param_groups[0]["lr"] * 2
     train(*first, range(2))
     layers.save_checkpoint(tmp_path, *first)
-    expected = train(*first, range(2, 5)), {name: tensor.clone() for name, tensor in first[0].state_dict().items()}
+    expected = (
+        train(*first, range(2, 5)),
+        {name: tensor.clone() for name, tensor in first[0].state_dict().items()},
+    )
     second = start() if is_new else first
     layers.load_checkpoint(tmp_path, *second)
     assert_same((train(*second, range(2, 5)), dict(second[0].state_dict())), expected)
@@ -143,7 +155,11 @@ def test_torchs_optimizers_and_modules_resume_exactly(tmp_path, kind, settings, 
 def test_float32_state_of_bfloat16_weights_is_not_rounded(tmp_path):
     models = [nn.Linear(3, 3, dtype=torch.bfloat16) for _ in range(2)]
     first, second = (torch.optim.SGD(model.parameters()) for model in models)
-    first.state[models[0].weight] = state = {"master": torch.rand(3, 3), "phase": "warm", "count": 3}
+    first.state[models[0].weight] = state = {
+        "master": torch.rand(3, 3),
+        "phase": "warm",
+        "count": 3,
+    }
     layers.save_checkpoint(tmp_path, models[0], first)
     layers.load_checkpoint(tmp_path, models[1], second)
     found = second.state[models[1].weight]
@@ -152,19 +168,41 @@ def test_float32_state_of_bfloat16_weights_is_not_rounded(tmp_path):
 
 
 def test_the_command_resumes_exactly_and_says_when_the_run_is_another(tmp_path):
-    flags, saved = [*TINY, "--fp8", "delayed", "--dropout", 0.1, "--tp", 2, "--seed", 3], tmp_path / "new" / "saved"
+    flags, saved = (
+        [*TINY, "--fp8", "delayed", "--dropout", 0.1, "--tp", 2, "--seed", 3],
+        tmp_path / "new" / "saved",
+    )
     assert run_command("train", *flags, "--steps", 4, "--log-file", tmp_path / "whole")[0] == 0
-    assert run_command("train", *flags, "--steps", 2, "--log-file", tmp_path / "halves", "--save", saved)[0] == 0
+    assert (
+        run_command(
+            "train", *flags, "--steps", 2, "--log-file", tmp_path / "halves", "--save", saved
+        )[0]
+        == 0
+    )
     status, shown = run_command(
-        "train", *flags, "--steps", 4, "--log-file", tmp_path / "halves", "--load", saved, "--save", saved
+        "train",
+        *flags,
+        "--steps",
+        4,
+        "--log-file",
+        tmp_path / "halves",
+        "--load",
+        saved,
+        "--save",
+        saved,
     )
     assert status == 0 and "after step 2" in shown and "warning" not in shown
     assert read_log(tmp_path / "halves") == read_log(tmp_path / "whole")
 
     moved = shutil.move(saved, tmp_path / "moved")
-    status, shown = run_command("train", *TINY, "--batch", 4, "--data", __file__, "--steps", 5, "--load", moved)
+    status, shown = run_command(
+        "train", *TINY, "--batch", 4, "--data", __file__, "--steps", 5, "--load", moved
+    )
     assert status == 0 and "step 5/5" in shown
-    assert all(change in shown for change in ("--seed was 3 and is 0", "--batch was 8 and is 4", "--data was "))
+    assert all(
+        change in shown
+        for change in ("--seed was 3 and is 0", "--batch was 8 and is 4", "--data was ")
+    )
 
 
 @pytest.mark.parametrize(
@@ -181,8 +219,12 @@ def test_the_command_resumes_exactly_and_says_when_the_run_is_another(tmp_path):
 )
 def test_the_command_refuses_before_any_rank_starts(tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("parallel_state_cli._job.run_job", lambda *_, **__: pytest.fail("ranks were started"))
-    layers.save_checkpoint("saved", tied(), extra={"step": 7, "train": {"layers": 8, "hidden": 64, "heads": 8}})
+    monkeypatch.setattr(
+        "parallel_state_cli._job.run_job", lambda *_, **__: pytest.fail("ranks were started")
+    )
+    layers.save_checkpoint(
+        "saved", tied(), extra={"step": 7, "train": {"layers": 8, "hidden": 64, "heads": 8}}
+    )
     layers.save_checkpoint("other", tied())
     assert main(["train", *flags.split()]) == 2
     assert message in capsys.readouterr().err

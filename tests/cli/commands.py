@@ -29,7 +29,13 @@ def run(*arguments, command=COMMAND, status=0, timeout=240, **options):
 
 
 def torchrun(ranks, *arguments):
-    return [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *arguments]
+    return [
+        BIN / "torchrun",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+        *arguments,
+    ]
 
 
 def read_log(path):

@@ -1,4 +1,7 @@
-"""The headline: one seed gives one loss curve. `python -m benchmarks.training` repeats it on the default model."""
+"""The headline: one seed gives one loss curve.
+
+`python -m benchmarks.training` repeats it on the default model.
+"""
 
 import functools
 
@@ -24,10 +27,21 @@ def train(arguments, steps):
     layout = _flags.layout_of(flags, None)
 
     def body(rank):
-        trainer = Trainer(flags, Text(None, flags.seq_len, flags.seed), ps.create_context(layout), torch.device("cpu"))
+        trainer = Trainer(
+            flags,
+            Text(None, flags.seq_len, flags.seed),
+            ps.create_context(layout),
+            torch.device("cpu"),
+        )
         curve = [trainer.train(1, flags.lr)]
-        state = {key: value for key, value in layers.full_state_dict(trainer.model).items() if "fp8_meta" in key}
-        return torch.tensor(curve + [trainer.train(step, flags.lr) for step in range(2, steps + 1)]), state
+        state = {
+            key: value
+            for key, value in layers.full_state_dict(trainer.model).items()
+            if "fp8_meta" in key
+        }
+        return torch.tensor(
+            curve + [trainer.train(step, flags.lr) for step in range(2, steps + 1)]
+        ), state
 
     return run_ranks(layout.world_size, body, timeout=300)[0]
 
@@ -39,10 +53,17 @@ def test_twenty_steps_with_dropout_match_one_process(layout):
     torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("layout", ["--tp 2 --sequence-parallel --cp 2", "--pp 2 --vpp 2 --dp 2 --recompute"])
+@pytest.mark.parametrize(
+    "layout", ["--tp 2 --sequence-parallel --cp 2", "--pp 2 --vpp 2 --dp 2 --recompute"]
+)
 def test_managed_delayed_scaling_matches_too(layout):
-    (found, state), (expected, expected_state) = train(f"{layout} --fp8 delayed", 20), train("--fp8 delayed", 20)
-    assert len(state) == 4 * 3 * 4 and all((value > 1).any() for key, value in state.items() if key.endswith("scale"))
+    (found, state), (expected, expected_state) = (
+        train(f"{layout} --fp8 delayed", 20),
+        train("--fp8 delayed", 20),
+    )
+    assert len(state) == 4 * 3 * 4 and all(
+        (value > 1).any() for key, value in state.items() if key.endswith("scale")
+    )
     torch.testing.assert_close(state, expected_state, rtol=1e-4, atol=0)
     torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0.01, atol=0)
 

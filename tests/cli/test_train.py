@@ -18,7 +18,14 @@ def test_fp8_training_over_three_axes_learns(tmp_path):
     log = read_log(tmp_path / "log")
     assert [row["step"] for row in log] == list(range(1, 31))
     assert log[-1]["loss"] < 0.8 * log[0]["loss"]
-    assert set(log[0]) == {"step", "loss", "grad_norm", "world_size", "launcher", "local_parameters"}
+    assert set(log[0]) == {
+        "step",
+        "loss",
+        "grad_norm",
+        "world_size",
+        "launcher",
+        "local_parameters",
+    }
     assert (log[0]["world_size"], log[0]["launcher"]) == (8, "local")
     assert "TP 2 x DP 2 x PP 2" in shown and "tokens/s" in shown
 
@@ -46,7 +53,9 @@ def test_any_file_is_read_as_bytes(tmp_path):
     ],
 )
 def test_what_cannot_work_is_refused_before_any_rank_starts(flags, message, capsys, monkeypatch):
-    monkeypatch.setattr("parallel_state_cli._job.run_job", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr(
+        "parallel_state_cli._job.run_job", lambda *_: pytest.fail("ranks were started")
+    )
     assert main(["train", *flags.split()]) == 2
     assert message in capsys.readouterr().err
 
@@ -58,26 +67,51 @@ def is_running(pid):
 
 @pytest.mark.parametrize(
     ("victim", "status", "message"),
-    [("rank", 1, "rank 2 was killed by SIGKILL"), ("terminal", 130, "interrupted"), ("parent", -signal.SIGKILL, None)],
+    [
+        ("rank", 1, "rank 2 was killed by SIGKILL"),
+        ("terminal", 130, "interrupted"),
+        ("parent", -signal.SIGKILL, None),
+    ],
 )
 def test_every_rank_ends_and_one_message_says_why(tmp_path, victim, status, message):
     log = tmp_path / "log"
-    arguments = [*COMMAND, "train", *TINY, "--tp", "2", "--pp", "2", "--steps", "100000", "--log-file", str(log)]
+    arguments = [
+        *COMMAND,
+        "train",
+        *TINY,
+        "--tp",
+        "2",
+        "--pp",
+        "2",
+        "--steps",
+        "100000",
+        "--log-file",
+        str(log),
+    ]
     with subprocess.Popen(
-        arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT, start_new_session=True
+        arguments,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=ENVIRONMENT,
+        start_new_session=True,
     ) as job:
         try:
             deadline = time.monotonic() + 120
             while not (log.exists() and log.stat().st_size):
                 assert job.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)
-            ranks = [int(pid) for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()]
+            ranks = [
+                int(pid)
+                for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+            ]
             assert len(ranks) == 4
             if victim == "terminal":
                 os.killpg(job.pid, signal.SIGINT)
             else:
                 os.kill(ranks[2] if victim == "rank" else job.pid, signal.SIGKILL)
-            errors = job.communicate(timeout=60)[1].splitlines()  # the pipe closes when the last rank ends
+            # The pipe closes when the last rank ends.
+            errors = job.communicate(timeout=60)[1].splitlines()
         finally:
             job.kill()
     time.sleep(0.2)
@@ -89,7 +123,9 @@ def test_it_joins_torchrun_and_gives_the_same_losses(tmp_path):
     flags = [*TINY, "--tp", 2, "--steps", 3, "--log-file"]
     run("train", *flags, tmp_path / "joined", command=torchrun(4, "-m", "parallel_state_cli"))
     run("train", *flags, tmp_path / "local", "--dp", 2)
-    assert read_log(tmp_path / "joined") == [{**row, "launcher": "torchrun"} for row in read_log(tmp_path / "local")]
+    assert read_log(tmp_path / "joined") == [
+        {**row, "launcher": "torchrun"} for row in read_log(tmp_path / "local")
+    ]
 
 
 SECOND_LIFE = """
@@ -115,7 +151,18 @@ def test_a_second_life_under_torchrun_needs_no_sleep(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_the_triton_back_end_follows_torchs_curve(tmp_path):
     def losses(backend):
-        flags = ["--tp", 2, "--fp8", "delayed", "--dropout", 0.1, "--steps", 12, "--log-file", tmp_path / backend]
+        flags = [
+            "--tp",
+            2,
+            "--fp8",
+            "delayed",
+            "--dropout",
+            0.1,
+            "--steps",
+            12,
+            "--log-file",
+            tmp_path / backend,
+        ]
         shown = run("train", *TINY, *flags, "--backend", backend, env=INTERPRETED).stdout
         assert ["kernels", backend] in [line.split() for line in shown.splitlines()]
         return [row["loss"] for row in read_log(tmp_path / backend)]
@@ -129,4 +176,7 @@ def test_lossy_casts_on_any_stage_get_a_warning():
     flags = [*TINY, "--pp", 2, "--fp8", "delayed", "--steps", 8]
     assert "warning" not in run("train", *flags).stderr
     warnings = run("train", *flags, "--lr", 1).stderr
-    assert re.search(r"at step 4, \d+\.\d% of the values in the \w+ of layers\.\S+ on rank \d were clipped", warnings)
+    assert re.search(
+        r"at step 4, \d+\.\d% of the values in the \w+ of layers\.\S+ on rank \d were clipped",
+        warnings,
+    )

@@ -12,7 +12,19 @@ import pytest
 from tests.cli.commands import TINY, read_log, run
 from tests.cluster.jobs import JOB_ENVIRONMENT, free_port, started, wait_until
 
-TRAIN = ["-m", "parallel_state_cli", "train", *TINY, "--tp", "2", "--steps", "3", "--dropout", "0.1", "--log-file"]
+TRAIN = [
+    "-m",
+    "parallel_state_cli",
+    "train",
+    *TINY,
+    "--tp",
+    "2",
+    "--steps",
+    "3",
+    "--dropout",
+    "0.1",
+    "--log-file",
+]
 
 SLURM_CONF = """
 ClusterName=test
@@ -58,25 +70,41 @@ def local_log(tmp_path_factory):
 def slurm():
     """The environment for a private one-node Slurm on loopback."""
     munged, slurmctld, slurmd = (
-        find_program(*names) for names in (("munged", "munge"), *(("slurmctld",) * 2, ("slurmd",) * 2))
+        find_program(*names)
+        for names in (("munged", "munge"), *(("slurmctld",) * 2, ("slurmd",) * 2))
     )
     find_program("sbatch", "slurm-client")
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))  # sockets need a short path
+        # Sockets need a short path.
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         (home / "key").write_bytes(os.urandom(64))
         (home / "key").chmod(0o600)
         host, ports = socket.gethostname().partition(".")[0], (free_port(), free_port())
-        (home / "slurm.conf").write_text(SLURM_CONF.format(host=host, ports=ports, user=getpass.getuser(), home=home))
+        (home / "slurm.conf").write_text(
+            SLURM_CONF.format(host=host, ports=ports, user=getpass.getuser(), home=home)
+        )
         environment = {**JOB_ENVIRONMENT, "SLURM_CONF": str(home / "slurm.conf")}
 
         def start(*command):
             return stack.enter_context(started(command, env=environment))
 
         def ask(*command):
-            return subprocess.run(command, env=environment, capture_output=True, text=True, check=False).stdout.strip()
+            return subprocess.run(
+                command, env=environment, capture_output=True, text=True, check=False
+            ).stdout.strip()
 
-        files = {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
-        munge = start(munged, "--foreground", "--force", *(f"--{flag}={home / name}" for flag, name in files.items()))
+        files = {
+            "socket": "munge.socket",
+            "key-file": "key",
+            "pid-file": "munge.pid",
+            "seed-file": "seed",
+        }
+        munge = start(
+            munged,
+            "--foreground",
+            "--force",
+            *(f"--{flag}={home / name}" for flag, name in files.items()),
+        )
         wait_until((home / "munge.socket").exists, munge)
         daemons = start(slurmctld, "-D", "-i"), start(slurmd, "-D", "-N", host)
         wait_until(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", *daemons)

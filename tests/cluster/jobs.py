@@ -15,13 +15,23 @@ from tests.cli.commands import BIN, ENVIRONMENT
 
 TEMPLATES = Path(__file__).parents[2] / "scripts" / "templates"
 SPINNER = Path(__file__).with_name("spinner.py")
-JOB_ENVIRONMENT = {**ENVIRONMENT, "OMP_NUM_THREADS": "1", "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+JOB_ENVIRONMENT = {
+    **ENVIRONMENT,
+    "OMP_NUM_THREADS": "1",
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+}
 PATIENCE = 240  # seconds; generous, for a busy machine
 # What each MPI launcher tells a rank.
-OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_SIZE": "12", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
+OPEN_MPI = {
+    "OMPI_COMM_WORLD_RANK": "6",
+    "OMPI_COMM_WORLD_SIZE": "12",
+    "OMPI_COMM_WORLD_LOCAL_RANK": "2",
+}
 MPICH = {"PMI_RANK": "7", "PMI_SIZE": "10", "MPI_LOCALRANKID": "3"}
 
-needs_mpich = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs PyPI's mpich and mpi4py")
+needs_mpich = pytest.mark.skipif(
+    not (BIN / "mpiexec").exists(), reason="needs PyPI's mpich and mpi4py"
+)
 
 
 def mpiexec(ranks):
@@ -35,8 +45,15 @@ def free_port():
 
 def pose_as_rank(rank, world_size, port, **more):
     """Give this process the variables that torchrun would."""
-    values = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "MASTER_ADDR": "127.0.0.1"}
-    os.environ.update({name: str(value) for name, value in {**values, "MASTER_PORT": port, **more}.items()})
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": world_size,
+        "MASTER_ADDR": "127.0.0.1",
+    }
+    os.environ.update(
+        {name: str(value) for name, value in {**values, "MASTER_PORT": port, **more}.items()}
+    )
 
 
 @contextmanager
@@ -44,11 +61,14 @@ def started(command, **options):
     """A process whose output and errors go to one pipe, and that does not outlive the block."""
     options.setdefault("env", JOB_ENVIRONMENT)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(list(map(str, command)), text=True, start_new_session=True, **pipes, **options) as process:
+    with subprocess.Popen(
+        list(map(str, command)), text=True, start_new_session=True, **pipes, **options
+    ) as process:
         try:
             yield process
         finally:
-            for number in (signal.SIGTERM, signal.SIGKILL):  # the first lets a launcher end its ranks
+            # The first lets a launcher end its ranks.
+            for number in (signal.SIGTERM, signal.SIGKILL):
                 if process.poll() is None:
                     os.killpg(process.pid, number)
                     with suppress(subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""`spinner.py FOLDER`: a job of the command's kind that reduces for ever, and starts faster than `train`.
+"""`spinner.py FOLDER`: a job like `train` that reduces for ever, and starts faster.
 
 Each rank leaves its process id in the folder, and raises once a file there tells it to.
 """

@@ -26,14 +26,17 @@ def test_a_barrier_names_the_ranks_and_hosts_that_did_not_arrive(rank):
     socket.gethostname = lambda: f"host{rank // 2}"
     context = ps.initialize_model_parallel(2)
     message = (
-        r"barrier\('save'\) failed.\nAfter 2 s, ranks 1, 3 of 4 had not.*\nLook at: host0 \(rank 1\), host1 \(rank 3\)"
+        r"barrier\('save'\) failed.\nAfter 2 s, ranks 1, 3 of 4 had not.*\n"
+        r"Look at: host0 \(rank 1\), host1 \(rank 3\)"
     )
     for late in (0, 1):  # a late rank reads the same verdict, and is in step afterwards
         dist.barrier()
         if rank % 2 == late:
             with pytest.raises(ps.AgreementError, match=message):
                 context.barrier("save", timeout_minutes=2 / 60)
-    with pytest.raises(ps.AgreementError, match=r"barrier\('train'\) on ranks 0-2; barrier\('eval'\) on rank 3"):
+    with pytest.raises(
+        ps.AgreementError, match=r"barrier\('train'\) on ranks 0-2; barrier\('eval'\) on rank 3"
+    ):
         context.barrier("eval" if rank == 3 else "train")
     context.barrier("again")
 
@@ -42,7 +45,10 @@ def test_barriers_hold_ranks_back_and_leave_no_keys():
     def body(rank, port):
         pose_as_rank(rank, 3, port)
         ps.init_distributed()
-        context, store = ps.create_context(ps.Layout(2), ranks=[0, 2]), dist.group.WORLD.get_group_store()
+        context, store = (
+            ps.create_context(ps.Layout(2), ranks=[0, 2]),
+            dist.group.WORLD.get_group_store(),
+        )
         keys = []
         for step in range(30 if context else 0):
             store.add("steps", 1)
@@ -60,7 +66,9 @@ def test_release_frees_every_group_and_the_same_layers_train_on(rank):
         baseline = resources()
         context = ps.initialize_model_parallel(2)
         ps.manual_seed(0)
-        module = layers.LayerNormMLP(8, 16, set_parallel_mode=True, sequence_parallel=True, name="mlp")
+        module = layers.LayerNormMLP(
+            8, 16, set_parallel_mode=True, sequence_parallel=True, name="mlp"
+        )
         recipe = fp8.DelayedScaling(amax_history_len=4)
         manager = fp8.Fp8Manager(module, recipe)
         optimizer, losses = torch.optim.SGD(module.parameters(), 0.01), []
@@ -79,8 +87,13 @@ def test_release_frees_every_group_and_the_same_layers_train_on(rank):
             if pause:
                 context.release()
                 context.release()
-                assert settle_to(baseline) == baseline and ps.get_tensor_model_parallel_world_size() == 2
-                with pytest.raises(ps.NotInitializedError, match=r"has been released. Call restore\(\)"):
+                assert (
+                    settle_to(baseline) == baseline
+                    and ps.get_tensor_model_parallel_world_size() == 2
+                )
+                with pytest.raises(
+                    ps.NotInitializedError, match=r"has been released. Call restore\(\)"
+                ):
                     module(inputs)
                 context.barrier("generating")
                 assert context.restore() is False and context.restore() is True
@@ -97,7 +110,10 @@ def test_a_rebuild_disturbs_no_other_group(rank, route):
         os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     elif route == "no counter":
         _torch_private.group_counter = lambda: None
-    whole, pair = ps.initialize_model_parallel(1, 4), ps.create_context(ps.Layout(2, tp=2), ranks=[1, 2])
+    whole, pair = (
+        ps.initialize_model_parallel(1, 4),
+        ps.create_context(ps.Layout(2, tp=2), ranks=[1, 2]),
+    )
     held = groups_held()
     whole.release()
     users = dist.new_group(timeout=timedelta(seconds=60))
@@ -120,20 +136,29 @@ def test_the_timeout_survives_a_rebuild_and_a_missing_rank_is_named(rank):
     context.release()
     context.restore()
     if rank == 0:  # rank 1 skips them all
-        groups = {context.group(name) for name, ranks in context._members.items() if len(ranks) == 2}
+        groups = {
+            context.group(name) for name, ranks in context._members.items() if len(ranks) == 2
+        }
         assert len(groups) >= 3
-        for work in [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]:
+        for work in [
+            dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups
+        ]:
             with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
                 work.wait()
         context._communicators.timeout = timedelta(seconds=0.1)
-        with pytest.raises(ps.AgreementError, match=r"release\(\) failed.\n.*rank 1 of 2 had not arrived"):
+        with pytest.raises(
+            ps.AgreementError, match=r"release\(\) failed.\n.*rank 1 of 2 had not arrived"
+        ):
             context.release()
         assert context.group("tp") in groups
     dist.barrier()
 
 
 class SuspendableBackend:
-    """NCCL's part in a suspension. It has a communicator only after its group's first collective."""
+    """NCCL's part in a suspension.
+
+    It has a communicator only after its group's first collective.
+    """
 
     def __init__(self, connected):
         self.connected, self.calls = connected, []
@@ -161,7 +186,9 @@ def test_a_back_end_that_can_suspend_keeps_its_handles(rank):
     with pytest.raises(ps.NotInitializedError, match="released"):
         ps.get_tensor_model_parallel_group()
     assert context.restore() is True and groups == {name: context.group(name) for name in groups}
-    assert all(backend.calls == ["suspend", "resume"] * backend.connected for backend in backends.values())
+    assert all(
+        backend.calls == ["suspend", "resume"] * backend.connected for backend in backends.values()
+    )
     context.release()
     context.destroy()
     assert groups_held() == 1
@@ -170,9 +197,15 @@ def test_a_back_end_that_can_suspend_keeps_its_handles(rank):
 @pytest.mark.parametrize(("built", "loaded", "can"), [(7, 7, True), (7, 3, False), (3, 7, False)])
 def test_suspending_needs_nccl_2_29_7_when_built_and_when_run(monkeypatch, built, loaded, can):
     backend = SuspendableBackend(True)
-    backend.get_build_nccl_version, backend.get_runtime_nccl_version = lambda: (2, 29, built), lambda: (2, 29, loaded)
+    backend.get_build_nccl_version, backend.get_runtime_nccl_version = (
+        lambda: (2, 29, built),
+        lambda: (2, 29, loaded),
+    )
     monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
-    assert (_torch_private.suspendable_backend(SimpleNamespace(_get_backend=lambda device: backend)) is backend) == can
+    assert (
+        _torch_private.suspendable_backend(SimpleNamespace(_get_backend=lambda device: backend))
+        is backend
+    ) == can
 
 
 @pytest.mark.gpu(count=2)
@@ -212,10 +245,15 @@ def test_mpi_is_refused_in_a_job_that_it_did_not_start(rank):
 
 
 def pretend_userbuffers():
-    """TE's two functions, less their CUDA work. Like the real one, the set-up makes groups and forgets them."""
+    """TE's two functions, less their CUDA work.
+
+    Like the real one, the set-up makes groups and forgets them.
+    """
     te = SimpleNamespace(UserBufferQuantizationMode=enum.Enum("Mode", "NONE FP8"), live=None)
 
-    def initialize_ub(shape, tp_size, use_fp8=False, quantization_modes=None, dtype=None, bootstrap_backend=None):
+    def initialize_ub(
+        shape, tp_size, use_fp8=False, quantization_modes=None, dtype=None, bootstrap_backend=None
+    ):
         if te.live:
             raise RuntimeError("UB communicators are already initialized.")
         te.live = shape, tp_size, [mode.name for mode in quantization_modes], bootstrap_backend
@@ -247,7 +285,10 @@ def test_userbuffers_come_and_go_with_their_context(rank):
 
 @on_ranks(4)
 def test_userbuffers_are_refused_where_they_would_be_wrong(rank):
-    scattered, context = ps.create_context(ps.Layout(4, tp=2, order="dp-tp")), ps.initialize_model_parallel(2)
+    scattered, context = (
+        ps.create_context(ps.Layout(4, tp=2, order="dp-tp")),
+        ps.initialize_model_parallel(2),
+    )
     sys.modules["transformer_engine.pytorch"] = None
     with pytest.raises(ps.StateError, match="need Transformer Engine"):
         context.initialize_userbuffers((8, 16))
@@ -258,6 +299,8 @@ def test_userbuffers_are_refused_where_they_would_be_wrong(rank):
         context.initialize_userbuffers((7, 16))
     with pytest.raises(ps.ArgumentError, match="Did you mean 'dtype'"):
         context.initialize_userbuffers((8, 16), dtyp=None)
-    with pytest.raises(ps.AgreementError, match=r"shape: \[8, 16\] on ranks 0-2; \[8, 32\] on rank 3"):
+    with pytest.raises(
+        ps.AgreementError, match=r"shape: \[8, 16\] on ranks 0-2; \[8, 32\] on rank 3"
+    ):
         context.initialize_userbuffers((8, 32 if rank == 3 else 16))
     assert te.live is None

@@ -31,17 +31,31 @@ def by_kind(report):
 
 def test_a_healthy_layout_passes(tmp_path):
     report = json.loads(run("doctor", "--tp", 2, "--pp", 2, "--json", cwd=tmp_path).stdout)
-    assert report["ok"] and {"slow rank", "slow group"} >= set(by_kind(report))  # this machine may be busy
-    assert (report["launch"]["launcher"], report["versions"]["torch"]) == ("local", torch.__version__)
+    # This machine may be busy.
+    assert report["ok"] and {"slow rank", "slow group"} >= set(by_kind(report))
+    assert (report["launch"]["launcher"], report["versions"]["torch"]) == (
+        "local",
+        torch.__version__,
+    )
     assert report["backends"]["auto"]["name"] and report["fp8"] in ("native", "emulated")
-    groups = {name: (group["size"], group["count"], group["proved"]) for name, group in report["groups"].items()}
-    assert groups["tp"] == groups["pp"] == (2, 2, True) and groups["tp_pp"] == (4, 1, True) and "dp" not in groups
+    groups = {
+        name: (group["size"], group["count"], group["proved"])
+        for name, group in report["groups"].items()
+    }
+    assert (
+        groups["tp"] == groups["pp"] == (2, 2, True)
+        and groups["tp_pp"] == (4, 1, True)
+        and "dp" not in groups
+    )
 
 
 def test_a_module_that_shadows_ours_is_named(tmp_path):
     (tmp_path / "layers.py").write_text("raise SystemError('not ours')")
     shown = run("doctor", command=[BIN / "parallel-state"], cwd=tmp_path, status=1).stdout
-    assert f"`import layers` finds {tmp_path}/layers.py" in " ".join(shown.split()) and "1 error" in shown
+    assert (
+        f"`import layers` finds {tmp_path}/layers.py" in " ".join(shown.split())
+        and "1 error" in shown
+    )
     (tmp_path / "parallel_state.py").write_text("raise SystemError('not ours')")
     assert f"finds {tmp_path}/parallel_state.py" in run("doctor", cwd=tmp_path, status=1).stderr
 
@@ -69,7 +83,11 @@ def test_a_group_with_the_wrong_members_is_caught(rank):
     context._communicators.by_role["tp"] = context.group("dp")
     status, shown = consult(context, as_json=False)
     if rank == 0:
-        assert status == 1 and "WRONG" in shown and "it reached 0, 2, not 0-1" in " ".join(shown.split())
+        assert (
+            status == 1
+            and "WRONG" in shown
+            and "it reached 0, 2, not 0-1" in " ".join(shown.split())
+        )
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
@@ -87,18 +105,44 @@ def test_a_wrong_kernel_and_an_untested_torch_are_named(rank):
     if rank == 0:
         found = by_kind(report)
         assert status == 0 and report["kernels"] == {"rotate": None, "cross_entropy": None}
-        assert found["kernel"]["ranks"] == [1] and "the kernel rotate failed its check" in found["kernel"]["message"]
-        assert "torch 2.17.0 is untested: this release is tested on 2.11 to 2.16" in found["untested"]["message"]
+        assert (
+            found["kernel"]["ranks"] == [1]
+            and "the kernel rotate failed its check" in found["kernel"]["message"]
+        )
+        assert (
+            "torch 2.17.0 is untested: this release is tested on 2.11 to 2.16"
+            in found["untested"]["message"]
+        )
         assert "agree with torch: rotate, cross_entropy" in shown
 
 
 def test_a_slow_link_and_a_loopback_name_are_traced_to_their_host():
     def record(rank):
-        probe = {"first": rank & ~1, "size": 2, "wrong": None, "sum_is_right": True, "communicator": "tp"}
+        probe = {
+            "first": rank & ~1,
+            "size": 2,
+            "wrong": None,
+            "sum_is_right": True,
+            "communicator": "tp",
+        }
         probe |= {"backend": "nccl", "latency_us": 9, "gb_per_s": 20 if rank in (4, 5) else 200}
-        facts = {key: {} for key in ("launch", "versions", "backends", "kernels", "environment", "shadows")}
-        facts |= {"device": "GPU", "visible_gpus": 2, "fp8": "native", "import_error": None, "gflops": 1000}
-        return {**facts, "host": f"host{rank // 2}", "host_is_loopback": rank < 2, "groups": {"tp": probe}}
+        facts = {
+            key: {}
+            for key in ("launch", "versions", "backends", "kernels", "environment", "shadows")
+        }
+        facts |= {
+            "device": "GPU",
+            "visible_gpus": 2,
+            "fp8": "native",
+            "import_error": None,
+            "gflops": 1000,
+        }
+        return {
+            **facts,
+            "host": f"host{rank // 2}",
+            "host_is_loopback": rank < 2,
+            "groups": {"tp": probe},
+        }
 
     records, layout = [record(rank) for rank in range(8)], ps.Layout(8, tp=2)
     report = findings.report(records, layout, strict=False)

@@ -1,4 +1,4 @@
-"""Real launchers on this host: the same losses under each, and one message when a job ends badly."""
+"""Real launchers on this host: the same losses under each, and one message for a bad end."""
 
 import argparse
 import os
@@ -32,14 +32,26 @@ from tests.ranks import _SERVER
 
 
 def test_every_flag_passes_through_torchrun():
-    (commands,) = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    (commands,) = (
+        action
+        for action in build_parser()._actions
+        if isinstance(action, argparse._SubParsersAction)
+    )
     flags = {
-        flag for parser in commands.choices.values() for action in parser._actions for flag in action.option_strings
+        flag
+        for parser in commands.choices.values()
+        for action in parser._actions
+        for flag in action.option_strings
     }
     assert {"--tp", "--log-file", "--rank", "--strict"} <= flags
     for flag in flags:
         for ours in (["train", flag, "1"], ["train", f"{flag}=1"]):
-            assert get_args_parser().parse_args(["-m", "parallel_state_cli", *ours]).training_script_args == ours
+            assert (
+                get_args_parser()
+                .parse_args(["-m", "parallel_state_cli", *ours])
+                .training_script_args
+                == ours
+            )
     with pytest.raises(SystemExit):  # what this guards against
         get_args_parser().parse_args(["-m", "parallel_state_cli", "train", "--log", "1"])
 
@@ -47,7 +59,13 @@ def test_every_flag_passes_through_torchrun():
 @needs_mpich
 def test_the_mpirun_template_gives_the_same_losses(tmp_path, local_log):
     environment = {**JOB_ENVIRONMENT, "RANKS_PER_HOST": "2", "MPIRUN": str(BIN / "mpiexec")}
-    run(sys.executable, *TRAIN, tmp_path / "log", command=["bash", TEMPLATES / "mpirun.sh"], env=environment)
+    run(
+        sys.executable,
+        *TRAIN,
+        tmp_path / "log",
+        command=["bash", TEMPLATES / "mpirun.sh"],
+        env=environment,
+    )
     assert read_log(tmp_path / "log") == [{**row, "launcher": "mpi"} for row in local_log]
 
 
@@ -56,13 +74,16 @@ def test_the_sbatch_template_gives_the_same_losses(tmp_path, local_log, slurm):
     job = run(*TRAIN, "log", command=command, env=slurm, cwd=tmp_path).stdout.split()[-1]
     wait_until(lambda: job not in run("-ho", "%A", command=["squeue"], env=slurm).stdout.split())
     output = (tmp_path / f"parallel-state-{job}.log").read_text()
-    assert "JobState=COMPLETED" in run("show", "job", job, command=["scontrol"], env=slurm).stdout, output
+    assert (
+        "JobState=COMPLETED" in run("show", "job", job, command=["scontrol"], env=slurm).stdout
+    ), output
     assert read_log(tmp_path / "log") == [{**row, "launcher": "slurm"} for row in local_log]
 
 
 def test_a_real_allocation_is_not_a_launch(slurm):
     show = (
-        f"{sys.executable} -c 'import parallel_state as ps; i = ps.detect_launch(); print(i.launcher, i.master_port)'"
+        f"{sys.executable} -c 'import parallel_state as ps; i = ps.detect_launch(); "
+        "print(i.launcher, i.master_port)'"
     )
     script = f"{show}; srun -n1 {show}; srun -n1 --mpi=pmi2 {show}"
     shown = run("-n2", "bash", "-c", script, command=["salloc"], env=slurm).stdout
@@ -94,7 +115,8 @@ COMMUNICATORS = """
 import parallel_state as ps
 from parallel_state.compat import apex
 launch = ps.init_distributed()
-assert (launch.launcher, launch.master_addr) == ("mpi", "127.0.0.1") and "broadcast through MPI" in str(launch)
+assert (launch.launcher, launch.master_addr) == ("mpi", "127.0.0.1")
+assert "broadcast through MPI" in str(launch)
 context = apex.initialize_model_parallel(2, 2, init_mpi_proc_group=True)
 for name in ("tp", "pp", "amax", "tp_pp"):
     communicator = context.mpi_communicator(name)
@@ -122,14 +144,20 @@ def test_mpi_communicators_match_our_groups_and_an_exception_ends_the_job(tmp_pa
 
 NEVER_STARTS_MPI = """
 import os, time, parallel_state as ps
-time.sleep(600) if os.environ["PMI_RANK"] == "1" else ps.init_distributed(join_timeout_minutes=1 / 60)
+if os.environ["PMI_RANK"] == "1":
+    time.sleep(600)
+else:
+    ps.init_distributed(join_timeout_minutes=1 / 60)
 """
 
 
 @needs_mpich
 def test_a_rank_that_never_starts_mpi_ends_the_job():
     with started([*mpiexec(2), "-c", NEVER_STARTS_MPI]) as job:
-        assert "rank 0 gave up after 1 s, because some rank never started MPI" in job.communicate(timeout=PATIENCE)[0]
+        assert (
+            "rank 0 gave up after 1 s, because some rank never started MPI"
+            in job.communicate(timeout=PATIENCE)[0]
+        )
     assert job.returncode != 0
 
 
@@ -167,15 +195,22 @@ def test_all_ranks_end_and_one_message_says_why(tmp_path, request, launcher, vic
         output = job.communicate(timeout=PATIENCE / 2)[0]
     wait_until(lambda: all(map(has_ended, ranks)))
     (message,) = our_messages(output)
-    assert re.search("interrupted" if victim == "terminal" else rf"rank {victim} on \S+ died", message), output
+    assert re.search(
+        "interrupted" if victim == "terminal" else rf"rank {victim} on \S+ died", message
+    ), output
     assert job.returncode != 0
 
 
 @needs_mpich
 def test_ranks_that_refuse_their_flags_say_so_once_and_end_the_job():
     patient = [":", "-n", 1, "sleep", 600]  # like a rank that waits for them in MPI_Init
-    refused = run("-m", "parallel_state_cli", "plan", "--tp", 3, *patient, command=mpiexec(3), status=2)
-    assert len(our_messages(refused.stderr)) == 1 and "4 ranks are not a multiple of TP 3" in refused.stderr
+    refused = run(
+        "-m", "parallel_state_cli", "plan", "--tp", 3, *patient, command=mpiexec(3), status=2
+    )
+    assert (
+        len(our_messages(refused.stderr)) == 1
+        and "4 ranks are not a multiple of TP 3" in refused.stderr
+    )
 
 
 def spin_as_rank(rank, port, folder):
@@ -195,7 +230,9 @@ def spin_as_rank(rank, port, folder):
         ("exception", 3, 1, r"rank 3 on \S+ failed, so the others were stopped: Traceback"),
     ],
 )
-def test_the_ranks_end_each_other_with_no_launcher_to_do_it(tmp_path, fault, victim, status, message):
+def test_the_ranks_end_each_other_with_no_launcher_to_do_it(
+    tmp_path, fault, victim, status, message
+):
     port = free_port()
     ranks = [_SERVER.Process(target=spin_as_rank, args=(rank, port, tmp_path)) for rank in range(4)]
     try:

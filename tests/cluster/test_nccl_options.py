@@ -1,4 +1,7 @@
-"""Options for each group. Without a GPU, Gloo runs the groups and a stand-in records what NCCL would be given."""
+"""Options for each group.
+
+Without a GPU, Gloo runs the groups and a stand-in records what NCCL would be given.
+"""
 
 import importlib.util
 import os
@@ -17,8 +20,14 @@ from tests.core.test_against_megatron import load_megatron
 from tests.core.test_groups import EVERY_OPTION, check_every_role
 from tests.ranks import fake_world, on_ranks
 
-FILE = "# größer\ndp:\n  min_ctas: 2\n  max_ctas: 8\npp:\n  net_name: Socket\n  is_high_priority_stream: true\n"
-READ = {"dp": {"min_ctas": 2, "max_ctas": 8}, "pp": {"net_name": "Socket", "is_high_priority_stream": True}}
+FILE = (
+    "# größer\ndp:\n  min_ctas: 2\n  max_ctas: 8\npp:\n  net_name: Socket\n  "
+    "is_high_priority_stream: true\n"
+)
+READ = {
+    "dp": {"min_ctas": 2, "max_ctas": 8},
+    "pp": {"net_name": "Socket", "is_high_priority_stream": True},
+}
 NCCL_FIELDS = ("cga_cluster_size", "min_ctas", "max_ctas", "net_name", "collnet_enable")
 
 
@@ -31,7 +40,11 @@ class RecordedOptions:
 
 
 def asked(options):
-    values = {} if options is None else {**vars(options.config), "urgent": options.is_high_priority_stream}
+    values = (
+        {}
+        if options is None
+        else {**vars(options.config), "urgent": options.is_high_priority_stream}
+    )
     return {key: value for key, value in values.items() if value}
 
 
@@ -66,8 +79,10 @@ def path(tmp_path):
         FILE.replace(" ", "\u00a0").replace("Socket", "\u201csocket\u201d").encode(),
         FILE.replace("8", '"08"').replace("2", "2.0").replace("true", "Yes").encode(),
         f"---\n{FILE}\n---\n".encode(),
-        b'{"dp": {"min_ctas": 2, "max_ctas": 8}, "pp": {"net_name": "SOCKET", "is_high_priority_stream": 1}}',
-        f"base: &base\n  max_ctas: 8\n  min_ctas: 4\n{FILE.replace('max_ctas: 8', '<<: *base')}".encode(),
+        b'{"dp": {"min_ctas": 2, "max_ctas": 8}, '
+        b'"pp": {"net_name": "SOCKET", "is_high_priority_stream": 1}}',
+        b"base: &base\n  max_ctas: 8\n  min_ctas: 4\n"
+        + FILE.replace("max_ctas: 8", "<<: *base").encode(),
     ],
 )
 def test_the_file_is_read_however_it_was_saved(path, data):
@@ -75,7 +90,9 @@ def test_the_file_is_read_however_it_was_saved(path, data):
     assert read_config(path) == READ
 
 
-@pytest.mark.parametrize(("text", "expected"), [("", {}), ("# nothing\n", {}), ("tp:\n#  max_ctas: 4\n", {"tp": {}})])
+@pytest.mark.parametrize(
+    ("text", "expected"), [("", {}), ("# nothing\n", {}), ("tp:\n#  max_ctas: 4\n", {"tp": {}})]
+)
 def test_options_may_be_commented_out(path, text, expected):
     path.write_text(text)
     assert read_config(path) == expected
@@ -84,8 +101,14 @@ def test_options_may_be_commented_out(path, text, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("dp:\n  max_cta: 8", "line 2: dp has the unknown option 'max_cta'. Did you mean 'max_ctas'"),
-        ("tp:\ndp-cp:\n  max_ctas: 8", "line 2: there is no group called 'dp-cp'. Did you mean 'dp_cp'"),
+        (
+            "dp:\n  max_cta: 8",
+            "line 2: dp has the unknown option 'max_cta'. Did you mean 'max_ctas'",
+        ),
+        (
+            "tp:\ndp-cp:\n  max_ctas: 8",
+            "line 2: there is no group called 'dp-cp'. Did you mean 'dp_cp'",
+        ),
         ("tp: &a\n  max_ctas: 8\ndq: *a", "line 3: there is no group called 'dq'"),
         ("dp:\nmax_ctas: 8", "Indent it under a group"),
         ("dp:\n  max_ctas:8", "line 2: expected 'name: value' lines"),
@@ -110,25 +133,45 @@ def test_a_mistake_is_named_with_its_line(path, text, message):
 
 @on_ranks(1, backend=None)
 def test_each_group_gets_the_options_that_megatron_gives_it(rank, path):
-    megatron, layout = load_megatron(), {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
-    path.write_text("".join(f"{group}:\n  max_ctas: {number}\n" for number, group in enumerate(GROUPS, 1)))
-    options = {**layout, **EVERY_OPTION, "nccl_communicator_config_path": path, "high_priority_stream_groups": ["ep"]}
+    megatron, layout = (
+        load_megatron(),
+        {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2},
+    )
+    path.write_text(
+        "".join(f"{group}:\n  max_ctas: {number}\n" for number, group in enumerate(GROUPS, 1))
+    )
+    options = {
+        **layout,
+        **EVERY_OPTION,
+        "nccl_communicator_config_path": path,
+        "high_priority_stream_groups": ["ep"],
+    }
     fake_world(0, 32)
     seen = pretend_nccl()
-    megatron.create_group = lambda ranks, pg_options=None, **_: dist.new_group(ranks, None, None, pg_options)
+    megatron.create_group = lambda ranks, pg_options=None, **_: dist.new_group(
+        ranks, None, None, pg_options
+    )
     megatron.initialize_model_parallel(**options)
     theirs = {tuple(sorted(found.items())) for found in seen.values()}
     seen_by_megatron = dict(seen)
     seen.clear()
     context = ps.initialize_model_parallel(**options)
     assert {tuple(sorted(found.items())) for found in seen.values()} == theirs
-    getters = [name for name in vars(megatron) if name.startswith("get_") and name.endswith("_group")]
+    getters = [
+        name for name in vars(megatron) if name.startswith("get_") and name.endswith("_group")
+    ]
     for name in getters:
         assert seen[getattr(ps, name)()] == seen_by_megatron[getattr(megatron, name)()], name
-    assert len(getters) > 15 and {role.megatron_name for role in context._table.roles.values()} == {None, *GROUPS}
+    assert len(getters) > 15 and {role.megatron_name for role in context._table.roles.values()} == {
+        None,
+        *GROUPS,
+    }
     for group in ("dp", "pp", "tp"):
-        assert asked(ps.get_nccl_options(group, READ)) == asked(megatron.get_nccl_options(group, READ))
-    assert asked(ps.get_nccl_options("tp", {"tp": {"min_ctas": 4}}))["max_ctas"] == 64  # or NCCL would refuse it
+        assert asked(ps.get_nccl_options(group, READ)) == asked(
+            megatron.get_nccl_options(group, READ)
+        )
+    # Or NCCL would refuse it.
+    assert asked(ps.get_nccl_options("tp", {"tp": {"min_ctas": 4}}))["max_ctas"] == 64
 
 
 @on_ranks(4)
@@ -147,7 +190,9 @@ def test_options_reach_unshared_groups_and_survive_a_rebuild(rank, path):
         assert seen[context.group("edp")] == seen[context.group("amax")] == {"net_name": "Socket"}
         assert seen[context.group("pp")] == {"net_name": "Socket", "urgent": True}
         assert seen[context.group("tp_cp")] == {"net_name": "IB", "urgent": True}
-        assert seen[context.group("tp")] == {"net_name": "IB"} and context.group("tp") is context.group("etp")
+        assert seen[context.group("tp")] == {"net_name": "IB"} and context.group(
+            "tp"
+        ) is context.group("etp")
         assert os.environ == before
         check_every_role(context)
         context.release()
@@ -162,7 +207,9 @@ def test_every_nccl_group_gets_ib_inside_a_block_and_sockets_across(rank):
     seen = pretend_nccl()
     context = apex.initialize_model_parallel(2, 4)
     networks = {name: seen[context.group(name)]["net_name"] for name in context._members}
-    assert networks == {name: "IB" if min(ranks) >= 8 else "Socket" for name, ranks in context._members.items()}
+    assert networks == {
+        name: "IB" if min(ranks) >= 8 else "Socket" for name, ranks in context._members.items()
+    }
     assert (networks["amax"], networks["pp"]) == ("IB", "Socket") and "NCCL_NET" not in os.environ
 
 
@@ -181,10 +228,16 @@ def test_ranks_with_another_file_are_named(rank, path):
     other = path.with_name(f"other{rank}")
     other.write_text(f"tp:\n  max_ctas: {4 + rank}\n")
     warnings.simplefilter("ignore")
-    with pytest.raises(ps.AgreementError, match=r"\[tp.max_ctas=4\] on rank 0; \[tp.max_ctas=5\] on rank 1"):
+    with pytest.raises(
+        ps.AgreementError, match=r"\[tp.max_ctas=4\] on rank 0; \[tp.max_ctas=5\] on rank 1"
+    ):
         ps.initialize_model_parallel(nccl_communicator_config_path=other)
-    with pytest.raises([ps.AgreementError, ps.ArgumentError][rank], match="cannot be read: No such file"):
-        ps.initialize_model_parallel(nccl_communicator_config_path=[path, path.with_name("absent")][rank])
+    with pytest.raises(
+        [ps.AgreementError, ps.ArgumentError][rank], match="cannot be read: No such file"
+    ):
+        ps.initialize_model_parallel(
+            nccl_communicator_config_path=[path, path.with_name("absent")][rank]
+        )
 
 
 @on_ranks(1)
@@ -199,9 +252,17 @@ def test_options_that_cannot_take_effect_are_never_dropped_in_silence(rank, path
         ({}, {"sharp_enabled_group": "dp"}, "needs use_sharp=True"),
         ({}, {"use_sharp": True, "sharp_enabled_group": "dp_replica"}, "there is only one"),
         ({"NCCL_COLLNET_ENABLE": "0"}, {"use_sharp": True}, "Unset NCCL_COLLNET_ENABLE"),
-        ({"NCCL_NET": "IB"}, {"nccl_communicator_config_path": path}, "'pp' group asks for net_name=Socket"),
+        (
+            {"NCCL_NET": "IB"},
+            {"nccl_communicator_config_path": path},
+            "'pp' group asks for net_name=Socket",
+        ),
         ({"NUM_GPUS_PER_IB_BLOCK": "eight"}, {}, "NUM_GPUS_PER_IB_BLOCK='eight' is not valid"),
-        ({"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, {"pipeline_model_parallel_comm_backend": "ucc"}, "cannot overlap"),
+        (
+            {"CUDA_DEVICE_MAX_CONNECTIONS": "1"},
+            {"pipeline_model_parallel_comm_backend": "ucc"},
+            "cannot overlap",
+        ),
     ]:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(ps.ArgumentError, match=message):
             for name, value in variables.items():
@@ -228,7 +289,9 @@ def test_ucc_has_its_environment_for_as_long_as_its_group_lives(rank):
 @pytest.mark.skipif(importlib.util.find_spec("yaml") is None, reason="needs PyYAML")
 @on_ranks(2, backend="nccl")
 def test_nccl_takes_the_options(rank, path):
-    group = ps.initialize_model_parallel(nccl_communicator_config_path=path, use_sharp=True).group("dp")
+    group = ps.initialize_model_parallel(nccl_communicator_config_path=path, use_sharp=True).group(
+        "dp"
+    )
     total = torch.ones(1, device="cuda")
     dist.all_reduce(total, group=group)
     assert total.item() == 2 and group._get_backend(total.device).options.config.max_ctas == 8

@@ -27,16 +27,27 @@ def plan(capsys, monkeypatch):
 
 
 def test_it_needs_no_torch(tmp_path):
-    code = "import sys; sys.modules['torch'] = None; from parallel_state_cli._main import main; sys.exit(main())"
+    code = (
+        "import sys; sys.modules['torch'] = None; from parallel_state_cli._main import main; "
+        "sys.exit(main())"
+    )
     shown = run(
-        "plan", *LARGE.split(), "--rank", 9, "--svg", tmp_path / "map.svg", command=[sys.executable, "-c", code]
+        "plan",
+        *LARGE.split(),
+        "--rank",
+        9,
+        "--svg",
+        tmp_path / "map.svg",
+        command=[sys.executable, "-c", code],
     )
     assert "16,384 ranks = TP 8 x CP 2 x DP 64 x PP 16, on 2,048 nodes of 8 GPUs" in shown.stdout
 
 
 def test_a_small_world_is_shown_whole(plan):
     shown = plan("--world 16 --tp 4 --pp 2")
-    assert re.search(r"1 +\[ 8  9 10 11\]\[12 13 14 15\] +0-1 +1\n", shown) and "warning" not in shown
+    assert (
+        re.search(r"1 +\[ 8  9 10 11\]\[12 13 14 15\] +0-1 +1\n", shown) and "warning" not in shown
+    )
 
 
 def test_a_large_world_fits_one_screen_and_counts_every_node(plan):
@@ -51,7 +62,13 @@ def test_a_large_world_fits_one_screen_and_counts_every_node(plan):
 def test_json_gives_one_ranks_groups(plan):
     found = json.loads(plan("--world 16 --tp 2 --pp 4 --rank 13 --json"))
     assert (found["dp"], found["node"], found["gpu"], found["warnings"]) == (2, 1, 5, [])
-    expected = {"tp": [12, 13], "dp": [13, 15], "pp": [1, 5, 9, 13], "embedding": [1, 13], "amax": [12, 13, 14, 15]}
+    expected = {
+        "tp": [12, 13],
+        "dp": [13, 15],
+        "pp": [1, 5, 9, 13],
+        "embedding": [1, 13],
+        "amax": [12, 13, 14, 15],
+    }
     assert expected.items() <= found["groups"].items()
 
 
@@ -81,21 +98,27 @@ PARSER = build_parser()
 
 
 @settings(max_examples=60)
-@given(st.integers(1, 200), st.dictionaries(st.sampled_from(["tp", "pp", "cp", "dp", "ep", "etp"]), st.integers(1, 9)))
+@given(
+    st.integers(1, 200),
+    st.dictionaries(st.sampled_from(["tp", "pp", "cp", "dp", "ep", "etp"]), st.integers(1, 9)),
+)
 def test_every_suggestion_fits(world, sizes):
     def layout(words):
         flags = PARSER.parse_args(["plan", *words])
         return fit.layout_of(flags, flags.world)
 
     try:
-        found = [layout([f"--world={world}", *(f"--{axis}={size}" for axis, size in sizes.items())])]
+        found = [
+            layout([f"--world={world}", *(f"--{axis}={size}" for axis, size in sizes.items())])
+        ]
     except LayoutError as error:
         found = [layout(line.split()) for line in str(error).splitlines()[1:]]
     assert world in [layout.world_size for layout in found]
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [("--rank 8", "Use 0 to 7"), ("--svg /no/such/map.svg", "cannot be written")]
+    ("flags", "message"),
+    [("--rank 8", "Use 0 to 7"), ("--svg /no/such/map.svg", "cannot be written")],
 )
 def test_bad_flags_are_refused(plan, flags, message):
     assert message in plan(f"--world 8 {flags}", status=2)
@@ -108,6 +131,10 @@ def test_the_picture_has_every_gpu_inside_its_frame(plan, tmp_path, world):
     cells = [cell for cell in picture.iterfind("{*}g/{*}rect") if cell.get("fill") != "none"]
     corners = {(int(cell.get("x")), int(cell.get("y"))) for cell in cells}
     width, height = int(picture.get("width")), int(picture.get("height"))
-    assert len(corners) == world and all(0 < x < width and 0 < y < height for x, y in corners) and height < 1500
+    assert (
+        len(corners) == world
+        and all(0 < x < width and 0 < y < height for x, y in corners)
+        and height < 1500
+    )
     fills = [cell.get("fill") for cell in cells]
     assert [rank for rank, fill in enumerate(fills) if fill == fills[0]] == [0, 1, 2, 4, 5, 6, 7]

@@ -12,15 +12,24 @@ from tests.ranks import fake_world, on_ranks
 
 def test_a_lone_process_has_size_one_and_rank_zero():
     for name in dir(ps):
-        if name.startswith("get_") and name.endswith(("_world_size", "_rank")) and "virtual" not in name:
+        if (
+            name.startswith("get_")
+            and name.endswith(("_world_size", "_rank"))
+            and "virtual" not in name
+        ):
             assert getattr(ps, name)() == name.endswith("_world_size"), name
     assert ps.is_pipeline_first_stage() and ps.is_pipeline_last_stage() and not ps.is_initialized()
 
 
 def test_a_group_that_was_never_built_says_so():
-    with pytest.raises(ps.NotInitializedError, match=r"never initialized.*initialize_model_parallel\(\)") as error:
+    with pytest.raises(
+        ps.NotInitializedError, match=r"never initialized.*initialize_model_parallel\(\)"
+    ) as error:
         ps.get_amax_reduction_group()
-    assert all(isinstance(error.value, kind) for kind in (AssertionError, RuntimeError, ps.ParallelStateError))
+    assert all(
+        isinstance(error.value, kind)
+        for kind in (AssertionError, RuntimeError, ps.ParallelStateError)
+    )
     assert ps.get_tensor_model_parallel_group(check_initialized=False) is None
     with pytest.raises(ps.NotInitializedError, match="needs torch.distributed"):
         ps.initialize_model_parallel()
@@ -34,14 +43,20 @@ def test_errors_tell_the_reasons_for_a_missing_group_apart(rank):
     context = ps.initialize_model_parallel(1, 4, create_gloo_process_groups=False)
     with pytest.raises(ps.NotInitializedError, match="not a member.*is_rank_in_embedding_group"):
         ps.get_embedding_group()
-    with pytest.raises(ps.NotInitializedError, match="not built for this layout.*create_gloo_process_groups"):
+    with pytest.raises(
+        ps.NotInitializedError, match="not built for this layout.*create_gloo_process_groups"
+    ):
         ps.get_data_parallel_group_gloo()
     with pytest.raises(ps.ArgumentError, match="Did you mean 'embedding'"):
         context.group("embeding")
     with pytest.raises(AssertionError, match="already initialized"):
         ps.initialize_model_parallel()
     context.destroy()
-    for ask in (ps.get_tensor_model_parallel_group, ps.get_tensor_model_parallel_rank, context.device_mesh):
+    for ask in (
+        ps.get_tensor_model_parallel_group,
+        ps.get_tensor_model_parallel_rank,
+        context.device_mesh,
+    ):
         with pytest.raises(ps.NotInitializedError, match="destroyed"):
             ask()
     assert ps.current() is None and ps.get_embedding_group(check_initialized=False) is None
@@ -92,7 +107,11 @@ def test_a_layer_from_before_initialisation_refuses_to_run_under_tp(rank):
 def test_accessors_compile_and_follow_the_context():
     @torch.compile(fullgraph=True, backend="eager")
     def describe(x):
-        return x * ps.get_tensor_model_parallel_world_size() + ps.get_data_parallel_rank() + ps.is_pipeline_last_stage()
+        return (
+            x * ps.get_tensor_model_parallel_world_size()
+            + ps.get_data_parallel_rank()
+            + ps.is_pipeline_last_stage()
+        )
 
     for tp, rank, expected in [(2, 7, 24), (4, 0, 41)]:
         with ps.use(ps.ParallelContext.offline(ps.Layout(8, tp=tp), rank)):
@@ -104,7 +123,10 @@ def test_accessors_compile_and_follow_the_context():
 def test_the_memory_buffer_is_reused_and_dies_with_the_context(rank):
     ps.initialize_model_parallel()
     first = ps.get_global_memory_buffer().get_tensor((4, 4), torch.float32, "scratch")
-    assert ps.get_global_memory_buffer().get_tensor((2, 3), torch.float32, "scratch").data_ptr() == first.data_ptr()
+    assert (
+        ps.get_global_memory_buffer().get_tensor((2, 3), torch.float32, "scratch").data_ptr()
+        == first.data_ptr()
+    )
     ps.destroy_model_parallel()
     with pytest.raises(ps.NotInitializedError):
         ps.get_global_memory_buffer()
@@ -121,7 +143,11 @@ def test_apexs_module_keeps_its_names_and_its_amax_accessor(rank):
         pipeline_model_parallel_split_rank_=2,
     )
     ranks = dist.get_process_group_ranks
-    assert ranks(apex.get_amax_reduction_group()) == ranks(ps.get_amax_reduction_group()) == [12, 13, 14, 15]
+    assert (
+        ranks(apex.get_amax_reduction_group())
+        == ranks(ps.get_amax_reduction_group())
+        == [12, 13, 14, 15]
+    )
     assert ranks(apex.get_embedding_group()) == [1, 9, 13]
     assert ranks(apex.get_decoder_relative_position_embedding_group()) == [9, 13]
     assert not apex.is_rank_in_encoder_relative_position_embedding_group()

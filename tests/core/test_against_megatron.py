@@ -30,7 +30,11 @@ def load_megatron():
 
 def public_functions(module):
     functions = inspect.getmembers(module, inspect.isfunction)
-    return {n: f for n, f in functions if f.__module__ == module.__name__ and n[0] != "_" and n not in NOT_ACCESSORS}
+    return {
+        n: f
+        for n, f in functions
+        if f.__module__ == module.__name__ and n[0] != "_" and n not in NOT_ACCESSORS
+    }
 
 
 def outcome(function, arguments):
@@ -50,7 +54,9 @@ def compare_accessors(megatron, case):
     for name, theirs in public_functions(megatron).items():
         if name.startswith(("get_", "is_", "has_", "model_")) and name not in NOT_COMPARABLE:
             names = list(inspect.signature(theirs).parameters)
-            for values in itertools.product(*(VALUES.get(argument, [False, True]) for argument in names)):
+            for values in itertools.product(
+                *(VALUES.get(argument, [False, True]) for argument in names)
+            ):
                 arguments = dict(zip(names, values, strict=True))
                 expected, found = outcome(theirs, arguments), outcome(getattr(ps, name), arguments)
                 if expected == "refused" and arguments.get("check_initialized") is False:
@@ -72,7 +78,9 @@ def random_case(draw):
         "expert_model_parallel_size": draw.choice([1, 1, 2, cp, dp]),
         "expert_tensor_parallel_size": draw.choice([None, 1, 2]),
         "num_distributed_optimizer_instances": draw.choice([1, 1, 2, dp]),
-        "hierarchical_context_parallel_sizes": draw.choice([None, [cp, 1], [2, 2] if cp == 4 else [1, cp]]),
+        "hierarchical_context_parallel_sizes": draw.choice(
+            [None, [cp, 1], [2, 2] if cp == 4 else [1, cp]]
+        ),
         "hybrid_context_parallel": draw.random() < 0.3,
         "create_gloo_process_groups": draw.random() < 0.7,
         "create_all_gather_group": draw.random() < 0.3,
@@ -100,7 +108,8 @@ def test_accessors_and_setters_agree_on_random_layouts(rank):
         try:
             megatron.initialize_model_parallel(**options)
         except (AssertionError, RuntimeError) as error:
-            if "pp-last" not in str(error):  # we allow any order that gives experts the same pipelines
+            # We allow any order that gives experts the same pipelines.
+            if "pp-last" not in str(error):
                 try:
                     ps.initialize_model_parallel(**options)
                 except ps.LayoutError:
@@ -110,7 +119,9 @@ def test_accessors_and_setters_agree_on_random_layouts(rank):
             continue
         ps.initialize_model_parallel(**options)
         assert compare_accessors(megatron, case) > 130
-        for name in draw.sample([name for name in public_functions(megatron) if name.startswith("set_")], 3):
+        for name in draw.sample(
+            [name for name in public_functions(megatron) if name.startswith("set_")], 3
+        ):
             value = draw.choice([None, 1 if "size" in name else 0])
             for module in (megatron, ps):
                 getattr(module, name)(value)
@@ -126,7 +137,11 @@ def test_every_public_function_has_megatrons_signature(rank):
     assert len(functions) > 75
     for name, theirs in functions.items():
         expected, found = (
-            [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values() if p.kind != p.KEYWORD_ONLY]
+            [
+                (p.name, p.kind, p.default)
+                for p in inspect.signature(f).parameters.values()
+                if p.kind != p.KEYWORD_ONLY
+            ]
             for f in (theirs, getattr(ps, name))
         )
         assert found == expected, name

@@ -18,17 +18,31 @@ from tests.ranks import on_ranks, run_ranks
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        ({"tensor_model_parallel_size": 4}, r"tensor_model_parallel_size \(tp\): 2 on ranks 0-2; 4 on rank 3"),
-        ({"tensor_model_parallel_size": 3}, r"\(tp\): 2 on ranks 0-2; 3 on rank 3(.|\n)*not divisible"),
+        (
+            {"tensor_model_parallel_size": 4},
+            r"tensor_model_parallel_size \(tp\): 2 on ranks 0-2; 4 on rank 3",
+        ),
+        (
+            {"tensor_model_parallel_size": 3},
+            r"\(tp\): 2 on ranks 0-2; 3 on rank 3(.|\n)*not divisible",
+        ),
         ({"order": "dp-tp"}, "order: tp-cp-ep-dp-pp on ranks 0-2; dp-tp on rank 3"),
-        ({"create_gloo_process_groups": False}, "create_gloo_process_groups: True on ranks 0-2; False on rank 3"),
-        ({"get_embedding_ranks": lambda ranks: []}, r"get_embedding_ranks: \[\(0,\)\] on ranks 0-2; \[\] on rank 3"),
+        (
+            {"create_gloo_process_groups": False},
+            "create_gloo_process_groups: True on ranks 0-2; False on rank 3",
+        ),
+        (
+            {"get_embedding_ranks": lambda ranks: []},
+            r"get_embedding_ranks: \[\(0,\)\] on ranks 0-2; \[\] on rank 3",
+        ),
     ],
 )
 @on_ranks(4)
 def test_a_rank_that_differs_is_named_on_every_rank(rank, odd, message):
     with pytest.raises(ps.AgreementError, match=message):
-        ps.initialize_model_parallel(**{"tensor_model_parallel_size": 2, **(odd if rank == 3 else {})})
+        ps.initialize_model_parallel(
+            **{"tensor_model_parallel_size": 2, **(odd if rank == 3 else {})}
+        )
     assert groups_held() == 1
     ps.initialize_model_parallel(2)
     assert len(reached(ps.get_tensor_model_parallel_group())) == 2
@@ -84,10 +98,13 @@ def test_a_dead_store_is_an_error_not_a_wait():
     def body(rank):
         store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
         if rank == 0:
-            store.wait(["parallel_state/0/1/count"])  # rank 1 is waiting now; returning closes the store
+            # Rank 1 is waiting now; returning closes the store.
+            store.wait(["parallel_state/0/1/count"])
             return
         with pytest.raises(ps.AgreementError, match="lost the store"):
-            _agreement.RollCall(store, 1, 2, "test").agree(_agreement.Ballot({}, {}), timedelta(minutes=5))
+            _agreement.RollCall(store, 1, 2, "test").agree(
+                _agreement.Ballot({}, {}), timedelta(minutes=5)
+            )
 
     run_ranks(2, body, backend=None)
 

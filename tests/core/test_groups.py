@@ -85,7 +85,9 @@ def test_optional_groups_reach_their_members(rank):
     check_every_role(ps.initialize_model_parallel(**EVERY_OPTION))
     inner, outer = ps.get_hierarchical_context_parallel_groups()
     assert reached(inner) == [rank & ~1, rank | 1] and reached(outer) == [rank & ~2, rank | 2]
-    assert ps.get_data_parallel_group(True, independent_all_gather=True) is not ps.get_data_parallel_group(True)
+    assert ps.get_data_parallel_group(
+        True, independent_all_gather=True
+    ) is not ps.get_data_parallel_group(True)
 
 
 @on_ranks(8, timeout=240)
@@ -143,9 +145,12 @@ def test_the_users_later_groups_still_work(rank, route):
         os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
     elif route == "no counter":
         _torch_private.group_counter = lambda: None
-    check_every_role(ps.initialize_model_parallel(1, 4))  # only ranks 0 and 3 have an embedding group
+    # Only ranks 0 and 3 have an embedding group.
+    check_every_role(ps.initialize_model_parallel(1, 4))
     pair = [rank & ~1, rank | 1]
-    assert reached(dist.new_group(pair, timedelta(seconds=20), use_local_synchronization=True)) == pair
+    assert (
+        reached(dist.new_group(pair, timedelta(seconds=20), use_local_synchronization=True)) == pair
+    )
     assert reached(dist.new_group(timeout=timedelta(seconds=20))) == [0, 1, 2, 3]
     ps.destroy_model_parallel()
     assert groups_held() == 3
@@ -155,7 +160,9 @@ def test_the_users_later_groups_still_work(rank, route):
 def test_a_rank_creates_only_its_own_groups(rank):
     fake_world(54321, 131072)
     real, created = dist.new_group, []
-    dist.new_group = lambda ranks, *args, **kwargs: created.append(ranks) or real(ranks, *args, **kwargs)
+    dist.new_group = lambda ranks, *args, **kwargs: (
+        created.append(ranks) or real(ranks, *args, **kwargs)
+    )
     ps.initialize_model_parallel(8, 16, context_parallel_size=2)
     assert 10 < len(created) < 25 and all(54321 in ranks for ranks in created)
 
@@ -189,9 +196,13 @@ def test_the_timeout_reaches_every_group_also_after_a_rebuild(rank):
     for layout in (ps.Layout(2, tp=2), ps.Layout(2, pp=2), ps.Layout(2)):
         context = ps.create_context(layout, distributed_timeout_minutes=1.5 / 60)
         if rank == 0:  # rank 1 skips them all
-            groups = {context.group(name) for name, ranks in context._members.items() if len(ranks) == 2}
+            groups = {
+                context.group(name) for name, ranks in context._members.items() if len(ranks) == 2
+            }
             assert len(groups) >= 3
-            for work in [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]:
+            for work in [
+                dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups
+            ]:
                 with pytest.raises(RuntimeError, match="Timed out waiting 1500ms"):
                     work.wait()
         dist.barrier()

@@ -13,7 +13,11 @@ from parallel_state import ArgumentError, Layout, LayoutError, ShardSpec
 from parallel_state._text import ranges
 
 
-@given(sizes=st.tuples(*[st.integers(1, 3)] * 4), order=st.permutations(["tp", "cp", "dp", "pp"]), data=st.data())
+@given(
+    sizes=st.tuples(*[st.integers(1, 3)] * 4),
+    order=st.permutations(["tp", "cp", "dp", "pp"]),
+    data=st.data(),
+)
 def test_groups_are_slices_of_a_numpy_grid(sizes, order, data):
     size = dict(zip(order, sizes, strict=True))
     world = int(np.prod(sizes))
@@ -30,7 +34,9 @@ def test_groups_are_slices_of_a_numpy_grid(sizes, order, data):
     axes = data.draw(st.lists(st.sampled_from(order), unique=True))
     grid = np.arange(world).reshape(sizes[::-1])
     inner = sorted(3 - order.index(axis) for axis in axes)
-    rows = np.moveaxis(grid, inner, range(4 - len(inner), 4)).reshape(-1, layout.size(*axes)).tolist()
+    rows = (
+        np.moveaxis(grid, inner, range(4 - len(inner), 4)).reshape(-1, layout.size(*axes)).tolist()
+    )
     assert [list(group) for group in layout.groups(*axes)] == rows
     for row in rows:
         for position, rank in enumerate(row):
@@ -97,5 +103,8 @@ def test_long_lists_print_as_ranges():
 
 
 def test_layout_needs_no_torch():
-    code = "import sys, parallel_state as ps; ps.Layout(8, tp=2).ranks(3, 'dp'); sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys, parallel_state as ps; ps.Layout(8, tp=2).ranks(3, 'dp'); sys.exit('torch' in "
+        "sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

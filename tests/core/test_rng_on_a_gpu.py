@@ -10,7 +10,9 @@ from tests.layer_tests.cases import draw
 @pytest.mark.gpu
 def test_a_gpu_draws_the_cpus_values_and_honours_its_own_generator():
     spec = ShardSpec.box((300, 70), (100, 0), (50, 70))
-    found, expected = (rng.normal_(torch.empty(50, 70, device=d), spec, name="w").cpu() for d in ("cuda", "cpu"))
+    found, expected = (
+        rng.normal_(torch.empty(50, 70, device=d), spec, name="w").cpu() for d in ("cuda", "cpu")
+    )
     torch.testing.assert_close(found, expected)
     ours, theirs = (torch.Generator("cuda").manual_seed(1) for _ in range(2))
     shard = rng.normal_(torch.empty(50, 70, device="cuda"), spec, generator=ours)
@@ -25,7 +27,10 @@ def test_a_gpu_draws_the_cpus_values_and_honours_its_own_generator():
 
 @pytest.mark.gpu
 def test_dropout_refuses_to_be_captured():
-    layer, x = layers.TransformerLayer(16, 32, 2, device="cuda"), torch.randn(8, 2, 16, device="cuda")
+    layer, x = (
+        layers.TransformerLayer(16, 32, 2, device="cuda"),
+        torch.randn(8, 2, 16, device="cuda"),
+    )
     layer(x)
     with pytest.raises(StateError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         layer(x)

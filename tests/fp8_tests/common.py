@@ -19,7 +19,9 @@ def draw(*shape, seed=0):
 
 def two_layers(**options):
     return nn.Sequential(
-        layers.Linear(16, 32, name="0", **options), nn.Tanh(), layers.Linear(32, 16, name="2", **options)
+        layers.Linear(16, 32, name="0", **options),
+        nn.Tanh(),
+        layers.Linear(32, 16, name="2", **options),
     )
 
 

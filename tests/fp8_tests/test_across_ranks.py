@@ -12,7 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 import fp8
 import layers
 import parallel_state as ps
-from tests.fp8_tests.common import DELAYED, RECIPES, assert_equal, draw, fp8_state, history, train_once, two_layers
+from tests.fp8_tests.common import (
+    DELAYED,
+    RECIPES,
+    assert_equal,
+    draw,
+    fp8_state,
+    history,
+    train_once,
+    two_layers,
+)
 from tests.ranks import on_ranks
 
 
@@ -23,14 +32,20 @@ def assert_same_on_all_ranks(value, group=None):
         assert_equal(theirs, value)
 
 
-@pytest.mark.parametrize("algorithm", ["max", lambda history: history.max(0).values], ids=["max", "callable"])
+@pytest.mark.parametrize(
+    "algorithm", ["max", lambda history: history.max(0).values], ids=["max", "callable"]
+)
 @on_ranks(2)
 def test_two_identical_models_trained_in_turn_end_with_equal_histories(rank, algorithm):
-    recipe = fp8.DelayedScaling(fp8_format=fp8.Format.HYBRID, amax_history_len=4, amax_compute_algo=algorithm)
+    recipe = fp8.DelayedScaling(
+        fp8_format=fp8.Format.HYBRID, amax_history_len=4, amax_compute_algo=algorithm
+    )
     x = torch.full((64, 64), 100.0) if rank else torch.arange(64 * 64.0).view(64, 64)
     models = []
     for _ in range(2):
-        first, second = (layers.Linear(64, 64, bias=False, init_method=lambda w: w.fill_(4)) for _ in range(2))
+        first, second = (
+            layers.Linear(64, 64, bias=False, init_method=lambda w: w.fill_(4)) for _ in range(2)
+        )
         model = DistributedDataParallel(nn.Sequential(first, nn.ReLU(), second))
         optimizer = torch.optim.SGD(model.parameters())
         for _ in range(2):
@@ -41,7 +56,9 @@ def test_two_identical_models_trained_in_turn_end_with_equal_histories(rank, alg
             optimizer.step()
         models.append(model.module)
     assert_equal(fp8_state(models[0]), fp8_state(models[1]))
-    assert history(models[0][0])[-2:, :2].flatten().tolist() == pytest.approx([4095, 4, 4095, 4280.416], abs=1e-3)
+    assert history(models[0][0])[-2:, :2].flatten().tolist() == pytest.approx(
+        [4095, 4, 4095, 4280.416], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("axis", ["tp", "cp"])
@@ -66,8 +83,14 @@ def test_sharding_changes_no_cast_where_the_blocks_allow(rank):
     for name in ("delayed", "block", "mxfp8"):
         results = []
         for parallel in (True, False):
-            layer = layers.LayerNormMLP(32, 256, set_parallel_mode=parallel, sequence_parallel=parallel, name="mlp")
-            x = (draw(6, 4, 32).chunk(2)[rank] if parallel else draw(6, 4, 32)).clone().requires_grad_()
+            layer = layers.LayerNormMLP(
+                32, 256, set_parallel_mode=parallel, sequence_parallel=parallel, name="mlp"
+            )
+            x = (
+                (draw(6, 4, 32).chunk(2)[rank] if parallel else draw(6, 4, 32))
+                .clone()
+                .requires_grad_()
+            )
             outputs = [train_once(layer, x, RECIPES[name]) for _ in range(2)]
             whole = [outputs[1], x.grad, layer.fc1_weight.grad]
             results.append(whole if parallel else [tensor.chunk(2)[rank] for tensor in whole])
@@ -78,10 +101,14 @@ def test_sharding_changes_no_cast_where_the_blocks_allow(rank):
 @on_ranks(2)
 def test_current_scaling_gives_gathered_shards_one_scale(rank):
     ps.initialize_model_parallel(2)
-    sharded = layers.Linear(16, 16, parallel_mode="column", sequence_parallel=True, init_method=nn.init.ones_)
+    sharded = layers.Linear(
+        16, 16, parallel_mode="column", sequence_parallel=True, init_method=nn.init.ones_
+    )
     x = draw(8, 16) * torch.tensor([1.0] * 4 + [100.0] * 4)[:, None]
     with fp8.autocast():
-        torch.testing.assert_close(sharded(x.chunk(2)[rank]), layers.Linear(16, 8, init_method=nn.init.ones_)(x))
+        torch.testing.assert_close(
+            sharded(x.chunk(2)[rank]), layers.Linear(16, 8, init_method=nn.init.ones_)(x)
+        )
     with pytest.raises(ps.ArgumentError, match="reduce_amax=True"):
         train_once(sharded, x, fp8.DelayedScaling(reduce_amax=False))
 
@@ -93,7 +120,9 @@ def test_amaxes_never_cross_pipeline_stages(rank, managed):
     stage = ps.get_pipeline_model_parallel_rank()
     model = nn.Sequential(*(layers.Linear(16, 16) for _ in range(1 + 2 * stage)))
     manager = fp8.Fp8Manager(model, DELAYED) if managed else None
-    pipeline = layers.Pipeline(model, lambda y, _: y.sum(), microbatches=2, activation_shape=(4, 1, 16))
+    pipeline = layers.Pipeline(
+        model, lambda y, _: y.sum(), microbatches=2, activation_shape=(4, 1, 16)
+    )
     batches = [torch.full((4, 1, 16), 100.0 * (rank % 2 + 1))] * 2
     with fp8.autocast(recipe=DELAYED):
         pipeline.step(batches, batches)
@@ -113,7 +142,11 @@ def test_idle_experts_keep_their_history_under_a_manager(rank):
     train_once(experts[rank], torch.full((4, 16), 5.0 + rank))
     train_once(experts[2], torch.empty(0, 16))
     manager.update()
-    assert [history(expert)[:, 0].tolist() for expert in experts] == [[0, 0, 0, 5], [0, 0, 0, 6], [0, 0, 0, 0]]
+    assert [history(expert)[:, 0].tolist() for expert in experts] == [
+        [0, 0, 0, 5],
+        [0, 0, 0, 6],
+        [0, 0, 0, 0],
+    ]
     assert not history(experts[2]).any()
     assert_same_on_all_ranks(fp8_state(experts))
 
@@ -123,7 +156,11 @@ def test_distinct_experts_never_share_a_scale_and_one_all_reduce_serves_all(rank
     ps.initialize_model_parallel(expert_model_parallel_size=2)
     index = ps.get_expert_model_parallel_rank()
     model = nn.ModuleList(
-        [layers.Linear(16, 16), layers.LayerNormMLP(16, 16), layers.Linear(16, 16, expert_index=index)]
+        [
+            layers.Linear(16, 16),
+            layers.LayerNormMLP(16, 16),
+            layers.Linear(16, 16, expert_index=index),
+        ]
     )
     manager, groups, real = fp8.Fp8Manager(model, DELAYED), [], dist.all_reduce
     dist.all_reduce = lambda tensor, op, group: groups.append(group) or real(tensor, op, group)
@@ -138,10 +175,18 @@ def test_distinct_experts_never_share_a_scale_and_one_all_reduce_serves_all(rank
 @on_ranks(2)
 def test_without_a_manager_different_layers_are_an_error_that_points_to_one(rank, difference):
     first = layers.Linear(16, 16)
-    pair = [first, {"a copy": copy.deepcopy(first), "no layer": nn.Tanh()}.get(difference, layers.Linear(16, 16))]
+    pair = [
+        first,
+        {"a copy": copy.deepcopy(first), "no layer": nn.Tanh()}.get(
+            difference, layers.Linear(16, 16)
+        ),
+    ]
     with pytest.raises(ps.AgreementError, match="different FP8 layers.*Fp8Manager"):
         with fp8.autocast(recipe=DELAYED):
-            outputs = [layer(torch.ones(4, 16)) for layer in (pair if "backward" in difference else [pair[rank]])]
+            outputs = [
+                layer(torch.ones(4, 16))
+                for layer in (pair if "backward" in difference else [pair[rank]])
+            ]
         outputs[rank].sum().backward()
     assert "scaling_bwd" not in first.fp8_meta or (first.fp8_meta["scaling_bwd"].scale == 1).all()
 
@@ -160,10 +205,25 @@ def test_the_order_of_layers_may_differ(rank):
 def test_an_overflow_on_one_rank_gives_one_verdict_and_a_clean_state(rank, reduce_amax):
     model, recipe = two_layers(), fp8.DelayedScaling(amax_history_len=4, reduce_amax=reduce_amax)
     manager = fp8.Fp8Manager(model, recipe)
-    for culprit, value in [(0, math.nan), (1, math.nan), (0, math.inf), (1, -math.inf), (0, 0.0), (1, 1e-40), (0, 1.0)]:
-        y = train_once(model, torch.full((4, 16), value if rank == culprit or math.isfinite(value) else 1.0), recipe)
+    for culprit, value in [
+        (0, math.nan),
+        (1, math.nan),
+        (0, math.inf),
+        (1, -math.inf),
+        (0, 0.0),
+        (1, 1e-40),
+        (0, 1.0),
+    ]:
+        y = train_once(
+            model,
+            torch.full((4, 16), value if rank == culprit or math.isfinite(value) else 1.0),
+            recipe,
+        )
         verdict = manager.update()
-        assert verdict.dtype == torch.bool and verdict == (not math.isfinite(value)) == manager.overflowed
+        assert (
+            verdict.dtype == torch.bool
+            and verdict == (not math.isfinite(value)) == manager.overflowed
+        )
         assert y.isfinite().all() == (math.isfinite(value) or rank != culprit)
         assert all(t.isfinite().all() and (t >= 0).all() for t in fp8_state(model).values())
         if reduce_amax:
@@ -175,7 +235,10 @@ def test_an_overflow_without_a_manager_keeps_the_old_scale(rank):
     layer = layers.Linear(16, 16)
     for value in (2.0, math.nan if rank else 1.0):
         train_once(layer, torch.full((4, 16), value))
-    assert history(layer)[:, 0].tolist() == [0, 0, 0, 2] and layer.fp8_meta["scaling_fwd"].scale[0] == 224
+    assert (
+        history(layer)[:, 0].tolist() == [0, 0, 0, 2]
+        and layer.fp8_meta["scaling_fwd"].scale[0] == 224
+    )
 
 
 @on_ranks(2)
@@ -184,10 +247,13 @@ def test_uneven_token_counts_and_ddps_buffer_broadcast_touch_no_amax(rank):
     layer.register_buffer("counter", torch.zeros(1))
     model, manager = DistributedDataParallel(layer), fp8.Fp8Manager(layer, DELAYED)
     for counts in [(0, 1), (15, 17), (17, 0)]:
-        for microbatch in (1, 0):  # the largest amax comes first, so a broadcast before the second would lose it
+        # The largest amax comes first, so a broadcast before the second would lose it.
+        for microbatch in (1, 0):
             train_once(model, torch.full((counts[rank], 16), 1.0 + rank + microbatch))
         manager.update()
-        assert history(layer)[-1, 0] == (3 if counts[1] else 2) and layer.weight.grad.isfinite().all()
+        assert (
+            history(layer)[-1, 0] == (3 if counts[1] else 2) and layer.weight.grad.isfinite().all()
+        )
 
 
 @on_ranks(2)

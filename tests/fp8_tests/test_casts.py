@@ -32,7 +32,9 @@ def test_every_bf16_value_casts_as_in_ml_dtypes(dtype):
 def test_every_byte_widens_as_in_ml_dtypes(dtype):
     every = torch.arange(256, dtype=torch.uint8)[None]
     found = dequantize(Quantized(every.view(dtype), torch.tensor(1.0)))
-    assert np.array_equal(found.numpy(), every.numpy().view(TYPES[dtype]).astype(np.float32), equal_nan=True)
+    assert np.array_equal(
+        found.numpy(), every.numpy().view(TYPES[dtype]).astype(np.float32), equal_nan=True
+    )
 
 
 def round_trip(x, kind, block, rule):
@@ -47,7 +49,9 @@ def round_trip(x, kind, block, rule):
                 scale = np.float32(2.0 ** math.floor(math.log2(scale)))
             elif rule == "mx" and amax:
                 scale = np.float32(2.0 ** -math.ceil(math.log2(amax / top)))
-            result[where] = (x[where] * scale).clip(-top, top).astype(kind).astype(np.float32) * (1 / scale)
+            result[where] = (x[where] * scale).clip(-top, top).astype(kind).astype(np.float32) * (
+                1 / scale
+            )
     return result.astype(np.float64)
 
 
@@ -63,7 +67,9 @@ REFERENCES = [
 ]
 
 
-@pytest.mark.parametrize(("recipe", "grad_kind", "rule", "x_block", "w_block", "g_block"), REFERENCES)
+@pytest.mark.parametrize(
+    ("recipe", "grad_kind", "rule", "x_block", "w_block", "g_block"), REFERENCES
+)
 def test_all_three_products_equal_the_reference(recipe, grad_kind, rule, x_block, w_block, g_block):
     layer = layers.Linear(200, 136, bias=False)
     x, grad = draw(150, 200) * draw(150, 1, seed=1).mul(2).exp(), draw(150, 136, seed=2) * 1e-4
@@ -72,8 +78,12 @@ def test_all_three_products_equal_the_reference(recipe, grad_kind, rule, x_block
         y = layer(x.requires_grad_())
     y.backward(grad)
 
-    def product(left, right):  # each is (matrix, type, block), and the sum runs over the columns of both
-        a, b = (round_trip(matrix.detach().numpy(), kind, block, rule) for matrix, kind, block in (left, right))
+    # Each is (matrix, type, block), and the sum runs over the columns of both.
+    def product(left, right):
+        a, b = (
+            round_trip(matrix.detach().numpy(), kind, block, rule)
+            for matrix, kind, block in (left, right)
+        )
         return torch.from_numpy(a @ b.T)
 
     w = layer.weight
@@ -88,7 +98,11 @@ def test_all_three_products_equal_the_reference(recipe, grad_kind, rule, x_block
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_tokens_give_zero_gradients_and_leave_the_history(name):
     layer = layers.LayerNormMLP(16, 32)
-    assert train_once(layer, torch.empty(0, 2, 16, requires_grad=True), RECIPES[name]).shape == (0, 2, 16)
+    assert train_once(layer, torch.empty(0, 2, 16, requires_grad=True), RECIPES[name]).shape == (
+        0,
+        2,
+        16,
+    )
     assert not any(parameter.grad.any() for parameter in layer.parameters())
     assert name != "delayed" or not history(layer).any()
 
@@ -98,7 +112,8 @@ def test_backward_keeps_one_byte_tensors(name):
     layer, saved = layers.Linear(256, 256), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         train_once(layer, draw(512, 256).requires_grad_(), RECIPES[name])
-    large = [tensor for tensor in saved[:-1] if tensor.numel() >= 256 * 256]  # the last is the loss's own
+    # The last is the loss's own.
+    large = [tensor for tensor in saved[:-1] if tensor.numel() >= 256 * 256]
     assert [tensor.dtype.itemsize for tensor in large] == [1, 1]
 
 
@@ -135,7 +150,10 @@ def test_tiny_values_and_torch_autocast_are_harmless(name):
         (lambda: fp8.MXFP8BlockScaling(margin=1), "margin=1"),
         (lambda: fp8.autocast(recipe=fp8.DelayedScaling).__enter__(), "Pass an instance"),
         (lambda: fp8.autocast(DELAYED).__enter__(), "recipe="),
-        (lambda: fp8.autocast(False, True, RECIPES["current"]).__enter__(), "no state to calibrate"),
+        (
+            lambda: fp8.autocast(False, True, RECIPES["current"]).__enter__(),
+            "no state to calibrate",
+        ),
         (lambda: fp8.Fp8Manager(layers.Linear(4, 4), RECIPES["block"]), "no state to manage"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Compiled layers against eager ones: under Inductor for their numbers, and traced for their bookkeeping."""
+"""Compiled layers against eager ones: under Inductor for numbers, and traced for bookkeeping."""
 
 import contextlib
 import functools
@@ -12,11 +12,22 @@ from torch._dynamo.backends.common import aot_autograd
 import fp8
 import layers
 import parallel_state as ps
-from tests.fp8_tests.common import DELAYED, RECIPES, assert_equal, draw, fp8_state, history, train_once, two_layers
+from tests.fp8_tests.common import (
+    DELAYED,
+    RECIPES,
+    assert_equal,
+    draw,
+    fp8_state,
+    history,
+    train_once,
+    two_layers,
+)
 from tests.ranks import on_ranks
 from tests.vendors.compare import assert_same
 
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 traced = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
@@ -26,7 +37,10 @@ def _no_earlier_graphs():
 
 
 def train(model, function, recipe, inputs):
-    """Each step's results, of two microbatches. From the second step on, nothing may be compiled anew."""
+    """Each step's results, of two microbatches.
+
+    From the second step on, nothing may be compiled anew.
+    """
     manager = fp8.Fp8Manager(model, recipe) if recipe == DELAYED else None
     results = {}
     for step, x in enumerate(inputs):
@@ -37,12 +51,17 @@ def train(model, function, recipe, inputs):
         if manager is not None:
             results[f"{step} overflowed"] = manager.update().float()
         gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-        results |= {f"{step} {name}": value for name, value in {"y": y, **gradients, **fp8_state(model)}.items()}
+        results |= {
+            f"{step} {name}": value
+            for name, value in {"y": y, **gradients, **fp8_state(model)}.items()
+        }
     return results
 
 
 def mlp(**options):
-    return layers.LayerNormMLP(32, 64, activation="swiglu", normalization="RMSNorm", bias=False, name="a", **options)
+    return layers.LayerNormMLP(
+        32, 64, activation="swiglu", normalization="RMSNorm", bias=False, name="a", **options
+    )
 
 
 @on_each_device
@@ -52,7 +71,9 @@ def test_inductor_makes_one_graph_with_eager_modes_numbers_and_shows_an_overflow
     ours, theirs = (layers.Linear(32, 48, name="a", device=device) for _ in range(2))
     compiled = torch.compile(ours, fullgraph=True)
     found = train(ours, compiled, RECIPES[name], inputs)
-    assert_same(found, train(theirs, theirs, RECIPES[name], inputs), 1e-5 if device == "cpu" else 0.02)
+    assert_same(
+        found, train(theirs, theirs, RECIPES[name], inputs), 1e-5 if device == "cpu" else 0.02
+    )
 
     inputs[0][3, 5] = math.inf
     spoiled = train(ours, compiled, RECIPES[name], inputs[:1])
@@ -63,8 +84,15 @@ def test_inductor_makes_one_graph_with_eager_modes_numbers_and_shows_an_overflow
 @on_ranks(2, timeout=400)
 def test_inductor_compiles_a_parallel_block_under_managed_delayed_scaling(rank):
     ps.initialize_model_parallel(2, use_fp8=True)
-    options = {"set_parallel_mode": True, "sequence_parallel": True, "hidden_dropout": 0, "attention_dropout": 0}
-    ours, theirs = (layers.TransformerLayer(32, 32, 2, bias=False, name="a", **options) for _ in range(2))
+    options = {
+        "set_parallel_mode": True,
+        "sequence_parallel": True,
+        "hidden_dropout": 0,
+        "attention_dropout": 0,
+    }
+    ours, theirs = (
+        layers.TransformerLayer(32, 32, 2, bias=False, name="a", **options) for _ in range(2)
+    )
     inputs = [draw(4, 2, 32, seed=2 * step + rank) for step in range(3)]
     found = train(ours, torch.compile(ours, fullgraph=True), DELAYED, inputs)
     assert_same(found, train(theirs, theirs, DELAYED, inputs), 0.02)
@@ -90,7 +118,9 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_a_graph_keeps_the_books_of_eager_mode(way):
     ours, theirs, inputs = mlp(), mlp(), [draw(8, 32, seed=seed) * (seed + 1) for seed in range(3)]
-    assert_equal(train(ours, WAYS[way](ours), DELAYED, inputs), train(theirs, theirs, DELAYED, inputs))
+    assert_equal(
+        train(ours, WAYS[way](ours), DELAYED, inputs), train(theirs, theirs, DELAYED, inputs)
+    )
 
 
 @pytest.mark.parametrize("name", ["delayed", "current"])
@@ -99,7 +129,9 @@ def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch
     inputs = [draw(7, 24, seed=seed) for seed in range(2)]
     expected = train(theirs, theirs, RECIPES[name], inputs)
     monkeypatch.setattr("fp8._matmul.has_fp8_cores", lambda device: True)
-    assert_same(train(ours, torch.compile(ours, fullgraph=True), RECIPES[name], inputs), expected, 1e-3)
+    assert_same(
+        train(ours, torch.compile(ours, fullgraph=True), RECIPES[name], inputs), expected, 1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["block", "mxfp8"])
@@ -108,7 +140,9 @@ def test_native_block_products_are_traced_into_one_graph(name, monkeypatch):
     monkeypatch.setattr("fp8._block_matmul._trial", lambda *_: None)
     monkeypatch.setattr("fp8._block_matmul._verdicts", {})
     graphs = []
-    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph))
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph)
+    )
     layer = torch.compile(layers.Linear(200, 300, device="meta"), fullgraph=True, backend=backend)
     train_once(layer, torch.empty(70, 200, device="meta", requires_grad=True), RECIPES[name])
     assert [code.count("aten._scaled_mm_v2") for code in graphs] == [1, 2]
@@ -144,7 +178,9 @@ def test_without_a_manager_the_graph_breaks_and_the_numbers_hold():
     ours, theirs = two_layers(), two_layers()
     compiled = torch.compile(ours, backend="aot_eager")
     for seed in range(3):
-        assert_equal(train_once(compiled, draw(4, 16, seed=seed)), train_once(theirs, draw(4, 16, seed=seed)))
+        assert_equal(
+            train_once(compiled, draw(4, 16, seed=seed)), train_once(theirs, draw(4, 16, seed=seed))
+        )
     assert_equal(fp8_state(ours), fp8_state(theirs))
     torch.compiler.reset()
     with pytest.raises(Exception, match="one graph only with an fp8.Fp8Manager"):

@@ -24,7 +24,9 @@ def test_a_spike_shows_as_saturation_in_its_layer_alone():
     assert amax == spiked.abs().max() and scale == pytest.approx(448 / x.abs().max())
     assert saturated == (spiked.abs() > x.abs().max()).sum() / x.numel() > 0.24 and underflowed == 0
     assert report["0"]["weight"].saturated == report["2"]["weight"].saturated == 0
-    assert str(report).splitlines()[1].split()[:2] == ["0", "input"] and f"{saturated:.2%}" in str(report)
+    assert str(report).splitlines()[1].split()[:2] == ["0", "input"] and f"{saturated:.2%}" in str(
+        report
+    )
 
 
 @pytest.mark.parametrize(("name", "share"), [("current", 0.5), ("block", 0.25), ("mxfp8", 0.0)])
@@ -47,12 +49,17 @@ def test_it_changes_no_result_and_counts_a_recomputation_once(name):
         with fp8.monitor(layer) if monitored else contextlib.nullcontext() as monitor:
             train_once(lambda x: call(layer, x), draw(8, 16) * 1e-3, RECIPES[name])
             train_once(layer, draw(24, 16, seed=1), RECIPES[name])
-        return [layer.state_dict(), [p.grad for p in layer.parameters()]], monitor and monitor.report()
+        return [
+            layer.state_dict(),
+            [p.grad for p in layer.parameters()],
+        ], monitor and monitor.report()
 
     expected, _ = run(False, lambda layer, x: layer(x))
     found, report = run(True, lambda layer, x: layer(x))
     assert_equal(found, expected)
-    assert list(report["a"]) == [f"{fc}_{kind}" for fc in ("fc1", "fc2") for kind in ("input", "weight", "gradient")]
+    assert list(report["a"]) == [
+        f"{fc}_{kind}" for fc in ("fc1", "fc2") for kind in ("input", "weight", "gradient")
+    ]
     assert run(True, layers.checkpoint)[1] == report
 
 
@@ -62,7 +69,10 @@ def test_an_overflow_is_an_infinite_amax(name):
     x[0, 0] = math.nan
     with fp8.monitor(model) as monitor:
         train_once(model, x, RECIPES[name])
-    assert monitor.report()["0"]["input"].amax == math.inf and monitor.report()["0"]["input"].saturated > 0
+    assert (
+        monitor.report()["0"]["input"].amax == math.inf
+        and monitor.report()["0"]["input"].saturated > 0
+    )
 
 
 def test_outside_its_scope_it_runs_no_operation():

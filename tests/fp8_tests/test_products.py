@@ -18,7 +18,10 @@ def outputs_and_gradients(recipe, tokens, device="cpu", dtype=torch.float32, wid
     with fp8.autocast(recipe=recipe):
         y = layer(x)
     y.backward(draw(tokens, widths[1], seed=1).to(y))
-    return [tensor.cpu() for tensor in (y, x.grad, layer.weight.grad, layer.bias.grad, *layer.state_dict().values())]
+    return [
+        tensor.cpu()
+        for tensor in (y, x.grad, layer.weight.grad, layer.bias.grad, *layer.state_dict().values())
+    ]
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 15, 17, 32])
@@ -26,15 +29,23 @@ def outputs_and_gradients(recipe, tokens, device="cpu", dtype=torch.float32, wid
 def test_the_gpu_path_obeys_cudas_rules_and_equals_the_emulation(name, tokens, monkeypatch):
     expected, calls, real = outputs_and_gradients(RECIPES[name], tokens), [], torch._scaled_mm
 
-    def strict(left, right, *args, **kwargs):  # what torch's CUDA kernel checks and its CPU kernel does not
-        assert left.stride(1) == 1 and right.stride(0) == 1 and not right.shape[0] % 16 and not right.shape[1] % 16
+    # What torch's CUDA kernel checks and its CPU kernel does not.
+    def strict(left, right, *args, **kwargs):
+        assert (
+            left.stride(1) == 1
+            and right.stride(0) == 1
+            and not right.shape[0] % 16
+            and not right.shape[1] % 16
+        )
         assert torch.float8_e4m3fn in (left.dtype, right.dtype) and kwargs["bias"] is None
         calls.append(kwargs["use_fast_accum"])
         return real(left, right, *args, **kwargs)
 
     monkeypatch.setattr(torch, "_scaled_mm", strict)
     monkeypatch.setattr(_matmul, "has_fp8_cores", lambda device: True)
-    torch.testing.assert_close(outputs_and_gradients(RECIPES[name], tokens), expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        outputs_and_gradients(RECIPES[name], tokens), expected, rtol=1e-5, atol=1e-5
+    )
     assert calls == ([True, False, False] if tokens else [])
 
 
@@ -47,7 +58,7 @@ def test_operands_that_cuda_would_refuse_are_refused_here():
 
 
 def expanded(scales, scaling, shape):
-    """One operand's scales, read as cuBLAS documents them, for each value of a matrix whose rows are summed."""
+    """The scale of each value of a matrix whose rows are summed, read as cuBLAS documents it."""
     rows, columns = shape
     if scaling == F.ScalingType.BlockWise1x128:
         return scales.repeat_interleave(128, 1)
@@ -60,11 +71,18 @@ def expanded(scales, scaling, shape):
 
 @pytest.fixture
 def block_cores(monkeypatch):
-    """A CPU with block products. Torch's meta kernel checks each call's layouts, and this computes its values."""
+    """A CPU with block products.
+
+    Torch's meta kernel checks each call's layouts, and this computes its values.
+    """
     calls, real = [], F.scaled_mm
 
     def on_meta(x):
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if torch.is_tensor(x) else x
+        return (
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+            if torch.is_tensor(x)
+            else x
+        )
 
     def scaled_mm(a, b, **given):
         real(on_meta(a), on_meta(b), **{name: on_meta(value) for name, value in given.items()})
@@ -95,7 +113,10 @@ def test_native_block_products_equal_the_emulation(name, tokens, block_cores, mo
     found = outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert len(block_cores) == 3
-    assert _block_matmul.check_products(torch.device("cpu")) == {"block_product": None, "mxfp8_product": None}
+    assert _block_matmul.check_products(torch.device("cpu")) == {
+        "block_product": None,
+        "mxfp8_product": None,
+    }
 
 
 def test_a_block_product_that_reads_its_scales_otherwise_is_dropped(block_cores, monkeypatch):
@@ -103,7 +124,9 @@ def test_a_block_product_that_reads_its_scales_otherwise_is_dropped(block_cores,
     monkeypatch.setattr(_block_matmul, "has_block_cores", lambda *_: True)
     monkeypatch.setattr(_block_matmul, "_swizzled", lambda exponents: right(exponents.roll(1, 1)))
     with pytest.warns(UserWarning, match="failed its check on cpu.*It is emulated instead"):
-        torch.testing.assert_close(outputs_and_gradients(RECIPES["mxfp8"], 40), expected, rtol=0, atol=0)
+        torch.testing.assert_close(
+            outputs_and_gradients(RECIPES["mxfp8"], 40), expected, rtol=0, atol=0
+        )
 
 
 def test_mxfp8_scales_lie_as_torchao_lays_them():
@@ -125,6 +148,7 @@ def test_a_gpus_block_products_pass_their_check():
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_gpu_agrees_with_the_cpu(name, tokens):
     found, expected = (
-        outputs_and_gradients(RECIPES[name], tokens, d, torch.bfloat16, (64, 96)) for d in ("cuda", "cpu")
+        outputs_and_gradients(RECIPES[name], tokens, d, torch.bfloat16, (64, 96))
+        for d in ("cuda", "cpu")
     )
     torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)

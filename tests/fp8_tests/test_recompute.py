@@ -48,7 +48,11 @@ def train(outer, inner, mode, region_inside=False, share=True):
             outputs[n].square().sum().backward()
         if manager:
             manager.update()
-        seen += [*outputs, *(x.grad for x in inputs), *(p.grad.clone() for p in shared.parameters())]
+        seen += [
+            *outputs,
+            *(x.grad for x in inputs),
+            *(p.grad.clone() for p in shared.parameters()),
+        ]
         optimizer.step()
         optimizer.zero_grad()
     return seen, model.state_dict()
@@ -62,7 +66,10 @@ def test_a_checkpoint_replays_scales_and_dropout(kind, mode):
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_the_region_may_be_inside_the_checkpoint(kind):
-    assert_equal(train(CHECKPOINTS[kind], directly, "delayed", True), train(directly, directly, "delayed", True))
+    assert_equal(
+        train(CHECKPOINTS[kind], directly, "delayed", True),
+        train(directly, directly, "delayed", True),
+    )
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")

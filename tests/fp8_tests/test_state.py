@@ -15,7 +15,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fp8
 import layers
 import parallel_state as ps
-from tests.fp8_tests.common import DELAYED, RECIPES, assert_equal, draw, fp8_state, history, train_once, two_layers
+from tests.fp8_tests.common import (
+    DELAYED,
+    RECIPES,
+    assert_equal,
+    draw,
+    fp8_state,
+    history,
+    train_once,
+    two_layers,
+)
 
 both_modes = pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
 
@@ -45,7 +54,10 @@ class Run:
         ({"margin": 1}, [28, 28, 28, 28, 56]),
         ({"amax_compute_algo": "most_recent"}, [56, 448, 224, 448 / 3, 112]),
         ({"amax_compute_algo": lambda history: history.sum(0)}, [56, 448 / 9, 448 / 11, 32, 44.8]),
-        ({"scaling_factor_compute_algo": lambda amax, old, top, recipe: old * 2}, [2, 4, 8, 16, 32]),
+        (
+            {"scaling_factor_compute_algo": lambda amax, old, top, recipe: old * 2},
+            [2, 4, 8, 16, 32],
+        ),
     ],
 )
 def test_scales_follow_the_window(managed, options, scales):
@@ -57,8 +69,12 @@ def test_scales_follow_the_window(managed, options, scales):
         y.backward(torch.full_like(y, amax * 128))
         if manager:
             manager.update()
-        assert [layer.fp8_meta[f"scaling_{way}"].scale[0] for way in ("fwd", "bwd")] == pytest.approx([scale] * 2)
-    assert history(layer)[:, 0].tolist() == [0, 2, 3, 4] and history(layer, "bwd")[:, 0].tolist() == [0, 256, 384, 512]
+        assert [
+            layer.fp8_meta[f"scaling_{way}"].scale[0] for way in ("fwd", "bwd")
+        ] == pytest.approx([scale] * 2)
+    assert history(layer)[:, 0].tolist() == [0, 2, 3, 4] and history(layer, "bwd")[
+        :, 0
+    ].tolist() == [0, 256, 384, 512]
 
 
 def test_without_a_manager_scales_move_on_tes_timing():
@@ -68,7 +84,8 @@ def test_without_a_manager_scales_move_on_tes_timing():
             y = layer(torch.full((2, 16), 2.0))
         with fp8.autocast(enabled=False):
             assert_equal(
-                layer(draw(2, 16) * 99), torch.nn.functional.linear(draw(2, 16) * 99, layer.weight, layer.bias)
+                layer(draw(2, 16) * 99),
+                torch.nn.functional.linear(draw(2, 16) * 99, layer.weight, layer.bias),
             )
         y = y + layer(torch.ones(2, 16))  # a shared layer is rolled once
         assert history(layer)[:, 0].tolist() == [2, 0, 0, 0]
@@ -108,7 +125,9 @@ def raise_inside_a_region(run):
 
 def use_another_thread(run):
     with fp8.autocast(recipe=DELAYED):
-        thread = threading.Thread(target=lambda: (run.model(draw(8, 16) * 1e3), Run(False).train(7)))
+        thread = threading.Thread(
+            target=lambda: (run.model(draw(8, 16) * 1e3), Run(False).train(7))
+        )
         thread.start()
         thread.join()
 
@@ -168,7 +187,11 @@ def test_a_frozen_layer_has_forward_scales_only(managed):
     run = Run(managed)
     run.model[0].requires_grad_(False)
     run.train(0)
-    assert history(run.model[0]).any() and not history(run.model[0], "bwd").any() and history(run.model[2], "bwd").any()
+    assert (
+        history(run.model[0]).any()
+        and not history(run.model[0], "bwd").any()
+        and history(run.model[2], "bwd").any()
+    )
 
 
 @both_modes
@@ -198,7 +221,9 @@ def through_torch(state):
 
 
 @both_modes
-@pytest.mark.parametrize("store", [through_torch, lambda state: safetensors.torch.load(safetensors.torch.save(state))])
+@pytest.mark.parametrize(
+    "store", [through_torch, lambda state: safetensors.torch.load(safetensors.torch.save(state))]
+)
 @pytest.mark.parametrize("manager_first", [False, True])
 def test_a_resumed_run_is_bit_identical(managed, store, manager_first):
     stored, model = store(Run(managed).train(0, 1, 2)), two_layers()

@@ -37,7 +37,11 @@ def train(model, recipe, scope, call=lambda model, x: model(x)):
     for step in range(3):
         with scope(model):
             for microbatch in range(3):
-                train_once(functools.partial(call, model), draw(4, 2, 16, seed=3 * step + microbatch), recipe)
+                train_once(
+                    functools.partial(call, model),
+                    draw(4, 2, 16, seed=3 * step + microbatch),
+                    recipe,
+                )
         optimizer.step()
         optimizer.zero_grad()
         if manager is not None:
@@ -46,11 +50,15 @@ def train(model, recipe, scope, call=lambda model, x: model(x)):
 
 
 def block(**options):
-    return layers.TransformerLayer(16, 32, 2, hidden_dropout=0, attention_dropout=0, name="a", **options)
+    return layers.TransformerLayer(
+        16, 32, 2, hidden_dropout=0, attention_dropout=0, name="a", **options
+    )
 
 
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("call", [lambda model, x: model(x), layers.checkpoint], ids=["plain", "recomputed"])
+@pytest.mark.parametrize(
+    "call", [lambda model, x: model(x), layers.checkpoint], ids=["plain", "recomputed"]
+)
 def test_each_weight_is_cast_once_a_step_with_the_same_results(name, call):
     expected = train(block(), RECIPES[name], contextlib.nullcontext, call)
     with counting_weight_casts() as casts:
@@ -71,7 +79,10 @@ def test_weights_whose_gradients_go_to_main_grad_are_cached_too():
 def test_a_weight_that_changes_inside_the_scope_is_refused_and_outside_it_is_seen():
     model, x = two_layers(), draw(4, 16)
     with fp8.autocast():
-        with pytest.raises(ps.StateError, match="layer 0 changed inside fp8.cache_weights"), fp8.cache_weights(model):
+        with (
+            pytest.raises(ps.StateError, match="layer 0 changed inside fp8.cache_weights"),
+            fp8.cache_weights(model),
+        ):
             before = model(x)
             with torch.no_grad():
                 model[0].weight.neg_()
@@ -86,8 +97,12 @@ def test_a_weight_that_changes_inside_the_scope_is_refused_and_outside_it_is_see
 def test_an_optimisers_step_inside_the_scope_empties_the_cache(kind):
     def outputs(scope):
         model, results = two_layers(), []
-        weights = [p.detach().clone() if kind == "master weights" else p for p in model.parameters()]
-        optimizer = torch.optim.AdamW(weights, 0.1, fused=kind == "fused", foreach=kind == "foreach")
+        weights = [
+            p.detach().clone() if kind == "master weights" else p for p in model.parameters()
+        ]
+        optimizer = torch.optim.AdamW(
+            weights, 0.1, fused=kind == "fused", foreach=kind == "foreach"
+        )
         with scope(model):
             for _ in range(2):
                 results.append(train_once(model, draw(4, 16), RECIPES["current"]))
@@ -130,10 +145,13 @@ def test_what_cannot_be_cached_is_cast_on_every_call():
 
 
 def test_a_selective_checkpoint_sees_the_same_operations_twice():
-    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.maximum.default])
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten.maximum.default]
+    )
     call = functools.partial(checkpoint, use_reentrant=False, context_fn=contexts)
     found, expected = (
-        train(two_layers(), RECIPES["block"], s, call) for s in (fp8.cache_weights, contextlib.nullcontext)
+        train(two_layers(), RECIPES["block"], s, call)
+        for s in (fp8.cache_weights, contextlib.nullcontext)
     )
     assert_equal(found, expected)
 
@@ -148,7 +166,10 @@ def test_scopes_nest_and_a_copy_is_outside_them():
         twin = copy.deepcopy(model)
         twin(draw(4, 16)), twin(draw(4, 16))
         assert len(casts) == 6
-    with pytest.raises(ps.ArgumentError, match="Pass the module itself"), fp8.cache_weights(model.parameters()):
+    with (
+        pytest.raises(ps.ArgumentError, match="Pass the module itself"),
+        fp8.cache_weights(model.parameters()),
+    ):
         pass
 
 
@@ -156,7 +177,10 @@ def test_scopes_nest_and_a_copy_is_outside_them():
 @on_ranks(2)
 def test_a_pipeline_caches_on_request_unless_fsdp_shards(rank, pp, fsdp):
     ps.initialize_model_parallel(1, pp)
-    batches = [torch.randint(11, (8, 2), generator=torch.Generator().manual_seed(seed)) for seed in range(2)]
+    batches = [
+        torch.randint(11, (8, 2), generator=torch.Generator().manual_seed(seed))
+        for seed in range(2)
+    ]
 
     def results(cache_weights):
         gpt = layers.GPT(11, 16, pp, 2)

@@ -18,7 +18,8 @@ def load_deepspeed(rank):
     warnings.simplefilter("ignore")
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled; Gloo serves instead
+    # Or it would be compiled; Gloo serves instead.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
     return deepspeed
 
@@ -74,7 +75,9 @@ def every_case(rank, folder, expected):
         context = ps.initialize_model_parallel(**layout)
         mpu = ps if context.layout.cp == 1 else ps.compat.deepspeed_mpu
         found = train_with_a_restart(deepspeed, mpu, stage, max_norm, folder / str(number))
-        assert_close(found, expected[max_norm], msg=lambda text, number=number: f"{CASES[number]}: {text}")
+        assert_close(
+            found, expected[max_norm], msg=lambda text, number=number: f"{CASES[number]}: {text}"
+        )
         ps.destroy_model_parallel()
 
 
@@ -105,4 +108,8 @@ def test_the_old_accessor_names_describe_the_model_parallel_group(rank):
     fake_world(13, 16)
     ps.initialize_model_parallel(2, 4)
     group = ps.get_model_parallel_group()
-    assert (ps.get_model_parallel_rank(), ps.get_model_parallel_world_size()) == (group.rank(), group.size()) == (7, 8)
+    assert (
+        (ps.get_model_parallel_rank(), ps.get_model_parallel_world_size())
+        == (group.rank(), group.size())
+        == (7, 8)
+    )

@@ -30,7 +30,8 @@ def test_torchs_tensor_parallelism_under_fsdp2_trains_as_one_process(rank):
     torch.manual_seed(0)
     start = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 5))
     fit(alone := copy.deepcopy(start), lambda x: x)
-    # The second life puts an equal-looking mesh on new groups; the third has the axes the other way round.
+    # The second life puts an equal-looking mesh on new groups; the third has the axes the other way
+    # round.
     for order in ("tp-dp", "tp-dp", "dp-tp"):
         context = ps.initialize_model_parallel(tensor_model_parallel_size=2, order=order)
         groups = dist.get_pg_count()
@@ -38,10 +39,14 @@ def test_torchs_tensor_parallelism_under_fsdp2_trains_as_one_process(rank):
         parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
         fully_shard(model, mesh=mesh["dp"])
         fit(model, lambda x: x.chunk(2)[ps.get_data_parallel_rank()])
-        assert_close({name: p.full_tensor() for name, p in model.state_dict().items()}, alone.state_dict())
+        assert_close(
+            {name: p.full_tensor() for name, p in model.state_dict().items()}, alone.state_dict()
+        )
 
         whole = torch.arange(24.0).view(4, 6)
-        mine = whole.chunk(2, 0)[ps.get_data_parallel_rank()].chunk(2, 1)[ps.get_tensor_model_parallel_rank()]
+        mine = whole.chunk(2, 0)[ps.get_data_parallel_rank()].chunk(2, 1)[
+            ps.get_tensor_model_parallel_rank()
+        ]
         assert_close(distribute_tensor(whole, mesh, [Shard(0), Shard(1)]).to_local(), mine)
         assert dist.get_pg_count() == groups
         ps.destroy_model_parallel()

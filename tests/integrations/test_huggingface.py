@@ -1,4 +1,4 @@
-"""The Hugging Face example against transformers: published weights where they can be had, and small random ones."""
+"""The Hugging Face example against transformers, on published weights and small random ones."""
 
 import functools
 import json
@@ -31,7 +31,9 @@ def published(name):
 
     (window,) = perplexity.windows(folder, perplexity.TEXT, LENGTH, 1)
     with torch.no_grad():
-        result = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(window.T, labels=window.T)
+        result = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
+            window.T, labels=window.T
+        )
     return folder, window, result.logits[0, :-1, None], result.loss.exp().item()
 
 
@@ -49,7 +51,9 @@ def logits_on_ranks(rank, tp, folder, tokens):
 @pytest.mark.parametrize(("name", "tp"), [(GPT2, 2), (GPT2, 4), (SMOLLM, 3)])
 def test_published_weights_give_transformers_logits(name, tp):
     folder, window, expected, _ = published(name)
-    found = torch.from_numpy(run_ranks(tp, logits_on_ranks, tp, folder, window[:-1], timeout=400)[0])
+    found = torch.from_numpy(
+        run_ranks(tp, logits_on_ranks, tp, folder, window[:-1], timeout=400)[0]
+    )
     print(f"{name} at TP {tp}: the largest difference is {(found - expected).abs().max():.1e}")
     assert_close(found, expected, rtol=0, atol=1e-3)
 
@@ -59,7 +63,9 @@ def perplexities_on_ranks(rank, tp, folder, window):
     calibration = perplexity.windows(folder, perplexity.CALIBRATION_TEXT, LENGTH, 1)
     model = models.load(folder)
     found = dict(perplexity.perplexities(model, [window], calibration))
-    assert model.blocks[0].layernorm_mlp.fp8_meta["scaling_fwd"].amax_history.any(), "it was not calibrated"
+    assert model.blocks[0].layernorm_mlp.fp8_meta["scaling_fwd"].amax_history.any(), (
+        "it was not calibrated"
+    )
     return found
 
 
@@ -71,7 +77,8 @@ def test_every_fp8_recipe_keeps_the_perplexity_close(name, tp):
     assert (exact := found.pop("fp32")) == pytest.approx(expected, rel=1e-4)
     assert list(found) == ["delayed", "current", "block", "mxfp8"]
     for recipe, value in found.items():
-        assert 0 < abs(math.log(value / exact)) < 0.3, recipe  # FP8 ran; the bound is wide as the text is short
+        # FP8 ran; the bound is wide as the text is short.
+        assert 0 < abs(math.log(value / exact)) < 0.3, recipe
 
 
 def save_random(folder, family, **settings):
@@ -79,7 +86,9 @@ def save_random(folder, family, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=37, **settings)).eval()
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, vocab_size=37, **settings)
+    ).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)  # transformers starts biases at 0 and norms at 1
     model.save_pretrained(folder, max_shard_size="20KB")
@@ -103,7 +112,10 @@ LLAMA_3 = {
         "original_max_position_embeddings": 32,
     },
 }
-SMALL = {"gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 16, "n_inner": 40}, "llama": LLAMA_3}
+SMALL = {
+    "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 16, "n_inner": 40},
+    "llama": LLAMA_3,
+}
 
 
 @pytest.mark.parametrize("family", SMALL)
@@ -117,7 +129,10 @@ def test_a_local_checkpoint_in_several_files_gives_transformers_logits(tmp_path,
 
 @pytest.mark.parametrize("family", SMALL)
 def test_a_rank_reads_only_its_shard(tmp_path, family):
-    whole, read = sum(p.numel() for p in save_random(tmp_path, family, **SMALL[family]).parameters()), []
+    whole, read = (
+        sum(p.numel() for p in save_random(tmp_path, family, **SMALL[family]).parameters()),
+        [],
+    )
 
     def counting_open(*arguments):
         file = safe_open(*arguments)
@@ -144,7 +159,10 @@ def test_a_rank_reads_only_its_shard(tmp_path, family):
         ({"model_type": "bert"}, "model_type='bert'.*'gpt2' or 'llama'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"attention_bias": True}, "attention_bias=True"),
-        ({"intermediate_size": 32}, r"gate_proj.weight of shape \[32, 24\], but it has shape \[40, 24\]"),
+        (
+            {"intermediate_size": 32},
+            r"gate_proj.weight of shape \[32, 24\], but it has shape \[40, 24\]",
+        ),
         ({"num_hidden_layers": 3}, "layers.2.*is missing"),
     ],
 )
@@ -159,5 +177,8 @@ def test_a_configuration_that_would_load_wrongly_is_refused(tmp_path, change, me
 def test_an_empty_folder_and_a_split_sequence_are_refused(tmp_path):
     with pytest.raises(ps.ArgumentError, match="config.json and model"):
         models.load(tmp_path)
-    with ps.use(ps.ParallelContext.offline(ps.Layout(2, cp=2), 0)), pytest.raises(ps.LayoutError, match="cp=1"):
+    with (
+        ps.use(ps.ParallelContext.offline(ps.Layout(2, cp=2), 0)),
+        pytest.raises(ps.LayoutError, match="cp=1"),
+    ):
         models.load(tmp_path)

@@ -30,7 +30,9 @@ def install():
 
 
 def load_original():
-    spec = importlib.util.spec_from_file_location("megatron.core.original", CORE / "parallel_state.py")
+    spec = importlib.util.spec_from_file_location(
+        "megatron.core.original", CORE / "parallel_state.py"
+    )
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -40,10 +42,17 @@ def names_used_by(source):
     """What a module imports from `parallel_state`, or looks up on it under any alias."""
     nodes, aliases = list(ast.walk(ast.parse(source))), set()
     for node in nodes:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").rpartition(".")[2] == "parallel_state":
+        if (
+            isinstance(node, ast.ImportFrom)
+            and (node.module or "").rpartition(".")[2] == "parallel_state"
+        ):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.Import | ast.ImportFrom):
-            named = [alias for alias in node.names if alias.name.rpartition(".")[2] in ("parallel_state", "mpu")]
+            named = [
+                alias
+                for alias in node.names
+                if alias.name.rpartition(".")[2] in ("parallel_state", "mpu")
+            ]
             aliases.update(alias.asname or alias.name for alias in named)
     for node in nodes:
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
@@ -68,7 +77,8 @@ def plain(value):
 
 @on_ranks(1, backend=None)
 def test_the_stand_in_serves_every_name_that_megatron_defines_or_uses(rank):
-    os.environ["WORLD_SIZE"] = "8"  # as under a launcher, where a size accessor called by an import would raise
+    # As under a launcher, where a size accessor called by an import would raise.
+    os.environ["WORLD_SIZE"] = "8"
     warnings.simplefilter("ignore")
     ps.compat.install_as_megatron()
     assert "megatron.core" not in sys.modules
@@ -78,17 +88,27 @@ def test_the_stand_in_serves_every_name_that_megatron_defines_or_uses(rank):
     assert megatron.core.parallel_state is megatron.core.mpu is stand_in
     assert stand_in.initialize_model_parallel is ps.initialize_model_parallel
 
-    sources = [text for path in CORE.rglob("*.py") if re.search(r"parallel_state|\bmpu\b", text := path.read_text())]
+    sources = [
+        text
+        for path in CORE.rglob("*.py")
+        if re.search(r"parallel_state|\bmpu\b", text := path.read_text())
+    ]
     used = {name for source in sources for name in names_used_by(source)}
     defined = set(names_defined_by((CORE / "parallel_state.py").read_text()))
-    assert len(used) > 40 and {"_set_global_symmetric_memory_buffer", "get_global_memory_buffer"} <= used
-    assert used - defined == {"get_data_and_context_parallel_group"}  # which fails on Megatron's own module too
+    assert (
+        len(used) > 40
+        and {"_set_global_symmetric_memory_buffer", "get_global_memory_buffer"} <= used
+    )
+    # Which fails on Megatron's own module too.
+    assert used - defined == {"get_data_and_context_parallel_group"}
     assert [name for name in sorted(defined) if not hasattr(stand_in, name)] == []
     assert {name for name in defined if name[0] != "_"} <= set(stand_in.__all__)
     assert "use" not in stand_in.__all__
 
     generator = stand_in.RankGenerator(tp=2, ep=1, dp=2, pp=2, cp=1, order="tp-dp-pp")
-    assert generator.get_ranks("dp") == [list(group) for group in ps.Layout(8, tp=2, pp=2).groups("dp")]
+    assert generator.get_ranks("dp") == [
+        list(group) for group in ps.Layout(8, tp=2, pp=2).groups("dp")
+    ]
     with pytest.raises(ps.ParallelStateError, match="has no 'get_future_group'.*0.16.1"):
         stand_in.get_future_group()
     assert not hasattr(stand_in, "get_future_group")
@@ -104,9 +124,13 @@ def test_installing_too_late_is_refused(rank):
 
 
 def compare_globals(stand_in, original):
-    names = [name for name in vars(original) if re.fullmatch("_[A-Z_]+", name) and "BUFFER" not in name]
+    names = [
+        name for name in vars(original) if re.fullmatch("_[A-Z_]+", name) and "BUFFER" not in name
+    ]
     assert len(names) > 45
-    assert {n: plain(getattr(stand_in, n)) for n in names} == {n: plain(getattr(original, n)) for n in names}
+    assert {n: plain(getattr(stand_in, n)) for n in names} == {
+        n: plain(getattr(original, n)) for n in names
+    }
 
 
 def check_reading_globals(stand_in):
@@ -126,7 +150,8 @@ def check_reading_globals(stand_in):
         ps.destroy_model_parallel()
         fake_world(me, 96)
         original = load_original()
-        original.create_group = lambda ranks, **_: dist.new_group(ranks)  # a Gloo twin would wait for its peers
+        # A Gloo twin would wait for its peers.
+        original.create_group = lambda ranks, **_: dist.new_group(ranks)
         compare_globals(stand_in, original)
         for module in (original, stand_in):
             module.initialize_model_parallel(**options)
@@ -135,7 +160,9 @@ def check_reading_globals(stand_in):
 
 
 def check_assigning_globals(stand_in, original):
-    getters = [name for name in vars(original) if re.fullmatch("get_.*_parallel_(rank|world_size)", name)]
+    getters = [
+        name for name in vars(original) if re.fullmatch("get_.*_parallel_(rank|world_size)", name)
+    ]
     overrides = [name for name in vars(original) if name.startswith(("_MPU_", "_VIRTUAL_"))]
     assert len(overrides) == 12
     for name in overrides:
@@ -143,7 +170,9 @@ def check_assigning_globals(stand_in, original):
             for module in (original, stand_in):
                 setattr(module, name, value)
             compare_globals(stand_in, original)
-            assert [getattr(ps, n)() for n in getters] == [getattr(original, n)() for n in getters], name
+            assert [getattr(ps, n)() for n in getters] == [
+                getattr(original, n)() for n in getters
+            ], name
 
     with mock.patch.object(stand_in, "_MPU_TENSOR_MODEL_PARALLEL_RANK", 1):
         assert ps.get_tensor_model_parallel_rank() == 1
@@ -152,7 +181,9 @@ def check_assigning_globals(stand_in, original):
         stand_in._MPU_TENSOR_MODEL_PARALLEL_RANK = -1
 
     stand_in._TENSOR_MODEL_PARALLEL_GROUP = ps.get_tensor_model_parallel_group()
-    with pytest.raises(ps.StateError, match="_TENSOR_MODEL_PARALLEL_GROUP cannot be set.*create_context"):
+    with pytest.raises(
+        ps.StateError, match="_TENSOR_MODEL_PARALLEL_GROUP cannot be set.*create_context"
+    ):
         stand_in._TENSOR_MODEL_PARALLEL_GROUP = ps.get_context_parallel_group()
     stand_in._A_FRAMEWORKS_OWN = 3
     assert stand_in._A_FRAMEWORKS_OWN == 3
@@ -165,7 +196,9 @@ def check_assigning_globals(stand_in, original):
 def test_private_globals_read_and_write_as_in_megatron_or_are_refused(rank):
     stand_in = install()
     check_assigning_globals(stand_in, check_reading_globals(stand_in))
-    scaled = torch.compile(lambda x: x * stand_in.get_context_parallel_world_size(), fullgraph=True, backend="eager")
+    scaled = torch.compile(
+        lambda x: x * stand_in.get_context_parallel_world_size(), fullgraph=True, backend="eager"
+    )
     assert scaled(torch.ones(())) == 4
 
 
@@ -174,17 +207,29 @@ def check_layers(sequence_parallel):
     from megatron.core import ModelParallelConfig, tensor_parallel
 
     config = ModelParallelConfig(
-        tensor_model_parallel_size=2, sequence_parallel=sequence_parallel, use_cpu_initialization=True
+        tensor_model_parallel_size=2,
+        sequence_parallel=sequence_parallel,
+        use_cpu_initialization=True,
     )
     common = {"config": config, "init_method": torch.nn.init.normal_}
-    embedding = tensor_parallel.VocabParallelEmbedding(12, 8, reduce_scatter_embeddings=sequence_parallel, **common)
+    embedding = tensor_parallel.VocabParallelEmbedding(
+        12, 8, reduce_scatter_embeddings=sequence_parallel, **common
+    )
     up = tensor_parallel.ColumnParallelLinear(8, 16, bias=False, **common)
-    down = tensor_parallel.RowParallelLinear(16, 8, bias=False, input_is_parallel=True, skip_bias_add=False, **common)
+    down = tensor_parallel.RowParallelLinear(
+        16, 8, bias=False, input_is_parallel=True, skip_bias_add=False, **common
+    )
     head = tensor_parallel.ColumnParallelLinear(8, 12, bias=False, **common)
 
     torch.manual_seed(ps.get_data_parallel_rank())  # so that a sum over the wrong ranks would show
-    modules, dims, me = (embedding, up, down, head), (0, 0, 1, 0), ps.get_tensor_model_parallel_rank()
-    whole = [(torch.randn(shape) / 2).requires_grad_() for shape in ((12, 8), (16, 8), (8, 16), (12, 8))]
+    modules, dims, me = (
+        (embedding, up, down, head),
+        (0, 0, 1, 0),
+        ps.get_tensor_model_parallel_rank(),
+    )
+    whole = [
+        (torch.randn(shape) / 2).requires_grad_() for shape in ((12, 8), (16, 8), (8, 16), (12, 8))
+    ]
     for module, weight, dim in zip(modules, whole, dims, strict=True):
         module.weight.data.copy_(weight.chunk(2, dim)[me])
     tokens, target = torch.randint(12, (3, 4)), torch.randint(12, (4, 3))
@@ -213,7 +258,9 @@ def gpt_losses(tp):
         init_method_std=0.3,
     )
     torch.manual_seed(0)
-    model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=32, max_sequence_length=8).eval()
+    model = GPTModel(
+        config, get_gpt_layer_local_spec(), vocab_size=32, max_sequence_length=8
+    ).eval()
     tokens, labels = torch.randint(32, (2, 2, 8))
     future = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
     with mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker"):
@@ -245,7 +292,8 @@ def check_buffers(stand_in):
     from megatron.core.utils import GlobalSymmetricMemoryBuffer
 
     assert stand_in._GLOBAL_MEMORY_BUFFER is ps.get_global_memory_buffer()
-    assert ("mpu", torch.float32) in ps.get_global_memory_buffer().buffer  # sequence parallelism gathered into it
+    # Sequence parallelism gathered into it.
+    assert ("mpu", torch.float32) in ps.get_global_memory_buffer().buffer
     with pytest.raises(ps.NotInitializedError, match="symmetric"):
         stand_in.get_global_symmetric_memory_buffer()
     stand_in._set_global_symmetric_memory_buffer()
@@ -261,7 +309,8 @@ def test_megatrons_layers_mappings_and_cross_entropy_run_on_our_groups(rank):
     stand_in = install()
     ps.initialize_model_parallel(tensor_model_parallel_size=2)
     check_layers(sequence_parallel=False)
-    with mock.patch("torch.cuda.current_device", return_value="cpu"):  # where Megatron puts whatever it gathers
+    # Where Megatron puts whatever it gathers.
+    with mock.patch("torch.cuda.current_device", return_value="cpu"):
         check_layers(sequence_parallel=True)
         check_mappings(rank)
         check_gpt()

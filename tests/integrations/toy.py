@@ -21,7 +21,9 @@ def optimizer(module):
 
 def batch(step):
     """This rank's tokens and targets."""
-    text = torch.randint(VOCABULARY, (SEQUENCE + 1, BATCH), generator=torch.Generator().manual_seed(step))
+    text = torch.randint(
+        VOCABULARY, (SEQUENCE + 1, BATCH), generator=torch.Generator().manual_seed(step)
+    )
     context = ps.current()
     if context is not None:
         text = text.chunk(context.layout.dp, 1)[ps.get_data_parallel_rank()]

@@ -53,7 +53,9 @@ def quantizer(name, device, dtype=E4M3, columnwise=True):
 def assert_same_bits(found, expected):
     """Any NaN equals any other."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    found, expected = (x.detach().cpu().float().nan_to_num(12345.0, math.inf, -math.inf) for x in (found, expected))
+    found, expected = (
+        x.detach().cpu().float().nan_to_num(12345.0, math.inf, -math.inf) for x in (found, expected)
+    )
     assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
 
 

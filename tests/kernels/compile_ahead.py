@@ -1,6 +1,7 @@
-"""Compile the kernels for a GPU that is absent, and launch them through Triton into a driver that runs nothing.
+"""Compile the kernels for an absent GPU, and launch them into a driver that runs nothing.
 
-Run as `python -m tests.kernels.compile_ahead 90`, without TRITON_INTERPRET. It prints a JSON line for each.
+Run as `python -m tests.kernels.compile_ahead 90`, without TRITON_INTERPRET. It prints a JSON line
+for each.
 """
 
 import ctypes
@@ -51,7 +52,9 @@ def install_driver(capability, folder):
     """Triton's own CUDA driver, on a stand-in for NVIDIA's library. Returns that library."""
     library = Path(folder, "libcuda.so.1")
     source = Path(__file__).with_name("absent_gpu.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True
+    )
     library.with_name("libcuda.so").symlink_to(library)
     loaded = ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     os.environ["TRITON_LIBCUDA_PATH"] = folder
@@ -68,10 +71,14 @@ def describe(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     widths = {"ld": [], "st": []}
-    for kind, lanes, bits in re.findall(r"\b(ld|st)\.global(?:\.v(\d))?\.[bfsu](\d+)", compiled.asm["ptx"]):
+    for kind, lanes, bits in re.findall(
+        r"\b(ld|st)\.global(?:\.v(\d))?\.[bfsu](\d+)", compiled.asm["ptx"]
+    ):
         widths[kind].append(int(lanes or 1) * int(bits))
     converts = "cvt.rn.satfinite" in compiled.asm["ptx"]
     return {
@@ -92,7 +99,9 @@ def main(capability, folder):
             before = launches.value
             run(kernel, programs, device, args, warps)
             compiled = kernel.warmup(*args, grid=(programs,), **launching.options(warps))
-            casts = any(isinstance(argument, Output) and argument.data is not None for argument in args)
+            casts = any(
+                isinstance(argument, Output) and argument.data is not None for argument in args
+            )
             facts = {"variant": repr(variant), "kernel": kernel.__name__, "casts": casts}
             print(json.dumps(facts | {"launches": launches.value - before} | describe(compiled)))
 
@@ -101,7 +110,9 @@ def main(capability, folder):
             mock.patch("torch.cuda.device"),
             mock.patch("fp8._block_matmul.capability", return_value=divmod(capability, 10)),
         ):
-            variant.run(kernels, trials.Inputs(device), variant.cast and variant.cast.quantizer(device))
+            variant.run(
+                kernels, trials.Inputs(device), variant.cast and variant.cast.quantizer(device)
+            )
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
 import importlib.util
 
-collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]  # Triton has Linux builds only
+# Triton has Linux builds only.
+collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]

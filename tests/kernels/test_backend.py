@@ -40,10 +40,14 @@ def two_steps(layer, x, recipe, autocast=False):
         with contextlib.ExitStack() as region:
             region.enter_context(ps.rng.batch(index, 0))
             region.enter_context(torch.autocast(x.device.type, BF16, enabled=autocast))
-            results = step(layer, x, fp8.autocast(recipe is not None, recipe=recipe), rotary_pos_emb=angles)
+            results = step(
+                layer, x, fp8.autocast(recipe is not None, recipe=recipe), rotary_pos_emb=angles
+            )
         if manager:
             manager.update()
-    return results | {name: state for name, state in layer.state_dict().items() if "fp8_meta" in name}
+    return results | {
+        name: state for name, state in layer.state_dict().items() if "fp8_meta" in name
+    }
 
 
 @pytest.fixture
@@ -77,14 +81,20 @@ def test_a_layer_trains_as_on_the_torch_back_end(device, name, options, launches
     found = two_steps(block("triton", device, **options), x, RECIPES[name])
     # A last bit of float32 can tip a value to the next FP8 number, and later casts amplify that.
     assert_same(found, expected, 1e-5 if name == "off" else 0.06)
-    assert launches["_dropout_add"] and launches["_rotate"] and bool(launches["_cast"]) == (name != "off")
+    assert (
+        launches["_dropout_add"]
+        and launches["_rotate"]
+        and bool(launches["_cast"]) == (name != "off")
+    )
 
 
 @on_each_device
 @pytest.mark.parametrize("name", ["off", "delayed"])
 def test_under_autocast(device, name):
     x = draw(32, 2, 64, device=device)
-    found, expected = (two_steps(block(b, device, **LLAMA), x, RECIPES[name], True) for b in ("triton", "torch"))
+    found, expected = (
+        two_steps(block(b, device, **LLAMA), x, RECIPES[name], True) for b in ("triton", "torch")
+    )
     assert_same(found, expected, 0.02 if name == "off" else 0.12)
 
 
@@ -101,7 +111,9 @@ def test_sequence_parallel_linears_are_exactly_torchs(rank, name):
             layers.Linear(96, 48, parallel_mode="row", name="1", **options),
         )
         for _ in range(2):
-            found = step(model, draw(21, 2, 48, seed=rank) * (rank + 1), fp8.autocast(recipe=RECIPES[name]))
+            found = step(
+                model, draw(21, 2, 48, seed=rank) * (rank + 1), fp8.autocast(recipe=RECIPES[name])
+            )
         return found | model.state_dict()
 
     # Equal bytes, multiplied from another layout, may be summed in another order.
@@ -119,19 +131,27 @@ def test_every_layer_and_mode_matches_the_dense_model(rank):
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_tokens(device, name):
     layer = layers.LayerNormMLP(32, 64, activation="swiglu", backend="triton", device=device)
-    results = step(layer, draw(0, 2, 32, device=device), fp8.autocast(name != "off", recipe=RECIPES[name]))
-    assert results["output"].shape == (0, 2, 32) and not any(value.any() for value in results.values())
+    results = step(
+        layer, draw(0, 2, 32, device=device), fp8.autocast(name != "off", recipe=RECIPES[name])
+    )
+    assert results["output"].shape == (0, 2, 32) and not any(
+        value.any() for value in results.values()
+    )
 
 
 @on_each_device
 def test_what_the_kernels_cannot_take_goes_to_torch(device, launches):
     x = draw(32, 2, 64, dtype=torch.float64, device=device)
-    found, expected = (two_steps(block(b, device, params_dtype=x.dtype), x, None) for b in ("triton", "torch"))
+    found, expected = (
+        two_steps(block(b, device, params_dtype=x.dtype), x, None) for b in ("triton", "torch")
+    )
     assert_same(found, expected, 1e-12)
     assert not launches
 
     angles = draw(32, 1, 1, 16, device=device).requires_grad_()
-    block("triton", device, hidden_dropout=0)(x.float(), rotary_pos_emb=angles).square().sum().backward()
+    block("triton", device, hidden_dropout=0)(
+        x.float(), rotary_pos_emb=angles
+    ).square().sum().backward()
     assert angles.grad.any()
 
 
@@ -142,7 +162,9 @@ def test_only_the_layouts_that_will_be_multiplied_are_written(device, monkeypatc
     x = draw(16, 32, device=device).requires_grad_()
     casts, real = [], kernels.quantize
     monkeypatch.setattr(trials, "fault_of", lambda *_: None)
-    monkeypatch.setattr(kernels, "quantize", lambda x, cast: casts.append(cast.columnwise) or real(x, cast))
+    monkeypatch.setattr(
+        kernels, "quantize", lambda x, cast: casts.append(cast.columnwise) or real(x, cast)
+    )
     with fp8.autocast():
         with torch.no_grad():
             layer(x)
@@ -170,7 +192,8 @@ def test_a_tracer_gets_operations_that_it_can_see(pre_dispatch, launches):
 
 @interpreted
 def test_an_activations_gradient_is_written_in_fp8_unless_a_bias_needs_it(launches):
-    for bias, casts in ((False, 3), (True, 4)):  # two weights, and the gradients that no other kernel casts
+    # Two weights, and the gradients that no other kernel casts.
+    for bias, casts in ((False, 3), (True, 4)):
         layer = layers.LayerNormMLP(32, 64, activation="swiglu", bias=bias, backend="triton")
         launches.clear()
         step(layer, draw(16, 32), fp8.autocast(recipe=RECIPES["delayed"]))
@@ -202,7 +225,16 @@ def lenient(monkeypatch):
 @interpreted
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize(
-    "kernel", ["quantize", "norm", "norm_backward", "activation", "activation_backward", "dropout_add", "rotate"]
+    "kernel",
+    [
+        "quantize",
+        "norm",
+        "norm_backward",
+        "activation",
+        "activation_backward",
+        "dropout_add",
+        "rotate",
+    ],
 )
 def test_a_planted_wrong_kernel_is_dropped_with_one_warning(kernel, monkeypatch):
     real, x = getattr(kernels, kernel), draw(32, 2, 64)
@@ -211,24 +243,34 @@ def test_a_planted_wrong_kernel_is_dropped_with_one_warning(kernel, monkeypatch)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = two_steps(block("triton", **LLAMA), x, recipe)
-    (message,) = (str(warning.message) for warning in caught if "Triton kernel" in str(warning.message))
+    (message,) = (
+        str(warning.message) for warning in caught if "Triton kernel" in str(warning.message)
+    )
     assert f"kernel {kernel} failed its check on cpu: it differs from torch by" in message
-    assert_same(found, two_steps(block("torch", **LLAMA), x, recipe), 1e-5 if recipe is None else 0.06)
+    assert_same(
+        found, two_steps(block("torch", **LLAMA), x, recipe), 1e-5 if recipe is None else 0.06
+    )
 
 
 @interpreted
-@pytest.mark.parametrize("flaw", ["one byte", "the transpose", "the amax", "a hidden NaN", "a crash"])
+@pytest.mark.parametrize(
+    "flaw", ["one byte", "the transpose", "the amax", "a hidden NaN", "a crash"]
+)
 def test_the_check_of_a_cast_misses_nothing(flaw, monkeypatch):
     real = kernels.quantize
 
     def flawed(parts, cast):
         if flaw == "a crash":
             raise RuntimeError("ptxas died\nof an illegal instruction")
-        result = real(tuple(part.nan_to_num() for part in parts) if flaw == "a hidden NaN" else parts, cast)
+        result = real(
+            tuple(part.nan_to_num() for part in parts) if flaw == "a hidden NaN" else parts, cast
+        )
         if flaw == "the amax":
             cast.amax.mul_(1 + 2**-20)
         elif flaw != "a hidden NaN":
-            (result if flaw == "one byte" else result.columnwise).data.view(torch.uint8)[-1, -1] ^= 1
+            (result if flaw == "one byte" else result.columnwise).data.view(torch.uint8)[
+                -1, -1
+            ] ^= 1
         return result
 
     monkeypatch.setattr(kernels, "quantize", flawed)

@@ -27,7 +27,10 @@ from .common import (
 
 def check(x, name, dtype=E4M3, columnwise=True):
     parts = x if isinstance(x, tuple) else (x,)
-    ours, theirs = quantizer(name, parts[0].device, dtype, columnwise), quantizer(name, "cpu", dtype, columnwise)
+    ours, theirs = (
+        quantizer(name, parts[0].device, dtype, columnwise),
+        quantizer(name, "cpu", dtype, columnwise),
+    )
     found = kernels.quantize(x, ours)
     assert (found.columnwise is not None) == columnwise
     assert_same_cast(found, TORCH.quantize(torch.cat(parts).cpu(), theirs))
@@ -96,7 +99,9 @@ def test_scales_at_the_ends_of_float32(device, name, size):
 @on_each_device
 def test_mxfp8_changes_exponent_exactly_where_a_value_would_saturate(device):
     edges = torch.tensor([448.0, 57344.0, 1.0, 2.0**-119 * 1.75])
-    x = torch.cat([edges, edges.nextafter(edges * 2), edges.nextafter(edges / 2)])[:, None].repeat(1, 32)
+    x = torch.cat([edges, edges.nextafter(edges * 2), edges.nextafter(edges / 2)])[:, None].repeat(
+        1, 32
+    )
     for dtype in (E4M3, E5M2):
         check(x.to(device), "1 x 32", dtype)
 

@@ -23,11 +23,14 @@ def launched_kernels():
     return {
         node.name
         for node in functions
-        if isinstance(node, ast.FunctionDef) and re.search(r"= (own_tile|\(?tl\.program_id)\(", ast.unparse(node))
+        if isinstance(node, ast.FunctionDef)
+        and re.search(r"= (own_tile|\(?tl\.program_id)\(", ast.unparse(node))
     } - {"own_tile"}
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its stand-in for the driver would meet the real one")
+@pytest.mark.skipif(
+    torch.cuda.is_available(), reason="its stand-in for the driver would meet the real one"
+)
 @pytest.mark.parametrize("capability", [89, 90, 100])
 def test_kernels_compile_without_spills_and_with_wide_accesses(capability, request):
     command = [sys.executable, "-m", "tests.kernels.compile_ahead"]
@@ -36,7 +39,8 @@ def test_kernels_compile_without_spills_and_with_wide_accesses(capability, reque
     assert {report["kernel"] for report in reports} == launched_kernels()
     for report in reports:
         assert report["launches"] == 1 and report["spilled"] == 0, report
-        # Narrow accesses are for scales and for each row's statistics, and move a small share of the bytes.
+        # Narrow accesses are for scales and for each row's statistics, and move a small share of
+        # the bytes.
         for widths in (report["loads"], () if report["kernel"] in REDUCTIONS else report["stores"]):
             assert sum(width for width in widths if width >= 128) >= 0.6 * sum(widths), report
             assert 16 not in widths, report

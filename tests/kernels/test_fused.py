@@ -1,4 +1,4 @@
-"""The other kernels against the torch back end: masks and casts to the bit, and the rest to rounding."""
+"""The other kernels against the torch back end: masks and casts to the bit, the rest closely."""
 
 import math
 
@@ -81,7 +81,9 @@ def test_a_norm_writes_fp8(device, name):
 
 @on_each_device
 @pytest.mark.parametrize("kind", ACTIVATIONS)
-@pytest.mark.parametrize(("shape", "dtype"), [((48, 144), BF16), ((33, 131), FP32), ((1, 1), FP16)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((48, 144), BF16), ((33, 131), FP32), ((1, 1), FP16)], ids=str
+)
 def test_activations_and_their_gradients(device, kind, shape, dtype):
     x = (draw(shape[1] * (2 if kind in GATED else 1), shape[0]) * 3).to(dtype).t()
     grad = draw(*shape, dtype=dtype, seed=1)
@@ -111,33 +113,48 @@ def test_activations_write_fp8_both_ways(device, name, kind, width):
     x = draw(35, 2 * width if kind in GATED else width, dtype=BF16, device=device)
     grad = draw(35, width, dtype=BF16, device=device, seed=1)
     check_fused_cast(lambda cast: kernels.activation(x, kind, cast), name, device)
-    check_fused_cast(lambda cast: kernels.activation_backward(grad, x, kind, cast), name, device, E5M2)
+    check_fused_cast(
+        lambda cast: kernels.activation_backward(grad, x, kind, cast), name, device, E5M2
+    )
 
 
 @on_each_device
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_a_value_that_overflows_its_own_dtype_is_not_hidden_by_the_fusion(device, name):
-    x = torch.full((35, 512), 300.0, dtype=FP16, device=device)  # 300 x 300 is finite in float32 only
+    # 300 x 300 is finite in float32 only.
+    x = torch.full((35, 512), 300.0, dtype=FP16, device=device)
     assert dequantize(kernels.activation(x, "swiglu", quantizer(name, device))).isnan().all()
 
 
 @on_each_device
 @pytest.mark.parametrize(
     ("shape", "dtypes"),
-    [((6, 3, 48), (BF16, BF16)), ((3, 2, 1100), (FP32,)), ((5, 1, 7), (FP16, FP32)), ((1, 1, 1), (FP32, BF16))],
+    [
+        ((6, 3, 48), (BF16, BF16)),
+        ((3, 2, 1100), (FP32,)),
+        ((5, 1, 7), (FP16, FP32)),
+        ((1, 1, 1), (FP32, BF16)),
+    ],
     ids=str,
 )
 def test_dropout_has_torchs_bits(device, shape, dtypes):
     def run(backend, device, mask):
         x, *residual = (
-            draw(*shape[::-1], dtype=d, device=device, seed=i).permute(2, 1, 0) for i, d in enumerate(dtypes)
+            draw(*shape[::-1], dtype=d, device=device, seed=i).permute(2, 1, 0)
+            for i, d in enumerate(dtypes)
         )
         leaves = [leaf.requires_grad_() for leaf in (x, *residual)]
         positions = torch.arange(shape[0], device=device) * 1000 + 2
         y = backend.dropout_add(x, residual[0] if residual else None, mask, positions, 2**20)
-        return y, *torch.autograd.grad(y, leaves, draw(*shape, dtype=y.dtype, device=device, seed=5))
+        return y, *torch.autograd.grad(
+            y, leaves, draw(*shape, dtype=y.dtype, device=device, seed=5)
+        )
 
-    for mask in (Mask(0.1, 1, 0, False), Mask(0.5, -(2**63), 2**20, True), Mask(0.999, 2**63 - 1, 7, True)):
+    for mask in (
+        Mask(0.1, 1, 0, False),
+        Mask(0.5, -(2**63), 2**20, True),
+        Mask(0.999, 2**63 - 1, 7, True),
+    ):
         for ours, theirs in zip(run(kernels, device, mask), run(TORCH, "cpu", mask), strict=True):
             assert_same_bits(ours, theirs)
 
@@ -151,14 +168,17 @@ def test_dropout_does_not_drop_an_overflow(device):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("size", "span", "dtype"), [(128, 128, BF16), (80, 20, FP32), (7, 6, FP16), (2, 2, FP32)], ids=str
+    ("size", "span", "dtype"),
+    [(128, 128, BF16), (80, 20, FP32), (7, 6, FP16), (2, 2, FP32)],
+    ids=str,
 )
 def test_rotary_positions(device, size, span, dtype):
     def run(backend, device):
         x = draw(9, 2, 7, size, dtype=dtype, device=device)[:, :, 2:5].requires_grad_()
         angles = draw(9, 1, 1, span, device=device, seed=1) * 3
         y = backend.rotate(x, angles.cos(), angles.sin())
-        grad = draw(2, 3, 9, size, dtype=dtype, device=device, seed=2).permute(2, 0, 1, 3)  # as attention gives it
+        # As attention gives it.
+        grad = draw(2, 3, 9, size, dtype=dtype, device=device, seed=2).permute(2, 0, 1, 3)
         return y, *torch.autograd.grad(y, x, grad)
 
     for ours, theirs in zip(run(kernels, device), run(TORCH, "cpu"), strict=True):
@@ -180,12 +200,16 @@ def test_cross_entropy(device, words, dtype, smoothing):
     wide = logits.double().requires_grad_()
     expected = F.cross_entropy(wide, target, reduction="none", label_smoothing=smoothing)
     ours = logits.to(device).requires_grad_()
-    found = layers.vocab_parallel_cross_entropy(ours, target.to(device), smoothing, backend="triton")
+    found = layers.vocab_parallel_cross_entropy(
+        ours, target.to(device), smoothing, backend="triton"
+    )
     assert found.dtype == FP32 and "_CrossEntropy" in found.grad_fn.next_functions[0][0].name()
     assert_near(found, expected, TOLERANCE[FP32])
     ours.detach().zero_()  # which torch's loss allows
     (expected_grad,) = torch.autograd.grad(expected, wide, grad.double())
-    assert_near(torch.autograd.grad(found, ours, grad.to(device))[0], expected_grad, TOLERANCE[dtype])
+    assert_near(
+        torch.autograd.grad(found, ours, grad.to(device))[0], expected_grad, TOLERANCE[dtype]
+    )
 
 
 @on_each_device
@@ -193,7 +217,9 @@ def test_cross_entropy(device, words, dtype, smoothing):
 def test_cross_entropy_shows_an_overflow(device, bad):
     logits = draw(2, 256, dtype=BF16, device=device)
     logits[1, 7] = bad
-    loss = layers.vocab_parallel_cross_entropy(logits, torch.zeros(2, device=device).long(), backend="triton")
+    loss = layers.vocab_parallel_cross_entropy(
+        logits, torch.zeros(2, device=device).long(), backend="triton"
+    )
     assert loss.isfinite().tolist() == [True, False]
 
 
@@ -203,12 +229,18 @@ def test_cross_entropy_on_one_rank_keeps_torchs_second_derivative_and_transforms
 
     def results(backend):
         def loss(logits):
-            return layers.vocab_parallel_cross_entropy(logits, target, backend=backend).square().sum()
+            return (
+                layers.vocab_parallel_cross_entropy(logits, target, backend=backend).square().sum()
+            )
 
         tangent = torch.ones_like(logits).cumsum(1)
         with torch.autograd.forward_ad.dual_level():
             dual = loss(torch.autograd.forward_ad.make_dual(logits, tangent))
             slope = torch.autograd.forward_ad.unpack_dual(dual).tangent
-        return torch.autograd.functional.hvp(loss, logits, tangent)[1], torch.func.grad(loss)(logits), slope
+        return (
+            torch.autograd.functional.hvp(loss, logits, tangent)[1],
+            torch.func.grad(loss)(logits),
+            slope,
+        )
 
     torch.testing.assert_close(results("triton"), results("torch"))

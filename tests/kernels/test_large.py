@@ -1,6 +1,7 @@
 """Tensors of more than 2**31 elements, whose last rows a 32-bit offset would miss.
 
-A GPU runs every program. The interpreter runs only the last few, so the rest of the memory is never touched.
+A GPU runs every program. The interpreter runs only the last few, so the rest of the memory is never
+touched.
 """
 
 import pytest
@@ -13,7 +14,17 @@ from layers._backends.triton import kernels
 from layers._backends.triton.kernels import launching
 from parallel_state.rng._dropout import Mask
 
-from .common import BF16, E4M3, TOLERANCE, TORCH, assert_near, assert_same_bits, draw, on_each_device, quantizer
+from .common import (
+    BF16,
+    E4M3,
+    TOLERANCE,
+    TORCH,
+    assert_near,
+    assert_same_bits,
+    draw,
+    on_each_device,
+    quantizer,
+)
 
 COLUMNS = 256
 TAIL = 16  # the rows that are checked
@@ -47,7 +58,8 @@ def run_only_the_last_programs(monkeypatch, count=16):
         run(kernel, count, *args)
 
     monkeypatch.setattr(launching, "run", run_last)
-    monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)  # a copy of each onto itself
+    # A copy of each onto itself.
+    monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 
 
 @on_each_device
@@ -84,7 +96,9 @@ def test_activations(device, large):
     y = kernels.activation(large, "swiglu", None)
     assert_near(y[-TAIL:], TORCH.activation(large[-TAIL:], "swiglu", None), TOLERANCE[BF16])
     expected = TORCH.activation_backward(y[-TAIL:], large[-TAIL:], "swiglu", None)
-    assert_near(kernels.activation_backward(y, large, "swiglu", None)[-TAIL:], expected, TOLERANCE[BF16])
+    assert_near(
+        kernels.activation_backward(y, large, "swiglu", None)[-TAIL:], expected, TOLERANCE[BF16]
+    )
 
 
 @on_each_device
@@ -97,7 +111,9 @@ def test_dropout(device, large):
 @on_each_device
 def test_rotary_positions(device, large):
     x = large.view(ROWS // 128, 1, 128, COLUMNS)
-    cos, sin = (draw(1, 1, 1, COLUMNS, device=device, seed=seed).expand(len(x), 1, 1, -1) for seed in (1, 2))
+    cos, sin = (
+        draw(1, 1, 1, COLUMNS, device=device, seed=seed).expand(len(x), 1, 1, -1) for seed in (1, 2)
+    )
     expected = TORCH.rotate(x[-1:], cos[-1:], sin[-1:])
     assert_near(kernels.rotate(x, cos, sin)[-1, 0, -TAIL:], expected[0, 0, -TAIL:], TOLERANCE[BF16])
 
@@ -107,7 +123,9 @@ def test_cross_entropy(device, large):
     def results(backend, logits):
         top, total, _ = backend.softmax_sums(logits, False, lambda top: top)
         rows = CrossEntropyRows(top, total.log(), torch.ones_like(top).long(), torch.ones_like(top))
-        return total[-TAIL:], backend.cross_entropy_gradient(logits, COLUMNS, rows, 0.0, COLUMNS)[-TAIL:]
+        return total[-TAIL:], backend.cross_entropy_gradient(logits, COLUMNS, rows, 0.0, COLUMNS)[
+            -TAIL:
+        ]
 
     for ours, theirs in zip(results(kernels, large), results(TORCH, large[-TAIL:]), strict=True):
         assert_near(ours, theirs, TOLERANCE[BF16])

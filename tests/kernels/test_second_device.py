@@ -1,7 +1,7 @@
 """A training step on a device that is not the CPU, and has no values.
 
-An operation that mixes its tensors with the CPU's fails, and so does anything that would wait for a value.
-The backward pass runs on a thread of its own, as it does for CUDA.
+An operation that mixes its tensors with the CPU's fails, and so does anything that would wait for a
+value. The backward pass runs on a thread of its own, as it does for CUDA.
 """
 
 from contextlib import ExitStack
@@ -31,7 +31,9 @@ DEVICE = "npy:0"
 class RefuseCopiesToTheHost(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        reads, writes = ({x.device.type for x in tree_leaves(t) if torch.is_tensor(x)} for t in (args, result))
+        reads, writes = (
+            {x.device.type for x in tree_leaves(t) if torch.is_tensor(x)} for t in (args, result)
+        )
         assert not ("npy" in reads and "cpu" in writes), f"{func} copies to the host"
         return result
 
@@ -41,7 +43,11 @@ def on_the_second_device(launched):
     torch.npy.get_amp_supported_dtype = lambda: [torch.bfloat16]  # a checkpoint asks
 
     def launch(kernel, programs, device, args, warps):
-        assert {str(x.device) for x in tree_leaves(args) if torch.is_tensor(x)} == {str(device)} == {DEVICE}
+        assert (
+            {str(x.device) for x in tree_leaves(args) if torch.is_tensor(x)}
+            == {str(device)}
+            == {DEVICE}
+        )
         launched.add(kernel.__name__)
 
     stack = ExitStack()
@@ -87,7 +93,9 @@ def test_a_step_leaves_nothing_on_the_cpu_and_never_waits(rank, backend):
             train(backend, recipe, managed=False)
         train(backend, RECIPES["delayed"], managed=True)
     assert (
-        launched >= {"_cast", "_forward", "_dropout_add", "_rotate", "_sums"} if backend == "triton" else not launched
+        launched >= {"_cast", "_forward", "_dropout_add", "_rotate", "_sums"}
+        if backend == "triton"
+        else not launched
     )
 
 

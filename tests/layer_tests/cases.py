@@ -37,24 +37,37 @@ def parameters_of(layer):
 def randomize(layer):
     """Give the layer weights under which no term is trivial, and return them whole."""
     shapes = {key: spec.global_shape for key, _, spec in parameters_of(layer)}
-    weights = {name: draw(*shape, seed=seed) / 8 for seed, (name, shape) in enumerate(shapes.items(), 10)}
+    weights = {
+        name: draw(*shape, seed=seed) / 8 for seed, (name, shape) in enumerate(shapes.items(), 10)
+    }
     layers.load_full_state_dict(layer, weights)
     return {name: weight.requires_grad_() for name, weight in weights.items()}
 
 
 def assert_gradients(layer, weights, tolerance, what, field="grad"):
     """Every rank's copy of every piece must be complete."""
-    floor = max(weight.grad.norm() for weight in weights.values()) * 1e-2  # a key's bias has no true gradient
+    # A key's bias has no true gradient.
+    floor = max(weight.grad.norm() for weight in weights.values()) * 1e-2
     for key, parameter, spec in parameters_of(layer):
         grad = getattr(parameter, field, parameter.grad)
         for piece in spec.pieces:
-            assert_near(grad[piece.in_local], weights[key].grad[piece.in_whole], tolerance, f"{what}: {key}", floor)
+            assert_near(
+                grad[piece.in_local],
+                weights[key].grad[piece.in_whole],
+                tolerance,
+                f"{what}: {key}",
+                floor,
+            )
 
 
 def own(x, dim, context=None):
-    """This rank's part of `x` along `dim`: 0 for the sequence, -1 for the features, None for all of it."""
+    """This rank's part of `x` along `dim`: 0 is the sequence, -1 the features, None all of it."""
     context = context or ps.current()
-    return x if dim is None else x.chunk(context.layout.tp, dim)[context.layout.index(context.rank, "tp")]
+    return (
+        x
+        if dim is None
+        else x.chunk(context.layout.tp, dim)[context.layout.index(context.rank, "tp")]
+    )
 
 
 def compare(layer, formula, width, input_dim, output_dim, *, what, tolerance=None, call=None):
@@ -74,34 +87,68 @@ def compare(layer, formula, width, input_dim, output_dim, *, what, tolerance=Non
 
 
 def check_linears(common):
-    for mode, split, bias in itertools.product((None, "column", "row"), (False, True), (True, False)):
+    for mode, split, bias in itertools.product(
+        (None, "column", "row"), (False, True), (True, False)
+    ):
         tokens = 0 if split else None
         dims = (-1 if mode == "row" else tokens), (-1 if mode == "column" else tokens)
         options = {"parallel_mode": mode, "sequence_parallel": split, "bias": bias}
-        compare(layers.Linear(HIDDEN, FFN, **options, **common), dense.linear, HIDDEN, *dims, what=f"Linear {options}")
+        compare(
+            layers.Linear(HIDDEN, FFN, **options, **common),
+            dense.linear,
+            HIDDEN,
+            *dims,
+            what=f"Linear {options}",
+        )
         if mode != "row":
             options |= {} if bias else RMS
             layer = layers.LayerNormLinear(HIDDEN, FFN, **options, **common)
-            compare(layer, partial(dense.norm_linear, **options), HIDDEN, *dims, what=f"LayerNormLinear {options}")
+            compare(
+                layer,
+                partial(dense.norm_linear, **options),
+                HIDDEN,
+                *dims,
+                what=f"LayerNormLinear {options}",
+            )
 
 
 def check_norms(common):
-    for kind, split, centred in itertools.product(("LayerNorm", "RMSNorm"), (False, True), (False, True)):
-        layer = getattr(layers, kind)(HIDDEN, zero_centered_gamma=centred, sequence_parallel=split, **common)
-        formula, tokens = partial(dense.norm, normalization=kind, zero_centered_gamma=centred), 0 if split else None
-        compare(layer, formula, HIDDEN, tokens, tokens, what=f"{kind} split={split} centred={centred}")
+    for kind, split, centred in itertools.product(
+        ("LayerNorm", "RMSNorm"), (False, True), (False, True)
+    ):
+        layer = getattr(layers, kind)(
+            HIDDEN, zero_centered_gamma=centred, sequence_parallel=split, **common
+        )
+        formula, tokens = (
+            partial(dense.norm, normalization=kind, zero_centered_gamma=centred),
+            0 if split else None,
+        )
+        compare(
+            layer, formula, HIDDEN, tokens, tokens, what=f"{kind} split={split} centred={centred}"
+        )
 
 
 def check_mlps(common):
     modes = itertools.product((True, False), (False, True))
     activations = itertools.cycle(("gelu", "swiglu", "relu", "geglu", "silu"))
     for (parallel, split), extra in itertools.product(modes, ({}, {}, {}, RMS, {"bias": False})):
-        options = {"set_parallel_mode": parallel, "sequence_parallel": split, "activation": next(activations), **extra}
+        options = {
+            "set_parallel_mode": parallel,
+            "sequence_parallel": split,
+            "activation": next(activations),
+            **extra,
+        }
         layer, tokens = layers.LayerNormMLP(HIDDEN, FFN, **options, **common), 0 if split else None
         # Rounding flips a few of ReLU's decisions, and each flip is a whole term of the gradient.
-        loose = 0.15 if options["activation"] == "relu" and common["params_dtype"] == torch.bfloat16 else None
+        loose = (
+            0.15
+            if options["activation"] == "relu" and common["params_dtype"] == torch.bfloat16
+            else None
+        )
         formula = partial(dense.mlp, **options)
-        compare(layer, formula, HIDDEN, tokens, tokens, what=f"LayerNormMLP {options}", tolerance=loose)
+        compare(
+            layer, formula, HIDDEN, tokens, tokens, what=f"LayerNormMLP {options}", tolerance=loose
+        )
 
 
 def transformer_variants(tp):
@@ -112,12 +159,21 @@ def transformer_variants(tp):
     return [
         ({}, {}),
         ({"num_gqa_groups": few, **llama}, {"rotary_span": 8}),
-        ({"num_gqa_groups": 1, "qk_norm_type": "RMSNorm", "qk_norm_before_rope": True}, {"rotary_span": 4}),
-        ({"num_gqa_groups": few, "fuse_qkv_params": True, "qk_norm_type": "LayerNorm"}, {"rotary_span": 8}),
+        (
+            {"num_gqa_groups": 1, "qk_norm_type": "RMSNorm", "qk_norm_before_rope": True},
+            {"rotary_span": 4},
+        ),
+        (
+            {"num_gqa_groups": few, "fuse_qkv_params": True, "qk_norm_type": "LayerNorm"},
+            {"rotary_span": 8},
+        ),
         ({"fuse_qkv_params": True, "self_attn_mask_type": "no_mask", **RMS}, {}),
         ({"num_gqa_groups": 1, "fuse_qkv_params": True, "qkv_weight_interleaved": False}, {}),
         ({"self_attn_mask_type": "padding"}, {"mask": padding}),
-        ({"self_attn_mask_type": "padding_causal", "num_gqa_groups": few}, {"mask": padding.flip(-1)}),
+        (
+            {"self_attn_mask_type": "padding_causal", "num_gqa_groups": few},
+            {"mask": padding.flip(-1)},
+        ),
         ({"self_attn_mask_type": "arbitrary"}, {"mask": draw(BATCH, 1, LENGTH, LENGTH) > 0.5}),
         ({}, {"bounds": [0, 5, 5, 14, 24], "rotary_span": 8}),
     ]
@@ -139,28 +195,41 @@ def call_transformer(layer, mask=None, bounds=None, rotary_span=0):
 
 
 def build_transformer(**options):
-    return layers.TransformerLayer(HIDDEN, FFN, HEADS, **{"hidden_dropout": 0, "attention_dropout": 0, **options})
+    return layers.TransformerLayer(
+        HIDDEN, FFN, HEADS, **{"hidden_dropout": 0, "attention_dropout": 0, **options}
+    )
 
 
 def check_transformers(common):
     variants = transformer_variants(ps.get_tensor_model_parallel_world_size())
     runs = [(*variant, True, split) for variant in variants for split in (False, True)]
     for options, given, parallel, split in [*runs, (*variants[2], False, False)]:
-        layer = build_transformer(set_parallel_mode=parallel, sequence_parallel=split, **options, **common)
-        formula, tokens = partial(dense.transformer, heads=HEADS, **options, **given), 0 if split else None
+        layer = build_transformer(
+            set_parallel_mode=parallel, sequence_parallel=split, **options, **common
+        )
+        formula, tokens = (
+            partial(dense.transformer, heads=HEADS, **options, **given),
+            0 if split else None,
+        )
         what = f"TransformerLayer {options} {list(given)} parallel={parallel} split={split}"
-        compare(layer, formula, HIDDEN, tokens, tokens, what=what, call=call_transformer(layer, **given))
+        compare(
+            layer, formula, HIDDEN, tokens, tokens, what=what, call=call_transformer(layer, **given)
+        )
 
 
 def check_vocabulary(common):
-    """A tied embedding, head and loss, on vocabularies that leave padding, or a rank with nothing else."""
+    """A tied embedding, head and loss, on vocabularies that leave a rank some or only padding."""
     for size, split, smoothing in itertools.product((VOCAB, 5), (False, True), (0.0, 0.1)):
-        tokens, target = torch.randint(size, (2, LENGTH, BATCH), generator=torch.Generator().manual_seed(0))
+        tokens, target = torch.randint(
+            size, (2, LENGTH, BATCH), generator=torch.Generator().manual_seed(0)
+        )
         target[::5] = -100
         layer = layers.VocabParallelEmbedding(size, HIDDEN, sequence_parallel=split, **common)
         weights, device = randomize(layer), layer.weight.device
         logits = weights["weight"][tokens].sin() @ weights["weight"].T
-        expected = F.cross_entropy(logits.movedim(-1, 1), target, reduction="none", label_smoothing=smoothing)
+        expected = F.cross_entropy(
+            logits.movedim(-1, 1), target, reduction="none", label_smoothing=smoothing
+        )
         expected.backward(draw(LENGTH, BATCH))
 
         mine = layer.logits(layer(tokens.to(device)).sin())
@@ -168,7 +237,10 @@ def check_vocabulary(common):
             mine, target.to(device), smoothing, vocab_size=size, backend=common["backend"]
         )
         found.backward(draw(LENGTH, BATCH).to(found))
-        what, tolerance = f"vocabulary {size} split={split} smoothing={smoothing}", TOLERANCE[layer.weight.dtype]
+        what, tolerance = (
+            f"vocabulary {size} split={split} smoothing={smoothing}",
+            TOLERANCE[layer.weight.dtype],
+        )
         assert_near(found, expected.detach(), tolerance, what)
         assert_gradients(layer, weights, tolerance, what)
         real = sum(piece.sizes[0] for piece in layer.shard_specs["weight"].pieces)

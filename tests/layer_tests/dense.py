@@ -6,14 +6,20 @@ import torch
 
 
 def under(prefix, weights):
-    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    return {
+        key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)
+    }
 
 
-def norm(x, weights, prefix="", *, normalization="LayerNorm", zero_centered_gamma=False, eps=1e-5, **_):
+def norm(
+    x, weights, prefix="", *, normalization="LayerNorm", zero_centered_gamma=False, eps=1e-5, **_
+):
     if normalization == "LayerNorm":
         x = x - x.mean(-1, keepdim=True)
     gamma = weights[f"{prefix}weight"] + zero_centered_gamma
-    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * gamma + weights.get(f"{prefix}bias", 0)
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * gamma + weights.get(
+        f"{prefix}bias", 0
+    )
 
 
 def linear(x, weights, prefix="", **_):
@@ -41,7 +47,9 @@ def mlp(x, weights, *, activation="gelu", **options):
 def rotate(x, places, span):
     """Rotary positions, as a product of complex numbers."""
     rates = 10000.0 ** -(torch.arange(0, span, 2, dtype=torch.float64) / span)
-    turn = torch.polar(torch.ones((), dtype=torch.float64), (places[:, None] * rates))[:, None, None]
+    turn = torch.polar(torch.ones((), dtype=torch.float64), (places[:, None] * rates))[
+        :, None, None
+    ]
     turned = torch.complex(x[..., : span // 2], x[..., span // 2 : span]) * turn
     return torch.cat([turned.real, turned.imag, x[..., span:]], -1)
 
@@ -49,7 +57,10 @@ def rotate(x, places, span):
 def project_qkv(x, weights, heads, groups, options):
     size = x.shape[-1] // heads
     if not options.get("fuse_qkv_params"):
-        return [linear(x, weights, name).unflatten(-1, (-1, size)) for name in ("query_", "key_", "value_")]
+        return [
+            linear(x, weights, name).unflatten(-1, (-1, size))
+            for name in ("query_", "key_", "value_")
+        ]
     joined = linear(x, weights).unflatten(-1, (-1, size))
     if not options.get("qkv_weight_interleaved", True):
         return joined.split([heads, groups, groups], -2)
@@ -59,7 +70,10 @@ def project_qkv(x, weights, heads, groups, options):
 
 def transformer(x, weights, heads, *, mask=None, bounds=None, rotary_span=0, **options):
     length, groups = x.shape[0], options.get("num_gqa_groups", heads)
-    attention, qkv = under("self_attention.", weights), under("self_attention.layernorm_qkv.", weights)
+    attention, qkv = (
+        under("self_attention.", weights),
+        under("self_attention.layernorm_qkv.", weights),
+    )
     q, k, v = project_qkv(norm(x, qkv, "layer_norm_", **options), qkv, heads, groups, options)
 
     bounds = bounds or [0, length]
@@ -73,9 +87,14 @@ def transformer(x, weights, heads, *, mask=None, bounds=None, rotary_span=0, **o
         settings = {**options, "normalization": options.get("qk_norm_type"), "eps": 1e-6}
         if settings["normalization"] is None:
             return pair
-        return [norm(part, attention, f"{name}_norm.", **settings) for part, name in zip(pair, "qk", strict=True)]
+        return [
+            norm(part, attention, f"{name}_norm.", **settings)
+            for part, name in zip(pair, "qk", strict=True)
+        ]
 
-    q, k = turn(normalize([q, k])) if options.get("qk_norm_before_rope") else normalize(turn([q, k]))
+    q, k = (
+        turn(normalize([q, k])) if options.get("qk_norm_before_rope") else normalize(turn([q, k]))
+    )
     k, v = (part.repeat_interleave(heads // groups, 2) for part in (k, v))
     hidden = owner[:, None] != owner
     if "causal" in options.get("self_attn_mask_type", "causal"):

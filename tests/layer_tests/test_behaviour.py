@@ -41,33 +41,53 @@ X = torch.ones(4, 2, 16)
             lambda: layers.Linear(8, 6, parallel_mode="column", context=shard(4)),
             "out_features=6 is not divisible by tp=4",
         ),
-        (lambda: layers.LayerNormMLP(8, 6, set_parallel_mode=True, context=shard(4)), "ffn_hidden_size=6"),
         (
-            lambda: layers.TransformerLayer(24, 8, 12, num_gqa_groups=3, **PARALLEL, context=shard(2)),
+            lambda: layers.LayerNormMLP(8, 6, set_parallel_mode=True, context=shard(4)),
+            "ffn_hidden_size=6",
+        ),
+        (
+            lambda: layers.TransformerLayer(
+                24, 8, 12, num_gqa_groups=3, **PARALLEL, context=shard(2)
+            ),
             "neither split nor",
         ),
         (lambda: layers.TransformerLayer(16, 8, 8, num_gqa_groups=3), "num_gqa_groups=3"),
-        (lambda: layers.TransformerLayer(16, 8, 2, sequence_parallel=True, context=shard(2)), "set_parallel_mode=True"),
+        (
+            lambda: layers.TransformerLayer(16, 8, 2, sequence_parallel=True, context=shard(2)),
+            "set_parallel_mode=True",
+        ),
         (lambda: layers.TransformerLayer(16, 8, 2, hidden_dropout=1.5), "hidden_dropout=1.5"),
         (lambda: layers.LayerNormLinear(8, 8, parallel_mode="row"), "parallel_mode='row'"),
         (lambda: layers.LayerNormMLP(8, 8, activation="swish"), "activation='swish'"),
-        (lambda: layers.Linear(8, 8, ub_overlap_ag=True), "does not implement .* ub_overlap_ag=True"),
+        (
+            lambda: layers.Linear(8, 8, ub_overlap_ag=True),
+            "does not implement .* ub_overlap_ag=True",
+        ),
         (lambda: layers.Linear(8, 8, param_dtype=torch.half), "Did you mean 'params_dtype'"),
         (lambda: layers.Linear(8, 8, tp_size=2), "tp_size=2"),
         (lambda: layers.Linear(8, 8)(X), r"takes 8 features .* \(4, 2, 16\)"),
         (lambda: layers.Linear(16, 8)(X.to("meta")), "is on cpu, but its input is on meta"),
         (lambda: layers.RMSNorm(16, device="meta")(X), "to_empty"),
         (lambda: layers.Linear(16, 8)(X.bfloat16()), "torch.autocast"),
-        (lambda: layers.VocabParallelEmbedding(11, 4)(torch.tensor([[3, 11]])), r"token 11 at index \[0, 1\]"),
+        (
+            lambda: layers.VocabParallelEmbedding(11, 4)(torch.tensor([[3, 11]])),
+            r"token 11 at index \[0, 1\]",
+        ),
         (lambda: layers.VocabParallelEmbedding(11, 4)(torch.tensor([-1])), "token -1"),
         (lambda: layers.VocabParallelEmbedding(11, 4)(torch.ones(1)), "torch.int64"),
         (lambda: layers.vocab_parallel_cross_entropy(X, torch.full((4, 2), 16)), "target 16"),
-        (lambda: layers.vocab_parallel_cross_entropy(X, torch.zeros(2, 4).long()), "one target for each row"),
+        (
+            lambda: layers.vocab_parallel_cross_entropy(X, torch.zeros(2, 4).long()),
+            "one target for each row",
+        ),
         (lambda: block(X, attention_mask=torch.ones(2, 1, 1, 4)), "Pass booleans"),
         (lambda: block(X, self_attn_mask_type="padding"), "needs attention_mask"),
         (lambda: block(X, cu_seqlens=torch.tensor([0, 3, 2])), "cu_seqlens entry 2"),
         (lambda: block(X, rotary_pos_emb=layers.RotaryPositionEmbedding(8)(3)), "4 positions"),
-        (lambda: layers.clip_grad_norm_(layers.Linear(4, 4).parameters(), 1.0), "Pass the module itself"),
+        (
+            lambda: layers.clip_grad_norm_(layers.Linear(4, 4).parameters(), 1.0),
+            "Pass the module itself",
+        ),
     ],
 )
 def test_bad_input_gets_a_clear_error(action, message):
@@ -82,7 +102,9 @@ def test_bad_input_is_refused_on_every_rank(rank):
         layers.VocabParallelEmbedding(11, 4)(torch.tensor([11]))
     with pytest.raises(ps.ArgumentError, match="multiple of 2 positions"):
         layers.Linear(8, 8, parallel_mode="row", sequence_parallel=True)(torch.ones(3, 2, 4))
-    assert layers.Linear(8, 8, parallel_mode="row", tp_group=ps.get_tensor_model_parallel_group(), tp_size=2).name
+    assert layers.Linear(
+        8, 8, parallel_mode="row", tp_group=ps.get_tensor_model_parallel_group(), tp_size=2
+    ).name
 
 
 def test_a_second_derivative_is_refused_rather_than_wrong():
@@ -109,17 +131,31 @@ def test_rotary_angles_and_flat_packed_input_match_the_formula():
 @on_ranks(2)
 def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
     ps.initialize_model_parallel(2)
-    layer, saved, events = layers.Linear(16, 8, parallel_mode="column", sequence_parallel=True), [], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(tuple(t.shape)) or t, lambda t: t):
+    layer, saved, events = (
+        layers.Linear(16, 8, parallel_mode="column", sequence_parallel=True),
+        [],
+        [],
+    )
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(tuple(t.shape)) or t, lambda t: t
+    ):
         y = layer(torch.ones(5, 1, 16, requires_grad=True))
     assert saved == [(5, 16), (4, 16)]
 
     def spy(owner, name, label):
         real = getattr(owner, name)
-        setattr(owner, name, lambda *args, **kwargs: events.append(label(args, kwargs)) or real(*args, **kwargs))
+        setattr(
+            owner,
+            name,
+            lambda *args, **kwargs: events.append(label(args, kwargs)) or real(*args, **kwargs),
+        )
 
     for name in ("all_gather", "reduce_scatter"):
-        spy(_torch_private, name, lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}")
+        spy(
+            _torch_private,
+            name,
+            lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}",
+        )
     for name in ("input_gradient", "weight_gradient"):
         spy(TorchBackend, name, lambda *_, name=name: name)
     spy(collectives.Transfer, "wait", lambda args, _: f"wait for {len(args[0].result)} rows")
@@ -137,7 +173,10 @@ def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
 @on_ranks(2)
 def test_axes_of_size_one_do_not_communicate(rank):
     ps.initialize_model_parallel()
-    model, tokens = layers.GPT(11, 16, 1, 2, sequence_parallel=True, dropout=0.1), torch.ones(4, 2).long()
+    model, tokens = (
+        layers.GPT(11, 16, 1, 2, sequence_parallel=True, dropout=0.1),
+        torch.ones(4, 2).long(),
+    )
     with torch.profiler.profile() as profile, fp8.autocast():
         model.loss(model(tokens), tokens).sum().backward()
     names = {event.name for event in profile.events()}
@@ -170,7 +209,13 @@ def test_a_whole_model_compiles_into_one_graph(tp, use_fp8):
 
 
 def test_a_model_built_on_meta_gets_the_same_values_later():
-    options = {"num_gqa_groups": 1, "activation": "swiglu", "name": "block", "context": shard(2, 1), **PARALLEL}
+    options = {
+        "num_gqa_groups": 1,
+        "activation": "swiglu",
+        "name": "block",
+        "context": shard(2, 1),
+        **PARALLEL,
+    }
     with torch.device("meta"):
         late = layers.TransformerLayer(16, 32, 4, **options)
     assert all(parameter.is_meta for parameter in late.parameters())
@@ -178,7 +223,9 @@ def test_a_model_built_on_meta_gets_the_same_values_later():
     assert_equal(late.state_dict(), layers.TransformerLayer(16, 32, 4, **options).state_dict())
     for model in (late, copy.deepcopy(late)):
         mlp = model.layernorm_mlp
-        marks = [(w.tensor_model_parallel, w.partition_dim, w.partition_stride) for w in mlp.parameters()]
+        marks = [
+            (w.tensor_model_parallel, w.partition_dim, w.partition_stride) for w in mlp.parameters()
+        ]
         assert marks == [(False, -1, 1)] * 2 + [(True, 0, 2)] * 2 + [(True, 1, 1), (False, -1, 1)]
 
 
@@ -187,11 +234,15 @@ def test_a_model_without_a_context_can_be_pickled():
     assert_equal(pickle.loads(pickle.dumps(layer))(X), layer(X))
 
 
-@pytest.mark.parametrize("options", [{}, {"fuse_qkv_params": True}, {"num_gqa_groups": 1, "fuse_qkv_params": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"fuse_qkv_params": True}, {"num_gqa_groups": 1, "fuse_qkv_params": True}]
+)
 @on_ranks(2)
 def test_main_grad_accumulates_in_place_of_grad(rank, options):
     ps.initialize_model_parallel(2)
-    layer = cases.build_transformer(fuse_wgrad_accumulation=True, params_dtype=torch.float64, **PARALLEL, **options)
+    layer = cases.build_transformer(
+        fuse_wgrad_accumulation=True, params_dtype=torch.float64, **PARALLEL, **options
+    )
     weights, matrices = cases.randomize(layer), [p for p in layer.parameters() if p.dim() == 2]
     with pytest.raises(ps.StateError, match="Set weight.main_grad"):
         layer(own(draw(LENGTH, BATCH, HIDDEN), 0)).sum().backward()
@@ -228,7 +279,12 @@ def test_main_grad_is_not_rounded_to_bf16():
 
 @on_ranks(2)
 def test_full_state_goes_in_and_out_of_any_layout(rank):
-    options = {"num_gqa_groups": 1, "activation": "swiglu", "fuse_qkv_params": True, "name": "block"}
+    options = {
+        "num_gqa_groups": 1,
+        "activation": "swiglu",
+        "fuse_qkv_params": True,
+        "name": "block",
+    }
     whole = layers.TransformerLayer(HIDDEN, FFN, HEADS, **options)
     with fp8.autocast(recipe=fp8.DelayedScaling()):
         whole(draw(4, 2, HIDDEN).float())
@@ -236,7 +292,9 @@ def test_full_state_goes_in_and_out_of_any_layout(rank):
     assert_equal(layers.full_state_dict(whole), state)
 
     ps.initialize_model_parallel(2)
-    sharded = layers.TransformerLayer(HIDDEN, FFN, HEADS, **PARALLEL, **{**options, "name": "other"})
+    sharded = layers.TransformerLayer(
+        HIDDEN, FFN, HEADS, **PARALLEL, **{**options, "name": "other"}
+    )
     before, key = copy.deepcopy(sharded.state_dict()), "layernorm_mlp.fc2_weight"
     for broken, message in [
         ({**state, key: state[key][:, :24]}, r"fc2_weight has shape \(96, 24\), not \(96, 48\)"),
@@ -255,7 +313,8 @@ def test_mappings_and_their_transposes(rank):
     x, grad = (draw(2, 4, 6, seed=seed) for seed in (0, 1))  # each rank's tensor, stacked
     wide, tall = torch.cat(list(x), -1), torch.cat(list(x))
     assert mappings.copy_to_tensor_model_parallel_region(x, group=dist.new_subgroups(1)[0]) is x
-    with pytest.raises(ps.NotInitializedError):  # None must not reach torch, where it means the world
+    # None must not reach torch, where it means the world.
+    with pytest.raises(ps.NotInitializedError):
         mappings.reduce_from_tensor_model_parallel_region(x)
     group = ps.initialize_model_parallel(2).group("tp")
 
@@ -266,14 +325,34 @@ def test_mappings_and_their_transposes(rank):
         assert_equal([found, given.grad], [result, outgoing])
 
     check(mappings.copy_to_tensor_model_parallel_region, x[0], x[0], grad[rank], grad.sum(0))
-    check(mappings.reduce_from_tensor_model_parallel_region, x[rank], x.sum(0), grad[0], grad[0], group=group)
+    check(
+        mappings.reduce_from_tensor_model_parallel_region,
+        x[rank],
+        x.sum(0),
+        grad[0],
+        grad[0],
+        group=group,
+    )
     check(mappings.scatter_to_tensor_model_parallel_region, wide, x[rank], x[rank], wide)
     check(mappings.gather_from_tensor_model_parallel_region, x[rank], wide, wide, x[rank])
     check(mappings.scatter_to_sequence_parallel_region, tall, x[rank], x[rank], tall)
-    check(mappings.reduce_scatter_to_sequence_parallel_region, tall * (rank + 1), x[rank] * 3, x[rank], tall)
-    check(mappings.gather_from_sequence_parallel_region, x[rank], tall, tall * (rank + 1), x[rank] * 3)
     check(
-        mappings.gather_from_sequence_parallel_region, x[rank], tall, tall, x[rank], tensor_parallel_output_grad=False
+        mappings.reduce_scatter_to_sequence_parallel_region,
+        tall * (rank + 1),
+        x[rank] * 3,
+        x[rank],
+        tall,
+    )
+    check(
+        mappings.gather_from_sequence_parallel_region, x[rank], tall, tall * (rank + 1), x[rank] * 3
+    )
+    check(
+        mappings.gather_from_sequence_parallel_region,
+        x[rank],
+        tall,
+        tall,
+        x[rank],
+        tensor_parallel_output_grad=False,
     )
     received = torch.cat([x[0][:1], x[1][:1]]) if rank == 0 else torch.cat([x[0][1:], x[1][1:]])
     sizes = {"output_split_sizes_": [1 + 2 * rank] * 2, "input_split_sizes": [1, 3]}

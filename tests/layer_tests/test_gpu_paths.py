@@ -1,4 +1,4 @@
-"""The operations that layers ask of a GPU: their names on meta tensors, and their values where there is one."""
+"""What layers ask of a GPU: the operations' names on meta tensors, and their values on one."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -28,7 +28,12 @@ class Operations(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls.append((func.overloadpacket.__name__, tree_map_only(torch.Tensor, lambda x: tuple(x.shape), args)))
+        self.calls.append(
+            (
+                func.overloadpacket.__name__,
+                tree_map_only(torch.Tensor, lambda x: tuple(x.shape), args),
+            )
+        )
         return func(*args, **(kwargs or {}))
 
     def named(self, text):
@@ -47,7 +52,10 @@ def gpu_with(kernel):
 
 def qkv(device, dtype, groups=2):
     shapes = (24, 2, 4, 16), (56, 2, groups, 16), (56, 2, groups, 16)
-    return [draw(*shape, seed=seed).to(device, dtype).requires_grad_() for seed, shape in enumerate(shapes)]
+    return [
+        draw(*shape, seed=seed).to(device, dtype).requires_grad_()
+        for seed, shape in enumerate(shapes)
+    ]
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient"])
@@ -57,7 +65,9 @@ def test_the_last_queries_of_a_causal_sequence_get_the_call_that_torchs_own_mask
         TorchBackend().attention(q, k, v, None, True, 0.25)
     mask = causal_lower_right(24, 56)
     with (
-        mock.patch("torch.nn.attention.bias.can_use_flash_attention", return_value=kernel == "flash"),
+        mock.patch(
+            "torch.nn.attention.bias.can_use_flash_attention", return_value=kernel == "flash"
+        ),
         mock.patch("torch.nn.attention.bias.can_use_efficient_attention", return_value=True),
         mock.patch("torch.nn.attention.bias._validate_sdpa_input"),
         Operations() as theirs,
@@ -72,12 +82,20 @@ def test_kernels_without_grouped_heads_get_copies_of_them():
     with gpu_with("efficient") as operations:
         TorchBackend().attention(q, k, v, None, True, 0.0)
     assert operations.named("attention")[0][1][1] == (2, 56, 4, 16)
-    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
-        TorchBackend().attention(q, k, v, torch.ones(24, 56, dtype=torch.bool, device="meta"), False, 0.0)
-    assert attention.call_args.args[1].shape[1] == 4 and not attention.call_args.kwargs["enable_gqa"]
+    with mock.patch.object(
+        F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention
+    ) as attention:
+        TorchBackend().attention(
+            q, k, v, torch.ones(24, 56, dtype=torch.bool, device="meta"), False, 0.0
+        )
+    assert (
+        attention.call_args.args[1].shape[1] == 4 and not attention.call_args.kwargs["enable_gqa"]
+    )
 
 
-def test_a_query_that_sees_no_key_gets_zeros_even_from_a_kernel_that_masks_with_a_finite_number(monkeypatch):
+def test_a_query_that_sees_no_key_gets_zeros_even_from_a_kernel_that_masks_with_a_finite_number(
+    monkeypatch,
+):
     layer = layers.TransformerLayer(16, 16, 2, self_attn_mask_type="padding").eval()
     x, hidden = draw(4, 2, 16).float(), torch.tensor([[False, False, True, True], [True] * 4])
     expected, real = layer(x, hidden), F.scaled_dot_product_attention
@@ -92,7 +110,11 @@ def test_a_query_that_sees_no_key_gets_zeros_even_from_a_kernel_that_masks_with_
 @pytest.mark.parametrize("mode", ["plain", "autocast", "fp8"])
 def test_the_weights_of_q_k_and_v_are_not_concatenated(mode):
     projection = layers.TransformerLayer(16, 16, 2, bias=False).self_attention.layernorm_qkv
-    with Operations() as operations, torch.autocast("cpu", enabled=mode == "autocast"), fp8.autocast(mode == "fp8"):
+    with (
+        Operations() as operations,
+        torch.autocast("cpu", enabled=mode == "autocast"),
+        fp8.autocast(mode == "fp8"),
+    ):
         projection(torch.ones(4, 2, 16)).sum().backward()
     assert not operations.named("cat") and operations.named("mm")
 
@@ -108,13 +130,17 @@ def test_torchs_tools_see_each_product_of_q_k_and_v():
         return operation.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
 
     contexts = partial(create_selective_checkpoint_contexts, keeps_products)
-    loss = checkpoint(lambda x: projection(x).square().sum(), x, use_reentrant=False, context_fn=contexts)
+    loss = checkpoint(
+        lambda x: projection(x).square().sum(), x, use_reentrant=False, context_fn=contexts
+    )
     torch.testing.assert_close(torch.autograd.grad(loss, x)[0], x.grad)
 
 
 def test_rms_norm_takes_torchs_fused_kernel():
     layer = layers.RMSNorm(16, device="meta", params_dtype=torch.bfloat16)
-    with mock.patch.object(torch.ops.aten, "_fused_rms_norm", wraps=torch.ops.aten._fused_rms_norm) as forward:
+    with mock.patch.object(
+        torch.ops.aten, "_fused_rms_norm", wraps=torch.ops.aten._fused_rms_norm
+    ) as forward:
         y = layer(torch.empty(4, 16, dtype=torch.bfloat16, device="meta"))
     with Operations() as backward:
         y.backward(torch.empty_like(y))
@@ -134,7 +160,9 @@ def test_dropout_is_refused_while_a_cuda_graph_is_captured():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 3e-2), (torch.float32, 1e-4)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.bfloat16, 3e-2), (torch.float32, 1e-4)], ids=str
+)
 def test_a_gpu_attends_from_the_last_queries_as_the_cpu_does(dtype, tolerance):
     def results(device, dtype):
         inputs = qkv(device, dtype)

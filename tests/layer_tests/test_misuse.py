@@ -31,7 +31,8 @@ def test_several_pipelines_may_serve_one_model(rank):
     ps.initialize_model_parallel(2)
     norm, x = layers.LayerNorm(4, sequence_parallel=True), [draw(2, 1, 4, seed=rank)]
     pipelines = [
-        layers.Pipeline(norm, lambda y, _: y.sum()[None], microbatches=1, deferred=d) for d in (True, False, True)
+        layers.Pipeline(norm, lambda y, _: y.sum()[None], microbatches=1, deferred=d)
+        for d in (True, False, True)
     ]
     for pipeline in pipelines:
         norm.zero_grad()
@@ -54,16 +55,26 @@ def test_padding_reaches_neither_the_loss_nor_the_gradients(rank):
     layers.load_full_state_dict(sharded, whole.state_dict())
     loss = layers.vocab_parallel_cross_entropy(sharded.logits(sharded(tokens)), tokens).mean()
     loss.backward()
-    torch.testing.assert_close([loss, layers.clip_grad_norm_(sharded, 9.0)], [expected, whole.weight.grad.norm()])
+    torch.testing.assert_close(
+        [loss, layers.clip_grad_norm_(sharded, 9.0)], [expected, whole.weight.grad.norm()]
+    )
 
 
 def test_a_main_grad_that_nothing_fills_does_not_hide_the_gradient():
-    fused, plain = (layers.LayerNormLinear(4, 4, name="a", fuse_wgrad_accumulation=fuse) for fuse in (True, False))
+    fused, plain = (
+        layers.LayerNormLinear(4, 4, name="a", fuse_wgrad_accumulation=fuse)
+        for fuse in (True, False)
+    )
     for parameter in fused.parameters():
-        parameter.main_grad, parameter.grad = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        parameter.main_grad, parameter.grad = (
+            torch.zeros_like(parameter),
+            torch.zeros_like(parameter),
+        )
     for layer in (fused, plain):
         layer(draw(3, 4)).sum().backward()
-    torch.testing.assert_close(layers.clip_grad_norm_(fused, 1.0), layers.clip_grad_norm_(plain, 1.0))
+    torch.testing.assert_close(
+        layers.clip_grad_norm_(fused, 1.0), layers.clip_grad_norm_(plain, 1.0)
+    )
 
 
 @on_ranks(2)
@@ -103,8 +114,12 @@ def test_pipeline_stages_may_return_views_but_not_tie_within_a_rank(rank):
     ps.initialize_model_parallel(1, 2)
     stages, x = [Transposing(4, 4) for _ in range(2)], [draw(3, 3, 4)] * 2
     pipeline = layers.Pipeline(stages[rank], torch.dist, microbatches=2, activation_shape=(3, 3, 4))
-    torch.testing.assert_close(pipeline.step(x, x).float(), 2 * torch.dist(stages[1](stages[0](x[0])), x[0]))
-    with pytest.raises(ps.ArgumentError, match="Chunks 0 and 1 of this rank both have 'same.weight'"):
+    torch.testing.assert_close(
+        pipeline.step(x, x).float(), 2 * torch.dist(stages[1](stages[0](x[0])), x[0])
+    )
+    with pytest.raises(
+        ps.ArgumentError, match="Chunks 0 and 1 of this rank both have 'same.weight'"
+    ):
         layers.GradientSync([layers.Linear(4, 4, name="same") for _ in range(2)])
 
 
@@ -115,13 +130,21 @@ def test_experts_that_could_be_counted_wrongly_are_pointed_out(rank):
         layers.GradientSync(nn.Sequential(layers.Linear(4, 4), layers.Linear(4, 4, expert_index=0)))
     foreign = nn.Linear(4, 4)
     foreign.weight.allreduce = False
-    with ps.use(ps.create_context(ps.Layout(4, ep=2))), pytest.raises(ps.ArgumentError, match="expert_index="):
+    with (
+        ps.use(ps.create_context(ps.Layout(4, ep=2))),
+        pytest.raises(ps.ArgumentError, match="expert_index="),
+    ):
         layers.data_parallel(foreign)
 
 
 def test_experts_get_different_names_whatever_numbers_the_name_has():
-    names = [layers.Linear(4, 4, name="blocks.0.ffn.1", expert_index=index).name for index in range(3)]
-    assert len(set(names)) == 3 and layers.Linear(4, 4, name="experts.2.up", expert_index=2).name == "experts.2.up"
+    names = [
+        layers.Linear(4, 4, name="blocks.0.ffn.1", expert_index=index).name for index in range(3)
+    ]
+    assert (
+        len(set(names)) == 3
+        and layers.Linear(4, 4, name="experts.2.up", expert_index=2).name == "experts.2.up"
+    )
 
 
 def test_initial_values_are_never_left_unset():
@@ -159,7 +182,10 @@ def test_compiled_dropout_draws_anew_for_each_call_and_one_graph_serves_all_laye
     compiled, x = torch.compile(twice, fullgraph=True, backend="aot_eager"), torch.ones(4, 2, 8)
     for index, name in enumerate(["first", "a.much.longer.name"]):
         layer = layers.TransformerLayer(8, 8, 2, hidden_dropout=0.5, name=name)
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"), ps.rng.batch(1, 0):
+        with (
+            torch.compiler.set_stance("fail_on_recompile" if index else "default"),
+            ps.rng.batch(1, 0),
+        ):
             found = compiled(layer, x)
         with ps.rng.batch(1, 0):
             assert_equal(found, twice(layer, x))
@@ -168,9 +194,16 @@ def test_compiled_dropout_draws_anew_for_each_call_and_one_graph_serves_all_laye
 
 def test_a_compiled_layer_is_recomputed_exactly_by_ours_and_refused_under_torchs():
     layer, x = layers.Linear(16, 16), draw(4, 16).requires_grad_()
-    eager, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, backend="aot_eager")
+    eager, compiled = (
+        copy.deepcopy(layer),
+        torch.compile(layer, fullgraph=True, backend="aot_eager"),
+    )
     with fp8.autocast():
-        outputs = [eager(x), layers.checkpoint(compiled, x), torch_checkpoint(compiled, x, use_reentrant=True)]
+        outputs = [
+            eager(x),
+            layers.checkpoint(compiled, x),
+            torch_checkpoint(compiled, x, use_reentrant=True),
+        ]
     for y in outputs[:2]:
         y.square().sum().backward()
     torch.testing.assert_close(layer.weight.grad, eager.weight.grad)
@@ -181,7 +214,10 @@ def test_a_compiled_layer_is_recomputed_exactly_by_ours_and_refused_under_torchs
 def test_inductor_compiles_the_mask_of_eager_mode():
     drop, x = layers.TransformerLayer(8, 8, 2, hidden_dropout=0.5)._after_mlp, torch.ones(4, 2, 8)
     masks = []
-    for function in (torch.compile(lambda x: drop(x, True), fullgraph=True), lambda x: drop(x, True)):
+    for function in (
+        torch.compile(lambda x: drop(x, True), fullgraph=True),
+        lambda x: drop(x, True),
+    ):
         with ps.rng.batch(1, 6):
             masks.append(function(x))
     assert_equal(*masks)

@@ -18,11 +18,16 @@ DOUBLE = {"params_dtype": torch.float64}
 class Job:
     """A GPT of five layers with dropout on a context, or on one process."""
 
-    def __init__(self, context, microbatches=1, split=False, fsdp=False, deferred=False, recompute=False):
+    def __init__(
+        self, context, microbatches=1, split=False, fsdp=False, deferred=False, recompute=False
+    ):
         self.context, layout = context, context.layout if context else ps.Layout(1)
         options = {"dropout": 0.2, "sequence_parallel": split, "recompute": recompute, **DOUBLE}
         with ps.use(context):
-            chunks = [layers.GPT(VOCAB, HIDDEN, 5, 2, vp_stage=v, **options) for v in range(layout.vpp or 1)]
+            chunks = [
+                layers.GPT(VOCAB, HIDDEN, 5, 2, vp_stage=v, **options)
+                for v in range(layout.vpp or 1)
+            ]
         self.model = [layers.data_parallel(chunk, fsdp=fsdp) for chunk in chunks]
         self.samples = SAMPLES // layout.dp
         self.first, self.size = (
@@ -33,22 +38,34 @@ class Job:
             self.model,
             lambda logits, target: chunks[-1].loss(logits, target).sum() / (LENGTH * SAMPLES),
             microbatches=microbatches,
-            activation_shape=(LENGTH // layout.cp // (layout.tp if split else 1), self.size, HIDDEN),
+            activation_shape=(
+                LENGTH // layout.cp // (layout.tp if split else 1),
+                self.size,
+                HIDDEN,
+            ),
             deferred=deferred,
         )
         self.optimizer = torch.optim.SGD([p for chunk in chunks for p in chunk.parameters()], 0.5)
 
     def batches(self, seed):
-        tokens = torch.randint(VOCAB, (LENGTH + 1, SAMPLES), generator=torch.Generator().manual_seed(seed))
+        tokens = torch.randint(
+            VOCAB, (LENGTH + 1, SAMPLES), generator=torch.Generator().manual_seed(seed)
+        )
         tokens = tokens[:, self.first : self.first + self.samples]
-        return [layers.split_sequence(x, context=self.context).split(self.size, 1) for x in (tokens[:-1], tokens[1:])]
+        return [
+            layers.split_sequence(x, context=self.context).split(self.size, 1)
+            for x in (tokens[:-1], tokens[1:])
+        ]
 
     def train(self):
-        """Three steps, of which the second accumulates over two calls, with an evaluation after each."""
+        """Three steps, each with an evaluation. The second accumulates over two calls."""
         figures = []
         with ps.use(self.context):
             for batches in ([1], [2, 3], [4]):
-                figures += [self.pipeline.step(*self.batches(n), step=n, first_sample=self.first) for n in batches]
+                figures += [
+                    self.pipeline.step(*self.batches(n), step=n, first_sample=self.first)
+                    for n in batches
+                ]
                 figures.append(layers.clip_grad_norm_(self.model, 0.5))
                 self.optimizer.step()
                 self.optimizer.zero_grad(set_to_none=len(batches) == 1)
@@ -65,7 +82,10 @@ class Job:
         (ps.Layout(4, pp=2), {"microbatches": 2}),
         (ps.Layout(4, pp=2, vpp=2), {"microbatches": 4, "fsdp": True}),
         (ps.Layout(4, tp=2), {"microbatches": 2, "split": True, "fsdp": True, "deferred": True}),
-        (ps.Layout(4, tp=2, pp=2, vpp=2), {"microbatches": 2, "split": True, "deferred": True, "recompute": True}),
+        (
+            ps.Layout(4, tp=2, pp=2, vpp=2),
+            {"microbatches": 2, "split": True, "deferred": True, "recompute": True},
+        ),
         (ps.Layout(4, cp=2, pp=2, order="pp-cp-dp"), {"microbatches": 8}),
     ],
     ids=str,
@@ -85,7 +105,9 @@ def test_a_microbatch_of_another_shape_is_an_error_on_every_stage(rank):
     job = Job(ps.initialize_model_parallel(1, 2), 2)
     inputs, targets = job.batches(0)
     before = job.pipeline.evaluate(inputs, targets)
-    with pytest.raises(ps.ArgumentError, match=r"Microbatch 1 .*\(8, 3\).*buffers are for .*\(8, 4\)"):
+    with pytest.raises(
+        ps.ArgumentError, match=r"Microbatch 1 .*\(8, 3\).*buffers are for .*\(8, 4\)"
+    ):
         job.pipeline.step([inputs[0], inputs[1][:, :3]], [targets[0], targets[1][:, :3]])
     with pytest.raises(ps.ArgumentError, match="2 microbatches, but got 1"):
         job.pipeline.step(inputs[:1], targets[:1])
@@ -97,7 +119,9 @@ def test_a_microbatch_of_another_shape_is_an_error_on_every_stage(rank):
 @on_ranks(2)
 def test_a_stage_that_returns_another_shape_is_named(rank):
     ps.initialize_model_parallel(1, 2, distributed_timeout_minutes=2 / 60)
-    pipeline = layers.Pipeline(layers.Linear(4, 4), torch.dist, microbatches=2, activation_shape=(3, 2, 4))
+    pipeline = layers.Pipeline(
+        layers.Linear(4, 4), torch.dist, microbatches=2, activation_shape=(3, 2, 4)
+    )
     with pytest.raises(RuntimeError, match=[r"Stage 0 returned \(\(3, 1, 4\)", "Timed out"][rank]):
         pipeline.step([torch.ones(3, 1, 4)] * 2, [torch.ones(3, 1, 4)] * 2)
 
@@ -118,11 +142,15 @@ def test_interleaved_sends_and_receives_are_in_flight_during_compute(rank):
 
     for kind in ("send", "recv"):
         real = getattr(dist.ProcessGroup, kind)
-        setattr(dist.ProcessGroup, kind, lambda *args, kind=kind, real=real: Watched(kind, real(*args)))
+        setattr(
+            dist.ProcessGroup, kind, lambda *args, kind=kind, real=real: Watched(kind, real(*args))
+        )
     in_flight = []
     for chunk in job.model:
         chunk.register_forward_hook(
-            lambda *_: in_flight.append({kind for kind, _ in events if sum(n for k, n in events if k == kind) > 0})
+            lambda *_: in_flight.append(
+                {kind for kind, _ in events if sum(n for k, n in events if k == kind) > 0}
+            )
         )
     job.pipeline.step(*job.batches(1))
     assert set().union(*in_flight) == {"send", "recv"}
@@ -136,7 +164,9 @@ def test_the_deferred_mode_sums_in_one_bucket(rank):
     for deferred, expected in [(False, 2 * 3 * 2), (True, 1)]:
         ps.manual_seed(0)
         options = {"set_parallel_mode": True, "sequence_parallel": True, **DOUBLE}
-        model = nn.Sequential(*(layers.TransformerLayer(HIDDEN, HIDDEN, 2, **options) for _ in range(3)))
+        model = nn.Sequential(
+            *(layers.TransformerLayer(HIDDEN, HIDDEN, 2, **options) for _ in range(3))
+        )
         sync = layers.GradientSync(model, deferred=deferred)
         calls.clear()
         for _ in range(2):
@@ -150,9 +180,14 @@ def test_the_deferred_mode_sums_in_one_bucket(rank):
 @on_ranks(3)
 def test_weights_tied_by_name_start_equal_on_any_stages(rank):
     ps.initialize_model_parallel(1, 3)
-    layer = layers.Linear(4, 4, name="tied" if rank else "first", generator=torch.Generator().manual_seed(rank))
+    layer = layers.Linear(
+        4, 4, name="tied" if rank else "first", generator=torch.Generator().manual_seed(rank)
+    )
     sync = layers.GradientSync(layer)
-    assert torch.equal(layer.weight, layers.Linear(4, 4, generator=torch.Generator().manual_seed(min(rank, 1))).weight)
+    assert torch.equal(
+        layer.weight,
+        layers.Linear(4, 4, generator=torch.Generator().manual_seed(min(rank, 1))).weight,
+    )
     layer(torch.ones(1, 4)).sum().backward()
     sync.finish()
     assert (layer.weight.grad == (2 if rank else 1)).all()
@@ -164,7 +199,9 @@ class Mixture(nn.Module):
 
     def __init__(self, held):
         super().__init__()
-        self.dense = layers.LayerNormMLP(8, 8, set_parallel_mode=True, sequence_parallel=True, name="dense", **DOUBLE)
+        self.dense = layers.LayerNormMLP(
+            8, 8, set_parallel_mode=True, sequence_parallel=True, name="dense", **DOUBLE
+        )
         options = {"set_parallel_mode": True, "sequence_parallel": True, **DOUBLE}
         self.held, self.experts = (
             held,
@@ -175,7 +212,11 @@ class Mixture(nn.Module):
         x = self.dense(x)
         if group is not None:
             x = mappings.gather_from_sequence_parallel_region(x, group=group)
-        return sum(expert(x).square().sum() for index, expert in zip(self.held, self.experts, strict=True) if index < 3)
+        return sum(
+            expert(x).square().sum()
+            for index, expert in zip(self.held, self.experts, strict=True)
+            if index < 3
+        )
 
 
 @pytest.mark.parametrize(("etp", "fsdp"), [(1, False), (1, True), (2, False)])
@@ -187,7 +228,9 @@ def test_experts_are_summed_on_their_own_group_and_count_once(rank, etp, fsdp):
     expected = torch.nn.utils.clip_grad_norm_(reference.parameters(), 1e-3)
     torch.optim.SGD(reference.parameters(), 100.0).step()
 
-    context = ps.initialize_model_parallel(2, expert_model_parallel_size=2, expert_tensor_parallel_size=etp)
+    context = ps.initialize_model_parallel(
+        2, expert_model_parallel_size=2, expert_tensor_parallel_size=etp
+    )
     first = 2 * ps.get_expert_model_parallel_rank()
     inner = Mixture(range(first, first + 2))
     model = layers.data_parallel(inner, fsdp=fsdp)
@@ -198,7 +241,9 @@ def test_experts_are_summed_on_their_own_group_and_count_once(rank, etp, fsdp):
     assert_near(layers.clip_grad_norm_(model, 1e-3), expected, 1e-11, "norm")
     torch.optim.SGD(model.parameters(), 100.0).step()
     layers.check_replicas(model)
-    torch.testing.assert_close(layers.full_state_dict(model), reference.state_dict(), rtol=1e-9, atol=1e-12)
+    torch.testing.assert_close(
+        layers.full_state_dict(model), reference.state_dict(), rtol=1e-9, atol=1e-12
+    )
 
 
 @on_ranks(2)

@@ -17,7 +17,9 @@ def allow_tf32():
 def randomize(module):
     """Initial values hide mistakes: biases are zero and gammas one. These are exact in bfloat16."""
     for parameter in module.parameters():
-        parameter.copy_((torch.randn(parameter.shape) * (0.15 if parameter.dim() > 1 else 0.5)).bfloat16())
+        parameter.copy_(
+            (torch.randn(parameter.shape) * (0.15 if parameter.dim() > 1 else 0.5)).bfloat16()
+        )
     return module
 
 

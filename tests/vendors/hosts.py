@@ -23,11 +23,17 @@ TE = [f"te-{release}" for release in RELEASES]
 APEX = ["apex"]
 TE_GPU, APEX_GPU = ["te-gpu"], ["apex-gpu"]  # whatever is installed, with its real kernels
 
-_EXTENSIONS = {"te": ["transformer_engine_torch"], "apex": ["fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda"]}
+_EXTENSIONS = {
+    "te": ["transformer_engine_torch"],
+    "apex": ["fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda"],
+}
 
 
 def on(hosts, world_size=1, gpus=None):
-    """Run a test on every rank, once per host. Its first parameter is a `Rank`; the others are pytest's."""
+    """Run a test on every rank, once per host.
+
+    Its first parameter is a `Rank`; the others are pytest's.
+    """
 
     def decorate(test):
         @functools.wraps(test)
@@ -78,7 +84,9 @@ class CpuHost:
     def run(self, world_size, test, **arguments):
         self._pipe.send_bytes(pickling.dumps((world_size, functools.partial(test, **arguments))))
         if failure := self._pipe.recv():
-            pytest.fail(failure.replace("<dynamic-code>", inspect.getsourcefile(test)), pytrace=False)
+            pytest.fail(
+                failure.replace("<dynamic-code>", inspect.getsourcefile(test)), pytrace=False
+            )
 
     def close(self):
         with contextlib.suppress(OSError):

@@ -13,7 +13,11 @@ from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
 KERNELS = {
     "apex": {"forward_affine", "backward_affine", "rms_forward_affine", "rms_backward_affine"},
     "te": {
-        *(f"{norm}_{direction}" for norm in ("layernorm", "rmsnorm") for direction in ("fwd", "bwd")),
+        *(
+            f"{norm}_{direction}"
+            for norm in ("layernorm", "rmsnorm")
+            for direction in ("fwd", "bwd")
+        ),
         *(prefix + name for name in ("gelu", "silu", "geglu", "swiglu") for prefix in ("", "d")),
     },
 }
@@ -28,7 +32,8 @@ def check(rank, dtype):
     expected = set(KERNELS[rank.backend])
     if rank.backend == "te" and (on_cpu or dtype == torch.bfloat16):
         expected.add("generic_gemm")
-    if rank.backend == "te" and on_cpu and dtype == torch.bfloat16:  # a GPU may take FlashAttention instead
+    # A GPU may take FlashAttention instead.
+    if rank.backend == "te" and on_cpu and dtype == torch.bfloat16:
         expected |= {"fused_attn_fwd", "fused_attn_bwd"}
     assert expected <= rank.calls.keys()
 

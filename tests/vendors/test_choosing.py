@@ -32,7 +32,7 @@ def without_te():
 
 
 def fallback(triton=False):
-    """The back end and the reason, having checked that layers work and that they warn exactly once."""
+    """The back end and the reason, having checked that layers work and warn exactly once."""
     device.install(triton)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -40,7 +40,10 @@ def fallback(triton=False):
             output = layer(torch.tensor([1.5, 0, 0, 0]))
     assert output.tolist() == pytest.approx([1.7320, -0.5773, -0.5773, -0.5773], abs=1e-4)
     (message,) = (str(warning.message) for warning in caught if "fall back" in str(warning.message))
-    assert f"the {layer.backend} back end" in message and layer.backend_reason.split("; ")[0] in message
+    assert (
+        f"the {layer.backend} back end" in message
+        and layer.backend_reason.split("; ")[0] in message
+    )
     return layer.backend, layer.backend_reason
 
 
@@ -71,7 +74,10 @@ def test_the_first_choice_of_a_process_can_be_compiled(rank):
 def test_a_gpu_without_vendors_takes_torch(rank):
     sys.modules.update(transformer_engine=None, apex=None)
     backend, reason = fallback()
-    assert backend == "torch" and "Transformer Engine is not installed; Apex is not installed" in reason
+    assert (
+        backend == "torch"
+        and "Transformer Engine is not installed; Apex is not installed" in reason
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,13 +96,19 @@ def test_a_te_that_cannot_serve_leads_to_apex(rank, tmp_path, source, reason):
     apex.install(tmp_path)
     backend, given = fallback()
     assert backend == "apex" and reason in given
-    with pytest.raises(ps.ParallelStateError, match="backend='te' cannot serve.*backend='auto'") as error:
+    with pytest.raises(
+        ps.ParallelStateError, match="backend='te' cannot serve.*backend='auto'"
+    ) as error:
         layers.Linear(4, 4, backend="te", device="meta")
     assert reason in str(error.value)
 
 
-@pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is not None, reason="TE's binaries are installed")
-@pytest.mark.skipif(not (WHEELS / RELEASES[-1]).is_dir(), reason="needs the TE wheel, which `./run test` fetches")
+@pytest.mark.skipif(
+    importlib.util.find_spec("transformer_engine") is not None, reason="TE's binaries are installed"
+)
+@pytest.mark.skipif(
+    not (WHEELS / RELEASES[-1]).is_dir(), reason="needs the TE wheel, which `./run test` fetches"
+)
 @in_a_new_process
 def test_the_real_te_wheel_without_its_binaries_leads_on(rank):
     sys.modules["apex"] = None
@@ -143,7 +155,9 @@ def test_apex_serves_without_its_accumulation_extension(rank, tmp_path):
 
 
 @in_a_new_process
-def test_a_named_vendor_needs_a_gpu_to_exist_at_construction_and_to_be_used_in_forward(rank, tmp_path):
+def test_a_named_vendor_needs_a_gpu_to_exist_at_construction_and_to_be_used_in_forward(
+    rank, tmp_path
+):
     apex.install(tmp_path)
     with (
         mock.patch("torch.cuda.is_available", return_value=False),
@@ -168,7 +182,9 @@ def test_triton_serves_a_gpu_without_te_and_says_nothing(rank):
     device.install(triton=True)
     warnings.simplefilter("error")
     layer = layers.RMSNorm(4)
-    assert layer.backend == "triton" and "Transformer Engine is not installed" in layer.backend_reason
+    assert (
+        layer.backend == "triton" and "Transformer Engine is not installed" in layer.backend_reason
+    )
     assert layer(torch.full((4,), 3.0)).tolist() == pytest.approx([1] * 4)
 
 
@@ -207,7 +223,10 @@ def test_te_comes_before_apex_and_without_a_warning(rank, tmp_path):
     layer = layers.LayerNorm(4, device="meta")
     assert layer.backend == "torch"
     layer.to_empty(device="cpu").reset_parameters()
-    assert layer.backend == "te" and importlib.metadata.version("transformer_engine") in layer.backend_reason
+    assert (
+        layer.backend == "te"
+        and importlib.metadata.version("transformer_engine") in layer.backend_reason
+    )
     assert layers.LayerNorm(4, backend="apex").backend == "apex"
 
 
@@ -217,4 +236,6 @@ def test_a_model_keeps_working_as_it_moves_between_devices(rank):
     expected = {name: value.clone() for name, value in step(layer, x).items()}
     for where, backends in ((rank.device, ("te", "apex")), ("cpu", ("torch",))):
         assert layer.to(where).backend in backends
-        assert_same({name: value.cpu() for name, value in step(layer, x.to(where)).items()}, expected, 1e-4)
+        assert_same(
+            {name: value.cpu() for name, value in step(layer, x.to(where)).items()}, expected, 1e-4
+        )

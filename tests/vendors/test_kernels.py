@@ -23,7 +23,9 @@ NORM_KERNELS = {
 def pair(rank, kind, *sizes, dtype=torch.float32, **options):
     """The same layer on the vendor's back end and on torch's."""
     vendors, torchs = (
-        getattr(layers, kind)(*sizes, **options, params_dtype=dtype, device=rank.device, backend=backend)
+        getattr(layers, kind)(
+            *sizes, **options, params_dtype=dtype, device=rank.device, backend=backend
+        )
         for backend in (rank.backend, "torch")
     )
     torchs.load_state_dict(randomize(vendors).state_dict())
@@ -37,7 +39,10 @@ def data(rank, *shape, dtype=torch.float32):
 @on(EVERYWHERE, gpus=2)
 def test_a_norm_on_a_device_that_is_not_the_current_one_is_right(rank):
     device = torch.device("cuda", 1) if rank.device.type == "cuda" else rank.device
-    x, expected = torch.tensor([[1.5, 0, 0, 0]]), torch.tensor([[1.7320, -0.5773, -0.5773, -0.5773]])
+    x, expected = (
+        torch.tensor([[1.5, 0, 0, 0]]),
+        torch.tensor([[1.7320, -0.5773, -0.5773, -0.5773]]),
+    )
     output = layers.LayerNorm(4, backend=rank.backend).to(device)(x.to(device))
     torch.testing.assert_close(output.cpu(), expected, rtol=0, atol=1e-4)
 
@@ -54,13 +59,17 @@ def test_the_apex_substitute_has_the_fault_that_the_guard_is_for(rank):
     import fused_layer_norm_cuda
 
     x = torch.tensor([[1.5, 0, 0, 0]])
-    assert not fused_layer_norm_cuda.forward_affine(x, (4,), torch.ones(4), torch.zeros(4), 1e-5)[0].any()
+    assert not fused_layer_norm_cuda.forward_affine(x, (4,), torch.ones(4), torch.zeros(4), 1e-5)[
+        0
+    ].any()
 
 
 @on(EVERYWHERE)
 def test_norms_take_any_mix_of_dtypes_and_strides(rank):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
-    for kind, zero, held, given in itertools.product(("LayerNorm", "RMSNorm"), (False, True), dtypes, dtypes):
+    for kind, zero, held, given in itertools.product(
+        ("LayerNorm", "RMSNorm"), (False, True), dtypes, dtypes
+    ):
         vendors, torchs = pair(rank, kind, 13, dtype=held, zero_centered_gamma=zero)
         x = data(rank, 5, 28, dtype=given)[:, 1:27:2]
         assert_same(step(vendors, x), step(torchs, x), max(TOLERANCE[held], TOLERANCE[given]))
@@ -69,10 +78,16 @@ def test_norms_take_any_mix_of_dtypes_and_strides(rank):
 
 @on(EVERYWHERE)
 def test_float64_and_empty_inputs_go_to_torch(rank):
-    for dtype, tokens, recipe in [(torch.float64, 6, None), (torch.float64, 6, RECIPES[0]), (torch.bfloat16, 0, None)]:
+    for dtype, tokens, recipe in [
+        (torch.float64, 6, None),
+        (torch.float64, 6, RECIPES[0]),
+        (torch.bfloat16, 0, None),
+    ]:
         vendors, torchs = pair(rank, "LayerNormMLP", 16, 32, dtype=dtype)
         x = data(rank, tokens, 16, dtype=dtype)
-        results = [step(layer, x, fp8.autocast(bool(recipe), recipe=recipe)) for layer in (vendors, torchs)]
+        results = [
+            step(layer, x, fp8.autocast(bool(recipe), recipe=recipe)) for layer in (vendors, torchs)
+        ]
         assert_same(*results, 0)
     assert not [name for name in rank.calls if not name.startswith("get_")]
 
@@ -80,9 +95,14 @@ def test_float64_and_empty_inputs_go_to_torch(rank):
 @on(EVERYWHERE)
 def test_torch_autocast_with_float32_parameters(rank):
     for dtype in (torch.float32, torch.bfloat16):
-        vendors, torchs = pair(rank, "TransformerLayer", 32, 64, 4, hidden_dropout=0.0, attention_dropout=0.0)
+        vendors, torchs = pair(
+            rank, "TransformerLayer", 32, 64, 4, hidden_dropout=0.0, attention_dropout=0.0
+        )
         x = data(rank, 8, 2, 32, dtype=dtype)
-        results = [step(layer, x, torch.autocast(x.device.type, torch.bfloat16)) for layer in (vendors, torchs)]
+        results = [
+            step(layer, x, torch.autocast(x.device.type, torch.bfloat16))
+            for layer in (vendors, torchs)
+        ]
         assert_same(*results, TOLERANCE[torch.bfloat16])
     assert rank.calls[NORM_KERNELS[rank.backend][1]] == 4
 
@@ -90,7 +110,9 @@ def test_torch_autocast_with_float32_parameters(rank):
 @on(EVERYWHERE)
 def test_fp8_takes_any_token_count_and_width(rank):
     sizes, dtypes = [(32, 48), (13, 21)], (torch.float32, torch.bfloat16)
-    for recipe, tokens, (inputs, outputs), dtype in itertools.product(RECIPES, (0, 1, 15, 17), sizes, dtypes):
+    for recipe, tokens, (inputs, outputs), dtype in itertools.product(
+        RECIPES, (0, 1, 15, 17), sizes, dtypes
+    ):
         vendors, torchs = pair(rank, "Linear", inputs, outputs, dtype=dtype)
         for x in data(rank, 2, tokens, inputs, dtype=dtype):
             results = [step(layer, x, fp8.autocast(recipe=recipe)) for layer in (vendors, torchs)]
@@ -104,14 +126,24 @@ def test_block_recipes_are_emulated_after_the_vendors_norm(rank):
     for recipe in (fp8.Float8BlockScaling(), fp8.MXFP8BlockScaling()):
         vendors, torchs = pair(rank, "LayerNormLinear", 40, 24)
         x = data(rank, 9, 40)
-        assert_same(*(step(layer, x, fp8.autocast(recipe=recipe)) for layer in (vendors, torchs)), 1e-2)
-    assert rank.calls[NORM_KERNELS[rank.backend][0]] == 2 and not rank.calls["quantize"] + rank.calls["generic_gemm"]
+        assert_same(
+            *(step(layer, x, fp8.autocast(recipe=recipe)) for layer in (vendors, torchs)), 1e-2
+        )
+    assert (
+        rank.calls[NORM_KERNELS[rank.backend][0]] == 2
+        and not rank.calls["quantize"] + rank.calls["generic_gemm"]
+    )
 
 
 @on(EVERYWHERE)
 def test_an_overflow_stays_visible_and_out_of_the_history(rank):
-    kinds = [("Linear", {}), *(("LayerNormMLP", {"activation": name}) for name in ("gelu", "relu", "swiglu"))]
-    for recipe, (kind, options), bad in itertools.product(RECIPES, kinds, (math.nan, -math.nan, math.inf, -math.inf)):
+    kinds = [
+        ("Linear", {}),
+        *(("LayerNormMLP", {"activation": name}) for name in ("gelu", "relu", "swiglu")),
+    ]
+    for recipe, (kind, options), bad in itertools.product(
+        RECIPES, kinds, (math.nan, -math.nan, math.inf, -math.inf)
+    ):
         for direction in ("forward", "backward"):
             layer = pair(rank, kind, 16, 16, **options)[0]
             manager = fp8.Fp8Manager(layer, recipe) if recipe is RECIPES[0] else None
@@ -120,7 +152,12 @@ def test_an_overflow_stays_visible_and_out_of_the_history(rank):
             with fp8.autocast(recipe=recipe):
                 y = layer(x := x.clone().requires_grad_())
             y.backward(grad)
-            assert not (y if direction == "forward" else x.grad).isfinite().any(), (recipe, options, bad, direction)
+            assert not (y if direction == "forward" else x.grad).isfinite().any(), (
+                recipe,
+                options,
+                bad,
+                direction,
+            )
             if manager is not None:
                 assert manager.update()
                 assert all(value.isfinite().all() for value in layer.state_dict().values())
@@ -129,13 +166,16 @@ def test_an_overflow_stays_visible_and_out_of_the_history(rank):
 @on(EVERYWHERE)
 def test_weight_gradients_accumulate_in_main_grad(rank):
     cases = [
-        (torch.bfloat16, torch.float32, None, 1e-5),  # which a product rounded to bfloat16 would miss
+        # Which a product rounded to bfloat16 would miss.
+        (torch.bfloat16, torch.float32, None, 1e-5),
         (torch.bfloat16, torch.bfloat16, None, 1e-2),
         (torch.float16, torch.bfloat16, None, 1e-2),
         (torch.float32, torch.float32, None, 1e-5),
         (torch.bfloat16, torch.float32, RECIPES[1], 1e-3),
     ]
-    for (dtype, total, recipe, tolerance), inputs, offset in itertools.product(cases, (32, 13), (0, 1)):
+    for (dtype, total, recipe, tolerance), inputs, offset in itertools.product(
+        cases, (32, 13), (0, 1)
+    ):
         totals, xs = [], data(rank, 2, 9, inputs, dtype=dtype)
         for layer in pair(rank, "Linear", inputs, 16, dtype=dtype, fuse_wgrad_accumulation=True):
             bucket = torch.ones(offset + 16 * inputs, dtype=total, device=rank.device)
@@ -144,14 +184,19 @@ def test_weight_gradients_accumulate_in_main_grad(rank):
                 step(layer, x, fp8.autocast(bool(recipe), recipe=recipe))
             totals.append({"bucket": bucket})
         assert_same(*totals, tolerance)
-    assert rank.backend != "apex" or rank.calls["wgrad_gemm_accum_fp32"] == rank.calls["wgrad_gemm_accum_fp16"] == 4
+    assert (
+        rank.backend != "apex"
+        or rank.calls["wgrad_gemm_accum_fp32"] == rank.calls["wgrad_gemm_accum_fp16"] == 4
+    )
 
 
 @on(EVERYWHERE, world_size=2)
 def test_fp8_under_sequence_parallelism_shares_one_scale(rank):
     ps.initialize_model_parallel(2)
     for recipe in RECIPES:
-        vendors, torchs = pair(rank, "Linear", 16, 32, parallel_mode="column", sequence_parallel=True)
+        vendors, torchs = pair(
+            rank, "Linear", 16, 32, parallel_mode="column", sequence_parallel=True
+        )
         for x in data(rank, 2, 5, 16) * 100**rank.index:
             results = [step(layer, x, fp8.autocast(recipe=recipe)) for layer in (vendors, torchs)]
             assert_same(*results, 1e-3 if x.is_cuda else 1e-5)

@@ -18,8 +18,15 @@ from .hosts import TE, TE_GPU, on
 
 
 def block(rank, **options):
-    options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "params_dtype": torch.bfloat16, **options}
-    return randomize(layers.TransformerLayer(32, 64, 4, **options, device=rank.device, backend="te"))
+    options = {
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "params_dtype": torch.bfloat16,
+        **options,
+    }
+    return randomize(
+        layers.TransformerLayer(32, 64, 4, **options, device=rank.device, backend="te")
+    )
 
 
 def tokens(rank):
@@ -37,7 +44,14 @@ def launches(rank):
 def test_norms_and_activations_write_fp8_directly_under_delayed_scaling(rank):
     layer = layers.LayerNormMLP(32, 64, activation="swiglu")
     assert layer.backend == "te" and "Transformer Engine 2." in layer.backend_reason
-    common = {"layernorm_fwd": 1, "layernorm_bwd": 1, "swiglu": 1, "dswiglu": 1, "generic_gemm": 6, "fp8_transpose": 6}
+    common = {
+        "layernorm_fwd": 1,
+        "layernorm_bwd": 1,
+        "swiglu": 1,
+        "dswiglu": 1,
+        "generic_gemm": 6,
+        "fp8_transpose": 6,
+    }
     step(layer, torch.randn(16, 32), fp8.autocast(recipe=fp8.DelayedScaling()))
     assert launches(rank) == {**common, "quantize": 4}  # two weights and two gradients
     step(layer, torch.randn(16, 32), fp8.autocast(recipe=fp8.Float8CurrentScaling()))
@@ -47,7 +61,9 @@ def test_norms_and_activations_write_fp8_directly_under_delayed_scaling(rank):
 @on(TE)
 def test_a_gpu_without_fp8_emulates_it_between_tes_other_kernels(rank):
     rank.te.is_fp8_available = lambda: False
-    tes, torchs = (layers.LayerNormMLP(32, 64, name="mlp", backend=name) for name in ("te", "torch"))
+    tes, torchs = (
+        layers.LayerNormMLP(32, 64, name="mlp", backend=name) for name in ("te", "torch")
+    )
     x, recipe = torch.randn(16, 32), fp8.DelayedScaling()
     assert_same(*(step(layer, x, fp8.autocast(recipe=recipe)) for layer in (tes, torchs)), 1e-2)
     assert launches(rank) == {"layernorm_fwd": 1, "layernorm_bwd": 1, "gelu": 1, "dgelu": 1}
@@ -70,7 +86,10 @@ def test_fp8_passes_never_wait_on_the_host(rank):
             assert torch.Tag.data_dependent_output not in func.tags, func
             return func(*args, **(kwargs or {}))
 
-    layer, x = layers.LayerNormMLP(32, 64, device=rank.device), tokens(rank).float().requires_grad_()
+    layer, x = (
+        layers.LayerNormMLP(32, 64, device=rank.device),
+        tokens(rank).float().requires_grad_(),
+    )
     manager = fp8.Fp8Manager(layer, fp8.DelayedScaling())
     if x.is_cuda:
         torch.cuda.set_sync_debug_mode("error")
@@ -92,7 +111,8 @@ def test_a_surrounding_te_autocast_changes_nothing_and_learns_nothing(rank):
             before = repr(dataclasses.astuple(state))
             results = step(surrounded, x, fp8.autocast(bool(ours), recipe=ours))
             assert repr(dataclasses.astuple(state)) == before
-        assert_same(results, expected, 1e-2 * x.is_cuda)  # cuDNN's backward pass is not deterministic
+        # CuDNN's backward pass is not deterministic.
+        assert_same(results, expected, 1e-2 * x.is_cuda)
     assert not state.global_amax_buffer
 
 
@@ -103,14 +123,19 @@ def test_attention_goes_to_te_for_every_layout_of_its_operands(rank):
     # Whole, the second half of the queries as under context parallelism, and a single position.
     spans = [(0, 8, True), (0, 8, False), (4, 8, True), (4, 8, False), (0, 1, True)]
     for (start, stop, causal), groups, batch in itertools.product(spans, (4, 2, 1), (1, 2)):
-        joined = torch.randn(8, batch, 4 + 2 * groups, 16).to(rank.device, torch.bfloat16).requires_grad_()
+        joined = (
+            torch.randn(8, batch, 4 + 2 * groups, 16)
+            .to(rank.device, torch.bfloat16)
+            .requires_grad_()
+        )
         results = []
         for backend in (tes, torchs):
             q, k, v = joined.split([4, groups, groups], 2)
             y = backend.attention(q.contiguous()[start:stop], k[:stop], v[:stop], None, causal, 0.0)
             results.append({"output": y, "input": torch.autograd.grad(y.square().sum(), joined)[0]})
         assert_same(*results, TOLERANCE[torch.bfloat16])
-    assert joined.is_cuda or launches(rank) == {"fused_attn_fwd": 30, "fused_attn_bwd": 30}  # or FlashAttention
+    # Or FlashAttention.
+    assert joined.is_cuda or launches(rank) == {"fused_attn_fwd": 30, "fused_attn_bwd": 30}
 
 
 @on(TE)
@@ -134,7 +159,9 @@ def test_tes_attention_dropout_is_repeated_by_a_recomputation_and_off_in_evaluat
     results = []
     for module in (layer, Recomputed()):
         ps.manual_seed(0)
-        results.append({key: value for key, value in step(module, x).items() if key in ("output", "input")})
+        results.append(
+            {key: value for key, value in step(module, x).items() if key in ("output", "input")}
+        )
     assert_same(*results, 1e-2 * x.is_cuda)
     assert x.is_cuda or rank.calls["fused_attn_fwd"] == 3
     assert not torch.equal(layer(x), results[0]["output"])

@@ -20,10 +20,17 @@ PROJECTIONS = [
     ("Linear", (32, 48), {"bias": False}),
     ("LayerNormLinear", (32, 48), {"zero_centered_gamma": True}),
     ("LayerNormLinear", (32, 48), {"normalization": "RMSNorm", "bias": False}),
-    *(("LayerNormMLP", (32, 64), {"activation": kind}) for kind in ("gelu", "relu", "silu", "geglu")),
+    *(
+        ("LayerNormMLP", (32, 64), {"activation": kind})
+        for kind in ("gelu", "relu", "silu", "geglu")
+    ),
     ("LayerNormMLP", (32, 64), {"activation": "swiglu", "normalization": "RMSNorm", "bias": False}),
 ]
-NORMS = [(kind, (32,), {"zero_centered_gamma": zero}) for kind in ("LayerNorm", "RMSNorm") for zero in (False, True)]
+NORMS = [
+    (kind, (32,), {"zero_centered_gamma": zero})
+    for kind in ("LayerNorm", "RMSNorm")
+    for zero in (False, True)
+]
 BLOCKS = [
     ("TransformerLayer", (32, 64, 4), {"hidden_dropout": 0.0, "attention_dropout": 0.0, **options})
     for options in (
@@ -68,16 +75,27 @@ def test_every_layer_computes_what_te_does_in_bfloat16(rank):
 
 @on(TE + TE_GPU)
 def test_every_layer_computes_what_te_does_in_fp8(rank):
-    # With a function in the recipe, TE's Python sets the scales, and ours are the same to the last bit.
-    recipes = [rank.recipes.Float8CurrentScaling(), rank.recipes.DelayedScaling(amax_compute_algo=lambda h: h.amax(0))]
+    # With a function in the recipe, TE's Python sets the scales, and ours are the same to the last
+    # bit.
+    recipes = [
+        rank.recipes.Float8CurrentScaling(),
+        rank.recipes.DelayedScaling(amax_compute_algo=lambda h: h.amax(0)),
+    ]
     for case, recipe in itertools.product(PROJECTIONS, recipes):
         with rank.as_current_device():
             ours, theirs = twins(rank, *case, torch.float32)
         for _ in range(2):
             with rank.as_current_device():
-                expected = step(theirs, x := torch.randn(8, 2, 32).to(rank.device), rank.te.autocast(recipe=recipe))
-            # FP8 itself is off by 0.03 or more. On a GPU, a last bit can round a value the other way.
-            assert_same(step(ours, x, fp8.autocast(recipe=recipe)), expected, 1e-2 if x.is_cuda else 1e-6)
+                expected = step(
+                    theirs,
+                    x := torch.randn(8, 2, 32).to(rank.device),
+                    rank.te.autocast(recipe=recipe),
+                )
+            # FP8 itself is off by 0.03 or more. On a GPU, a last bit can round a value the other
+            # way.
+            assert_same(
+                step(ours, x, fp8.autocast(recipe=recipe)), expected, 1e-2 if x.is_cuda else 1e-6
+            )
         rank.te.quantization.FP8GlobalStateManager.reset()
 
 
@@ -91,7 +109,9 @@ def test_a_whole_te_state_loads_into_shards(rank):
         ours = getattr(layers, kind)(*sizes, **options, set_parallel_mode=True, backend="te")
         layers.load_full_state_dict(ours, theirs.state_dict())
         results = step(ours, x)
-        assert_same(*({key: r[key] for key in ("output", "input")} for r in (results, expected)), 1e-5)
+        assert_same(
+            *({key: r[key] for key in ("output", "input")} for r in (results, expected)), 1e-5
+        )
 
 
 @on(TE)
@@ -99,11 +119,22 @@ def test_te_fp8_state_is_skipped_with_a_warning_and_never_unpickled(rank):
     for kind, sizes, options in (PROJECTIONS[0], BLOCKS[0]):
         with rank.as_current_device():
             theirs = randomize(getattr(rank.te, kind)(*sizes, **options))
-            step(theirs, torch.randn(8, 2, 32), rank.te.autocast(recipe=rank.recipes.DelayedScaling()))
+            step(
+                theirs,
+                torch.randn(8, 2, 32),
+                rank.te.autocast(recipe=rank.recipes.DelayedScaling()),
+            )
         state = theirs.state_dict()
-        assert any(b"amax_history_fwd" in bytes(v.numpy()) for k, v in state.items() if k.endswith("_extra_state"))
+        assert any(
+            b"amax_history_fwd" in bytes(v.numpy())
+            for k, v in state.items()
+            if k.endswith("_extra_state")
+        )
         for load in (torch.nn.Module.load_state_dict, layers.load_full_state_dict):
-            ours, refuse = getattr(layers, kind)(*sizes, **options), mock.Mock(side_effect=AssertionError)
+            ours, refuse = (
+                getattr(layers, kind)(*sizes, **options),
+                mock.Mock(side_effect=AssertionError),
+            )
             with (
                 mock.patch.multiple(pickle, load=refuse, loads=refuse, Unpickler=refuse),
                 mock.patch.object(torch, "load", refuse),
@@ -117,9 +148,22 @@ def test_te_fp8_state_is_skipped_with_a_warning_and_never_unpickled(rank):
 @on(TE + TE_GPU, world_size=4)
 def test_a_users_te_linear_runs_on_our_groups(rank):
     ps.initialize_model_parallel(2)
-    recipe, group = rank.recipes.DelayedScaling(amax_history_len=4), ps.get_tensor_model_parallel_group()
-    options = {"parallel_mode": "column", "sequence_parallel": True, "tp_group": group, "device": rank.device}
-    x = torch.randn(16, 32).to(rank.device).clamp(-1, 1).index_fill(1, torch.tensor(0).to(rank.device), 2 + rank.index)
+    recipe, group = (
+        rank.recipes.DelayedScaling(amax_history_len=4),
+        ps.get_tensor_model_parallel_group(),
+    )
+    options = {
+        "parallel_mode": "column",
+        "sequence_parallel": True,
+        "tp_group": group,
+        "device": rank.device,
+    }
+    x = (
+        torch.randn(16, 32)
+        .to(rank.device)
+        .clamp(-1, 1)
+        .index_fill(1, torch.tensor(0).to(rank.device), 2 + rank.index)
+    )
     with rank.as_current_device():
         theirs = randomize(rank.te.Linear(32, 64, **options))
         amaxes = ps.get_amax_reduction_group()
@@ -129,5 +173,6 @@ def test_a_users_te_linear_runs_on_our_groups(rank):
     assert_same(step(ours, x, fp8.autocast(recipe=recipe)), expected, 1e-2 if x.is_cuda else 1e-6)
 
     history = theirs.fp8_meta["scaling_fwd"].amax_history
-    assert history[-1, 0] == 2 + dist.get_world_size() - 1  # the last rank's, from another TP and DP group
+    # The last rank's, from another TP and DP group.
+    assert history[-1, 0] == 2 + dist.get_world_size() - 1
     assert torch.equal(ours.fp8_meta["scaling_fwd"].amax_history, history)

@@ -1,4 +1,4 @@
-"""What "auto" gives on a GPU that has a vendor and Triton: our kernels around the vendor's products."""
+"""What "auto" gives on a GPU with a vendor and Triton: our kernels around the vendor's products."""
 
 import pytest
 import torch
@@ -27,12 +27,19 @@ def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
 
     def results(backend):
         torch.manual_seed(0)
-        options = {"activation": "swiglu", "attention_dropout": 0, "name": "a", "device": rank.device}
+        options = {
+            "activation": "swiglu",
+            "attention_dropout": 0,
+            "name": "a",
+            "device": rank.device,
+        }
         layer = randomize(layers.TransformerLayer(32, 48, 2, backend=backend, **options))
         for _ in range(2):
             with ps.rng.batch(0, 0):
                 found = step(
-                    layer, draw(9, 3, 32).to(rank.device), fp8.autocast(name != "off", recipe=RECIPES.get(name))
+                    layer,
+                    draw(9, 3, 32).to(rank.device),
+                    fp8.autocast(name != "off", recipe=RECIPES.get(name)),
                 )
         return layer.backend, found
 
@@ -41,5 +48,9 @@ def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
     if backend != "te":
         assert backend == "triton" and rank.calls["backward_affine"]
         return
-    assert rank.calls["layernorm_bwd"] and not rank.calls["quantize"] and not rank.calls["fp8_transpose"]
+    assert (
+        rank.calls["layernorm_bwd"]
+        and not rank.calls["quantize"]
+        and not rank.calls["fp8_transpose"]
+    )
     assert bool(rank.calls["generic_gemm"]) == (name != "block")

@@ -27,10 +27,21 @@ class OwnMLP(nn.Module):
     def __init__(self):
         super().__init__()
         ranks, rank = ps.get_tensor_model_parallel_world_size(), ps.get_tensor_model_parallel_rank()
-        self.up, self.down = nn.Linear(8, 16 // ranks, bias=False), nn.Linear(16 // ranks, 8, bias=False)
+        self.up, self.down = (
+            nn.Linear(8, 16 // ranks, bias=False),
+            nn.Linear(16 // ranks, 8, bias=False),
+        )
         for dim, (name, linear) in enumerate(self.named_children()):
-            shape, offsets = [(16, 8), (8, 16)][dim], [(16 // ranks * rank, 0), (0, 16 // ranks * rank)][dim]
-            ps.rng.normal_(linear.weight, ps.ShardSpec.box(shape, offsets, linear.weight.shape), std=0.3, name=name)
+            shape, offsets = (
+                [(16, 8), (8, 16)][dim],
+                [(16 // ranks * rank, 0), (0, 16 // ranks * rank)][dim],
+            )
+            ps.rng.normal_(
+                linear.weight,
+                ps.ShardSpec.box(shape, offsets, linear.weight.shape),
+                std=0.3,
+                name=name,
+            )
             linear.weight.tensor_model_parallel, linear.weight.partition_dim = True, dim
         self.enter = mappings.copy_to_tensor_model_parallel_region
         self.leave = mappings.reduce_from_tensor_model_parallel_region
@@ -56,10 +67,16 @@ def step(model, first_sample=None):
     ranks, rank = ps.get_data_parallel_world_size(), ps.get_data_parallel_rank()
     tokens = TOKENS.chunk(ranks, 1)[rank]
     with ps.rng.batch(1, rank * tokens.shape[1] if first_sample is None else first_sample):
-        loss = layers.vocab_parallel_cross_entropy(model(tokens[:-1]), tokens[1:], vocab_size=11).sum() / 32
+        loss = (
+            layers.vocab_parallel_cross_entropy(model(tokens[:-1]), tokens[1:], vocab_size=11).sum()
+            / 32
+        )
     loss.backward()
-    for tensor in (loss.detach(), *(p.grad for p in model.parameters())) if dist.is_initialized() else ():
-        dist.all_reduce(tensor, group=ps.get_data_parallel_group())  # also in one process, as frameworks do
+    for tensor in (
+        (loss.detach(), *(p.grad for p in model.parameters())) if dist.is_initialized() else ()
+    ):
+        # Also in one process, as frameworks do.
+        dist.all_reduce(tensor, group=ps.get_data_parallel_group())
     return loss
 
 
@@ -82,7 +99,9 @@ def planted(fault):
 def first_difference(build, run=step):
     with pytest.raises(ps.AgreementError) as caught:
         layers.verify(build, run)
-    return re.search(r"first difference: +(.*)\n +where: +(.*)\n +how: +(.*)", str(caught.value)).groups()
+    return re.search(
+        r"first difference: +(.*)\n +where: +(.*)\n +how: +(.*)", str(caught.value)
+    ).groups()
 
 
 @on_ranks(4, timeout=400)
@@ -94,7 +113,9 @@ def test_planted_faults_in_a_frameworks_own_model_are_named(rank):
         model.mlp.enter = lambda x: x
 
     def wrong_group(model):
-        model.mlp.leave = lambda x: mappings.reduce_from_tensor_model_parallel_region(x, ps.get_data_parallel_group())
+        model.mlp.leave = lambda x: mappings.reduce_from_tensor_model_parallel_region(
+            x, ps.get_data_parallel_group()
+        )
 
     def one_rank_starts_elsewhere(model):
         model.norm.weight.data += 0.01 * (rank == 2)
@@ -120,15 +141,38 @@ def test_planted_faults_in_a_frameworks_own_model_are_named(rank):
         for fault, name, where, how in [
             (no_forward_sum, "the output of mlp", "ranks 0-3", ""),
             (wrong_group, "the output of mlp", "ranks 0-3", ""),
-            (no_backward_sum, "the gradient of block.layernorm_mlp.fc2_(weight|bias)", "ranks 0-3", ""),
-            (one_rank_starts_elsewhere, "the initial value of norm.weight", "rank 2 (it is right on ranks 0-1, 3)", ""),
-            (unmarked_shard, "the initial value of mlp.up.weight", "ranks 0-3", "(8, 8), not (16, 8)"),
+            (
+                no_backward_sum,
+                "the gradient of block.layernorm_mlp.fc2_(weight|bias)",
+                "ranks 0-3",
+                "",
+            ),
+            (
+                one_rank_starts_elsewhere,
+                "the initial value of norm.weight",
+                "rank 2 (it is right on ranks 0-1, 3)",
+                "",
+            ),
+            (
+                unmarked_shard,
+                "the initial value of mlp.up.weight",
+                "ranks 0-3",
+                "(8, 8), not (16, 8)",
+            ),
             (just_after_the_sum, "the output of norm", "ranks 0-3", "error 0.01"),
             (averaged, "the gradient of block.layernorm_mlp.fc2_weight", "ranks 0-3", "0.5 times"),
-            (nan_in_one_shard, "the gradient of mlp.up.weight", "ranks 1, 3 (it is right on ranks 0, 2)", "not finite"),
+            (
+                nan_in_one_shard,
+                "the gradient of mlp.up.weight",
+                "ranks 1, 3 (it is right on ranks 0, 2)",
+                "not finite",
+            ),
         ]:
             found = first_difference(planted(fault))
-            assert re.fullmatch(name, found[0]) and found[1] == where and how in found[2], (fault.__name__, found)
+            assert re.fullmatch(name, found[0]) and found[1] == where and how in found[2], (
+                fault.__name__,
+                found,
+            )
         assert first_difference(Own, loss_not_summed)[:2] == ("the loss", "ranks 0-3")
         # Both data-parallel ranks claim the first samples, so they draw equal masks.
         assert first_difference(Own, lambda model: step(model, first_sample=0))[:2] == (
@@ -140,7 +184,9 @@ def test_planted_faults_in_a_frameworks_own_model_are_named(rank):
 def gpt(**options):
     chunks = range(ps.current().layout.vpp or 1)
     return [
-        layers.data_parallel(layers.GPT(11, 8, 4, 2, dropout=0.1, sequence_parallel=True, vp_stage=chunk, **options))
+        layers.data_parallel(
+            layers.GPT(11, 8, 4, 2, dropout=0.1, sequence_parallel=True, vp_stage=chunk, **options)
+        )
         for chunk in chunks
     ]
 
@@ -148,10 +194,14 @@ def gpt(**options):
 def gpt_step(chunks):
     sizes, rank = ps.current().layout, ps.get_data_parallel_rank()
     tokens = TOKENS.chunk(sizes.dp, 1)[rank]
-    inputs, targets = (layers.split_sequence(part).split(1, 1) for part in (tokens[:-1], tokens[1:]))
+    inputs, targets = (
+        layers.split_sequence(part).split(1, 1) for part in (tokens[:-1], tokens[1:])
+    )
     pipeline = layers.Pipeline(
         chunks,
-        lambda logits, target: layers.vocab_parallel_cross_entropy(logits, target, vocab_size=11).sum() / 32,
+        lambda logits, target: (
+            layers.vocab_parallel_cross_entropy(logits, target, vocab_size=11).sum() / 32
+        ),
         microbatches=len(inputs),
         activation_shape=(8 // (sizes.cp * sizes.tp), 1, 8),
         deferred=True,
@@ -182,11 +232,17 @@ def test_faults_planted_in_a_pipeline_are_named_with_their_stages_ranks(rank):
         summary = layers.verify(lambda: gpt(recompute=True), gpt_step)
         assert "matches" in summary and "not compared" not in summary
         found = first_difference(equal_masks_on_sequence_shards, gpt_step)
-        assert found[:2] == ("the input of layers.1.layernorm_mlp", "rank 3 (it is right on rank 2)")
+        assert found[:2] == (
+            "the input of layers.1.layernorm_mlp",
+            "rank 3 (it is right on rank 2)",
+        )
         found = first_difference(gpt, without_the_last_sums)
         assert found[0].startswith("the gradient of final_norm.") and found[1] == "ranks 2-3"
         found = first_difference(without_a_layer, gpt_step)
-        assert found[::2] == ("the initial value of layers.2.self_attention.proj.bias", "no rank holds it")
+        assert found[::2] == (
+            "the initial value of layers.2.self_attention.proj.bias",
+            "no rank holds it",
+        )
     with layout(4, cp=2):
         summary = layers.verify(gpt, gpt_step)
         assert "matches" in summary and "not compared" not in summary
@@ -199,21 +255,36 @@ def test_padding_copied_heads_and_zero_gradients_raise_no_false_alarm(rank):
             model(TOKENS).backward()
 
     def attention(dtype):
-        options = {"num_gqa_groups": 1, "qk_norm_type": "RMSNorm" if dtype == torch.float64 else None}
-        return layers.TransformerLayer(12, 12, 6, set_parallel_mode=True, params_dtype=dtype, **options)
+        options = {
+            "num_gqa_groups": 1,
+            "qk_norm_type": "RMSNorm" if dtype == torch.float64 else None,
+        }
+        return layers.TransformerLayer(
+            12, 12, 6, set_parallel_mode=True, params_dtype=dtype, **options
+        )
 
     def attend(layer):  # with no rotary positions, the key bias has a gradient of zero
         with ps.rng.batch(0, 0):
-            layer(torch.randn(8, 2, 12).to(next(layer.parameters()).dtype)).square().sum().backward()
+            layer(
+                torch.randn(8, 2, 12).to(next(layer.parameters()).dtype)
+            ).square().sum().backward()
 
     with layout(2, [1, 2], tp=2) as context:
         if context is not None:
             assert "matches" in layers.verify(lambda: Block(dropout=0.1, interleaved=True), run)
-            assert first_difference(planted(lambda model: model.norm.bias.data.add_(rank - 1)))[1].startswith("rank 2 ")
+            assert first_difference(planted(lambda model: model.norm.bias.data.add_(rank - 1)))[
+                1
+            ].startswith("rank 2 ")
     with layout(3, tp=3):
         assert "not compared" not in layers.verify(lambda: Block(dropout=0.1), run)
-        for dtype, tolerance in ((torch.float64, "1e-09"), (torch.float32, "0.0001"), (torch.bfloat16, "0.05")):
-            assert f"(tolerance {tolerance})" in layers.verify(lambda dtype=dtype: attention(dtype), attend)
+        for dtype, tolerance in (
+            (torch.float64, "1e-09"),
+            (torch.float32, "0.0001"),
+            (torch.bfloat16, "0.05"),
+        ):
+            assert f"(tolerance {tolerance})" in layers.verify(
+                lambda dtype=dtype: attention(dtype), attend
+            )
 
         def too_large_for_one_rank():
             if rank == 1:
@@ -237,13 +308,19 @@ class Experts(nn.ModuleList):
 @on_ranks(2)
 def test_activations_of_another_convention_are_left_out_and_counted(rank):
     def batch_first(model):
-        x = torch.randn(4, 6, 8).chunk(ps.get_data_parallel_world_size())[ps.get_data_parallel_rank()]
+        x = torch.randn(4, 6, 8).chunk(ps.get_data_parallel_world_size())[
+            ps.get_data_parallel_rank()
+        ]
         model(x).square().sum().backward()
 
     with layout(2, ep=2):
-        summary = layers.verify(lambda: layers.data_parallel(layers.Linear(8, 8), fsdp=True), batch_first)
+        summary = layers.verify(
+            lambda: layers.data_parallel(layers.Linear(8, 8), fsdp=True), batch_first
+        )
         assert "2 gradients" in summary and "not compared:  2 " in summary
-        assert first_difference(lambda: layers.Linear(8, 8), batch_first)[0].startswith("the gradient of ")
+        assert first_difference(lambda: layers.Linear(8, 8), batch_first)[0].startswith(
+            "the gradient of "
+        )
         summary = layers.verify(Experts, lambda model: model(torch.randn(6, 4, 8)).sum().backward())
         assert "8 gradients" in summary and "not compared:  9 " in summary
 
@@ -264,7 +341,9 @@ def test_it_says_that_fp8_matches_only_statistically():
         with fp8.autocast():
             model(torch.randn(16, 16)).sum().backward()
 
-    assert "only statistically: this recipe picks" in layers.verify(lambda: layers.Linear(16, 16), run)
+    assert "only statistically: this recipe picks" in layers.verify(
+        lambda: layers.Linear(16, 16), run
+    )
 
 
 def test_a_check_that_could_not_fail_is_refused():
@@ -288,13 +367,15 @@ def test_the_command_checks_with_dropout_and_then_in_fp8():
 
 def test_the_command_fails_on_a_dropped_all_reduce():
     def drop():
-        mock.patch("layers._modules.embedding.reduce_from_tensor_model_parallel_region", lambda x, _: x).start()
+        mock.patch(
+            "layers._modules.embedding.reduce_from_tensor_model_parallel_region", lambda x, _: x
+        ).start()
 
     status, shown = run_command("verify", *TINY, "--tp", 2, "--pp", 2, prepare=drop)
     # The text is ASCII, so rank 0 holds every token's row and needs nothing from the sum.
-    assert status == 1 and re.search(r"the output of embedding\n +where: +rank 1 \(it is right on rank 0\)", shown), (
-        shown
-    )
+    assert status == 1 and re.search(
+        r"the output of embedding\n +where: +rank 1 \(it is right on rank 0\)", shown
+    ), shown
 
 
 @pytest.mark.parametrize("setting", ["none", "older", "newer"])

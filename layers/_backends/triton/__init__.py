@@ -1,4 +1,7 @@
-"""Our own Triton kernels, as a back end on top of another. Importing this package imports Triton."""
+"""Our own Triton kernels, as a back end on top of another.
+
+Importing this package imports Triton.
+"""
 
 from .backend import TritonBackend
 from .kernels import IS_INTERPRETED

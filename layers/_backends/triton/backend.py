@@ -22,7 +22,8 @@ class TritonBackend(Backend):
     """Our kernels, for what `base` would take several passes to do. All else goes to `base`.
 
     Args:
-        strict: Raise if a kernel fails its trial. Otherwise it is dropped with a warning, and `base` serves.
+        strict: Raise if a kernel fails its trial. Otherwise it is dropped with a warning, and
+            `base` serves.
     """
 
     def __init__(self, base: Backend, name: str, strict: bool) -> None:
@@ -49,7 +50,9 @@ class TritonBackend(Backend):
         cast: Quantizer | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
         if cast is not None or not self._base.has_fused_norm(x, gamma, norm, dtype):
-            trial = trials.Normalize((x.dtype, gamma.dtype, dtype), Cast.of(cast), beta is not None, norm.zero_centered)
+            trial = trials.Normalize(
+                (x.dtype, gamma.dtype, dtype), Cast.of(cast), beta is not None, norm.zero_centered
+            )
             if self._serves(trial, x, gamma):
                 return kernels.norm(x, gamma, beta, norm, dtype, cast)
         return self._base.norm(x, gamma, beta, norm, dtype, cast)
@@ -65,12 +68,16 @@ class TritonBackend(Backend):
         rstd: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         if not self._base.has_fused_norm(x, gamma, norm, grad.dtype):
-            trial = trials.NormBackward(_dtypes(x, gamma, grad), None, beta is not None, norm.zero_centered)
+            trial = trials.NormBackward(
+                _dtypes(x, gamma, grad), None, beta is not None, norm.zero_centered
+            )
             if self._serves(trial, x, gamma, grad):
                 return kernels.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
         return self._base.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
 
-    def has_fused_norm(self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype) -> bool:
+    def has_fused_norm(
+        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
+    ) -> bool:
         return True
 
     def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
@@ -79,16 +86,22 @@ class TritonBackend(Backend):
             return kernels.activation(x, kind, cast)
         return self._base.activation(x, kind, cast)
 
-    def activation_backward(self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation_backward(
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+    ) -> Operand:
         gains = cast is not None or not self._base.has_fused_activation(kind)
-        if gains and self._serves(trials.ActivationBackward((x.dtype,), Cast.of(cast), kind), x, grad):
+        if gains and self._serves(
+            trials.ActivationBackward((x.dtype,), Cast.of(cast), kind), x, grad
+        ):
             return kernels.activation_backward(grad, x, kind, cast)
         return self._base.activation_backward(grad, x, kind, cast)
 
     def has_fused_activation(self, kind: str) -> bool:
         return True
 
-    def output(self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    def output(
+        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
         return self._base.output(x, weight, bias, dtype)
 
     def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
@@ -118,22 +131,39 @@ class TritonBackend(Backend):
         return self._base.rotate(x, cos, sin)
 
     def dropout_add(
-        self, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        mask: Mask,
+        positions: torch.Tensor,
+        length: int,
     ) -> torch.Tensor:
         terms = (x,) if residual is None else (x, residual)
-        if mask.p < 1 and terms[-1].shape == x.shape and self._serves(trials.DropoutAdd(_dtypes(*terms)), *terms):
+        if (
+            mask.p < 1
+            and terms[-1].shape == x.shape
+            and self._serves(trials.DropoutAdd(_dtypes(*terms)), *terms)
+        ):
             return kernels.dropout_add(x, residual, mask, positions, length)
         return self._base.dropout_add(x, residual, mask, positions, length)
 
     def softmax_sums(
-        self, logits: torch.Tensor, sums_logits: bool, largest: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        logits: torch.Tensor,
+        sums_logits: bool,
+        largest: Callable[[torch.Tensor], torch.Tensor],
     ) -> SoftmaxSums:
         if self.has_fused_cross_entropy(logits):
             return kernels.softmax_sums(logits, sums_logits, largest)
         return self._base.softmax_sums(logits, sums_logits, largest)
 
     def cross_entropy_gradient(
-        self, logits: torch.Tensor, columns: int, rows: CrossEntropyRows, smoothing: float, vocab_size: int
+        self,
+        logits: torch.Tensor,
+        columns: int,
+        rows: CrossEntropyRows,
+        smoothing: float,
+        vocab_size: int,
     ) -> torch.Tensor:
         if self.has_fused_cross_entropy(logits) and are_plain_tensors(rows.grad):
             return kernels.cross_entropy_gradient(logits, columns, rows, smoothing, vocab_size)
@@ -146,10 +176,16 @@ class TritonBackend(Backend):
         """Tokens that were gathered come row by row, and torch transposes bytes slowly."""
         if not isinstance(x, Quantized) or x.data.stride(0) == 1 or not are_plain_tensors(x.data):
             return x
-        return kernels.column_major(x) if self._has_passed(trials.Transpose(()), x.data.device) else x
+        return (
+            kernels.column_major(x) if self._has_passed(trials.Transpose(()), x.data.device) else x
+        )
 
     def _serves(self, trial: Trial, *tensors: torch.Tensor) -> bool:
-        return are_plain_tensors(*tensors) and takes(*tensors) and self._has_passed(trial, tensors[0].device)
+        return (
+            are_plain_tensors(*tensors)
+            and takes(*tensors)
+            and self._has_passed(trial, tensors[0].device)
+        )
 
     def _has_passed(self, trial: Trial, device: torch.device) -> bool:
         if (trial.kernel, device) in self._dropped:
@@ -165,7 +201,10 @@ class TritonBackend(Backend):
         if self._strict:
             raise StateError(f"{problem} Pass backend='auto' to run without it.")
         self._dropped.add((trial.kernel, device))
-        warnings.warn(f"{problem} The {self._base.name} back end takes its place, which is slower.", stacklevel=2)
+        warnings.warn(
+            f"{problem} The {self._base.name} back end takes its place, which is slower.",
+            stacklevel=2,
+        )
         return False
 
 

@@ -1,4 +1,4 @@
-"""The check that each kernel passes before its first use: it must agree with the torch back end on a small input.
+"""The check before a kernel's first use: it must agree with torch's back end on a small input.
 
 A trial describes one compiled variant of a kernel, and makes an input for it.
 """
@@ -20,11 +20,13 @@ from ..interface import GATED, CrossEntropyRows, Norm
 from ..native import TorchBackend
 from . import kernels
 
-# Several tiles, and a ragged last one. As multiples of 16, they compile into the code that a model's sizes do.
+# Several tiles, and a ragged last one. As multiples of 16, they compile into the code that a
+# model's sizes do.
 _ROWS = 144
 _COLUMNS = 256
 _RAGGED_COLUMNS = 208
-_TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # of the relative L2 error
+# Of the relative L2 error.
+_TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _TORCH = TorchBackend()
 
 
@@ -44,13 +46,23 @@ class Cast(NamedTuple):
         if how is None:
             return None
         is_delayed, records = how.scale is not None, how.amax is not None
-        return cls(how.dtype, is_delayed, records, how.block, how.power_of_two, how.microscaling, how.columnwise)
+        return cls(
+            how.dtype,
+            is_delayed,
+            records,
+            how.block,
+            how.power_of_two,
+            how.microscaling,
+            how.columnwise,
+        )
 
     def quantizer(self, device: torch.device) -> Quantizer:
         saturating = torch.finfo(self.dtype).max / 3.3
         return Quantizer(
             self.dtype,
-            scale=torch.full((), saturating, dtype=torch.float32, device=device) if self.is_delayed else None,
+            scale=torch.full((), saturating, dtype=torch.float32, device=device)
+            if self.is_delayed
+            else None,
             amax=torch.zeros((), dtype=torch.float32, device=device) if self.records else None,
             block=self.block,
             power_of_two=self.power_of_two,
@@ -60,7 +72,10 @@ class Cast(NamedTuple):
 
 
 class Inputs:
-    """Random tensors, which are the same for each instance. With `overflows`, the first one holds a NaN."""
+    """Random tensors, which are the same for each instance.
+
+    With `overflows`, the first one holds a NaN.
+    """
 
     def __init__(self, device: torch.device, overflows: bool = False) -> None:
         self.device = device
@@ -86,7 +101,10 @@ class Trial(ABC):
 
     @abstractmethod
     def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
-        """The results of `backend`, which is the torch back end or our kernels. `cast` applies to the first."""
+        """The results of `backend`, which is the torch back end or our kernels.
+
+        `cast` applies to the first.
+        """
 
 
 @dataclass(frozen=True)
@@ -107,7 +125,9 @@ class Transpose(Trial):
     is_exact = True
 
     def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
-        x = _TORCH.quantize(inputs.draw(torch.float32, _ROWS, _RAGGED_COLUMNS), Quantizer(torch.float8_e4m3fn))
+        x = _TORCH.quantize(
+            inputs.draw(torch.float32, _ROWS, _RAGGED_COLUMNS), Quantizer(torch.float8_e4m3fn)
+        )
         return (dequantize(x if backend is _TORCH else backend.column_major(x)),)
 
 
@@ -122,7 +142,9 @@ class Normalize(Trial):
     def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
         return backend.norm(*self._arguments(inputs), self.dtypes[2], cast)
 
-    def _arguments(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Norm]:
+    def _arguments(
+        self, inputs: Inputs
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Norm]:
         x = inputs.draw(self.dtypes[0], _ROWS, _RAGGED_COLUMNS) + 0.5
         gamma = inputs.draw(self.dtypes[1], _RAGGED_COLUMNS)
         beta = inputs.draw(self.dtypes[1], _RAGGED_COLUMNS) if self.has_beta else None
@@ -145,7 +167,11 @@ class Activation(Trial):
     kind: str = "swiglu"
 
     def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
-        return (backend.activation(inputs.draw(self.dtypes[0], _ROWS, 2 * _RAGGED_COLUMNS), self.kind, cast),)
+        return (
+            backend.activation(
+                inputs.draw(self.dtypes[0], _ROWS, 2 * _RAGGED_COLUMNS), self.kind, cast
+            ),
+        )
 
 
 @dataclass(frozen=True)
@@ -166,7 +192,9 @@ class DropoutAdd(Trial):
     is_exact = True
 
     def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
-        x, *residual = (inputs.draw(dtype, 5, 3, _RAGGED_COLUMNS).requires_grad_() for dtype in self.dtypes)
+        x, *residual = (
+            inputs.draw(dtype, 5, 3, _RAGGED_COLUMNS).requires_grad_() for dtype in self.dtypes
+        )
         mask = Mask(p=0.3, key=-(3**39), first_sample=2**33, in_batch=True)
         positions = torch.arange(3, 18, 3, device=inputs.device)
         y = backend.dropout_add(x, residual[0] if residual else None, mask, positions, 20)
@@ -199,7 +227,9 @@ class CrossEntropy(Trial):
         logits = inputs.draw(self.dtypes[0], rows, words + 16) * 3
         sums = backend.softmax_sums(logits[:, :words], True, lambda top: top + 1)
         target = torch.tensor([-1, 7, words - 1], device=inputs.device)
-        by_row = CrossEntropyRows(sums.top, sums.exponentials.log(), target, inputs.draw(torch.float32, rows))
+        by_row = CrossEntropyRows(
+            sums.top, sums.exponentials.log(), target, inputs.draw(torch.float32, rows)
+        )
         return *sums, backend.cross_entropy_gradient(logits, words, by_row, smoothing, words)
 
 
@@ -246,7 +276,9 @@ def _compare(trial: Trial, device: torch.device) -> str | None:
             return fault
     if trial.cast is None:
         return None
-    return _compare_casts(trial, trial.cast, device, False) or _compare_casts(trial, trial.cast, device, True)
+    return _compare_casts(trial, trial.cast, device, False) or _compare_casts(
+        trial, trial.cast, device, True
+    )
 
 
 def _compare_casts(trial: Trial, cast: Cast, device: torch.device, overflows: bool) -> str | None:

@@ -1,4 +1,7 @@
-"""The float32 arithmetic of both vendors' norms, on matrices. No beta, or no mean, makes it RMSNorm."""
+"""The float32 arithmetic of both vendors' norms, on matrices.
+
+No beta, or no mean, makes it RMSNorm.
+"""
 
 
 def forward(x, gamma, beta, eps):

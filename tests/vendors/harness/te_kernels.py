@@ -1,4 +1,4 @@
-"""CPU substitutes for `transformer_engine_torch`, with the signatures and rules of its kernels on Hopper."""
+"""CPU substitutes for `transformer_engine_torch`, with its kernels' signatures and Hopper rules."""
 
 import functools
 import math
@@ -11,7 +11,13 @@ from . import device, norms
 from .device import require, vjp
 
 KERNELS = {"get_cudnn_version": lambda: 91200, "get_cublasLt_version": lambda: 130000}
-_DTYPES = {4: torch.float32, 5: torch.float16, 6: torch.bfloat16, 7: torch.float8_e4m3fn, 8: torch.float8_e5m2}
+_DTYPES = {
+    4: torch.float32,
+    5: torch.float16,
+    6: torch.bfloat16,
+    7: torch.float8_e4m3fn,
+    8: torch.float8_e5m2,
+}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -39,9 +45,14 @@ def _values(x):
 
 
 def _write(y, dtype, quantizer, out=None):
-    """A kernel's float32 result. Only a cast with a known scale is spared the rounding to `dtype`."""
+    """A kernel's float32 result.
+
+    Only a cast with a known scale is spared the rounding to `dtype`.
+    """
     if quantizer is not None:
-        return _cast(y if hasattr(quantizer, "scale") else y.to(dtype).float(), dtype, quantizer, out)
+        return _cast(
+            y if hasattr(quantizer, "scale") else y.to(dtype).float(), dtype, quantizer, out
+        )
     return y.to(dtype).contiguous() if out is None else out.copy_(y.view(out.shape))
 
 
@@ -85,7 +96,12 @@ def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memo
     if not isinstance(quantizer, te.Float8Quantizer | te.Float8CurrentScalingQuantizer):
         raise NotImplementedError(f"{type(quantizer).__name__} has no CPU substitute")
     data = torch.empty(shape, dtype=torch.uint8)
-    parts = {"data": data, "fp8_scale_inv": torch.ones(1), "fp8_dtype": quantizer.dtype, "quantizer": quantizer}
+    parts = {
+        "data": data,
+        "fp8_scale_inv": torch.ones(1),
+        "fp8_dtype": quantizer.dtype,
+        "quantizer": quantizer,
+    }
     if quantizer.internal:
         return te.Float8TensorStorage(fake_dtype=dtype, **parts)
     return te.Float8Tensor(shape=tuple(shape), dtype=dtype, **parts)
@@ -113,9 +129,13 @@ def fp8_transpose(input, dtype, *, out):
 
 
 @kernel
-def fused_amax_and_scale_update_after_reduction(reduced, histories, scales, algorithm, dtype, margin):
+def fused_amax_and_scale_update_after_reduction(
+    reduced, histories, scales, algorithm, dtype, margin
+):
     limit = torch.finfo(_DTYPES[dtype]).max / 2**margin
-    for now, history, scale in zip(reduced.split([len(s) for s in scales]), histories, scales, strict=True):
+    for now, history, scale in zip(
+        reduced.split([len(s) for s in scales]), histories, scales, strict=True
+    ):
         now = torch.where(now != 0, now, history[0])
         rolled = torch.cat([history[1:], now[None]])
         amax = _largest(rolled) if algorithm == "max" else now
@@ -134,15 +154,17 @@ def _check_gemm_operand(x, by_rows):
     data = x._data if by_rows else None if x._transpose_invalid else x._transpose
     require(data is not None, "FP8 data laid out along the summed dimension")
     require(data.is_contiguous() and data.data_ptr() % 16 == 0, "contiguous and aligned FP8 data")
-    require((data.shape[-1] if by_rows else data[0].numel()) % 16 == 0, "a summed size that 16 divides")
+    require(
+        (data.shape[-1] if by_rows else data[0].numel()) % 16 == 0, "a summed size that 16 divides"
+    )
     require(x._scale_inv.dtype == torch.float32 and x._scale_inv.shape == (1,), "one float32 scale")
 
 
 @kernel
 def generic_gemm(
-    A, transa, B, transb, D, quantizer, out_dtype, bias, bias_type, gelu, gelu_in, grad, workspace, workspace_size,
-    accumulate, use_split_accumulator, comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False,
-    alpha=1.0, beta=None,
+    A, transa, B, transb, D, quantizer, out_dtype, bias, bias_type, gelu, gelu_in, grad, workspace,
+    workspace_size, accumulate, use_split_accumulator, comm_overlap=None, comm_type=None,
+    extra_output=None, bulk_overlap=False, alpha=1.0, beta=None,
 ):  # fmt: skip
     if gelu or comm_overlap is not None:
         raise NotImplementedError("GELU epilogues and userbuffers have no CPU substitute")
@@ -152,12 +174,18 @@ def generic_gemm(
     a, b = _values(A).flatten(0, -2), _values(B)
     y = alpha * (b.flatten(0, -2).T if transb else b) @ (a.T if transa else a)
     if _is_fp8(A):
-        require(_is_fp8(B) and y.shape[-1] * dtype.itemsize % 16 == 0, "two FP8 operands, and aligned output rows")
+        require(
+            _is_fp8(B) and y.shape[-1] * dtype.itemsize % 16 == 0,
+            "two FP8 operands, and aligned output rows",
+        )
     else:
         require(A.dtype == B.dtype and dtype in (A.dtype, torch.float32), "operands of one dtype")
     require(D is None or D.dtype == dtype, "an output of the stated dtype")
     if bias is not None and not grad:
-        require(bias.dtype == (torch.bfloat16 if _is_fp8(A) and dtype == torch.float32 else dtype), "the bias's dtype")
+        require(
+            bias.dtype == (torch.bfloat16 if _is_fp8(A) and dtype == torch.float32 else dtype),
+            "the bias's dtype",
+        )
         y = y + bias
     if accumulate:
         y = y + (1.0 if beta is None else beta) * D
@@ -169,26 +197,46 @@ def generic_gemm(
 
 
 @kernel
-def layernorm_fwd(input, weight, bias, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma):
+def layernorm_fwd(
+    input, weight, bias, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma
+):
     operands, dtype = [x for x in (input, weight, bias) if x is not None], _DTYPES[otype]
     require(input.numel() > 0, "at least one row")
-    require(all(x.is_contiguous() and x.dtype == input.dtype for x in operands), "contiguous operands of one dtype")
-    require(input.dtype in (dtype, torch.float32), "a result in the input's dtype, unless that is float32")
-    y, mean, rstd = norms.forward(_values(input).flatten(0, -2), _values(weight) + zero_centered_gamma, bias, eps)
+    require(
+        all(x.is_contiguous() and x.dtype == input.dtype for x in operands),
+        "contiguous operands of one dtype",
+    )
+    require(
+        input.dtype in (dtype, torch.float32),
+        "a result in the input's dtype, unless that is float32",
+    )
+    y, mean, rstd = norms.forward(
+        _values(input).flatten(0, -2), _values(weight) + zero_centered_gamma, bias, eps
+    )
     return [_write(y.view(input.shape), dtype, quantizer, ln_out), mean, rstd]
 
 
 @kernel
 def rmsnorm_fwd(input, weight, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma):
-    return layernorm_fwd(input, weight, None, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma)
+    return layernorm_fwd(
+        input, weight, None, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma
+    )
 
 
 @kernel
 def layernorm_bwd(grad, x, mean, rstd, gamma, sm_margin, zero_centered_gamma, /):
     rows = x.flatten(0, -2)
-    require(grad.shape == x.shape and rstd.shape == rows.shape[:1], "a gradient like x, and a statistic a row")
-    require(grad.dtype == gamma.dtype and x.dtype in (gamma.dtype, torch.float32), "a gradient in gamma's dtype")
-    grad_x, *others = norms.backward(grad.flatten(0, -2), rows, _values(gamma) + zero_centered_gamma, mean, rstd)
+    require(
+        grad.shape == x.shape and rstd.shape == rows.shape[:1],
+        "a gradient like x, and a statistic a row",
+    )
+    require(
+        grad.dtype == gamma.dtype and x.dtype in (gamma.dtype, torch.float32),
+        "a gradient in gamma's dtype",
+    )
+    grad_x, *others = norms.backward(
+        grad.flatten(0, -2), rows, _values(gamma) + zero_centered_gamma, mean, rstd
+    )
     return [grad_x.to(x.dtype).view(x.shape), *(other.to(gamma.dtype) for other in others)]
 
 
@@ -207,7 +255,10 @@ def _add_activation(name, function):
 
     kernel(lambda x, quantizer: _write(function(_values(x)), x.dtype, quantizer), name)
     kernel(derivative, f"d{name}")
-    kernel(lambda grad, x, quantizer: bgrad_quantize(derivative(grad, x, None), quantizer), f"dbias_d{name}")
+    kernel(
+        lambda grad, x, quantizer: bgrad_quantize(derivative(grad, x, None), quantizer),
+        f"dbias_d{name}",
+    )
 
 
 def _gated(function):
@@ -226,41 +277,70 @@ _add_activation("relu", lambda x: torch.where(x > 0, x, 0))  # fmaxf again
 
 
 def _attend(q, k, v, scale, dropout, layout, mask_type, seed):
-    lookahead = {"NVTE_NO_MASK": len(k), "NVTE_CAUSAL_MASK": 0, "NVTE_CAUSAL_BOTTOM_RIGHT_MASK": len(k) - len(q)}
+    lookahead = {
+        "NVTE_NO_MASK": len(k),
+        "NVTE_CAUSAL_MASK": 0,
+        "NVTE_CAUSAL_BOTTOM_RIGHT_MASK": len(k) - len(q),
+    }
     if not layout.__name__.startswith("NVTE_SB") or mask_type.__name__ not in lookahead:
-        raise NotImplementedError(f"{layout.__name__} with {mask_type.__name__} has no CPU substitute")
-    q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).permute(1, 2, 0, 3) for x in (q, k, v))
+        raise NotImplementedError(
+            f"{layout.__name__} with {mask_type.__name__} has no CPU substitute"
+        )
+    q, k, v = (
+        x.repeat_interleave(q.shape[2] // x.shape[2], 2).permute(1, 2, 0, 3) for x in (q, k, v)
+    )
     scores = q @ k.mT * scale
-    scores = scores + torch.full(scores.shape[2:], -math.inf).triu(1 + lookahead[mask_type.__name__])
+    scores = scores + torch.full(scores.shape[2:], -math.inf).triu(
+        1 + lookahead[mask_type.__name__]
+    )
     keep = torch.rand(scores.shape, generator=torch.Generator().manual_seed(int(seed))) >= dropout
     return (scores.softmax(-1) * keep / (1 - dropout) @ v).permute(2, 0, 1, 3)
 
 
 def _get_fused_attn_backend(params):
-    return (1, "") if _DTYPES[params.qkv_dtype].itemsize == 2 and params.head_dim_qk % 8 == 0 else (-1, "unsupported")
+    return (
+        (1, "")
+        if _DTYPES[params.qkv_dtype].itemsize == 2 and params.head_dim_qk % 8 == 0
+        else (-1, "unsupported")
+    )
 
 
 @kernel
 def fused_attn_fwd(
-    max_seqlen_q, max_seqlen_kv, is_training, scale, dropout, set_zero, layout, o_format, scale_inv_format, bias_type,
-    mask_type, softmax_type, window, bottom_right_diagonal, cu_seqlens_q, cu_seqlens_kv, q, k, v, dtype, *unused,
+    max_seqlen_q, max_seqlen_kv, is_training, scale, dropout, set_zero, layout, o_format,
+    scale_inv_format, bias_type, mask_type, softmax_type, window, bottom_right_diagonal,
+    cu_seqlens_q, cu_seqlens_kv, q, k, v, dtype, *unused,
 ):  # fmt: skip
     separate = layout.__name__ == "NVTE_SBHD_SBHD_SBHD"
     require(all(x.is_contiguous() for x in (q, k, v)) or not separate, "the layout that was stated")
     seed = torch.randint(2**62, ()) if dropout else torch.zeros((), dtype=torch.int64)
-    y = _attend(q.float(), k.float(), v.float(), scale, dropout if is_training else 0.0, layout, mask_type, seed)
+    y = _attend(
+        q.float(),
+        k.float(),
+        v.float(),
+        scale,
+        dropout if is_training else 0.0,
+        layout,
+        mask_type,
+        seed,
+    )
     return [y.to(dtype).contiguous(), torch.empty(0), seed]
 
 
 def _fused_attn_bwd(
-    max_seqlen_q, max_seqlen_kv, scale, dropout, set_zero, layout, o_format, do_format, dqkv_layout, scale_inv_format,
-    do_scale_inv_format, bias_type, mask_type, softmax_type, window, bottom_right_diagonal, deterministic,
-    cu_seqlens_q, cu_seqlens_kv, q, k, v, y, grad, dtype, saved, *unused,
+    max_seqlen_q, max_seqlen_kv, scale, dropout, set_zero, layout, o_format, do_format, dqkv_layout,
+    scale_inv_format, do_scale_inv_format, bias_type, mask_type, softmax_type, window,
+    bottom_right_diagonal, deterministic, cu_seqlens_q, cu_seqlens_kv, q, k, v, y, grad, dtype,
+    saved, *unused,
 ):  # fmt: skip
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         leaves = [x.detach().float().requires_grad_() for x in (q, k, v)]
         y = _attend(*leaves, scale, dropout, layout, mask_type, saved[1])
-        return [*(x.to(dtype) for x in torch.autograd.grad(y, leaves, grad.float().view(y.shape))), None, None]
+        return [
+            *(x.to(dtype) for x in torch.autograd.grad(y, leaves, grad.float().view(y.shape))),
+            None,
+            None,
+        ]
 
 
 # Neither needs a guard: one launches nothing, and autograd makes the device current for the other.

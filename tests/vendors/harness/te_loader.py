@@ -16,24 +16,30 @@ from . import te_kernels
 _REWRITES = [
     (r'(?m)^(load_framework_extension\("torch"\)|_load_library\(\))$', ""),
     (r'torch\.device\("cuda", torch\.cuda\.current_device\(\)\)', 'torch.device("cpu")'),
-    (r"from torch.cuda import _lazy_call, _lazy_init", "_lazy_call, _lazy_init = (lambda f: f()), (lambda: None)"),
+    (
+        r"from torch.cuda import _lazy_call, _lazy_init",
+        "_lazy_call, _lazy_init = (lambda f: f()), (lambda: None)",
+    ),
     (r'"cuda"', '"cpu"'),
     (r"\.is_cuda\b", ".is_cpu"),
     (r"\.cuda\(\)", ".cpu()"),
     (r"\btorch\.cuda\.", "_hopper."),
     (r"torch\.is_autocast_enabled\(\)", 'torch.is_autocast_enabled("cpu")'),
 ]
-_ABSENT = ("triton", "onnx", "onnxscript")  # imported by TE, but not needed for anything that we run
+# Imported by TE, but not needed for anything that we run.
+_ABSENT = ("triton", "onnx", "onnxscript")
 
 
 def install(folder):
     """Import the wheel that was unpacked into `folder`."""
-    os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")  # the first skips its shared libraries
+    # The first skips its shared libraries.
+    os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")
     for module in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"):
         importlib.import_module(module)  # before they could take the stand-in for Triton
     sys.path.insert(0, str(folder))
     sys.modules["transformer_engine_torch"] = _extension(tuple(map(int, folder.name.split("."))))
-    real = _take_modules()  # a CUDA build of torch has loaded the real Triton, which cannot be imported twice
+    # A CUDA build of torch has loaded the real Triton, which cannot be imported twice.
+    real = _take_modules()
     sys.meta_path[:0] = [_Rewriter(), absent := _Absent()]
     importlib.import_module("transformer_engine.pytorch")
     # Torch must not find the stand-ins.
@@ -43,7 +49,11 @@ def install(folder):
 
 
 def _take_modules():
-    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _ABSENT}
+    return {
+        name: sys.modules.pop(name)
+        for name in list(sys.modules)
+        if name.partition(".")[0] in _ABSENT
+    }
 
 
 _HOPPER = types.SimpleNamespace(
@@ -88,7 +98,11 @@ class _Rewriter(importlib.abc.MetaPathFinder):
 
 class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name, path, target=None):
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] in _ABSENT else None
+        return (
+            importlib.machinery.ModuleSpec(name, self, is_package=True)
+            if name.split(".")[0] in _ABSENT
+            else None
+        )
 
     def create_module(self, spec):
         return mock.MagicMock(__path__=[], __spec__=spec, __version__="3.0.0")
@@ -98,7 +112,10 @@ class _Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 class _Placeholder(type):
-    """A name in the extension without a substitute. It can be imported and compared, but not called."""
+    """A name in the extension without a substitute.
+
+    It can be imported and compared, but not called.
+    """
 
     def __getattr__(cls, name):
         if name.startswith("_"):
@@ -120,9 +137,15 @@ def _extension(release):
         dtypes |= {"kFloat8E8M0": 9, "kFloat8UE5M3": 11}
     enums = {
         "DType": dtypes,
-        "FP8FwdTensors": [f"GEMM{i}_{role}" for i in (1, 2, 3) for role in ("INPUT", "WEIGHT", "OUTPUT")],
+        "FP8FwdTensors": [
+            f"GEMM{i}_{role}" for i in (1, 2, 3) for role in ("INPUT", "WEIGHT", "OUTPUT")
+        ],
         "FP8BwdTensors": [f"GRAD_{role}{i}" for i in (1, 2, 3) for role in ("OUTPUT", "INPUT")],
-        "NVTE_Fused_Attn_Backend": {"NVTE_No_Backend": -1, "NVTE_F16_arbitrary_seqlen": 1, "NVTE_FP8": 2},
+        "NVTE_Fused_Attn_Backend": {
+            "NVTE_No_Backend": -1,
+            "NVTE_F16_arbitrary_seqlen": 1,
+            "NVTE_FP8": 2,
+        },
     }
     tex, placeholders = types.ModuleType("transformer_engine_torch"), _Placeholder("tex", (), {})
     for name, members in enums.items():

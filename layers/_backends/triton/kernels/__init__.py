@@ -1,4 +1,7 @@
-"""The kernels, unchecked. Each function takes what the back end's method of that name takes, but nothing empty."""
+"""The kernels, unchecked.
+
+Each function takes what the back end's method of that name takes, but nothing empty.
+"""
 
 from .activations import activation, activation_backward
 from .casts import column_major, quantize

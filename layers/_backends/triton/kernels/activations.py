@@ -22,27 +22,38 @@ def activation(x: torch.Tensor, kind: str, cast: Quantizer | None) -> Any:
     rows, columns = x.shape
     is_gated = kind in GATED
     inputs = x.contiguous(), ACTIVATIONS[kind], is_gated
-    return produce(_forward, inputs, (rows, columns // 2 if is_gated else columns), x.dtype, x.device, cast)
+    return produce(
+        _forward, inputs, (rows, columns // 2 if is_gated else columns), x.dtype, x.device, cast
+    )
 
 
-def activation_backward(grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Any:
+def activation_backward(
+    grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+) -> Any:
     rows, columns = x.shape
     inputs = grad.contiguous(), x.contiguous(), ACTIVATIONS[kind]
     if kind not in GATED:
         return produce(_backward, inputs, (rows, columns), x.dtype, x.device, cast)
     half = columns // 2
-    if cast is not None and cast.block is not None and half % 128:  # a block could lie across the two halves
+    # A block could lie across the two halves.
+    if cast is not None and cast.block is not None and half % 128:
         return quantize(activation_backward(grad, x, kind, None), cast)
-    return produce(_gated_backward, (*inputs, half), (rows, columns), x.dtype, x.device, cast, sections=2)
+    return produce(
+        _gated_backward, (*inputs, half), (rows, columns), x.dtype, x.device, cast, sections=2
+    )
 
 
 @tile_kernel
-def _forward(x, FUNCTION: tl.constexpr, IS_GATED: tl.constexpr, scale, amax, out, PLAN: tl.constexpr):
+def _forward(
+    x, FUNCTION: tl.constexpr, IS_GATED: tl.constexpr, scale, amax, out, PLAN: tl.constexpr
+):
     top, left = own_tile(out, PLAN)
     row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
     if IS_GATED:
         gates = x + 2 * row * out.columns + column
-        y = rounded(_function(load(gates, inside), FUNCTION), PLAN.dtype) * load(gates + out.columns, inside)
+        y = rounded(_function(load(gates, inside), FUNCTION), PLAN.dtype) * load(
+            gates + out.columns, inside
+        )
     else:
         y = _function(load(x + row * out.columns + column, inside), FUNCTION)
     write_tile(y, top, left, out.columns, scale, amax, out, PLAN)
@@ -59,7 +70,10 @@ def _backward(grad, x, FUNCTION: tl.constexpr, scale, amax, out, PLAN: tl.conste
 
 @tile_kernel
 def _gated_backward(grad, x, FUNCTION: tl.constexpr, half, scale, amax, out, PLAN: tl.constexpr):
-    """Neighbouring programs take one tile's gate and its linear part. One for both would run out of registers."""
+    """Neighbouring programs take one tile's gate and its linear part.
+
+    One for both would run out of registers.
+    """
     top, slot = own_tile(out, PLAN)
     is_gate = slot // PLAN.tile_columns % 2 == 0
     left = slot // (2 * PLAN.tile_columns) * PLAN.tile_columns  # within either half

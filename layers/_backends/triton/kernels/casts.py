@@ -29,7 +29,9 @@ def quantize(x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
     parts = tuple(part.contiguous() for part in as_stack(x))
     bounds = tuple(accumulate((part.shape[0] for part in parts), initial=0))
     first = parts[0]
-    return produce(_cast, (parts, bounds), (bounds[-1], first.shape[1]), first.dtype, first.device, cast)
+    return produce(
+        _cast, (parts, bounds), (bounds[-1], first.shape[1]), first.dtype, first.device, cast
+    )
 
 
 def column_major(x: Quantized) -> Quantized:
@@ -38,8 +40,22 @@ def column_major(x: Quantized) -> Quantized:
     rows, columns = source.shape
     target = empty_column_major(source.shape, torch.uint8, source.device)
     plan = Plan(128, TILE_COLUMNS, None)
-    out = Output(rows, columns, blocks(columns, TILE_COLUMNS), transposed=target, transposed_stride=target.stride(1))
-    launch(_transpose, blocks(rows, plan.tile_rows) * out.tiles_across, source.device, source, out, plan, warps=8)
+    out = Output(
+        rows,
+        columns,
+        blocks(columns, TILE_COLUMNS),
+        transposed=target,
+        transposed_stride=target.stride(1),
+    )
+    launch(
+        _transpose,
+        blocks(rows, plan.tile_rows) * out.tiles_across,
+        source.device,
+        source,
+        out,
+        plan,
+        warps=8,
+    )
     return Quantized(target.view(x.data.dtype), x.scale_inv, x.block)
 
 
@@ -50,7 +66,9 @@ def _cast(parts, bounds, scale, amax, out, PLAN: tl.constexpr):
     values = load(parts[0] + row * out.columns + column, inside & (row < bounds[1]))
     for i in tl.static_range(1, len(parts)):
         is_here = inside & (row >= bounds[i]) & (row < bounds[i + 1])
-        values = tl.where(is_here, load(parts[i] + (row - bounds[i]) * out.columns + column, is_here), values)
+        values = tl.where(
+            is_here, load(parts[i] + (row - bounds[i]) * out.columns + column, is_here), values
+        )
     write_tile(values, top, left, out.columns, scale, amax, out, PLAN)
 
 
@@ -58,4 +76,11 @@ def _cast(parts, bounds, scale, amax, out, PLAN: tl.constexpr):
 def _transpose(source, out, PLAN: tl.constexpr):
     top, left = own_tile(out, PLAN)
     row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
-    write_transposed(tl.load(source + row * out.columns + column, inside, other=0), top, left, out.columns, out, PLAN)
+    write_transposed(
+        tl.load(source + row * out.columns + column, inside, other=0),
+        top,
+        left,
+        out.columns,
+        out,
+        PLAN,
+    )

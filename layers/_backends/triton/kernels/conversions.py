@@ -1,7 +1,7 @@
 """Conversions between floating-point formats that give torch's bits on every device.
 
-Triton's interpreter rounds wrongly to bfloat16 and FP8. Before Hopper, a GPU has no FP8 conversion, or one that
-rounds twice. There these functions use integer arithmetic.
+Triton's interpreter rounds wrongly to bfloat16 and FP8. Before Hopper, a GPU has no FP8 conversion,
+or one that rounds twice. There these functions use integer arithmetic.
 """
 
 import torch
@@ -49,7 +49,10 @@ def load(pointers, mask):
 
 @triton.jit
 def per_row(vector, row, rows):
-    """`vector[row]` for a column of row numbers. Loaded as a column, each value would be loaded many times."""
+    """`vector[row]` for a column of row numbers.
+
+    Loaded as a column, each value would be loaded many times.
+    """
     flat = tl.reshape(row, (row.shape[0],))
     return tl.load(vector + flat, flat < rows, other=0)[:, None]
 
@@ -61,7 +64,10 @@ def store(pointers, x, mask):
 
 @triton.jit
 def magnitude_bits(x):
-    """Integers in the order of the magnitudes, with NaN on top. A maximum of floats would drop a NaN."""
+    """Integers in the order of the magnitudes, with NaN on top.
+
+    A maximum of floats would drop a NaN.
+    """
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
@@ -81,7 +87,8 @@ def _fp8_bytes(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.conste
     DROPPED: tl.constexpr = 23 - MANTISSA
     size = tl.minimum(tl.abs(x), LARGEST)
     normal = _round_off(size.to(tl.uint32, bitcast=True), DROPPED) - ((127 - BIAS) << MANTISSA)
-    # In a sum this large, float32's last bit is worth the smallest subnormal, so the addition does the rounding.
+    # In a sum this large, float32's last bit is worth the smallest subnormal, so the addition does
+    # the rounding.
     subnormal = (size + 2.0 ** (DROPPED + 1 - BIAS)).to(tl.uint32, bitcast=True) & 0xFF
     code = tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal)
     sign = (x.to(tl.uint32, bitcast=True) >> 24) & 0x80

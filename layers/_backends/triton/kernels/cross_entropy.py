@@ -26,7 +26,9 @@ def softmax_sums(
     arguments = logits, own_top, exponentials, total, rows, columns, logits.stride(0), height, width
     launch(_sums, blocks(rows, height), logits.device, *arguments, warps=8)
     top = largest(own_top.clone())
-    return SoftmaxSums(top, exponentials * (own_top - top).exp(), None if total is None else total - columns * top)
+    return SoftmaxSums(
+        top, exponentials * (own_top - top).exp(), None if total is None else total - columns * top
+    )
 
 
 def cross_entropy_gradient(
@@ -49,7 +51,17 @@ def _block(columns: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _sums(logits, tops, exponentials, totals, rows, columns, stride, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def _sums(
+    logits,
+    tops,
+    exponentials,
+    totals,
+    rows,
+    columns,
+    stride,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     """One pass: whenever a row's maximum rises, the sum so far is scaled down to match."""
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     top = tl.full((HEIGHT, 1), _MINUS_INFINITY, tl.float32)
@@ -64,8 +76,11 @@ def _sums(logits, tops, exponentials, totals, rows, columns, stride, HEIGHT: tl.
             total += tl.sum(values, 1, keep_dims=True)
         values = tl.where(inside, values, _MINUS_INFINITY)
         new_top = tl.maximum(top, tl.max(values, 1, keep_dims=True))
-        shift = tl.where(new_top == _MINUS_INFINITY, 0.0, new_top)  # masked words so far must not make a NaN
-        exponential = exponential * tl.exp(top - shift) + tl.sum(tl.exp(values - shift), 1, keep_dims=True)
+        # Masked words so far must not make a NaN.
+        shift = tl.where(new_top == _MINUS_INFINITY, 0.0, new_top)
+        exponential = exponential * tl.exp(top - shift) + tl.sum(
+            tl.exp(values - shift), 1, keep_dims=True
+        )
         top = new_top
         chunk += 1
     tl.store(tops + row, top, row < rows)

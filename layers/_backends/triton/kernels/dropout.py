@@ -18,7 +18,9 @@ _BLOCK = 1024
 # SplitMix64, as `rng._counter` has it.
 _GAMMA = tl.constexpr(_counter.GAMMA % 2**64)
 _SHIFT_1, _SHIFT_2 = (tl.constexpr(shift) for shift, _ in _counter.ROUNDS)
-_MULTIPLIER_1, _MULTIPLIER_2 = (tl.constexpr(multiplier % 2**64) for _, multiplier in _counter.ROUNDS)
+_MULTIPLIER_1, _MULTIPLIER_2 = (
+    tl.constexpr(multiplier % 2**64) for _, multiplier in _counter.ROUNDS
+)
 
 
 def dropout_add(
@@ -31,7 +33,12 @@ def dropout_add(
 class _DropoutAdd(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+        ctx: Any,
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        mask: Mask,
+        positions: torch.Tensor,
+        length: int,
     ) -> torch.Tensor:
         ctx.mask, ctx.length, ctx.dtype = mask, length, x.dtype
         ctx.save_for_backward(positions)
@@ -46,19 +53,43 @@ class _DropoutAdd(torch.autograd.Function):
 
 
 def _drop(
-    x: torch.Tensor, dtype: torch.dtype, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+    x: torch.Tensor,
+    dtype: torch.dtype,
+    residual: torch.Tensor | None,
+    mask: Mask,
+    positions: torch.Tensor,
+    length: int,
 ) -> torch.Tensor:
     """`residual + dropout(x.to(dtype))`."""
     held, batch, columns = x.shape
-    y = x.new_empty(x.shape, dtype=dtype if residual is None else torch.promote_types(dtype, residual.dtype))
+    y = x.new_empty(
+        x.shape, dtype=dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+    )
     width = power_of_two(columns, _BLOCK)
     height = _BLOCK // width
     across = blocks(columns, width)
-    # The state of the microbatch's first element, which spares the kernel the key and the first sample.
-    origin = _counter.signed(int(mask.key) + int(mask.first_sample) * length * columns * _counter.GAMMA)
-    tensors = x.contiguous(), None if residual is None else residual.contiguous(), y, positions.contiguous()
+    # The state of the microbatch's first element, which spares the kernel the key and the first
+    # sample.
+    origin = _counter.signed(
+        int(mask.key) + int(mask.first_sample) * length * columns * _counter.GAMMA
+    )
+    tensors = (
+        x.contiguous(),
+        None if residual is None else residual.contiguous(),
+        y,
+        positions.contiguous(),
+    )
     sizes = held * batch, batch, length, columns, across
-    arguments = *tensors, origin, mask.threshold, 1 / (1 - mask.p), *sizes, TYPES[dtype], height, width
+    arguments = (
+        *tensors,
+        origin,
+        mask.threshold,
+        1 / (1 - mask.p),
+        *sizes,
+        TYPES[dtype],
+        height,
+        width,
+    )
     launch(_dropout_add, blocks(held * batch, height) * across, x.device, *arguments)
     return y
 
@@ -93,7 +124,8 @@ def _dropout_add(
     keep = (state.to(tl.int64) >= threshold).to(tl.float32)
 
     at = row * columns + column
-    values = rounded(rounded(load(x + at, inside), DTYPE) * keep * scale, DTYPE)  # a product, so that a NaN shows
+    # A product, so that a NaN shows.
+    values = rounded(rounded(load(x + at, inside), DTYPE) * keep * scale, DTYPE)
     if residual is not None:
         values += load(residual + at, inside)
     store(y + at, values, inside)

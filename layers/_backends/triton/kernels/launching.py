@@ -17,7 +17,9 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, warps: 
 
 
 @torch.compiler.disable
-def run(kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], warps: int) -> None:
+def run(
+    kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], warps: int
+) -> None:
     if IS_INTERPRETED:
         with np.errstate(all="ignore"):  # a GPU overflows without a word, too
             kernel[(programs,)](*args)
@@ -27,7 +29,10 @@ def run(kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...],
 
 
 def options(warps: int) -> dict[str, Any]:
-    """A fused multiply-add rounds once where torch rounds twice. These kernels wait for memory, and can spare it."""
+    """A fused multiply-add rounds once where torch rounds twice.
+
+    These kernels wait for memory, and can spare it.
+    """
     return {"num_warps": warps, "enable_fp_fusion": False}
 
 

@@ -1,7 +1,7 @@
 """LayerNorm, which can write FP8, and its gradients. With no beta and no mean it is RMSNorm.
 
-Each direction is two kernels. One sums along whole rows. The other works in tiles, as a transpose and a sum down
-the columns need.
+Each direction is two kernels. One sums along whole rows. The other works in tiles, as a transpose
+and a sum down the columns need.
 """
 
 from typing import Any
@@ -34,7 +34,14 @@ def norm(
     rstd = x.new_empty(rows, dtype=torch.float32)
     mean = None if beta is None else torch.empty_like(rstd)
     _along_rows(_statistics, x, mean, rstd, float(norm.eps))
-    inputs = x, mean, rstd, gamma.contiguous(), None if beta is None else beta.contiguous(), norm.zero_centered
+    inputs = (
+        x,
+        mean,
+        rstd,
+        gamma.contiguous(),
+        None if beta is None else beta.contiguous(),
+        norm.zero_centered,
+    )
     return produce(_forward, inputs, (rows, columns), dtype, x.device, cast), mean, rstd
 
 
@@ -49,13 +56,15 @@ def norm_backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     x = x.contiguous()
     rows, columns = x.shape
-    statistics = None if mean is None else mean.float(), rstd.float()  # a CPU keeps them in the dtype of x
+    # A CPU keeps them in the dtype of x.
+    statistics = None if mean is None else mean.float(), rstd.float()
     inputs = grad.contiguous(), *statistics, gamma.contiguous(), norm.zero_centered
     slope = x.new_empty(rows, dtype=torch.float32)
     shift = None if beta is None else torch.empty_like(slope)
     _along_rows(_backward_means, x, *inputs, slope, shift)
 
-    # Each row of tiles has a row of terms. Atomic additions would need none, but their order varies.
+    # Each row of tiles has a row of terms. Atomic additions would need none, but their order
+    # varies.
     tiles_down = blocks(rows, _BACKWARD_TILE_ROWS)
     gamma_terms = slope.new_empty(tiles_down, columns)
     beta_terms = None if beta is None else torch.empty_like(gamma_terms)
@@ -85,7 +94,9 @@ def _statistics(x, mean, rstd, eps, rows, columns, HEIGHT: tl.constexpr, WIDTH: 
 
 
 @triton.jit
-def _moment(x, row, centre, rows, columns, SQUARED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def _moment(
+    x, row, centre, rows, columns, SQUARED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+):
     """Each row's mean of `x - centre`, or of its square."""
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     chunk = tl.zeros((), tl.int64)
@@ -99,10 +110,14 @@ def _moment(x, row, centre, rows, columns, SQUARED: tl.constexpr, HEIGHT: tl.con
 
 
 @tile_kernel
-def _forward(x, mean, rstd, gamma, beta, ZERO_CENTERED: tl.constexpr, scale, amax, out, PLAN: tl.constexpr):
+def _forward(
+    x, mean, rstd, gamma, beta, ZERO_CENTERED: tl.constexpr, scale, amax, out, PLAN: tl.constexpr
+):
     top, left = own_tile(out, PLAN)
     row, column, _ = cells(top, left, out.rows, out.columns, PLAN)
-    y = _normed(x, mean, rstd, row, column, out.rows, out.columns) * _gamma(gamma, column, out.columns, ZERO_CENTERED)
+    y = _normed(x, mean, rstd, row, column, out.rows, out.columns) * _gamma(
+        gamma, column, out.columns, ZERO_CENTERED
+    )
     if beta is not None:
         y += load(beta + column, column < out.columns)
     write_tile(y, top, left, out.columns, scale, amax, out, PLAN)
@@ -131,7 +146,9 @@ def _backward_means(
     while chunk * WIDTH < columns:
         column = chunk * WIDTH + tl.arange(0, WIDTH)[None, :]
         inside = (row < rows) & (column < columns)
-        weighted = load(grad + row * columns + column, inside) * _gamma(gamma, column, columns, ZERO_CENTERED)
+        weighted = load(grad + row * columns + column, inside) * _gamma(
+            gamma, column, columns, ZERO_CENTERED
+        )
         slopes += weighted * _normed(x, mean, rstd, row, column, rows, columns)
         shifts += weighted
         chunk += 1
@@ -160,7 +177,9 @@ def _backward(
     normed = _normed(x, mean, rstd, row, column, out.rows, out.columns)
     grad_y = load(grad + row * out.columns + column, inside)
 
-    grad_x = grad_y * _gamma(gamma, column, out.columns, ZERO_CENTERED) - normed * per_row(slope, row, out.rows)
+    grad_x = grad_y * _gamma(gamma, column, out.columns, ZERO_CENTERED) - normed * per_row(
+        slope, row, out.rows
+    )
     if shift is not None:
         grad_x -= per_row(shift, row, out.rows)
     store(out.uncast + row * out.columns + column, grad_x * per_row(rstd, row, out.rows), inside)

@@ -39,7 +39,21 @@ def _turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: bool)
     width = triton.next_power_of_2(max(half, size - 2 * half))
     height = max(1, _BLOCK // width)
     rows = length * batch * heads
-    arguments = x, cos, sin, y, x.stride()[:3], rows, batch, heads, size, half, backward, height, width
+    arguments = (
+        x,
+        cos,
+        sin,
+        y,
+        x.stride()[:3],
+        rows,
+        batch,
+        heads,
+        size,
+        half,
+        backward,
+        height,
+        width,
+    )
     launch(_rotate, blocks(rows, height), x.device, *arguments)
     return y
 
@@ -65,7 +79,9 @@ def _rotate(
     column = tl.arange(0, WIDTH)[None, :]
     token = row // heads
     position = token // batch
-    source = x + position * strides[0] + token % batch * strides[1] + row % heads * strides[2] + column
+    source = (
+        x + position * strides[0] + token % batch * strides[1] + row % heads * strides[2] + column
+    )
     target = y + row * SIZE + column
     angle = position * (2 * HALF) + column
 

@@ -12,12 +12,16 @@ _E8M0_NAN = tl.constexpr(255)
 
 @triton.jit
 def float_scale(amax_bits, E5M2: tl.constexpr, POWER_OF_TWO: tl.constexpr):
-    """The scale that takes the amax to the top of the format's range, and its inverse: NaN after an overflow."""
+    """The scale that takes the amax to the format's largest value, and its inverse.
+
+    The inverse is NaN after an overflow.
+    """
     LARGEST: tl.constexpr = 57344.0 if E5M2 else 448.0
     is_finite = amax_bits < INFINITY_BITS
     scale = tl.minimum(tl.div_rn(LARGEST, amax_bits.to(tl.float32, bitcast=True)), _FLOAT32_MAX)
     if POWER_OF_TWO:
-        scale = (scale.to(tl.int32, bitcast=True) & INFINITY_BITS).to(tl.float32, bitcast=True)  # no mantissa
+        # No mantissa.
+        scale = (scale.to(tl.int32, bitcast=True) & INFINITY_BITS).to(tl.float32, bitcast=True)
     scale = tl.where((amax_bits > 0) & is_finite, scale, 1.0)
     return scale, tl.where(is_finite, tl.div_rn(1.0, scale), nan())
 
@@ -25,7 +29,8 @@ def float_scale(amax_bits, E5M2: tl.constexpr, POWER_OF_TWO: tl.constexpr):
 @triton.jit
 def exponent_scale(amax_bits, E5M2: tl.constexpr):
     """MXFP8's scale, and its inverse as a one-byte exponent."""
-    # Both formats end at 1.75 times a power of two, so a mantissa above 1.75 carries into the exponent.
+    # Both formats end at 1.75 times a power of two, so a mantissa above 1.75 carries into the
+    # exponent.
     TOP_EXPONENT: tl.constexpr = 15 if E5M2 else 8
     rounded_up = (tl.minimum(amax_bits, INFINITY_BITS) + 0x1FFFFF) >> 23
     biased = tl.maximum(rounded_up - TOP_EXPONENT, 0)

@@ -1,7 +1,8 @@
 """Writing a matrix tile by tile: as it is, or in FP8 with its scales, its transpose and its amax.
 
-A cast, a norm and an activation differ only in how they compute a tile. Each is a `tile_kernel`, which asks
-`own_tile` where it is and hands the values to `write_tile`. On the host, `produce` launches it.
+A cast, a norm and an activation differ only in how they compute a tile. Each is a `tile_kernel`,
+which asks `own_tile` where it is and hands the values to `write_tile`. On the host, `produce`
+launches it.
 """
 
 from typing import Any, NamedTuple
@@ -72,9 +73,12 @@ def produce(
     rows, columns = shape
     out = Output(rows, columns, sections * blocks(columns // sections, plan.tile_columns))
 
-    def run(out: Output, scale: torch.Tensor | None = None, amax: torch.Tensor | None = None) -> None:
+    def run(
+        out: Output, scale: torch.Tensor | None = None, amax: torch.Tensor | None = None
+    ) -> None:
         programs = blocks(rows, plan.tile_rows) * out.tiles_across
-        warps = 16 if plan.tile_rows == 128 else 8  # at most 32 values a thread, which stay in registers
+        # At most 32 values a thread, which stay in registers.
+        warps = 16 if plan.tile_rows == 128 else 8
         launch(kernel, programs, device, *inputs, scale, amax, out, plan, warps=warps)
 
     if cast is None:
@@ -96,10 +100,14 @@ def produce(
     return result
 
 
-def empty_column_major(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def empty_column_major(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     """Each column starts on a multiple of 16 bytes, so that it can be written 16 at a time."""
     rows, columns = shape
-    return torch.empty(columns, blocks(rows, ALIGNMENT) * ALIGNMENT, dtype=dtype, device=device).t()[:rows]
+    return torch.empty(
+        columns, blocks(rows, ALIGNMENT) * ALIGNMENT, dtype=dtype, device=device
+    ).t()[:rows]
 
 
 def _plan(dtype: torch.dtype, device: torch.device, cast: Quantizer | None) -> Plan:
@@ -125,13 +133,16 @@ def _empty_result(shape: tuple[int, int], device: torch.device, cast: Quantizer)
         size = () if block is None else (blocks(shape[0], block[0]), blocks(shape[1], block[1]))
         return torch.empty(size, dtype=dtype, device=device)
 
-    # Any program may spoil the inverse of a known scale, so none of them can be the one to write it.
+    # Any program may spoil the inverse of a known scale, so none of them can be the one to write
+    # it.
     scale_inv = empty_scales(cast.block) if cast.scale is None else cast.scale.reciprocal()
     result = Quantized(torch.empty(shape, dtype=cast.dtype, device=device), scale_inv, cast.block)
     if cast.columnwise:
         block = None if cast.block is None else (cast.block[1], cast.block[0])
         scale_inv = scale_inv if block == cast.block else empty_scales(block)
-        result.columnwise = Quantized(empty_column_major(shape, cast.dtype, device), scale_inv, block)
+        result.columnwise = Quantized(
+            empty_column_major(shape, cast.dtype, device), scale_inv, block
+        )
     return result
 
 
@@ -158,7 +169,7 @@ def own_tile(out, PLAN: tl.constexpr):
 
 @triton.jit
 def cells(top, left, bottom, right, PLAN: tl.constexpr):
-    """The rows and the columns of a tile, and which of its cells lie before `bottom` and `right`."""
+    """A tile's rows and columns, and which of its cells lie before `bottom` and `right`."""
     row = top + tl.arange(0, PLAN.tile_rows)[:, None]
     column = left + tl.arange(0, PLAN.tile_columns)[None, :]
     return row, column, (row < bottom) & (column < right)
@@ -166,9 +177,9 @@ def cells(top, left, bottom, right, PLAN: tl.constexpr):
 
 @triton.jit
 def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
-    """Write the float32 `values`, up to column `right`. What is not None selects one of five passes:
+    """Write the float32 `values`, up to column `right`.
 
-    - no cast: `out.uncast`
+    What is not None selects one of five passes: - no cast: `out.uncast`
     - delayed scaling: `scale`, `out.data`, and `amax` if it is recorded
     - current scaling's first pass, which writes no matrix: `amax`
     - its second: `out.known_amax` and `out.data`
@@ -183,12 +194,21 @@ def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
             factor = _tensor_scale(values, scale, amax, out, PLAN)
             data = to_fp8(values * factor, PLAN.e5m2, PLAN.native)
         else:
-            data = _cast_blocks(values, top, left, out.scale_inv, out, PLAN.block_rows, PLAN.block_columns, PLAN)
+            data = _cast_blocks(
+                values, top, left, out.scale_inv, out, PLAN.block_rows, PLAN.block_columns, PLAN
+            )
         if out.data is not None:
             tl.store(out.data + row * out.columns + column, data, inside)
         if out.transposed_scale_inv is not None:
             data = _cast_blocks(
-                values, top, left, out.transposed_scale_inv, out, PLAN.block_columns, PLAN.block_rows, PLAN
+                values,
+                top,
+                left,
+                out.transposed_scale_inv,
+                out,
+                PLAN.block_columns,
+                PLAN.block_rows,
+                PLAN,
             )
         if out.transposed is not None:
             write_transposed(data, top, left, right, out, PLAN)
@@ -196,7 +216,7 @@ def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
 
 @triton.jit
 def write_transposed(data, top, left, right, out, PLAN: tl.constexpr):
-    """The mask takes in the padding of each column, or an odd number of rows would be stored byte by byte."""
+    """The mask includes each column's padding, or an odd height would be stored byte by byte."""
     column = left + tl.arange(0, PLAN.tile_columns)[:, None]
     row = top + tl.arange(0, PLAN.tile_rows)[None, :]
     inside = (column < right) & (row < out.transposed_stride)
@@ -205,13 +225,19 @@ def write_transposed(data, top, left, right, out, PLAN: tl.constexpr):
 
 @triton.jit
 def _tensor_scale(values, scale, amax, out, PLAN: tl.constexpr):
-    """The one scale of the matrix. It also records what this tile adds to the amax and the inverse scale."""
+    """The one scale of the matrix.
+
+    It also records what this tile adds to the amax and the inverse scale.
+    """
     if out.known_amax is not None:
-        factor, inverse = float_scale(tl.load(out.known_amax).to(tl.int32, bitcast=True), PLAN.e5m2, PLAN.power_of_two)
+        factor, inverse = float_scale(
+            tl.load(out.known_amax).to(tl.int32, bitcast=True), PLAN.e5m2, PLAN.power_of_two
+        )
         tl.store(out.scale_inv, inverse, tl.program_id(0) == 0)
         return factor
     else:
-        largest = tl.minimum(tl.max(magnitude_bits(values)), INFINITY_BITS)  # a NaN counts as infinite
+        # A NaN counts as infinite.
+        largest = tl.minimum(tl.max(magnitude_bits(values)), INFINITY_BITS)
         if amax is not None:
             tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
         if scale is not None:
@@ -222,7 +248,9 @@ def _tensor_scale(values, scale, amax, out, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _cast_blocks(values, top, left, scale_inv, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PLAN: tl.constexpr):
+def _cast_blocks(
+    values, top, left, scale_inv, out, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PLAN: tl.constexpr
+):
     """Store a scale for each block of the tile, and give the tile's bytes."""
     DOWN: tl.constexpr = PLAN.tile_rows // HEIGHT
     ACROSS: tl.constexpr = PLAN.tile_columns // WIDTH
