@@ -14,13 +14,15 @@ import parallel_state as ps
 
 from .harness import Row, duration, on_ranks, with_peak_memory
 
-_HIDDEN, _FEW_LAYERS = 256, 4
+_HIDDEN = 256
+_FEW_LAYERS = 4
 
 
 def run() -> Iterator[Row]:
     small, large = (_median_costs(depth) for depth in (_FEW_LAYERS, 10 * _FEW_LAYERS))
     for action in ("save", "load"):
-        (few_s, few_mb), (many_s, many_mb) = small[action], large[action]
+        few_s, few_mb = small[action]
+        many_s, many_mb = large[action]
         work = f"Checkpoint {action} at ten times the size"
         yield Row(
             f"{work}: time", duration(many_s), f"10 x {duration(few_s)}", 10 * few_s / many_s, 1
@@ -32,7 +34,8 @@ def run() -> Iterator[Row]:
             10 * few_mb / many_mb,
             1,
         )
-    (few_s, _), (many_s, _) = small["plain"], large["plain"]
+    few_s, _ = small["plain"]
+    many_s, _ = large["plain"]
     yield Row(
         "... a plain write and fsync of as many bytes",
         duration(many_s),

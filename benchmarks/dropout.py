@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 import layers
-from layers._modules.transformer import HiddenDropout
 
 from .harness import Row, on_ranks, race, versus
 
@@ -16,10 +15,11 @@ def run() -> Iterator[Row]:
 
 
 def _measure() -> dict[str, float]:
-    x, grad = torch.randn(1024, 4, 1024, requires_grad=True), torch.randn(1024, 4, 1024)
-    ours = HiddenDropout("p", 0.1, layers.LayerNorm(1)._site, False)
+    x = torch.randn(1024, 4, 1024, requires_grad=True)
+    grad = torch.randn(1024, 4, 1024)
+    ours = layers.Dropout(0.1)
     contenders = {
-        "ours": lambda: torch.autograd.grad(ours(x, True), x, grad),
+        "ours": lambda: torch.autograd.grad(ours(x), x, grad),
         "F.dropout": lambda: torch.autograd.grad(F.dropout(x, 0.1), x, grad),
     }
     return race(contenders, 25)

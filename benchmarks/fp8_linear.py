@@ -41,7 +41,8 @@ def _measure() -> tuple[dict[str, float], dict[str, int]]:
         ),
         "fp32": nn.Linear(_SIZE, _SIZE),
     }
-    x, grad = torch.randn(_SIZE, _SIZE, requires_grad=True), torch.randn(_SIZE, _SIZE)
+    x = torch.randn(_SIZE, _SIZE, requires_grad=True)
+    grad = torch.randn(_SIZE, _SIZE)
     saved = dict.fromkeys(("ours", "fp32"), 0)
 
     def count(name: str, tensor: torch.Tensor) -> torch.Tensor:

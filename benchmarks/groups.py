@@ -9,11 +9,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import parallel_state as ps
-from parallel_state import _agreement, _groups
+from parallel_state._runtime import agreement, groups
 
 from .harness import Row, duration, fake_world, megatron, on_ranks, versus, with_peak_memory
 
-_TP, _PP, _CP = 8, 16, 2
+_TP = 8
+_PP = 16
+_CP = 2
 _LARGE = 131_072
 
 
@@ -52,7 +54,7 @@ def _fake(who: str, world: int) -> tuple[float, float]:
     if who == "DeviceMesh":
         return with_peak_memory(lambda: _meshes(world))
     if who == "fallback":
-        _groups.can_build_alone = lambda: False
+        groups.can_build_alone = lambda: False
     initialize = _initializer(who)
     # Megatron's Gloo twins would wait for ranks that do not exist.
     return with_peak_memory(
@@ -83,21 +85,19 @@ def _real(who: str) -> float:
 
 def _agreement_cost(world: int) -> tuple[float, float]:
     """One client plays every rank, so the first figure bounds the work of a real store."""
-    store, ballot = (
-        dist.TCPStore("127.0.0.1", 0, 1, True),
-        _agreement.Ballot({"tp": "8"}, {"name": 1, "held": 12}),
-    )
+    store = dist.TCPStore("127.0.0.1", 0, 1, True)
+    proposal = agreement.Proposal({"tp": "8"}, {"name": 1, "held": 12})
 
-    class Hurried(_agreement.RollCall):
+    class Hurried(agreement.RollCall):
         def _wait(self, patience: timedelta) -> bool:
             raise InterruptedError
 
     start = time.perf_counter()
     for rank in range(world - 1):
         try:
-            Hurried(store, rank, world, "benchmark").agree(ballot, timedelta(seconds=1))
+            Hurried(store, rank, world, "benchmark").agree(proposal, timedelta(seconds=1))
         except InterruptedError:
             continue
     arrived = time.perf_counter()
-    _agreement.RollCall(store, world - 1, world, "benchmark").agree(ballot, timedelta(seconds=1))
+    agreement.RollCall(store, world - 1, world, "benchmark").agree(proposal, timedelta(seconds=1))
     return arrived - start, time.perf_counter() - arrived

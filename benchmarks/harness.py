@@ -88,7 +88,8 @@ def with_peak_memory(function: Callable[[], object]) -> tuple[float, float]:
         return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = megabytes("VmRSS"), time.perf_counter()
+    before = megabytes("VmRSS")
+    start = time.perf_counter()
     function()
     return time.perf_counter() - start, megabytes("VmHWM") - before
 

@@ -11,7 +11,8 @@ from .harness import Row, on_ranks
 
 
 def run() -> Iterator[Row]:
-    (_, few), (collectives, many) = on_ranks(2, _count, 2), on_ranks(2, _count, 100)
+    _, few = on_ranks(2, _count, 2)
+    collectives, many = on_ranks(2, _count, 100)
     yield Row(
         "Manager update, 100 layers: tensor operations",
         str(many),

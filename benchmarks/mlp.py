@@ -41,7 +41,8 @@ def _measure(tokens: int, hidden: int, rounds: int, calls: int) -> dict[str, flo
             plain, context.device_mesh("tp"), {"1": ColwiseParallel(), "3": RowwiseParallel()}
         ),
     }
-    x, grad = torch.randn(tokens, 1, hidden, requires_grad=True), torch.randn(tokens, 1, hidden)
+    x = torch.randn(tokens, 1, hidden, requires_grad=True)
+    grad = torch.randn(tokens, 1, hidden)
 
     def step_of(model: nn.Module) -> Callable[[], None]:
         leaves = [x, *model.parameters()]
@@ -71,7 +72,8 @@ class _MegatronMLP(nn.Module):
             "bias": True,
             "skip_bias_add": False,
         }
-        self.norm, self.activation = nn.LayerNorm(hidden), nn.GELU("tanh")
+        self.norm = nn.LayerNorm(hidden)
+        self.activation = nn.GELU("tanh")
         self.up = megatron("tensor_parallel").ColumnParallelLinear(hidden, 4 * hidden, **common)
         self.down = megatron("tensor_parallel").RowParallelLinear(
             4 * hidden, hidden, input_is_parallel=True, **common

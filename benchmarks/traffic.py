@@ -24,7 +24,8 @@ import fp8
 import layers
 from layers._backends import select
 from layers._backends.native import TorchBackend
-from layers._backends.triton import TritonBackend, trials
+from layers._backends.triton import trials
+from layers._backends.triton.backend import TritonBackend
 from layers._backends.triton.kernels import launching
 
 # Roughly what an H100 achieves.
@@ -207,8 +208,8 @@ def _counting(backend: str) -> Iterator[Count]:
             mock.patch.object(select, "_NO_VALUES", select.Choice(kernels, "counting")),
             mock.patch.object(trials, "fault_of", return_value=None),
             mock.patch.object(launching, "run", launch),
-            mock.patch("fp8._matmul.has_fp8_cores", return_value=True),
-            mock.patch("fp8._block_matmul.serves", return_value=True),
+            mock.patch("fp8._casts.products.has_fp8_cores", return_value=True),
+            mock.patch("fp8._casts.block_products.serves", return_value=True),
             mock.patch("parallel_state._torch_private.fused_rms_norm", fused_rms_norm),
             mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
         ):

@@ -1,7 +1,8 @@
 """FP8 recipes and scaling, with state that belongs to the model."""
 
+from . import _old_pickles
 from ._autocast import autocast, fp8_autocast
-from ._manager import Fp8Manager
+from ._delayed import Fp8Manager
 from ._monitor import monitor
 from ._recipes import (
     DelayedScaling,
@@ -24,3 +25,6 @@ __all__ = [
     "fp8_autocast",
     "monitor",
 ]
+
+
+_old_pickles.register()

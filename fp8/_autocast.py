@@ -11,14 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parallel_state import _torch_private
-from parallel_state._errors import ArgumentError
+from parallel_state import ArgumentError, _torch_private
 
-from ._manager import is_managed
+from ._delayed import Fp8Meta, Group, PendingUpdate, amax_group, is_managed, require_same_layers
 from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
-from ._reduction import Group, amax_group, require_same_layers
-from ._state import Fp8Meta
-from ._unmanaged import PendingUpdate
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Region:
     group: Group  # as the user gave it
 
 
-class Visit:
+class Scope:
     """What happened between entering and leaving the outermost region."""
 
     def __init__(self) -> None:
@@ -80,7 +76,7 @@ class Visit:
 class _Thread(threading.local):
     def __init__(self) -> None:  # not class-level defaults, which some compilers take for constants
         self.region: Region | None = None
-        self.visit: Visit | None = None
+        self.scope: Scope | None = None
         self.reentered = False
 
 
@@ -94,9 +90,12 @@ def autocast(
     recipe: Any = None,
     amax_reduction_group: dist.ProcessGroup | None = None,
 ) -> Iterator[None]:
-    """Run this thread's forward passes in FP8.
+    """Run this thread's forward passes in FP8. Their backward passes follow, inside or not.
 
-    Their backward passes follow suit, inside the region or not.
+    Example:
+        with fp8.autocast(recipe=fp8.Float8CurrentScaling()):
+            loss = model(x).sum()
+        loss.backward()
 
     Args:
         enabled: False turns FP8 off, also inside another region.
@@ -107,25 +106,28 @@ def autocast(
         amax_reduction_group: For delayed scaling. By default TP x CP x DP of each layer's context.
     """
     region = _region(enabled, calibrating, recipe, amax_reduction_group)
-    outer_region, outer_visit = thread.region, thread.visit
-    visit = outer_visit or Visit()
+    outer_region = thread.region
+    outer_scope = thread.scope
+    scope = outer_scope or Scope()
     if (
         region is not None
         and isinstance(region.recipe, DelayedScaling)
         and region.recipe.reduce_amax
     ):
-        visit.delayed = region
-    thread.region, thread.visit = region, visit
+        scope.delayed = region
+    thread.region = region
+    thread.scope = scope
     try:
         yield
     except BaseException:
-        if outer_visit is None:
-            visit.undo()
+        if outer_scope is None:
+            scope.undo()
         raise
     finally:
-        thread.region, thread.visit = outer_region, outer_visit
-    if outer_visit is None and not torch.compiler.is_compiling():
-        visit.finish()
+        thread.region = outer_region
+        thread.scope = outer_scope
+    if outer_scope is None and not torch.compiler.is_compiling():
+        scope.finish()
 
 
 def fp8_autocast(
@@ -134,7 +136,14 @@ def fp8_autocast(
     fp8_recipe: Any = None,
     fp8_group: dist.ProcessGroup | None = None,
 ) -> AbstractContextManager[None]:
-    """`autocast`, in Transformer Engine's older spelling."""
+    """`autocast`, in Transformer Engine's older spelling.
+
+    Args:
+        enabled: As for `autocast`.
+        calibrating: As for `autocast`.
+        fp8_recipe: Its `recipe`.
+        fp8_group: Its `amax_reduction_group`.
+    """
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
 
@@ -142,7 +151,8 @@ def fp8_autocast(
 def reentering(region: Region | None) -> Iterator[None]:
     """Select `region` again for a recomputation, which updates nothing."""
     before = thread.region, thread.reentered
-    thread.region, thread.reentered = region, True
+    thread.region = region
+    thread.reentered = True
     try:
         yield
     finally:
@@ -165,4 +175,4 @@ def _region(enabled: bool, calibrating: bool, recipe: Any, group: Group) -> Regi
         raise ArgumentError(
             f"{type(recipe).__name__} has no state to calibrate. Calibrate with DelayedScaling."
         )
-    return Region(recipe, enabled, calibrating, group)
+    return Region(recipe, casts=enabled, calibrating=calibrating, group=group)

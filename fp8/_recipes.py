@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from parallel_state._errors import ArgumentError
-from parallel_state._text import one_of, whole_number
+from parallel_state import ArgumentError
+from parallel_state._checks import one_of, whole_number
 
 
 class _Limits(NamedTuple):
@@ -60,11 +60,15 @@ class DelayedScaling(_Recipe):
     """One scale per tensor, from the amaxes of earlier steps: `format max / amax / 2**margin`.
 
     Args:
+        margin: How many powers of two to leave free above the amax.
+        fp8_format: `Format.HYBRID` or `Format.E4M3`.
+        amax_history_len: How many steps' amaxes are kept.
         amax_compute_algo: "max", "most_recent", or a function from one layer's history to its
             amaxes.
         scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives
             the scales.
         reduce_amax: Share amaxes, and so scales, over the amax group.
+        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
     """
 
     margin: int = 0
@@ -94,7 +98,13 @@ class DelayedScaling(_Recipe):
 
 @dataclass(frozen=True)
 class Float8CurrentScaling(_Recipe):
-    """One scale per tensor, from the tensor itself. It has no state."""
+    """One scale per tensor, from the tensor itself. It has no state.
+
+    Args:
+        use_power_2_scales: Round each scale down to a power of two.
+        fp8_format: `Format.HYBRID` or `Format.E4M3`.
+        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
+    """
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
@@ -102,9 +112,15 @@ class Float8CurrentScaling(_Recipe):
 
 @dataclass(frozen=True)
 class Float8BlockScaling(_Recipe):
-    """One scale per 128 values along the summed dimension (dim 1) or per 128 x 128 tile (dim 2).
+    """One scale per 128 values along the summed dimension, or per tile of 128 x 128.
 
-    Scales are powers of two unless `use_f32_scales` is set.
+    Args:
+        use_f32_scales: Allow any scale, and not only powers of two.
+        fp8_format: `Format.E4M3` or `Format.HYBRID`.
+        x_block_scaling_dim: For inputs: 1 for runs of values, or 2 for tiles.
+        w_block_scaling_dim: The same for weights. At most one of the three can have tiles.
+        grad_block_scaling_dim: The same for gradients.
+        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
     """
 
     use_f32_scales: bool = False
@@ -128,7 +144,11 @@ class Float8BlockScaling(_Recipe):
 class MXFP8BlockScaling(_Recipe):
     """One power-of-two scale per 32 values along the summed dimension.
 
-    `enable_2d_quantization` gives weights one per 32 x 32 tile instead.
+    Args:
+        margin: Transformer Engine's. It must be 0.
+        fp8_format: `Format.E4M3` or `Format.HYBRID`.
+        enable_2d_quantization: Give weights one scale per tile of 32 x 32 instead.
+        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
     """
 
     margin: int = 0

@@ -1,28 +1,28 @@
 """Fused parallel layers that compute what one process would, and the tools to train them."""
 
-from . import mappings
-from ._checkpoint.load import load_checkpoint
-from ._checkpoint.save import save_checkpoint
-from ._modules.embedding import VocabParallelEmbedding
-from ._modules.gpt import GPT
-from ._modules.linear import LayerNormLinear, Linear
-from ._modules.mlp import LayerNormMLP
-from ._modules.norm import LayerNorm, RMSNorm
-from ._modules.transformer import TransformerLayer
-from ._ops.cross_entropy import vocab_parallel_cross_entropy
-from ._ops.recompute import checkpoint
-from ._ops.rotary import RotaryPositionEmbedding
-from ._ops.sequence import split_sequence
-from ._training.clipping import clip_grad_norm_
-from ._training.data_parallel import data_parallel
-from ._training.full_state import full_state_dict, load_full_state_dict
-from ._training.gradient_sync import GradientSync
-from ._training.pipeline import Pipeline
-from ._training.replicas import check_replicas
-from ._verify.run import verify
+from . import _old_pickles, mappings
+from ._models import GPT
+from ._modules import (
+    Dropout,
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+    RotaryPositionEmbedding,
+    TransformerLayer,
+    VocabParallelEmbedding,
+    declare,
+    normal_init,
+)
+from ._ops import checkpoint, split_sequence, vocab_parallel_cross_entropy
+from ._state import full_state_dict, load_checkpoint, load_full_state_dict, save_checkpoint
+from ._training import GradientSync, Pipeline, check_replicas, clip_grad_norm_, data_parallel
+from ._verify import verify
 
 __all__ = [
     "GPT",
+    "Dropout",
     "GradientSync",
     "LayerNorm",
     "LayerNormLinear",
@@ -37,12 +37,17 @@ __all__ = [
     "checkpoint",
     "clip_grad_norm_",
     "data_parallel",
+    "declare",
     "full_state_dict",
     "load_checkpoint",
     "load_full_state_dict",
     "mappings",
+    "normal_init",
     "save_checkpoint",
     "split_sequence",
     "verify",
     "vocab_parallel_cross_entropy",
 ]
+
+
+_old_pickles.register()

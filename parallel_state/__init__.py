@@ -6,17 +6,23 @@ Names that need torch load on first use, so `Layout` works where torch is not in
 import importlib as _importlib
 import typing as _typing
 
+from . import _old_pickles
 from ._errors import AgreementError as AgreementError
 from ._errors import ArgumentError as ArgumentError
 from ._errors import LaunchError as LaunchError
 from ._errors import LayoutError as LayoutError
+from ._errors import LayoutWarning as LayoutWarning
 from ._errors import NotInitializedError as NotInitializedError
 from ._errors import ParallelStateError as ParallelStateError
 from ._errors import StateError as StateError
-from ._launch.detect import LaunchInfo as LaunchInfo
-from ._launch.detect import detect_launch as detect_launch
-from ._layout import Layout as Layout
+from ._launch import LaunchInfo as LaunchInfo
+from ._launch import detect_launch as detect_launch
 from ._sharding import ShardSpec as ShardSpec
+from ._topology import Layout as Layout
+
+__version__ = "0.1.0"
+
+_old_pickles.register()
 
 if _typing.TYPE_CHECKING:
     from . import compat as compat

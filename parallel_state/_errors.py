@@ -27,3 +27,11 @@ class AgreementError(ParallelStateError, RuntimeError):
 
 class LaunchError(ParallelStateError, RuntimeError):
     """The launcher's settings make no sense, or this process cannot reach the others."""
+
+
+class StorageError(ParallelStateError, OSError):
+    """The file system refused a write, or failed in the middle of a read."""
+
+
+class LayoutWarning(UserWarning):
+    """The program may be meant, but under this layout it does not train as one process does."""

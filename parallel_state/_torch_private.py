@@ -2,15 +2,19 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
 from torch.autograd.function import FunctionCtx
 from torch.nn.parallel import DistributedDataParallel
 
+from ._checks import major_and_minor
 from ._errors import StateError
 
 OLDEST_TESTED = (2, 11)
@@ -25,20 +29,22 @@ _REDUCE_SCATTER = (
 )
 
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
+_OLDEST_SUSPENDABLE_NCCL = (2, 29, 7)
+# Where `torch.compile` and `checkpoint_wrapper` keep the module that they wrap.
+_WRAPPED_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def why_untested(version: str) -> str | None:
     """A sentence about a torch `version` that the tests do not cover, or None if they do."""
-    release = tuple(int(number) for number in version.split(".")[:2])
-    if OLDEST_TESTED <= release <= NEWEST_TESTED:
+    release = major_and_minor(version)
+    if release < OLDEST_TESTED:
+        fix = "Upgrade it."
+    elif release > NEWEST_TESTED:
+        fix = "Check your layout on it with `parallel-state verify`."
+    else:
         return None
-    oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_TESTED, NEWEST_TESTED))
-    fix = (
-        "Upgrade it."
-        if release < OLDEST_TESTED
-        else "Check your layout on it with `parallel-state verify`."
-    )
-    return f"torch {version} is untested: this release is tested on {oldest} to {newest}. {fix}"
+    tested = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_TESTED, NEWEST_TESTED))
+    return f"torch {version} is untested: this release is tested on {tested}. {fix}"
 
 
 def all_gather(
@@ -75,7 +81,7 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
-def replicate(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
+def replicate(module: nn.Module, **options: Any) -> DistributedDataParallel:
     """A DDP wrapper that makes the ranks' buffers equal once, not before each forward pass."""
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
         return DistributedDataParallel(module, forward_sync_buffers=False, **options)
@@ -124,6 +130,37 @@ def forget_device_meshes() -> None:
 def scaled_mm() -> Callable[..., torch.Tensor] | None:
     """The FP8 matrix product, if this torch has it."""
     return getattr(torch, "_scaled_mm", None)
+
+
+class BlockScaled(NamedTuple):
+    """A matrix whose rows are summed, as `F.scaled_mm` takes it."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    scaling: F.ScalingType
+    swizzle: F.SwizzleType
+
+
+def block_scaled_mm(a: BlockScaled, b: BlockScaled, dtype: torch.dtype) -> torch.Tensor:
+    """`a @ b.T`.
+
+    Torch 2.11 cannot compile `F.scaled_mm`, so a graph gets the operation behind it.
+    """
+    if torch.compiler.is_compiling():
+        a_scales = [a.scales], [a.scaling.value], [a.swizzle.value]
+        b_scales = [b.scales], [b.scaling.value], [b.swizzle.value]
+        return torch.ops.aten._scaled_mm_v2(a.data, b.data.t(), *a_scales, *b_scales, None, dtype)
+    return F.scaled_mm(
+        a.data,
+        b.data.t(),
+        scale_a=a.scales,
+        scale_recipe_a=a.scaling,
+        swizzle_a=a.swizzle,
+        scale_b=b.scales,
+        scale_recipe_b=b.scaling,
+        swizzle_b=b.swizzle,
+        output_dtype=dtype,
+    )
 
 
 def has_fused_rms_norm(x: torch.Tensor) -> bool:
@@ -204,7 +241,7 @@ def are_plain_tensors(*tensors: torch.Tensor) -> bool:
         return False
     has_tangents = torch.autograd.forward_ad._current_level >= 0
     return not has_tangents and all(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors
+        type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors
     )
 
 
@@ -269,26 +306,44 @@ def may_be_checkpointed() -> bool:
     )
 
 
-def checkpoint_of(frame: FrameType) -> Iterator[tuple[Any, bool]]:
-    """If `frame` runs a torch checkpoint: an object that lives as long, and whether it replays.
+def running_checkpoints() -> list[tuple[Any, bool]]:
+    """Torch's checkpoints that this thread is inside, outermost first.
 
-    Torch has no hook for this. A reentrant checkpoint (Megatron's and DeepSpeed's too) is an
-    autograd function, known by its context. A non-reentrant one is known by its record in
-    `torch.utils.checkpoint`.
+    Each is an object that lives as long as the checkpoint, and whether it is recomputing. Torch
+    has no hook for this, so they are found on the Python stack.
     """
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        checkpoint = _reentrant_checkpoint(frame) or _non_reentrant_checkpoint(frame)
+        if checkpoint is not None:
+            found.append(checkpoint)
+        frame = frame.f_back
+    return found[::-1]
+
+
+def _reentrant_checkpoint(frame: FrameType) -> tuple[Any, bool] | None:
+    """It is an autograd function, as Megatron's and DeepSpeed's are, and known by its context."""
     code = frame.f_code
-    if code.co_name in ("forward", "backward"):
-        if code.co_argcount and code.co_varnames[0] != "self":
-            context = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(context, FunctionCtx):
-                yield context, code.co_name == "backward"
-    elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-        if code.co_name == "unpack_hook" and "frame" in frame.f_locals:
-            yield frame.f_locals["frame"], True
-        elif (
-            paused := getattr(frame.f_locals.get("gen"), "gi_frame", None)
-        ) and "new_frame" in paused.f_locals:
-            yield paused.f_locals["new_frame"], False
+    if code.co_name not in ("forward", "backward") or not code.co_argcount:
+        return None
+    first_argument = code.co_varnames[0]
+    if first_argument == "self":  # a module; reading a frame's locals is slow
+        return None
+    ctx = frame.f_locals.get(first_argument)
+    return (ctx, code.co_name == "backward") if isinstance(ctx, FunctionCtx) else None
+
+
+def _non_reentrant_checkpoint(frame: FrameType) -> tuple[Any, bool] | None:
+    """It is known by its `_CheckpointFrame`, which a paused generator holds in the first run."""
+    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        return None
+    if frame.f_code.co_name == "unpack_hook" and "frame" in frame.f_locals:
+        return frame.f_locals["frame"], True
+    paused = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+    if paused is not None and "new_frame" in paused.f_locals:
+        return paused.f_locals["new_frame"], False
+    return None
 
 
 def in_selective_checkpoint() -> bool:
@@ -304,7 +359,33 @@ def writes_to(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def hide_from_ddp(module: torch.nn.Module, parameter_names: list[str]) -> None:
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `tensor` is a view of."""
+    return tensor._base
+
+
+def norms(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    """Each tensor's 2-norm, computed in `dtype`. A GPU does many in one kernel."""
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def scale_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    """Multiply each tensor by the scalar `factor`. A GPU does many in one kernel."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    """What `register_hook` has put on `tensor`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def reconnect_gradient_hooks(tensor: torch.Tensor) -> None:
+    """After `swap_tensors`, a tensor still lists its hooks, but autograd has lost them."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
+def hide_from_ddp(module: nn.Module, parameter_names: list[str]) -> None:
     """Have a DDP wrapper of `module` neither broadcast nor reduce these parameters."""
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, parameter_names)
 
@@ -327,11 +408,8 @@ def suspendable_backend(group: dist.ProcessGroup) -> Any:
     backend: Any = group._get_backend(torch.device("cuda"))
     if not hasattr(backend, "suspend") or not hasattr(backend, "get_runtime_nccl_version"):
         return None
-    return (
-        backend
-        if min(backend.get_build_nccl_version(), backend.get_runtime_nccl_version()) >= (2, 29, 7)
-        else None
-    )
+    version = min(backend.get_build_nccl_version(), backend.get_runtime_nccl_version())
+    return backend if version >= _OLDEST_SUSPENDABLE_NCCL else None
 
 
 def reshape_result(temporary: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -341,3 +419,86 @@ def reshape_result(temporary: torch.Tensor, shape: tuple[int, ...]) -> torch.Ten
     backward pass.
     """
     return torch.ops.aten._unsafe_view.default(temporary, shape)
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters by name, as it stores them: some may be None, or the same."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own buffers that belong in its state dict. Some may be None."""
+    if not module._buffers:
+        return {}
+    transient = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if name not in transient}
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The module's children by name. Unlike `named_children`, it keeps repeats and None."""
+    return module._modules
+
+
+def fsdp_units(modules: Iterable[nn.Module]) -> list[Any]:
+    """Those that `fully_shard` was called on."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and needed to shard
+    if fsdp is None:
+        return []
+    return [module for module in modules if isinstance(module, fsdp.FSDPModule)]
+
+
+def wrapped_key(module: nn.Module) -> str | None:
+    """If `module` is one of torch's wrappers, the name of the child that it wraps."""
+    if isinstance(module, DistributedDataParallel):
+        return "module"
+    for key in _WRAPPED_KEYS:
+        if key in module._modules:
+            return key
+    return None
+
+
+def store_parameters_in(module: nn.Module, table: dict[str, Any]) -> None:
+    """Have the module keep its parameters in `table`, which so sees every replacement."""
+    table.update(module._parameters)
+    module._parameters = table
+
+
+def convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """What `to`, `to_empty` and their kin do to a module, as its class defines it."""
+    return type(module)._apply(module, *args, **kwargs)
+
+
+def override_convert(module: nn.Module, method: Callable[..., Any]) -> None:
+    """Have `to`, `to_empty` and their kin call `method` for this one module."""
+    vars(module)["_apply"] = method
+
+
+class ObservantModule(nn.Module):
+    """A module with a method for each event that torch reports only to private ones."""
+
+    def _converting(self) -> AbstractContextManager[None]:
+        """Surrounds `to`, `to_empty` and their kin."""
+        return nullcontext()
+
+    def _loading(self, state: dict[str, Any], prefix: str) -> AbstractContextManager[None]:
+        """Surrounds the load of the module's own tensors. It may take keys out of `state`."""
+        return nullcontext()
+
+    def _other_state(self) -> dict[str, torch.Tensor]:
+        """What the state dict holds beside parameters and buffers."""
+        return {}
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        with self._converting():
+            return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        with self._loading(state_dict, prefix):
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key, tensor in self._other_state().items():
+            destination[prefix + key] = tensor

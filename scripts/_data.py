@@ -18,7 +18,9 @@ class Text:
     """Batches that depend on the seed and the step alone, so a resume needs only the step."""
 
     def __init__(self, path: str | None, seq_len: int, seed: int) -> None:
-        self.name, self._seq_len, self._seed = path or "Python's help topics", seq_len, seed
+        self.name = path or "Python's help topics"
+        self._seq_len = seq_len
+        self._seed = seed
         self.data = _read(path)
         if len(self.data) <= seq_len:
             raise ArgumentError(
@@ -28,7 +30,8 @@ class Text:
 
     def fingerprint(self) -> str:
         """Tells this text from others, wherever it lies. A large one is only sampled."""
-        starts, checksum = range(0, len(self.data), _BLOCK_BYTES), 0
+        starts = range(0, len(self.data), _BLOCK_BYTES)
+        checksum = 0
         for start in starts[:: -(-len(starts) // _MOST_BLOCKS)]:
             checksum = zlib.crc32(self.data[start : start + _BLOCK_BYTES].tobytes(), checksum)
         return f"{len(self.data):,} bytes with checksum {checksum:08x}"

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8
-from parallel_state._collectives import all_gather_json
+from parallel_state._runtime import all_gather_json
 
 # The default run stays below a tenth of the first limit, and a sixth of the second.
 _LIMITS = {"saturated": 0.01, "underflowed": 0.1}

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state._launch.detect import job_size
+from parallel_state._launch import job_size
 
 from ._local import run_local_ranks
 from ._watch import Watch

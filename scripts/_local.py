@@ -66,11 +66,9 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
             try:
                 when, outcome = reader.recv()
             except EOFError:
-                when, outcome = (
-                    0.0,
-                    RankFailed(
-                        f"rank {rank} {_cause_of_death(ranks[rank][0])}; the others were stopped."
-                    ),
+                when = 0.0
+                outcome = RankFailed(
+                    f"rank {rank} {_cause_of_death(ranks[rank][0])}; the others were stopped."
                 )
             if isinstance(outcome, int):
                 statuses.append(outcome)

@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"parallel-state: error: {shadows[0]}", file=sys.stderr)
         return 1
     from parallel_state import ArgumentError, ParallelStateError
-    from parallel_state._launch.mpi import abort_mpiexec
+    from parallel_state._launch import abort_mpiexec
 
     arguments = build_parser().parse_args(argv)
     try:

@@ -57,7 +57,9 @@ def reporting(
     steps: range, tokens_a_step: int, log_file: str | None, constants: Mapping[str, object]
 ) -> Iterator[Callable[[int, float, float], None]]:
     """Gives a function to call with each step's number, loss and gradient norm."""
-    console, losses, started = Console(highlight=False), [], time.perf_counter()
+    console = Console(highlight=False)
+    losses = []
+    started = time.perf_counter()
     columns = (
         BarColumn(24),
         MofNCompleteColumn(),

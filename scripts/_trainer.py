@@ -8,7 +8,7 @@ import torch
 import fp8
 import layers
 import parallel_state as ps
-from layers._training.pipeline import check_microbatches
+from layers._training import check_microbatches
 
 from ._data import VOCAB_SIZE, Text
 
@@ -52,7 +52,8 @@ def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
         raise ps.LayoutError(
             f"--batch {flags.batch} is not divisible by {divisor}. Make it a multiple."
         )
-    samples, chunks = flags.batch // layout.dp, layout.vpp or 1
+    samples = flags.batch // layout.dp
+    chunks = layout.vpp or 1
     counts = (
         n for n in range(layout.pp, samples, layout.pp if chunks > 1 else 1) if samples % n == 0
     )
@@ -71,7 +72,10 @@ class Trainer:
         context: ps.ParallelContext,
         device: torch.device,
     ) -> None:
-        self._flags, self._text, self._context, self._device = flags, text, context, device
+        self._flags = flags
+        self._text = text
+        self._context = context
+        self._device = device
         layout = context.layout
         self.micro_batch = micro_batch_size(flags, layout)
         self._samples = flags.batch // layout.dp

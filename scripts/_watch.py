@@ -27,9 +27,8 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, LaunchError, LaunchInfo
-from parallel_state._launch.mpi import mpiexec_descriptor
-from parallel_state._launch.rendezvous import listen
-from parallel_state._text import name_ranks
+from parallel_state._checks import name_ranks
+from parallel_state._launch import listen, mpiexec_descriptor
 
 from ._failure import SETTLE_SECONDS, explain, show_cursor
 
@@ -44,7 +43,9 @@ class _Line:
     def __init__(self, connection: socket.socket, rank: int | None = None) -> None:
         connection.settimeout(_FAREWELL_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.connection, self.rank, self._unread = connection, rank, b""
+        self.connection = connection
+        self.rank = rank
+        self._unread = b""
 
     def send(self, *message: Any) -> None:
         with suppress(OSError):  # the reading side notices a broken line
@@ -64,7 +65,9 @@ class Watch:
     """One rank's part. Enter it first, for Ctrl-C, and `connect` it once the world group is up."""
 
     def __init__(self, launch: LaunchInfo, timeout_seconds: float) -> None:
-        self._rank, self._size, self._timeout = launch.rank, launch.world_size, timeout_seconds
+        self._rank = launch.rank
+        self._size = launch.world_size
+        self._timeout = timeout_seconds
         # Each torchrun has a log of its own. Under the other launchers all ranks write to one.
         self._heads_a_log = launch.rank == 0 or (
             launch.launcher == "torchrun" and launch.local_rank == 0
@@ -171,7 +174,8 @@ class Watch:
     # Everything below runs in the thread.
 
     def _run(self) -> None:
-        pause, last_beat = min(self._silence / 5, 30.0), 0.0
+        pause = min(self._silence / 5, 30.0)
+        last_beat = 0.0
         while self._outcome is None:
             if time.monotonic() - last_beat >= pause:
                 last_beat = time.monotonic()
@@ -207,7 +211,8 @@ class Watch:
                 self._selector.register(arguments[0], selectors.EVENT_READ)
                 self._heard = dict.fromkeys(range(1, self._size), time.monotonic())
             elif kind == "listen":
-                self._lines[0], self._heard[0] = self._add(arguments[0]), time.monotonic()
+                self._lines[0] = self._add(arguments[0])
+                self._heard[0] = time.monotonic()
             elif self._outcome is None:
                 self._outcome = 0
 
@@ -228,7 +233,9 @@ class Watch:
         if line.rank is None and messages:
             match messages[0]:
                 case ["hello", int(rank), str(host), self._password]:
-                    line.rank, self._lines[rank], self._hosts[rank] = rank, line, host
+                    line.rank = rank
+                    self._lines[rank] = line
+                    self._hosts[rank] = host
                 case _:
                     messages = None  # a stranger
         if messages is None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import fp8
 import layers
 import parallel_state as ps
-from layers._modules.site import LayerOptions
+from layers._modules.config import LayerOptions
 from parallel_state_cli._main import build_parser
 
 OURS = ("parallel_state", "fp8", "layers")

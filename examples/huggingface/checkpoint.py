@@ -40,7 +40,8 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, paths = folder, sorted(folder.glob("model*.safetensors"))
+        self.folder = folder
+        paths = sorted(folder.glob("model*.safetensors"))
         if not paths or not (folder / "config.json").is_file():
             raise ps.ArgumentError(
                 f"{folder} does not hold both config.json and model*.safetensors. "

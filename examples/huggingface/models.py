@@ -62,10 +62,13 @@ class Decoder(nn.Module):
 
     def source_of(self, path: str) -> Source:
         kind = "bias" if path.endswith("bias") else "weight"
-        stem, names, prefix = path.removesuffix(kind), self.outer_names, ""
+        stem = path.removesuffix(kind)
+        names = self.outer_names
+        prefix = ""
         if path.startswith("blocks."):
             _, index, stem = stem.split(".", 2)
-            names, prefix = self.block_names, f"{self.block_prefix}.{index}."
+            names = self.block_names
+            prefix = f"{self.block_prefix}.{index}."
         return Source(
             tuple(f"{prefix}{key}.{kind}" for key in names[stem].keys), names[stem].transposed
         )
@@ -91,7 +94,8 @@ class GPT2(Decoder):
     }
 
     def __init__(self, config: Config) -> None:
-        hidden, eps = config["n_embd"], config["layer_norm_epsilon"]
+        hidden = config["n_embd"]
+        eps = config["layer_norm_epsilon"]
         super().__init__(config, hidden, tied_by_default=True)
         _setting(config, "activation_function", "gelu_new", "gelu_new", "gelu_pytorch_tanh")
         _setting(config, "scale_attn_weights", True, True)
@@ -140,11 +144,9 @@ class Llama(Decoder):
     }
 
     def __init__(self, config: Config) -> None:
-        hidden, heads, eps = (
-            config["hidden_size"],
-            config["num_attention_heads"],
-            config["rms_norm_eps"],
-        )
+        hidden = config["hidden_size"]
+        heads = config["num_attention_heads"]
+        eps = config["rms_norm_eps"]
         super().__init__(config, hidden, tied_by_default=False)
         _setting(config, "hidden_act", "silu", "silu")
         _setting(config, "attention_bias", False, False)
@@ -167,7 +169,8 @@ class Llama(Decoder):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         angles = torch.outer(torch.arange(len(tokens), device="cpu"), self.rates).repeat(1, 2)
-        x, angles = self.embedding(tokens), angles[:, None, None].to(tokens.device)
+        x = self.embedding(tokens)
+        angles = angles[:, None, None].to(tokens.device)
         for block in self.blocks:
             x = block(x, rotary_pos_emb=angles)
         return self.logits(self.norm(x))

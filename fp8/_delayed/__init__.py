@@ -1,6 +1,22 @@
-"""One forward and backward pass under delayed scaling, eager or compiled."""
+"""Delayed scaling: each layer's state, its reduction over ranks, and its updates."""
 
-from .call import DelayedCall
-from .compiled import CompiledDelayedCall
+from .manager import Fp8Manager, is_managed
+from .reduction import Group, amax_group, require_same_layers
+from .state import COLUMNS_PER_PRODUCT, STATE_KEYS, Fp8Meta, fp8_layers, meta_of, root_of
+from .unmanaged import PendingUpdate, update_after_backward
 
-__all__ = ["CompiledDelayedCall", "DelayedCall"]
+__all__ = [
+    "COLUMNS_PER_PRODUCT",
+    "STATE_KEYS",
+    "Fp8Manager",
+    "Fp8Meta",
+    "Group",
+    "PendingUpdate",
+    "amax_group",
+    "fp8_layers",
+    "is_managed",
+    "meta_of",
+    "require_same_layers",
+    "root_of",
+    "update_after_backward",
+]

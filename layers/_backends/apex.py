@@ -4,7 +4,7 @@ from types import ModuleType
 
 import torch
 
-from fp8._cast import Quantized, Quantizer
+from fp8._casts import CastConfig, Quantized
 
 from .interface import Norm, Operand
 from .native import TorchBackend
@@ -17,7 +17,8 @@ class ApexBackend(TorchBackend):
     name = "apex"
 
     def __init__(self, norms: ModuleType, accumulation: ModuleType | None) -> None:
-        self._norms, self._accumulation = norms, accumulation
+        self._norms = norms
+        self._accumulation = accumulation
 
     @on_input_device
     def norm(
@@ -27,13 +28,14 @@ class ApexBackend(TorchBackend):
         beta: torch.Tensor | None,
         norm: Norm,
         dtype: torch.dtype,
-        cast: Quantizer | None,
+        cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
         if not _can_normalize(x, gamma):
             return super().norm(x, gamma, beta, norm, dtype, cast)
         x, gamma, beta = _operands(x, gamma, beta, norm)
         if beta is None:
-            mean, (y, rstd) = None, self._norms.rms_forward_affine(x, gamma.shape, gamma, norm.eps)
+            mean = None
+            y, rstd = self._norms.rms_forward_affine(x, gamma.shape, gamma, norm.eps)
         else:
             y, mean, rstd = self._norms.forward_affine(x, gamma.shape, gamma, beta, norm.eps)
         return self._cast(y.to(dtype), cast), mean, rstd
@@ -52,7 +54,8 @@ class ApexBackend(TorchBackend):
         if not _can_normalize(x, gamma):
             return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
         x, gamma, beta = _operands(x, gamma, beta, norm)
-        grad, from_output = dense(grad, x.dtype), False
+        grad = dense(grad, x.dtype)
+        from_output = False
         if beta is None:
             grad_x, grad_gamma = self._norms.rms_backward_affine(
                 grad, rstd, x, gamma.shape, gamma, norm.eps, from_output

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from fp8._cast import Quantized, Quantizer, Stack
-from parallel_state.rng._dropout import Mask
+from fp8._casts import CastConfig, Quantized, Stack
+from parallel_state.rng._internal import Mask
 
 Operand = torch.Tensor | Quantized
 Weight = Stack | Quantized
@@ -56,7 +56,7 @@ class Backend(ABC):
     # Casts, norms and activations
 
     @abstractmethod
-    def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+    def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         """The matrix in FP8."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Backend(ABC):
         beta: torch.Tensor | None,
         norm: Norm,
         dtype: torch.dtype,
-        cast: Quantizer | None,
+        cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
         """The result in `dtype`, each row's mean (LayerNorm only), and its reciprocal deviation."""
 
@@ -91,12 +91,12 @@ class Backend(ABC):
         """Whether a norm to `dtype` and its backward pass need no copies of `x`."""
 
     @abstractmethod
-    def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
         """One of `ACTIVATIONS`."""
 
     @abstractmethod
     def activation_backward(
-        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
         """The gradient of x."""
 

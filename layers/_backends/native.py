@@ -10,10 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fp8._cast import Quantized, Quantizer, Stack, quantize
-from fp8._matmul import matmul
+from fp8._casts import CastConfig, Quantized, Stack, matmul, quantize
 from parallel_state import _torch_private
-from parallel_state.rng._dropout import Mask
+from parallel_state.rng._internal import Mask
 
 from .interface import (
     ACTIVATIONS,
@@ -45,7 +44,7 @@ class TorchBackend(Backend):
 
     name = "torch"
 
-    def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+    def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         return quantize(x, cast)
 
     def norm(
@@ -55,7 +54,7 @@ class TorchBackend(Backend):
         beta: torch.Tensor | None,
         norm: Norm,
         dtype: torch.dtype,
-        cast: Quantizer | None,
+        cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
         x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
         mean = None
@@ -102,7 +101,7 @@ class TorchBackend(Backend):
             and not norm.zero_centered
         )
 
-    def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
         function = _FUNCTIONS[ACTIVATIONS[kind]]
         if kind not in GATED:
             return self._cast(function(x), cast)
@@ -110,7 +109,7 @@ class TorchBackend(Backend):
         return self._cast(function(gate) * up, cast)
 
     def activation_backward(
-        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
         function = _FUNCTIONS[ACTIVATIONS[kind]]
         derivative = _DERIVATIVES[ACTIVATIONS[kind]]
@@ -236,7 +235,7 @@ class TorchBackend(Backend):
     def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
         return False
 
-    def _cast(self, x: torch.Tensor, cast: Quantizer | None) -> Operand:
+    def _cast(self, x: torch.Tensor, cast: CastConfig | None) -> Operand:
         return x if cast is None else self.quantize(x, cast)
 
 
@@ -273,7 +272,8 @@ def _attention(
     dropout: float,
 ) -> torch.Tensor:
     """On [batch, heads, sequence, head size], in the form that reaches a GPU's fused kernels."""
-    queries, keys = q.shape[2], k.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
     # `is_causal` would take the queries for the first positions.
     is_lower_right = causal and queries != keys
     if (

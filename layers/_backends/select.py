@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from parallel_state._errors import ArgumentError
-from parallel_state._text import one_of
+from parallel_state import ArgumentError
+from parallel_state._checks import major_and_minor, one_of
 
 from . import vendor
 from .interface import Backend
@@ -75,11 +75,19 @@ def choose(requested: str, device: torch.device) -> Choice:
             f"backend={requested!r} serves CUDA devices only, but the layer is on {device}. "
             f"Move it with .to(), or pass backend='auto'{_or_interpret(requested)}."
         )
-    return (
-        torch.compiler.disable(_require)(requested)
-        if torch.compiler.is_compiling()
-        else _require(requested)
-    )
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_require)(requested)
+    return _require(requested)
+
+
+def check_triton_kernels(device: torch.device) -> dict[str, str | None]:
+    """Each of our kernels, with what its trials find wrong, or None.
+
+    Triton must be able to serve.
+    """
+    from .triton import check_kernels
+
+    return check_kernels(device)
 
 
 def _is_interpreted(name: str) -> bool:
@@ -93,11 +101,9 @@ def _is_interpreted(name: str) -> bool:
 
 
 def _or_interpret(name: str) -> str:
-    return (
-        ", or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU"
-        if name == "triton"
-        else ""
-    )
+    if name != "triton":
+        return ""
+    return ", or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU"
 
 
 def _require(name: str) -> Choice:
@@ -177,7 +183,7 @@ def _load_triton() -> Choice | str:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     version = importlib.import_module("triton").__version__
-    if tuple(int(number) for number in version.split(".")[:2]) < OLDEST_TRITON:
+    if major_and_minor(version) < OLDEST_TRITON:
         return f"Triton {version} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}"
     from .triton import TritonBackend
 

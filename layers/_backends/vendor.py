@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from fp8._cast import Quantized, Stack, as_stack
+from fp8._casts import Quantized, Stack, as_stack
 
 DEVICE_TYPE = "cuda"
 HALVES = (torch.float16, torch.bfloat16)

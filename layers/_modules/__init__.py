@@ -1,1 +1,45 @@
 """The layers: parameters, their shards and their FP8 state."""
+
+from .attention import Heads
+from .base import Layer, drop_extra_state
+from .config import LayerConfig
+from .declaration import Declaration, PartialSum, declarations_of, own_shard_specs, shard_specs_of
+from .declare import declare, equal_share_spec
+from .dropout import ActivationDropout, Dropout, mask_sources
+from .embedding import VocabParallelEmbedding
+from .init import Normal, normal_init
+from .linear import LayerNormLinear, Linear
+from .mlp import LayerNormMLP
+from .norm import LayerNorm, RMSNorm
+from .projecting import ProjectingLayer, pop_fp8_state
+from .rotary import RotaryPositionEmbedding
+from .transformer import TransformerLayer
+
+__all__ = [
+    "ActivationDropout",
+    "Declaration",
+    "Dropout",
+    "Heads",
+    "Layer",
+    "LayerConfig",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "Normal",
+    "PartialSum",
+    "ProjectingLayer",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
+    "VocabParallelEmbedding",
+    "declarations_of",
+    "declare",
+    "drop_extra_state",
+    "equal_share_spec",
+    "mask_sources",
+    "normal_init",
+    "own_shard_specs",
+    "pop_fp8_state",
+    "shard_specs_of",
+]

@@ -1,168 +1,100 @@
 """What all layers share: sharded parameters, their initial values and their gradient sums."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
-from parallel_state._dtensor import localize
-from parallel_state._errors import ArgumentError
-from parallel_state._sharding import ShardSpec, whole
-from parallel_state.rng._fill import fill_normal, initial_key
+from parallel_state import ArgumentError, ShardSpec, _torch_private
+from parallel_state._sharding import has_padding, localize, of_one_expert, whole
 
-from .._backends.interface import Backend, Norm
-from .._backends.select import choose
-from .._ops.chain import is_autocast_on
-from .._ops.gradients import SumOverHolders
-from .site import LayerOptions, Site
-
-InitMethod = Callable[[torch.Tensor], Any]
-_Layer = TypeVar("_Layer", bound="Layer")
+from .._backends import Backend, Norm, choose
+from .._ops import SumOverHolders, is_autocast_on
+from .config import LayerConfig, LayerOptions
+from .declaration import Declaration, converting, equip_all, initialize, initialize_all
+from .init import DEFAULT_INIT, Initializer, InitMethod
+from .upgrade import upgrade_layer
 
 
-@dataclass(frozen=True)
-class Normal:
-    """An `init_method` that layers recognise, and for which they draw only their shard."""
+class Layer(_torch_private.ObservantModule):
+    """A module whose parameters are declared as they are made.
 
-    std: float
-
-    def __call__(self, weight: torch.Tensor) -> None:
-        weight.normal_(std=self.std)
-
-
-DEFAULT_INIT = Normal(0.023)  # Transformer Engine's
-
-
-class Layer(nn.Module):
-    """A module whose parameters are described by `shard_specs`.
-
-    The specs are on the module because FSDP2, `deepcopy` and `to_empty` replace the parameters.
+    Attributes:
+        shard_specs: Which part of the whole each parameter holds, by its name.
     """
 
     def __init__(self, options: LayerOptions) -> None:
         super().__init__()
-        self._site = Site.of(type(self).__name__, options)
+        self._config = LayerConfig.of(type(self).__name__, options)
         self.shard_specs: dict[str, ShardSpec] = {}
-        self._initial: dict[str, InitMethod | float] = {}
-        # Parameters whose gradient a GradientSync sums.
-        self._deferred: frozenset[str] = frozenset()
+        self._declarations: dict[str, Declaration] = {}
 
     @property
     def name(self) -> str:
         """The path that the layer was given, or its number."""
-        return self._site.name
+        return self._config.name
 
     @property
     def backend(self) -> str:
         """The back end that serves on the present device: "te", "triton", "apex" or "torch"."""
-        return choose(self._site.backend, next(self.parameters()).device).backend.name
+        return choose(self._config.backend, next(self.parameters()).device).backend.name
 
     @property
     def backend_reason(self) -> str:
         """Why it is that one."""
-        return choose(self._site.backend, next(self.parameters()).device).reason
+        return choose(self._config.backend, next(self.parameters()).device).reason
 
     def reset_parameters(self) -> None:
         """Give this layer and those inside it their initial values, as after `to_empty`."""
-        for module in self.modules():
-            if isinstance(module, Layer):
-                for name in module._initial:
-                    module._initialize(name)
+        initialize_all(self)
 
-    def _declare(
-        self, name: str, spec: ShardSpec, initial: InitMethod | float | None = None
-    ) -> None:
-        """Add a parameter that starts as a constant or as an `init_method` leaves it."""
-        self.shard_specs[name], self._initial[name] = (
-            spec,
-            DEFAULT_INIT if initial is None else initial,
-        )
-        self.register_parameter(
-            name,
-            nn.Parameter(
-                torch.empty(spec.local_shape, device=self._site.device, dtype=self._site.dtype)
-            ),
-        )
-        self._initialize(name)
-        self._tag_parameters()
+    def _declare(self, name: str, spec: ShardSpec, init: InitMethod | float | None = None) -> None:
+        """Add a parameter that starts as a constant, or as an `init_method` leaves it."""
+        config = self._config
+        if config.expert_index is not None:
+            spec = of_one_expert(spec)
+        method = DEFAULT_INIT if init is None else init
+        initializer = Initializer(method, f"{config.name}.{name}", config.generator)
+        declaration = Declaration.of_layer(spec, config.coordinates, initializer)
+        self.shard_specs[name] = spec
+        self._declarations[name] = declaration
+
+        values = torch.empty(spec.local_shape, device=config.device, dtype=config.dtype)
+        self.register_parameter(name, nn.Parameter(values))
+        declaration.equip(getattr(self, name), spec)
+        initialize(self, name)
 
     def _declare_norm(
-        self, prefix: str, size: int, kind: str, norm: Norm, partial_grad: bool
+        self, prefix: str, size: int, kind: str, norm: Norm, *, partial_grad: bool
     ) -> None:
-        spec = whole((size,), partial_grad=partial_grad and self._site.size > 1)
-        self._declare(f"{prefix}weight", spec, 0.0 if norm.zero_centered else 1.0)
+        spec = whole((size,), partial_grad=partial_grad and self._config.size > 1)
+        self._declare(f"{prefix}weight", spec, init=0.0 if norm.zero_centered else 1.0)
         if kind == "LayerNorm":
-            self._declare(f"{prefix}bias", spec, 0.0)
+            self._declare(f"{prefix}bias", spec, init=0.0)
         else:
             self.register_parameter(f"{prefix}bias", None)
 
-    @torch.no_grad()
-    def _initialize(self, name: str) -> None:
-        site, initial, parameter = self._site, self._initial[name], getattr(self, name)
-        held, spec = localize(parameter, self.shard_specs[name])
-        key = initial_key(site.placement.context, f"{site.name}.{name}")
-        if isinstance(initial, float):
-            held.fill_(initial)
-        elif isinstance(initial, Normal):
-            fill_normal(held, spec, 0.0, initial.std, site.generator or key)
-        elif site.generator is not None:
-            raise ArgumentError(
-                "An init_method cannot be made to draw from generator=. Pass one of the two."
-            )
-        elif not held.is_meta:
-            # The whole tensor, so that neither the fan-in nor the random values depend on the
-            # layout.
-            full = torch.full(spec.global_shape, torch.nan, dtype=held.dtype, device="cpu")
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(key)
-                initial(full)
-            if full.isnan().any():
-                raise ArgumentError(
-                    f"The init_method of {self._label} left values of {name} unset. Fill it in "
-                    "place."
-                )
-            held.zero_()
-            for piece in spec.pieces:
-                held[piece.in_local].copy_(full[piece.in_whole])
+    def _with_gradient_sums(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """These parameters, to compute with. One all-reduce sums their partial gradients."""
+        names = [name for name, tensor in tensors.items() if self._sums_gradient(name, tensor)]
+        group = self._config.group() if names else None
+        if group is None:
+            return tensors
+        specs = [self.shard_specs[name] for name in names]
+        summed = SumOverHolders.apply(group, specs, *(tensors[name] for name in names))
+        return tensors | dict(zip(names, summed, strict=True))
 
-    def _tag_parameters(self) -> None:
-        """Set what Megatron's optimisers and DDP read from a parameter."""
-        for name, spec in self.shard_specs.items():
-            parameter = getattr(self, name)
-            split = [
-                dim for dim, size in enumerate(spec.local_shape) if size != spec.global_shape[dim]
-            ]
-            is_sharded = any(piece.holders is not None for piece in spec.pieces) or bool(split)
-            parameter.tensor_model_parallel = is_sharded
-            parameter.partition_dim = (split or [0])[0] if is_sharded else -1
-            parameter.partition_stride = max(1, len(spec.pieces))
-            parameter.allreduce = self._site.expert_index is None
-
-    def _completed(
-        self, names: Iterable[str], known: dict[str, torch.Tensor] | None = None
-    ) -> dict[str, Any]:
-        """Parameters to compute with. One collective sums their partial gradients."""
-        tensors = {name: getattr(self, name) for name in names} | (known or {})
-        partial = [
-            name
-            for name, tensor in tensors.items()
-            if tensor is not None
-            and self.shard_specs[name].partial_grad
-            and tensor.requires_grad
-            and name not in self._deferred
-        ]
-        if partial and (group := self._site.placement.group(self._site.axis)) is not None:
-            specs = [self.shard_specs[name] for name in partial]
-            summed = SumOverHolders.apply(group, specs, *(tensors[name] for name in partial))
-            tensors.update(zip(partial, summed, strict=True))
-        return tensors
+    def _sums_gradient(self, name: str, tensor: torch.Tensor | None) -> bool:
+        if tensor is None or not tensor.requires_grad or name not in self._declarations:
+            return False
+        partial_sum = self._declarations[name].partial_sum
+        return partial_sum is not None and not partial_sum.is_hook and not partial_sum.is_deferred
 
     def _kernels(self, x: torch.Tensor) -> Backend:
-        return choose(self._site.backend, x.device).backend
+        return choose(self._config.backend, x.device).backend
 
     def _check_input(self, x: torch.Tensor, width: int, weight: torch.Tensor) -> torch.dtype:
         """Refuse an input that does not fit, and return the dtype to compute in."""
@@ -178,11 +110,9 @@ class Layer(nn.Module):
 
     def _check_width_and_device(self, x: torch.Tensor, width: int, weight: torch.Tensor) -> None:
         if x.device != weight.device:
-            fix = (
-                "Call to_empty() and reset_parameters() first."
-                if weight.is_meta
-                else "Move one with .to()."
-            )
+            fix = "Move one with .to()."
+            if weight.is_meta:
+                fix = "Call to_empty() and reset_parameters() first."
             raise ArgumentError(
                 f"{self._label} is on {weight.device}, but its input is on {x.device}. {fix}"
             )
@@ -194,46 +124,42 @@ class Layer(nn.Module):
 
     @property
     def _label(self) -> str:
-        return f"{type(self).__name__} {self._site.name}"
+        return f"{type(self).__name__} {self._config.name}"
 
-    def _apply(
-        self: _Layer, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> _Layer:
-        super()._apply(fn, recurse)
-        self._tag_parameters()
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
+        with converting(self):
+            yield
         for name, spec in self.shard_specs.items():
-            if sum(math.prod(piece.sizes) for piece in spec.pieces) < math.prod(spec.local_shape):
+            if has_padding(spec):
                 _zero_padding(*localize(getattr(self, name), spec))
-        return self
+
+    @contextmanager
+    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
+        drop_extra_state(state, prefix)
+        yield
+        equip_all(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._deferred = frozenset()  # no GradientSync knows the copy
-        self._tag_parameters()
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        drop_extra_state(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._tag_parameters()
+        super().__setstate__(upgrade_layer(state))
+        equip_all(self)
 
 
 def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
     """No load fills padding rows, and a NaN from `to_empty` there would reach every gradient."""
-    held[sum(piece.sizes[0] for piece in spec.pieces) :].data.zero_()
+    real_rows = sum(piece.sizes[0] for piece in spec.pieces)
+    held[real_rows:].data.zero_()
 
 
 def drop_extra_state(state: dict[str, Any], prefix: str) -> None:
-    """Remove Transformer Engine's `_extra_state` entries.
-
-    They are pickles, so we never read them.
-    """
-    for key in [
-        key for key in state if key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state"
-    ]:
-        value = state.pop(key)
-        if value is not None and not (isinstance(value, torch.Tensor) and value.numel() == 0):
-            warnings.warn(
-                "Transformer Engine's pickled FP8 state (_extra_state) is not loaded. "
-                "Delayed scaling starts with a fresh history.",
-                stacklevel=2,
-            )
+    """Remove Transformer Engine's `_extra_state` entries. They are pickles, which we never read."""
+    for key in list(state):
+        if key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state":
+            value = state.pop(key)
+            is_empty = value is None or (isinstance(value, torch.Tensor) and value.numel() == 0)
+            if not is_empty:
+                warnings.warn(
+                    "Transformer Engine's pickled FP8 state (_extra_state) is not loaded. "
+                    "Delayed scaling starts with a fresh history.",
+                    stacklevel=2,
+                )

@@ -4,29 +4,43 @@ import torch
 import torch.nn.functional as F
 from typing_extensions import Unpack
 
+from parallel_state import ArgumentError
+from parallel_state._checks import ceil_div, whole_number
 from parallel_state._sharding import cut
-from parallel_state._text import whole_number
 from parallel_state._torch_private import reshape_result
 
-from .._ops.chain import project
-from .._ops.checks import require_all, require_indices
-from .._ops.projection import Parameters, Projection
-from ..mappings import (
+from .._ops import (
+    Parameters,
+    Projection,
+    gather_from_tensor_model_parallel_region,
+    project,
     reduce_from_tensor_model_parallel_region,
     reduce_scatter_to_sequence_parallel_region,
+    require_all,
+    require_indices,
 )
-from .base import InitMethod, Layer
-from .site import LayerOptions
+from .base import Layer
+from .config import LayerOptions
+from .init import InitMethod
 
 
 class VocabParallelEmbedding(Layer):
-    """Looks up tokens.
+    """Looks up tokens in a table whose rows are split among the tensor-parallel ranks.
 
-    Each rank holds `ceil(num_embeddings / TP)` rows; those past the end are padding.
+    Each rank holds `ceil(num_embeddings / TP)` rows. Those past the end are padding.
+
+    Example:
+        embedding = layers.VocabParallelEmbedding(50257, 768, name="embedding")
+        logits = embedding.logits(blocks(embedding(tokens)))
+        loss = layers.vocab_parallel_cross_entropy(logits, targets, vocab_size=50257)
 
     Args:
+        num_embeddings: The size of the whole vocabulary.
+        embedding_dim: The size of each embedding.
         sequence_parallel: `forward` returns, and `logits` takes, this rank's part of the first
             dimension.
+        init_method: Fills the whole table, of which each rank then keeps its rows.
+        options: The keywords of every layer: see `Linear`.
     """
 
     weight: torch.Tensor
@@ -43,17 +57,19 @@ class VocabParallelEmbedding(Layer):
         super().__init__(options)
         self.num_embeddings = whole_number("num_embeddings", num_embeddings)
         self.embedding_dim = whole_number("embedding_dim", embedding_dim)
-        self.sequence_parallel = sequence_parallel and self._site.size > 1
-        self._rows = -(-num_embeddings // self._site.size)
-        self._declare(
-            "weight",
-            cut((num_embeddings, embedding_dim), 0, [self._site.span(0, self._rows)]),
-            init_method,
-        )
+        self.sequence_parallel = sequence_parallel and self._config.size > 1
+        self._rows = ceil_div(num_embeddings, self._config.size)
+        spec = cut((num_embeddings, embedding_dim), 0, self._config.spans(self._rows))
+        self._declare("weight", spec, init_method)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The embeddings of [sequence, batch] tokens, which are the same on every TP rank."""
-        size, group = self.num_embeddings, self._site.placement.group(self._site.axis)
+        """The tokens' embeddings.
+
+        Args:
+            tokens: [sequence, batch], the same on every tensor-parallel rank.
+        """
+        size = self.num_embeddings
+        group = self._config.group()
         require_indices(f"The input of {self._label}", tokens, self.weight.device)
         rule = (
             f"is outside the vocabulary of {size}. Use 0 to {size - 1}, or a larger num_embeddings."
@@ -61,36 +77,64 @@ class VocabParallelEmbedding(Layer):
         require_all((tokens >= 0) & (tokens < size), tokens, "token", rule)
         if group is None:
             return F.embedding(tokens, self.weight)
-        rows = tokens - self._site.rank * self._rows
+        rows = tokens - self._config.rank * self._rows
         elsewhere = (rows < 0) | (rows >= self._rows)
-        found = F.embedding(rows.masked_fill(elsewhere, 0), self.weight).masked_fill(
-            elsewhere.unsqueeze(-1), 0
-        )
+        found = F.embedding(rows.masked_fill(elsewhere, 0), self.weight)
+        found = found.masked_fill(elsewhere.unsqueeze(-1), 0)
         if self.sequence_parallel:
             return reduce_scatter_to_sequence_parallel_region(found, group)
         return reduce_from_tensor_model_parallel_region(found, group)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """This rank's columns of `hidden @ weight.T`, for the loss.
+        """This rank's columns of `hidden @ weight.T`, for the loss. Never in FP8.
 
-        Never in FP8. Padding gets minus infinity.
+        The columns of padding are minus infinity.
+
+        Args:
+            hidden: [sequence, batch, embedding_dim].
         """
         dtype = self._check_input(hidden, self.embedding_dim, self.weight)
-        group = self._site.placement.group(self._site.axis)
+        group = self._config.group()
         projection = Projection(
-            self._kernels(hidden), dtype, "column", group, self.sequence_parallel
+            self._kernels(hidden),
+            dtype,
+            mode="column",
+            group=group,
+            sequence_parallel=self.sequence_parallel,
         )
         leading = list(hidden.shape[:-1])
         if self.sequence_parallel:
-            leading[0] *= self._site.size
+            leading[0] *= self._config.size
         rows = project(
             hidden.reshape(-1, self.embedding_dim), [(projection, Parameters((self.weight,)))]
         )
         logits = reshape_result(rows, (*leading, self._rows))
-        real = max(0, self.num_embeddings - self._site.rank * self._rows)
+        real = max(0, self.num_embeddings - self._config.rank * self._rows)
         if real < self._rows:
             logits[..., real:] = -torch.inf
         return logits
+
+    def gather_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """The logits of the whole vocabulary, without padding, on every tensor-parallel rank.
+
+        They are for sampling, or for a loss that every one of those ranks computes alike.
+
+        Example:
+            next_token = embedding.gather_logits(embedding.logits(hidden))[-1].argmax(-1)
+
+        Args:
+            logits: This rank's columns, as `logits` gives them.
+        """
+        if logits.dim() == 0 or logits.shape[-1] != self._rows:
+            raise ArgumentError(
+                f"{self._label} holds {self._rows} columns of the logits on this rank, but got "
+                f"shape {tuple(logits.shape)}. Pass what its logits() returns."
+            )
+        group = self._config.group()
+        if group is None:
+            return logits
+        padded = gather_from_tensor_model_parallel_region(logits, group)
+        return padded[..., : self.num_embeddings].contiguous()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"

@@ -2,13 +2,13 @@
 
 from typing_extensions import Unpack
 
-from parallel_state._text import one_of, whole_number
+from parallel_state._checks import one_of, whole_number
 
-from .._backends.interface import Norm
-from .base import InitMethod
+from .._backends import Norm
+from .config import LayerOptions
+from .init import InitMethod
 from .norm import NORMALIZATIONS
-from .projecting import Product, ProjectingLayer
-from .site import LayerOptions
+from .projecting import Features, Product, ProjectingLayer
 
 
 class _SingleProduct(ProjectingLayer):
@@ -19,7 +19,9 @@ class _SingleProduct(ProjectingLayer):
         self.in_features = whole_number("in_features", in_features)
         self.out_features = whole_number("out_features", out_features)
         spec = self._weight_spec(
-            self.parallel_mode, ("in_features", in_features), ("out_features", out_features)
+            self.parallel_mode,
+            inputs=Features("in_features", in_features),
+            outputs=Features("out_features", out_features),
         )
         self._declare_product("", spec, self.parallel_mode, bias, init_method)
 
@@ -31,19 +33,38 @@ class _SingleProduct(ProjectingLayer):
 
 
 class Linear(_SingleProduct):
-    """`x @ weight.T + bias`. Sizes are those of the whole layer.
+    """`x @ weight.T + bias`. Sizes are those of the whole layer, and each rank builds its shard.
+
+    Example:
+        up = layers.Linear(64, 256, parallel_mode="column", name="mlp.up")
+        down = layers.Linear(256, 64, parallel_mode="row", name="mlp.down")
+        y = down(F.gelu(up(x)))
 
     Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        bias: Whether it has one.
         parallel_mode: "column" gives each tensor-parallel rank its part of the output features.
-            "row" takes its part of the input features and sums the results. None leaves the layer
-            whole.
+            "row" takes its part of the input features, and sums the results. None leaves it whole.
         sequence_parallel: Outside a column-to-row pair, each rank holds its part of the first
             dimension.
-        init_method: Fills the whole weight, of which each rank then keeps its shard.
+        return_bias: Return the bias beside the product, and do not add it.
+        init_method: Fills the whole weight, of which each rank then keeps its shard. By default
+            `normal_init(0.023)`.
         fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`, which the caller
             makes.
-        options: `name`, `context`, `backend`, `generator`, `expert_index`, `device` and
-            `params_dtype`.
+        options: The keywords of every layer, which follow.
+
+    Keyword Args:
+        name: Its path in the whole model, which keys its random values and stored state. Layers
+            with one name on several stages are tied. By default it is numbered.
+        context: By default the current one. The layer keeps it.
+        backend: "auto", "te", "triton", "apex" or "torch".
+        generator: Draw initial values as torch would draw the whole tensors from it.
+        expert_index: Makes it a layer of that expert, counted over all ranks, on the expert groups.
+        device: Of the parameters; by default torch's.
+        params_dtype: Of the parameters; by default torch's.
+        tp_group, tp_size: Transformer Engine's. They are only checked against the context.
     """
 
     def __init__(
@@ -59,21 +80,34 @@ class Linear(_SingleProduct):
         fuse_wgrad_accumulation: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
-        product = Product(("",), one_of("parallel_mode", parallel_mode, (None, "column", "row")))
+        one_of("parallel_mode", parallel_mode, (None, "column", "row"))
         super().__init__(
-            [product], sequence_parallel, return_bias, fuse_wgrad_accumulation, options
+            [Product(prefixes=("",), mode=parallel_mode)],
+            options,
+            sequence_parallel=sequence_parallel,
+            return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
         )
         self._declare_linear(in_features, out_features, bias, init_method)
 
 
 class LayerNormLinear(_SingleProduct):
-    """A norm and a `Linear`, whose arguments it shares.
-
-    It cannot be row-parallel: a norm needs whole rows.
+    """A norm, and then a `Linear`.
 
     Args:
+        in_features: The size of each input.
+        out_features: The size of each output.
+        eps: Added to the variance.
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norm's weight minus one.
+        bias: Whether the product has one.
+        parallel_mode: "column" gives each tensor-parallel rank its part of the output features.
+            None leaves it whole. It cannot be "row", since a norm needs whole rows.
+        sequence_parallel: It takes this rank's part of the first dimension.
+        return_bias: Return the bias beside the product, and do not add it.
+        init_method: Fills the whole weight, of which each rank then keeps its shard.
+        fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`.
+        options: The keywords of every layer: see `Linear`.
     """
 
     def __init__(
@@ -92,15 +126,16 @@ class LayerNormLinear(_SingleProduct):
         fuse_wgrad_accumulation: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
-        norm, kind = (
-            Norm(eps, zero_centered_gamma),
-            one_of("normalization", normalization, NORMALIZATIONS),
-        )
-        product = Product(("",), one_of("parallel_mode", parallel_mode, (None, "column")), norm)
+        one_of("normalization", normalization, NORMALIZATIONS)
+        one_of("parallel_mode", parallel_mode, (None, "column"))
+        norm = Norm(eps, zero_centered_gamma)
         super().__init__(
-            [product], sequence_parallel, return_bias, fuse_wgrad_accumulation, options
+            [Product(prefixes=("",), mode=parallel_mode, norm=norm)],
+            options,
+            sequence_parallel=sequence_parallel,
+            return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
         )
-        self._declare_norm(
-            "layer_norm_", whole_number("in_features", in_features), kind, norm, sequence_parallel
-        )
+        size = whole_number("in_features", in_features)
+        self._declare_norm("layer_norm_", size, normalization, norm, partial_grad=sequence_parallel)
         self._declare_linear(in_features, out_features, bias, init_method)

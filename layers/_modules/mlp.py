@@ -2,24 +2,39 @@
 
 from typing_extensions import Unpack
 
-from parallel_state._text import one_of, whole_number
+from parallel_state._checks import one_of, whole_number
 
-from .._backends.interface import ACTIVATIONS, GATED, Norm
-from .base import InitMethod
+from .._backends import ACTIVATIONS, GATED, Norm
+from .config import LayerOptions
+from .init import InitMethod
 from .norm import NORMALIZATIONS
-from .projecting import Product, ProjectingLayer
-from .site import LayerOptions
+from .projecting import Features, Product, ProjectingLayer
 
 
 class LayerNormMLP(ProjectingLayer):
-    """A norm, `fc1`, an activation and `fc2`. Other arguments are those of `LayerNormLinear`.
+    """A norm, `fc1`, an activation and `fc2`.
+
+    Example:
+        mlp = layers.LayerNormMLP(64, 256, activation="swiglu", set_parallel_mode=True, name="mlp")
+        x = x + mlp(x)
 
     Args:
+        hidden_size: The size of each input and output.
+        ffn_hidden_size: The size between the two products, over all ranks.
+        eps: Added to the variance.
+        normalization: "LayerNorm" or "RMSNorm".
+        zero_centered_gamma: Store the norm's weight minus one.
         activation: "gelu" (the tanh form), "relu", "silu", "geglu" or "swiglu". With the last two,
             the whole `fc1_weight` is the gate's rows and then the linear part's, and each rank
             holds a share of both.
+        bias: Whether the products have one.
         set_parallel_mode: Make `fc1` column-parallel and `fc2` row-parallel.
-        output_layer_init_method: Fills `fc2_weight`, as `init_method` fills `fc1_weight`.
+        sequence_parallel: It takes and returns this rank's part of the first dimension.
+        return_bias: Return `fc2_bias` beside the result, and do not add it.
+        init_method: Fills the whole `fc1_weight`, of which each rank then keeps its shard.
+        output_layer_init_method: The same for `fc2_weight`.
+        fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
+        options: The keywords of every layer: see `Linear`.
     """
 
     def __init__(
@@ -40,34 +55,32 @@ class LayerNormMLP(ProjectingLayer):
         fuse_wgrad_accumulation: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
-        norm, kind = (
-            Norm(eps, zero_centered_gamma),
-            one_of("normalization", normalization, NORMALIZATIONS),
+        one_of("normalization", normalization, NORMALIZATIONS)
+        one_of("activation", activation, ACTIVATIONS)
+        norm = Norm(eps, zero_centered_gamma)
+        fc1 = Product(("fc1_",), mode="column" if set_parallel_mode else None, norm=norm)
+        fc2 = Product(("fc2_",), mode="row" if set_parallel_mode else None, activation=activation)
+        super().__init__(
+            [fc1, fc2],
+            options,
+            sequence_parallel=sequence_parallel,
+            return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
         )
-        up, down = ("column", "row") if set_parallel_mode else (None, None)
-        products = (
-            Product(("fc1_",), up, norm),
-            Product(("fc2_",), down, None, one_of("activation", activation, ACTIVATIONS)),
-        )
-        super().__init__(products, sequence_parallel, return_bias, fuse_wgrad_accumulation, options)
         self.hidden_size = whole_number("hidden_size", hidden_size)
-        self.ffn_hidden_size, self.activation = (
-            whole_number("ffn_hidden_size", ffn_hidden_size),
-            activation,
-        )
+        self.ffn_hidden_size = whole_number("ffn_hidden_size", ffn_hidden_size)
+        self.activation = activation
 
-        outer, inner = ("hidden_size", hidden_size), ("ffn_hidden_size", ffn_hidden_size)
-        self._declare_norm("layer_norm_", hidden_size, kind, norm, sequence_parallel)
-        self._declare_product(
-            "fc1_",
-            self._weight_spec(up, outer, inner, 2 if activation in GATED else 1),
-            up,
-            bias,
-            init_method,
+        outer = Features("hidden_size", hidden_size)
+        inner = Features("ffn_hidden_size", ffn_hidden_size)
+        parts = 2 if activation in GATED else 1
+        fc1_spec = self._weight_spec(fc1.mode, inputs=outer, outputs=inner, parts=parts)
+        fc2_spec = self._weight_spec(fc2.mode, inputs=inner, outputs=outer)
+        self._declare_norm(
+            "layer_norm_", hidden_size, normalization, norm, partial_grad=sequence_parallel
         )
-        self._declare_product(
-            "fc2_", self._weight_spec(down, inner, outer), down, bias, output_layer_init_method
-        )
+        self._declare_product("fc1_", fc1_spec, fc1.mode, bias, init_method)
+        self._declare_product("fc2_", fc2_spec, fc2.mode, bias, output_layer_init_method)
 
     def extra_repr(self) -> str:
         return (

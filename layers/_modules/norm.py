@@ -5,18 +5,19 @@ from collections.abc import Sequence
 import torch
 from typing_extensions import Unpack
 
-from parallel_state._errors import ArgumentError
-from parallel_state._text import whole_number
+from parallel_state import ArgumentError
+from parallel_state._checks import whole_number
 from parallel_state._torch_private import reshape_result
 
-from .._backends.interface import Norm
-from .._ops.norm import Normalize
+from .._backends import Norm
+from .._ops import Normalize
 from .base import Layer
-from .site import LayerOptions
+from .config import LayerOptions
 
 
 class _NormLayer(Layer):
     weight: torch.Tensor
+    bias: torch.Tensor | None
     _kind: str
 
     def __init__(
@@ -37,21 +38,23 @@ class _NormLayer(Layer):
                 f"normalized_shape={normalized_shape} has several dimensions. Flatten them into "
                 "one."
             )
-        self._norm, self.sequence_parallel = Norm(eps, zero_centered_gamma), sequence_parallel
-        self._declare_norm(
-            "", whole_number("normalized_shape", size), self._kind, self._norm, sequence_parallel
-        )
+        self._norm = Norm(eps, zero_centered_gamma)
+        self.sequence_parallel = sequence_parallel
+        size = whole_number("normalized_shape", size)
+        self._declare_norm("", size, self._kind, self._norm, partial_grad=sequence_parallel)
 
     def forward(self, inp: torch.Tensor) -> torch.Tensor:
         """Normalise the last dimension.
 
-        The result has the input's dtype, whatever the parameters have.
+        Args:
+            inp: [..., features]. The result has its dtype, whatever the parameters have.
         """
         size = self.weight.shape[0]
         self._check_width_and_device(inp, size, self.weight)
         if self.sequence_parallel:
-            self._site.placement.group(self._site.axis)  # refuses a layer that predates the layout
-        affine = self._completed(("weight", "bias"))
+            # Refuses a layer that predates the layout.
+            self._config.group()
+        affine = self._with_gradient_sums({"weight": self.weight, "bias": self.bias})
         rows = inp.reshape(-1, size)
         normed = Normalize.apply(
             rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp)
@@ -66,16 +69,28 @@ class LayerNorm(_NormLayer):
     """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension.
 
     Args:
+        normalized_shape: The size of that dimension.
+        eps: Added to the variance.
         zero_centered_gamma: Store the weight minus one.
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
+        options: The keywords of every layer: see `Linear`.
     """
 
     _kind = "LayerNorm"
 
 
 class RMSNorm(_NormLayer):
-    """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension."""
+    """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension.
+
+    Args:
+        normalized_shape: The size of that dimension.
+        eps: Added to the mean square.
+        zero_centered_gamma: Store the weight minus one.
+        sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
+            them.
+        options: The keywords of every layer: see `Linear`.
+    """
 
     _kind = "RMSNorm"
 

@@ -1,25 +1,23 @@
 """What the layers with matrix products share: weights, FP8 state and the call of a projection."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from fp8._begin import begin_call
-from fp8._state import STATE_KEYS, Fp8Meta
-from parallel_state._errors import ArgumentError
-from parallel_state._sharding import ShardSpec, cut, whole
+from fp8._calls import begin_call
+from fp8._delayed import STATE_KEYS, Fp8Meta
+from parallel_state import ArgumentError, ShardSpec
+from parallel_state._sharding import Span, cut, whole
 from parallel_state._torch_private import reshape_result
 
-from .._backends.interface import Norm
-from .._ops.chain import project
-from .._ops.gradients import IntoMainGrad, MainGrad
-from .._ops.projection import Parameters, Projection
-from .base import InitMethod, Layer
-from .site import LayerOptions
-
-_Self = TypeVar("_Self", bound="ProjectingLayer")
+from .._backends import Norm
+from .._ops import IntoMainGrad, MainGrad, Parameters, Projection, project
+from .base import Layer
+from .config import LayerOptions
+from .init import InitMethod
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,17 @@ class Product:
     norm: Norm | None = None
     activation: str | None = None
 
+    @property
+    def weights(self) -> list[str]:
+        return [f"{prefix}weight" for prefix in self.prefixes]
+
+
+class Features(NamedTuple):
+    """A size of the whole layer, and the argument that gave it."""
+
+    argument: str
+    size: int
+
 
 class ProjectingLayer(Layer):
     """Runs `products` one after the other. A subclass declares their parameters."""
@@ -39,39 +48,45 @@ class ProjectingLayer(Layer):
     def __init__(
         self,
         products: Sequence[Product],
+        options: LayerOptions,
+        *,
         sequence_parallel: bool,
         return_bias: bool,
         fuse_wgrad_accumulation: bool,
-        options: LayerOptions,
     ) -> None:
         super().__init__(options)
-        site = self._site
+        config = self._config
         self._products = tuple(products)
         self._is_parallel = sequence_parallel or any(product.mode for product in products)
-        self.sequence_parallel = sequence_parallel and site.size > 1
-        self.return_bias, self.fuse_wgrad_accumulation = return_bias, fuse_wgrad_accumulation
+        self.sequence_parallel = sequence_parallel and config.size > 1
+        self.return_bias = return_bias
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.fp8_meta = Fp8Meta(
-            site.name,
-            len(products),
-            site.placement,
-            site.axis if self._is_parallel else None,
-            site.expert_index,
+            config.name,
+            products=len(products),
+            coordinates=config.coordinates,
+            axis=config.axis if self._is_parallel else None,
+            expert_index=config.expert_index,
         )
 
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        """Apply the layer to [sequence, ..., features].
+        """Apply the layer. With `return_bias`, the last bias is returned too, and not added.
 
-        With `return_bias`, returns the last bias too, not added. With `fuse_wgrad_accumulation`, a
-        true `is_first_microbatch` overwrites `main_grad` instead of adding.
+        Args:
+            inp: [sequence, ..., features].
+            is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
+                of adding to it.
         """
-        first, last = self._products[0], self._products[-1]
+        first = self._products[0]
+        last = self._products[-1]
         weight = self._first_weight()
         dtype = self._check_input(inp, weight.shape[1], weight)
-        group = self._site.placement.group(self._site.axis) if self._is_parallel else None
+        group = self._config.group() if self._is_parallel else None
         leading = self._leading_shape(inp, first.mode, last.mode)
-        backend, fp8 = self._kernels(inp), begin_call(self.fp8_meta, self.training, inp)
+        backend = self._kernels(inp)
+        fp8 = begin_call(self.fp8_meta, self.training, inp)
 
-        tensors, direct = self._operands(bool(is_first_microbatch))
+        tensors, direct = self._operands(overwrite=bool(is_first_microbatch))
         products = []
         for index, product in enumerate(self._products):
             projection = Projection(
@@ -84,11 +99,11 @@ class ProjectingLayer(Layer):
                 activation=product.activation,
                 fp8=fp8,
                 product=index,
-                main_grad=direct.get(f"{product.prefixes[0]}weight"),
+                main_grad=direct.get(product.weights[0]),
             )
             bias = _join([tensors.get(f"{prefix}bias") for prefix in product.prefixes])
             parameters = Parameters(
-                weight=tuple(tensors[f"{prefix}weight"] for prefix in product.prefixes),
+                weight=tuple(tensors[name] for name in product.weights),
                 bias=None if self.return_bias and product is last else bias,
                 gamma=tensors["layer_norm_weight"] if product.norm else None,
                 beta=tensors.get("layer_norm_bias") if product.norm else None,
@@ -98,7 +113,9 @@ class ProjectingLayer(Layer):
         y = reshape_result(x, (*leading, x.shape[1]))
         if not self.return_bias:
             return y
-        return y, y.new_empty(0) if bias is None else bias.to(dtype)
+        if bias is None:
+            return y, y.new_empty(0)
+        return y, bias.to(dtype)
 
     def _declare_product(
         self,
@@ -112,50 +129,52 @@ class ProjectingLayer(Layer):
         # Under sequence parallelism, whatever is applied to this rank's tokens alone has a partial
         # gradient.
         sees_own_tokens = self.sequence_parallel and mode is None
-        self._declare(
-            f"{prefix}weight",
-            replace(spec, partial_grad=spec.partial_grad or sees_own_tokens),
-            init_method,
-        )
+        weight_spec = replace(spec, partial_grad=spec.partial_grad or sees_own_tokens)
+        self._declare(f"{prefix}weight", weight_spec, init_method)
         if not has_bias:
             self.register_parameter(f"{prefix}bias", None)
-        elif mode == "column":
-            spans = [(piece.offsets[0], piece.sizes[0], piece.holders) for piece in spec.pieces]
-            bias = cut(spec.global_shape[:1], 0, spans)  # type: ignore[arg-type]
-            self._declare(f"{prefix}bias", replace(bias, partial_grad=spec.partial_grad), 0.0)
+            return
+
+        shape = spec.global_shape[:1]
+        if mode == "column":
+            rows = [Span(piece.offsets[0], piece.sizes[0], piece.holders) for piece in spec.pieces]
+            bias_spec = replace(cut(shape, 0, rows), partial_grad=spec.partial_grad)
         else:
-            partial = sees_own_tokens or (self.sequence_parallel and self.return_bias)
-            self._declare(f"{prefix}bias", whole(spec.global_shape[:1], partial_grad=partial), 0.0)
+            caller_adds_it = self.sequence_parallel and self.return_bias
+            bias_spec = whole(shape, partial_grad=sees_own_tokens or caller_adds_it)
+        self._declare(f"{prefix}bias", bias_spec, init=0.0)
 
     def _weight_spec(
-        self, mode: str | None, inputs: tuple[str, int], outputs: tuple[str, int], parts: int = 1
+        self, mode: str | None, *, inputs: Features, outputs: Features, parts: int = 1
     ) -> ShardSpec:
-        """The shard of a weight, given (argument, size) pairs.
-
-        Its outputs are `parts` blocks, each split alike.
-        """
-        site, shape = self._site, (outputs[1] * parts, inputs[1])
+        """The shard of a weight. Its outputs are `parts` blocks, each split alike."""
+        config = self._config
+        shape = (outputs.size * parts, inputs.size)
         if mode == "row":
-            return cut(shape, 1, [site.span(0, site.share(*inputs))])
+            return cut(shape, 1, config.spans(config.share(*inputs)))
         if mode == "column":
-            return cut(
-                shape,
-                0,
-                [site.span(part * outputs[1], site.share(*outputs)) for part in range(parts)],
-            )
+            return cut(shape, 0, config.spans(config.share(*outputs), parts))
         return whole(shape)
 
-    def _operands(self, overwrite: bool) -> tuple[dict[str, Any], dict[str, MainGrad]]:
+    def _operands(self, *, overwrite: bool) -> tuple[dict[str, Any], dict[str, MainGrad]]:
         """The parameters to compute with, and the weights that go straight into `main_grad`."""
-        direct, diverted = {}, {}
-        for product in self._products if self.fuse_wgrad_accumulation else ():
-            for name in (f"{prefix}weight" for prefix in product.prefixes):
-                target = MainGrad(getattr(self, name), overwrite)
-                if len(product.prefixes) == 1 and not self.shard_specs[name].partial_grad:
-                    direct[name] = target
-                else:
-                    diverted[name] = IntoMainGrad.apply(target.weight, target)
-        return self._completed(self.shard_specs, diverted), direct
+        tensors = {name: getattr(self, name) for name in self.shard_specs}
+        direct: dict[str, MainGrad] = {}
+        if self.fuse_wgrad_accumulation:
+            for product in self._products:
+                for name in product.weights:
+                    target = MainGrad(tensors[name], overwrite)
+                    if len(product.weights) == 1 and not self.shard_specs[name].partial_grad:
+                        direct[name] = target
+                    else:  # its gradient is split off the product's, or must be summed first
+                        tensors[name] = IntoMainGrad.apply(target.weight, target)
+        return self._with_gradient_sums(tensors), direct
+
+    def _main_grad_weights(self) -> tuple[str, ...]:
+        """The parameters whose gradients go to `main_grad`."""
+        if not self.fuse_wgrad_accumulation:
+            return ()
+        return tuple(name for product in self._products for name in product.weights)
 
     def _leading_shape(
         self, x: torch.Tensor, first_mode: str | None, last_mode: str | None
@@ -163,7 +182,7 @@ class ProjectingLayer(Layer):
         """The output's shape, but for its features."""
         if not self.sequence_parallel:
             return tuple(x.shape[:-1])
-        ranks = self._site.size
+        ranks = self._config.size
         length = x.shape[0] * ranks if first_mode == "column" else x.shape[0]
         if x.dim() < 2 or (last_mode == "row" and length % ranks):
             raise ArgumentError(
@@ -171,36 +190,41 @@ class ProjectingLayer(Layer):
                 f"shape {tuple(x.shape)}. Pass [sequence, ..., features], with a multiple of "
                 f"{ranks} positions."
             )
-        return length // ranks if last_mode == "row" else length, *x.shape[1:-1]
+        if last_mode == "row":
+            length //= ranks
+        return length, *x.shape[1:-1]
 
     def _first_weight(self) -> torch.Tensor:
-        return getattr(self, f"{self._products[0].prefixes[0]}weight")
+        return getattr(self, self._products[0].weights[0])
 
-    def _apply(
-        self: _Self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> _Self:
-        super()._apply(fn, recurse)
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
+        with super()._converting():
+            yield
         self.fp8_meta.follow(self._first_weight().device)
-        return self
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _other_state(self) -> dict[str, torch.Tensor]:
         # Copies, because a manager keeps all layers' state in one tensor, which safetensors would
         # refuse.
-        for key, tensor in self.fp8_meta.tensors().items():
-            destination[prefix + key] = tensor.clone(memory_format=torch.contiguous_format)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        stored = {
-            key: state_dict.pop(prefix + key) for key in STATE_KEYS if prefix + key in state_dict
+        return {
+            key: tensor.clone(memory_format=torch.contiguous_format)
+            for key, tensor in self.fp8_meta.tensors().items()
         }
+
+    @contextmanager
+    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
+        stored = pop_fp8_state(state, prefix)
         self.fp8_meta.check(stored)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        with super()._loading(state, prefix):
+            yield
         # A partial load that passes this layer by leaves its scales alone.
-        if stored or any(prefix + name in state_dict for name in self.shard_specs):
+        if stored or any(prefix + name in state for name in self.shard_specs):
             self.fp8_meta.load(stored, self._first_weight().device)
+
+
+def pop_fp8_state(state: dict[str, Any], prefix: str) -> dict[str, torch.Tensor]:
+    """Take one layer's FP8 state out of `state`."""
+    return {key: state.pop(prefix + key) for key in STATE_KEYS if prefix + key in state}
 
 
 def _join(parts: list[Any]) -> Any:

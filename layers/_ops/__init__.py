@@ -1,1 +1,50 @@
 """Differentiable operations and the collectives inside them."""
+
+from .attention import Attention, Visibility, check_mask, unpack_sequences
+from .chain import is_autocast_on, project
+from .checks import require_all, require_indices
+from .context_parallel import positions, split_sequence
+from .cross_entropy import vocab_parallel_cross_entropy
+from .gradients import IntoMainGrad, MainGrad, SumOverHolders
+from .mappings import (
+    all_to_all,
+    copy_to_tensor_model_parallel_region,
+    gather_from_sequence_parallel_region,
+    gather_from_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+    scatter_to_sequence_parallel_region,
+    scatter_to_tensor_model_parallel_region,
+)
+from .norm import Normalize
+from .projection import Parameters, Projection
+from .recompute import checkpoint
+
+__all__ = [
+    "Attention",
+    "IntoMainGrad",
+    "MainGrad",
+    "Normalize",
+    "Parameters",
+    "Projection",
+    "SumOverHolders",
+    "Visibility",
+    "all_to_all",
+    "check_mask",
+    "checkpoint",
+    "copy_to_tensor_model_parallel_region",
+    "gather_from_sequence_parallel_region",
+    "gather_from_tensor_model_parallel_region",
+    "is_autocast_on",
+    "positions",
+    "project",
+    "reduce_from_tensor_model_parallel_region",
+    "reduce_scatter_to_sequence_parallel_region",
+    "require_all",
+    "require_indices",
+    "scatter_to_sequence_parallel_region",
+    "scatter_to_tensor_model_parallel_region",
+    "split_sequence",
+    "unpack_sequences",
+    "vocab_parallel_cross_entropy",
+]

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from parallel_state._errors import ArgumentError
-from parallel_state.rng._dropout import Mask
+from parallel_state import ArgumentError
+from parallel_state.rng._internal import Mask
 
-from .._backends.interface import Backend
-from ..mappings import gather_from_sequence_parallel_region
+from .._backends import Backend
 from .checks import require_all, require_indices
-from .sequence import in_order, spans
+from .context_parallel import attend_to_gathered
 
 
 @dataclass
@@ -71,7 +70,8 @@ def unpack_sequences(
             f"cu_seqlens has shape {tuple(cu_seqlens.shape)}. Pass boundaries such as [0, 5, 12]."
         )
     bounds = cu_seqlens.long()
-    ordered = torch.cat([bounds[:1] == 0, bounds.diff() >= 0]) & (bounds <= length)
+    rises = torch.cat([bounds[:1] == 0, bounds.diff() >= 0])
+    ordered = rises & (bounds <= length)
     require_all(
         ordered,
         bounds,
@@ -96,24 +96,21 @@ class Attention:
     invariant_dropout: bool  # which costs memory for every score, where a fused kernel needs none
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        group = self.cp_group
-        if group is None:
+        if self.cp_group is None:
             return self._attend(q, k, v, 0, q.shape[0])
-        gathered = gather_from_sequence_parallel_region(torch.stack([k, v], 1), group=group)
-        k, v = in_order(gathered, group.size()).unbind(1)
-        runs = spans(k.shape[0], group.size(), group.rank())
-        return torch.cat(
-            [self._attend(part, k, v, *run) for part, run in zip(q.chunk(2), runs, strict=True)]
-        )
+        return attend_to_gathered(self._attend, q, k, v, self.cp_group)
 
     def _attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, start: int, stop: int
     ) -> torch.Tensor:
-        length, visibility, dropout = k.shape[0], self.visibility, self.dropout
+        length = k.shape[0]
+        visibility = self.visibility
+        dropout = self.dropout
         if visibility.causal and stop < length:
-            k, v = k[:stop], v[:stop]
+            k = k[:stop]
+            v = v[:stop]
         if dropout is not None and self.invariant_dropout:
-            return self._attend_in_the_open(q, k, v, start, length, dropout)
+            return self._unfused_attention(q, k, v, start, length, dropout)
         implicit = visibility.is_plain
         allowed = None if implicit else visibility.allowed(start, stop, k.shape[0], q.device)
         causal = implicit and visibility.causal
@@ -129,7 +126,7 @@ class Attention:
         sees_nothing = ~allowed.any(-1, keepdim=True)
         return y.masked_fill(sees_nothing.permute(2, 0, 1, 3), 0)
 
-    def _attend_in_the_open(
+    def _unfused_attention(
         self,
         q: torch.Tensor,
         k: torch.Tensor,
@@ -140,9 +137,10 @@ class Attention:
     ) -> torch.Tensor:
         """With the probabilities in memory, where a mask can be laid over them by global index."""
         queries, _, heads, size = q.shape
-        k, v = (
-            x.repeat_interleave(heads // x.shape[2], 2) if x.shape[2] < heads else x for x in (k, v)
-        )
+        group_size = heads // k.shape[2]
+        if group_size > 1:
+            k = k.repeat_interleave(group_size, 2)
+            v = v.repeat_interleave(group_size, 2)
         hidden = ~self.visibility.allowed(start, start + queries, k.shape[0], q.device)
         scores = (q * size**-0.5).permute(1, 2, 0, 3) @ k.permute(1, 2, 3, 0)
         scores = scores.masked_fill_(hidden, torch.finfo(scores.dtype).min)
@@ -154,7 +152,6 @@ class Attention:
             torch.arange(at, at + n, device=q.device)
             for at, n in zip(origin, weights.shape, strict=True)
         ]
-        weights = dropout.apply(
-            weights, indices, (self.total_heads * length**2, length**2, length, 1), 0
-        )
+        strides = self.total_heads * length**2, length**2, length, 1
+        weights = dropout.apply(weights, indices, strides, sample_dim=0)
         return (weights @ v.permute(1, 2, 0, 3)).permute(2, 0, 1, 3)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fp8._cast import Quantized
+from fp8._casts import Quantized
 from parallel_state._torch_private import function_result, wanted_gradients
 
 from .checks import refuse_second_derivative
@@ -96,10 +96,8 @@ class _Chain(torch.autograd.Function):
             # `main_grad`.
             wants_x, *wants_parameters = wanted_gradients(ctx)  # the last link's come first
             if not (wants_x or any(wants_parameters[ctx.last_link_size :])):
-                links = [
-                    *links[:-1],
-                    links[-1]._replace(needs=links[-1].needs._replace(input=False)),
-                ]
+                last = links[-1]
+                links = [*links[:-1], last._replace(needs=last.needs._replace(input=False))]
         return None, *_without_autocast(grad, _backward, links, grad.contiguous(), saved)
 
 
@@ -118,12 +116,11 @@ def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.T
     """The gradients of the input and of each product's parameters."""
     grads: list[torch.Tensor | None] = []
     for index in reversed(range(len(links))):
-        link, values = links[index], saved[index]
-        backend, norm, activation = (
-            link.projection.backend,
-            link.projection.norm,
-            link.projection.activation,
-        )
+        link = links[index]
+        values = saved[index]
+        backend = link.projection.backend
+        norm = link.projection.norm
+        activation = link.projection.activation
         weight = bias = gamma = beta = None
         if grad is not None:  # otherwise nothing further back is wanted
             grad, weight, bias = link.projection.backward(grad, values, link.needs)

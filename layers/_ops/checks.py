@@ -2,8 +2,7 @@
 
 import torch
 
-from parallel_state import _torch_private
-from parallel_state._errors import ArgumentError, StateError
+from parallel_state import ArgumentError, StateError, _torch_private
 
 
 def require_all(holds: torch.Tensor, values: torch.Tensor, noun: str, rule: str) -> None:

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from parallel_state import _torch_private
-from parallel_state._errors import ArgumentError
+from parallel_state import ArgumentError, _torch_private
 
 
 @dataclass
-class Transfer:
+class AsyncResult:
     """A collective's result, which must not be read before `wait`."""
 
     result: torch.Tensor
@@ -22,30 +21,30 @@ class Transfer:
         return self.result
 
 
-def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
+def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """Sum the contiguous `x` in place."""
     if _in_background(overlap):
-        return Transfer(x, dist.all_reduce(x, group=group, async_op=True))
+        return AsyncResult(x, dist.all_reduce(x, group=group, async_op=True))
     dist.all_reduce(x, group=group)
-    return Transfer(x)
+    return AsyncResult(x)
 
 
-def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
+def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """Join the ranks' tensors."""
     # Gloo has no FP8 types.
     wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
     work = _torch_private.all_gather(whole, wire, group, async_op=_in_background(overlap))
-    return Transfer(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
+    return AsyncResult(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
 
 
-def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> Transfer:
+def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """This rank's part of the sum."""
     part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
     work = _torch_private.reduce_scatter(
         part, x.contiguous(), group, async_op=_in_background(overlap)
     )
-    return Transfer(part, work)
+    return AsyncResult(part, work)
 
 
 def own_part(x: torch.Tensor, group: dist.ProcessGroup, dim: int = 0) -> torch.Tensor:

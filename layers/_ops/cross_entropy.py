@@ -7,13 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from parallel_state._context import ParallelContext
-from parallel_state._current import current
-from parallel_state._errors import ArgumentError
+from parallel_state import ArgumentError, ParallelContext, current
+from parallel_state._checks import ceil_div
 
-from .._backends.interface import Backend, CrossEntropyRows
-from .._backends.native import at_least_float32
-from .._backends.select import choose
+from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices
 from .collectives import all_reduce_
 
@@ -30,17 +27,24 @@ def vocab_parallel_cross_entropy(
 ) -> torch.Tensor:
     """Each token's loss, as `F.cross_entropy(reduction="none")` gives it on the whole vocabulary.
 
+    Example:
+        losses = layers.vocab_parallel_cross_entropy(logits, targets, vocab_size=50257)
+
     Args:
         logits: [..., ceil(vocab_size / TP)], this rank's columns. The loss is in float32 or wider.
         target: [...], the same on every tensor-parallel rank.
+        label_smoothing: The share of the target's probability that is spread over all words.
+        ignore_index: A target that gets a loss of zero.
         vocab_size: The true size. It keeps padding out of the loss, and lets the width be checked.
         context: By default the current one.
         backend: As for the layers.
     """
     context = context or current()
-    ranks, width = 1 if context is None else context.layout.tp, logits.shape[-1]
-    vocab_size = width * ranks if vocab_size is None else vocab_size
-    if width != (expected := -(-vocab_size // ranks)):
+    ranks = 1 if context is None else context.layout.tp
+    width = logits.shape[-1]
+    if vocab_size is None:
+        vocab_size = width * ranks
+    if width != (expected := ceil_div(vocab_size, ranks)):
         raise ArgumentError(
             f"The logits have {width} columns, but each of {ranks} tensor-parallel ranks holds "
             f"{expected} of vocab_size={vocab_size}. Pass this rank's shard, not the gathered "
@@ -65,9 +69,14 @@ def vocab_parallel_cross_entropy(
 
     group = None if context is None or ranks == 1 else context.group("tp")
     loss = _Loss(
-        choose(backend, logits.device).backend, group, vocab_size, label_smoothing, ignore_index
+        choose(backend, logits.device).backend,
+        group,
+        vocab_size=vocab_size,
+        smoothing=label_smoothing,
+        ignore_index=ignore_index,
     )
-    rows, labels = logits.reshape(-1, width), target.flatten().long()
+    rows = logits.reshape(-1, width)
+    labels = target.flatten().long()
     if group is None and not loss.backend.has_fused_cross_entropy(rows):
         return loss.by_torch(rows, labels).view(target.shape)
     if group is None and rows.requires_grad:
@@ -118,13 +127,13 @@ class _CrossEntropy(torch.autograd.Function):
             logits[:, :columns], loss.smoothing > 0, loss.largest
         )
         column = (target - first).clamp(0, logits.shape[1] - 1)
-        at_target = torch.where(
-            column == target - first, logits.gather(1, column[:, None])[:, 0] - top, 0
-        )
+        is_here = column == target - first
+        at_target = torch.where(is_here, logits.gather(1, column[:, None])[:, 0] - top, 0)
 
-        sums = torch.stack(
-            [exponentials, at_target] if logit_sum is None else [exponentials, at_target, logit_sum]
-        )
+        terms = [exponentials, at_target]
+        if logit_sum is not None:
+            terms.append(logit_sum)
+        sums = torch.stack(terms)
         if loss.group is not None:
             sums = all_reduce_(sums, loss.group).wait()
         log_total = sums[0].log()
@@ -148,11 +157,7 @@ class _CrossEntropy(torch.autograd.Function):
         refuse_second_derivative()
         first, columns = loss.own_words(logits.shape[1])
         rows = CrossEntropyRows(top, log_total, target - first, torch.where(counted, grad, 0))
-        return (
-            loss.backend.cross_entropy_gradient(
-                logits, columns, rows, loss.smoothing, loss.vocab_size
-            ),
-            None,
-            None,
-            None,
+        result = loss.backend.cross_entropy_gradient(
+            logits, columns, rows, loss.smoothing, loss.vocab_size
         )
+        return result, None, None, None

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from parallel_state._errors import StateError
-from parallel_state._sharding import ShardSpec
+from parallel_state import ShardSpec, StateError
 
 from .collectives import all_reduce_
 
@@ -25,37 +24,32 @@ class SumOverHolders(torch.autograd.Function):
     def forward(
         ctx: Any, group: dist.ProcessGroup, specs: Sequence[ShardSpec], *parameters: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.group, ctx.specs = group, specs
+        ctx.group = group
+        ctx.specs = specs
         return tuple(parameter.view_as(parameter) for parameter in parameters)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ranks, totals = ctx.group.size(), [grad.clone() for grad in grads]
-        # Each set of holders has a slot of its own, so that all can share the whole group's
-        # all-reduce.
-        shared, slots = [], []
+        ranks = ctx.group.size()
+        totals = [grad.clone() for grad in grads]
+        # A piece is sent as one row for each set of its holders, all zero but its own set's. So
+        # every set can use the one all-reduce of the whole group.
+        shared = []
+        sent = []
         for total, spec in zip(totals, ctx.specs, strict=True):
             for piece in spec.pieces:
-                first, count = (
-                    (0, ranks)
-                    if piece.holders is None
-                    else (piece.holders.start, len(piece.holders))
-                )
-                if count > 1:
-                    view = total[piece.in_local]
-                    before, after = (
-                        first // count * view.numel(),
-                        (ranks - first - count) // count * view.numel(),
-                    )
-                    shared.append((view, before))
-                    slots.append(
-                        F.pad(view.flatten(), (before, after)) if count < ranks else view.flatten()
-                    )
-        summed = (
-            all_reduce_(torch.cat(slots), ctx.group).wait().split([slot.numel() for slot in slots])
-        )
-        for (view, before), slot in zip(shared, summed, strict=True):
-            view.copy_(slot[before : before + view.numel()].view(view.shape))
+                holders = range(ranks) if piece.holders is None else piece.holders
+                if len(holders) > 1:
+                    term = total[piece.in_local]
+                    sets = ranks // len(holders)
+                    own = holders.start // len(holders)
+                    row = term.reshape(1, -1)
+                    shared.append((term, sets, own))
+                    sent.append(row if sets == 1 else F.pad(row, (0, 0, own, sets - 1 - own)))
+        flat = all_reduce_(torch.cat([rows.flatten() for rows in sent]), ctx.group).wait()
+        received = flat.split([rows.numel() for rows in sent])
+        for (term, sets, own), rows in zip(shared, received, strict=True):
+            term.copy_(rows.view(sets, *term.shape)[own])
         return None, None, *totals
 
 
@@ -75,7 +69,6 @@ class MainGrad:
                 f"of shape {tuple(self.weight.shape)} has {found}. Set weight.main_grad = "
                 "torch.zeros_like(weight, dtype=torch.float32)."
             )
-        self.weight._fills_main_grad = True
         return total.zero_() if self.overwrite else total
 
     def placeholder(self) -> torch.Tensor | None:

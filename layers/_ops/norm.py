@@ -6,7 +6,7 @@ import torch
 
 from parallel_state._torch_private import function_result
 
-from .._backends.interface import Backend, Norm
+from .._backends import Backend, Norm
 from .checks import refuse_second_derivative
 
 
@@ -24,7 +24,8 @@ class Normalize(torch.autograd.Function):
     ) -> Any:
         y: Any
         y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
-        ctx.norm, ctx.backend = norm, backend
+        ctx.norm = norm
+        ctx.backend = backend
         ctx.save_for_backward(x, gamma, beta, mean, rstd)
         return function_result(y)
 

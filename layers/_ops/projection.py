@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8._call import Call
-from fp8._cast import Quantized, Quantizer, Stack, converted
+from fp8._calls import Call
+from fp8._casts import CastConfig, Quantized, Stack, converted
 
-from .._backends.interface import Backend, Norm, Operand, Weight
-from .collectives import Transfer, all_gather, all_reduce_, own_part, reduce_scatter
+from .._backends import Backend, Norm, Operand, Weight
+from .collectives import AsyncResult, all_gather, all_reduce_, own_part, reduce_scatter
 from .gradients import MainGrad
 
 
@@ -84,7 +84,7 @@ class Projection:
         bias = None if parameters.bias is None else parameters.bias.to(self.dtype)
         if self.mode == "row":
             partial = self.backend.output(tokens, weight, None, self.dtype)
-            y = self._sum_over_ranks(partial, overlap=False).wait()
+            y = self._all_reduce_or_reduce_scatter(partial, overlap=False).wait()
             y = y if bias is None else y.add_(bias)
         else:
             y = self.backend.output(tokens, weight, bias, self.dtype)
@@ -110,7 +110,7 @@ class Projection:
         """
         if self.mode == "row" and self.sequence_parallel and self.group is not None:
             grad = all_gather(grad, self.group).wait()
-        tokens = Transfer(_data(saved.tokens))
+        tokens = AsyncResult(_data(saved.tokens))
         if needs.weight and self._input_group is not None:
             tokens = all_gather(tokens.result, self._input_group, overlap=True)
 
@@ -123,11 +123,9 @@ class Projection:
         incoming = None
         if needs.input:
             partial = self.backend.input_gradient(operand, saved.weight, self.dtype)
-            incoming = (
-                self._sum_over_ranks(partial, overlap=True)
-                if self.mode == "column"
-                else Transfer(partial)
-            )
+            incoming = AsyncResult(partial)
+            if self.mode == "column":
+                incoming = self._all_reduce_or_reduce_scatter(partial, overlap=True)
         grad_bias = grad.sum(0) if needs.bias else None
         grad_weight = None
         if needs.weight:
@@ -165,7 +163,8 @@ class Projection:
 
         `columnwise` is whether the weight's gradient will be needed.
         """
-        casts, group = self._casts, self._input_group
+        casts = self._casts
+        group = self._input_group
         if casts is None:
             own, mean, rstd = self._prologue(x, parameters, None)
             return _Tokens(_gathered(own, group), own, mean, rstd)
@@ -191,7 +190,7 @@ class Projection:
         return _Tokens(_gathered(own, group), _by_columns(own), mean, rstd)
 
     def _prologue(
-        self, x: torch.Tensor, parameters: Parameters, cast: Quantizer | None
+        self, x: torch.Tensor, parameters: Parameters, cast: CastConfig | None
     ) -> tuple[Any, Any, Any]:
         if self.norm is not None and parameters.gamma is not None:
             return self.backend.norm(
@@ -211,10 +210,12 @@ class Projection:
             return parts
         return (converted(parts, self.dtype),)
 
-    def _quantize(self, x: torch.Tensor, cast: Quantizer | None) -> Operand:
+    def _quantize(self, x: torch.Tensor, cast: CastConfig | None) -> Operand:
         return x if cast is None else self.backend.quantize(x, cast)
 
-    def _cast_gradient(self, compute: Callable[[Quantizer | None], Any], needs: Needs) -> Quantized:
+    def _cast_gradient(
+        self, compute: Callable[[CastConfig | None], Any], needs: Needs
+    ) -> Quantized:
         casts: Any = self._casts
         cast = casts.gradient(self.product)
         cast.columnwise = needs.weight
@@ -226,9 +227,9 @@ class Projection:
         self.backend.accumulate_weight_gradient(grad, tokens, self.main_grad.total())
         return self.main_grad.placeholder()
 
-    def _sum_over_ranks(self, partial: torch.Tensor, overlap: bool) -> Transfer:
+    def _all_reduce_or_reduce_scatter(self, partial: torch.Tensor, overlap: bool) -> AsyncResult:
         if self.group is None:
-            return Transfer(partial)
+            return AsyncResult(partial)
         if self.sequence_parallel:
             return reduce_scatter(partial, self.group, overlap)
         return all_reduce_(partial, self.group, overlap)

@@ -1,1 +1,16 @@
-"""What acts on a whole model: gradients, pipelines and stored state."""
+"""What a training step does to a whole model: data parallelism, pipelines, sums and clipping."""
+
+from .clipping import clip_grad_norm_
+from .data_parallel import data_parallel
+from .gradient_sync import GradientSync
+from .pipeline import Pipeline, check_microbatches
+from .replicas import check_replicas
+
+__all__ = [
+    "GradientSync",
+    "Pipeline",
+    "check_microbatches",
+    "check_replicas",
+    "clip_grad_norm_",
+    "data_parallel",
+]

@@ -4,10 +4,14 @@ from collections import defaultdict
 
 import torch
 
-from parallel_state._dtensor import local, localize
-from parallel_state._errors import ArgumentError
+from parallel_state import ArgumentError, _torch_private
+from parallel_state._sharding import count_copies, localize, shard_count
 
-from .inventory import Model, at_rest, gradient_of
+from .._state import Model, ModelIndex
+
+_EPSILON = 1e-6  # torch's
+
+_Tensors = list[torch.Tensor]
 
 
 @torch.no_grad()
@@ -15,40 +19,62 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     """Scale the gradients to a 2-norm of at most `max_norm`, and return the norm before that.
 
     Each element of the whole model counts once, however many ranks or stages hold it. Every rank
-    calls this after the gradients are reduced, and gets the same norm. `main_grad` takes the place
-    of `.grad` for a weight that accumulates there. If the norm is not finite, the gradients are
-    left as they are.
+    calls this after the gradients are reduced, and gets the same norm. If that is not finite, the
+    gradients are left as they are.
+
+    Example:
+        if layers.clip_grad_norm_(model, 1.0).isfinite():
+            optimizer.step()
+
+    Args:
+        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers. For a weight
+            that accumulates in `main_grad`, that takes the place of `.grad`.
+        max_norm: Above 0. `math.inf` only measures.
     """
     if not max_norm > 0:
         raise ArgumentError(
             f"max_norm={max_norm!r} is not valid. Pass a number above 0, or math.inf to only "
             "measure."
         )
-    inventory = at_rest(model)
-    ties, parameters = inventory.ties(), inventory.parameters()
-    grads: list[torch.Tensor] = []
-    by_copies: dict[float, list[torch.Tensor]] = defaultdict(list)
-    for entry in parameters:
-        if (grad := gradient_of(entry.tensor)) is not None:
-            held, spec = localize(grad, entry.spec)
-            grads.append(local(grad))
-            stages = len(ties.get(entry.name, [0])) if entry.is_named else 1
-            for piece in spec.pieces:
-                by_copies[inventory.copies(entry, piece) * stages].append(held[piece.in_local])
+    index = ModelIndex(model)
+    index.warn_of_unshared_ties()
+    grads, parts = _sort_gradients(index)
 
-    squares = torch.zeros(
-        (), dtype=torch.float64, device=parameters[0].tensor.device if parameters else "cpu"
-    )
-    for copies, pieces in by_copies.items():
-        norms = [
-            torch.linalg.vector_norm(piece, dtype=torch.promote_types(piece.dtype, torch.float32))
-            for piece in pieces
-        ]
-        squares += torch.stack(norms).double().square().sum() / copies
-    norm = inventory.reduce(squares).sqrt()
-    if not any(grad.dtype == torch.float64 for grad in grads):
+    device = index.parameters[0].tensor.device if index.parameters else "cpu"
+    squares = torch.zeros((), dtype=torch.float64, device=device)
+    for (copies, dtype), alike in parts.items():
+        norms = _torch_private.norms(alike, torch.promote_types(dtype, torch.float32))
+        squares += torch.stack(list(norms)).double().square().sum() / copies
+    norm = index.ranks.all_reduce(squares).sqrt()
+    if torch.float64 not in grads:
         norm = norm.float()
-    factor = torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp(max=1), 1)
-    for grad in grads:
-        grad.mul_(factor)
+
+    factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPSILON)).clamp(max=1), 1)
+    for alike in grads.values():
+        _torch_private.scale_(alike, factor)
     return norm
+
+
+def _sort_gradients(
+    index: ModelIndex,
+) -> tuple[dict[torch.dtype, _Tensors], dict[tuple[float, torch.dtype], _Tensors]]:
+    """The local gradients by dtype, and their pieces also by how many ranks hold each."""
+    stages = {label: len(tie.stages) for label, tie in index.ties().items()}
+    grads = defaultdict(list)
+    parts: dict[tuple[float, torch.dtype], _Tensors] = defaultdict(list)
+    for entry in index.parameters:
+        grad = entry.gradient
+        if grad is None:
+            continue
+        holding_stages = stages.get(entry.tie or "", 1)
+        is_plain = type(grad) is torch.Tensor and grad.shape == entry.spec.local_shape
+        if is_plain and entry.copies is not None:  # most are, and need no views
+            grads[grad.dtype].append(grad)
+            parts[entry.copies * holding_stages, grad.dtype].append(grad)
+            continue
+        held, spec = localize(grad, entry.spec)
+        grads[grad.dtype].append(held)
+        for piece in spec.pieces:
+            copies = count_copies(spec, piece, index.coordinates.sizes) / shard_count(entry.tensor)
+            parts[copies * holding_stages, grad.dtype].append(held[piece.in_local])
+    return grads, parts

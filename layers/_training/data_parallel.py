@@ -8,14 +8,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from parallel_state import _torch_private
-from parallel_state._context import ParallelContext
-from parallel_state._errors import ArgumentError
+from parallel_state import ArgumentError, ParallelContext, _torch_private
+from parallel_state._sharding import is_expert
 
-from .._modules.transformer import TransformerLayer
-from .inventory import Inventory
+from .._modules import TransformerLayer, own_shard_specs, shard_specs_of
+from .._state import ModelIndex
 
-_wrappers = WeakTensorKeyDictionary()  # each parameter's live DDP wrappers
+_wrappers_by_parameter = WeakTensorKeyDictionary()  # the DDP wrappers of each that are alive
 
 
 def data_parallel(
@@ -27,14 +26,19 @@ def data_parallel(
     gradient that it has in one process, which FP8 scales depend on. Make the optimiser afterwards.
     Expert layers are left to `GradientSync`, which sums them over their own group.
 
+    Example:
+        model = layers.data_parallel(model, fsdp=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+
     Args:
+        module: The model, or one of its pipeline chunks.
         fsdp: Shard parameters, gradients and optimiser state with FSDP2, instead of replicating
             them with DDP.
         find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.
     """
-    inventory = Inventory(module)
-    inventory.require_layout("data_parallel()")
-    context = inventory.context
+    index = ModelIndex(module)
+    index.require_layout("data_parallel()")
+    context = index.context
     if context is None or context.layout.dp * context.layout.cp == 1:
         return module
     if any(getattr(layer, "fuse_wgrad_accumulation", False) for layer in module.modules()):
@@ -42,18 +46,11 @@ def data_parallel(
             "DDP and FSDP2 reduce .grad, so they would miss what fuse_wgrad_accumulation=True adds "
             "into main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
         )
-    experts = {entry.tensor for entry in inventory.parameters() if entry.is_expert}
-    for entry in inventory.parameters() if fsdp else ():
-        # FSDP2 drops a user's marks with the parameter.
-        if getattr(entry.tensor, "tensor_model_parallel", False):
-            vars(entry.module).setdefault("shard_specs", {})[entry.path.rpartition(".")[2]] = (
-                entry.spec
-            )
-    return (
-        _shard(module, context, experts)
-        if fsdp
-        else _replicate(module, context, experts, find_unused_parameters)
-    )
+    experts = {entry.tensor for entry in index.parameters if is_expert(entry.spec)}
+    if not fsdp:
+        return _replicate(module, context, experts, find_unused_parameters)
+    _keep_megatron_marks(index)
+    return _shard(module, context, experts)
 
 
 def _replicate(
@@ -64,17 +61,16 @@ def _replicate(
     if not dense:
         return module
     if experts:
-        _torch_private.hide_from_ddp(
-            module, [name for name, p in module.named_parameters() if p in experts]
-        )
+        names = [name for name, parameter in module.named_parameters() if parameter in experts]
+        _torch_private.hide_from_ddp(module, names)
     wrapper = _torch_private.replicate(
         module, process_group=group, find_unused_parameters=find_unused
     )
     for parameter in dense:
-        if parameter not in _wrappers:
-            _wrappers[parameter] = WeakSet()
-            parameter.register_hook(partial(_undo_average, _wrappers[parameter]))
-        _wrappers[parameter].add(wrapper)
+        if parameter not in _wrappers_by_parameter:
+            _wrappers_by_parameter[parameter] = WeakSet()
+            parameter.register_hook(partial(_undo_average, _wrappers_by_parameter[parameter]))
+        _wrappers_by_parameter[parameter].add(wrapper)
     _settle_buckets(wrapper, dense)
     return wrapper
 
@@ -100,7 +96,8 @@ def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[nn.Parame
         def forward(self) -> torch.Tensor:
             return torch.stack([parameter.sum().float() for parameter in parameters]).sum()
 
-    module, grads = wrapper.module, [parameter.grad for parameter in parameters]
+    module = wrapper.module
+    grads = [parameter.grad for parameter in parameters]
     wrapper.module = Touch()
     for parameter in parameters:
         parameter.grad = None
@@ -109,6 +106,13 @@ def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[nn.Parame
     wrapper.module = module
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad
+
+
+def _keep_megatron_marks(index: ModelIndex) -> None:
+    """FSDP2 replaces the parameters, so what a user's marks say of them moves to their modules."""
+    for entry in index.entries:
+        if entry.spec.split_axes and entry.key not in shard_specs_of(entry.module):
+            own_shard_specs(entry.module)[entry.key] = entry.spec
 
 
 def _shard(module: nn.Module, context: ParallelContext, experts: set[torch.Tensor]) -> nn.Module:

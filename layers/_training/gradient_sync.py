@@ -1,183 +1,155 @@
 """The gradient sums that wait until the end of a step."""
 
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from parallel_state._collectives import all_gather_json, collective_device
-from parallel_state._current import current
-from parallel_state._dtensor import local
-from parallel_state._errors import ArgumentError, StateError
+from parallel_state import ArgumentError, LayoutWarning, ParallelContext, StateError, current
+from parallel_state._runtime import all_gather_json, collective_device, dtype_name, dtype_named
+from parallel_state._sharding import is_expert, local, tensor_axis
 
-from .._modules.base import Layer
-from .inventory import Entry, Inventory, Model, at_rest, gradient_of
+from .._modules import Layer
+from .._state import Entry, Model, ModelIndex, Tie, different_tensors, gradient_of
+
+
+@dataclass(frozen=True, eq=False)
+class _Parameter:
+    """The tensor that the optimiser has. Between passes, FSDP2's module may show another."""
+
+    tensor: torch.Tensor
+    fills_main_grad: bool
+
+    @classmethod
+    def of(cls, entry: Entry) -> "_Parameter":
+        return cls(entry.tensor, entry.fills_main_grad)
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        """Its local elements."""
+        grad = gradient_of(self.tensor, self.fills_main_grad)
+        return None if grad is None else local(grad)
 
 
 @dataclass
 class _Bucket:
-    """Gradients that one all-reduce sums.
+    """Gradients that one all-reduce sums. A rank sends zeros for a parameter that it lacks."""
 
-    A rank sends zeros for a parameter that it does not hold.
-    """
-
+    context: ParallelContext
     group: str
-    parameters: Sequence[torch.Tensor | None]
+    parameters: Sequence[_Parameter | None]
     sizes: Sequence[int]
     dtype: torch.dtype
+
+    def sum_gradients(self) -> None:
+        terms = [None if one is None else one.gradient for one in self.parameters]
+        totals, holders = self.all_reduce(terms)
+        for parameter, total, count in zip(self.parameters, totals, holders, strict=True):
+            if parameter is None:
+                continue
+            # An expert that ran nowhere keeps no gradient, as in one process, so optimisers skip
+            # it.
+            if parameter.gradient is None and parameter.tensor.requires_grad and count > 0:
+                parameter.tensor.grad = torch.zeros_like(parameter.tensor)
+            if (grad := parameter.gradient) is not None:
+                grad.copy_(total.view(grad.shape))
+
+    def all_reduce(
+        self, terms: Sequence[torch.Tensor | None]
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Each term's sum over the group, and how many ranks had it."""
+        group = self.context.group(self.group)
+        gpus = [p.tensor.device for p in self.parameters if p is not None and p.tensor.is_cuda]
+        device = gpus[0] if gpus else collective_device(group)
+        flat = torch.zeros(sum(self.sizes) + len(terms), dtype=self.dtype, device=device)
+        *totals, holders = flat.split([*self.sizes, len(terms)])
+        is_held = torch.tensor([term is not None for term in terms], device="cpu")
+        holders.copy_(is_held, non_blocking=True)
+        for total, term in zip(totals, terms, strict=True):
+            if term is not None:
+                total.copy_(term.flatten())
+        dist.all_reduce(flat, group=group)
+        return totals, holders
 
 
 class GradientSync:
     """Sums the gradients of tied weights over their stages, and those of experts over `edp`.
 
-    Weights are tied when layers on several stages have the same `name=`; the later copies are set
+    Weights are tied when several stages have the same `name=` or `tie=`; the later copies are set
     to the first. Every rank makes one, after `data_parallel`. `Pipeline` has its own.
 
+    Example:
+        sync = layers.GradientSync(model)
+        for microbatch in microbatches:
+            model(microbatch).sum().backward()
+        sync.finish()
+        optimizer.step()
+
     Args:
-        deferred: Also take over the sums of sequence-parallel gradients, which layers otherwise
-            make in every backward pass. They are then wrong until `finish`.
+        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+        deferred: Also take over the sums of partial gradients, such as those of sequence
+            parallelism, which each backward pass otherwise makes. They are then wrong until
+            `finish`.
     """
 
     def __init__(self, model: Model, *, deferred: bool = False) -> None:
-        self._inventory = inventory = at_rest(model)
+        index = ModelIndex(model)
         if current() is not None:
-            inventory.require_layout("GradientSync")
-        _refuse_ties_within_a_rank(inventory)
-        entries, sizes = inventory.parameters(), inventory.placement.sizes
-        self._buckets: list[_Bucket] = []
-        modules = [entry.module for entry in entries if isinstance(entry.module, Layer)]
-        self._deferred: dict[Any, frozenset[str]] = {
-            m: frozenset(_deferrable(m) if deferred else ()) for m in modules
-        }
+            index.require_layout("GradientSync")
+        _refuse_one_name_in_two_chunks(index)
+        index.warn_of_unshared_ties()
+        self._defers = deferred
+        deferrable = list(filter(_is_deferrable, index.parameters))
+        self._partial_sums = [one for entry in deferrable for one in entry.partial_sums]
         self._take_over()
-        late = [
-            entry
-            for entry in entries
-            if entry.path.rpartition(".")[2] in self._deferred.get(entry.module, ())
-        ]
-        self._add("tp", [entry for entry in late if not entry.is_expert])
-        self._add("etp", [entry for entry in late if entry.is_expert])
-        if sizes["edp"] > 1 and any(entry.is_expert for entry in entries):
-            _warn_of_repeated_tokens(inventory)
-            self._add(
-                "edp",
-                sorted(
-                    (entry for entry in entries if entry.is_expert), key=lambda entry: entry.name
-                ),
-            )
-        if ties := inventory.ties():
-            self._tie(ties)
+
+        late = deferrable if deferred else []
+        self._buckets: list[_Bucket] = []
+        for axis in ("tp", "etp"):
+            self._add_bucket(index, axis, [e for e in late if axis in e.spec.partial_axes])
+        experts = [entry for entry in index.parameters if "edp" in entry.spec.partial_axes]
+        if experts and index.coordinates.sizes["edp"] > 1:
+            _warn_of_repeated_tokens(index)
+            self._add_bucket(index, "edp", sorted(experts, key=lambda entry: entry.name))
+        if (tied := _tied_bucket(index)) is not None:
+            self._buckets.append(tied)
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Make the sums, one all-reduce for each group.
-
-        Call it once a step, after the last backward pass.
-        """
-        if any(module._deferred != names for module, names in self._deferred.items()):
+        """Make the sums, one all-reduce for each group. Call it once, after a step's last pass."""
+        if any(partial_sum.is_deferred != self._defers for partial_sum in self._partial_sums):
             raise StateError(
                 "A later GradientSync with another deferred= has taken over this model, so this "
                 "one would sum its gradients twice or not at all. Use the later one."
             )
         for bucket in self._buckets:
-            grads = [None if p is None else gradient_of(p) for p in bucket.parameters]
-            totals, holders = self._sum(bucket, grads)
-            for parameter, grad, total, count in zip(
-                bucket.parameters, grads, totals, holders, strict=True
-            ):
-                # An expert that ran nowhere keeps no gradient, as in one process, so optimisers
-                # skip it.
-                if grad is None and parameter is not None and parameter.requires_grad and count > 0:
-                    grad = parameter.grad = torch.zeros_like(parameter)
-                if grad is not None:
-                    local(grad).copy_(total.view(local(grad).shape))
+            bucket.sum_gradients()
 
     def _take_over(self) -> None:
-        for module, names in self._deferred.items():
-            module._deferred = names
+        for partial_sum in self._partial_sums:
+            partial_sum.is_deferred = self._defers
 
-    def _add(self, group: str, entries: list[Entry]) -> None:
-        if tensors := [entry.tensor for entry in entries]:
-            self._buckets.append(
-                _Bucket(
-                    group,
-                    tensors,
-                    [local(t).numel() for t in tensors],
-                    _wire_dtype([t.dtype for t in tensors]),
-                )
+    def _add_bucket(self, index: ModelIndex, axis: str, entries: list[Entry]) -> None:
+        if entries and index.context is not None and index.coordinates.sizes[axis] > 1:
+            bucket = _Bucket(
+                index.context,
+                group=axis,
+                parameters=[_Parameter.of(entry) for entry in entries],
+                sizes=[local(entry.tensor).numel() for entry in entries],
+                dtype=_wire_dtype(entry.tensor.dtype for entry in entries),
             )
-
-    @torch.no_grad()
-    def _tie(self, ties: dict[str, list[int]]) -> None:
-        inventory, context = self._inventory, self._inventory.context
-        if context is None:
-            return
-        inventory.require_unique_names()
-        mine = {entry.name: entry.tensor for entry in inventory.parameters() if entry.name in ties}
-        kinds: dict[str, list[str | list[int]]] = {}
-        offers = {name: [str(tensor.dtype), local(tensor).shape] for name, tensor in mine.items()}
-        for stage, theirs in enumerate(all_gather_json(offers, context.group("pp"))):
-            for name, kind in theirs.items():
-                if kinds.setdefault(name, kind) != kind:
-                    raise ArgumentError(
-                        f"Stages {ties[name][0]} and {stage} both have {name!r}, which ties them, "
-                        f"but as {kinds[name]} and {kind}. Build both alike, or give them "
-                        "different names."
-                    )
-        table, pipeline = context._table, context._members["pp"]
-        ends = [
-            rank
-            for part in table.divide(
-                table.roles["embedding"], context.layout.ranks(context.rank, "pp")
-            )
-            for rank in part
-        ]
-        group = (
-            "embedding"
-            if all(pipeline[stage] in ends for stages in ties.values() for stage in stages)
-            else "pp"
-        )
-        if group not in context._members:
-            return
-        dtype = _wire_dtype(
-            [getattr(torch, str(kind[0]).removeprefix("torch.")) for kind in kinds.values()]
-        )
-        sizes = [torch.Size(kinds[name][1]).numel() for name in ties]  # type: ignore[arg-type]
-        bucket = _Bucket(group, [mine.get(name) for name in ties], sizes, dtype)
-        self._buckets.append(bucket)
-        stage = inventory.placement.ranks["pp"]
-        firsts = [mine.get(name) if stages[0] == stage else None for name, stages in ties.items()]
-        for parameter, value in zip(bucket.parameters, self._sum(bucket, firsts)[0], strict=True):
-            if parameter is not None:
-                local(parameter).copy_(value.view(local(parameter).shape))
-
-    def _sum(
-        self, bucket: _Bucket, terms: Sequence[torch.Tensor | None]
-    ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Each term's sum over the bucket's group, and how many ranks had it."""
-        group = self._inventory.context.group(bucket.group)  # type: ignore[union-attr]
-        held = [p for p in bucket.parameters if p is not None and p.is_cuda]
-        device = held[0].device if held else collective_device(group)
-        flat = torch.zeros(sum(bucket.sizes) + len(terms), dtype=bucket.dtype, device=device)
-        *totals, holders = flat.split([*bucket.sizes, len(terms)])
-        holders.copy_(
-            torch.tensor([term is not None for term in terms], device="cpu"), non_blocking=True
-        )
-        for total, term in zip(totals, terms, strict=True):
-            if term is not None:
-                total.copy_(local(term).flatten())
-        dist.all_reduce(flat, group=group)
-        return totals, holders
+            self._buckets.append(bucket)
 
 
 class StepSync(GradientSync):
     """For a caller that runs the passes itself.
 
-    It holds the model only during a step, so a model may have several.
+    It takes the sums over only during a step, so a model may have several.
     """
 
     def _take_over(self) -> None:
@@ -186,45 +158,140 @@ class StepSync(GradientSync):
     @contextmanager
     def step(self) -> Iterator[None]:
         """Around a step's passes: `finish` them, and do not sum again what earlier steps left."""
-        parameters = {p for bucket in self._buckets for p in bucket.parameters if p is not None}
-        earlier = {
-            p: local(grad).clone() for p in parameters if (grad := gradient_of(p)) is not None
-        }
-        for parameter in earlier:
-            local(gradient_of(parameter)).zero_()
-        before = {module: module._deferred for module in self._deferred}
+        were_deferred = [partial_sum.is_deferred for partial_sum in self._partial_sums]
+        earlier = self._set_gradients_aside()
         super()._take_over()
         try:
             yield
             self.finish()
         finally:
-            for module, names in before.items():
-                module._deferred = names
-            for parameter, grad in earlier.items():
-                local(gradient_of(parameter)).add_(grad)
+            for partial_sum, was_deferred in zip(self._partial_sums, were_deferred, strict=True):
+                partial_sum.is_deferred = was_deferred
+            for parameter, grad in earlier:
+                parameter.gradient.add_(grad)  # type: ignore[union-attr]
+
+    def _set_gradients_aside(self) -> list[tuple[_Parameter, torch.Tensor]]:
+        by_tensor = {p.tensor: p for bucket in self._buckets for p in bucket.parameters if p}
+        earlier = []
+        for parameter in by_tensor.values():
+            if (grad := parameter.gradient) is not None:
+                earlier.append((parameter, grad.clone()))
+                grad.zero_()
+        return earlier
 
 
-def _refuse_ties_within_a_rank(inventory: Inventory) -> None:
-    owners: dict[str, tuple[int, torch.Tensor]] = {}
-    for index, chunk in enumerate(inventory.chunks if len(inventory.chunks) > 1 else ()):
-        for entry in (entry for entry in Inventory(chunk).parameters() if entry.is_named):
-            first, tensor = owners.setdefault(entry.name, (index, entry.tensor))
-            if first != index and tensor is not entry.tensor:
+def _is_deferrable(entry: Entry) -> bool:
+    """Whether every TP rank holds it whole, and computes a term of its gradient."""
+    return bool(entry.partial_sums) and tensor_axis(entry.spec) in entry.spec.replicated_axes
+
+
+@torch.no_grad()
+def _tied_bucket(index: ModelIndex) -> _Bucket | None:
+    """The bucket of the tied weights, if this stage takes part. Their copies are made equal."""
+    ties = index.ties()
+    context = index.context
+    if context is None or not ties:
+        return None
+    _refuse_ambiguous(ties)
+    index.require_unique_names()
+    mine = {entry.tie: _Parameter.of(entry) for entry in index.parameters if entry.tie in ties}
+    kinds = _agree_on_kinds(index, ties, context)
+    group = _group_for(ties, context)
+    if group not in context._members:
+        return None
+    bucket = _Bucket(
+        context,
+        group,
+        parameters=[mine.get(label) for label in ties],
+        sizes=[math.prod(kinds[label].shape) for label in ties],
+        dtype=_wire_dtype(dtype_named(kind.dtype) for kind in kinds.values()),
+    )
+
+    # Only the first stage of each tie sends its values, so the sum is those.
+    stage = index.coordinates.ranks["pp"]
+    firsts = [
+        local(mine[label].tensor) if tie.stages[0] == stage else None for label, tie in ties.items()
+    ]
+    values, _ = bucket.all_reduce(firsts)
+    for parameter, value in zip(bucket.parameters, values, strict=True):
+        if parameter is not None:
+            held = local(parameter.tensor)
+            held.copy_(value.view(held.shape))
+    return bucket
+
+
+class _Kind(NamedTuple):
+    """What the copies of a tied weight must have in common."""
+
+    dtype: str
+    shape: list[int]  # of the local tensor
+    whole_shape: list[int]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {tuple(self.shape)} out of {tuple(self.whole_shape)}"
+
+
+def _agree_on_kinds(
+    index: ModelIndex, ties: dict[str, Tie], context: ParallelContext
+) -> dict[str, _Kind]:
+    offers = {}
+    for entry in index.parameters:
+        if entry.tie in ties:
+            held = local(entry.tensor)
+            shapes = list(held.shape), list(entry.spec.global_shape)
+            offers[entry.tie] = _Kind(dtype_name(held.dtype), *shapes)
+    kinds: dict[str, _Kind] = {}
+    for stage, theirs in enumerate(all_gather_json(offers, context.group("pp"))):
+        for label, fields in theirs.items():
+            kind = _Kind(*fields)
+            if kinds.setdefault(label, kind) != kind:
                 raise ArgumentError(
-                    f"Chunks {first} and {index} of this rank both have {entry.name!r}, but a name "
-                    "ties only layers on different ranks. Put one module in both chunks, or give "
-                    "the layers different names."
+                    f"Stages {ties[label].stages[0]} and {stage} both have {label!r}, which ties "
+                    f"them, but as {kinds[label]} and {kind}. Build both alike, or give them "
+                    "different names."
                 )
+    return kinds
 
 
-def _warn_of_repeated_tokens(inventory: Inventory) -> None:
-    context = inventory.context
-    dense = [e.module for e in inventory.entries if isinstance(e.module, Layer) and not e.is_expert]
-    if (
-        context is None
-        or not dense
-        or any(getattr(module, "sequence_parallel", False) for module in dense)
-    ):
+def _group_for(ties: dict[str, Tie], context: ParallelContext) -> str:
+    """The embedding group if it has every stage with a tie, and otherwise the whole pipeline."""
+    table = context._table
+    embedding_groups = table.divide(
+        table.roles["embedding"], context.layout.ranks(context.rank, "pp")
+    )
+    in_embedding = {rank for ranks in embedding_groups for rank in ranks}
+    tied = {context._members["pp"][stage] for tie in ties.values() for stage in tie.stages}
+    return "embedding" if tied <= in_embedding else "pp"
+
+
+def _refuse_ambiguous(ties: dict[str, Tie]) -> None:
+    for label, tie in ties.items():
+        if tie.is_ambiguous:
+            raise ArgumentError(
+                f"Stages {tie.stages} have the name or tie {label!r}, but on one of them it means "
+                "two tensors. Assign one Parameter to both there, or give them different names."
+            )
+
+
+def _refuse_one_name_in_two_chunks(index: ModelIndex) -> None:
+    named = [entry for entry in index.entries if entry.is_parameter and entry.scope == entry.name]
+    for first, second in different_tensors(named, key=lambda entry: entry.name):
+        if first.chunk != second.chunk:
+            raise ArgumentError(
+                f"Chunks {first.chunk} and {second.chunk} of this rank both have {first.name!r}, "
+                "but a name ties only layers on different ranks. Put one module in both chunks, "
+                "or give the layers different names."
+            )
+
+
+def _warn_of_repeated_tokens(index: ModelIndex) -> None:
+    context = index.context
+    dense = [
+        e.module for e in index.entries if isinstance(e.module, Layer) and not is_expert(e.spec)
+    ]
+    if context is None or not dense:
+        return
+    if any(getattr(module, "sequence_parallel", False) for module in dense):
         return
     if len(set(context._members["tp"]) & set(context._members["edp"])) > 1:
         warnings.warn(
@@ -232,18 +299,10 @@ def _warn_of_repeated_tokens(inventory: Inventory) -> None:
             "without sequence parallelism those hold the same tokens, which would count several "
             "times. Pass sequence_parallel=True, or give each peer's experts only its share of the "
             "tokens.",
+            LayoutWarning,
             stacklevel=3,
         )
 
 
-def _deferrable(layer: Layer) -> list[str]:
-    """Parameters that every TP rank holds whole and computes a term of the gradient for."""
-    return [
-        name
-        for name, spec in layer.shard_specs.items()
-        if spec.partial_grad and spec.pieces[0].holders is None
-    ]
-
-
-def _wire_dtype(dtypes: list[torch.dtype]) -> torch.dtype:
+def _wire_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32

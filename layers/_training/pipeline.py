@@ -1,39 +1,61 @@
 """Training steps over microbatches and pipeline stages, on torch's schedules."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
-from itertools import count
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8
-from parallel_state import _torch_private, rng
-from parallel_state._collectives import collective_device
-from parallel_state._errors import ArgumentError, LayoutError, ParallelStateError
-from parallel_state._text import whole_number
+from parallel_state import ArgumentError, LayoutError, ParallelStateError, rng
+from parallel_state._checks import whole_number
+from parallel_state._runtime import collective_device
 
+from .._state import Model, ModelIndex
 from .gradient_sync import StepSync
-from .inventory import Inventory, Model
 
 _Batches = Sequence[torch.Tensor]
 
 
-class Pipeline:
-    """Runs a rank's chunks through 1F1B, or interleaved 1F1B under `vpp`.
+class _Samples:
+    """Which samples of the global batch each microbatch of the running step holds."""
 
-    With `pp=1` it accumulates gradients. Gradients are summed over the microbatches, and complete
-    when `step` returns. Every rank makes one.
+    def __init__(self) -> None:
+        self.begin((), step=None, first_sample=0)
+
+    def begin(self, inputs: _Batches, step: int | None, first_sample: int) -> None:
+        self._step = step
+        self._starts = [first_sample]
+        if step is not None:
+            for x in inputs:
+                self._starts.append(self._starts[-1] + x.shape[1])
+
+    def scope_of(self, microbatch: int) -> AbstractContextManager[None]:
+        """What that microbatch's forward passes run in."""
+        if self._step is None:
+            return nullcontext()
+        return rng.batch(self._step, self._starts[microbatch])
+
+
+class Pipeline:
+    """Runs a rank's chunks through 1F1B, or through interleaved 1F1B under `vpp`.
+
+    With `pp=1` it accumulates gradients. They are summed over the microbatches, and complete when
+    `step` returns. Every rank makes one.
+
+    Example:
+        pipeline = layers.Pipeline(model, loss_fn, microbatches=4, activation_shape=(128, 2, 512))
+        loss = pipeline.step(inputs.chunk(4, dim=1), targets.chunk(4, dim=1), step=step)
+        optimizer.step()
 
     Args:
         model: This rank's chunk, or its `vpp` chunks in order, each after `data_parallel`. Chunk
             `v` of pipeline rank `r` is stage `v * pp + r`. A chunk takes one tensor and returns
             one.
         loss_fn: From the last stage's output and a microbatch's target to its term of the loss.
+        microbatches: How many a step has on this rank: at least `pp`, and under `vpp` a multiple.
         activation_shape: Of the tensor that this rank's stages send and receive for one microbatch.
         activation_dtype: By default that of the parameters.
         deferred: As for `GradientSync`.
@@ -52,9 +74,12 @@ class Pipeline:
         deferred: bool = False,
         cache_weights: bool = False,
     ) -> None:
-        inventory = Inventory(model)
-        self._chunks, self._context, self._loss_fn = inventory.chunks, inventory.context, loss_fn
-        self._ranks, self._rank = inventory.placement.sizes["pp"], inventory.placement.ranks["pp"]
+        index = ModelIndex(model)
+        self._chunks = index.chunks
+        self._context = index.context
+        self._loss_fn = loss_fn
+        self._ranks = index.coordinates.sizes["pp"]
+        self._rank = index.coordinates.ranks["pp"]
         self._microbatches = whole_number("microbatches", microbatches)
         self._caches_weights = cache_weights
         expected = (self._context and self._context.layout.vpp) or 1
@@ -64,11 +89,13 @@ class Pipeline:
                 "all of them."
             )
         check_microbatches(microbatches, self._ranks, expected)
-        group = inventory.placement.group("pp")
+        group = index.coordinates.group("pp")
         # For a stage without parameters.
         device = None if group is None else collective_device(group)
-        like = inventory.entries[0].tensor if inventory.entries else torch.empty(0, device=device)
-        self._device, self._shapes = like.device, None
+        like = index.entries[0].tensor if index.entries else torch.empty(0, device=device)
+        self._device = like.device
+        self._shapes = None
+        self._samples = _Samples()
         self._schedule: Any = None
         if self._ranks > 1:
             if activation_shape is None:
@@ -76,40 +103,50 @@ class Pipeline:
                     f"pp={self._ranks} needs activation_shape, the shape of what one stage sends "
                     "the next."
                 )
-            self._activation = torch.empty(
-                tuple(activation_shape), dtype=activation_dtype or like.dtype, device="meta"
-            )
-            self._schedule = self._build_schedule(group)
+            dtype = activation_dtype or like.dtype
+            activation = torch.empty(tuple(activation_shape), dtype=dtype, device="meta")
+            self._schedule = self._build_schedule(activation, group)
         self._sync = StepSync(self._chunks, deferred=deferred)
 
     def step(
         self, inputs: _Batches, targets: _Batches, *, step: int | None = None, first_sample: int = 0
     ) -> torch.Tensor:
-        """Run the microbatches forward and backward, and return the loss of the global batch.
+        """Run the microbatches forward and backward.
 
         Every stage passes both lists, so that all refuse a wrong shape together. A stage that does
         not read them may pass meta tensors.
 
         Args:
             inputs: The first stage's input for each microbatch, as [sequence, batch, ...].
-            step: With it, each microbatch runs inside `rng.batch`.
+            targets: What `loss_fn` gets for each microbatch.
+            step: The optimiser step. With it, each microbatch runs inside `rng.batch`.
             first_sample: Where this rank's samples, which are consecutive, start in the global
                 batch.
+
+        Returns:
+            The loss, summed over the microbatches and over DP x CP.
         """
         self._check_batches(inputs, targets)
-        with self._sync.step(), self._watching(inputs, step, first_sample), self._weight_cache():
+        self._samples.begin(inputs, step, first_sample)
+        with self._sync.step(), self._weight_cache():
             losses = self._run(inputs, targets, train=True)
         return self._total(losses)
 
     @torch.no_grad()
     def evaluate(self, inputs: _Batches, targets: _Batches) -> torch.Tensor:
-        """The loss that `step` would give, in evaluation mode and with no backward pass."""
+        """The loss that `step` would give, in evaluation mode and with no backward pass.
+
+        Args:
+            inputs: As for `step`.
+            targets: As for `step`.
+        """
         self._check_batches(inputs, targets)
         modes = [(module, module.training) for chunk in self._chunks for module in chunk.modules()]
         try:
             for chunk in self._chunks:
                 chunk.eval()
-            with self._watching(inputs, None, 0), self._weight_cache():
+            self._samples.begin(inputs, step=None, first_sample=0)
+            with self._weight_cache():
                 return self._total(self._run(inputs, targets, train=False))
         finally:
             for module, training in modes:
@@ -118,28 +155,23 @@ class Pipeline:
     def _weight_cache(self) -> AbstractContextManager[None]:
         return fp8.cache_weights(self._chunks) if self._caches_weights else nullcontext()
 
-    def _build_schedule(self, group: dist.ProcessGroup | None) -> Any:
+    def _build_schedule(self, activation: torch.Tensor, group: dist.ProcessGroup | None) -> Any:
         from torch.distributed import pipelining  # slow to import
 
-        total = self._ranks * len(self._chunks)
-        # With shapes given, torch skips a probing pass that would feed garbage to amax histories.
-        # The first stage's input and the last one's output are never sent, so any shape serves for
-        # them.
-        example = self._activation.clone().requires_grad_()
+        from .stage import Stage
+
         stages: list[Any] = [
-            pipelining.PipelineStage(
+            Stage(
                 chunk,
-                index * self._ranks + self._rank,
-                total,
-                self._device,
-                example,
-                example,
+                number=place * self._ranks + self._rank,
+                count=self._ranks * len(self._chunks),
+                device=self._device,
+                activation=activation,
                 group=group,
+                scope_of=self._samples.scope_of,
             )
-            for index, chunk in enumerate(self._chunks)
+            for place, chunk in enumerate(self._chunks)
         ]
-        for stage in stages:
-            _torch_private.skip_shape_checks(stage)  # `_check_activation` checks what is sent
         if len(stages) == 1:
             return pipelining.Schedule1F1B(
                 stages[0], self._microbatches, self._loss_of, scale_grads=False
@@ -148,29 +180,41 @@ class Pipeline:
             stages, self._microbatches, self._loss_of, scale_grads=False
         )
 
-    def _run(self, inputs: _Batches, targets: _Batches, train: bool) -> list[torch.Tensor]:
-        losses: list[torch.Tensor] = []
+    def _run(self, inputs: _Batches, targets: _Batches, *, train: bool) -> list[torch.Tensor]:
+        """Each microbatch's loss, on the last stage."""
         if self._schedule is None:
-            (chunk,) = self._chunks
-            for index, (x, target) in enumerate(zip(inputs, targets, strict=True)):
-                waits = isinstance(chunk, DistributedDataParallel) and index < len(inputs) - 1
-                with chunk.no_sync() if waits else nullcontext():  # type: ignore[operator]
-                    losses.append(self._loss_fn(chunk(x), target))
-                    if train:
-                        losses[-1].backward()
-            return losses
+            return self._accumulate(inputs, targets, train=train)
         # Torch cuts the first dimension into microbatches.
         args = (torch.cat(list(inputs)),) if self._rank == 0 else ()
         stacked = torch.stack(list(targets)) if self._rank == self._ranks - 1 else None
+        run = self._schedule.step if train else self._schedule.eval
+        losses: list[torch.Tensor] = []
         try:
-            (self._schedule.step if train else self._schedule.eval)(
-                *args, target=stacked, losses=losses, return_outputs=False
-            )
+            run(*args, target=stacked, losses=losses, return_outputs=False)
         except RuntimeError as error:
-            # Torch buries it under a dump of the arguments.
+            # Torch buries ours under a dump of the arguments.
             if isinstance(error.__cause__, ParallelStateError):
                 raise error.__cause__ from None
             raise
+        return losses
+
+    def _accumulate(
+        self, inputs: _Batches, targets: _Batches, *, train: bool
+    ) -> list[torch.Tensor]:
+        """Without a pipeline. DDP reduces once, in the last backward pass."""
+        (chunk,) = self._chunks
+        losses = []
+        for microbatch, (x, target) in enumerate(zip(inputs, targets, strict=True)):
+            with ExitStack() as stack:
+                if isinstance(chunk, DistributedDataParallel) and microbatch < len(inputs) - 1:
+                    stack.enter_context(chunk.no_sync())
+                with self._samples.scope_of(microbatch):
+                    output = chunk(x)
+                loss = self._loss_fn(output, target)
+                del output  # the logits are large, and the backward pass may not need them
+                if train:
+                    loss.backward()
+            losses.append(loss)
         return losses
 
     def _loss_of(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -205,46 +249,6 @@ class Pipeline:
                     "new shape."
                 )
         self._shapes = expected  # type: ignore[assignment]
-
-    @contextmanager
-    def _watching(self, inputs: _Batches, step: int | None, first_sample: int) -> Iterator[None]:
-        """Put each chunk's forward passes into `rng.batch`, and check their output."""
-        starts = [first_sample]
-        for x in inputs if step is not None else ():
-            starts.append(starts[-1] + x.shape[1])
-        running = ExitStack()
-
-        def before(calls: Iterator[int], chunk: nn.Module, args: Any) -> None:
-            if step is not None:
-                running.enter_context(rng.batch(step, starts[next(calls)]))
-
-        def after(stage: int, chunk: nn.Module, args: Any, output: Any) -> torch.Tensor | None:
-            running.close()
-            if stage == self._ranks * len(self._chunks) - 1:
-                return None
-            self._check_activation(stage, output)
-            return output.contiguous()  # a send takes the memory as it lies
-
-        with running, ExitStack() as hooks:
-            for index, chunk in enumerate(self._chunks):
-                hooks.enter_context(chunk.register_forward_pre_hook(partial(before, count())))
-                hooks.enter_context(
-                    chunk.register_forward_hook(partial(after, index * self._ranks + self._rank))
-                )
-            yield
-
-    def _check_activation(self, stage: int, output: Any) -> None:
-        expected = tuple(self._activation.shape), self._activation.dtype
-        found = (
-            (tuple(output.shape), output.dtype)
-            if isinstance(output, torch.Tensor)
-            else type(output).__name__
-        )
-        if found != expected:
-            raise ArgumentError(
-                f"Stage {stage} returned {found}, but the next one receives {expected}. "
-                "Set activation_shape and activation_dtype to what the stages return."
-            )
 
 
 def check_microbatches(microbatches: int, ranks: int, chunks: int) -> None:

@@ -2,16 +2,25 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
-from parallel_state._dtensor import localize
-from parallel_state._errors import AgreementError
-from parallel_state._text import name_ranks
+from parallel_state import AgreementError
+from parallel_state._sharding import localize
 
-from .inventory import Model, at_rest
+from .._state import Model, ModelIndex
 
 _MOST_LINES = 20
+
+
+class _PieceId(NamedTuple):
+    """Equal for all copies of one piece of a tensor."""
+
+    name: str
+    stage: int | None
+    box: str
 
 
 def check_replicas(model: Model) -> None:
@@ -20,42 +29,51 @@ def check_replicas(model: Model) -> None:
     Copies are those over DP, CP and TP, replicated KV heads and weights tied across stages. Every
     rank of the context calls this. It reads all parameters on the host, so it is for occasional
     use.
+
+    Args:
+        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+
+    Raises:
+        AgreementError: It names the parameters and the ranks.
     """
-    inventory = at_rest(model)
-    inventory.require_layout("check_replicas()")
-    stage, mine = inventory.placement.ranks["pp"], []
-    for entry in inventory.parameters():
+    index = ModelIndex(model)
+    index.require_layout("check_replicas()")
+    ranks = index.ranks
+
+    # For each piece of a tensor: the ranks that hold each version of it.
+    versions: dict[_PieceId, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, digests in enumerate(ranks.all_gather(list(_digests(index)))):
+        for piece, digest in digests:
+            versions[_PieceId(*piece)][digest].append(rank)
+
+    lines = []
+    for piece, holders in versions.items():
+        if len(set(map(tuple, holders.values()))) > 1:
+            camps = [ranks.name(camp) for camp in sorted(holders.values(), key=len)]
+            lines.append(f"  {piece.name}: {' against '.join(camps)}")
+    if lines:
+        raise AgreementError(_report(list(dict.fromkeys(lines))))
+
+
+def _digests(index: ModelIndex) -> Iterator[tuple[_PieceId, str]]:
+    for entry in index.parameters:
         held, spec = localize(entry.tensor, entry.spec)
         # Other stages may use the same path for something else.
-        scope = -1 if entry.is_named else stage
-        mine += [
-            (entry.name, scope, str((p.offsets, p.sizes)), _digest(held[p.in_local]))
-            for p in spec.pieces
-        ]
+        stage = index.coordinates.ranks["pp"] if entry.tie is None else None
+        for piece in spec.pieces:
+            piece_id = _PieceId(entry.tie or entry.name, stage, str(piece.box))
+            yield piece_id, _digest(held[piece.in_local])
 
-    copies: dict[tuple[str, int, str], dict[str, list[int]]] = defaultdict(
-        lambda: defaultdict(list)
+
+def _report(lines: list[str]) -> str:
+    shown = lines[:_MOST_LINES]
+    if len(lines) > len(shown):
+        shown.append(f"  and {len(lines) - len(shown)} more")
+    advice = (
+        "Copies must start equal and get equal gradients: check the seed, and each gradient's "
+        "reduction."
     )
-    for rank, pieces in enumerate(inventory.gather(mine)):
-        for name, scope, box, digest in pieces:
-            copies[name, scope, box][digest].append(
-                rank if inventory.context is None else inventory.context._table.members[rank]
-            )
-    drifted = [
-        f"  {name}: "
-        f"{' against '.join(name_ranks(ranks) for ranks in sorted(versions.values(), key=len))}"
-        for (name, _, _), versions in copies.items()
-        if len({tuple(ranks) for ranks in versions.values()}) > 1
-    ]
-    if lines := list(dict.fromkeys(drifted)):
-        more = [f"  and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-        advice = (
-            "Copies must start equal and get equal gradients: check the seed, and each gradient's "
-            "reduction."
-        )
-        raise AgreementError(
-            "\n".join(["Copies of these parameters differ:", *lines[:_MOST_LINES], *more, advice])
-        )
+    return "\n".join(["Copies of these parameters differ:", *shown, advice])
 
 
 def _digest(tensor: torch.Tensor) -> str:

@@ -1,1 +1,5 @@
 """Checking a layout against one process."""
+
+from .run import verify
+
+__all__ = ["verify"]

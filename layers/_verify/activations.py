@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from parallel_state._placement import Placement
+from parallel_state._runtime import Coordinates
 
-from .._modules.projecting import ProjectingLayer
-from .._ops.sequence import positions
+from .._modules import ProjectingLayer
+from .._ops import positions
 
 
 class Pair(NamedTuple):
@@ -33,7 +33,7 @@ def joined(microbatches: list[torch.Tensor]) -> torch.Tensor | None:
 
 
 def align(
-    found: torch.Tensor, whole: torch.Tensor, placement: Placement, source: nn.Module | None
+    found: torch.Tensor, whole: torch.Tensor, coordinates: Coordinates, source: nn.Module | None
 ) -> Pair | None:
     """`found` beside its part of `whole`, or None if the shapes fit no part.
 
@@ -41,15 +41,18 @@ def align(
     """
     if found.dim() != whole.dim():
         return None
-    sizes, ranks = placement.sizes, placement.ranks
+    sizes = coordinates.sizes
+    ranks = coordinates.ranks
     batch_dim = 1 if _has_sequence(whole) else 0
     is_certain = batch_dim == 1 or sizes["dp"] * sizes["cp"] == 1
     for dim, (held, size) in enumerate(zip(found.shape, whole.shape, strict=True)):
         if held == size:
-            is_certain &= dim > batch_dim or sizes["dp" if dim == batch_dim else "cp"] == 1
+            # Along these two dimensions, ranks should have held only a part.
+            if dim <= batch_dim and sizes["dp" if dim == batch_dim else "cp"] > 1:
+                is_certain = False
             continue
         if dim < batch_dim:
-            own = _tokens(held, size, placement)
+            own = _tokens(held, size, coordinates)
         elif dim == batch_dim and held * sizes["dp"] == size:
             own = torch.arange(held, device="cpu") + held * ranks["dp"]
         # Sequence parallelism over [tokens, features].
@@ -64,7 +67,8 @@ def align(
         if own is None:
             return None
         # The rest is padding.
-        found, whole = found.narrow(dim, 0, len(own)), whole.index_select(dim, own)
+        found = found.narrow(dim, 0, len(own))
+        whole = whole.index_select(dim, own)
     return Pair(found, whole, is_certain)
 
 
@@ -72,23 +76,24 @@ def _has_sequence(x: torch.Tensor) -> bool:
     return x.dim() >= (3 if x.is_floating_point() else 2)  # tokens have no features
 
 
-def _tokens(held: int, length: int, placement: Placement) -> torch.Tensor | None:
-    cp, tp = placement.sizes["cp"], placement.sizes["tp"]
+def _tokens(held: int, length: int, coordinates: Coordinates) -> torch.Tensor | None:
+    cp = coordinates.sizes["cp"]
+    tp = coordinates.sizes["tp"]
     if length not in (held * cp, held * cp * tp) or (cp > 1 and length % (2 * cp)):
         return None
-    own = positions(length, cp, placement.ranks["cp"], torch.device("cpu"))
-    return own if len(own) == held else own.chunk(tp)[placement.ranks["tp"]]
+    own = positions(length, cp, coordinates.ranks["cp"], torch.device("cpu"))
+    return own if len(own) == held else own.chunk(tp)[coordinates.ranks["tp"]]
 
 
 def _columns(layer: ProjectingLayer) -> torch.Tensor:
     """The output features are the rows of the last weights, which fused QKV holds in pieces."""
-    own, start = [], 0
-    for prefix in layer._products[-1].prefixes:
-        spec = layer.shard_specs[f"{prefix}weight"]
-        own += [
-            torch.arange(piece.sizes[0], device="cpu") + start + piece.offsets[0]
-            for piece in spec.pieces
-        ]
+    own = []
+    start = 0
+    for name in layer._products[-1].weights:
+        spec = layer.shard_specs[name]
+        for piece in spec.pieces:
+            rows = piece.in_whole[0]
+            own.append(start + torch.arange(rows.start, rows.stop, device="cpu"))
         start += spec.global_shape[0]
     return torch.cat(own)
 
@@ -96,6 +101,7 @@ def _columns(layer: ProjectingLayer) -> torch.Tensor:
 def _share(held: int, size: int, ranks: int, rank: int, *, is_last: bool) -> torch.Tensor | None:
     if held != -(-size // ranks):
         return None
-    # KV heads are copied, not padded.
-    start = rank * size // ranks if size < ranks and not is_last else rank * held
+    start = rank * held
+    if size < ranks and not is_last:  # KV heads are copied, not padded
+        start = rank * size // ranks
     return torch.arange(min(start, size), min(start + held, size), device="cpu")

@@ -11,13 +11,14 @@ import torch
 
 from parallel_state._torch_private import allows_tf32
 
-from .._modules.base import Layer
+from .._modules import Layer
 from .activations import Pair, align, joined
 from .trace import Point, Shard, Trace
 
 # By the coarsest dtype in use: the relative error that another order of additions explains.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FP8_TOLERANCE = 0.3  # scales picked per shard gave errors of 0.11
+_FP8_NOISE = 0.05  # of a module's largest gradient
 
 
 class Subject(NamedTuple):
@@ -30,9 +31,8 @@ class Subject(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "loss":
             return "the loss"
-        return f"the {self.kind} of {self.name or 'the model'}" + (
-            f" (call {self.call + 1})" if self.call else ""
-        )
+        text = f"the {self.kind} of {self.name or 'the model'}"
+        return f"{text} (call {self.call + 1})" if self.call else text
 
 
 class Finding(NamedTuple):
@@ -59,7 +59,7 @@ def subjects_of(reference: Trace) -> list[Subject]:
 def coarsest_dtype(reference: Trace) -> torch.dtype:
     dtypes = {x.dtype for batches in reference.activations.values() for x in batches}
     dtypes |= {tensor.dtype for tensor, _ in reference.initial.values()}
-    on_gpu = any(entry.tensor.is_cuda for entry in reference.inventory.entries)
+    on_gpu = any(entry.tensor.is_cuda for entry in reference.index.entries)
     if on_gpu and torch.float32 in dtypes and allows_tf32():
         dtypes.add(torch.float16)  # TF32 has its ten bits
     return max(dtypes & _TOLERANCES.keys(), key=_TOLERANCES.__getitem__, default=torch.float32)
@@ -81,38 +81,47 @@ def compare(trace: Trace, reference: Trace) -> Iterator[Finding]:
             )
     yield from _compare_activations(trace, reference)
     if trace.loss is not None and reference.loss is not None:
-        found, expected = (
-            torch.tensor(t.loss, dtype=torch.float64, device="cpu") for t in (trace, reference)
-        )
+        found = torch.tensor(trace.loss, dtype=torch.float64, device="cpu")
+        expected = torch.tensor(reference.loss, dtype=torch.float64, device="cpu")
         remark = f"it is {trace.loss:.7g}, against {reference.loss:.7g}"
         yield Finding(Subject("loss"), _error([(found, expected)], _rms(expected)), remark=remark)
+    yield from _compare_gradients(trace, reference)
+
+
+def _compare_gradients(trace: Trace, reference: Trace) -> Iterator[Finding]:
+    """A missing gradient counts as zero."""
     scales = _gradient_scales(reference)
     for name, (held, spec) in trace.initial.items():
-        if name in reference.initial and (name in trace.gradients or name in reference.gradients):
-            whole = (
-                reference.gradients[name][0]
-                if name in reference.gradients
-                else reference.initial[name][0] * 0
-            )
-            shard = trace.gradients.get(name, (torch.zeros_like(held), spec))
-            finding = _compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
-            yield finding if name in trace.gradients else finding._replace(remark="there is none")
+        has_gradient = name in trace.gradients or name in reference.gradients
+        if name not in reference.initial or not has_gradient:
+            continue
+        if name in reference.gradients:
+            whole, _ = reference.gradients[name]
+        else:
+            whole = torch.zeros_like(reference.initial[name][0])
+        shard = trace.gradients.get(name, (torch.zeros_like(held), spec))
+        finding = _compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
+        if name not in trace.gradients:
+            finding = finding._replace(remark="there is none")
+        yield finding
 
 
 def _compare_activations(trace: Trace, reference: Trace) -> Iterator[Finding]:
-    placement = trace.inventory.placement
+    coordinates = trace.index.coordinates
     for point, microbatches in trace.activations.items():
         if point not in reference.activations or not _is_same_module(point, trace, reference):
             continue
-        side, module = point[0], trace.modules[point[1]]
-        found, whole = joined(microbatches), joined(reference.activations[point])
+        side, name, _ = point
+        module = trace.modules[name]
+        found = joined(microbatches)
+        whole = joined(reference.activations[point])
         if found is None or whole is None:
             continue
         if (
-            pair := align(found, whole, placement, module if side == "output" else None)
+            pair := align(found, whole, coordinates, module if side == "output" else None)
         ) is not None:
             # Another module may well return a partial sum, or its features in an order of its own.
-            is_known = side == "output" and (isinstance(module, Layer) or not point[1])
+            is_known = side == "output" and (isinstance(module, Layer) or not name)
             yield Finding(
                 Subject(*point), _activation_error(pair, whole), pair.is_certain and is_known
             )
@@ -120,10 +129,11 @@ def _compare_activations(trace: Trace, reference: Trace) -> Iterator[Finding]:
 
 def _is_same_module(point: Point, trace: Trace, reference: Trace) -> bool:
     """Whether the module sees here what the one of its name sees in one process."""
-    module, name = trace.modules[point[1]], point[1]
-    if isinstance(module, Layer) and module._site.expert_index is not None:
+    _, name, _ = point
+    module = trace.modules[name]
+    if isinstance(module, Layer) and module._config.expert_index is not None:
         return False  # a router decides which tokens an expert gets, and in which order
-    if not name or trace.inventory.placement.sizes["pp"] == 1:
+    if not name or trace.index.coordinates.sizes["pp"] == 1:
         return True
     # Each stage may have a container of this name, with only its own layers in it.
     return len(list(module.parameters())) == len(list(reference.modules[name].parameters()))
@@ -157,9 +167,9 @@ def _gradient_scales(reference: Trace) -> dict[str, float]:
     largest: dict[str, float] = defaultdict(float)
     for name, size in sizes.items():
         largest[name.rpartition(".")[0]] = max(largest[name.rpartition(".")[0]], size)
-    noise = (
-        0.05 if reference.in_fp8 else min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
-    )
+    noise = _FP8_NOISE
+    if not reference.in_fp8:
+        noise = min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
     scales = {}
     for name, size in sizes.items():
         around = largest[name.rpartition(".")[0]]
@@ -190,13 +200,14 @@ def _multiple(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> str:
     """A remark for the commonest faults: a NaN, or a sum where a mean belongs."""
     if not pairs or all(torch.equal(a, b) for a, b in pairs):
         return ""
-    found, expected = (
-        torch.cat([pair[side].flatten() for pair in pairs]).double() for side in (0, 1)
-    )
+    found = torch.cat([own.flatten() for own, _ in pairs]).double()
+    expected = torch.cat([right.flatten() for _, right in pairs]).double()
     if not found.isfinite().all():
-        return "it is not finite" + (
-            "" if expected.isfinite().all() else ", nor is it in one process"
-        )
-    factor = float(found @ expected / (expected @ expected))
-    fits = (found - factor * expected).norm() <= 1e-2 * found.norm()
-    return f"it is {factor:.4g} times what it should be" if fits and abs(factor - 1) > 1e-2 else ""
+        if expected.isfinite().all():
+            return "it is not finite"
+        return "it is not finite, nor is it in one process"
+    factor = float(found @ expected / (expected @ expected))  # the least-squares fit
+    is_a_multiple = (found - factor * expected).norm() <= 1e-2 * found.norm()
+    if is_a_multiple and abs(factor - 1) > 1e-2:
+        return f"it is {factor:.4g} times what it should be"
+    return ""

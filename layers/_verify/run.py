@@ -1,23 +1,23 @@
 """One step on a layout, beside the same step in one process."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from parallel_state._context import ParallelContext
-from parallel_state._current import current, is_lone_process, require, use
-from parallel_state._errors import AgreementError, ArgumentError
-from parallel_state._groups import Communicators
-from parallel_state._layout import Layout
-from parallel_state._options import Options
-from parallel_state._roles import RoleTable
-from parallel_state.rng._stream import manual_seed, seed_of, stream
+from parallel_state import (
+    AgreementError,
+    ArgumentError,
+    ParallelContext,
+    current,
+    manual_seed,
+    use,
+)
+from parallel_state._runtime import ContextRanks, is_lone_process, require, single_rank_context
+from parallel_state.rng._internal import seed_of, stream
 
-from .._checkpoint.together import Ranks
-from .._training.inventory import Inventory, Model
+from .._state import Model, ModelIndex
 from .compare import Finding, Subject, compare, default_tolerance, subjects_of
 from .trace import Trace, record
 from .verdict import fp8_note, judge
@@ -32,6 +32,14 @@ def verify(
     rank, and then as its shard. So use sizes that fit on one device. Initial values, modules'
     inputs and outputs, the loss and the gradients are compared. The random state is the same for
     both, and is restored afterwards.
+
+    Example:
+        def run(model):
+            loss = model(batch).sum()
+            loss.backward()
+            return loss
+
+        print(layers.verify(MyModel, run))
 
     Args:
         build: Returns a new model, or this rank's chunks of it, for the current context.
@@ -57,15 +65,19 @@ def verify(
             f"tolerance={tolerance!r} is not valid. Pass a relative error of at least 0, or None."
         )
     context = current() if is_lone_process() else require("layout to verify")
-    seed, ranks, references = seed_of(context), Ranks(Inventory(torch.nn.Module())), []
-    with _random_state_kept():
+    seed = seed_of(context)
+    ranks = ContextRanks(context)
+    references = []
+    with stream.forked():
         # A rank may run out of memory alone.
-        ranks.step(lambda: references.append(_reference(build, run, context)))
-        trace = _trace(build, run, seed)
-    (reference,) = references
+        ranks.run_together(lambda: references.append(_reference(build, run, context)))
+        (reference,) = references
+        trace = _trace(build, run, seed, reference.aliases)
     limit = default_tolerance(reference) if tolerance is None else tolerance
-    managed = all(layer.fp8_meta.manager is not None for _, layer in trace.inventory.fp8_layers)
-    note = f"\n{fp8_note(managed)}" if reference.in_fp8 else ""
+    note = ""
+    if reference.in_fp8:
+        managers = [layer.fp8_meta.manager for _, layer in trace.index.fp8_layers()]
+        note = "\n" + fp8_note(is_managed=None not in managers)
 
     def decide(shares: list[Any]) -> str:
         findings = [
@@ -76,14 +88,14 @@ def verify(
         except AgreementError as error:
             raise AgreementError(f"{error}{note}") from None
 
-    return ranks.step(lambda: list(compare(trace, reference)), decide)
+    return ranks.run_together(lambda: list(compare(trace, reference)), decide)
 
 
 def _reference(
     build: Callable[[], Model], run: Callable[[Any], Any], context: ParallelContext | None
 ) -> Trace:
-    with use(_alone(context)):
-        reference = _trace(build, run, seed_of(context))
+    with use(single_rank_context(context)):
+        reference = _trace(build, run, seed_of(context), aliases={})
     if not any(grad.any() for grad, _ in reference.gradients.values()):
         raise ArgumentError(
             "run() left no gradient that is not zero, so half of the check could not fail. "
@@ -92,43 +104,15 @@ def _reference(
     return reference
 
 
-def _alone(context: ParallelContext | None) -> ParallelContext:
-    """A context of this rank alone.
-
-    It borrows a group of one, so that a framework's own collectives run too.
-    """
-    single = [
-        axis
-        for axis in ("cp", "ep", "pp", "tp", "dp")
-        if context and context.layout.size(axis) == 1
-    ]
-    if context is None or context._offline or not single:
-        return ParallelContext.offline(Layout(1), 0)
-    table = RoleTable(Layout(1), Options(), [context._global_rank])
-    communicators = Communicators(table, Options(), 0)
-    communicators.by_role = dict.fromkeys([*table.roles, *table.aliases], context.group(single[0]))
-    return ParallelContext(communicators, 0, context._seed)
-
-
-def _trace(build: Callable[[], Model], run: Callable[[Any], Any], seed: int) -> Trace:
+def _trace(
+    build: Callable[[], Model], run: Callable[[Any], Any], seed: int, aliases: dict[str, str]
+) -> Trace:
     manual_seed(seed)
     model = build()
-    if Inventory(model).context is not current():
+    if ModelIndex(model).context is not current():
         raise ArgumentError(
             "build() returned layers of another context, so the model would be compared with "
             "itself. Make new layers in every call, and leave context= out."
         )
     torch.manual_seed(seed)  # stages draw different amounts while they are built
-    return record(model, run)
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    before = stream.seed, stream.calls, stream.built
-    with torch.random.fork_rng(
-        [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    ):
-        try:
-            yield
-        finally:
-            stream.seed, stream.calls, stream.built = before
+    return record(model, run, aliases)

@@ -12,12 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallel_state import _torch_private
-from parallel_state._dtensor import localize
-from parallel_state._errors import ArgumentError
-from parallel_state._sharding import ShardSpec
+from parallel_state import ArgumentError, ShardSpec, _torch_private
+from parallel_state._sharding import localize
 
-from .._training.inventory import Inventory, Model, at_rest, gradient_of
+from .._state import Model, ModelIndex
 
 Shard = tuple[torch.Tensor, ShardSpec]
 # "input" or "output", the module's name, and which of its calls in a microbatch.
@@ -28,7 +26,7 @@ Point = tuple[str, str, int]
 class Trace:
     """One rank's step. Tensors are copies on the CPU."""
 
-    inventory: Inventory
+    index: ModelIndex
     initial: dict[str, Shard] = field(default_factory=dict)
     # By microbatch.
     activations: dict[Point, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
@@ -39,80 +37,85 @@ class Trace:
     finished: dict[str, None] = field(default_factory=dict)
     in_fp8: bool = False
 
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The first name of each parameter that has several, by its others."""
+        return {entry.name: entry.first_name for entry in self.index.entries if entry.is_alias}
 
-def record(model: Model, run: Callable[[Any], Any]) -> Trace:
-    """Call `run(model)` and watch it."""
-    inventory = at_rest(model)
-    inventory.require_unique_names()
-    trace, parameters = Trace(inventory), inventory.parameters()
-    trace.initial = {entry.name: _copy(entry.tensor, entry.spec) for entry in parameters}
+
+def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> Trace:
+    """Call `run(model)` and watch it.
+
+    Args:
+        aliases: Those of one process. A stage may hold a tied parameter under a later name only.
+    """
+    index = ModelIndex(model)
+    index.require_unique_names()
+    trace = Trace(index)
     with ExitStack() as hooks:
-        for index, modules in enumerate(inventory.modules):
-            _watch(trace, modules, index, hooks)
-        for entry in parameters:
+        for chunk in range(len(index.chunks)):
+            _watch(trace, chunk, hooks)
+        for entry in index.parameters:
+            name = aliases.get(entry.name, entry.name)
+            trace.initial[name] = _copy(entry.tensor, entry.spec)
             if entry.tensor.requires_grad:
-                hooks.enter_context(
-                    entry.tensor.register_post_accumulate_grad_hook(
-                        partial(_note, trace, entry.name)
-                    )
-                )
-        loss = run(model)
-    if not (
-        loss is None
-        or isinstance(loss, int | float)
-        or (isinstance(loss, torch.Tensor) and loss.numel() == 1)
-    ):
-        found = (
-            f"a tensor of shape {tuple(loss.shape)}"
-            if isinstance(loss, torch.Tensor)
-            else type(loss).__name__
-        )
-        raise ArgumentError(f"run() returned {found}. Return the loss of the whole batch, or None.")
-    trace.loss = loss.item() if isinstance(loss, torch.Tensor) else loss
-    for entry in at_rest(model).parameters():
-        if (grad := gradient_of(entry.tensor)) is not None:
-            trace.gradients[entry.name] = _copy(grad, entry.spec)
-    trace.in_fp8 = any(layer.fp8_meta.used for _, layer in inventory.fp8_layers)
+                note = partial(_note, trace, name)
+                hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
+        trace.loss = _as_number(run(model))
+    for entry in ModelIndex(index.chunks).parameters:
+        if (grad := entry.gradient) is not None:
+            trace.gradients[aliases.get(entry.name, entry.name)] = _copy(grad, entry.spec)
+    trace.in_fp8 = any(layer.fp8_meta.used for _, layer in index.fp8_layers())
     return trace
 
 
-def _watch(
-    trace: Trace, modules: list[tuple[str, nn.Module]], chunk: int, hooks: ExitStack
-) -> None:
-    inventory, calls = trace.inventory, Counter[tuple[str, str]]()
-    stages = inventory.placement.sizes["pp"]
-    stage = chunk * stages + inventory.placement.ranks["pp"]
+def _as_number(loss: object) -> float | None:
+    if loss is None or isinstance(loss, int | float):
+        return loss
+    found = type(loss).__name__
+    if isinstance(loss, torch.Tensor):
+        if loss.numel() == 1:
+            return loss.item()
+        found = f"a tensor of shape {tuple(loss.shape)}"
+    raise ArgumentError(f"run() returned {found}. Return the loss of the whole batch, or None.")
+
+
+def _watch(trace: Trace, chunk: int, hooks: ExitStack) -> None:
+    index = trace.index
+    pipeline_ranks = index.coordinates.sizes["pp"]
+    stage = chunk * pipeline_ranks + index.coordinates.ranks["pp"]
+    last_stage = pipeline_ranks * len(index.chunks) - 1
+    calls: Counter[tuple[str, str]] = Counter()  # in this microbatch
 
     def keep(side: str, name: str, module: nn.Module, *seen: Any) -> None:
-        values = seen[-1]
-        if _torch_private.backward_pass_id() is not None:  # a recomputation
+        """A hook. The last thing that it is shown is the inputs, or the output."""
+        value = _first_of(seen[-1])
+        is_recomputed = _torch_private.backward_pass_id() is not None
+        if is_recomputed or not isinstance(value, torch.Tensor):
             return
-        if isinstance(
-            value := values[0] if isinstance(values, tuple | list) and values else values,
-            torch.Tensor,
-        ):
-            trace.modules[name] = module
-            # No convention places a DTensor or a scalar.
-            if type(value) is torch.Tensor and value.dim():
-                trace.activations[side, name, calls[side, name]].append(
-                    value.detach().to("cpu", copy=True)
-                )
-            calls[side, name] += 1
+        trace.modules[name] = module
+        if type(value) is torch.Tensor and value.dim():  # nothing places a DTensor or a scalar
+            point = side, name, calls[side, name]
+            trace.activations[point].append(value.detach().to("cpu", copy=True))
+        calls[side, name] += 1
 
-    root = modules[0][1]
+    modules = index.modules_of(chunk)
+    _, root = modules[0]
     hooks.enter_context(root.register_forward_pre_hook(lambda *_: calls.clear()))
-    for name, module in {id(module): (name, module) for name, module in reversed(modules)}.values():
-        # What it gives, such as rotary angles, need not be a batch.
+    first_names = {id(module): (name, module) for name, module in reversed(modules)}
+    for name, module in first_names.values():
         if next(module.parameters(), None) is None:
-            continue
+            continue  # what it gives, such as rotary angles, need not be a batch
         # Of all stages, only the ends take and give what the whole model does.
         is_stage = module is root and not name
         if not is_stage or stage == 0:
             hooks.enter_context(module.register_forward_pre_hook(partial(keep, "input", name)))
-        if (not is_stage or stage == stages * len(inventory.chunks) - 1) and not _gives_a_term(
-            module
-        ):
+        if (not is_stage or stage == last_stage) and not _gives_a_term(module):
             hooks.enter_context(module.register_forward_hook(partial(keep, "output", name)))
+
+
+def _first_of(values: Any) -> Any:
+    return values[0] if isinstance(values, tuple | list) and values else values
 
 
 def _gives_a_term(module: nn.Module) -> bool:

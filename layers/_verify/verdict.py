@@ -4,14 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from parallel_state._errors import AgreementError
+from parallel_state import AgreementError
 
 from .compare import Finding, Subject
 
 _ADVICE = {
     "initial value": (
-        "Give each layer its path as name=, fill other parameters with rng.normal_(), and mark "
-        "shards of your own as Megatron does."
+        "Give each layer its path as name=, and declare() parameters of your own with their "
+        "shard, a global_name and an init."
     ),
     "input": (
         "Look at what runs just before it: dropout and its rng.batch, a collective, or how the "
@@ -66,15 +66,16 @@ def judge(
             table[subject] = dict.fromkeys(range(len(findings)), lost)
 
     compared = sorted(table, key=lambda subject: order.get(subject, -1))
-    wrong = {
-        s: bad for s in compared if (bad := [f for f in table[s].values() if f.error > tolerance])
-    }
+    wrong = {}
+    for subject in compared:
+        if bad := [finding for finding in table[subject].values() if finding.error > tolerance]:
+            wrong[subject] = bad
     if any(finding.is_certain for bad in wrong.values() for finding in bad):
         first = next(iter(wrong))
-        before = compared[compared.index(first) - 1] if compared[0] != first else None
+        place = compared.index(first)
         lines = _describe(first, table[first], tolerance, name_ranks)
-        if before is not None and first.kind != "initial value":
-            lines.append(("last that matches", str(before)))
+        if place > 0 and first.kind != "initial value":
+            lines.append(("last that matches", str(compared[place - 1])))
         lines.append(("in all", f"{len(wrong)} of {len(compared)} tensors"))
         rows = [f"  {label + ':':<19}{text}" for label, text in lines]
         raise AgreementError(
@@ -107,19 +108,18 @@ def _describe(
     bad = [rank for rank, finding in by_rank.items() if finding.error > tolerance]
     good = [rank for rank, finding in by_rank.items() if finding.error <= tolerance]
     worst = max(by_rank.values(), key=lambda finding: finding.error)
-    how = (
-        [f"relative error {worst.error:.2g}, tolerance {tolerance:g}"]
-        if math.isfinite(worst.error)
-        else []
-    )
+    where = name_ranks(bad)
+    if good:
+        where += f" (it is right on {name_ranks(good)})"
+    how = []
+    if math.isfinite(worst.error):
+        how.append(f"relative error {worst.error:.2g}, tolerance {tolerance:g}")
+    if worst.remark:
+        how.append(worst.remark)
     return [
         ("first difference", str(subject)),
-        ("where", name_ranks(bad) + (f" (it is right on {name_ranks(good)})" if good else "")),
-        (
-            "how",
-            "; ".join(filter(None, [*how, worst.remark]))
-            or "other integers, a NaN, or a value where 0 belongs",
-        ),
+        ("where", where),
+        ("how", "; ".join(how) or "other integers, a NaN, or a value where 0 belongs"),
     ]
 
 
@@ -134,13 +134,14 @@ def _summary(
     skipped = sum(
         subject.kind in ("input", "output") and subject not in table for subject in subjects
     )
+    activations = counts["input"] + counts["output"]
+    loss = "the loss, " if counts["loss"] else ""
+    place = f" in {worst.subject}" if worst.error else ""
     lines = [
         "This layout matches one process.",
-        f"  compared:      {counts['initial value']} initial values, "
-        f"{counts['input'] + counts['output']} inputs and outputs of modules, "
-        f"{'the loss, ' if counts['loss'] else ''}{counts['gradient']} gradients",
-        f"  largest error: {worst.error:.2g}{f' in {worst.subject}' if worst.error else ''} "
-        f"(tolerance {tolerance:g})",
+        f"  compared:      {counts['initial value']} initial values, {activations} inputs and "
+        f"outputs of modules, {loss}{counts['gradient']} gradients",
+        f"  largest error: {worst.error:.2g}{place} (tolerance {tolerance:g})",
     ]
     if skipped:
         lines.append(

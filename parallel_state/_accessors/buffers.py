@@ -10,16 +10,8 @@ from typing import Any
 
 import torch
 
-from .._collectives import collective_device
-from .._current import current, require
 from .._errors import NotInitializedError
-
-__all__ = [
-    "destroy_global_memory_buffer",
-    "destroy_global_symmetric_memory_buffer",
-    "get_global_memory_buffer",
-    "get_global_symmetric_memory_buffer",
-]
+from .._runtime import collective_device, current, require
 
 
 class _MemoryBuffer:
@@ -36,12 +28,12 @@ class _MemoryBuffer:
         name: str,
         mem_alloc_context: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> torch.Tensor:
-        count, held = math.prod(tensor_shape), self.buffer.get((name, dtype))
+        count = math.prod(tensor_shape)
+        held = self.buffer.get((name, dtype))
         if held is None or held.numel() < count:
             with (mem_alloc_context or nullcontext)():
-                held = self.buffer[name, dtype] = torch.empty(
-                    count, dtype=dtype, device=self.device
-                )
+                held = torch.empty(count, dtype=dtype, device=self.device)
+                self.buffer[name, dtype] = held
         return held[:count].view(tuple(tensor_shape))
 
 

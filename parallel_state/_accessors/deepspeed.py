@@ -2,8 +2,8 @@
 
 from torch.distributed import ProcessGroup
 
-from .._current import require
 from .._errors import LayoutError
+from .._runtime import require
 
 
 def gradient_group(*, shards_over_cp: bool) -> ProcessGroup:

@@ -8,40 +8,10 @@ from itertools import count, takewhile
 
 from torch.distributed import ProcessGroup as _Group
 
-from .._current import current
 from .._errors import NotInitializedError
+from .._runtime import current
 from .deepspeed import gradient_group
 from .lookup import data_parallel_role, group, is_member, members
-
-__all__ = [
-    "get_amax_reduction_group",
-    "get_context_parallel_group",
-    "get_data_modulo_expert_parallel_group",
-    "get_data_parallel_group",
-    "get_data_parallel_group_gloo",
-    "get_embedding_group",
-    "get_expert_data_parallel_group",
-    "get_expert_data_parallel_group_gloo",
-    "get_expert_model_parallel_group",
-    "get_expert_tensor_and_model_parallel_group",
-    "get_expert_tensor_model_pipeline_parallel_group",
-    "get_expert_tensor_parallel_group",
-    "get_hierarchical_context_parallel_groups",
-    "get_hybrid_data_context_parallel_groups",
-    "get_inter_distributed_optimizer_instance_group",
-    "get_intra_distributed_optimizer_instance_group",
-    "get_model_parallel_group",
-    "get_pipeline_model_parallel_group",
-    "get_position_embedding_group",
-    "get_sequence_data_parallel_group",
-    "get_tensor_and_context_parallel_group",
-    "get_tensor_and_data_parallel_group",
-    "get_tensor_model_parallel_group",
-    "has_separate_all_gather_group",
-    "is_initialized",
-    "is_unitialized",
-    "model_parallel_is_initialized",
-]
 
 
 def is_initialized() -> bool:
@@ -64,69 +34,121 @@ def is_unitialized() -> bool:
 
 
 def get_tensor_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """The ranks that split one layer's weights."""
+    """The ranks that split one layer's weights.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("tp", check_initialized)
 
 
 def get_pipeline_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """One rank of each pipeline stage."""
+    """One rank of each pipeline stage.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("pp", check_initialized)
 
 
 def get_context_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """The ranks that split one sequence."""
+    """The ranks that split one sequence.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("cp", check_initialized)
 
 
 def get_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """TP x PP: the ranks that hold one copy of the dense model."""
+    """TP x PP: the ranks that hold one copy of the dense model.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("tp_pp", check_initialized)
 
 
 def get_tensor_and_context_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """TP x CP."""
+    """TP x CP.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("tp_cp", check_initialized)
 
 
 def get_embedding_group(check_initialized: bool = True) -> _Group | None:
-    """The stages that hold the word embedding. Other stages do not have this group."""
+    """The stages that hold the word embedding. Other stages do not have this group.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("embedding", check_initialized)
 
 
 def get_position_embedding_group(check_initialized: bool = True) -> _Group | None:
-    """The stages that hold the position embedding. Other stages do not have this group."""
+    """The stages that hold the position embedding. Other stages do not have this group.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("position_embedding", check_initialized)
 
 
 def get_expert_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """The ranks that hold different experts."""
+    """The ranks that hold different experts.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("ep", check_initialized)
 
 
 def get_expert_tensor_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """The ranks that split one expert's weights."""
+    """The ranks that split one expert's weights.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("etp", check_initialized)
 
 
 def get_expert_tensor_and_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """Expert TP x EP."""
+    """Expert TP x EP.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("etp_ep", check_initialized)
 
 
 def get_expert_tensor_model_pipeline_parallel_group(
     check_initialized: bool = True,
 ) -> _Group | None:
-    """Expert TP x EP x PP: the ranks that hold one copy of all experts."""
+    """Expert TP x EP x PP: the ranks that hold one copy of all experts.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("etp_ep_pp", check_initialized)
 
 
 def get_intra_distributed_optimizer_instance_group(check_initialized: bool = True) -> _Group | None:
-    """All ranks of this rank's optimizer instance."""
+    """All ranks of this rank's optimizer instance.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("optimizer_instance", check_initialized)
 
 
 def get_inter_distributed_optimizer_instance_group(check_initialized: bool = True) -> _Group | None:
-    """The ranks that hold the same optimizer shard, one in each instance."""
+    """The ranks that hold the same optimizer shard, one in each instance.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return group("inter_edp", check_initialized)
 
 
@@ -135,7 +157,15 @@ def get_data_parallel_group(
     partial_data_parallel: bool = False,
     independent_all_gather: bool = False,
 ) -> _Group:
-    """The ranks that hold the same dense weights. Gradients are reduced `with_context_parallel`."""
+    """The ranks that hold the same dense weights. Gradients are reduced `with_context_parallel`.
+
+    Args:
+        with_context_parallel: Include the context-parallel ranks.
+        partial_data_parallel: Only this rank's optimiser instance. It needs
+            `with_context_parallel`.
+        independent_all_gather: With `with_context_parallel`, the second group that
+            `create_all_gather_group` builds.
+    """
     role = data_parallel_role(with_context_parallel, partial_data_parallel)
     return group("dp_cp_all_gather" if independent_all_gather and role == "dp_cp" else role)
 
@@ -143,7 +173,13 @@ def get_data_parallel_group(
 def get_data_parallel_group_gloo(
     with_context_parallel: bool = False, partial_data_parallel: bool = False
 ) -> _Group:
-    """The Gloo twin of `get_data_parallel_group`, for tensors on the CPU."""
+    """The Gloo twin of `get_data_parallel_group`, for tensors on the CPU.
+
+    Args:
+        with_context_parallel: Include the context-parallel ranks.
+        partial_data_parallel: Only this rank's optimiser instance. It needs
+            `with_context_parallel`.
+    """
     return group(f"{data_parallel_role(with_context_parallel, partial_data_parallel)}_gloo")
 
 
@@ -164,7 +200,12 @@ def has_separate_all_gather_group() -> bool:
 def get_tensor_and_data_parallel_group(
     check_initialized: bool = True, with_context_parallel: bool = False
 ) -> _Group | None:
-    """TP x DP, or TP x DP x CP: one pipeline stage."""
+    """TP x DP, or TP x DP x CP: one pipeline stage.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+        with_context_parallel: Include the context-parallel ranks.
+    """
     return group("tp_dp_cp" if with_context_parallel else "tp_dp", check_initialized)
 
 
@@ -174,6 +215,10 @@ def get_amax_reduction_group(
     """The ranks that share FP8 scales.
 
     It always exists. Under context parallelism, ask for CP too.
+
+    Args:
+        with_context_parallel: Include the context-parallel ranks.
+        tp_only_amax_red: Leave the data-parallel ranks out.
     """
     if tp_only_amax_red:
         return group("amax_tp_cp" if with_context_parallel else "amax_tp")
@@ -181,16 +226,27 @@ def get_amax_reduction_group(
 
 
 def get_hierarchical_context_parallel_groups(check_initialized: bool = True) -> list[_Group] | None:
-    """One group for each of `hierarchical_context_parallel_sizes`."""
+    """One group for each of `hierarchical_context_parallel_sizes`.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     if group("hcp_0", check_initialized) is None:
         return None
-    return [group(name) for name in takewhile(is_member, (f"hcp_{level}" for level in count()))]
+    levels = (f"hcp_{level}" for level in count())
+    return [group(name) for name in takewhile(is_member, levels)]
 
 
 def get_hybrid_data_context_parallel_groups(
     check_initialized: bool = True, group_size: int | None = None
 ) -> _Group | None:
-    """This rank's run of `group_size` consecutive members of DP x CP."""
+    """This rank's run of `group_size` consecutive members of DP x CP.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+        group_size: A power of two that `hybrid_context_parallel` has built, or the size of all DP x
+            CP.
+    """
     if group("dp_cp", check_initialized) is None:
         return None
     whole = len(members("dp_cp"))
@@ -207,19 +263,32 @@ def get_hybrid_data_context_parallel_groups(
 def get_expert_data_parallel_group(
     check_initialized: bool = True, partial_expert_data_parallel: bool = False
 ) -> _Group | None:
-    """The ranks that hold the same expert weights."""
+    """The ranks that hold the same expert weights.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+        partial_expert_data_parallel: Only this rank's optimiser instance.
+    """
     return group("intra_edp" if partial_expert_data_parallel else "edp", check_initialized)
 
 
 def get_expert_data_parallel_group_gloo(partial_expert_data_parallel: bool = False) -> _Group:
-    """The Gloo twin of `get_expert_data_parallel_group`."""
+    """The Gloo twin of `get_expert_data_parallel_group`.
+
+    Args:
+        partial_expert_data_parallel: Only this rank's optimiser instance.
+    """
     return group("intra_edp_gloo" if partial_expert_data_parallel else "edp_gloo")
 
 
 def get_data_modulo_expert_parallel_group(
     partial_expert_data_parallel: bool = False,
 ) -> _Group | None:
-    """Deprecated. Use `get_expert_data_parallel_group`."""
+    """Deprecated. Use `get_expert_data_parallel_group`.
+
+    Args:
+        partial_expert_data_parallel: Only this rank's optimiser instance.
+    """
     warnings.warn(
         "get_data_modulo_expert_parallel_group() is deprecated: use "
         "get_expert_data_parallel_group().",

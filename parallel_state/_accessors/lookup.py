@@ -4,9 +4,12 @@ from typing import Literal, overload
 
 import torch.distributed as dist
 
-from .._current import current, is_lone_process, require, state
+from .._checks import whole_number
 from .._errors import StateError
-from .._text import whole_number
+from .._runtime import current, is_lone_process, require, state
+
+# What a setter calls its argument, and its least value.
+_SETTER_ARGUMENTS = {"sizes": ("world_size", 1), "ranks": ("rank", 0)}
 
 
 @overload
@@ -41,19 +44,28 @@ def lone_value(value: int, what: str) -> int:
 
 
 def override(table: Literal["sizes", "ranks"], value: int | None, *names: str) -> None:
-    """Make the accessors report `value`.
-
-    None brings back the real group's, or None where no group is meant.
-    """
-    context, is_size = current(), table == "sizes"
-    entries = state.sizes if is_size else state.ranks
+    """Make the accessors report `value`. None brings back the real group's, if there is one."""
+    entries = getattr(state, table)
+    if value is not None:
+        argument, least = _SETTER_ARGUMENTS[table]
+        entries.update(dict.fromkeys(names, whole_number(argument, value, least)))
+        return
+    real = real_values(table)
     for name in names:
-        if value is not None:
-            entries[name] = whole_number("world_size" if is_size else "rank", value, int(is_size))
-        elif context is not None and name in context._members:
-            entries[name] = context._true_position()[0 if is_size else 1][name]
+        if name in real:
+            entries[name] = real[name]
         else:
             entries.pop(name, None)
+
+
+def real_values(table: Literal["sizes", "ranks"]) -> dict[str, int]:
+    """The sizes of the current context's groups or this rank's places, whatever was set."""
+    context = current()
+    if context is None:
+        return {}
+    sizes, ranks = context._true_position()
+    values = sizes if table == "sizes" else ranks
+    return {name: values[name] for name in context._members}
 
 
 def data_parallel_role(with_context_parallel: bool, partial_data_parallel: bool) -> str:

@@ -2,28 +2,9 @@
 
 import warnings
 
-from .._current import state
 from .._errors import StateError
+from .._runtime import state
 from .lookup import is_member, lone_value, override
-
-__all__ = [
-    "get_pipeline_model_parallel_first_rank",
-    "get_pipeline_model_parallel_last_rank",
-    "get_pipeline_model_parallel_next_rank",
-    "get_pipeline_model_parallel_prev_rank",
-    "get_pipeline_model_parallel_rank",
-    "get_pipeline_model_parallel_world_size",
-    "get_virtual_pipeline_model_parallel_rank",
-    "get_virtual_pipeline_model_parallel_world_size",
-    "is_pipeline_first_stage",
-    "is_pipeline_last_stage",
-    "is_rank_in_embedding_group",
-    "is_rank_in_position_embedding_group",
-    "set_pipeline_model_parallel_rank",
-    "set_pipeline_model_parallel_world_size",
-    "set_virtual_pipeline_model_parallel_rank",
-    "set_virtual_pipeline_model_parallel_world_size",
-]
 
 
 def get_pipeline_model_parallel_world_size() -> int:
@@ -43,12 +24,20 @@ def get_pipeline_model_parallel_rank() -> int:
 
 
 def set_pipeline_model_parallel_world_size(world_size: int | None) -> None:
-    """Override the pipeline size."""
+    """Override the pipeline size.
+
+    Args:
+        world_size: What to report. None brings back the real size.
+    """
     override("sizes", world_size, "pp")
 
 
 def set_pipeline_model_parallel_rank(rank: int | None) -> None:
-    """Override the pipeline rank."""
+    """Override the pipeline rank.
+
+    Args:
+        rank: What to report. None brings back the real rank.
+    """
     override("ranks", rank, "pp")
 
 
@@ -63,12 +52,20 @@ def get_virtual_pipeline_model_parallel_rank() -> int | None:
 
 
 def set_virtual_pipeline_model_parallel_world_size(world_size: int | None) -> None:
-    """Set the number of model chunks. None turns interleaving off."""
+    """Set the number of model chunks.
+
+    Args:
+        world_size: None turns interleaving off.
+    """
     override("sizes", world_size, "vpp")
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
-    """Deprecated. Pass `vp_stage` to the functions that need it."""
+    """Deprecated. Pass `vp_stage` to the functions that need it.
+
+    Args:
+        rank: The chunk, from 0, or None.
+    """
     warnings.warn(
         "set_virtual_pipeline_model_parallel_rank() is deprecated: pass vp_stage instead.",
         DeprecationWarning,
@@ -78,21 +75,36 @@ def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
 
 
 def is_pipeline_first_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
-    """Whether this rank, or with `ignore_virtual=False` its chunk `vp_stage`, starts the model."""
+    """Whether this rank, or its chunk `vp_stage`, starts the model.
+
+    Args:
+        ignore_virtual: Ask about this rank, and not about one of its chunks.
+        vp_stage: The chunk, which `ignore_virtual=False` needs under interleaving.
+    """
     if not ignore_virtual and "vpp" in state.sizes and _chunk(vp_stage) != 0:
         return False
     return get_pipeline_model_parallel_rank() == 0
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
-    """Whether this rank, or with `ignore_virtual=False` its chunk `vp_stage`, ends the model."""
+    """Whether this rank, or its chunk `vp_stage`, ends the model.
+
+    Args:
+        ignore_virtual: Ask about this rank, and not about one of its chunks.
+        vp_stage: The chunk, which `ignore_virtual=False` needs under interleaving.
+    """
     if not ignore_virtual and "vpp" in state.sizes and _chunk(vp_stage) != state.sizes["vpp"] - 1:
         return False
     return get_pipeline_model_parallel_rank() == get_pipeline_model_parallel_world_size() - 1
 
 
 def is_rank_in_embedding_group(ignore_virtual: bool = True, vp_stage: int | None = None) -> bool:
-    """Whether this rank, or its chunk `vp_stage`, holds the word embedding."""
+    """Whether this rank, or its chunk `vp_stage`, holds the word embedding.
+
+    Args:
+        ignore_virtual: Ask about this rank, and not about one of its chunks.
+        vp_stage: The chunk, which `ignore_virtual=False` needs under interleaving.
+    """
     if not is_member("embedding"):
         return False
     if not ignore_virtual:

@@ -5,42 +5,8 @@ changes what is reported and how new layers are sharded, never the groups; None 
 getter is spelt out because a shared helper would double its cost.
 """
 
-from .._current import state
+from .._runtime import state
 from .lookup import data_parallel_role, is_member, lone_value, members, override
-
-__all__ = [
-    "get_all_ranks",
-    "get_context_parallel_global_ranks",
-    "get_context_parallel_rank",
-    "get_context_parallel_world_size",
-    "get_data_parallel_rank",
-    "get_data_parallel_src_rank",
-    "get_data_parallel_world_size",
-    "get_expert_data_parallel_rank",
-    "get_expert_data_parallel_world_size",
-    "get_expert_model_parallel_rank",
-    "get_expert_model_parallel_src_rank",
-    "get_expert_model_parallel_world_size",
-    "get_expert_tensor_and_model_parallel_rank",
-    "get_expert_tensor_and_model_parallel_world_size",
-    "get_expert_tensor_parallel_rank",
-    "get_expert_tensor_parallel_world_size",
-    "get_model_parallel_rank",
-    "get_model_parallel_src_rank",
-    "get_model_parallel_world_size",
-    "get_tensor_and_context_parallel_rank",
-    "get_tensor_and_context_parallel_world_size",
-    "get_tensor_model_parallel_rank",
-    "get_tensor_model_parallel_src_rank",
-    "get_tensor_model_parallel_world_size",
-    "set_data_parallel_rank",
-    "set_expert_model_parallel_rank",
-    "set_expert_model_parallel_world_size",
-    "set_expert_tensor_parallel_rank",
-    "set_expert_tensor_parallel_world_size",
-    "set_tensor_model_parallel_rank",
-    "set_tensor_model_parallel_world_size",
-]
 
 
 def get_tensor_model_parallel_world_size() -> int:
@@ -60,12 +26,20 @@ def get_tensor_model_parallel_rank() -> int:
 
 
 def set_tensor_model_parallel_world_size(world_size: int | None) -> None:
-    """Override the tensor-parallel size."""
+    """Override the tensor-parallel size.
+
+    Args:
+        world_size: What to report. None brings back the real size.
+    """
     override("sizes", world_size, "tp")
 
 
 def set_tensor_model_parallel_rank(rank: int | None) -> None:
-    """Override the tensor-parallel rank."""
+    """Override the tensor-parallel rank.
+
+    Args:
+        rank: What to report. None brings back the real rank.
+    """
     override("ranks", rank, "tp")
 
 
@@ -137,12 +111,20 @@ def get_expert_model_parallel_rank() -> int:
 
 
 def set_expert_model_parallel_world_size(world_size: int | None) -> None:
-    """Override the expert-parallel size."""
+    """Override the expert-parallel size.
+
+    Args:
+        world_size: What to report. None brings back the real size.
+    """
     override("sizes", world_size, "ep")
 
 
 def set_expert_model_parallel_rank(rank: int | None) -> None:
-    """Override the expert-parallel rank."""
+    """Override the expert-parallel rank.
+
+    Args:
+        rank: What to report. None brings back the real rank.
+    """
     override("ranks", rank, "ep")
 
 
@@ -163,12 +145,20 @@ def get_expert_tensor_parallel_rank() -> int:
 
 
 def set_expert_tensor_parallel_world_size(world_size: int | None) -> None:
-    """Override the expert tensor-parallel size."""
+    """Override the expert tensor-parallel size.
+
+    Args:
+        world_size: What to report. None brings back the real size.
+    """
     override("sizes", world_size, "etp")
 
 
 def set_expert_tensor_parallel_rank(rank: int | None) -> None:
-    """Override the expert tensor-parallel rank."""
+    """Override the expert tensor-parallel rank.
+
+    Args:
+        rank: What to report. None brings back the real rank.
+    """
     override("ranks", rank, "etp")
 
 
@@ -191,7 +181,13 @@ def get_expert_tensor_and_model_parallel_rank() -> int:
 def get_data_parallel_world_size(
     with_context_parallel: bool = False, partial_data_parallel: bool = False
 ) -> int:
-    """The size of `get_data_parallel_group` with the same arguments."""
+    """The size of `get_data_parallel_group` with the same arguments.
+
+    Args:
+        with_context_parallel: Include the context-parallel ranks.
+        partial_data_parallel: Only this rank's optimiser instance. It needs
+            `with_context_parallel`.
+    """
     try:
         if partial_data_parallel:
             return state.sizes["intra_dp_cp" if with_context_parallel else "intra_dp"]
@@ -203,7 +199,11 @@ def get_data_parallel_world_size(
 
 
 def get_expert_data_parallel_world_size(partial_expert_data_parallel: bool = False) -> int:
-    """The size of `get_expert_data_parallel_group` with the same argument."""
+    """The size of `get_expert_data_parallel_group` with the same argument.
+
+    Args:
+        partial_expert_data_parallel: Only this rank's optimiser instance.
+    """
     try:
         return state.sizes["intra_edp" if partial_expert_data_parallel else "edp"]
     except KeyError:
@@ -213,7 +213,13 @@ def get_expert_data_parallel_world_size(partial_expert_data_parallel: bool = Fal
 def get_data_parallel_rank(
     with_context_parallel: bool = False, partial_data_parallel: bool = False
 ) -> int:
-    """This rank's position in `get_data_parallel_group` with the same arguments."""
+    """This rank's position in `get_data_parallel_group` with the same arguments.
+
+    Args:
+        with_context_parallel: Include the context-parallel ranks.
+        partial_data_parallel: Only this rank's optimiser instance. It needs
+            `with_context_parallel`.
+    """
     try:
         if partial_data_parallel:
             return state.ranks["intra_dp_cp" if with_context_parallel else "intra_dp"]
@@ -225,7 +231,11 @@ def get_data_parallel_rank(
 
 
 def get_expert_data_parallel_rank(partial_expert_data_parallel: bool = False) -> int:
-    """This rank's position in `get_expert_data_parallel_group` with the same argument."""
+    """This rank's position in `get_expert_data_parallel_group` with the same argument.
+
+    Args:
+        partial_expert_data_parallel: Only this rank's optimiser instance.
+    """
     try:
         return state.ranks["intra_edp" if partial_expert_data_parallel else "edp"]
     except KeyError:
@@ -233,7 +243,11 @@ def get_expert_data_parallel_rank(partial_expert_data_parallel: bool = False) ->
 
 
 def set_data_parallel_rank(rank: int | None) -> None:
-    """Override the data-parallel rank, with and without context parallelism."""
+    """Override the data-parallel rank, with and without context parallelism.
+
+    Args:
+        rank: What to report. None brings back the real rank.
+    """
     override("ranks", rank, "dp", "dp_cp", "intra_dp", "intra_dp_cp")
 
 
@@ -262,7 +276,11 @@ def get_expert_model_parallel_src_rank() -> int:
 
 
 def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
-    """The global rank of the first member of the data-parallel group."""
+    """The global rank of the first member of the data-parallel group.
+
+    Args:
+        with_context_parallel: Include the context-parallel ranks.
+    """
     try:
         return state.members["dp_cp" if with_context_parallel else "dp"][0]
     except KeyError:
@@ -270,13 +288,18 @@ def get_data_parallel_src_rank(with_context_parallel: bool = False) -> int:
 
 
 def get_context_parallel_global_ranks(check_initialized: bool = True) -> list[int] | None:
-    """The global ranks of the context-parallel group."""
+    """The global ranks of the context-parallel group.
+
+    Args:
+        check_initialized: If false, give None instead of raising when this rank has no such group.
+    """
     return list(members("cp")) if check_initialized or is_member("cp") else None
 
 
 def get_all_ranks() -> str:
     """This rank's TP, DP, CP, PP and EP positions, joined by underscores."""
     axes = ("tp", "dp", "cp", "pp", "ep")
-    return "_".join(
-        str(state.ranks[a] if a in state.ranks else lone_value(0, f"{a} rank")) for a in axes
-    )
+    ranks = [state.ranks.get(axis) for axis in axes]
+    if None in ranks:
+        lone_value(0, f"{axes[ranks.index(None)]} rank")
+    return "_".join(str(rank or 0) for rank in ranks)

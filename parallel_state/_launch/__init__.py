@@ -1,1 +1,20 @@
-"""From what a launcher leaves in the environment to a world group."""
+"""What a launcher leaves in the environment, and MPI. Needs no torch."""
+
+from . import mpi
+from .detect import LaunchInfo, detect_launch, job_name, job_size, step_hosts, with_job_port
+from .mpi import abort_mpiexec, mpiexec_descriptor
+from .sockets import is_loopback, listen
+
+__all__ = [
+    "LaunchInfo",
+    "abort_mpiexec",
+    "detect_launch",
+    "is_loopback",
+    "job_name",
+    "job_size",
+    "listen",
+    "mpi",
+    "mpiexec_descriptor",
+    "step_hosts",
+    "with_job_port",
+]

@@ -20,17 +20,28 @@ _LAST_SLURM_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class LaunchInfo:
-    """This process's place in its job. Printing it shows each value and where it came from."""
+    """This process's place in its job. Printing it shows each value and where it came from.
 
-    launcher: str  #: "torchrun", "slurm", "mpi", or "local" for a process that none of them started
+    Attributes:
+        launcher: "torchrun", "slurm", "mpi", or "local" for a process that none of them started.
+        rank: Among all ranks of the job.
+        world_size: How many those are.
+        local_rank: Among the ranks of this host. It is not always the index of the device.
+        master_addr: The host of rank 0, where the ranks meet.
+        master_port: The port there.
+        device: Such as "cuda:3". `init_distributed` chooses it.
+        backend: Such as "nccl". `init_distributed` chooses it.
+        reasons: Where each value came from, by its name.
+    """
+
+    launcher: str
     rank: int = 0
     world_size: int = 1
-    local_rank: int = 0  #: among the ranks of this host; not always the index of the device
+    local_rank: int = 0
     master_addr: str | None = None
     master_port: int | None = None
-    device: str | None = None  #: such as "cuda:3"; chosen by `init_distributed`
-    backend: str | None = None  #: chosen by `init_distributed`
-    #: By field name.
+    device: str | None = None
+    backend: str | None = None
     reasons: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -66,52 +77,56 @@ class _Launcher:
 
 
 _TORCHRUN = _Launcher(
-    "torchrun", "torchrun's variables are set", "RANK", ("WORLD_SIZE",), ("LOCAL_RANK",)
+    name="torchrun",
+    reason="torchrun's variables are set",
+    rank="RANK",
+    world_size=("WORLD_SIZE",),
+    local_rank=("LOCAL_RANK",),
 )
 _OPEN_MPI = _Launcher(
-    "mpi",
-    "Open MPI's variables are set",
-    "OMPI_COMM_WORLD_RANK",
-    ("OMPI_COMM_WORLD_SIZE",),
-    ("OMPI_COMM_WORLD_LOCAL_RANK",),
+    name="mpi",
+    reason="Open MPI's variables are set",
+    rank="OMPI_COMM_WORLD_RANK",
+    world_size=("OMPI_COMM_WORLD_SIZE",),
+    local_rank=("OMPI_COMM_WORLD_LOCAL_RANK",),
 )
 _MPICH = _Launcher(
-    "mpi",
-    "MPICH's variables are set",
-    "PMI_RANK",
-    ("PMI_SIZE",),
-    ("MPI_LOCALRANKID", "PMI_LOCAL_RANK"),
+    name="mpi",
+    reason="MPICH's variables are set",
+    rank="PMI_RANK",
+    world_size=("PMI_SIZE",),
+    local_rank=("MPI_LOCALRANKID", "PMI_LOCAL_RANK"),
 )
 _SRUN = _Launcher(
-    "slurm",
-    "this is a task of an srun step",
-    "SLURM_PROCID",
-    ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
-    ("SLURM_LOCALID",),
+    name="slurm",
+    reason="this is a task of an srun step",
+    rank="SLURM_PROCID",
+    world_size=("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+    local_rank=("SLURM_LOCALID",),
 )
 
 
 def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
-    """Read this process's place in its job from `environ`, by default the real one.
+    """Read this process's place in its job from the environment. Nothing is contacted.
 
-    Nothing is contacted. The innermost launcher wins: torchrun, then mpirun, then srun. Under MPI
-    the master is known only if `MASTER_ADDR` names it; `init_distributed` otherwise asks rank 0.
+    The innermost launcher wins: torchrun, then mpirun, then srun. Under MPI the master is known
+    only if `MASTER_ADDR` names it; `init_distributed` otherwise asks rank 0.
+
+    Args:
+        environ: The variables to read; by default this process's.
     """
     environ = os.environ if environ is None else environ
     launcher = _innermost(environ)
     if launcher is None:
-        in_allocation = _first(environ, "SLURM_JOB_ID", "SLURM_NTASKS")
-        reason = (
-            "this shell is in a Slurm allocation, but srun started no ranks"
-            if in_allocation
-            else None
-        )
-        return LaunchInfo(
-            "local", reasons={"launcher": reason or "no launcher started this process"}
-        )
+        reason = "no launcher started this process"
+        if _first(environ, "SLURM_JOB_ID", "SLURM_NTASKS"):
+            reason = "this shell is in a Slurm allocation, but srun started no ranks"
+        return LaunchInfo("local", reasons={"launcher": reason})
 
-    inside = ", inside a Slurm job" if launcher is not _SRUN and environ.get("SLURM_JOB_ID") else ""
-    info = LaunchInfo(launcher.name, reasons={"launcher": launcher.reason + inside})
+    reason = launcher.reason
+    if launcher is not _SRUN and environ.get("SLURM_JOB_ID"):
+        reason += ", inside a Slurm job"
+    info = LaunchInfo(launcher.name, reasons={"launcher": reason})
     size, source = _world_size(environ, launcher)
     info = info._with("world_size", size, source)
     info = info._with("rank", _number(environ, launcher.rank, range(size)), launcher.rank)
@@ -204,16 +219,13 @@ def with_job_port(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
     name = job_name(info, environ)
     if not name:
         return info._with("master_port", 29500, "torch's default")
-    job, step = (
-        (name.rpartition(".")[0], _slurm_step(environ) or 0)
-        if info.launcher == "slurm"
-        else (name, 0)
-    )
-    return info._with(
-        "master_port",
-        _PORTS[(zlib.crc32(job.encode()) + step) % len(_PORTS)],
-        f"derived from {name}",
-    )
+    job = name
+    step = 0
+    if info.launcher == "slurm":
+        job = name.rpartition(".")[0]
+        step = _slurm_step(environ) or 0
+    port = _PORTS[(zlib.crc32(job.encode()) + step) % len(_PORTS)]
+    return info._with("master_port", port, f"derived from {name}")
 
 
 def _world_size(environ: Mapping[str, str], launcher: _Launcher) -> tuple[int, str]:

@@ -31,7 +31,9 @@ def _parse(entry: str, text: str) -> tuple[list[str], list[list[_Run]]]:
             text, f"{entry!r} has an unpaired bracket or a character that no host name has"
         )
     pieces = _BRACKETS.split(entry)
-    return pieces[::2], [[_run(run, text) for run in inside.split(",")] for inside in pieces[1::2]]
+    literals = pieces[::2]
+    brackets = [[_run(run, text) for run in inside.split(",")] for inside in pieces[1::2]]
+    return literals, brackets
 
 
 def _run(run: str, text: str) -> _Run:

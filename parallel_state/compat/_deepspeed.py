@@ -5,7 +5,7 @@ from typing import Any
 from torch.distributed import ProcessGroup
 
 from .. import _api
-from .._accessors.deepspeed import gradient_group
+from .._accessors import gradient_group
 
 
 class _Mpu:

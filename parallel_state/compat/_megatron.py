@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from .. import _api
-from .._current import require
 from .._errors import ParallelStateError, StateError
+from .._runtime import require
 from ._megatron_globals import properties
 
 _NAME = "megatron.core.parallel_state"

@@ -4,9 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from .._accessors import buffers, groups, lookup
-from .._current import current, require, state
+from .._accessors import (
+    get_global_memory_buffer,
+    get_hierarchical_context_parallel_groups,
+    is_initialized,
+    lookup,
+)
 from .._errors import StateError
+from .._runtime import current, require, state
 
 _GROUPS = {
     "_CONTEXT_PARALLEL_GROUP": "cp",
@@ -64,7 +69,7 @@ def properties() -> dict[str, property]:
         **{name: partial(lookup.group, role, False) for name, role in _GROUPS.items()},
         **{name: partial(_members, role) for name, role in _MEMBERS.items()},
         "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": partial(
-            groups.get_hierarchical_context_parallel_groups, False
+            get_hierarchical_context_parallel_groups, False
         ),
         "_HYBRID_DP_CP_GROUPS": _hybrid_groups,
     }
@@ -82,8 +87,7 @@ def _members(role: str) -> list[int] | None:
 
 
 def _hybrid_groups() -> dict[int, Any]:
-    context = current()
-    roles = [role for role in context._members if role.startswith("hybrid_")] if context else []
+    roles = [role for role in state.members if role.startswith("hybrid_")]
     return {len(lookup.members(role)): lookup.group(role, False) for role in roles}
 
 
@@ -103,16 +107,12 @@ def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> prope
     """None while the accessors report the real groups, so that restoring it changes nothing."""
 
     def read(_: object) -> int | None:
-        context, entries = current(), getattr(state, table)
-        real = (
-            {}
-            if context is None or roles == ("vpp",)
-            else context._true_position()[table == "ranks"]
-        )
-        return next(
-            (entries[role] for role in roles if entries.get(role) not in (None, real.get(role))),
-            None,
-        )
+        reported = getattr(state, table)
+        real = lookup.real_values(table)
+        for role in roles:
+            if role in reported and reported[role] != real.get(role):
+                return reported[role]
+        return None
 
     def write(_: object, value: int | None = None) -> None:
         lookup.override(table, value, *roles)
@@ -122,8 +122,8 @@ def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> prope
 
 def _buffer(kind: str) -> property:
     def read(_: object) -> Any:
-        if kind == "plain" and groups.is_initialized():
-            return buffers.get_global_memory_buffer()  # which is made on first use
+        if kind == "plain" and is_initialized():
+            return get_global_memory_buffer()  # which is made on first use
         context = current()
         return None if context is None else context._buffers.get(kind)
 

@@ -6,46 +6,41 @@ refused rather than clamped, and the amax group exists whatever `use_fp8_` says.
 
 from torch.distributed import ProcessGroup
 
-from .._accessors import lookup as _lookup
-from .._accessors import pipeline as _pipeline
-from .._accessors.groups import (
+from .. import _accessors
+from .._accessors import (
     get_amax_reduction_group,
     get_data_parallel_group,
+    get_data_parallel_rank,
+    get_data_parallel_src_rank,
+    get_data_parallel_world_size,
     get_embedding_group,
     get_model_parallel_group,
-    get_pipeline_model_parallel_group,
-    get_position_embedding_group,
-    get_tensor_model_parallel_group,
-    model_parallel_is_initialized,
-)
-from .._accessors.pipeline import (
     get_pipeline_model_parallel_first_rank,
+    get_pipeline_model_parallel_group,
     get_pipeline_model_parallel_last_rank,
     get_pipeline_model_parallel_next_rank,
     get_pipeline_model_parallel_prev_rank,
     get_pipeline_model_parallel_rank,
     get_pipeline_model_parallel_world_size,
-    get_virtual_pipeline_model_parallel_rank,
-    get_virtual_pipeline_model_parallel_world_size,
-    is_rank_in_position_embedding_group,
-    set_pipeline_model_parallel_rank,
-    set_pipeline_model_parallel_world_size,
-    set_virtual_pipeline_model_parallel_world_size,
-)
-from .._accessors.ranks import (
-    get_data_parallel_rank,
-    get_data_parallel_src_rank,
-    get_data_parallel_world_size,
+    get_position_embedding_group,
+    get_tensor_model_parallel_group,
     get_tensor_model_parallel_rank,
     get_tensor_model_parallel_src_rank,
     get_tensor_model_parallel_world_size,
+    get_virtual_pipeline_model_parallel_rank,
+    get_virtual_pipeline_model_parallel_world_size,
+    is_rank_in_position_embedding_group,
+    model_parallel_is_initialized,
+    set_pipeline_model_parallel_rank,
+    set_pipeline_model_parallel_world_size,
     set_tensor_model_parallel_rank,
     set_tensor_model_parallel_world_size,
+    set_virtual_pipeline_model_parallel_world_size,
 )
-from .._context import ParallelContext
-from .._current import state as _state
-from .._initialize import destroy_model_parallel
-from .._initialize import initialize as _initialize
+from .._accessors import lookup as _lookup
+from .._runtime import ParallelContext, destroy_model_parallel
+from .._runtime import initialize_current as _initialize
+from .._runtime import state as _state
 
 __all__ = [
     "destroy_model_parallel",
@@ -109,9 +104,16 @@ def initialize_model_parallel(
 ) -> ParallelContext:
     """Build the groups with TP varying fastest, then DP, then PP.
 
-    The back ends default to the world's. `init_mpi_proc_group` starts MPI, as userbuffers that were
-    built with it need: by a group of torch's MPI back end, as in Apex, or through mpi4py where
-    torch has none.
+    Args:
+        tensor_model_parallel_size_: The ranks that split each weight.
+        pipeline_model_parallel_size_: The ranks that split the layers.
+        virtual_pipeline_model_parallel_size_: The model chunks on each pipeline rank.
+        pipeline_model_parallel_split_rank_: The first decoder stage of an encoder-decoder model.
+        use_fp8_: Changes nothing, since the amax group always exists.
+        init_mpi_proc_group: Start MPI, as userbuffers that were built with it need. That is by a
+            group of torch's MPI back end, as in Apex, or through mpi4py where torch has none.
+        default_backend: "nccl", "ucc" or "gloo", for most groups. By default the world's.
+        p2p_backend: The same for the pipeline and embedding groups.
     """
     sizes = {
         "tp": tensor_model_parallel_size_,
@@ -166,27 +168,43 @@ def is_rank_in_decoder_relative_position_embedding_group() -> bool:
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
-    """Say which model chunk is running. Apex's stage tests read this."""
+    """Say which model chunk is running. Apex's stage tests read this.
+
+    Args:
+        rank: The chunk, from 0. None goes back to having none.
+    """
     _lookup.override("ranks", rank, "vpp")
 
 
 def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
-    """Whether the running chunk starts the model."""
-    return _pipeline.is_pipeline_first_stage(
+    """Whether the running chunk starts the model.
+
+    Args:
+        ignore_virtual: Ask about this rank, whichever chunk is running.
+    """
+    return _accessors.is_pipeline_first_stage(
         ignore_virtual, get_virtual_pipeline_model_parallel_rank()
     )
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
-    """Whether the running chunk ends the model."""
-    return _pipeline.is_pipeline_last_stage(
+    """Whether the running chunk ends the model.
+
+    Args:
+        ignore_virtual: Ask about this rank, whichever chunk is running.
+    """
+    return _accessors.is_pipeline_last_stage(
         ignore_virtual, get_virtual_pipeline_model_parallel_rank()
     )
 
 
 def is_rank_in_embedding_group(ignore_virtual: bool = False) -> bool:
-    """Whether the running chunk holds the word embedding."""
-    return _pipeline.is_rank_in_embedding_group(
+    """Whether the running chunk holds the word embedding.
+
+    Args:
+        ignore_virtual: Ask about this rank, whichever chunk is running.
+    """
+    return _accessors.is_rank_in_embedding_group(
         ignore_virtual, get_virtual_pipeline_model_parallel_rank()
     )
 
@@ -197,17 +215,29 @@ def get_pipeline_model_parallel_split_rank() -> int | None:
 
 
 def set_pipeline_model_parallel_split_rank(pipeline_model_parallel_split_rank: int | None) -> None:
-    """Move the split. The embedding groups stay as they were built."""
+    """Move the split. The embedding groups stay as they were built.
+
+    Args:
+        pipeline_model_parallel_split_rank: The first decoder stage, or None for no split.
+    """
     _lookup.override("ranks", pipeline_model_parallel_split_rank, "split")
 
 
 def is_pipeline_stage_before_split(rank: int | None = None) -> bool:
-    """Whether stage `rank`, by default this one, runs the encoder."""
+    """Whether a stage runs the encoder.
+
+    Args:
+        rank: The stage; by default this one.
+    """
     return _side_of_split(rank) != "decoder"
 
 
 def is_pipeline_stage_after_split(rank: int | None = None) -> bool:
-    """Whether stage `rank`, by default this one, runs the decoder."""
+    """Whether a stage runs the decoder.
+
+    Args:
+        rank: The stage; by default this one.
+    """
     return _side_of_split(rank) != "encoder"
 
 
@@ -221,8 +251,6 @@ def _side_of_split(stage: int | None) -> str:
     split = get_pipeline_model_parallel_split_rank()
     if split is None or get_pipeline_model_parallel_world_size() == 1:
         return "both"
-    return (
-        "encoder"
-        if (get_pipeline_model_parallel_rank() if stage is None else stage) < split
-        else "decoder"
-    )
+    if stage is None:
+        stage = get_pipeline_model_parallel_rank()
+    return "encoder" if stage < split else "decoder"

@@ -22,9 +22,8 @@ ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
 
 def make_key(*parts: object) -> int:
     """A stream for each different tuple. Sums of seeds and ranks would collide; a hash does not."""
-    return int.from_bytes(
-        hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest(), "little", signed=True
-    )
+    digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def counters(
@@ -53,13 +52,18 @@ def mix_high_(state: torch.Tensor, scratch: torch.Tensor | None = None) -> torch
 
 def unit_interval_(state: torch.Tensor) -> torch.Tensor:
     """Uniform float64 values strictly between 0 and 1. Overwrites `state`."""
-    top = _xor_shift_(mix_high_(state), 31, None).bitwise_right_shift_(12)
+    mixed = _xor_shift_(mix_high_(state), 31, None)
+    # The top 52 bits, which a float64 holds exactly. They are signed, so 2**51 centres them, and
+    # the half keeps the result off both ends.
+    top = mixed.bitwise_right_shift_(12)
     return top.double().add_(2**51 + 0.5).mul_(2.0**-52)
 
 
 def _xor_shift_(state: torch.Tensor, shift: int, scratch: torch.Tensor | None) -> torch.Tensor:
-    shifted = (
-        state >> shift if scratch is None else torch.bitwise_right_shift(state, shift, out=scratch)
-    )
-    # Torch's shift keeps the sign.
-    return state.bitwise_xor_(shifted.bitwise_and_(2 ** (64 - shift) - 1))
+    """`state ^= state >> shift`, as for unsigned numbers."""
+    if scratch is None:
+        shifted = state >> shift
+    else:
+        shifted = torch.bitwise_right_shift(state, shift, out=scratch)
+    shifted.bitwise_and_(2 ** (64 - shift) - 1)  # torch's shift repeats the sign bit
+    return state.bitwise_xor_(shifted)

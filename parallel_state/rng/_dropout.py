@@ -8,38 +8,38 @@ from typing import Any
 
 import torch
 
-from .._errors import ArgumentError, StateError
-from .._placement import Placement
+from .._checks import ceil_div, probability
+from .._errors import StateError
+from .._runtime import Coordinates, as_bytes
 from ._counter import counters, make_key, mix_high_, signed
 from ._stream import default_seed, dropout_key
 
+_INT64_MIN = -(2**63)
 _CPU_CHUNK = 1 << 16  # elements mixed at a time: two int64 buffers of this size stay in the cache
 _GPU_CHUNK = 1 << 24  # bounds the extra memory
 
 
-class Dropout:
-    """One place in a model where elements are dropped."""
+class MaskSource:
+    """Draws the masks of one place in a model where elements are dropped."""
 
-    def __init__(self, argument: str, p: float, name: str, placement: Placement) -> None:
-        if not 0 <= p <= 1:
-            raise ArgumentError(
-                f"{argument}={p!r} is not a probability. Pass a number from 0 to 1."
-            )
-        self.p = p
-        self._site = name, signed(default_seed(placement.context)), placement.ranks["dp"]
-        # The same as a tensor of a round size, so that one compiled graph serves every layer.
-        text = json.dumps(self._site).encode()
-        self._packed = torch.frombuffer(
-            bytearray(text + b" " * (-len(text) % 256)), dtype=torch.uint8
-        ).clone()
+    def __init__(self, argument: str, p: float, name: str, coordinates: Coordinates) -> None:
+        self.p = probability(argument, p)
+        self._identity = name, signed(default_seed(coordinates.context)), coordinates.ranks["dp"]
+        self._packed = _as_tensor(self._identity)
+
+    @property
+    def default_seed(self) -> int:
+        """The seed that held when it was built, which serves until `manual_seed` is called."""
+        _, seed, _ = self._identity
+        return seed % 2**64
 
     def draw(self, device: torch.device) -> "Mask":
         """The mask of the next call."""
         if torch.compiler.is_compiling():
             key, first = _dropout_key_op(self._packed).to(device, non_blocking=True).unbind()
-            return Mask(self.p, key, first, True)
-        number, first_sample = _next_key(*self._site)
-        return Mask(self.p, number, first_sample or 0, first_sample is not None)
+            return Mask(self.p, key, first, in_batch=True)
+        number, first_sample = _next_key(*self._identity)
+        return Mask(self.p, number, first_sample or 0, in_batch=first_sample is not None)
 
 
 @dataclass
@@ -54,7 +54,8 @@ class Mask:
     @property
     def threshold(self) -> int:
         """An element is kept if its mixed counter, as an int64, is at least this."""
-        return int(self.p * 2**32) * 2**32 - 2**63
+        dropped_of_2_to_the_32 = int(self.p * 2**32)
+        return _INT64_MIN + (dropped_of_2_to_the_32 << 32)
 
     def apply(
         self,
@@ -82,16 +83,15 @@ class Mask:
             return x * (mix_high_(state) >= self.threshold) * scale
         rows = counters(self.key, indices[:-1], strides[:-1], start)
         columns = counters(0, indices[-1:], strides[-1:])
-        return _Drop.apply(x, _keep(rows.view(-1, 1), columns, self.threshold).view(x.shape), scale)
+        keep = _keep(rows.view(-1, 1), columns, self.threshold)
+        return _Drop.apply(x, keep.view(x.shape), scale)
 
     @contextmanager
     def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
         """For a fused kernel: seed torch's generator by this mask and shard, then restore it."""
-        generator = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
         before = generator.get_state()
         generator.manual_seed(make_key(self.key, self.first_sample, *shard))
         try:
@@ -117,12 +117,20 @@ class _Drop(torch.autograd.Function):
 def _keep(rows: torch.Tensor, columns: torch.Tensor, threshold: int) -> torch.Tensor:
     """The mask whose counters are `rows + columns`, made a few rows at a time."""
     keep = torch.empty(len(rows), len(columns), dtype=torch.uint8, device=rows.device)
-    step = max(1, (_CPU_CHUNK if rows.is_cpu else _GPU_CHUNK) // max(1, len(columns)))
+    chunk = _CPU_CHUNK if rows.is_cpu else _GPU_CHUNK
+    step = max(1, chunk // max(1, len(columns)))
     buffers = rows.new_empty(2, min(step, len(rows)), len(columns))
     for part, out in zip(rows.split(step), keep.split(step), strict=True):
         state, scratch = buffers[:, : len(part)]
-        out.copy_(mix_high_(torch.add(part, columns, out=state), scratch).ge_(threshold))
+        torch.add(part, columns, out=state)
+        out.copy_(mix_high_(state, scratch).ge_(threshold))
     return keep
+
+
+def _as_tensor(identity: tuple[str, int, int]) -> torch.Tensor:
+    """As JSON of a round length, so that one compiled graph serves every layer."""
+    text = json.dumps(identity).encode()
+    return as_bytes(text.ljust(256 * ceil_div(len(text), 256))).clone()
 
 
 def _next_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
@@ -136,17 +144,17 @@ def _next_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | N
 
 
 @torch.library.custom_op(
-    "parallel_state::dropout_key", mutates_args=("site",), tags=[torch.Tag.cudagraph_unsafe]
+    "parallel_state::dropout_key", mutates_args=("identity",), tags=[torch.Tag.cudagraph_unsafe]
 )
-def _dropout_key_op(site: torch.Tensor) -> torch.Tensor:
+def _dropout_key_op(identity: torch.Tensor) -> torch.Tensor:
     """`dropout_key`, hidden from the compiler.
 
-    It claims to write to `site`, or two calls would be merged.
+    It claims to write to `identity`, or two calls would be merged.
     """
-    key, first_sample = _next_key(*json.loads(bytes(site.tolist())))
+    key, first_sample = _next_key(*json.loads(bytes(identity.tolist())))
     return torch.tensor([key, first_sample or 0], device="cpu")
 
 
 @_dropout_key_op.register_fake
-def _(site: torch.Tensor) -> torch.Tensor:
-    return site.new_empty(2, dtype=torch.int64)
+def _(identity: torch.Tensor) -> torch.Tensor:
+    return identity.new_empty(2, dtype=torch.int64)

@@ -6,12 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from .._context import ParallelContext
-from .._current import current
-from .._dtensor import localize
 from .._errors import ArgumentError
-from .._placement import Placement
-from .._sharding import Piece, ShardSpec, _slices, overlap
+from .._runtime import Coordinates, ParallelContext, current
+from .._sharding import Box, Piece, ShardSpec, localize, plan_transfers
 from ._counter import counters, make_key, unit_interval_
 from ._stream import next_name, seed_of
 
@@ -33,12 +30,17 @@ def normal_(
     name: str | None = None,
     generator: torch.Generator | None = None,
 ) -> _Tensor:
-    """Fill `tensor`, the shard that `spec` describes, with its slice of one normal draw.
+    """Fill a shard with its slice of one normal draw of the whole tensor, and return it.
 
-    Padding gets zeros.
+    Example:
+        spec = ShardSpec.box(global_shape=(10, 4), offsets=(7, 0), sizes=(3, 4))
+        shard = rng.normal_(torch.empty(3, 4), spec, std=0.02, name="router.weight")
 
     Args:
-        spec: None for a whole tensor or a DTensor.
+        tensor: The shard. Its padding gets zeros.
+        spec: Where it lies in the whole. None for a whole tensor or a DTensor.
+        mean: Of the distribution.
+        std: Its standard deviation.
         name: Picks the values, with the seed. Calls without one are numbered.
         generator: Draw as torch would draw the whole tensor from it, and leave it where that would.
             It must be in the same state on all ranks.
@@ -58,21 +60,30 @@ def uniform_(
     name: str | None = None,
     generator: torch.Generator | None = None,
 ) -> _Tensor:
-    """Like `normal_`, with values that are uniform on [a, b)."""
+    """Fill a shard with its slice of one uniform draw of the whole tensor, and return it.
+
+    Args:
+        tensor: The shard. Its padding gets zeros.
+        spec: Where it lies in the whole. None for a whole tensor or a DTensor.
+        a: The least value.
+        b: The values are below this.
+        name: Picks the values, with the seed. Calls without one are numbered.
+        generator: As for `normal_`.
+    """
     if not a <= b:
         raise ArgumentError(f"a={a!r} and b={b!r} are not a range. Pass a <= b.")
 
     def spread(unit: torch.Tensor) -> torch.Tensor:
         low, high = torch.tensor([a, b], dtype=tensor.dtype, device="cpu")
-        # Rounding must not reach b.
-        return unit.mul_(b - a).add_(a).clamp_(max=high.nextafter(low).item())
+        largest = high.nextafter(low).item()  # rounding must not reach b
+        return unit.mul_(b - a).add_(a).clamp_(max=largest)
 
     _fill(
         tensor,
         spec,
         _source(name, generator),
-        spread,
-        lambda x: x.uniform_(a, b, generator=generator),
+        from_unit=spread,
+        draw=lambda x: x.uniform_(a, b, generator=generator),
     )
     return tensor
 
@@ -90,8 +101,8 @@ def fill_normal(
         tensor,
         spec,
         source,
-        lambda unit: torch.special.ndtri(unit).mul_(std).add_(mean),
-        lambda x: x.normal_(mean, std, generator=generator),
+        from_unit=lambda unit: torch.special.ndtri(unit).mul_(std).add_(mean),
+        draw=lambda x: x.normal_(mean, std, generator=generator),
     )
 
 
@@ -101,7 +112,7 @@ def initial_key(context: ParallelContext | None, name: str) -> int:
 
 def _source(name: str | None, generator: torch.Generator | None) -> int | torch.Generator:
     if generator is None:
-        return initial_key(current(), next_name(Placement()) if name is None else name)
+        return initial_key(current(), next_name(Coordinates()) if name is None else name)
     if name is not None:
         raise ArgumentError(
             f"name={name!r} and generator= would each pick the values. Pass one of them."
@@ -123,9 +134,12 @@ def _fill(
     held, spec = localize(tensor, spec)
     if held.is_meta:
         return
-    shape, pieces = spec.global_shape, spec.pieces
+    shape = spec.global_shape
+    pieces = spec.pieces
     if not shape and pieces:  # a scalar
-        held, shape, pieces = held.view(1), (1,), (Piece((0,), (1,), (0,)),)
+        held = held.view(1)
+        shape = (1,)
+        pieces = (Piece((0,), (1,), (0,)),)
     held.zero_()
     if isinstance(source, int):
         for piece in pieces:
@@ -140,14 +154,14 @@ def _fill_by_counter(
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     chunk = _CHUNK if box.is_cpu else 64 * _CHUNK
     for start in range(0, box.numel(), chunk):
-        for offsets, sizes in _boxes(box.shape, start, min(start + chunk, box.numel())):
+        stop = min(start + chunk, box.numel())
+        for part in _boxes(box.shape, start, stop):
             indices = [
-                torch.arange(first + offset, first + offset + size, device=box.device)
-                for first, offset, size in zip(origin, offsets, sizes, strict=True)
+                torch.arange(span.start, span.stop, device=box.device)
+                for span in part.shifted(origin).slices
             ]
-            _view(box, offsets, sizes).copy_(
-                from_unit(unit_interval_(counters(key, indices, strides)))
-            )
+            unit = unit_interval_(counters(key, indices, strides))
+            box[part.slices].copy_(from_unit(unit))
 
 
 def _fill_by_generator(
@@ -158,37 +172,35 @@ def _fill_by_generator(
     draw: _Map,
 ) -> None:
     """Draw the whole tensor, a chunk at a time, and keep what falls in `pieces`."""
-    total, start = math.prod(shape), 0
+    total = math.prod(shape)
+    start = 0
     while start < total:
         # A GPU's values depend on the size of the draw. A CPU's do not, unless a chunk is shorter
         # than a block.
         last = device.type != "cpu" or total - start < _CHUNK + _NORMAL_BLOCK
         stop = total if last else start + _CHUNK
         values = draw(torch.empty(stop - start, dtype=held.dtype, device=device))
-        for offsets, sizes in _boxes(shape, start, stop):
-            box, values = values[: math.prod(sizes)].view(sizes), values[math.prod(sizes) :]
-            for piece in pieces:
-                if common := overlap(offsets, sizes, piece.offsets, piece.sizes):
-                    in_box, in_piece, extent = common
-                    _view(held[piece.in_local], in_piece, extent).copy_(_view(box, in_box, extent))
+        boxes = list(_boxes(shape, start, stop))
+        drawn = values.split([box.numel for box in boxes])
+        for transfer in plan_transfers(boxes, [piece.box for piece in pieces]):
+            source = drawn[transfer.source].view(boxes[transfer.source].sizes)
+            target = held[pieces[transfer.target].in_local]
+            target[transfer.in_target.slices].copy_(source[transfer.in_source.slices])
         start = stop
 
 
-def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[list[int], list[int]]]:
+def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
     """A few boxes that cover the row-major elements from `start` to `stop`, in order."""
-    inner = math.prod(shape[1:])
+    row_shape = tuple(shape[1:])
+    row_size = math.prod(row_shape)
     while start < stop:
-        row, within = divmod(start, inner)
-        if within == 0 and (rows := (stop - start) // inner):
-            yield [row] + [0] * (len(shape) - 1), [rows, *shape[1:]]
-            start += rows * inner
+        row, within = divmod(start, row_size)
+        whole_rows = (stop - start) // row_size if within == 0 else 0
+        if whole_rows:
+            yield Box((row, *[0] * len(row_shape)), (whole_rows, *row_shape))
+            start += whole_rows * row_size
         else:
-            end = min(inner, stop - row * inner)
-            yield from (
-                ([row, *offsets], [1, *sizes]) for offsets, sizes in _boxes(shape[1:], within, end)
-            )
-            start = row * inner + end
-
-
-def _view(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
-    return tensor[_slices(offsets, sizes)]
+            end = min(row_size, stop - row * row_size)
+            for box in _boxes(row_shape, within, end):
+                yield Box((row, *box.offsets), (1, *box.sizes))
+            start = row * row_size + end

@@ -2,32 +2,17 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import torch
 
-from .._context import ParallelContext
+from .._checks import whole_number
 from .._errors import ArgumentError
-from .._placement import Placement
-from .._replay import replayable
-from .._text import whole_number
+from .._runtime import Coordinates, ParallelContext, replayable
 from ._counter import make_key
-
-
-class Stream:
-    """The process's random state. Like torch's default generator, there is one."""
-
-    def __init__(self) -> None:
-        self.restart(None)
-
-    def restart(self, seed: int | None) -> None:
-        self.seed = seed
-        self.calls: Counter[str] = Counter()  # dropout calls outside `batch`, by name
-        # Unnamed layers built so far, by expert; each context counts its own.
-        self.built: WeakKeyDictionary[object, Counter[int | None]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -41,15 +26,47 @@ class _Thread(threading.local):
     batch: _Batch | None = None
 
 
+class Stream:
+    """The process's random state. Like torch's default generator, there is one."""
+
+    def __init__(self) -> None:
+        self.thread = _Thread()
+        self.restart(None)
+
+    def restart(self, seed: int | None) -> None:
+        self.seed = seed
+        self.calls: Counter[str] = Counter()  # dropout calls outside `batch`, by name
+        # Unnamed layers built so far, by expert; each context counts its own.
+        self.built: WeakKeyDictionary[object, Counter[int | None]] = WeakKeyDictionary()
+
+    def resume(self, seed: int, calls: Mapping[str, int]) -> None:
+        """Go on from where a checkpoint was saved."""
+        self.seed = seed
+        self.calls = Counter(calls)
+
+    @contextmanager
+    def forked(self) -> Iterator[None]:
+        """Start afresh, and afterwards put this state and that of torch's generators back."""
+        before = self.seed, self.calls, self.built
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices):
+            self.restart(self.seed)
+            try:
+                yield
+            finally:
+                self.seed, self.calls, self.built = before
+
+
 stream = Stream()
-_thread = _Thread()
 
 
 def manual_seed(seed: int) -> None:
     """Seed initial values and dropout, and torch's own generators.
 
-    Pass the same value on every rank. Unnamed layers are numbered from the start again, so the same
-    code then builds the same model.
+    Unnamed layers are numbered from the start again, so the same code then builds the same model.
+
+    Args:
+        seed: From 0 to 2**64 - 1. Pass the same value on every rank.
     """
     if whole_number("seed", seed, 0) >= 2**64:
         raise ArgumentError(f"seed={seed} is too large. Pass a number below 2**64.")
@@ -61,34 +78,41 @@ def manual_seed(seed: int) -> None:
 def batch(step: int, first_sample: int) -> Iterator[None]:
     """Tell dropout which samples a forward pass holds, so that masks ignore the batch's split.
 
+    Example:
+        with rng.batch(step, first_sample=dp_rank * len(samples)):
+            loss = model(samples)
+
     Args:
         step: The optimiser step.
         first_sample: The index, in that step's global batch, of the microbatch's first sample.
     """
-    before = _thread.batch
-    _thread.batch = _Batch(
-        whole_number("step", step, 0), whole_number("first_sample", first_sample, 0)
+    before = stream.thread.batch
+    stream.thread.batch = _Batch(
+        step=whole_number("step", step, least=0),
+        first_sample=whole_number("first_sample", first_sample, least=0),
     )
     try:
         yield
     finally:
-        _thread.batch = before
+        stream.thread.batch = before
 
 
 def default_seed(context: ParallelContext | None) -> int:
     """The seed that holds until `manual_seed` is called."""
-    return torch.initial_seed() if context is None or context._seed is None else context._seed
+    if context is None or context._seed is None:
+        return torch.initial_seed()
+    return context._seed
 
 
 def seed_of(context: ParallelContext | None) -> int:
     return default_seed(context) if stream.seed is None else stream.seed
 
 
-def next_name(placement: Placement, expert_index: int | None = None) -> str:
+def next_name(coordinates: Coordinates, expert_index: int | None = None) -> str:
     """A name for an unnamed layer. Each expert counts apart, as ranks build different experts."""
-    built = stream.built.setdefault(placement.context or stream, Counter())
+    built = stream.built.setdefault(coordinates.context or stream, Counter())
     built[expert_index] += 1
-    return f"#{placement.ranks['pp']}.{built[expert_index] - 1}"
+    return f"#{coordinates.ranks['pp']}.{built[expert_index] - 1}"
 
 
 def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
@@ -98,11 +122,13 @@ def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int |
     """
 
     def fresh() -> tuple[int, int | None]:
-        seed, now = fallback_seed % 2**64 if stream.seed is None else stream.seed, _thread.batch
+        seed = fallback_seed % 2**64 if stream.seed is None else stream.seed
+        now = stream.thread.batch
         if now is None:
             stream.calls[name] += 1
             return make_key(seed, name, "call", stream.calls[name], dp_rank), None
         now.calls[name] += 1
         return make_key(seed, name, "step", now.step, now.calls[name]), now.first_sample
 
-    return replayable(name, fresh)[0]
+    key, _ = replayable(name, fresh)
+    return key

@@ -5,9 +5,9 @@ import json
 import os
 from pathlib import Path
 
-from parallel_state import ArgumentError
-from parallel_state._launch.detect import detect_launch, job_size
-from parallel_state._layout import DEFAULT_ORDER
+from parallel_state import ArgumentError, detect_launch
+from parallel_state._launch import job_size
+from parallel_state._topology import DEFAULT_ORDER
 
 from .. import _flags
 

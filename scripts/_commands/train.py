@@ -47,8 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from layers._checkpoint.folder import as_path, check_destination
-    from layers._checkpoint.manifest import read_manifest
+    from layers._state import as_path, check_destination, read_manifest
 
     from .._data import Text
     from .._job import launched_world_size, run_job
@@ -70,13 +69,14 @@ def run(flags: argparse.Namespace) -> int:
 
 def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     import layers
-    from parallel_state._dtensor import local
+    from parallel_state._sharding import local
 
     from .._fp8_health import checking_casts
     from .._report import check_log_file, describe_job, reporting, show_facts
     from .._trainer import Trainer
 
-    layout, speaks = job.context.layout, job.context.rank == 0
+    layout = job.context.layout
+    speaks = job.context.rank == 0
     trainer = Trainer(flags, text, job.context, job.device)
     settings = {name: getattr(flags, name) for name in (*_MODEL_FLAGS, *_RUN_FLAGS)}
     settings |= {"dtype": trainer.dtype, "data": text.fingerprint()}

@@ -51,7 +51,8 @@ def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
 
     from .._report import describe_job, show_facts
 
-    layout, speaks = job.context.layout, job.context.rank == 0
+    layout = job.context.layout
+    speaks = job.context.rank == 0
     # In fp32 unless asked, even on a GPU: bf16's rounding would hide small faults.
     exact = argparse.Namespace(**{**vars(flags), "fp8": "off", "dtype": flags.dtype or "fp32"})
     if speaks:
@@ -74,9 +75,11 @@ def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
         checks = {"Without FP8:\n": exact, f"With FP8 {flags.fp8}:\n": in_fp8}
     for heading, settings in checks.items():
         try:
-            verdict, status = _check(settings, text, job), 0
+            verdict = _check(settings, text, job)
+            status = 0
         except AgreementError as error:
-            verdict, status = str(error), 1
+            verdict = str(error)
+            status = 1
         if speaks:
             print(f"\n{heading}{verdict}", flush=True)
         if status:

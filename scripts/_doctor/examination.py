@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ParallelContext, ParallelStateError
-from parallel_state._collectives import collective_device
+from parallel_state._runtime import collective_device
 
 from .._job import Job
 from .facts import gather_facts
@@ -87,7 +87,8 @@ def _reached(group: dist.ProcessGroup) -> list[int]:
 
 
 def _time(group: dist.ProcessGroup) -> dict[str, Any]:
-    device, ranks = collective_device(group), group.size()
+    device = collective_device(group)
+    ranks = group.size()
     payload = _PAYLOAD_BYTES[device.type]
     latency, _ = _all_reduce(group, torch.empty(1, device=device))
     seconds, is_right = _all_reduce(group, torch.empty(payload // 4, device=device))
@@ -116,7 +117,8 @@ def _gflops(device: torch.device) -> float:
     size, dtype = _MATRIX[device.type]
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     product = matrix @ matrix
-    products, started = 0, _now(device)
+    products = 0
+    started = _now(device)
     while (elapsed := _now(device) - started) < _COMPUTE_SECONDS or not products:
         torch.mm(matrix, matrix, out=product)
         products += 1

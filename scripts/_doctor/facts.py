@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import parallel_state as ps
-from parallel_state._launch.join import is_loopback
+from parallel_state._launch import is_loopback
 
 from .._shadows import PACKAGES, find_shadows
 
@@ -26,35 +26,33 @@ _DISTRIBUTIONS = (
     "megatron-core",
     "mpi4py",
 )
+# How the names of the variables that matter begin.
 _VARIABLES = (
-    *(
-        "NCCL_",
-        "GLOO_",
-        "TORCH_NCCL_",
-        "TORCH_DIST",
-        "PYTORCH_",
-        "CUDA_",
-        "CUBLAS_",
-        "NVTE_",
-        "UB_",
-        "UCX_",
-        "UCC_",
-    ),
-    *(
-        "FI_",
-        "TRITON_INTERPRET",
-        "OMP_NUM_THREADS",
-        "NUM_GPUS_PER_IB_BLOCK",
-        "LD_LIBRARY_PATH",
-        "LD_PRELOAD",
-        "PYTHONPATH",
-    ),
+    "CUBLAS_",
+    "CUDA_",
+    "FI_",
+    "GLOO_",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "NCCL_",
+    "NUM_GPUS_PER_IB_BLOCK",
+    "NVTE_",
+    "OMP_NUM_THREADS",
+    "PYTHONPATH",
+    "PYTORCH_",
+    "TORCH_DIST",
+    "TORCH_NCCL_",
+    "TRITON_INTERPRET",
+    "UB_",
+    "UCC_",
+    "UCX_",
 )
 _PER_RANK = ("CUDA_VISIBLE_DEVICES",)
 
 
 def gather_facts(device: torch.device) -> dict[str, Any]:
-    launch, host = ps.init_distributed(), socket.gethostname()
+    launch = ps.init_distributed()
+    host = socket.gethostname()
     # A script that is run from this folder has it first on its path, though this command may not.
     shadows = find_shadows(PACKAGES, [os.getcwd(), *sys.path])
     return {
@@ -104,9 +102,8 @@ def _device(device: torch.device) -> str:
 
 def _kernels(device: torch.device) -> dict[str, Any]:
     try:
-        from fp8._block_matmul import check_products
-        from fp8._matmul import has_fp8_cores
-        from layers._backends.select import choose
+        from fp8._casts import check_products, has_fp8_cores
+        from layers._backends import check_triton_kernels, choose
     except Exception as error:  # a module that shadows ours can raise anything
         return {
             "backends": {},
@@ -127,8 +124,6 @@ def _kernels(device: torch.device) -> dict[str, Any]:
 
     kernels = check_products(device)
     if backends["triton"]["name"]:
-        from layers._backends.triton import check_kernels
-
-        kernels |= check_kernels(device)
+        kernels |= check_triton_kernels(device)
     products = "native" if has_fp8_cores(device) else "emulated"
     return {"backends": backends, "kernels": kernels, "fp8": products, "import_error": None}

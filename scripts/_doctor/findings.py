@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from parallel_state import Layout
-from parallel_state._text import name_ranks, ranges
+from parallel_state._checks import name_ranks, ranges
 from parallel_state._torch_private import why_untested
 
 Record = dict[str, Any]
 # The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary
 # far more.
-_SLOW_GPU, _SLOW_CPU, _SLOW_GROUP = 0.8, 0.4, 1 / 3
+_SLOW_GPU = 0.8
+_SLOW_CPU = 0.4
+_SLOW_GROUP = 1 / 3
 _MOST_LISTED = 6
 _FACTS = (
     "launch",

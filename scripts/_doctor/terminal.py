@@ -10,7 +10,7 @@ from rich.text import Text
 
 from parallel_state import Layout
 
-from .._plan.model import count
+from .._plan import count
 from .._report import describe_layout
 
 _FP8 = {
@@ -49,7 +49,8 @@ def show(report: dict[str, Any], layout: Layout) -> None:
 
 
 def _facts(report: dict[str, Any], layout: Layout) -> list[tuple[str, str]]:
-    launch, versions = report["launch"], report["versions"]
+    launch = report["launch"]
+    versions = report["versions"]
     reasons = launch["reasons"]
     speeds = sorted(rank["gflops"] for rank in report["ranks"])
     speed = f"{speeds[0]:,.0f}" + (f" to {speeds[-1]:,.0f}" if len(speeds) > 1 else "")

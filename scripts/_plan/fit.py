@@ -74,10 +74,8 @@ def _sizes_near(sizes: _Sizes, world: int, flags: argparse.Namespace) -> list[_S
     def choices(axis: str) -> set[int]:
         if sizes[axis] == 1 and axis != "dp":
             return {1}
-        below, above = (
-            [d for d in divisors if d <= sizes[axis]],
-            [d for d in divisors if d > sizes[axis]],
-        )
+        below = [d for d in divisors if d <= sizes[axis]]
+        above = [d for d in divisors if d > sizes[axis]]
         return {1, *below[-2:], *above[:2]}
 
     def candidates() -> Iterator[_Sizes]:

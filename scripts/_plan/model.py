@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from parallel_state import Layout, LayoutError
-from parallel_state._options import Options
-from parallel_state._roles import RoleTable
+from parallel_state._topology import Options, RoleTable
 
 TRAFFIC = {
     "tp": "activations, in every layer",

@@ -9,14 +9,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html import escape
 
-from parallel_state._text import ranges
+from parallel_state._checks import ranges
 
 from .model import Plan
 
-_WIDTH, _MARGIN, _GUTTER = 1280, 24, 76
+_WIDTH = 1280
+_MARGIN = 24
+_GUTTER = 76
 _LABELLED_UP_TO = 256
 _KEY = "Each cell is a GPU, and each block a node."
-_INK, _FAINT, _UNRELATED, _WARNING = "#1f2328", "#59636e", "#e6e9ed", "#9a6700"
+_INK = "#1f2328"
+_FAINT = "#59636e"
+_UNRELATED = "#e6e9ed"
+_WARNING = "#9a6700"
 # Okabe and Ito's colours, which people with any common colour blindness tell apart.
 _AXIS_COLOURS = {
     "tp": "#56b4e9",
@@ -58,20 +63,24 @@ class _Grid:
 def draw(plan: Plan) -> str:
     grid = _Grid.of(plan)
     colour, legend, key = _by_stage(plan) if plan.rank is None else _by_group(plan, plan.rank)
-    parts, y = [_text(_MARGIN, 38, plan.title, 20, weight="bold")], 44
+    parts = [_text(_MARGIN, 38, plan.title, 20, weight="bold")]
+    y = 44
     captions = [(line, _FAINT) for line in (*plan.notes, key)] + [
         (f"Warning: {w}", _WARNING) for w in plan.warnings
     ]
     for caption, ink in captions:
         for line in textwrap.wrap(caption, 150):
             parts.append(_text(_MARGIN, y := y + 19, line, 13, ink))
-    x, y = _MARGIN, y + 14
+    x = _MARGIN
+    y = y + 14
     for fill, label in legend:
         if x + 8 * len(label) + 20 > _WIDTH - _MARGIN:
-            x, y = _MARGIN, y + 22
+            x = _MARGIN
+            y = y + 22
         parts += [_box(x, y, 14, 14, fill), _text(x + 19, y + 12, label, 12)]
         x += 7 * len(label) + 36
-    top, left = y + (48 if grid.labelled else 32), _MARGIN + (0 if grid.labelled else _GUTTER)
+    top = y + (48 if grid.labelled else 32)
+    left = _MARGIN + (0 if grid.labelled else _GUTTER)
     for node in range(plan.nodes):
         row, column = divmod(node, grid.per_row)
         parts += _node(
@@ -107,7 +116,8 @@ def _by_stage(plan: Plan) -> tuple[Callable[[int], str], _Legend, str]:
 
 
 def _by_group(plan: Plan, chosen: int) -> tuple[Callable[[int], str], _Legend, str]:
-    fills, legend = {}, [(_INK, f"rank {chosen}")]
+    fills = {}
+    legend = [(_INK, f"rank {chosen}")]
     for axis in (axis for axis in _AXIS_COLOURS if axis in plan.axes):
         members = plan.layout.ranks(chosen, axis)
         fills.update(dict.fromkeys(members, _AXIS_COLOURS[axis]))
@@ -120,21 +130,26 @@ def _by_group(plan: Plan, chosen: int) -> tuple[Callable[[int], str], _Legend, s
 def _node(
     plan: Plan, grid: _Grid, node: int, corner: tuple[int, int], colour: Callable[[int], str]
 ) -> Iterator[str]:
-    (x, y), (width, height), ranks = corner, grid.cell, plan.ranks_on(node)
+    x, y = corner
+    width, height = grid.cell
+    ranks = plan.ranks_on(node)
     yield f"<g><title>node {node}: ranks {ranges(ranks)}</title>"
     if grid.labelled:
         yield _text(x, y - 6, f"node {node}", 12, _FAINT)
         yield _box(x, y, *grid.node, "none", 'rx="5" stroke="#8c959f"')
-        x, y = x + 4, y + 4
+        x = x + 4
+        y = y + 4
     elif node % grid.per_row == 0:
         yield from _row_labels(plan, grid, node, corner)
     for gpu, rank in enumerate(ranks):
-        left, top = x + gpu % grid.columns * width, y + gpu // grid.columns * height
+        left = x + gpu % grid.columns * width
+        top = y + gpu // grid.columns * height
         yield _box(
             left + 1, top + 1, width - 1 - grid.labelled, height - 1 - grid.labelled, colour(rank)
         )
         if grid.labelled:
-            ink, middle = "#fff" if rank == plan.rank else _INK, left + width // 2
+            ink = "#fff" if rank == plan.rank else _INK
+            middle = left + width // 2
             yield _text(middle, top + 18, str(rank), 14, ink, anchor="middle", weight="bold")
             for line, axis in enumerate(_labelled_axes(plan)):
                 label = f"{axis.upper()} {plan.layout.index(rank, axis)}"
@@ -143,7 +158,8 @@ def _node(
 
 
 def _row_labels(plan: Plan, grid: _Grid, node: int, corner: tuple[int, int]) -> Iterator[str]:
-    (x, y), last = corner, min(node + grid.per_row, plan.nodes) - 1
+    x, y = corner
+    last = min(node + grid.per_row, plan.nodes) - 1
     baseline = y + grid.node[1] // 2 + 4
     if grid.pitch[1] < 14 and node // grid.per_row % 2:  # no room for a label on every row
         return

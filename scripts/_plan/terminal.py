@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from parallel_state._text import ranges
+from parallel_state._checks import ranges
 
 from .model import TRAFFIC, Axis, Plan, count
 
@@ -88,7 +88,8 @@ def _shown_nodes(plan: Plan) -> list[int]:
 
 
 def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
-    layout, text = plan.layout, Text()
+    layout = plan.layout
+    text = Text()
     width = len(str(layout.world_size - 1))
     for _, together in groupby(ranks, lambda rank: rank // layout.tp if bracketed else 0):
         members = list(together)

@@ -107,7 +107,7 @@ def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reade
 ):
     from torch.distributed import checkpoint as dcp
 
-    from layers._checkpoint import files
+    from layers._state.checkpoint import files
 
     files.FILE_BYTES = 700  # so that tensors are cut up, and each rank has several files
     ps.manual_seed(0)
@@ -129,7 +129,7 @@ def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reade
 
 
 def test_a_row_larger_than_a_file_is_cut_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("layers._checkpoint.files.FILE_BYTES", 6000)
+    monkeypatch.setattr("layers._state.checkpoint.files.FILE_BYTES", 6000)
     saved, loaded = nn.Linear(4000, 2), nn.Linear(4000, 2)
     layers.save_checkpoint(tmp_path, saved)
     layers.load_checkpoint(tmp_path, loaded)

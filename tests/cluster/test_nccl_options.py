@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state import _options, _tuning
-from parallel_state._nccl_config import GROUPS, read_config
+from parallel_state._runtime import tuning as _tuning
+from parallel_state._topology import options as _options
+from parallel_state._topology.nccl_config import GROUPS, read_config
 from parallel_state.compat import apex
 from tests.core.test_against_megatron import load_megatron
 from tests.core.test_groups import EVERY_OPTION, check_every_role

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state import _agreement
+from parallel_state._runtime import agreement
 from tests.core.test_groups import groups_held, reached
 from tests.ranks import on_ranks, run_ranks
 
@@ -77,8 +77,8 @@ def test_one_ranks_own_failure_reaches_the_others(rank):
 
 @on_ranks(4)
 def test_missing_ranks_are_named_in_a_warning_and_then_in_the_error(rank):
-    assert timedelta(minutes=1) == _agreement.WARN_AFTER
-    _agreement.WARN_AFTER = timedelta(seconds=1.5)
+    assert timedelta(minutes=1) == agreement.WARN_AFTER
+    agreement.WARN_AFTER = timedelta(seconds=1.5)
     dist.barrier()
     expected = pytest.raises(ps.AgreementError, match="After 3 s, ranks 2-3 of 4 had not arrived")
     if rank < 2:
@@ -102,8 +102,8 @@ def test_a_dead_store_is_an_error_not_a_wait():
             store.wait(["parallel_state/0/1/count"])
             return
         with pytest.raises(ps.AgreementError, match="lost the store"):
-            _agreement.RollCall(store, 1, 2, "test").agree(
-                _agreement.Ballot({}, {}), timedelta(minutes=5)
+            agreement.RollCall(store, 1, 2, "test").agree(
+                agreement.Proposal({}, {}), timedelta(minutes=5)
             )
 
     run_ranks(2, body, backend=None)

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import fp8
 import layers
 import parallel_state as ps
-from layers._modules.transformer import HiddenDropout
+from layers._modules.dropout import ActivationDropout
 from parallel_state import ShardSpec, rng
 from parallel_state.rng import _counter, _fill
 from tests.fp8_tests.common import assert_equal
@@ -154,8 +154,8 @@ def test_initial_values_have_the_right_statistics():
 
 
 def mask_of(name="drop", p=0.3, shape=(64, 8, 512), split=False):
-    site = layers.LayerNorm(1, name=name)._site
-    return HiddenDropout("p", p, site, split)(torch.ones(shape), True)
+    site = layers.LayerNorm(1, name=name)._config
+    return ActivationDropout("p", p, site, split)(torch.ones(shape), True)
 
 
 def test_dropout_masks_have_the_right_statistics():

@@ -11,7 +11,7 @@ import torch
 import fp8
 import layers
 import parallel_state as ps
-from fp8._cast import Quantized, Quantizer, dequantize, quantize
+from fp8._casts.cast import CastConfig, Quantized, dequantize, quantize
 from tests.fp8_tests.common import DELAYED, RECIPES, assert_equal, draw, history, train_once
 
 TYPES = {torch.float8_e4m3fn: ml_dtypes.float8_e4m3fn, torch.float8_e5m2: ml_dtypes.float8_e5m2}
@@ -23,7 +23,7 @@ def test_every_bf16_value_casts_as_in_ml_dtypes(dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     values, top = values[values.isfinite()], float(ml_dtypes.finfo(TYPES[dtype]).max)
     expected = values.float().numpy().clip(-top, top).astype(TYPES[dtype])
-    found = quantize(values[None], Quantizer(dtype, scale=torch.tensor(1.0)))
+    found = quantize(values[None], CastConfig(dtype, scale=torch.tensor(1.0)))
     assert np.array_equal(found.data.view(torch.uint8).numpy()[0], expected.view(np.uint8))
     assert np.array_equal(dequantize(found).numpy()[0], expected.astype(np.float32))
 

@@ -128,7 +128,7 @@ def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch
     ours, theirs = (layers.Linear(24, 40, name="a") for _ in range(2))
     inputs = [draw(7, 24, seed=seed) for seed in range(2)]
     expected = train(theirs, theirs, RECIPES[name], inputs)
-    monkeypatch.setattr("fp8._matmul.has_fp8_cores", lambda device: True)
+    monkeypatch.setattr("fp8._casts.products.has_fp8_cores", lambda device: True)
     assert_same(
         train(ours, torch.compile(ours, fullgraph=True), RECIPES[name], inputs), expected, 1e-3
     )
@@ -136,9 +136,9 @@ def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch
 
 @pytest.mark.parametrize("name", ["block", "mxfp8"])
 def test_native_block_products_are_traced_into_one_graph(name, monkeypatch):
-    monkeypatch.setattr("fp8._block_matmul.has_block_cores", lambda *_: True)
-    monkeypatch.setattr("fp8._block_matmul._trial", lambda *_: None)
-    monkeypatch.setattr("fp8._block_matmul._verdicts", {})
+    monkeypatch.setattr("fp8._casts.block_products.has_block_cores", lambda *_: True)
+    monkeypatch.setattr("fp8._casts.block_products._trial", lambda *_: None)
+    monkeypatch.setattr("fp8._casts.block_products._verdicts", {})
     graphs = []
     backend = aot_autograd(
         fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import fp8
 import layers
 import parallel_state as ps
-from fp8 import _block_matmul, _matmul
+from fp8._casts import block_products, products
 from tests.fp8_tests.common import RECIPES, draw
 
 
@@ -42,7 +42,7 @@ def test_the_gpu_path_obeys_cudas_rules_and_equals_the_emulation(name, tokens, m
         return real(left, right, *args, **kwargs)
 
     monkeypatch.setattr(torch, "_scaled_mm", strict)
-    monkeypatch.setattr(_matmul, "has_fp8_cores", lambda device: True)
+    monkeypatch.setattr(products, "has_fp8_cores", lambda device: True)
     torch.testing.assert_close(
         outputs_and_gradients(RECIPES[name], tokens), expected, rtol=1e-5, atol=1e-5
     )
@@ -52,9 +52,9 @@ def test_the_gpu_path_obeys_cudas_rules_and_equals_the_emulation(name, tokens, m
 def test_operands_that_cuda_would_refuse_are_refused_here():
     square = torch.zeros(16, 16).to(torch.float8_e5m2)
     with pytest.raises(ps.ArgumentError, match="column-major"):
-        _matmul.check_cuda_rules(square, square)
+        products.check_cuda_rules(square, square)
     with pytest.raises(ps.ArgumentError, match="at most one operand may be E5M2"):
-        _matmul.check_cuda_rules(square, square.t())
+        products.check_cuda_rules(square, square.t())
 
 
 def expanded(scales, scaling, shape):
@@ -92,7 +92,7 @@ def block_cores(monkeypatch):
         return (left @ right.t()).to(given["output_dtype"])
 
     monkeypatch.setattr(F, "scaled_mm", scaled_mm)
-    monkeypatch.setattr(_block_matmul, "_verdicts", {})
+    monkeypatch.setattr(block_products, "_verdicts", {})
     return calls
 
 
@@ -107,22 +107,22 @@ BLOCK_RECIPES = {
 @pytest.mark.parametrize("name", BLOCK_RECIPES)
 def test_native_block_products_equal_the_emulation(name, tokens, block_cores, monkeypatch):
     expected = outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))
-    monkeypatch.setattr(_block_matmul, "has_block_cores", lambda *_: True)
+    monkeypatch.setattr(block_products, "has_block_cores", lambda *_: True)
     outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))  # with the trials
     block_cores.clear()
     found = outputs_and_gradients(BLOCK_RECIPES[name], tokens, widths=(300, 640))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert len(block_cores) == 3
-    assert _block_matmul.check_products(torch.device("cpu")) == {
+    assert block_products.check_products(torch.device("cpu")) == {
         "block_product": None,
         "mxfp8_product": None,
     }
 
 
 def test_a_block_product_that_reads_its_scales_otherwise_is_dropped(block_cores, monkeypatch):
-    expected, right = outputs_and_gradients(RECIPES["mxfp8"], 40), _block_matmul._swizzled
-    monkeypatch.setattr(_block_matmul, "has_block_cores", lambda *_: True)
-    monkeypatch.setattr(_block_matmul, "_swizzled", lambda exponents: right(exponents.roll(1, 1)))
+    expected, right = outputs_and_gradients(RECIPES["mxfp8"], 40), block_products._swizzled
+    monkeypatch.setattr(block_products, "has_block_cores", lambda *_: True)
+    monkeypatch.setattr(block_products, "_swizzled", lambda exponents: right(exponents.roll(1, 1)))
     with pytest.warns(UserWarning, match="failed its check on cpu.*It is emulated instead"):
         torch.testing.assert_close(
             outputs_and_gradients(RECIPES["mxfp8"], 40), expected, rtol=0, atol=0
@@ -133,12 +133,12 @@ def test_mxfp8_scales_lie_as_torchao_lays_them():
     from torchao.prototype.mx_formats.utils import to_blocked
 
     exponents = torch.randint(255, (300, 22), dtype=torch.uint8)
-    assert torch.equal(_block_matmul._swizzled(exponents).view(torch.uint8), to_blocked(exponents))
+    assert torch.equal(block_products._swizzled(exponents).view(torch.uint8), to_blocked(exponents))
 
 
 @pytest.mark.gpu
 def test_a_gpus_block_products_pass_their_check():
-    if not (faults := _block_matmul.check_products(torch.device("cuda"))):
+    if not (faults := block_products.check_products(torch.device("cuda"))):
         pytest.skip("this GPU, with this CUDA release, has no block products")
     assert not any(faults.values()), faults
 

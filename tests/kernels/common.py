@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fp8
-from fp8._cast import Quantizer
+from fp8._casts.cast import CastConfig
 from layers._backends.native import TorchBackend
 
 TORCH = TorchBackend()
@@ -43,7 +43,7 @@ def draw(*shape, dtype=FP32, device="cpu", seed=0):
 
 
 def quantizer(name, device, dtype=E4M3, columnwise=True):
-    cast = Quantizer(dtype, columnwise=columnwise, **CASTS[name])
+    cast = CastConfig(dtype, columnwise=columnwise, **CASTS[name])
     if cast.scale is not None:  # as in a layer, these are neither aligned nor alone
         cast.scale = torch.full((3,), cast.scale, device=device)[1]
         cast.amax = torch.full((3,), 0.25, device=device)[1]

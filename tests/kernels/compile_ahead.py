@@ -108,7 +108,10 @@ def main(capability, folder):
         with (
             mock.patch.object(launching, "run", report),
             mock.patch("torch.cuda.device"),
-            mock.patch("fp8._block_matmul.capability", return_value=divmod(capability, 10)),
+            mock.patch(
+                "layers._backends.triton.kernels.tiles.capability",
+                return_value=divmod(capability, 10),
+            ),
         ):
             variant.run(
                 kernels, trials.Inputs(device), variant.cast and variant.cast.quantizer(device)

@@ -12,8 +12,10 @@ import fp8
 import layers
 import parallel_state as ps
 from layers._backends import select
-from layers._backends.triton import TritonBackend, check_kernels, kernels, trials
+from layers._backends.triton import kernels, trials
+from layers._backends.triton.backend import TritonBackend
 from layers._backends.triton.kernels import launching
+from layers._backends.triton.trials import check_kernels
 from tests.layer_tests import cases
 from tests.ranks import on_ranks
 from tests.vendors.compare import assert_same, randomize, step

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fp8._cast import Quantized, Quantizer, dequantize
+from fp8._casts.cast import CastConfig, Quantized, dequantize
 from layers._backends.triton import kernels
 
 from .common import (
@@ -50,7 +50,7 @@ def of_many_sizes(rows, columns, dtype, device):
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_every_16_bit_value_is_converted_as_torch_converts_it(device, source, dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(source).view(256, 256)
-    found = kernels.quantize(x.to(device), Quantizer(dtype, torch.ones((), device=device)))
+    found = kernels.quantize(x.to(device), CastConfig(dtype, torch.ones((), device=device)))
     limit = torch.finfo(dtype).max
     assert_same_bits(found.data, x.float().clamp(-limit, limit).to(dtype))
 
@@ -63,7 +63,7 @@ def test_float32_is_rounded_once(device, dtype):
     ties = (values[1:] + values[:-1]) / 2
     x = torch.stack([ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1])])
     x = torch.cat([x, -x])
-    found = kernels.quantize(x.to(device), Quantizer(dtype, torch.ones((), device=device)))
+    found = kernels.quantize(x.to(device), CastConfig(dtype, torch.ones((), device=device)))
     assert_same_bits(found.data, x.to(dtype))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import layers
-from fp8._cast import dequantize
+from fp8._casts.cast import dequantize
 from layers._backends.interface import ACTIVATIONS, GATED, Norm
 from layers._backends.triton import kernels
 from parallel_state.rng._dropout import Mask

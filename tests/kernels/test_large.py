@@ -8,7 +8,7 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
-from fp8._cast import Quantized
+from fp8._casts.cast import Quantized
 from layers._backends.interface import CrossEntropyRows, Norm
 from layers._backends.triton import kernels
 from layers._backends.triton.kernels import launching

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import fp8
 import layers
 import parallel_state as ps
-from fp8._trial import run_trial
+from fp8._casts.trial import run_trial
 from layers._backends import vendor
 from layers._backends.triton import backend as triton_backend
 from layers._backends.triton import trials
@@ -57,7 +57,7 @@ def on_the_second_device(launched):
         mock.patch.object(launching, "run", launch),
         mock.patch.object(trials, "fault_of", return_value=None),
         mock.patch.object(triton_backend, "are_plain_tensors", return_value=True),
-        mock.patch("fp8._matmul.has_fp8_cores", return_value=True),
+        mock.patch("fp8._casts.products.has_fp8_cores", return_value=True),
         FakeTensorMode(allow_non_fake_inputs=True),
         RefuseCopiesToTheHost(),
     ):

@@ -158,7 +158,7 @@ def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
         )
     for name in ("input_gradient", "weight_gradient"):
         spy(TorchBackend, name, lambda *_, name=name: name)
-    spy(collectives.Transfer, "wait", lambda args, _: f"wait for {len(args[0].result)} rows")
+    spy(collectives.AsyncResult, "wait", lambda args, _: f"wait for {len(args[0].result)} rows")
     y.sum().backward()
     assert events == [
         "all_gather async=True",

@@ -13,7 +13,7 @@ import torch
 import fp8
 import layers
 import parallel_state as ps
-from fp8._cast import Quantizer
+from fp8._casts.cast import CastConfig
 from fp8._recipes import as_recipe
 from layers._backends.select import choose
 
@@ -125,7 +125,7 @@ def test_current_scaling_gives_the_bytes_of_tes_reference_quantiser(rank):
             fp8_dtype, pow_2_scales=power_of_two
         ).quantize(x)
         cast = choose(backend, x.device).backend.quantize(
-            x, Quantizer(fp8_dtype, power_of_two=power_of_two)
+            x, CastConfig(fp8_dtype, power_of_two=power_of_two)
         )
         assert torch.equal(cast.data.view(torch.uint8), expected.data.view(torch.uint8))
         assert cast.scale_inv == expected.scale

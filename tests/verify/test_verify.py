@@ -386,5 +386,5 @@ def test_tf32_on_a_gpu_widens_the_tolerance_however_it_was_allowed(rank, setting
     elif setting == "newer":
         allow_tf32()
     trace = mock.Mock(activations={"a": [torch.ones(1)]}, initial={})
-    trace.inventory.entries = [mock.Mock(**{"tensor.is_cuda": True})]
+    trace.index.entries = [mock.Mock(**{"tensor.is_cuda": True})]
     assert coarsest_dtype(trace) == (torch.float32 if setting == "none" else torch.float16)

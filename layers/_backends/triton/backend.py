@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from fp8._cast import Quantized, Quantizer, Stack, as_stack
-from fp8._trial import is_capturing
-from parallel_state._errors import StateError
+from fp8._casts import CastConfig, Quantized, Stack, as_stack, is_capturing
+from parallel_state import StateError
 from parallel_state._torch_private import are_plain_tensors
-from parallel_state.rng._dropout import Mask
+from parallel_state.rng._internal import Mask
 
 from ..interface import Backend, CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
 from ..vendor import takes
@@ -33,7 +32,7 @@ class TritonBackend(Backend):
         self._passed: set[tuple[Trial, torch.device]] = set()
         self._dropped: set[tuple[str, torch.device]] = set()
 
-    def quantize(self, x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+    def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         parts = as_stack(x)
         dtypes = _dtypes(*parts)
         if len(set(dtypes)) == 1 and self._serves(trials.Quantize(dtypes, Cast.of(cast)), *parts):
@@ -47,7 +46,7 @@ class TritonBackend(Backend):
         beta: torch.Tensor | None,
         norm: Norm,
         dtype: torch.dtype,
-        cast: Quantizer | None,
+        cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
         if cast is not None or not self._base.has_fused_norm(x, gamma, norm, dtype):
             trial = trials.Normalize(
@@ -80,14 +79,14 @@ class TritonBackend(Backend):
     ) -> bool:
         return True
 
-    def activation(self, x: torch.Tensor, kind: str, cast: Quantizer | None) -> Operand:
+    def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
         gains = cast is not None or not self._base.has_fused_activation(kind)
         if gains and self._serves(trials.Activation((x.dtype,), Cast.of(cast), kind), x):
             return kernels.activation(x, kind, cast)
         return self._base.activation(x, kind, cast)
 
     def activation_backward(
-        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
         gains = cast is not None or not self._base.has_fused_activation(kind)
         if gains and self._serves(

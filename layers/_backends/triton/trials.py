@@ -12,9 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from fp8._cast import Quantized, Quantizer, dequantize
-from fp8._trial import difference, run_trial
-from parallel_state.rng._dropout import Mask
+from fp8._casts import CastConfig, Quantized, dequantize, difference, run_trial
+from parallel_state.rng._internal import Mask
 
 from ..interface import GATED, CrossEntropyRows, Norm
 from ..native import TorchBackend
@@ -31,7 +30,7 @@ _TORCH = TorchBackend()
 
 
 class Cast(NamedTuple):
-    """A `Quantizer` without its tensors."""
+    """A `CastConfig` without its tensors."""
 
     dtype: torch.dtype
     is_delayed: bool = False
@@ -42,10 +41,11 @@ class Cast(NamedTuple):
     columnwise: bool = False
 
     @classmethod
-    def of(cls, how: Quantizer | None) -> Cast | None:
+    def of(cls, how: CastConfig | None) -> Cast | None:
         if how is None:
             return None
-        is_delayed, records = how.scale is not None, how.amax is not None
+        is_delayed = how.scale is not None
+        records = how.amax is not None
         return cls(
             how.dtype,
             is_delayed,
@@ -56,9 +56,9 @@ class Cast(NamedTuple):
             how.columnwise,
         )
 
-    def quantizer(self, device: torch.device) -> Quantizer:
+    def quantizer(self, device: torch.device) -> CastConfig:
         saturating = torch.finfo(self.dtype).max / 3.3
-        return Quantizer(
+        return CastConfig(
             self.dtype,
             scale=torch.full((), saturating, dtype=torch.float32, device=device)
             if self.is_delayed
@@ -100,7 +100,7 @@ class Trial(ABC):
     cast: Cast | None = None
 
     @abstractmethod
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         """The results of `backend`, which is the torch back end or our kernels.
 
         `cast` applies to the first.
@@ -114,7 +114,7 @@ class Quantize(Trial):
     kernel = "quantize"
     is_exact = True
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         parts = tuple(inputs.draw(dtype, _ROWS, _RAGGED_COLUMNS) for dtype in self.dtypes)
         return (torch.cat(parts) if cast is None else backend.quantize(parts, cast),)
 
@@ -124,9 +124,9 @@ class Transpose(Trial):
     kernel = "transpose"
     is_exact = True
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         x = _TORCH.quantize(
-            inputs.draw(torch.float32, _ROWS, _RAGGED_COLUMNS), Quantizer(torch.float8_e4m3fn)
+            inputs.draw(torch.float32, _ROWS, _RAGGED_COLUMNS), CastConfig(torch.float8_e4m3fn)
         )
         return (dequantize(x if backend is _TORCH else backend.column_major(x)),)
 
@@ -139,7 +139,7 @@ class Normalize(Trial):
     has_beta: bool = False
     zero_centered: bool = False
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         return backend.norm(*self._arguments(inputs), self.dtypes[2], cast)
 
     def _arguments(
@@ -155,7 +155,7 @@ class Normalize(Trial):
 class NormBackward(Normalize):
     kernel = "norm_backward"
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         arguments = self._arguments(inputs)
         y, mean, rstd = _TORCH.norm(*arguments, self.dtypes[2], None)
         return backend.norm_backward(inputs.draw(self.dtypes[2], *y.shape), *arguments, mean, rstd)
@@ -166,7 +166,7 @@ class Activation(Trial):
     kernel = "activation"
     kind: str = "swiglu"
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         return (
             backend.activation(
                 inputs.draw(self.dtypes[0], _ROWS, 2 * _RAGGED_COLUMNS), self.kind, cast
@@ -178,7 +178,7 @@ class Activation(Trial):
 class ActivationBackward(Activation):
     kernel = "activation_backward"
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         grad = inputs.draw(self.dtypes[0], _ROWS, _COLUMNS)
         x = inputs.draw(self.dtypes[0], _ROWS, 2 * _COLUMNS if self.kind in GATED else _COLUMNS)
         return (backend.activation_backward(grad, x, self.kind, cast),)
@@ -191,7 +191,7 @@ class DropoutAdd(Trial):
     kernel = "dropout_add"
     is_exact = True
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         x, *residual = (
             inputs.draw(dtype, 5, 3, _RAGGED_COLUMNS).requires_grad_() for dtype in self.dtypes
         )
@@ -209,7 +209,7 @@ class Rotate(Trial):
     size: int = 128
     span: int = 128
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
         x = inputs.draw(self.dtypes[0], 7, 2, 5, self.size)[:, :, 1:4].requires_grad_()
         angles = inputs.draw(self.dtypes[1], 7, 1, 1, self.span)
         y = backend.rotate(x, angles.cos(), angles.sin())
@@ -222,8 +222,10 @@ class CrossEntropy(Trial):
 
     kernel = "cross_entropy"
 
-    def run(self, backend: Any, inputs: Inputs, cast: Quantizer | None) -> tuple[Any, ...]:
-        rows, words, smoothing = 3, 4800, 0.1
+    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
+        rows = 3
+        words = 4800
+        smoothing = 0.1
         logits = inputs.draw(self.dtypes[0], rows, words + 16) * 3
         sums = backend.softmax_sums(logits[:, :words], True, lambda top: top + 1)
         target = torch.tensor([-1, 7, words - 1], device=inputs.device)
@@ -283,7 +285,8 @@ def _compare(trial: Trial, device: torch.device) -> str | None:
 
 def _compare_casts(trial: Trial, cast: Cast, device: torch.device, overflows: bool) -> str | None:
     """A fused cast must be exactly torch's cast of what the kernel gives without it."""
-    ours, theirs = cast.quantizer(device), cast.quantizer(device)
+    ours = cast.quantizer(device)
+    theirs = cast.quantizer(device)
     found: Quantized = trial.run(kernels, Inputs(device, overflows), ours)[0]
     expected = _TORCH.quantize(trial.run(kernels, Inputs(device, overflows), None)[0], theirs)
     pairs = [(dequantize(found), dequantize(expected))]

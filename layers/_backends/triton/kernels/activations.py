@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8._cast import Quantizer
+from fp8._casts import CastConfig
 
 from ...interface import ACTIVATIONS, GATED
 from .casts import quantize
@@ -18,7 +18,7 @@ _LINEAR = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 
-def activation(x: torch.Tensor, kind: str, cast: Quantizer | None) -> Any:
+def activation(x: torch.Tensor, kind: str, cast: CastConfig | None) -> Any:
     rows, columns = x.shape
     is_gated = kind in GATED
     inputs = x.contiguous(), ACTIVATIONS[kind], is_gated
@@ -28,7 +28,7 @@ def activation(x: torch.Tensor, kind: str, cast: Quantizer | None) -> Any:
 
 
 def activation_backward(
-    grad: torch.Tensor, x: torch.Tensor, kind: str, cast: Quantizer | None
+    grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
 ) -> Any:
     rows, columns = x.shape
     inputs = grad.contiguous(), x.contiguous(), ACTIVATIONS[kind]

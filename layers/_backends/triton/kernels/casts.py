@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8._cast import Quantized, Quantizer, Stack, as_stack
+from fp8._casts import CastConfig, Quantized, Stack, as_stack
 
 from .conversions import load
 from .launching import blocks, launch
@@ -24,7 +24,7 @@ from .tiles import (
 )
 
 
-def quantize(x: torch.Tensor | Stack, cast: Quantizer) -> Quantized:
+def quantize(x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
     """The parts of a stack must have one dtype."""
     parts = tuple(part.contiguous() for part in as_stack(x))
     bounds = tuple(accumulate((part.shape[0] for part in parts), initial=0))

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
-from parallel_state.rng import _counter
-from parallel_state.rng._dropout import Mask
+from parallel_state.rng._internal import GAMMA, ROUNDS, Mask, signed
 
 from .conversions import TYPES, load, per_row, rounded, store
 from .launching import blocks, launch, power_of_two
@@ -16,11 +15,9 @@ from .launching import blocks, launch, power_of_two
 _BLOCK = 1024
 
 # SplitMix64, as `rng._counter` has it.
-_GAMMA = tl.constexpr(_counter.GAMMA % 2**64)
-_SHIFT_1, _SHIFT_2 = (tl.constexpr(shift) for shift, _ in _counter.ROUNDS)
-_MULTIPLIER_1, _MULTIPLIER_2 = (
-    tl.constexpr(multiplier % 2**64) for _, multiplier in _counter.ROUNDS
-)
+_GAMMA = tl.constexpr(GAMMA % 2**64)
+_SHIFT_1, _SHIFT_2 = (tl.constexpr(shift) for shift, _ in ROUNDS)
+_MULTIPLIER_1, _MULTIPLIER_2 = (tl.constexpr(multiplier % 2**64) for _, multiplier in ROUNDS)
 
 
 def dropout_add(
@@ -40,7 +37,9 @@ class _DropoutAdd(torch.autograd.Function):
         positions: torch.Tensor,
         length: int,
     ) -> torch.Tensor:
-        ctx.mask, ctx.length, ctx.dtype = mask, length, x.dtype
+        ctx.mask = mask
+        ctx.length = length
+        ctx.dtype = x.dtype
         ctx.save_for_backward(positions)
         return _drop(x, x.dtype, residual, mask, positions, length)
 
@@ -70,9 +69,7 @@ def _drop(
     across = blocks(columns, width)
     # The state of the microbatch's first element, which spares the kernel the key and the first
     # sample.
-    origin = _counter.signed(
-        int(mask.key) + int(mask.first_sample) * length * columns * _counter.GAMMA
-    )
+    origin = signed(int(mask.key) + int(mask.first_sample) * length * columns * GAMMA)
     tensors = (
         x.contiguous(),
         None if residual is None else residual.contiguous(),

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fp8._cast import Quantizer
+from fp8._casts import CastConfig
 
 from ...interface import Norm
 from .conversions import TYPES, load, per_row, store
@@ -27,7 +27,7 @@ def norm(
     beta: torch.Tensor | None,
     norm: Norm,
     dtype: torch.dtype,
-    cast: Quantizer | None,
+    cast: CastConfig | None,
 ) -> tuple[Any, torch.Tensor | None, torch.Tensor]:
     x = x.contiguous()
     rows, columns = x.shape

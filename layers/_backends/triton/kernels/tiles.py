@@ -12,9 +12,7 @@ import torch.distributed as dist
 import triton
 import triton.language as tl
 
-from fp8 import _block_matmul
-from fp8._cast import Quantized, Quantizer
-from fp8._matmul import ALIGNMENT
+from fp8._casts import ALIGNMENT, CastConfig, Quantized, capability
 
 from .conversions import INFINITY_BITS, TYPES, magnitude_bits, narrow, rounded, to_fp8
 from .launching import IS_INTERPRETED, blocks, launch
@@ -61,7 +59,7 @@ def produce(
     shape: tuple[int, int],
     dtype: torch.dtype,
     device: torch.device,
-    cast: Quantizer | None,
+    cast: CastConfig | None,
     sections: int = 1,
 ) -> Any:
     """The matrix that `kernel` computes from `inputs`, in `dtype` or cast.
@@ -110,7 +108,7 @@ def empty_column_major(
     ).t()[:rows]
 
 
-def _plan(dtype: torch.dtype, device: torch.device, cast: Quantizer | None) -> Plan:
+def _plan(dtype: torch.dtype, device: torch.device, cast: CastConfig | None) -> Plan:
     if cast is None:
         return Plan(32, TILE_COLUMNS, TYPES[dtype])
     block_rows, block_columns = cast.block or (0, 0)
@@ -119,7 +117,7 @@ def _plan(dtype: torch.dtype, device: torch.device, cast: Quantizer | None) -> P
         tile_columns=TILE_COLUMNS,
         dtype=TYPES[dtype],
         e5m2=cast.dtype == torch.float8_e5m2,
-        native=not IS_INTERPRETED and _block_matmul.capability(device) >= (9, 0),
+        native=not IS_INTERPRETED and capability(device) >= (9, 0),
         block_rows=block_rows,
         block_columns=block_columns,
         power_of_two=cast.power_of_two,
@@ -127,7 +125,7 @@ def _plan(dtype: torch.dtype, device: torch.device, cast: Quantizer | None) -> P
     )
 
 
-def _empty_result(shape: tuple[int, int], device: torch.device, cast: Quantizer) -> Quantized:
+def _empty_result(shape: tuple[int, int], device: torch.device, cast: CastConfig) -> Quantized:
     def empty_scales(block: tuple[int, int] | None) -> torch.Tensor:
         dtype = torch.uint8 if cast.microscaling else torch.float32
         size = () if block is None else (blocks(shape[0], block[0]), blocks(shape[1], block[1]))

@@ -1,0 +1,82 @@
+"""Choosing a forward pass's casts: by this thread's region, or as the run that it repeats did."""
+
+import torch
+
+from parallel_state import StateError, _torch_private
+from parallel_state._runtime import replayable
+
+from .._autocast import thread
+from .._delayed import Fp8Meta
+from .._recipes import DelayedScaling
+from .compiled import CompiledDelayedCall
+from .delayed import DelayedCall
+from .stateless import Call
+
+# The compiler keeps an operation that claims to write to this.
+_NEVER_DROPPED = torch.zeros(1, device="cpu")
+
+
+def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
+    """The casts for a layer's forward pass on `x`, or None for high precision."""
+    if torch.compiler.is_compiling():
+        return _begin_in_graph(meta, training, x)
+    # Only a recomputation reads the scales after this forward pass, when they may have moved.
+    return _begin(meta, training, x, copy_scales=_torch_private.may_be_checkpointed())
+
+
+def _begin(meta: Fp8Meta, training: bool, x: torch.Tensor, copy_scales: bool) -> Call | None:
+    region = thread.region
+    scope = thread.scope
+
+    def first_run() -> Call | None:
+        if region is None:
+            return None
+        meta.used = True
+        if not isinstance(region.recipe, DelayedScaling):
+            return Call(meta, region.recipe)
+        if scope is None:
+            raise StateError(
+                "A recomputation ran an FP8 layer that its first run did not. Make the two alike."
+            )
+        return DelayedCall(
+            meta,
+            region,
+            scope,
+            training=training,
+            has_tokens=x.numel() > 0,
+            device=x.device,
+            copy_scales=copy_scales,
+        )
+
+    call, replayed = replayable(meta, first_run, matters=meta.used)
+    return call.replayed() if call is not None and replayed else call
+
+
+def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
+    region = thread.region
+    if region is None:
+        if meta.used:
+            _refuse_blind_recompute(_NEVER_DROPPED)
+        return None
+    if not isinstance(region.recipe, DelayedScaling):
+        meta.used = True
+        return Call(meta, region.recipe)
+    if meta.manager is not None and region.casts:
+        return CompiledDelayedCall(meta, region, training, x)
+    # Without a manager, updates hang on the end of the region and of the backward pass, which no
+    # graph sees.
+    _torch_private.break_graph(
+        "Delayed scaling compiles into one graph only with an fp8.Fp8Manager."
+    )
+    return torch.compiler.disable(_begin)(meta, training, x, copy_scales=True)
+
+
+@torch.library.custom_op("parallel_state::refuse_blind_recompute", mutates_args=("token",))
+def _refuse_blind_recompute(token: torch.Tensor) -> None:
+    """A compiled layer has no tape, so it cannot know whether its first run was in FP8."""
+    if _torch_private.backward_pass_id() is not None and not thread.reentered:
+        raise StateError(
+            "A compiled layer that has run in FP8 is being recomputed outside its autocast region, "
+            "so its gradients could be wrong. Recompute it with layers.checkpoint(), which enters "
+            "the region again."
+        )

@@ -1,0 +1,155 @@
+"""The casts of delayed scaling, which read a layer's scales and raise its amaxes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import ArgumentError, _torch_private
+
+from .._autocast import Region, Scope
+from .._casts import CastConfig, Stack, amax_of, amax_of_stack
+from .._delayed import (
+    COLUMNS_PER_PRODUCT,
+    Fp8Meta,
+    Group,
+    PendingUpdate,
+    amax_group,
+    update_after_backward,
+)
+from .._recipes import DelayedScaling, Recipe, gradient_dtype
+from .stateless import FORWARD_DTYPE, Call
+
+
+def column_of(product: int, operand: str) -> int:
+    """The column of the "input", "weight" or "gradient" in its direction's state."""
+    if operand == "gradient":
+        return product * COLUMNS_PER_PRODUCT["scaling_bwd"]
+    return product * COLUMNS_PER_PRODUCT["scaling_fwd"] + ("input", "weight").index(operand)
+
+
+class DelayedCall(Call):
+    """One call of a layer, outside a compiled graph.
+
+    Args:
+        has_tokens: False for an expert that got none, which counts as idle.
+        copy_scales: Keep the forward scales as they are now, for a reader that comes after an
+            update.
+    """
+
+    recipe: DelayedScaling
+
+    def __init__(
+        self,
+        meta: Fp8Meta,
+        region: Region,
+        scope: Scope,
+        *,
+        training: bool,
+        has_tokens: bool,
+        device: torch.device,
+        copy_scales: bool,
+    ) -> None:
+        super().__init__(meta, region.recipe)
+        self.casts = region.casts
+        self._training = training
+        self._has_tokens = has_tokens
+        self._managed = meta.manager is not None
+        self._scale_updates = meta.scale_updates
+        self._backward_update: PendingUpdate | None = None
+        if self._managed:
+            check_recipe(meta, region.recipe)
+            _check_group(meta, region.group)
+        meta.prepare(self.recipe.amax_history_len, device)
+        forward = meta["scaling_fwd"]
+        self.forward_scales = forward.scale.clone() if copy_scales else forward.scale
+        self._amax: torch.Tensor | None = None
+        scope.saw_delayed_layer = True
+        if training or region.calibrating:
+            self._group = None
+            if not self._managed:
+                if self.recipe.reduce_amax:
+                    self._group = amax_group(
+                        meta.coordinates.context, region.group, (meta.axis, "cp")
+                    )
+                scope.update.add(meta, self.recipe, self._group)
+                scope.calibrated |= region.calibrating
+            if has_tokens:
+                scope.will_record(meta)
+                self._amax = forward.amax_history[0]
+                forward.ran = True
+
+    def input(self, product: int, group: Group) -> CastConfig:
+        check_shards_share_a_scale(self.recipe, group)
+        return self._forward(column_of(product, "input"))
+
+    def weight(self, product: int) -> CastConfig:
+        return self._forward(column_of(product, "weight"))
+
+    def gradient(self, product: int) -> CastConfig:
+        backward = self._meta["scaling_bwd"]
+        column = column_of(product, "gradient")
+        cast = CastConfig(gradient_dtype(self.recipe), backward.scale[column])
+        if self._training and not self._managed:
+            update = self._backward_update or update_after_backward()
+            update.add(self._meta, self.recipe, self._group)
+        if self._training and self._has_tokens:
+            cast.amax = backward.amax_history[0, column]
+            backward.ran = True
+        return cast
+
+    def observe(self, product: int, x: torch.Tensor, weight: Stack) -> None:
+        if self._amax is not None:
+            self._amax[column_of(product, "input")].clamp_(min=amax_of(x))
+            self._amax[column_of(product, "weight")].clamp_(min=amax_of_stack(weight))
+
+    def replayed(self) -> DelayedCall:
+        again = copy.copy(self)
+        again._amax = None
+        if (
+            not self._managed
+            and not self._backward_update
+            and _torch_private.backward_pass_id() is not None
+        ):
+            # A reentrant checkpoint runs a pass of its own, but scales must hold until the outer
+            # one ends.
+            again._backward_update = update_after_backward()
+        return again
+
+    def _weight_scales(self) -> Hashable | None:
+        # Without a manager they move with every microbatch.
+        return self._scale_updates if self._managed else None
+
+    def _forward(self, column: int) -> CastConfig:
+        amax = None if self._amax is None else self._amax[column]
+        return CastConfig(FORWARD_DTYPE, self.forward_scales[column], amax)
+
+
+def check_shards_share_a_scale(recipe: DelayedScaling, group: Group) -> None:
+    if group is not None and not recipe.reduce_amax:
+        raise ArgumentError(
+            "reduce_amax=False lets ranks drift to different scales, but sequence parallelism "
+            "joins their FP8 shards into one tensor. Set reduce_amax=True."
+        )
+
+
+def check_recipe(meta: Fp8Meta, recipe: Recipe) -> None:
+    """Refuse a region whose recipe is not that of the layer's manager."""
+    if recipe != meta.manager.recipe:
+        raise ArgumentError(
+            f"autocast() has {recipe}, but the Fp8Manager of layer {meta.name} has "
+            f"{meta.manager.recipe}. Pass recipe=manager.recipe."
+        )
+
+
+def _check_group(meta: Fp8Meta, group: Group) -> None:
+    if group is not None and group is not (theirs := meta.manager._group()):
+        members = dist.get_process_group_ranks(theirs) if theirs else [dist.get_rank()]
+        if dist.get_process_group_ranks(group) != members:
+            raise ArgumentError(
+                f"autocast() has an amax group of {group.size()} ranks, but the Fp8Manager of "
+                f"layer {meta.name} reduces over another. Give the group to the manager instead."
+            )

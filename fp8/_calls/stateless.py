@@ -1,0 +1,100 @@
+"""What a layer asks of FP8 for one forward pass and its backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+from parallel_state import _torch_private
+
+from .._casts import CastConfig, Quantized, Stack, as_stack
+from .._delayed import Fp8Meta, Group
+from .._monitor import measured
+from .._recipes import Float8BlockScaling, Float8CurrentScaling, Recipe, gradient_dtype
+
+FORWARD_DTYPE = torch.float8_e4m3fn
+
+Source = Callable[[], torch.Tensor | Stack]
+
+
+class Call:
+    """The casts of a stateless recipe. `product` counts the layer's matrix products from 0.
+
+    For each operand the layer asks for a quantizer, has a kernel cast with it, and hands the result
+    to `finish`.
+    """
+
+    casts = True
+
+    def __init__(self, meta: Fp8Meta, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._meta = meta
+        self._monitored = meta.monitor is not None
+
+    def input(self, product: int, group: Group) -> CastConfig:
+        """`group` is the ranks that will gather the cast shards, and so need one scale."""
+        return self._stateless("x", FORWARD_DTYPE, group)
+
+    def weight(self, product: int) -> CastConfig:
+        return self._stateless("w", FORWARD_DTYPE, None)
+
+    def gradient(self, product: int) -> CastConfig:
+        """Only during the backward pass."""
+        return self._stateless("grad", gradient_dtype(self.recipe), None)
+
+    def finish(
+        self, product: int, operand: str, cast: CastConfig, result: Quantized, source: Source
+    ) -> Quantized:
+        """The matrix to multiply, once a kernel has cast the "input", "weight" or "gradient".
+
+        Args:
+            source: Gives the values before the cast. Only a monitor asks, as a fused kernel never
+                stored them.
+        """
+        if not self._monitored:
+            return result
+        return measured(self._meta, product, operand, as_stack(source()), cast, result)
+
+    def cast_weight(
+        self,
+        product: int,
+        weight: Stack,
+        columnwise: bool,
+        quantize: Callable[[Stack, CastConfig], Quantized],
+    ) -> Quantized:
+        """The weight in FP8, from the layer's cache or else from `quantize`."""
+        cast = self.weight(product)
+        cast.columnwise = columnwise
+        # A graph would own the cached memory, and a selective checkpoint needs both runs to do the
+        # same.
+        bypass = torch.compiler.is_compiling() or _torch_private.in_selective_checkpoint()
+        cache = None if bypass else self._meta.weight_cache
+        if cache is None or (scales := self._weight_scales()) is None:
+            result = quantize(weight, cast)
+        else:
+            result = cache.cast(product, weight, cast, scales, quantize)
+        return self.finish(product, "weight", cast, result, lambda: weight)
+
+    def observe(self, product: int, x: torch.Tensor, weight: Stack) -> None:
+        """Note the amaxes of operands that are not cast."""
+
+    def replayed(self) -> Call:
+        """The call for a recomputation of this one."""
+        return self
+
+    def _weight_scales(self) -> Hashable | None:
+        """Equal for calls that give equal weights equal scales; None if no other call does."""
+        return self.recipe
+
+    def _stateless(self, role: str, dtype: torch.dtype, group: Group) -> CastConfig:
+        recipe = self.recipe
+        if isinstance(recipe, Float8CurrentScaling):
+            return CastConfig(dtype, group=group, power_of_two=recipe.use_power_2_scales)
+        if isinstance(recipe, Float8BlockScaling):
+            tiled = getattr(recipe, f"{role}_block_scaling_dim") == 2
+            return CastConfig(
+                dtype, block=(128 if tiled else 1, 128), power_of_two=not recipe.use_f32_scales
+            )
+        tiled = role == "w" and getattr(recipe, "enable_2d_quantization", False)
+        return CastConfig(dtype, block=(32 if tiled else 1, 32), microscaling=True)

@@ -1,0 +1,49 @@
+"""Matrices in FP8: casting them, multiplying them, and measuring and caching their casts."""
+
+from .block_products import capability, check_products
+from .cache import WeightCache
+from .cast import (
+    FLOAT32_MAX,
+    CastConfig,
+    Quantized,
+    Stack,
+    amax_of,
+    amax_of_stack,
+    as_stack,
+    converted,
+    dequantize,
+    nan_unless_finite,
+    quantize,
+    scale_for,
+)
+from .products import ALIGNMENT, aligned, has_fp8_cores, matmul
+from .tally import LayerMonitor, Reading, tally_of
+from .trial import difference, is_capturing, run_trial
+
+__all__ = [
+    "ALIGNMENT",
+    "FLOAT32_MAX",
+    "CastConfig",
+    "LayerMonitor",
+    "Quantized",
+    "Reading",
+    "Stack",
+    "WeightCache",
+    "aligned",
+    "amax_of",
+    "amax_of_stack",
+    "as_stack",
+    "capability",
+    "check_products",
+    "converted",
+    "dequantize",
+    "difference",
+    "has_fp8_cores",
+    "is_capturing",
+    "matmul",
+    "nan_unless_finite",
+    "quantize",
+    "run_trial",
+    "scale_for",
+    "tally_of",
+]

@@ -1,0 +1,232 @@
+"""Casting matrices to FP8 and back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT32_EXPONENT_BITS = 0x7F800000
+_FLOAT16_TOP_EXPONENT_BIT = 0x4000
+_E8M0_BIAS = 127
+_E8M0_NAN = 255
+
+# One matrix that is stored as several blocks of rows, as the weights of Q, K and V are.
+Stack = tuple[torch.Tensor, ...]
+
+
+@dataclass
+class Quantized:
+    """An FP8 matrix with its own scales, so that later updates cannot change its meaning.
+
+    Attributes:
+        scale_inv: A float32 scalar, or one value per block. It is NaN where the source was not
+            finite. MXFP8's are exponents, kept as uint8 because Inductor cannot compute with
+            `float8_e8m0fnu`.
+        columnwise: The same matrix for a product that sums down its columns, if that takes other
+            blocks or is faster from column-major memory.
+    """
+
+    data: torch.Tensor
+    scale_inv: torch.Tensor
+    block: tuple[int, int] | None = None
+    columnwise: Quantized | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+    def float_scale_inv(self) -> torch.Tensor:
+        if self.scale_inv.dtype != torch.uint8:
+            return self.scale_inv
+        powers = torch.exp2(self.scale_inv.float() - _E8M0_BIAS)
+        return torch.where(self.scale_inv == _E8M0_NAN, math.nan, powers)
+
+    def t(self) -> Quantized:
+        if self.block is None:
+            return Quantized(self.data.t(), self.scale_inv)
+        return Quantized(self.data.t(), self.scale_inv.t(), (self.block[1], self.block[0]))
+
+
+@dataclass
+class CastConfig:
+    """How to cast one matrix."""
+
+    dtype: torch.dtype
+    scale: torch.Tensor | None = None  # delayed scaling's; None takes it from the data
+    amax: torch.Tensor | None = None  # a scalar to raise, in place, to the matrix's amax
+    # The ranks whose shards must get the same scale from the data.
+    group: dist.ProcessGroup | None = None
+    block: tuple[int, int] | None = None
+    power_of_two: bool = False
+    microscaling: bool = False  # one-byte exponents as scales
+    columnwise: bool = False  # whether a product will also sum down the matrix's columns
+
+
+def amax_of(x: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude as a float32 scalar: 0 if `x` is empty, infinite if it holds a NaN.
+
+    Collectives keep or lose a NaN depending on which rank has it, but they keep an infinity.
+    """
+    if x.numel() == 0:
+        return x.new_zeros((), dtype=torch.float32)
+    low, high = torch.aminmax(x.detach())
+    return torch.maximum(low.abs(), high).float().nan_to_num(math.inf, math.inf)
+
+
+def amax_of_stack(parts: Stack) -> torch.Tensor:
+    return (
+        amax_of(parts[0])
+        if len(parts) == 1
+        else torch.stack([amax_of(part) for part in parts]).amax()
+    )
+
+
+def as_stack(x: torch.Tensor | Stack) -> Stack:
+    return x if isinstance(x, tuple) else (x,)
+
+
+def converted(parts: Stack, dtype: torch.dtype) -> torch.Tensor:
+    """The matrix in `dtype`. Several parts are joined by the one copy that converts them."""
+    if len(parts) == 1:
+        return parts[0].to(dtype)
+    heights = [part.shape[0] for part in parts]
+    whole = parts[0].new_empty(sum(heights), parts[0].shape[1], dtype=dtype)
+    for rows, part in zip(whole.split(heights), parts, strict=True):
+        rows.copy_(part)
+    return whole
+
+
+def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
+    """Cast the matrix `x`.
+
+    Finite values saturate; a NaN or an infinity spoils the scale, and so stays visible.
+    """
+    parts = as_stack(x)
+    values = converted(parts, torch.float32)
+    if how.block is not None:
+        height, width = how.block
+        result = _quantize_blocks(values, how, (height, width))
+        if how.columnwise and height != width:
+            result.columnwise = _quantize_blocks(values, how, (width, height))
+        return result
+    amax = amax_of_stack(parts)
+    if how.amax is not None:
+        how.amax.clamp_(min=amax)
+    if how.group is not None:
+        dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
+    scale = scale_for(amax, how) if how.scale is None else how.scale
+    return Quantized(
+        _saturate(values * scale, how.dtype), nan_unless_finite(scale.reciprocal(), amax)
+    )
+
+
+def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
+    """Spoil the scales of values that overflowed.
+
+    Adding `amax * 0` would not do: Inductor folds it to zero.
+    """
+    return torch.where(amax < math.inf, scale_inv, math.nan)
+
+
+def dequantize(x: Quantized) -> torch.Tensor:
+    """The float32 values that `x` stands for."""
+    if not x.data.is_contiguous() and x.data.t().is_contiguous():
+        return dequantize(x.t()).t()
+    if x.block is None:
+        return _widen(x.data).mul_(x.scale_inv)
+    rows, columns = x.shape
+    values = _tiles(_widen(x.data), x.block) * x.float_scale_inv()[:, None, :, None]
+    return values.flatten(2).flatten(0, 1)[:rows, :columns]
+
+
+def emulated_matmul(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`a @ b + bias` in float32: FP8's numbers without its speed."""
+    left = dequantize(a)
+    right = dequantize(b)
+    if bias is None:
+        return (left @ right).to(dtype)
+    return torch.addmm(bias.float(), left, right).to(dtype)
+
+
+def padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
+    """`matrix` in row-major order, padded with zero bits to those multiples."""
+    # Torch cannot pad FP8 types.
+    raw = matrix.view(torch.uint8) if matrix.dtype.itemsize == 1 else matrix
+    extra_rows = -raw.shape[0] % row_multiple
+    extra_columns = -raw.shape[1] % column_multiple
+    if extra_rows or extra_columns:
+        raw = F.pad(raw, (0, extra_columns, 0, extra_rows))
+    return raw.contiguous().view(matrix.dtype)
+
+
+def _quantize_blocks(x: torch.Tensor, how: CastConfig, block: tuple[int, int]) -> Quantized:
+    tiles = _tiles(x, block)
+    amax = tiles.abs().amax((1, 3))
+    if how.microscaling:
+        exponent = _fitting_exponent(amax, how.dtype)
+        scale = torch.exp2(-exponent.float())
+        scale_inv = torch.where(amax < math.inf, exponent + _E8M0_BIAS, _E8M0_NAN).to(torch.uint8)
+    else:
+        scale = scale_for(amax, how)
+        scale_inv = nan_unless_finite(scale.reciprocal(), amax)
+    rows, columns = x.shape
+    scaled = (tiles * scale[:, None, :, None]).flatten(2).flatten(0, 1)[:rows, :columns]
+    return Quantized(_saturate(scaled, how.dtype).contiguous(), scale_inv, block)
+
+
+def _fitting_exponent(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The smallest power of two that divides `amax` into the range of `dtype`.
+
+    No division rounds the answer.
+    """
+    top_mantissa, top_exponent = math.frexp(torch.finfo(dtype).max)
+    mantissa, exponent = torch.frexp(amax)
+    exponent = exponent - top_exponent + (mantissa > top_mantissa).int()
+    return torch.where(amax == 0, -_E8M0_BIAS, exponent).clamp(-_E8M0_BIAS, _E8M0_BIAS)
+
+
+def scale_for(amax: torch.Tensor, how: CastConfig) -> torch.Tensor:
+    """The scale that takes `amax` to the format's largest value; 1 if it is zero or not finite."""
+    scale = (torch.full_like(amax, torch.finfo(how.dtype).max) / amax).clamp(max=FLOAT32_MAX)
+    if how.power_of_two:
+        scale = _round_down_to_power_of_two(scale)
+    return torch.where((amax > 0) & (amax < math.inf), scale, 1.0)
+
+
+def _round_down_to_power_of_two(x: torch.Tensor) -> torch.Tensor:
+    return (x.view(torch.int32) & _FLOAT32_EXPONENT_BITS).view(torch.float32)
+
+
+def _tiles(x: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    """`x`, padded with zeros, as [row of blocks, row, column of blocks, column]."""
+    height, width = block
+    if x.shape[0] % height or x.shape[1] % width:
+        x = F.pad(x, (0, -x.shape[1] % width, 0, -x.shape[0] % height))
+    return x.reshape(x.shape[0] // height, height, x.shape[1] // width, width)
+
+
+def _saturate(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    limit = torch.finfo(dtype).max
+    return scaled.clamp_(-limit, limit).to(dtype)
+
+
+def _widen(data: torch.Tensor) -> torch.Tensor:
+    """FP8 as float32. A CPU converts one value at a time, but moves bits in whole vectors."""
+    if not data.is_cpu or torch.compiler.is_compiling():
+        return data.float()
+    bits = data.view(torch.int8).to(torch.int16)
+    if data.dtype == torch.float8_e5m2:  # it is the upper byte of a float16
+        return bits.bitwise_left_shift_(8).view(torch.float16).float()
+    # E4M3's exponent has one bit fewer than float16's. The shift leaves a copy of the sign there.
+    bits.bitwise_left_shift_(7).bitwise_and_(~_FLOAT16_TOP_EXPONENT_BIT)
+    # A NaN is all ones, so only it carries into that bit when its last place is raised.
+    nan_bit = (bits + (1 << 7)).bitwise_and_(_FLOAT16_TOP_EXPONENT_BIT)
+    bits.bitwise_or_(nan_bit)
+    return bits.view(torch.float16).mul_(2**8).float()  # the exponents' biases differ by 8

@@ -1,0 +1,90 @@
+"""The product of two FP8 matrices: on tensor cores where torch has them, and emulated elsewhere."""
+
+import torch
+
+from parallel_state import ArgumentError, _torch_private
+
+from . import block_products
+from .cast import Quantized, emulated_matmul, padded
+
+ALIGNMENT = 16
+
+
+def has_fp8_cores(device: torch.device) -> bool:
+    """Whether `device` multiplies E4M3 and E5M2 matrices natively."""
+    return _torch_private.scaled_mm() is not None and block_products.capability(device) >= (8, 9)
+
+
+def matmul(
+    a: Quantized,
+    b: Quantized,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+    *,
+    fast_accum: bool = False,
+) -> torch.Tensor:
+    """`a @ b + bias`, summed in float32 and rounded to `dtype`.
+
+    Args:
+        fast_accum: Let tensor cores keep the whole sum in their own, narrower accumulators.
+    """
+    if a.data.numel() and b.data.numel():
+        if a.block is None and has_fp8_cores(a.data.device):
+            return _per_tensor_matmul(a, b, dtype, bias, fast_accum)
+        if a.block is not None and block_products.serves(a, b, dtype):
+            product = block_products.block_matmul(a, b, dtype)
+            return product if bias is None else product.add_(bias)
+    return emulated_matmul(a, b, dtype, bias)
+
+
+def _per_tensor_matmul(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None, fast_accum: bool
+) -> torch.Tensor:
+    """`matmul` through `torch._scaled_mm`.
+
+    The operands are padded after their cast, so amaxes never see it.
+    """
+    rows = a.shape[0]
+    columns = b.shape[1]
+    left = aligned(a.data)
+    right = aligned(b.data.t()).t()
+    check_cuda_rules(left, right)
+    fuse_bias = bias is not None and dtype.itemsize == 2 and right.shape[1] == columns
+    padded_product = _torch_private.scaled_mm()(  # type: ignore[misc]
+        left,
+        right,
+        a.scale_inv,
+        b.scale_inv,
+        bias=bias if fuse_bias else None,
+        out_dtype=dtype if dtype.itemsize <= 4 else torch.float32,
+        use_fast_accum=fast_accum,
+    )
+    product = padded_product[:rows, :columns]
+    if bias is not None and not fuse_bias:
+        product = product + bias
+    return product.to(dtype).contiguous()
+
+
+def aligned(data: torch.Tensor) -> torch.Tensor:
+    """An FP8 matrix in row-major order, padded with zeros to multiples of 16."""
+    return padded(data, ALIGNMENT, ALIGNMENT)
+
+
+def check_cuda_rules(left: torch.Tensor, right: torch.Tensor) -> None:
+    """What cuBLASLt demands.
+
+    Torch's CPU kernel demands none of it, so tests there need these to fail.
+    """
+    rules = {
+        "the left operand must be row-major": left.is_contiguous(),
+        "the right operand must be column-major": right.t().is_contiguous(),
+        f"the right operand's sizes must be multiples of {ALIGNMENT}": not any(
+            n % ALIGNMENT for n in right.shape
+        ),
+        "at most one operand may be E5M2": not left.dtype == right.dtype == torch.float8_e5m2,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise ArgumentError(
+                f"Cannot multiply FP8 {tuple(left.shape)} by {tuple(right.shape)}: {rule}."
+            )

@@ -1,0 +1,192 @@
+"""Delayed scaling with fixed slots and one all-reduce a step."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from parallel_state import AgreementError, ArgumentError
+from parallel_state._runtime import all_gather_json, collective_device
+
+from .._recipes import DelayedScaling, Recipe, as_recipe
+from .reduction import Group, amax_group, reduce_max
+from .registry import process_registry
+from .scaling import NOT_RUN, ScalingTable
+from .state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
+
+
+def is_managed(recipe: Recipe) -> bool:
+    """Whether some manager in this process uses `recipe`."""
+    return any(manager.recipe == recipe for manager in list(process_registry.managers))
+
+
+class _Slot(NamedTuple):
+    """One layer's place in the all-reduce."""
+
+    path: str
+    expert_index: int  # -1 for a dense layer
+    columns: int
+
+    @classmethod
+    def of(cls, path: str, meta: Fp8Meta) -> "_Slot":
+        expert_index = -1 if meta.expert_index is None else meta.expert_index
+        return cls(path, expert_index, meta.products * sum(COLUMNS_PER_PRODUCT.values()))
+
+
+class Fp8Manager:
+    """Updates a model's delayed scales once per optimiser step.
+
+    Scales then hold still over a step's microbatches, ranks may run different layers, and nothing
+    waits for the host. Every rank of the amax group makes one. The model is managed for as long as
+    this object lives.
+
+    Example:
+        manager = fp8.Fp8Manager(model, fp8.DelayedScaling())
+        with fp8.autocast(recipe=manager.recipe):
+            loss = model(x).sum()
+        loss.backward()
+        if not manager.update():
+            optimizer.step()
+
+    Args:
+        model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks.
+        recipe: A `DelayedScaling`, ours or Transformer Engine's.
+        amax_reduction_group: By default TP x CP x DP of the layers' context.
+
+    Attributes:
+        overflowed: What the last `update` returned.
+    """
+
+    _slots: torch.Tensor  # where each local column lies in the reduced tensor
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[nn.Module],
+        recipe: Any,
+        *,
+        amax_reduction_group: dist.ProcessGroup | None = None,
+    ) -> None:
+        recipe = as_recipe(recipe)
+        if not isinstance(recipe, DelayedScaling):
+            raise ArgumentError(
+                f"{type(recipe).__name__} has no state to manage. Pass a DelayedScaling, or use "
+                "this recipe with autocast() alone."
+            )
+        self.recipe: DelayedScaling = recipe
+        found = fp8_layers(model)
+        self._metas: list[Fp8Meta] = [module.fp8_meta for module in found.values()]
+        contexts = {meta.coordinates.context for meta in self._metas}
+        if len(contexts) > 1:
+            raise ArgumentError(
+                f"The model's layers belong to {len(contexts)} contexts. Make a manager for each."
+            )
+        self._context = next(iter(contexts), None)
+        self._given_group = amax_reduction_group
+        self._axes = {"cp", *(meta.axis for meta in self._metas)}
+        self._agree_on_slots(list(found))
+        for meta, module in zip(self._metas, found.values(), strict=True):
+            meta.prepare(recipe.amax_history_len, next(module.parameters()).device)
+        self.overflowed = torch.tensor(False, device="cpu")
+        self._take_over()
+
+    @torch.no_grad()
+    def update(self) -> torch.Tensor:
+        """Move both directions' scales, by one all-reduce of the amaxes since the last call.
+
+        Returns a boolean on the model's device: whether any rank of the group met a NaN or an
+        infinity. Those amaxes are dropped, and the caller should skip the step.
+        """
+        table = self._current_table()
+        group = self._group()
+        if table is None:
+            amax = torch.empty(0, device="cpu" if group is None else collective_device(group))
+        else:
+            amax = table.collect()
+        if self.recipe.reduce_amax:
+            self._slots = self._slots.to(amax.device, non_blocking=True)
+            own = amax.new_full((self._width,), NOT_RUN).index_copy_(0, self._slots, amax)
+            everyones = reduce_max(own, group)
+            amax = everyones[self._slots]
+            self.overflowed = everyones.isinf().any()
+        else:
+            self.overflowed = reduce_max(amax.isinf().any().float(), group) > 0
+        if table is not None:
+            table.advance(amax, self.recipe)
+        for meta in self._metas:
+            meta.scale_updates += 1
+        return self.overflowed
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> RemovableHandle:
+        """Call `update` after each step of an optimiser, until the returned handle is removed.
+
+        Args:
+            optimizer: The one that trains the model.
+        """
+
+        def after_step(*_: object) -> None:
+            self.update()
+
+        return optimizer.register_step_post_hook(after_step)
+
+    def _group(self) -> Group:
+        return amax_group(self._context, self._given_group, self._axes)
+
+    def _agree_on_slots(self, paths: list[str]) -> None:
+        """Give a slot to every layer on any rank of the group. Ranks hold different experts."""
+        mine = [_Slot.of(path, meta) for path, meta in zip(paths, self._metas, strict=True)]
+        gathered = all_gather_json([_settings_of(self.recipe), mine], self._group())
+        _require_same_settings([settings for settings, _ in gathered])
+
+        starts = {}
+        width = 0
+        for slot in sorted({_Slot(*fields) for _, slots in gathered for fields in slots}):
+            starts[slot] = width
+            width += slot.columns
+        self._width = max(width, 1)
+        columns = [starts[slot] + column for slot in mine for column in range(slot.columns)]
+        self._slots = torch.tensor(columns, dtype=torch.int64, device="cpu")
+
+    def _take_over(self) -> None:
+        self._table: ScalingTable | None = None
+        for meta in self._metas:
+            meta.hand_to(self)
+        process_registry.managers.add(self)
+        self._current_table()
+
+    def _current_table(self) -> ScalingTable | None:
+        """The table that the layers' state is a view of. Made again if the model has moved."""
+        if not self._metas or (self._table is not None and self._table.is_shared()):
+            return self._table
+        parts = [part for meta in self._metas for part in meta.parts(self.recipe)]
+        scalings, limits = zip(*parts, strict=True)
+        with torch.inference_mode(False):
+            self._table = ScalingTable(scalings, limits, scalings[0].scale.device)
+        self._table.share()
+        return self._table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_table": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._take_over()  # a copy made together with the model manages the model's copy
+
+
+def _settings_of(recipe: DelayedScaling) -> dict[str, str]:
+    """As text that is equal on all ranks, which a function's is not."""
+    fields = vars(recipe).items()
+    return {name: "a function" if callable(value) else str(value) for name, value in fields}
+
+
+def _require_same_settings(by_member: list[dict[str, str]]) -> None:
+    first = by_member[0]
+    for position, theirs in enumerate(by_member):
+        for name in first:
+            if theirs[name] != first[name]:
+                raise AgreementError(
+                    f"Members 0 and {position} of the amax group have {name}={first[name]} and "
+                    f"{theirs[name]} in their recipes. Pass the same recipe on every rank."
+                )

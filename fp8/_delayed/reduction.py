@@ -1,0 +1,78 @@
+"""Which ranks share amaxes, and the collectives that share them."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import AgreementError, ArgumentError, ParallelContext, current
+from parallel_state._checks import listed, name_ranks
+from parallel_state._runtime import all_reduce_anywhere, is_same_on_all, world_group
+
+Group = dist.ProcessGroup | None  # None: this process alone
+
+
+def amax_group(
+    context: ParallelContext | None, given: Group, axes: Iterable[str | None] = ()
+) -> Group:
+    """The group for layers that are split along `axes`: `given` if it is sound, or the default."""
+    context = context or current()
+    if given is not None:
+        if context is not None:
+            _check_members(set(dist.get_process_group_ranks(given)), context, axes)
+        group = given
+    elif context is not None and context.layout.world_size > context.layout.pp:
+        group = context.group("amax")
+    elif context is None and dist.is_initialized():
+        group = world_group()
+    else:
+        return None
+    return group if group.size() > 1 else None
+
+
+def _check_members(members: set[int], context: ParallelContext, axes: Iterable[str | None]) -> None:
+    fix = "Leave the group out, or pass get_amax_reduction_group(with_context_parallel=True)."
+    for axis in filter(None, axes):
+        if absent := set(context._members[axis]) - members:
+            raise ArgumentError(
+                f"The amax reduction group ({name_ranks(members)}) omits {name_ranks(absent)}, "
+                f"with which this layer is split along {axis}, so one tensor would get several "
+                f"scales. {fix}"
+            )
+    if strangers := members - set(context._members["amax"]):
+        raise ArgumentError(
+            f"The amax reduction group ({name_ranks(members)}) reaches beyond this pipeline stage, "
+            f"to {name_ranks(strangers)}, where other layers run. {fix}"
+        )
+
+
+def reduce_max(values: torch.Tensor, group: Group) -> torch.Tensor:
+    """The largest of each element over `group`. May overwrite `values`."""
+    if group is None:
+        return values
+    return all_reduce_anywhere(values, dist.ReduceOp.MAX, group)
+
+
+def require_same_layers(direction: str, layers: list[str], group: Group) -> None:
+    """Make sure that all of `group` is about to reduce the same layers' amaxes.
+
+    Waits for the host.
+    """
+    if group is None:
+        return
+    fix = "Use an fp8.Fp8Manager, which gives every layer a fixed slot."
+    try:
+        ran_the_same = is_same_on_all(repr((direction, layers)), group)
+    except RuntimeError as error:
+        raise AgreementError(
+            f"Not every rank of the amax group came to update its {direction} FP8 scales. Without "
+            "a manager, all must enter the same autocast regions and run the same backward passes. "
+            f"{fix}"
+        ) from error
+    if not ran_the_same:
+        shown = listed(layers, most=8)
+        raise AgreementError(
+            "The ranks of the amax group ran different FP8 layers, so their amaxes cannot be "
+            f"matched up. The {direction} pass of rank {dist.get_rank()} ran {shown or 'none'}. "
+            f"{fix}"
+        )

@@ -1,0 +1,113 @@
+"""Delayed scaling's arithmetic: from this step's amaxes to the next step's scales."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .._casts import FLOAT32_MAX
+from .._recipes import DelayedScaling
+
+NOT_RUN = -1.0  # loses to every real amax in a MAX reduction
+
+
+@dataclass(eq=False)
+class Scaling:
+    """One direction's state in one layer, in Transformer Engine's layout.
+
+    Each product has three forward columns (input, weight, output) or two backward ones (output
+    gradient, input gradient). Row 0 collects the present amaxes, and the last row is the newest
+    finished one.
+    """
+
+    amax_history: torch.Tensor
+    scale: torch.Tensor
+    ran: bool = False  # since the last update
+
+    @classmethod
+    def fresh(cls, history_len: int, columns: int, device: torch.device) -> Scaling:
+        with torch.inference_mode(False):  # it will be updated outside that mode
+            history = torch.zeros(history_len, columns, dtype=torch.float32, device=device)
+            return cls(history, history.new_ones(columns))
+
+
+class ScalingTable:
+    """Several layers' state side by side, so that a few operations update any number of them."""
+
+    def __init__(
+        self, scalings: Sequence[Scaling], limits: Sequence[float], device: torch.device
+    ) -> None:
+        self.scalings = scalings
+        self._widths = [scaling.scale.shape[0] for scaling in scalings]
+        self.history = torch.cat([scaling.amax_history.to(device) for scaling in scalings], dim=1)
+        self.scale = torch.cat([scaling.scale.to(device) for scaling in scalings])
+        self._limits = list(limits)
+        self._column_limits = self._per_column(np.array(limits, np.float32))
+        self.views = list(
+            zip(self.history.split(self._widths, 1), self.scale.split(self._widths), strict=True)
+        )
+
+    def share(self) -> None:
+        """Make the layers' state views of this table, so that an update needs no copy back."""
+        for scaling, views in zip(self.scalings, self.views, strict=True):
+            scaling.amax_history, scaling.scale = views
+
+    def is_shared(self) -> bool:
+        pairs = zip(self.scalings, self.views, strict=True)
+        return all(scaling.scale is scale for scaling, (_, scale) in pairs)
+
+    def collect(self) -> torch.Tensor:
+        """Each column's present amax, or NOT_RUN."""
+        amax = self.history[0].nan_to_num(math.inf, math.inf)
+        ran = self._per_column(np.array([scaling.ran for scaling in self.scalings]))
+        return torch.where(ran | (amax > 0), amax, NOT_RUN)
+
+    def advance(self, amax: torch.Tensor, recipe: DelayedScaling) -> None:
+        """Roll `amax` into the history and set the scales.
+
+        Idle and overflowed columns keep both as they are.
+        """
+        moves = (amax >= 0) & amax.isfinite()
+        self.history[0] = torch.where(moves, amax, 0.0)
+        if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
+            # A user's function sees one layer at a time, as in TE, and copies in case it writes to
+            # them.
+            layers = zip(self.views, self._limits, strict=True)
+            scales = [
+                _next_scale(history.clone(), scale.clone(), limit, recipe)
+                for (history, scale), limit in layers
+            ]
+            scale = torch.cat(scales)
+        else:
+            scale = _next_scale(self.history, self.scale, self._column_limits, recipe)
+        self.scale.copy_(torch.where(moves & (scale > 0) & scale.isfinite(), scale, self.scale))
+        self.history.copy_(torch.where(moves, self.history.roll(-1, 0), self.history))
+        self.history[0] = 0
+        for scaling in self.scalings:
+            scaling.ran = False
+
+    def _per_column(self, values: np.typing.ArrayLike) -> torch.Tensor:
+        return torch.from_numpy(np.repeat(values, self._widths)).to(
+            self.scale.device, non_blocking=True
+        )
+
+
+def _next_scale(
+    history: torch.Tensor, scale: torch.Tensor, limit: float | torch.Tensor, recipe: DelayedScaling
+) -> torch.Tensor:
+    choose = recipe.amax_compute_algo
+    if callable(choose):
+        amax = choose(history)
+    elif choose == "max":
+        amax = history.amax(0)
+    else:
+        amax = history[0]
+    if recipe.scaling_factor_compute_algo is not None:
+        return recipe.scaling_factor_compute_algo(amax, scale, limit, recipe).expand_as(scale)
+    # The order of operations is that of TE's Python, to the last bit.
+    proposed = (amax.reciprocal() * limit / 2.0**recipe.margin).clamp(max=FLOAT32_MAX)
+    return torch.where(amax > 0, proposed, scale)

@@ -1,0 +1,233 @@
+"""The FP8 state that one layer owns."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallel_state import ArgumentError
+from parallel_state._runtime import Coordinates
+
+from .._casts import LayerMonitor, WeightCache
+from .._recipes import DelayedScaling
+from .registry import process_registry
+from .scaling import Scaling
+
+COLUMNS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
+_FIELDS = ("amax_history", "scale")
+STATE_KEYS = tuple(
+    f"fp8_meta.{direction}.{field}" for direction in COLUMNS_PER_PRODUCT for field in _FIELDS
+)
+
+
+class Fp8Meta:
+    """A layer's `fp8_meta`.
+
+    Index it with "scaling_fwd" or "scaling_bwd" once it has delayed-scaling state. The tensors are
+    not buffers, which DDP would overwrite with rank 0's and `.bfloat16()` would round.
+
+    Attributes:
+        handle: A CPU tensor by which operations that are opaque to the compiler find this object.
+            As a tensor it is an input of the graph, so one graph serves every layer.
+        scale_updates: How often a manager or a load has set the scales.
+        weight_cache, monitor: Set while a `cache_weights` or a `monitor` scope holds the layer.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        products: int,
+        coordinates: Coordinates,
+        axis: str | None,
+        expert_index: int | None,
+    ) -> None:
+        self.name = name
+        self.products = products
+        self.coordinates = coordinates
+        self.expert_index = expert_index
+        self.axis = axis  # along which the layer's weights or tokens are split
+        self.used = False  # whether the layer has ever run in FP8
+        self._scalings: dict[str, Scaling] = {}
+        self._manager: weakref.ref[Any] | None = None
+        self.identity = process_registry.new_identity(name, coordinates.context)
+        self._start_unshared()
+
+    def _start_unshared(self) -> None:
+        """Set what a copy or a pickle does not take along."""
+        self.scale_updates = 0
+        self.weight_cache: WeightCache | None = None
+        self.monitor: LayerMonitor | None = None
+        number = process_registry.add_layer(self)
+        with torch.inference_mode(False):  # compiled backward passes save it
+            self.handle = torch.tensor([number], device="cpu")
+
+    def __getitem__(self, direction: str) -> Scaling:
+        if direction not in self._scalings:
+            raise KeyError(
+                f"{direction!r}: a layer has 'scaling_fwd' and 'scaling_bwd' once an Fp8Manager, a "
+                "forward pass under DelayedScaling or a load has made them."
+            )
+        return self._scalings[direction]
+
+    def __contains__(self, direction: object) -> bool:
+        return direction in self._scalings
+
+    # Torch's state-dict tools follow a key's parts as attributes.
+    @property
+    def scaling_fwd(self) -> Scaling | None:
+        return self._scalings.get("scaling_fwd")
+
+    @property
+    def scaling_bwd(self) -> Scaling | None:
+        return self._scalings.get("scaling_bwd")
+
+    @property
+    def manager(self) -> Any:
+        return None if self._manager is None else self._manager()
+
+    def hand_to(self, manager: object) -> None:
+        """Let `manager` update the scales, for as long as it lives."""
+        self._manager = weakref.ref(manager)
+
+    def prepare(self, history_len: int, device: torch.device) -> None:
+        """Make the state, or check that it fits."""
+        self.follow(device)
+        self._check_history_len(history_len, "the recipe")
+        for direction, columns in COLUMNS_PER_PRODUCT.items():
+            if direction not in self._scalings:
+                self._scalings[direction] = Scaling.fresh(
+                    history_len, columns * self.products, device
+                )
+
+    def follow(self, device: torch.device) -> None:
+        """Move the state to the layer's device. It stays float32."""
+        for scaling in self._scalings.values():
+            if scaling.scale.device != device:
+                rows, columns = scaling.amax_history.shape
+                moved = Scaling.fresh(rows, columns, device)
+                if not scaling.scale.is_meta:
+                    moved.amax_history.copy_(scaling.amax_history)
+                    moved.scale.copy_(scaling.scale)
+                scaling.amax_history = moved.amax_history
+                scaling.scale = moved.scale
+
+    def scalings(self) -> list[Scaling]:
+        """The forward and the backward state, once there is any."""
+        return list(self._scalings.values())
+
+    def parts(self, recipe: DelayedScaling) -> list[tuple[Scaling, float]]:
+        """The forward and the backward state, each with the largest value of its FP8 type."""
+        return list(zip(self._scalings.values(), recipe.fp8_format.value, strict=True))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The live state, under its `state_dict` keys."""
+        values = [
+            getattr(scaling, field) for scaling in self._scalings.values() for field in _FIELDS
+        ]
+        return dict(zip(STATE_KEYS, values, strict=False))
+
+    def check(self, stored: Mapping[str, torch.Tensor]) -> None:
+        """Refuse stored state that `load` could not take."""
+        if not stored:
+            return
+        if missing := [key for key in STATE_KEYS if key not in stored]:
+            raise ArgumentError(
+                f"The FP8 state of {self.name} lacks {missing}. Load all of it, or none."
+            )
+        rows = stored[STATE_KEYS[0]].shape[:1]
+        for direction, per_product in COLUMNS_PER_PRODUCT.items():
+            columns = per_product * self.products
+            shapes = {"amax_history": (*rows, columns), "scale": (columns,)}
+            for field, shape in shapes.items():
+                key = f"fp8_meta.{direction}.{field}"
+                if tuple(stored[key].shape) != shape:
+                    raise ArgumentError(
+                        f"{key} of {self.name} has shape {tuple(stored[key].shape)}, but this "
+                        f"layer needs {shape}. Load the state of the same kind of layer."
+                    )
+        self._check_history_len(rows[0], "the state being loaded")
+
+    def load(self, stored: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        """Take state that passed `check`; with none, start afresh.
+
+        A manager's slots stay where they are.
+        """
+        if stored:
+            self.prepare(stored[STATE_KEYS[0]].shape[0], device)
+        elif self.manager is None:
+            self._scalings = {}
+        for key, tensor in self.tensors().items():
+            if stored:
+                tensor.copy_(stored[key].detach())
+            elif key.endswith(".scale"):
+                tensor.fill_(1)
+            else:
+                tensor.zero_()
+        for scaling in self._scalings.values():
+            scaling.ran = False
+        self.scale_updates += 1
+
+    def _check_history_len(self, wanted: int, source: str) -> None:
+        if self._scalings and (held := self["scaling_fwd"].amax_history.shape[0]) != wanted:
+            raise ArgumentError(
+                f"Layer {self.name} has an amax history of length {held}, but {source} has "
+                f"amax_history_len={wanted}. Use the same length, or load the weights without "
+                "their fp8_meta keys to start a fresh history."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has tensors of its own, and is in no manager or scope."""
+        own = {
+            direction: Scaling(scaling.amax_history.clone(), scaling.scale.clone(), scaling.ran)
+            for direction, scaling in self._scalings.items()
+        }
+        return {
+            **vars(self),
+            "_scalings": own,
+            "_manager": None,
+            "weight_cache": None,
+            "monitor": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_unshared()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fp8Meta:
+        twin = copy.copy(self)
+        twin.identity = process_registry.new_identity(self.name, self.coordinates.context)
+        return twin
+
+
+def meta_of(handle: torch.Tensor) -> Fp8Meta | None:
+    """The owner of `handle`, unless its layer is gone."""
+    return process_registry.layers.get(int(handle))
+
+
+def fp8_layers(model: nn.Module | Iterable[nn.Module]) -> dict[str, Any]:
+    """The layers that can run in FP8, by their path in a module or in a list of pipeline chunks."""
+    modules = root_of(model).named_modules()
+    return {
+        path: module
+        for path, module in modules
+        if isinstance(getattr(module, "fp8_meta", None), Fp8Meta)
+    }
+
+
+def root_of(model: nn.Module | Iterable[nn.Module]) -> nn.Module:
+    """One module that holds all of `model`."""
+    if isinstance(model, nn.Module):
+        return model
+    chunks = list(model) if isinstance(model, Iterable) else [model]
+    for chunk in chunks:
+        if not isinstance(chunk, nn.Module):
+            raise ArgumentError(
+                f"The model holds {type(chunk).__name__}. Pass the module itself, or a list of "
+                "pipeline chunks."
+            )
+    return nn.ModuleList(chunks)

@@ -1,0 +1,66 @@
+"""Delayed scaling without a manager, on Transformer Engine's timing.
+
+Forward scales move when the outermost autocast region ends, and backward scales when the backward
+pass does. Only the layers that ran take part, and nothing outlives the update.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+
+import torch
+
+from parallel_state import _torch_private
+
+from .._recipes import DelayedScaling
+from .reduction import Group, reduce_max, require_same_layers
+from .registry import process_registry
+from .scaling import ScalingTable
+from .state import Fp8Meta
+
+
+class PendingUpdate:
+    """The layers whose scales in one direction are due to move."""
+
+    def __init__(self, backward: bool) -> None:
+        self._backward = backward
+        self._layers: dict[Fp8Meta, tuple[DelayedScaling, Group]] = {}
+
+    def add(self, meta: Fp8Meta, recipe: DelayedScaling, group: Group) -> None:
+        self._layers[meta] = recipe, group
+
+    @torch.no_grad()
+    def run(self) -> None:
+        layers = self._layers
+        self._layers = {}
+        by_group: dict[Group, list[Fp8Meta]] = defaultdict(list)
+        for meta, (_, group) in layers.items():
+            by_group[group].append(meta)
+
+        direction = "backward" if self._backward else "forward"
+        for group, metas in by_group.items():
+            metas.sort(key=lambda meta: meta.identity)  # ranks may have run them in other orders
+            require_same_layers(direction, [meta.identity for meta in metas], group)
+            for recipe, members in itertools.groupby(metas, key=lambda meta: layers[meta][0]):
+                self._advance(list(members), recipe, group)
+
+    def _advance(self, metas: list[Fp8Meta], recipe: DelayedScaling, group: Group) -> None:
+        direction = 1 if self._backward else 0
+        scalings, limits = zip(*(meta.parts(recipe)[direction] for meta in metas), strict=True)
+        table = ScalingTable(scalings, limits, scalings[0].scale.device)
+        table.advance(reduce_max(table.collect(), group), recipe)
+        for scaling, (history, scale) in zip(scalings, table.views, strict=True):
+            scaling.amax_history.copy_(history)
+            scaling.scale.copy_(scale)
+
+
+def update_after_backward() -> PendingUpdate:
+    """The update that runs when the present backward pass ends."""
+    backward_pass = _torch_private.backward_pass_id()
+    pending = process_registry.pending_updates.get(backward_pass)
+    if pending is None:
+        pending = PendingUpdate(backward=True)
+        process_registry.pending_updates[backward_pass] = pending
+        _torch_private.after_backward_pass(pending.run)
+    return pending

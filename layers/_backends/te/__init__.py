@@ -1,0 +1,5 @@
+"""Transformer Engine's kernels as a back end. Importing this package imports TE."""
+
+from .backend import TeBackend
+
+__all__ = ["TeBackend"]

@@ -1,0 +1,221 @@
+"""Transformer Engine's kernels, called as its own modules call them."""
+
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+import transformer_engine_torch as tex
+from transformer_engine.pytorch.constants import TE_DType
+from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+from fp8._casts import CastConfig, Quantized, Stack, as_stack
+from parallel_state._torch_private import allows_tf32
+
+from ..interface import Norm, Operand, Weight
+from ..native import TorchBackend
+from ..vendor import FLOATS, HALVES, dense, is_dense, on_input_device, shared_dtype, takes
+from . import attention, casts
+
+_SM_MARGIN = 0
+# Not ReLU: TE's turns a NaN into zero, which would hide an overflow in the product before it.
+_ACTIVATIONS = ("gelu", "silu", "geglu", "swiglu")
+
+
+class TeBackend(TorchBackend):
+    """Whatever TE has no kernel for goes to torch's."""
+
+    name = "te"
+
+    def __init__(self) -> None:
+        # AMD's FP8 types are other ones.
+        self._has_fp8 = torch.version.hip is None and te.is_fp8_available()
+
+    @on_input_device
+    def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
+        parts = as_stack(x)
+        if not (self._has_fp8 and cast.block is None and takes(*parts)):
+            return super().quantize(x, cast)
+        if cast.scale is None:
+            return casts.cast_with_own_scale(parts, cast)
+        delayed = casts.DelayedCast(cast)
+        return delayed.finish(*(tex.quantize(dense(part), delayed.quantizer) for part in parts))
+
+    @on_input_device
+    def norm(
+        self,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        dtype: torch.dtype,
+        cast: CastConfig | None,
+    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+        if not takes(x, gamma):
+            return super().norm(x, gamma, beta, norm, dtype, cast)
+        working = shared_dtype(x.dtype, gamma.dtype, dtype)
+        fused = self._fused(cast)
+        operands = [dense(operand, working) for operand in (x, gamma, beta) if operand is not None]
+        kernel = tex.rmsnorm_fwd if beta is None else tex.layernorm_fwd
+        y, mean, rstd = kernel(
+            *operands,
+            norm.eps,
+            None,
+            fused and fused.quantizer,
+            TE_DType[dtype],
+            _SM_MARGIN,
+            norm.zero_centered,
+        )
+        return fused.finish(y) if fused else self._cast(y, cast), mean, rstd
+
+    @on_input_device
+    def norm_backward(
+        self,
+        grad: torch.Tensor,
+        x: torch.Tensor,
+        gamma: torch.Tensor,
+        beta: torch.Tensor | None,
+        norm: Norm,
+        mean: torch.Tensor | None,
+        rstd: torch.Tensor,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        if not takes(x, gamma):
+            return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+        working = shared_dtype(x.dtype, gamma.dtype, grad.dtype)
+        grad, x, gamma = (dense(operand, working) for operand in (grad, x, gamma))
+        if beta is None:
+            grad_x, grad_gamma = tex.rmsnorm_bwd(
+                grad, x, rstd, gamma, _SM_MARGIN, norm.zero_centered
+            )
+            return grad_x, grad_gamma, None
+        return tuple(tex.layernorm_bwd(grad, x, mean, rstd, gamma, _SM_MARGIN, norm.zero_centered))
+
+    def has_fused_norm(
+        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
+    ) -> bool:
+        return x.dtype == gamma.dtype == dtype
+
+    @on_input_device
+    def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
+        if kind not in _ACTIVATIONS or not takes(x):
+            return super().activation(x, kind, cast)
+        fused = self._fused(cast)
+        y = getattr(tex, kind)(dense(x), fused and fused.quantizer)
+        return fused.finish(y) if fused else self._cast(y, cast)
+
+    @on_input_device
+    def activation_backward(
+        self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
+    ) -> Operand:
+        if kind not in _ACTIVATIONS or not takes(x):
+            return super().activation_backward(grad, x, kind, cast)
+        return self._cast(getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None), cast)
+
+    def has_fused_activation(self, kind: str) -> bool:
+        return True
+
+    @on_input_device
+    def output(
+        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        matrix = _one_matrix(weight)
+        if matrix is None or not self._multiplies(matrix, x, dtype):
+            return super().output(x, weight, bias, dtype)
+        shape = x.shape[0], matrix.shape[0]
+        # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
+        if (
+            bias is not None
+            and isinstance(x, Quantized)
+            and (dtype not in HALVES or casts.is_padded(shape[1]))
+        ):
+            return _gemm(matrix, x, "TN", shape, dtype).add_(bias)
+        return _gemm(matrix, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
+
+    @on_input_device
+    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        matrix = _one_matrix(weight)
+        if matrix is None or not self._multiplies(matrix, grad, dtype):
+            return super().input_gradient(grad, weight, dtype)
+        return _gemm(matrix, grad, "NN", (grad.shape[0], matrix.shape[1]), dtype)
+
+    @on_input_device
+    def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
+        if not self._multiplies(x, grad, dtype):
+            return super().weight_gradient(grad, x, dtype)
+        return _gemm(x, grad, "NT", (grad.shape[1], x.shape[1]), dtype)
+
+    @on_input_device
+    def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
+        shape = grad.shape[1], x.shape[1]
+        if not self._multiplies(x, grad, total.dtype):
+            super().accumulate_weight_gradient(grad, x, total)
+        elif is_dense(total) and not (isinstance(x, Quantized) and casts.is_padded(*shape)):
+            _gemm(x, grad, "NT", shape, total.dtype, out=total, accumulate=True)
+        else:
+            total.add_(_gemm(x, grad, "NT", shape, torch.float32))
+
+    @on_input_device
+    def attention(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        allowed: torch.Tensor | None,
+        causal: bool,
+        dropout: float,
+    ) -> torch.Tensor:
+        if allowed is not None or not attention.is_fused_for(q, k, v):
+            return super().attention(q, k, v, allowed, causal, dropout)
+        # Autograd makes the device current for its backward.
+        return attention.attend(q, k, v, causal, dropout)
+
+    def _fused(self, cast: CastConfig | None) -> casts.DelayedCast | None:
+        """The cast for a kernel to do as it writes, which needs the scale beforehand."""
+        return (
+            casts.DelayedCast(cast)
+            if self._has_fp8 and cast is not None and cast.scale is not None
+            else None
+        )
+
+    def _multiplies(self, a: Any, b: Any, dtype: torch.dtype) -> bool:
+        if 0 in a.shape or 0 in b.shape or dtype not in FLOATS:
+            return False
+        if isinstance(a, Quantized):
+            return self._has_fp8 and a.block is None and b.block is None
+        if a.dtype != b.dtype or dtype not in (a.dtype, torch.float32):
+            return False
+        # TE always multiplies float32 as TF32, which is the user's to allow.
+        return a.dtype in HALVES or (a.dtype == torch.float32 and allows_tf32())
+
+
+def _one_matrix(weight: Weight) -> Operand | None:
+    """None for a weight in several parts: TE cannot write to only some columns of a result."""
+    if isinstance(weight, Quantized):
+        return weight
+    return weight[0] if len(weight) == 1 else None
+
+
+def _gemm(
+    a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any
+) -> torch.Tensor:
+    """`b @ a`, trimmed to `shape`. Each is transposed if its letter in `layout` (a, b) is T."""
+    if isinstance(a, Quantized):
+        a = casts.operand(a, dtype, by_rows=layout[0] == "T")
+        b = casts.operand(b, dtype, by_rows=layout[1] == "N")
+    else:
+        a = dense(a)
+        b = dense(b)
+    backward = layout != "TN"  # where TE, too, gives up fast accumulation
+    y = general_gemm(
+        a,
+        b,
+        out_dtype=dtype,
+        layout=layout,
+        grad=backward,
+        use_split_accumulator=backward,
+        **options,
+    )[0]
+    return (
+        y
+        if y.shape == shape
+        else y[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)
+    )

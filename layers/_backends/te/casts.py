@@ -1,0 +1,110 @@
+"""Our FP8 matrices and casts in Transformer Engine's terms.
+
+Its objects live for one kernel call.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformer_engine_torch as tex
+from transformer_engine.pytorch import Float8Quantizer, Float8TensorStorage
+from transformer_engine.pytorch.constants import TE_DType
+
+from fp8._casts import (
+    ALIGNMENT,
+    CastConfig,
+    Quantized,
+    Stack,
+    aligned,
+    amax_of_stack,
+    nan_unless_finite,
+    scale_for,
+)
+
+from ..vendor import dense
+
+_LARGEST_FINITE_BYTE = {torch.float8_e4m3fn: 0x7E, torch.float8_e5m2: 0x7B}
+_SIGN_BIT = 0x80
+
+
+class DelayedCast:
+    """One cast with a known scale.
+
+    Give `quantizer` to a kernel, and its result for each part to `finish`.
+    """
+
+    def __init__(self, cast: CastConfig) -> None:
+        self._cast = cast
+        self.quantizer = _quantizer(cast.scale, cast.dtype)
+
+    def finish(self, *results: Any) -> Quantized:
+        """Record the amax, and spoil the scale if the values were not finite.
+
+        TE saturates an infinity but counts it in the amax. It keeps a NaN but leaves it out of the
+        amax.
+        """
+        cast = self._cast
+        data = _joined(results)
+        largest = _LARGEST_FINITE_BYTE[cast.dtype]
+        has_nan = (data.view(torch.int8).amax() > largest) | (data.amax() > largest + _SIGN_BIT)
+        amax = self.quantizer.amax.view(()).masked_fill_(has_nan, math.inf)
+        if cast.amax is not None:
+            cast.amax.clamp_(min=amax)
+        return Quantized(
+            data.view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax)
+        )
+
+
+def cast_with_own_scale(parts: Stack, cast: CastConfig) -> Quantized:
+    """Current scaling.
+
+    TE's quantiser for it keeps its amax to itself, so an infinity would saturate unseen.
+    """
+    amax = amax_of_stack(parts)
+    if cast.group is not None:
+        dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
+    quantizer = _quantizer(scale_for(amax, cast), cast.dtype)
+    results = [tex.quantize(dense(part), quantizer) for part in parts]
+    return Quantized(
+        _joined(results).view(cast.dtype), nan_unless_finite(results[0]._scale_inv.view(()), amax)
+    )
+
+
+def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Any:
+    """`x`, padded with zeros, for a product that sums along its rows or else its columns."""
+    has_transpose = not by_rows and x.data.stride(0) == 1
+    data = dense(aligned(x.data.t() if has_transpose else x.data).view(torch.uint8))
+    storage = Float8TensorStorage(
+        data=None if has_transpose else data,
+        data_transpose=data if has_transpose else None,
+        fp8_scale_inv=dense(x.scale_inv.view(1)),
+        fp8_dtype=TE_DType[x.data.dtype],
+        fake_dtype=dtype,
+    )
+    if not by_rows and not has_transpose:
+        storage.update_usage(columnwise_usage=True)  # transposes it, on the GPUs that need that
+    return storage
+
+
+def is_padded(*sizes: int) -> bool:
+    """Whether `operand` enlarges any of these."""
+    return any(size % ALIGNMENT for size in sizes)
+
+
+def _joined(results: Sequence[Any]) -> torch.Tensor:
+    """The bytes of a matrix that was cast part by part."""
+    return (
+        results[0]._data if len(results) == 1 else torch.cat([result._data for result in results])
+    )
+
+
+def _quantizer(scale: Any, dtype: torch.dtype) -> Any:
+    # The amax is this cast's alone: the layer's slot may hold an earlier microbatch's overflow.
+    quantizer = Float8Quantizer(
+        scale.view(1), scale.new_zeros(1), TE_DType[dtype], columnwise=False
+    )
+    quantizer.internal = True  # bare storage, not a tensor subclass
+    return quantizer

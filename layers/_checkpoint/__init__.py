@@ -1,1 +1,0 @@
-"""Checkpoints that any layout can save and any other can load."""

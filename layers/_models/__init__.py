@@ -1,0 +1,5 @@
+"""Reference models, written on public names alone."""
+
+from .gpt import GPT
+
+__all__ = ["GPT"]

@@ -1,0 +1,195 @@
+"""The reference model: a GPT with rotary positions and tied embeddings.
+
+It uses public names alone, so it can be copied out as the start of a model of your own.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import nn
+
+import parallel_state as ps
+
+from .._modules import (
+    Dropout,
+    LayerNorm,
+    RotaryPositionEmbedding,
+    TransformerLayer,
+    VocabParallelEmbedding,
+    normal_init,
+)
+from .._ops import checkpoint, vocab_parallel_cross_entropy
+
+_INIT_STD = 0.02
+
+
+class GPT(nn.Module):
+    """This pipeline rank's chunk of the model; without a pipeline, all of it.
+
+    Layers that do not divide evenly go to the earlier stages, as the last also computes the logits.
+
+    Example:
+        model = layers.GPT(256, 64, num_layers=4, num_attention_heads=8)
+        model.loss(model(tokens[:-1]), tokens[1:]).mean().backward()
+
+    Args:
+        vocab_size: The number of different tokens.
+        hidden_size: The size of each token's activations.
+        num_layers: The transformer layers of the whole model.
+        num_attention_heads: The heads of each, over all ranks.
+        ffn_hidden_size: The size inside each MLP; by default `4 * hidden_size`.
+        dropout: Its probability, after the embedding, in attention and before each residual add.
+        sequence_parallel: Split the sequence among the tensor-parallel ranks between the products.
+        recompute: Keep only each layer's input for the backward pass.
+        vp_stage: Which of this rank's chunks it is, under an interleaved schedule.
+        context: By default the current one.
+        options: `backend`, `device` and `params_dtype`, for every layer.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        hidden_size: int,
+        num_layers: int,
+        num_attention_heads: int,
+        *,
+        ffn_hidden_size: int | None = None,
+        dropout: float = 0.0,
+        sequence_parallel: bool = False,
+        recompute: bool = False,
+        vp_stage: int = 0,
+        context: ps.ParallelContext | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.recompute = recompute
+        self._context = context or ps.current()
+        self._backend = options.get("backend", "auto")
+        with nullcontext() if context is None else ps.use(context):
+            held = _own_layers(num_layers, vp_stage)
+            self._splits = _sequence_splits(sequence_parallel)
+        self.is_first = held.start == 0
+        self.is_last = held.stop == num_layers
+        options |= {"context": context, "sequence_parallel": sequence_parallel}
+
+        if self.is_first or self.is_last:
+            self.embedding = VocabParallelEmbedding(
+                vocab_size,
+                hidden_size,
+                init_method=normal_init(_INIT_STD),
+                name="embedding",  # equal names tie the two ends' copies
+                **options,
+            )
+            self._dropout = Dropout(
+                dropout,
+                name="embedding",
+                sequence_parallel=sequence_parallel,
+                context=context,
+                backend=self._backend,
+            )
+        self.layers = nn.ModuleDict()
+        for index in held:
+            self.layers[str(index)] = TransformerLayer(
+                hidden_size,
+                ffn_hidden_size or 4 * hidden_size,
+                num_attention_heads,
+                hidden_dropout=dropout,
+                attention_dropout=dropout,
+                set_parallel_mode=True,
+                init_method=normal_init(_INIT_STD),
+                output_layer_init_method=normal_init(_INIT_STD / (2 * num_layers) ** 0.5),
+                name=f"layers.{index}",
+                **options,
+            )
+        self.rotary = RotaryPositionEmbedding(hidden_size // num_attention_heads)
+        if self.is_last:
+            self.final_norm = LayerNorm(hidden_size, name="final_norm", **options)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """This chunk's output, which on the last stage is this rank's columns of the logits.
+
+        Args:
+            x: On the first stage [sequence, batch] tokens, and elsewhere the previous one's output.
+        """
+        if self.is_first:
+            x = self._dropout(self.embedding(x))
+        angles = self.rotary(x.shape[0] * self._splits, device=x.device)
+        for layer in self.layers.values():
+            if self.recompute:
+                x = checkpoint(layer, x, rotary_pos_emb=angles)
+            else:
+                x = layer(x, rotary_pos_emb=angles)
+        if self.is_last:
+            x = self.embedding.logits(self.final_norm(x))
+        return x
+
+    def reset_parameters(self) -> None:
+        """Give every layer its initial values, as after `to_empty`."""
+        for layer in (*self.layers.values(), *self.children()):
+            reset = getattr(layer, "reset_parameters", None)
+            if reset is not None:
+                reset()
+
+    def loss(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        """Each token's cross entropy.
+
+        Args:
+            logits: The last stage's output.
+            target: [sequence, batch] tokens.
+        """
+        return vocab_parallel_cross_entropy(
+            logits,
+            target,
+            vocab_size=self.vocab_size,
+            context=self._context,
+            backend=self._backend,
+        )
+
+
+def _own_layers(num_layers: int, vp_stage: int) -> range:
+    _require_count("num_layers", num_layers, least=1)
+    _require_count("vp_stage", vp_stage, least=0)
+    context = ps.current()
+    chunks = (context and context.layout.vpp) or 1
+    if vp_stage >= chunks:
+        raise ps.LayoutError(
+            f"vp_stage={vp_stage}, but each rank has {chunks} chunks. Use 0 to {chunks - 1}."
+        )
+    ranks = _ask(ps.get_pipeline_model_parallel_world_size, default=1)
+    if num_layers < ranks * chunks:
+        raise ps.LayoutError(
+            f"num_layers={num_layers} cannot fill pp x vpp = {ranks * chunks} stages. "
+            "Add layers, or use fewer stages."
+        )
+    stage = vp_stage * ranks + _ask(ps.get_pipeline_model_parallel_rank, default=0)
+    each, longer_stages = divmod(num_layers, ranks * chunks)
+    start = stage * each + min(stage, longer_stages)
+    count = each + 1 if stage < longer_stages else each
+    return range(start, start + count)
+
+
+def _sequence_splits(sequence_parallel: bool) -> int:
+    """Among how many ranks a sequence is split between two layers."""
+    splits = _ask(ps.get_context_parallel_world_size, default=1)
+    if sequence_parallel:
+        splits *= _ask(ps.get_tensor_model_parallel_world_size, default=1)
+    return splits
+
+
+def _ask(accessor: Callable[[], int], default: int) -> int:
+    """Without a context the layers are unsharded, also among other ranks."""
+    try:
+        return accessor()
+    except ps.NotInitializedError:
+        return default
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ps.ArgumentError(
+            f"{name}={value!r} is not valid: pass a whole number that is at least {least}."
+        )

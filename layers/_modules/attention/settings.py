@@ -1,0 +1,30 @@
+"""The arguments of a `TransformerLayer` that its attention half needs."""
+
+from dataclasses import dataclass
+
+from ..._backends import Norm
+from ..init import InitMethod
+from .heads import Heads
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    """Named as there. `is_parallel` is its `set_parallel_mode`."""
+
+    hidden_size: int
+    heads: Heads
+    normalization: str
+    norm: Norm
+    bias: bool
+    is_parallel: bool
+    sequence_parallel: bool
+    fuse_qkv_params: bool
+    qkv_weight_interleaved: bool
+    fuse_wgrad_accumulation: bool
+    init_method: InitMethod | None
+    output_layer_init_method: InitMethod | None
+    qk_norm_type: str | None
+    qk_norm_eps: float
+    qk_norm_before_rope: bool
+    attention_dropout: float
+    invariant_attention_dropout: bool | None

@@ -1,0 +1,208 @@
+"""`declare`: the door for users' own modules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from parallel_state import ArgumentError, ParallelContext, ShardSpec, _torch_private
+from parallel_state._checks import suggest, whole_number
+from parallel_state._runtime import Coordinates
+from parallel_state._sharding import (
+    cut,
+    equal_shares,
+    is_dtensor,
+    of_stacked_experts,
+    tensor_axis,
+    whole,
+    with_item,
+)
+from parallel_state.rng._internal import next_name
+
+from .declaration import Declaration, PartialSum, declarations_of, shard_specs_of
+from .init import Initializer, InitMethod
+from .upkeep import record_declaration
+
+
+def declare(
+    module: nn.Module,
+    name: str,
+    *,
+    split_dim: int | None = None,
+    parts: int = 1,
+    expert_dim: int | None = None,
+    partial_grad: bool = False,
+    global_name: str | None = None,
+    init: InitMethod | None = None,
+    tie: str | None = None,
+    context: ParallelContext | None = None,
+) -> None:
+    """Say how a parameter of any module relates to the whole model's.
+
+    It then gets what our layers' parameters get: initial values, gradient sums, ties across
+    stages, clipping, checkpoints, `verify` and FSDP2. The declaration is kept on the module, so it
+    outlives `deepcopy` and `to_empty`. The collectives of the forward pass are yours to make: see
+    `layers.mappings`.
+
+    Example:
+        up = nn.Linear(64, 256 // tp, bias=False)
+        declare(up, "weight", split_dim=0, global_name="mlp.up.weight", init=normal_init(0.02))
+
+    Args:
+        module: It holds the parameter already, in this rank's shape.
+        name: The parameter's attribute, such as "weight".
+        split_dim: It is this tensor-parallel rank's equal share of this dimension.
+        parts: That dimension is this many blocks, such as a gate and a value, and the parameter
+            has its share of each.
+        expert_dim: This dimension is split over the expert-parallel ranks. Expert TP then takes
+            the place of TP.
+        partial_grad: Every tensor-parallel rank holds it whole and computes a term of its
+            gradient, so sum that over them.
+        global_name: Its path in the whole model, which keys its initial values and stored state.
+            By default it is stored under its path on this rank, and its values are numbered.
+        init: An `init_method`: it fills the whole tensor, of which this rank keeps its shard. It
+            is applied now, and again by `module.reset_parameters()`.
+        tie: Parameters with the same `tie` on several pipeline stages are one tensor. On one rank,
+            share the `Parameter` yourself; it stays shared through `to_empty`.
+        context: By default the current one.
+    """
+    parameter = _parameter_of(module, name)
+    _check_label("global_name", global_name)
+    _check_label("tie", tie)
+    if init is not None and not callable(init):
+        raise ArgumentError(f"init={init!r} is not callable. Pass one such as normal_init(0.02).")
+
+    declaration = declarations_of(module).get(name)
+    if declaration is not None and declaration.is_of_layer:
+        if (split_dim, parts, expert_dim, partial_grad, context) != (None, 1, None, False, None):
+            raise ArgumentError(
+                f"{type(module).__name__} has sharded {name!r} itself. Declare only global_name, "
+                "init or tie for it."
+            )
+        spec = shard_specs_of(module)[name]
+    else:
+        coordinates = Coordinates(context)
+        split_dim = _dimension("split_dim", split_dim, parameter)
+        expert_dim = _dimension("expert_dim", expert_dim, parameter)
+        _check_split(parameter, split_dim, parts, expert_dim, partial_grad)
+        spec = equal_share_spec(parameter.shape, coordinates, split_dim, parts, expert_dim)
+        spec = replace(spec, partial_grad=bool(partial_grad))
+        partial_sum = None
+        if partial_grad:
+            partial_sum = PartialSum(coordinates, tensor_axis(spec), is_hook=True)
+        declaration = Declaration(
+            coordinates,
+            initializer=None,
+            partition_dim=-1 if split_dim is None else split_dim,
+            partial_sum=partial_sum,
+        )
+        _refuse_second_sum(module, name)
+
+    declaration = replace(declaration, global_name=global_name, tie=tie)
+    if init is not None:
+        initializer = Initializer(init, tie or global_name or next_name(declaration.coordinates))
+        initializer.fill(parameter, spec, declaration.coordinates.context)
+        declaration = replace(declaration, initializer=initializer)
+    record_declaration(module, name, spec, declaration)
+
+
+def equal_share_spec(
+    shape: Sequence[int],
+    coordinates: Coordinates,
+    split_dim: int | None,
+    parts: int = 1,
+    expert_dim: int | None = None,
+) -> ShardSpec:
+    """The spec of an equal share that has the local `shape`. The arguments are `declare`'s."""
+    spec = whole(shape)
+    if split_dim is not None:
+        axis = "tp" if expert_dim is None else "etp"
+        ranks = coordinates.sizes[axis]
+        spans = equal_shares(shape[split_dim] // parts, parts, ranks, coordinates.ranks[axis])
+        spec = cut(with_item(shape, split_dim, ranks * shape[split_dim]), split_dim, spans)
+    if expert_dim is not None:
+        spec = of_stacked_experts(
+            spec, expert_dim, coordinates.sizes["ep"], coordinates.ranks["ep"]
+        )
+    return spec
+
+
+def _parameter_of(module: nn.Module, name: str) -> nn.Parameter:
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(
+            f"declare() got a {type(module).__name__}. Pass the module that holds the parameter, "
+            "and the parameter's name."
+        )
+    own = {key: p for key, p in _torch_private.parameters_of(module).items() if p is not None}
+    if not isinstance(name, str) or name not in own:
+        fix = suggest(name, own) if own else "Pass the module that holds it directly."
+        raise ArgumentError(f"{type(module).__name__} has no parameter {name!r} of its own. {fix}")
+    if is_dtensor(own[name]) or _torch_private.fsdp_units([module]):
+        raise ArgumentError(
+            f"{name!r} of {type(module).__name__} is sharded by FSDP2 or DTensor already. "
+            "Declare it before that."
+        )
+    if nn.parameter.is_lazy(own[name]):
+        raise ArgumentError(
+            f"{name!r} of {type(module).__name__} has no shape yet. Run the module once first."
+        )
+    return own[name]
+
+
+def _check_label(argument: str, value: object) -> None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise ArgumentError(
+            f"{argument}={value!r} is not valid. Pass a name, such as 'embedding.weight'."
+        )
+
+
+def _dimension(argument: str, dim: int | None, parameter: torch.Tensor) -> int | None:
+    """`dim`, counted from the front."""
+    if dim is None:
+        return None
+    count = parameter.dim()
+    if whole_number(argument, dim, least=-count) >= count:
+        raise ArgumentError(
+            f"{argument}={dim} is not a dimension of a parameter of shape "
+            f"{tuple(parameter.shape)}. Use one below {count}, or leave it out."
+        )
+    return int(dim) % count
+
+
+def _check_split(
+    parameter: torch.Tensor,
+    split_dim: int | None,
+    parts: int,
+    expert_dim: int | None,
+    partial_grad: bool,
+) -> None:
+    whole_number("parts", parts)
+    if split_dim is None:
+        if parts != 1:
+            raise ArgumentError(f"parts={parts} divides a split dimension. Pass split_dim too.")
+        return
+    if parameter.shape[split_dim] % parts:
+        raise ArgumentError(
+            f"Dimension {split_dim} of a parameter of shape {tuple(parameter.shape)} cannot hold "
+            f"equal shares of parts={parts}. Make it a multiple of {parts}."
+        )
+    if split_dim == expert_dim:
+        raise ArgumentError(
+            f"split_dim and expert_dim are both {split_dim}. Split each expert along another one."
+        )
+    if partial_grad:
+        raise ArgumentError(
+            f"partial_grad=True sums the gradients of copies, but with split_dim={split_dim} each "
+            "rank holds other elements. Pass one of the two."
+        )
+
+
+def _refuse_second_sum(module: nn.Module, name: str) -> None:
+    """The parameter has the first declaration's hook, which would go on summing."""
+    earlier = declarations_of(module).get(name)
+    if earlier is not None and earlier.partial_sum is not None:
+        raise ArgumentError(
+            f"{name!r} of {type(module).__name__} is declared with partial_grad=True already. "
+            "Declare it once; reset_parameters() applies its init again."
+        )

@@ -1,0 +1,103 @@
+"""Initial values: each rank fills its shard with its part of what one process would draw."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallel_state import ArgumentError, ParallelContext, ShardSpec
+from parallel_state._sharding import localize
+from parallel_state.rng._internal import fill_normal, initial_key
+
+InitMethod = Callable[[torch.Tensor], Any]
+
+
+@dataclass(frozen=True)
+class Normal:
+    """The `init_method` of which a rank can draw just its shard."""
+
+    std: float
+
+    def __call__(self, weight: torch.Tensor) -> None:
+        nn.init.normal_(weight, std=self.std)
+
+
+# A module that shares a parameter has no other way to learn that its partner has filled it.
+_INITIALIZED = "_has_initial_values"
+
+DEFAULT_INIT = Normal(0.023)  # Transformer Engine's
+
+
+def normal_init(std: float) -> InitMethod:
+    """An `init_method` for normal values around zero, of which each rank draws only its shard.
+
+    Any other function is given the whole tensor, on every rank's CPU.
+
+    Example:
+        layers.Linear(4096, 16384, parallel_mode="column", init_method=layers.normal_init(0.02))
+
+    Args:
+        std: The standard deviation.
+    """
+    if isinstance(std, bool) or not isinstance(std, Real) or not 0 <= float(std) < math.inf:
+        raise ArgumentError(f"std={std!r} is not valid. Pass a standard deviation of 0 or more.")
+    return Normal(float(std))
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """How one parameter gets its initial values.
+
+    Attributes:
+        method: A constant, or what fills the whole tensor.
+        name: Picks the random values, with the seed.
+        generator: Picks them instead.
+    """
+
+    method: InitMethod | float
+    name: str
+    generator: torch.Generator | None = None
+
+    @torch.no_grad()
+    def fill(
+        self, parameter: torch.Tensor, spec: ShardSpec, context: ParallelContext | None
+    ) -> None:
+        held, spec = localize(parameter, spec)
+        key = initial_key(context, self.name)
+        vars(parameter)[_INITIALIZED] = True
+        if isinstance(self.method, float):
+            held.fill_(self.method)
+        elif isinstance(self.method, Normal):
+            fill_normal(held, spec, 0.0, self.method.std, self.generator or key)
+        elif self.generator is not None:
+            raise ArgumentError(
+                "An init_method cannot be made to draw from generator=. Pass one of the two."
+            )
+        elif not held.is_meta:
+            full = self._draw_whole(self.method, spec.global_shape, held.dtype, key)
+            held.zero_()
+            for piece in spec.pieces:
+                held[piece.in_local].copy_(full[piece.in_whole])
+
+    def _draw_whole(
+        self, method: InitMethod, shape: tuple[int, ...], dtype: torch.dtype, key: int
+    ) -> torch.Tensor:
+        """All of it, so that neither the fan-in nor the random values depend on the layout."""
+        full = torch.full(shape, torch.nan, dtype=dtype, device="cpu")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(key)
+            method(full)
+        if full.isnan().any():
+            raise ArgumentError(
+                f"The init_method of {self.name} left some of its values unset. Fill it in place."
+            )
+        return full
+
+
+def has_initial_values(parameter: torch.Tensor) -> bool:
+    """Whether an `Initializer` has filled this memory."""
+    return _INITIALIZED in vars(parameter)

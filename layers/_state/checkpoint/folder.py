@@ -1,0 +1,161 @@
+"""The checkpoint's folder: how a new checkpoint takes an old one's place in one step.
+
+A save writes into a subfolder of its own, and then renames its manifest over the old one. Until
+that moment it has changed nothing that the old manifest names.
+"""
+
+import fcntl
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from parallel_state import ArgumentError
+from parallel_state._errors import StorageError
+
+from . import manifest
+from .manifest import FILE_NAME, FOLDER_NAME, SECTIONS, Manifest
+
+_UNFINISHED = re.compile(rf"{manifest.NAME}\.new|writing-\d+/[^/]+\.safetensors")
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
+        raise ArgumentError(
+            f"path={path!r} is not valid. Pass the path of a folder on a mounted file system."
+        )
+    return Path(path)
+
+
+def check_destination(path: Path) -> None:
+    """Make the folder. Refuse it if a save there would fail, or replace someone else's file."""
+    file = path / manifest.NAME
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+        is_free = not os.path.lexists(file) or manifest.FORMAT.encode() in file.read_bytes()
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise ArgumentError(
+            f"A checkpoint cannot be saved in {path}: {reason}. Choose another folder."
+        ) from error
+    if not is_free:
+        raise ArgumentError(
+            f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or "
+            "choose another folder."
+        )
+
+
+@contextmanager
+def locked(path: Path, *, to_write: bool) -> Iterator[None]:
+    """Wait for other jobs' saves, and before a write for their loads too.
+
+    A file system that cannot lock a folder gets no lock.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
+            # A forked child may share the descriptor.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[str]:
+    """Give the name of a new subfolder. Afterwards only the one that the manifest names is left."""
+    check_destination(path)
+    with locked(path, to_write=True):
+        _sweep(path)  # what killed saves left may be the space that this one needs
+        name = f"tensors-{secrets.token_hex(8)}"
+        try:
+            with writing(path):
+                for section in SECTIONS:
+                    (path / name / section).mkdir(parents=True)
+            yield name
+        finally:
+            _sweep(path, fresh=name)
+
+
+def commit(path: Path, new: Manifest) -> None:
+    """Make `new` the checkpoint in `path`, once everything that it names is on the disk."""
+    folder = path / new.folder
+    with writing(path):
+        for file in new.files:
+            if (folder / file.name).stat().st_size != file.size:
+                raise OSError(
+                    f"{folder / file.name} does not have the {file.size} bytes that were written"
+                )
+        draft = folder / f"{manifest.NAME}.new"
+        draft.write_bytes(new.encode())
+        for written in (draft, *(folder / section for section in SECTIONS), folder, path):
+            sync(written)
+        draft.replace(path / manifest.NAME)
+    sync(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Free some space, or choose another folder."
+        if isinstance(error, FileNotFoundError):
+            fix = "Every rank must pass the same folder, on a file system that all of them share."
+        raise StorageError(
+            f"The checkpoint could not be saved in {path}: {error}. Any earlier checkpoint there "
+            f"is whole. {fix}"
+        ) from error
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _sweep(path: Path, fresh: str | None = None) -> None:
+    """Remove the subfolders of saves that were replaced or never finished."""
+    try:
+        live = manifest.read_manifest(path).folder
+        stale = {entry.name for entry in path.iterdir() if FOLDER_NAME.fullmatch(entry.name)} - {
+            live
+        }
+    # With no manifest to say what is in use, older tensors may be all there is.
+    except (ArgumentError, OSError):
+        stale = set()
+        if fresh and not _may_name(path / manifest.NAME, fresh):
+            stale = {fresh}
+    for name in stale:
+        _remove(path / name)
+
+
+def _may_name(file: Path, folder: str) -> bool:
+    try:
+        return folder.encode() in file.read_bytes()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
+def _remove(folder: Path) -> None:
+    """Delete only what a save writes. A user's file stays, with the folders around it."""
+    if folder.is_symlink():
+        return
+    for parent, _, names in os.walk(folder, topdown=False):
+        inner = Path(parent).relative_to(folder)
+        for name in names:
+            relative = str(inner / name)
+            if FILE_NAME.fullmatch(relative) or _UNFINISHED.fullmatch(relative):
+                with suppress(OSError):
+                    (folder / relative).unlink()
+        with suppress(OSError):
+            os.rmdir(parent)

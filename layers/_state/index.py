@@ -1,0 +1,222 @@
+"""The one index of a model, which clipping, gradient sums, checkpoints and `verify` all read."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from parallel_state import ArgumentError, LayoutWarning, NotInitializedError, current
+from parallel_state._runtime import (
+    ContextRanks,
+    Coordinates,
+    all_gather_json,
+    is_lone_process,
+    is_same_on_all,
+)
+
+from .._modules import Layer, ProjectingLayer, declarations_of
+from .entries import Chunk, Entry, fingerprint, module_names, prefix_of, read_entries, walk
+
+Model = nn.Module | Iterable[nn.Module]
+
+
+class Tie(NamedTuple):
+    """A tensor that several pipeline ranks hold."""
+
+    stages: list[int]
+    name: str  # on the first of them
+    is_ambiguous: bool  # one of them has two tensors with this tie
+
+
+class _Contents:
+    """What is kept of a model between calls. It keeps none of the model alive."""
+
+    def __init__(self, chunks: list[Chunk], coordinates: Coordinates, facts: list[Any]) -> None:
+        _require_one_context(chunks)
+        self.facts = facts
+        self.names = module_names(chunks, coordinates)
+        self.entries = read_entries(chunks, self.names, coordinates)
+        self.parameters = [e for e in self.entries if e.is_parameter and not e.is_alias]
+        self.ties: dict[str, Tie] = {}
+        self.ties_digest: str | None = None  # of what all stages said; None until they have
+        self.has_checked_sharing = False
+
+
+_contents_by_first_chunk: weakref.WeakKeyDictionary[nn.Module, _Contents] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class ModelIndex:
+    """What this rank holds of a module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+
+    Making one walks the model, but reads its tensors' names and shards anew only if its modules,
+    parameters or declarations have changed.
+
+    Attributes:
+        entries: Every parameter and persistent buffer, under each name that it has.
+        parameters: Each parameter once.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.chunks = _chunks_of(model)
+        self._walked = [walk(chunk) for chunk in self.chunks]
+        self.coordinates = next(_coordinates_in(self._walked), None) or Coordinates()
+        self.context = self.coordinates.context
+
+        place = self.context, self.coordinates.sizes, self.coordinates.ranks
+        facts = [place, *fingerprint(self._walked)]
+        contents = _contents_by_first_chunk.get(self.chunks[0])
+        if contents is None or contents.facts != facts:
+            contents = _Contents(self._walked, self.coordinates, facts)
+            _contents_by_first_chunk[self.chunks[0]] = contents
+        self._contents = contents
+        self.entries = contents.entries
+        self.parameters = contents.parameters
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the layout."""
+        return 0 if self.context is None else self.context.rank
+
+    @property
+    def ranks(self) -> ContextRanks:
+        """All ranks that hold a part of the model."""
+        self.coordinates.group("tp")  # refuses shards that exist only by the setters
+        return ContextRanks(self.context)
+
+    def modules_of(self, chunk: int) -> list[tuple[str, nn.Module]]:
+        """That chunk's modules, root first, with their names in the whole model."""
+        pairs = zip(self._contents.names[chunk], self._walked[chunk], strict=True)
+        return [(name, module) for name, (_, module) in pairs]
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [pair for chunk in range(len(self.chunks)) for pair in self.modules_of(chunk)]
+
+    def fp8_layers(self) -> list[tuple[str, ProjectingLayer]]:
+        """The layers that can run in FP8, each with the prefix of its keys."""
+        return [
+            (prefix_of(name), module)
+            for name, module in self.named_modules()
+            if isinstance(module, ProjectingLayer)
+        ]
+
+    def ties(self) -> dict[str, Tie]:
+        """The ties that span pipeline ranks. Every stage must ask.
+
+        The stages compare a digest, and exchange names only if one of their models has changed.
+        """
+        group = self.coordinates.group("pp")
+        contents = self._contents
+        if group is None:
+            return {}
+        digest = contents.ties_digest
+        is_same = is_same_on_all(digest or f"unknown on stage {group.rank()}", group)
+        if digest is None or not is_same:
+            mine = [(entry.tie, entry.name) for entry in self.parameters if entry.tie is not None]
+            by_stage = all_gather_json(mine, group)
+            contents.ties = _ties_across(by_stage)
+            contents.ties_digest = hashlib.blake2b(json.dumps(by_stage).encode()).hexdigest()
+        return contents.ties
+
+    def stored_names(self) -> dict[str, str]:
+        """For each name here, the one under which its tensor is stored. Every stage must ask."""
+        by_tie = {label: tie.name for label, tie in self.ties().items() if not tie.is_ambiguous}
+        return {e.name: by_tie.get(e.tie or "", e.first_name) for e in self.entries}
+
+    def require_layout(self, action: str) -> None:
+        """Refuse a model without a context among other ranks, which `action` would leave out."""
+        now = current()
+        is_alone = is_lone_process() if now is None else now.layout.world_size == 1
+        if self.context is None and not is_alone:
+            raise NotInitializedError(
+                f"{action} got a model that was built before initialization, so it knows none of "
+                "the other ranks. Build it after initialize_model_parallel()."
+            )
+
+    def require_unique_names(self) -> None:
+        """Refuse a model in which one name means two tensors."""
+        for first, second in different_tensors(self.entries, key=lambda entry: entry.name):
+            raise ArgumentError(
+                f"Two tensors are both called {first.name!r} in the whole model ({first.path} and "
+                f"{second.path}). Give each layer its own path as name=."
+            )
+
+    def warn_of_unshared_ties(self) -> None:
+        """Once for a model: two tensors here that a pipeline between them would make one."""
+        if self._contents.has_checked_sharing:
+            return
+        self._contents.has_checked_sharing = True
+        for first, second in different_tensors(self.parameters, key=lambda entry: entry.tie):
+            warnings.warn(
+                f"{first.path} and {second.path} have the same name or tie, {first.tie!r}. On "
+                "two pipeline ranks they would be one tensor, but here they are two, and train "
+                "apart. Assign one Parameter to both, or give them different names.",
+                LayoutWarning,
+                stacklevel=4,
+            )
+            return
+
+
+def _chunks_of(model: Model) -> list[nn.Module]:
+    is_list = isinstance(model, Iterable) and not isinstance(model, nn.Module)
+    chunks: list[Any] = list(model) if is_list else [model]  # type: ignore[arg-type]
+    strangers = [type(chunk).__name__ for chunk in chunks if not isinstance(chunk, nn.Module)]
+    if strangers or not chunks:
+        found = strangers[0] if strangers else "nothing"
+        raise ArgumentError(
+            f"The model holds {found}. Pass the module itself, or a list of pipeline chunks."
+        )
+    return chunks
+
+
+def _coordinates_in(chunks: list[Chunk]) -> Iterator[Coordinates]:
+    for chunk in chunks:
+        for _, module in chunk:
+            if isinstance(module, Layer):
+                yield module._config.coordinates
+            for declaration in declarations_of(module).values():
+                yield declaration.coordinates
+
+
+def _require_one_context(chunks: list[Chunk]) -> None:
+    contexts = {coordinates.context for coordinates in _coordinates_in(chunks)}
+    if len(contexts) > 1:
+        raise ArgumentError(
+            f"The model's layers were built under {len(contexts)} different contexts. "
+            "Build all of them after initialize_model_parallel(), or pass each part on its own."
+        )
+
+
+def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:
+    """From each stage's (tie, name) pairs."""
+    holders: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for stage, pairs in enumerate(by_stage):
+        for tie, name in pairs:
+            holders[tie].append((stage, name))
+    ties = {}
+    for tie, found in holders.items():
+        stages = sorted({stage for stage, _ in found})
+        if len(stages) > 1:
+            _, first_name = found[0]
+            ties[tie] = Tie(stages, first_name, is_ambiguous=len(found) > len(stages))
+    return ties
+
+
+def different_tensors(
+    entries: list[Entry], key: Callable[[Entry], str | None]
+) -> Iterator[tuple[Entry, Entry]]:
+    """Pairs of entries that have the same `key` but are not the same tensor."""
+    firsts: dict[str, Entry] = {}
+    for entry in entries:
+        if (label := key(entry)) is not None:
+            first = firsts.setdefault(label, entry)
+            if first.tensor is not entry.tensor:
+                yield first, entry

@@ -1,0 +1,178 @@
+"""A model's state as whole tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import ArgumentError
+from parallel_state._runtime import dtype_name, dtype_named
+from parallel_state._sharding import Box, localize, plan_transfers
+
+from .._modules import drop_extra_state, pop_fp8_state
+from .index import Model, ModelIndex
+
+_MOST_PROBLEMS = 8
+
+
+class _Kind(NamedTuple):
+    """What all ranks that hold a tensor must say of it."""
+
+    shape: list[int]
+    dtype: str
+    scope: str | int
+
+
+@torch.no_grad()
+def full_state_dict(model: Model) -> dict[str, torch.Tensor]:
+    """The state of the whole model, unsharded and unpadded, on every rank's CPU.
+
+    Every rank calls this. The keys are the same under any layout.
+
+    Example:
+        state = layers.full_state_dict(model)
+        if torch.distributed.get_rank() == 0:
+            safetensors.torch.save_file(state, "model.safetensors")
+
+    Args:
+        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+    """
+    index = ModelIndex(model)
+    index.require_unique_names()
+    return _gather_whole(index) | gather_fp8_state(index)
+
+
+@torch.no_grad()
+def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> None:
+    """Give this rank its shards of the whole model's state. It needs no other rank.
+
+    Everything is checked before anything is changed.
+
+    Args:
+        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+        state: Whole tensors, under the names that `full_state_dict` gives. Transformer Engine's
+            `_extra_state` keys are skipped.
+    """
+    index = ModelIndex(model)
+    index.require_unique_names()
+    state = dict(state)
+    drop_extra_state(state, prefix="")
+    fp8_states = [(layer, pop_fp8_state(state, prefix)) for prefix, layer in index.fp8_layers()]
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+    if problems := misfits(index, shapes):
+        raise ArgumentError(
+            f"The state does not fit the model: {some_of(problems)}. "
+            "Pass whole tensors under the names that full_state_dict() gives."
+        )
+    for layer, stored in fp8_states:
+        layer.fp8_meta.check(stored)
+
+    for entry in index.entries:
+        if entry.name in state:
+            held, spec = localize(entry.tensor, entry.spec)
+            for piece in spec.pieces:
+                held[piece.in_local].copy_(state[entry.name][piece.in_whole])
+    for layer, stored in fp8_states:
+        layer.fp8_meta.load(stored, next(layer.parameters()).device)
+
+
+def local_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
+    """This rank's live FP8 state, under its names in the whole model."""
+    return {
+        prefix + key: tensor
+        for prefix, layer in index.fp8_layers()
+        for key, tensor in layer.fp8_meta.tensors().items()
+    }
+
+
+def gather_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
+    """All layers' FP8 state.
+
+    Of ranks' values, the largest amax and smallest scale suit them all.
+    """
+    ranks = index.ranks
+    mine = local_fp8_state(index)
+    offers = ranks.gather({key: tensor.shape for key, tensor in mine.items()}) or []
+    shapes = ranks.broadcast({key: shape for theirs in offers for key, shape in theirs.items()})
+    if not shapes:
+        return {}
+
+    # Scales are negated, so that one MAX reduction serves both.
+    signs = {key: -1 if key.endswith(".scale") else 1 for key in shapes}
+    parts = []
+    for key, shape in shapes.items():
+        if key in mine:
+            parts.append(mine[key].cpu().flatten() * signs[key])
+        else:
+            size = (math.prod(shape),)
+            parts.append(torch.full(size, -torch.inf, dtype=torch.float32, device="cpu"))
+    merged = ranks.all_reduce(torch.cat(parts), dist.ReduceOp.MAX).split(list(map(len, parts)))
+    return {
+        key: part.view(shapes[key]) * signs[key] for key, part in zip(shapes, merged, strict=True)
+    }
+
+
+def misfits(index: ModelIndex, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """Why whole tensors of these names and shapes do not fit, as far as this rank can tell."""
+    entries = index.entries
+    provided = {entry.first_name for entry in entries if entry.name in shapes}  # under any name
+    problems = [f"{entry.name} is missing" for entry in entries if entry.first_name not in provided]
+    for entry in entries:
+        expected = entry.spec.global_shape
+        if shapes.get(entry.name, expected) != expected:
+            problems.append(f"{entry.name} has shape {shapes[entry.name]}, not {expected}")
+    if on_meta := [entry.name for entry in entries if entry.tensor.is_meta]:
+        problems.append(f"{on_meta[0]} is on the meta device: call to_empty() first")
+    sizes = index.coordinates.sizes
+    if sizes["pp"] == sizes["ep"] == 1:  # otherwise the rest may be another rank's
+        unknown = shapes.keys() - {entry.name for entry in entries}
+        problems += [f"{name} is not in the model" for name in sorted(unknown)]
+    return problems
+
+
+def some_of(problems: list[str]) -> str:
+    """As many problems as a reader will want."""
+    shown = problems[:_MOST_PROBLEMS]
+    if len(problems) > len(shown):
+        shown.append(f"and {len(problems) - len(shown)} more")
+    return "; ".join(shown)
+
+
+def _gather_whole(index: ModelIndex) -> dict[str, torch.Tensor]:
+    ranks = index.ranks
+    shards = {}
+    offers = {}
+    for entry in index.entries:
+        held, spec = localize(entry.tensor, entry.spec)
+        shards[entry.name] = [held[piece.in_local] for piece in spec.pieces]
+        kind = _Kind(list(spec.global_shape), dtype_name(held.dtype), entry.scope)
+        offers[entry.name] = kind, [piece.box for piece in spec.pieces]
+
+    kinds: dict[str, _Kind] = {}
+    boxes: dict[str, list[Box]] = defaultdict(list)
+    holders: dict[str, list[tuple[int, int]]] = defaultdict(list)  # each box's rank and piece
+    for rank, theirs in enumerate(ranks.all_gather(offers)):
+        for name, (fields, pieces) in theirs.items():
+            if kinds.setdefault(name, _Kind(*fields)) != _Kind(*fields):
+                raise ArgumentError(
+                    f"Ranks use the name {name!r} for different tensors. Give each layer its path "
+                    "in the whole model as name=, and keep other modules under paths that no other "
+                    "stage uses."
+                )
+            boxes[name] += [Box(tuple(offsets), tuple(sizes)) for offsets, sizes in pieces]
+            holders[name] += [(rank, piece) for piece in range(len(pieces))]
+
+    state = {}
+    for name, kind in kinds.items():
+        full = torch.zeros(kind.shape, dtype=dtype_named(kind.dtype), device="cpu")
+        for transfer in plan_transfers(boxes[name], [Box.covering(kind.shape)]):
+            sender, piece = holders[name][transfer.source]
+            if sender == ranks.rank:
+                full[transfer.in_target.slices].copy_(shards[name][piece])
+        # One rank sends each byte and the rest send zero, so the sum is exact for any dtype.
+        summed = ranks.all_reduce(full.view(-1).view(torch.uint8))
+        state[name] = summed.view(full.dtype).view(kind.shape)
+    return state

@@ -1,0 +1,56 @@
+"""Live contexts: joining the world, agreeing, building groups, and acting on all their ranks."""
+
+from .collectives import (
+    all_gather_json,
+    all_reduce_anywhere,
+    as_bytes,
+    collective_device,
+    dtype_name,
+    dtype_named,
+    is_same_on_all,
+    world_group,
+)
+from .context import ParallelContext
+from .coordinates import Coordinates
+from .current_context import current, is_lone_process, require, state, use
+from .initialize import (
+    create_context,
+    destroy_model_parallel,
+    initialize_current,
+    initialize_model_parallel,
+    single_rank_context,
+    update_pg_timeout,
+)
+from .join import init_distributed
+from .ranks import ContextRanks
+from .tape import Tape, replayable
+from .tuning import get_nccl_options
+
+__all__ = [
+    "ContextRanks",
+    "Coordinates",
+    "ParallelContext",
+    "Tape",
+    "all_gather_json",
+    "all_reduce_anywhere",
+    "as_bytes",
+    "collective_device",
+    "create_context",
+    "current",
+    "destroy_model_parallel",
+    "dtype_name",
+    "dtype_named",
+    "get_nccl_options",
+    "init_distributed",
+    "initialize_current",
+    "initialize_model_parallel",
+    "is_lone_process",
+    "is_same_on_all",
+    "replayable",
+    "require",
+    "single_rank_context",
+    "state",
+    "update_pg_timeout",
+    "use",
+    "world_group",
+]

@@ -1,0 +1,93 @@
+"""The current context, which the accessors read and new layers take."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from .._errors import ArgumentError, NotInitializedError
+from .._launch import job_size
+from .context import ParallelContext
+
+
+class _State:
+    """The current context, with its sizes, ranks and members one look-up from the accessors.
+
+    With no live context the tables hold only what Megatron's setters have put there.
+    """
+
+    __slots__ = ("context", "members", "ranks", "sizes")
+
+    def __init__(self) -> None:
+        self.switch(None)
+
+    def switch(self, context: ParallelContext | None) -> None:
+        self.context = context
+        self.sizes: dict[str, int] = {}
+        self.ranks: dict[str, int] = {}
+        self.members: dict[str, tuple[int, ...]] = {}
+        if context is not None:
+            self.sizes = context._sizes
+            self.ranks = context._ranks
+            self.members = context._live_members
+
+
+state = _State()
+
+
+def current() -> ParallelContext | None:
+    """The context that accessors read and new layers take, or None."""
+    context = state.context
+    return None if context is None or context._destroyed else context
+
+
+@contextmanager
+def use(context: ParallelContext | None) -> Iterator[ParallelContext | None]:
+    """Make a context current for the whole process, until the block ends.
+
+    Example:
+        with use(create_context(Layout(8, tp=2))):
+            layer = layers.Linear(8, 8, parallel_mode="column")
+
+    Args:
+        context: As `create_context` returns it. None hides the current one.
+    """
+    if context is not None and not isinstance(context, ParallelContext):
+        raise ArgumentError(
+            f"use() got {context!r}. Pass a ParallelContext, as create_context() returns."
+        )
+    if context is not None and context._destroyed:
+        raise NotInitializedError(f"use() got {context!r}. Make a new one with create_context().")
+    before = state.context, state.sizes, state.ranks, state.members
+    state.switch(context)
+    try:
+        yield context
+    finally:
+        state.context, state.sizes, state.ranks, state.members = before
+
+
+def require(what: str) -> ParallelContext:
+    """The current context, or an error which says why `what` is not there."""
+    context = current()
+    if context is not None:
+        return context
+    if state.context is not None:
+        raise NotInitializedError(
+            f"The {what} is not initialized: its context was destroyed. Call "
+            "initialize_model_parallel() again."
+        )
+    raise NotInitializedError(
+        f"The {what} is not initialized: model parallelism was never initialized here. Call "
+        "initialize_model_parallel() on every rank first, or enter use(context)."
+    )
+
+
+def is_lone_process() -> bool:
+    """Whether no other rank exists, nor is about to."""
+    if dist.is_initialized():
+        return dist.get_world_size() == 1
+    size = job_size(os.environ)
+    if size is None:
+        return os.environ.get("WORLD_SIZE", "1") == "1"
+    return size == 1

@@ -1,0 +1,331 @@
+"""Making contexts: plan, agree, then build."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from .. import _torch_private
+from .._checks import one_of, ranges, whole_number
+from .._errors import ArgumentError, LayoutError, NotInitializedError, StateError
+from .._launch import mpi
+from .._topology import DEFAULT_ORDER, Layout, Options, RankChooser, RoleTable
+from .agreement import Proposal, RollCall
+from .collectives import world_group
+from .context import ParallelContext
+from .current_context import current, require, state
+from .groups import NAMES_PER_RANK, Communicators, can_build_alone
+from .tuning import Tunings
+
+_OPTIONS = [field.name for field in dataclasses.fields(Options) if not field.name.startswith("_")]
+_LAYOUT_ARGUMENTS = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
+    "order": "order",
+}
+# Options that may differ between ranks, or whose effect is compared instead of their value.
+_NOT_COMPARED = {
+    "use_fp8",
+    "nccl_communicator_config_path",
+    "get_embedding_ranks",
+    "get_position_embedding_ranks",
+}
+
+
+def initialize_model_parallel(
+    tensor_model_parallel_size: int = 1,
+    pipeline_model_parallel_size: int = 1,
+    virtual_pipeline_model_parallel_size: int | None = None,
+    pipeline_model_parallel_comm_backend: str | None = None,
+    use_sharp: bool = False,
+    context_parallel_size: int = 1,
+    hierarchical_context_parallel_sizes: Sequence[int] | None = None,
+    hybrid_context_parallel: bool = False,
+    expert_model_parallel_size: int = 1,
+    num_distributed_optimizer_instances: int = 1,
+    expert_tensor_parallel_size: int | None = None,
+    nccl_communicator_config_path: str | None = None,
+    distributed_timeout_minutes: float = 30,
+    order: str = DEFAULT_ORDER,
+    get_embedding_ranks: RankChooser | None = None,
+    get_position_embedding_ranks: RankChooser | None = None,
+    create_gloo_process_groups: bool = True,
+    high_priority_stream_groups: Sequence[str] | None = None,
+    sharp_enabled_group: str | None = None,
+    create_all_gather_group: bool | None = False,
+    *,
+    use_fp8: bool = False,
+    pipeline_model_parallel_split_rank: int | None = None,
+    share_communicators: bool = True,
+) -> ParallelContext:
+    """Build every group of a layout over all ranks, and make it the current context.
+
+    The positional arguments are megatron-core's. Every rank must call this with the same values.
+    Data parallelism takes the ranks that the other sizes leave.
+
+    Example:
+        init_distributed()
+        initialize_model_parallel(tensor_model_parallel_size=2, pipeline_model_parallel_size=4)
+        group = get_tensor_model_parallel_group()
+
+    Args:
+        tensor_model_parallel_size: The ranks that split each weight.
+        pipeline_model_parallel_size: The ranks that split the layers.
+        virtual_pipeline_model_parallel_size: The model chunks on each pipeline rank, for an
+            interleaved schedule.
+        pipeline_model_parallel_comm_backend: "nccl", "ucc" or "gloo", for the pipeline group. By
+            default the world's.
+        use_sharp: Reduce in the InfiniBand switches, on the group that `sharp_enabled_group` names.
+        context_parallel_size: The ranks that split each sequence.
+        hierarchical_context_parallel_sizes: Factors of that size, nearest ranks first. Each gets
+            a group.
+        hybrid_context_parallel: Also build groups of 2, 4, 8 and so on neighbours in DP x CP.
+        expert_model_parallel_size: The ranks that hold different experts.
+        num_distributed_optimizer_instances: Into how many parts DP x CP is cut, each of which
+            shards a whole copy of the optimiser's state.
+        expert_tensor_parallel_size: The ranks that split each expert's weights. By default
+            `tensor_model_parallel_size`.
+        nccl_communicator_config_path: Megatron's YAML file of NCCL options for each group.
+        distributed_timeout_minutes: Bounds the wait for other ranks, and every collective on every
+            group.
+        order: The axes, from the one whose ranks are neighbours to the slowest.
+        get_embedding_ranks: From a pipeline's global ranks to those that hold the word embedding.
+            By default the first and the last.
+        get_position_embedding_ranks: The same for the position embedding. By default the first.
+        create_gloo_process_groups: Also build Gloo twins of the data-parallel groups.
+        high_priority_stream_groups: The groups that get a high-priority CUDA stream, under their
+            names in Megatron's YAML file.
+        sharp_enabled_group: "dp" for DP x CP, which is the default, or "dp_replica" for the group
+            between optimiser instances.
+        create_all_gather_group: Build a second DP x CP group, so that all-gathers can overlap with
+            the reduction of gradients.
+        use_fp8: Changes nothing, since the amax groups always exist.
+        pipeline_model_parallel_split_rank: The first decoder stage of an encoder-decoder model.
+        share_communicators: Let groups that have the same ranks and the same lane use one
+            communicator.
+
+    Returns:
+        The context, which owns the groups.
+
+    Raises:
+        AgreementError: On every rank, if one has other arguments or does not arrive. It names them.
+        LayoutError: The sizes do not fit the world, or each other.
+    """
+    arguments = dict(locals())
+    sizes = {field: arguments[name] for field, name in _LAYOUT_ARGUMENTS.items()}
+    return initialize_current(sizes, {name: arguments[name] for name in _OPTIONS})
+
+
+def initialize_current(sizes: dict[str, Any], options: dict[str, Any]) -> ParallelContext:
+    """Make a context over all ranks current, from keywords of `Layout` and of `Options`."""
+    if (existing := current()) is not None:
+        raise StateError(
+            f"Model parallelism is already initialized, as {existing.layout}. Call "
+            "destroy_model_parallel() first, or create_context() for a second layout beside it."
+        )
+    sizes = {"cp": 1, "ep": 1, "etp": None, "order": DEFAULT_ORDER, **sizes}
+    context = cast(ParallelContext, _create("initialize_model_parallel", sizes, None, options))
+    # As in Megatron, what the setters said beforehand still holds.
+    context._sizes.update({**state.sizes, **_only(context._sizes, "vpp")})
+    context._ranks.update({**state.ranks, **_only(context._ranks, "vpp", "split")})
+    state.switch(context)
+    return context
+
+
+def create_context(
+    layout: Layout, *, ranks: Iterable[int] | None = None, **options: Any
+) -> ParallelContext | None:
+    """Build the groups of a layout without making them current. Every rank of the world calls this.
+
+    Example:
+        context = create_context(Layout(2, tp=2), ranks=[6, 7])
+        if context is not None:
+            critic = layers.Linear(8, 8, parallel_mode="column", context=context)
+
+    Args:
+        layout: The sizes and their order.
+        ranks: The global ranks that form the layout, ascending; by default all.
+        options: Any keywords of `initialize_model_parallel` that `layout` does not hold.
+
+    Returns:
+        The context, or None on a rank that is not among `ranks`.
+    """
+    if not isinstance(layout, Layout):
+        raise ArgumentError(
+            f"create_context() got {layout!r}. Pass a Layout, such as Layout(8, tp=2)."
+        )
+    sizes = {field: getattr(layout, field) for field in ("world_size", *_LAYOUT_ARGUMENTS)}
+    return _create("create_context", sizes, None if ranks is None else list(ranks), options)
+
+
+def single_rank_context(context: ParallelContext | None) -> ParallelContext:
+    """A context in which this rank of `context` is alone. No other rank takes part in making it.
+
+    It borrows a group of one, so that a framework's own collectives run too. If every axis is
+    larger than 1 there is none to borrow, and it is offline.
+    """
+    if context is not None and not context._offline:
+        for axis in ("cp", "ep", "pp", "tp", "dp"):
+            if context.layout.size(axis) == 1:
+                table = RoleTable(Layout(1), Options(), members=[context._global_rank])
+                communicators = Communicators(table, Options(), rank=0)
+                communicators.borrow(context.group(axis))
+                return ParallelContext(communicators, rank=0, seed=context._seed)
+    return ParallelContext.offline(Layout(1), rank=0)
+
+
+def destroy_model_parallel() -> None:
+    """Destroy the current context's groups and forget what the setters said.
+
+    Safe to call at any time.
+    """
+    if state.context is not None:
+        state.context.destroy()
+    state.sizes.clear()
+    state.ranks.clear()
+
+
+def update_pg_timeout(timeout: timedelta, pg: dist.ProcessGroup | None = None) -> None:
+    """Change how long collectives may wait.
+
+    Args:
+        timeout: The new limit.
+        pg: The group. By default the world group, and every group of the current context.
+    """
+    if pg is None:
+        require("timeout of the groups")._communicators.set_timeout(timeout)
+        pg = world_group()
+    pg.set_timeout(timeout)
+
+
+def _create(
+    purpose: str, sizes: dict[str, Any], ranks: list[int] | None, given: dict[str, Any]
+) -> ParallelContext | None:
+    if not dist.is_initialized():
+        raise NotInitializedError(
+            f"{purpose} needs torch.distributed, which is not initialized. "
+            "Call init_distributed() or torch.distributed.init_process_group() first."
+        )
+    global_rank = dist.get_rank()
+    world_size = dist.get_world_size()
+    settings = _settings(sizes, ranks, given)
+    timeout = Options().timeout
+    try:
+        for name in given.keys() - vars(Options()).keys():
+            one_of("option", name, _OPTIONS)
+        options = Options(**given)
+        timeout = options.timeout
+        layout = Layout(**{"world_size": world_size, **sizes})
+        options.check(layout)
+        table = RoleTable(layout, options, _members(layout, ranks, world_size))
+        rank = table.members.index(global_rank) if global_rank in table.members else None
+        tunings = Tunings(options)
+        settings |= tunings.settings()
+        communicators = Communicators(table, options, rank, tunings)
+        communicators.check_tunings()
+        if options._init_mpi_proc_group and not dist.is_mpi_available():
+            mpi.require("init_mpi_proc_group=True")
+        for name in ("embedding", "position_embedding"):
+            chosen = table.divide(table.roles[name], layout.ranks(0, "pp"))
+            settings[f"get_{name}_ranks"] = str(chosen)
+    except Exception as failure:
+        # Take the failure to the roll call, or the other ranks would wait for this one in vain.
+        _agree(purpose, Proposal(settings, {}, failure), timeout)
+        raise
+
+    numbers = {"name": _torch_private.group_counter() or 0, "held": communicators.count()}
+    if global_rank == table.members[0]:
+        numbers["seed"] = torch.initial_seed()
+    agreed = _agree(purpose, Proposal(settings, numbers), timeout)
+    if options._init_mpi_proc_group and not dist.is_mpi_available():
+        mpi.world("init_mpi_proc_group=True", global_rank, world_size, timeout)
+    communicators.build(agreed["name"], agreed["held"])
+    if rank is None:
+        return None
+    return ParallelContext(communicators, rank, seed=agreed.get("seed", torch.initial_seed()))
+
+
+def _agree(purpose: str, proposal: Proposal, timeout: timedelta) -> dict[str, int]:
+    world = world_group()
+    if dist.get_backend() == "fake":  # no other rank exists
+        return dict(proposal.numbers)
+    roll_call = RollCall(world.get_group_store(), world.rank(), world.size(), purpose)
+    agreed = roll_call.agree(proposal, timeout)
+    # A new world group restarts torch's counter, but its store may still hold the old groups'
+    # addresses.
+    agreed["name"] = max(agreed["name"], roll_call.number * NAMES_PER_RANK * world.size())
+    return agreed
+
+
+def _settings(
+    sizes: dict[str, Any], ranks: list[int] | None, given: dict[str, Any]
+) -> dict[str, str]:
+    """What all ranks must have in common, as text. It cannot fail, whatever the arguments are."""
+    values = {"world_size": dist.get_world_size(), **sizes}
+    if values["etp"] == values["tp"]:
+        values["etp"] = None  # the default, so that a wrong tp is reported once
+    named = {_label(field): value for field, value in values.items()}
+    named |= {
+        name: value
+        for name, value in {**vars(Options()), **given}.items()
+        if name not in _NOT_COMPARED
+    }
+    settings = {name.lstrip("_"): _text(value) for name, value in named.items()}
+    settings["ranks"] = _describe_ranks(range(dist.get_world_size()) if ranks is None else ranks)
+    settings["builds only its own groups (see TORCH_DIST_INIT_BARRIER)"] = str(can_build_alone())
+    return settings
+
+
+def _label(field: str) -> str:
+    argument = _LAYOUT_ARGUMENTS.get(field, field)
+    return field if argument == field else f"{argument} ({field})"
+
+
+def _text(value: object) -> str:
+    """Equal text for values that mean the same, such as 30 and 30.0, or a list and a tuple."""
+    if isinstance(value, set | frozenset):  # their order differs between processes
+        return _text(sorted(value, key=str))
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
+
+
+def _describe_ranks(ranks: Sequence[int]) -> str:
+    if ranks == range(dist.get_world_size()) or ranks == list(range(dist.get_world_size())):
+        return "all"
+    text = ranges(ranks) if all(isinstance(rank, int) for rank in ranks) else str(ranks)
+    # A long list is cut short, so a digest stands for the rest.
+    if "more" not in text:
+        return text
+    digest = hashlib.blake2b(str(ranks).encode(), digest_size=4).hexdigest()
+    return f"{text} (#{digest})"
+
+
+def _members(layout: Layout, ranks: list[int] | None, world_size: int) -> Sequence[int]:
+    members: Sequence[int] = range(world_size)
+    if ranks is not None:
+        members = tuple(whole_number("ranks", rank, 0, LayoutError) for rank in ranks)
+        if list(members) != sorted(set(members)) or any(rank >= world_size for rank in members):
+            raise LayoutError(
+                f"ranks={ranks} is not valid. List distinct ranks below {world_size}, ascending."
+            )
+    if len(members) != layout.world_size:
+        raise LayoutError(
+            f"The layout has world_size={layout.world_size}, but it was given {len(members)} "
+            f"ranks. Pass ranks= with exactly {layout.world_size} of them, or change the layout."
+        )
+    return members
+
+
+def _only(table: dict[str, int], *names: str) -> dict[str, int]:
+    return {name: table[name] for name in names if name in table}

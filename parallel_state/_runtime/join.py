@@ -1,0 +1,261 @@
+"""Starting `torch.distributed` under any launcher."""
+
+import os
+import socket
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from .._checks import listed, suggest
+from .._errors import ArgumentError, LaunchError, ParallelStateError, StateError
+from .._launch import LaunchInfo, detect_launch, is_loopback, step_hosts
+from .._topology import minutes
+from .agreement import Proposal, RollCall, adopt_store, lost_store
+from .collectives import collective_device, world_group
+from .rendezvous import Deadline, Rendezvous
+from .tuning import BLOCK_VARIABLE, check_environment, ib_block, nccl_options, network_tuning
+
+_LEAST_WAIT_SECONDS = 1.0
+_MOST_HOSTS = 12
+
+
+class _Joined:
+    """What this process keeps of its job. A connection outlives a world, so another can follow."""
+
+    def __init__(self) -> None:
+        self.connections: dict[LaunchInfo, Rendezvous] = {}  # by what the environment says
+        self.worlds: weakref.WeakKeyDictionary[Any, LaunchInfo] = weakref.WeakKeyDictionary()
+
+
+_joined = _Joined()
+
+
+def init_distributed(
+    backend: str | None = None,
+    *,
+    timeout_minutes: float = 30,
+    join_timeout_minutes: float = 5,
+    bind_device: bool = False,
+) -> LaunchInfo:
+    """Join the job that torchrun, srun or mpirun started, and select this rank's GPU.
+
+    With no launcher it makes a world of one. If `torch.distributed` is up already, this only
+    describes it.
+
+    Example:
+        launch = init_distributed()
+        print(launch)  # each value, and why it was chosen
+        model.to(launch.device)
+
+    Args:
+        backend: By default "nccl" with a GPU and "gloo" without.
+        timeout_minutes: Bounds every collective on the world group.
+        join_timeout_minutes: Bounds the wait for the other ranks. Those that stay away are named.
+        bind_device: Pass `device_id` to torch, so that NCCL connects at once and splits later
+            groups from the world's. Every rank must then take part in building every group, which
+            is slow in a large job.
+    """
+    timeout = minutes("timeout_minutes", timeout_minutes)
+    deadline = Deadline(minutes("join_timeout_minutes", join_timeout_minutes))
+    if dist.is_initialized():
+        return _existing_world(backend)
+    info = _with_backend(_with_device(detect_launch()), backend)
+    device = torch.device(cast(str, info.device))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    arguments: dict[str, Any] = {}
+    try:
+        arguments = _world_arguments(info, timeout, bind_device)
+        failure = None
+    except ArgumentError as error:
+        # Taken to the roll call, or the other ranks would wait for this one in vain.
+        failure = error
+
+    if info.world_size > 1:
+        settings = {
+            "world_size": str(info.world_size),
+            "backend": str(info.backend),
+            "bind_device": str(bind_device),
+            BLOCK_VARIABLE: os.environ.get(BLOCK_VARIABLE) or "unset",
+        }
+        proposal = Proposal(settings, numbers={}, failure=failure, gpu=_exclusive_gpu(info))
+        info, store = _meet(info, proposal, deadline)
+    elif failure:
+        raise failure
+    else:
+        store = dist.HashStore()
+    store.set_timeout(timeout)
+    with _explaining_gloo(info):
+        dist.init_process_group(
+            info.backend,
+            timeout=timeout,
+            world_size=info.world_size,
+            rank=info.rank,
+            store=store,
+            **arguments,
+        )
+    world = world_group()
+    adopt_store(world.get_group_store(), info.rank)
+    _joined.worlds[world] = info
+    return info
+
+
+class _Joining(RollCall):
+    """The first roll call.
+
+    No rank has said where it runs yet, but Slurm says which hosts to expect.
+    """
+
+    OUTCOME = "formed no world"
+    timeout_argument = "join_timeout_minutes"
+    expected_hosts: Callable[[], list[str]] = list
+
+    def _absences(self, missing: set[int], waited: timedelta) -> list[str]:
+        lines = super()._absences(missing, waited)
+        present = self._hosts.multi_get([str(rank) for rank in self.ranks if rank not in missing])
+        seen = {host.decode().partition(".")[0] for host in present}
+        expected = [host.partition(".")[0] for host in self.expected_hosts()]
+        # If Slurm's names are not the hosts' own, they tell nothing.
+        if seen <= set(expected) and (silent := [host for host in expected if host not in seen]):
+            lines.append(f"No rank came from {listed(silent, _MOST_HOSTS)}.")
+        return lines
+
+
+def _meet(
+    info: LaunchInfo, proposal: Proposal, deadline: Deadline
+) -> tuple[LaunchInfo, dist.Store]:
+    detected = detect_launch()
+    if detected not in _joined.connections:
+        _joined.connections[detected] = Rendezvous(detected, deadline)
+    rendezvous = _joined.connections[detected]
+    try:
+        with rendezvous.new_world(deadline) as store:
+            adopt_store(store, info.rank)
+            call = _Joining(store, info.rank, info.world_size, "init_distributed")
+            if info.launcher == "slurm":
+                call.expected_hosts = _slurm_hosts
+            call.agree(proposal, timedelta(seconds=max(deadline.left, _LEAST_WAIT_SECONDS)))
+    except dist.DistError as error:
+        del _joined.connections[detected]
+        raise lost_store("init_distributed", info.rank) from error
+    for name in ("master_addr", "master_port"):
+        info = info._with(name, getattr(rendezvous.info, name), rendezvous.info.reasons[name])
+    return info, dist.PrefixStore("world", store)
+
+
+def _slurm_hosts() -> list[str]:
+    with suppress(LaunchError):  # a bad list matters only where it decides the address
+        return step_hosts(os.environ)
+    return []
+
+
+def _with_device(info: LaunchInfo) -> LaunchInfo:
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if visible == 0:
+        return info._with("device", "cpu", "torch sees no GPU")
+    # A launcher may show each rank only its own GPUs. Whether two ranks then meet on one, the roll
+    # call tells.
+    reason = f"local rank {info.local_rank}, of {visible} visible GPUs"
+    if visible == 1:
+        reason = "the only visible GPU"
+    return info._with("device", f"cuda:{info.local_rank % visible}", reason)
+
+
+def _with_backend(info: LaunchInfo, backend: str | None) -> LaunchInfo:
+    if backend is not None:
+        return info._with("backend", str(backend).lower(), "asked for")
+    if info.device == "cpu":
+        return info._with("backend", "gloo", "the default for a CPU")
+    if not dist.is_nccl_available():
+        return info._with("backend", "gloo", "this build of torch lacks NCCL")
+    return info._with("backend", "nccl", "the default for a GPU")
+
+
+def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) -> dict[str, Any]:
+    backend = cast(str, info.backend)
+    usable = [
+        name
+        for name in dist.Backend.backend_list
+        if name != "undefined" and dist.is_backend_available(name)
+    ]
+    # Such as "cpu:gloo,cuda:nccl".
+    for part in backend.split(","):  # such as "cpu:gloo,cuda:nccl"
+        name = part.rpartition(":")[2]
+        if name not in usable:
+            raise ArgumentError(
+                f"backend={backend!r} is not in this build of torch. {suggest(name, usable)}"
+            )
+    if info.device == "cpu" and ("nccl" in backend or bind_device):
+        asked = "bind_device=True" if bind_device else f"backend={backend!r}"
+        raise ArgumentError(
+            f"{asked} needs a GPU, but torch sees none on {socket.gethostname()}. Leave it out."
+        )
+    arguments: dict[str, Any] = {}
+    if bind_device:
+        arguments["device_id"] = torch.device(cast(str, info.device))
+    tuning = network_tuning(range(info.world_size), ib_block())
+    if tuning and "nccl" in backend:
+        check_environment("world", tuning)
+        arguments["pg_options"] = nccl_options(tuning, timeout)
+    return arguments
+
+
+def _exclusive_gpu(info: LaunchInfo) -> str | None:
+    """The GPU that this rank must have to itself.
+
+    An index would not do: ranks may see different sets.
+    """
+    if info.device == "cpu" or "nccl" not in cast(str, info.backend):
+        return None
+    return f"GPU-{torch.cuda.get_device_properties(info.device).uuid} on {socket.gethostname()}"
+
+
+@contextmanager
+def _explaining_gloo(info: LaunchInfo) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, ParallelStateError) or "gloo" not in cast(str, info.backend):
+            raise
+        host = socket.gethostname()
+        interface = os.environ.get("GLOO_SOCKET_IFNAME")
+        if interface:
+            cause = f"It was told to use GLOO_SOCKET_IFNAME={interface}."
+        elif is_loopback(host):
+            cause = f"It uses the address of the name {host}, which is loopback."
+        else:
+            cause = f"It uses the address of the name {host}."
+        raise LaunchError(
+            f"Rank {info.rank} on {host} met the other ranks, but Gloo could not connect to them. "
+            f"{cause} Set GLOO_SOCKET_IFNAME on every host to an interface that the others can "
+            f"reach. Gloo said: {error}"
+        ) from error
+
+
+def _existing_world(backend: str | None) -> LaunchInfo:
+    found = str(dist.get_backend())
+    if backend is not None and str(backend).lower() != found:
+        raise StateError(
+            f"init_distributed got backend={backend!r}, but torch.distributed is already up on "
+            f"{found!r}. Leave the argument out, or call torch.distributed.destroy_process_group() "
+            "first."
+        )
+    if known := _joined.worlds.get(dist.group.WORLD):
+        return known
+    info = detect_launch()
+    reason = "torch.distributed was already up"
+    device = str(collective_device(world_group()))
+    facts = {
+        "rank": dist.get_rank(),
+        "world_size": dist.get_world_size(),
+        "device": device,
+        "backend": found,
+    }
+    for name, value in facts.items():
+        info = info._with(name, value, reason)
+    return info

@@ -1,0 +1,43 @@
+"""Which part of a whole tensor a rank holds, and which boxes move where. Needs no torch."""
+
+from .dtensor import is_dtensor, local, localize, shard_count
+from .spec import (
+    Piece,
+    ShardSpec,
+    Span,
+    count_copies,
+    cut,
+    equal_shares,
+    has_padding,
+    is_expert,
+    is_whole,
+    of_one_expert,
+    of_stacked_experts,
+    tensor_axis,
+    whole,
+    with_item,
+)
+from .transfer import Box, plan_transfers
+
+__all__ = [
+    "Box",
+    "Piece",
+    "ShardSpec",
+    "Span",
+    "count_copies",
+    "cut",
+    "equal_shares",
+    "has_padding",
+    "is_dtensor",
+    "is_expert",
+    "is_whole",
+    "local",
+    "localize",
+    "of_one_expert",
+    "of_stacked_experts",
+    "plan_transfers",
+    "shard_count",
+    "tensor_axis",
+    "whole",
+    "with_item",
+]

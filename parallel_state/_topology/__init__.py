@@ -1,0 +1,31 @@
+"""Layouts, the table of groups and their options. Nothing here imports torch."""
+
+from .layout import DEFAULT_ORDER, Layout
+from .nccl_config import Tuning, check_tuning, read_config
+from .options import (
+    Options,
+    RankChooser,
+    default_embedding_ranks,
+    default_position_embedding_ranks,
+    minutes,
+)
+from .roles import BUILT_BY, PLAIN_ROLES, Lane, Ranks, Role, RoleTable
+
+__all__ = [
+    "BUILT_BY",
+    "DEFAULT_ORDER",
+    "PLAIN_ROLES",
+    "Lane",
+    "Layout",
+    "Options",
+    "RankChooser",
+    "Ranks",
+    "Role",
+    "RoleTable",
+    "Tuning",
+    "check_tuning",
+    "default_embedding_ranks",
+    "default_position_embedding_ranks",
+    "minutes",
+    "read_config",
+]

@@ -1,0 +1,150 @@
+"""Everything beyond the layout that decides which groups are built, and how."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Real
+
+from .._checks import one_of, whole_number
+from .._errors import ArgumentError, LayoutError
+from .layout import Layout
+from .nccl_config import GROUPS, no_such_group
+
+RankChooser = Callable[..., Sequence[int]]
+
+
+def default_embedding_ranks(pp_ranks: Sequence[int]) -> list[int]:
+    """The stages that hold the word embedding: the first and the last.
+
+    Args:
+        pp_ranks: The global ranks of one pipeline, in order.
+    """
+    return sorted({pp_ranks[0], pp_ranks[-1]})
+
+
+def default_position_embedding_ranks(pp_ranks: Sequence[int]) -> list[int]:
+    """The stages that hold the position embedding: the first.
+
+    Args:
+        pp_ranks: The global ranks of one pipeline, in order.
+    """
+    return [pp_ranks[0]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `initialize_model_parallel` that are not sizes of the layout."""
+
+    pipeline_model_parallel_comm_backend: str | None = None
+    use_sharp: bool = False
+    hierarchical_context_parallel_sizes: Sequence[int] | None = None
+    hybrid_context_parallel: bool = False
+    num_distributed_optimizer_instances: int = 1
+    nccl_communicator_config_path: str | None = None
+    distributed_timeout_minutes: float = 30
+    get_embedding_ranks: RankChooser | None = None
+    get_position_embedding_ranks: RankChooser | None = None
+    create_gloo_process_groups: bool = True
+    high_priority_stream_groups: Sequence[str] | None = None
+    sharp_enabled_group: str | None = None
+    create_all_gather_group: bool | None = False
+    use_fp8: bool = False  # accepted from older callers: the amax groups always exist
+    pipeline_model_parallel_split_rank: int | None = None
+    share_communicators: bool = True
+    # Only Apex's initializer sets these.
+    _default_backend: str | None = None
+    _p2p_backend: str | None = None
+    _relative_position_groups: bool = False
+    _init_mpi_proc_group: bool = False
+
+    @property
+    def timeout(self) -> timedelta:
+        return minutes("distributed_timeout_minutes", self.distributed_timeout_minutes)
+
+    def check(self, layout: Layout) -> None:
+        """Refuse options that do not fit `layout`."""
+        for name in ("pipeline_model_parallel_comm_backend", "_default_backend", "_p2p_backend"):
+            backend = one_of(name.lstrip("_"), getattr(self, name), (None, "nccl", "ucc", "gloo"))
+            if backend and not _torch_has(backend):
+                raise ArgumentError(
+                    f"{name.lstrip('_')}={backend!r} is not in this build of torch. "
+                    "Leave it out to use the world group's back end."
+                )
+        if (
+            self.pipeline_model_parallel_comm_backend == "ucc"
+            and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+        ):
+            raise ArgumentError(
+                "pipeline_model_parallel_comm_backend='ucc' cannot overlap its sends under "
+                "CUDA_DEVICE_MAX_CONNECTIONS=1. Raise that variable, or leave the back end out."
+            )
+        self._check_streams_and_sharp()
+
+        instances = self.num_distributed_optimizer_instances
+        whole_number("num_distributed_optimizer_instances", instances, error=LayoutError)
+        copies = layout.dp * layout.cp
+        if copies % instances or layout.edp % instances:
+            raise LayoutError(
+                f"num_distributed_optimizer_instances={instances} must divide both dp x cp = "
+                f"{copies} and edp = {layout.edp}. Choose a divisor of "
+                f"{math.gcd(copies, layout.edp)}."
+            )
+        if levels := self.hierarchical_context_parallel_sizes:
+            sizes = [
+                whole_number("hierarchical_context_parallel_sizes", n, 1, LayoutError)
+                for n in levels
+            ]
+            if math.prod(sizes) != layout.cp:
+                raise LayoutError(
+                    f"hierarchical_context_parallel_sizes={sizes} multiply to {math.prod(sizes)}, "
+                    f"but cp={layout.cp}. Make the two equal."
+                )
+        if self.hybrid_context_parallel and copies % 2:
+            raise LayoutError(
+                f"hybrid_context_parallel needs an even dp x cp, but it is {copies}. "
+                "Change the layout, or leave the option out."
+            )
+        split = self.pipeline_model_parallel_split_rank
+        if (
+            split is not None
+            and whole_number("pipeline_model_parallel_split_rank", split, 0) >= layout.pp
+        ):
+            raise LayoutError(
+                f"pipeline_model_parallel_split_rank={split} is not a stage of pp={layout.pp}. "
+                f"Use 0 to {layout.pp - 1}."
+            )
+
+    def _check_streams_and_sharp(self) -> None:
+        urgent = self.high_priority_stream_groups
+        if isinstance(urgent, str):
+            raise ArgumentError(
+                f"high_priority_stream_groups={urgent!r} is not a list. Pass [{urgent!r}]."
+            )
+        for group in urgent or ():
+            if group not in GROUPS:
+                raise ArgumentError(f"high_priority_stream_groups: {no_such_group(str(group))}")
+        sharp = one_of("sharp_enabled_group", self.sharp_enabled_group, (None, "dp", "dp_replica"))
+        if sharp and not self.use_sharp:
+            raise ArgumentError(
+                f"sharp_enabled_group={sharp!r} needs use_sharp=True. Pass both, or neither."
+            )
+        if sharp == "dp_replica" and self.num_distributed_optimizer_instances == 1:
+            raise LayoutError(
+                "sharp_enabled_group='dp_replica' is the group between optimizer instances, but "
+                "there is only one. Raise num_distributed_optimizer_instances, or use 'dp'."
+            )
+
+
+def minutes(name: str, value: object) -> timedelta:
+    """The timeout that the argument `name` gives."""
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ArgumentError(f"{name}={value!r} is not valid: pass a finite number above 0.")
+    return timedelta(minutes=float(value))
+
+
+def _torch_has(backend: str) -> bool:
+    import torch.distributed as dist  # not at the top: planning a layout needs no torch
+
+    return dist.is_backend_available(backend)

@@ -1,0 +1,20 @@
+"""What this folder offers the rest of the library. Its `__init__` is what it offers users."""
+
+from ._counter import GAMMA, ROUNDS, signed
+from ._dropout import Mask, MaskSource
+from ._fill import fill_normal, initial_key
+from ._stream import manual_seed, next_name, seed_of, stream
+
+__all__ = [
+    "GAMMA",
+    "ROUNDS",
+    "Mask",
+    "MaskSource",
+    "fill_normal",
+    "initial_key",
+    "manual_seed",
+    "next_name",
+    "seed_of",
+    "signed",
+    "stream",
+]
