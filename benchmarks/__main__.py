@@ -8,7 +8,16 @@ import importlib
 
 from .harness import print_table
 
-TIMED_ON_CPU = ("groups", "accessors", "mlp", "fp8_linear", "manager", "dropout", "checkpoint")
+TIMED_ON_CPU = (
+    "groups",
+    "accessors",
+    "mlp",
+    "fp8_linear",
+    "manager",
+    "dropout",
+    "clipping",
+    "checkpoint",
+)
 ON_CPU = (*TIMED_ON_CPU, "traffic")
 
 if __name__ == "__main__":

@@ -188,8 +188,6 @@ def _difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -
         (found.detach().float() - expected.detach().float()).norm()
         / expected.detach().float().norm()
     )
-    return (
-        None
-        if error <= tolerance
-        else f"it differs from bf16 by {error:.1e}, where {tolerance:g} is allowed"
-    )
+    if error <= tolerance:
+        return None
+    return f"it differs from bf16 by {error:.1e}, where {tolerance:g} is allowed"

@@ -31,13 +31,9 @@ class Row(NamedTuple):
 def print_table(rows: Iterable[Row]) -> None:
     print("| Work | Ours | Peer | Ratio | Target |\n|---|---|---|---|---|")
     for row in rows:
-        ratio = (
-            ""
-            if row.ratio is None
-            else f"{row.ratio:,.0f}x"
-            if row.ratio >= 20
-            else f"{row.ratio:.2f}x"
-        )
+        ratio = ""
+        if row.ratio is not None:
+            ratio = f"{row.ratio:,.0f}x" if row.ratio >= 20 else f"{row.ratio:.2f}x"
         target = ""
         if row.target is not None and row.ratio is not None:
             target = f"{row.target:g}x, {'met' if row.ratio >= row.target else '**missed**'}"

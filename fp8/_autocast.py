@@ -56,17 +56,13 @@ class Scope:
 
     def finish(self) -> None:
         # A reentrant checkpoint turns gradients off during a forward pass that does train.
-        if not (
-            torch.is_grad_enabled() or self.calibrated or _torch_private.inside_autograd_function()
-        ):
+        trains = torch.is_grad_enabled() or _torch_private.inside_autograd_function()
+        if not (trains or self.calibrated):
             return
         self.update.run()
         region = self.delayed
-        if (
-            region is None
-            or self.saw_delayed_layer
-            or _torch_private.backward_pass_id() is not None
-        ):
+        is_recomputed = _torch_private.backward_pass_id() is not None
+        if region is None or self.saw_delayed_layer or is_recomputed:
             return
         # This rank ran no layer, and must not leave those that did to hang.
         if not is_managed(region.recipe):
@@ -109,11 +105,7 @@ def autocast(
     outer_region = thread.region
     outer_scope = thread.scope
     scope = outer_scope or Scope()
-    if (
-        region is not None
-        and isinstance(region.recipe, DelayedScaling)
-        and region.recipe.reduce_amax
-    ):
+    if region is not None and getattr(region.recipe, "reduce_amax", False):
         scope.delayed = region
     thread.region = region
     thread.scope = scope

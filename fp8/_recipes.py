@@ -87,12 +87,11 @@ class DelayedScaling(_Recipe):
         whole_number("amax_history_len", self.amax_history_len)
         if not callable(self.amax_compute_algo):
             one_of("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
-        if not (
-            self.scaling_factor_compute_algo is None or callable(self.scaling_factor_compute_algo)
-        ):
+        function = self.scaling_factor_compute_algo
+        if function is not None and not callable(function):
             raise ArgumentError(
-                f"scaling_factor_compute_algo={self.scaling_factor_compute_algo!r} is not "
-                "callable. Pass a function of (amax, old_scale, fp8_max, recipe), or None."
+                f"scaling_factor_compute_algo={function!r} is not callable. "
+                "Pass a function of (amax, old_scale, fp8_max, recipe), or None."
             )
 
 

@@ -200,11 +200,9 @@ def flash_attention_lower_right(
     allocates a value for every score, and cannot be made inside a compiled graph or a selective
     checkpoint.
     """
-    if (
-        q.is_cpu
-        or q.shape[3] % 8
-        or not torch.backends.cuda.can_use_flash_attention(_sdpa_params(q, k, v, dropout))
-    ):
+    if q.is_cpu or q.shape[3] % 8:
+        return None
+    if not torch.backends.cuda.can_use_flash_attention(_sdpa_params(q, k, v, dropout)):
         return None
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal=True)[0]
 
@@ -213,9 +211,9 @@ def efficient_attention_lower_right(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
 ) -> torch.Tensor | None:
     """The same from the memory-efficient kernel, which takes float32 too, but no grouped heads."""
-    if q.is_cpu or not torch.backends.cuda.can_use_efficient_attention(
-        _sdpa_params(q, k, v, dropout)
-    ):
+    if q.is_cpu:
+        return None
+    if not torch.backends.cuda.can_use_efficient_attention(_sdpa_params(q, k, v, dropout)):
         return None
     results = torch.ops.aten._efficient_attention_forward(
         *(x.transpose(1, 2) for x in (q, k, v)),
@@ -239,10 +237,9 @@ def are_plain_tensors(*tensors: torch.Tensor) -> bool:
     """Whether a kernel may use these as bare memory, unseen by subclasses and tracers."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _is_traced():
         return False
-    has_tangents = torch.autograd.forward_ad._current_level >= 0
-    return not has_tangents and all(
-        type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors
-    )
+    if torch.autograd.forward_ad._current_level >= 0:  # they may have tangents
+        return False
+    return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
 
 
 def _is_traced() -> bool:
@@ -426,12 +423,13 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    """The module's own buffers that belong in its state dict. Some may be None."""
+def tensors_of(module: nn.Module) -> dict[str, Any]:
+    """The same, with the module's own buffers that belong in its state dict."""
     if not module._buffers:
-        return {}
+        return module._parameters
     transient = module._non_persistent_buffers_set
-    return {name: buffer for name, buffer in module._buffers.items() if name not in transient}
+    buffers = {name: buffer for name, buffer in module._buffers.items() if name not in transient}
+    return {**module._parameters, **buffers}
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

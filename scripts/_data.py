@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from parallel_state import ArgumentError
+from parallel_state._checks import ceil_div
 
 VOCAB_SIZE = 256
 _BLOCK_BYTES = 1 << 20
@@ -32,18 +33,16 @@ class Text:
         """Tells this text from others, wherever it lies. A large one is only sampled."""
         starts = range(0, len(self.data), _BLOCK_BYTES)
         checksum = 0
-        for start in starts[:: -(-len(starts) // _MOST_BLOCKS)]:
+        for start in starts[:: ceil_div(len(starts), _MOST_BLOCKS)]:
             checksum = zlib.crc32(self.data[start : start + _BLOCK_BYTES].tobytes(), checksum)
         return f"{len(self.data):,} bytes with checksum {checksum:08x}"
 
     def samples(self, step: int, first: int, count: int) -> torch.Tensor:
         """Samples of that step's global batch, as [seq_len + 1, count]."""
-        starts = np.random.default_rng([self._seed, step]).integers(
-            len(self.data) - self._seq_len, size=first + count
-        )
-        return torch.from_numpy(
-            self.data[np.arange(self._seq_len + 1)[:, None] + starts[first:]].astype(np.int64)
-        )
+        generator = np.random.default_rng([self._seed, step])
+        starts = generator.integers(len(self.data) - self._seq_len, size=first + count)[first:]
+        places = np.arange(self._seq_len + 1)[:, None] + starts
+        return torch.from_numpy(self.data[places].astype(np.int64))
 
 
 def _read(path: str | None) -> np.typing.NDArray[np.uint8]:

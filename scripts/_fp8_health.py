@@ -41,10 +41,10 @@ def checking_casts(model: list[nn.Module], step: int, uses_fp8: bool) -> Iterato
         for layer, operands in monitor.report().items()
         for operand, reading in operands.items()
     ]
-    own = {
-        kind: max(((getattr(r, kind), place) for place, r in readings), default=(0.0, ""))
-        for kind in _LIMITS
-    }
+    own = {}
+    for kind in _LIMITS:
+        shares = [(getattr(reading, kind), place) for place, reading in readings]
+        own[kind] = max(shares, default=(0.0, ""))
     everyones = all_gather_json(own, dist.group.WORLD)
     for kind, limit in _LIMITS.items():
         share, place = max(worst[kind] for worst in everyones)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import cast
 
 import torch
 import torch.distributed as dist
 
 import parallel_state as ps
 from parallel_state._launch import job_size
+from parallel_state._runtime import world_group
 
 from ._local import run_local_ranks
 from ._watch import Watch
@@ -41,7 +41,7 @@ def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: fl
     minutes = timeout / timedelta(minutes=1)
     with Watch(ps.detect_launch(), timeout_seconds) as watch:
         launch = ps.init_distributed(timeout_minutes=minutes, join_timeout_minutes=minutes)
-        watch.connect(launch, cast(dist.ProcessGroup, dist.group.WORLD).get_group_store())
+        watch.connect(launch, world_group().get_group_store())
         try:
             status = _in_context(
                 layout, worker, timeout, launch.launcher, torch.device(launch.device or "cpu")
@@ -62,9 +62,9 @@ def _in_context(
     device: torch.device,
 ) -> int:
     context = ps.initialize_model_parallel(
-        layout.tp,
-        layout.pp,
-        layout.vpp,
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp,
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,

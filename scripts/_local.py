@@ -61,21 +61,25 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
     statuses: list[int] = []
     failures: list[tuple[float, int, ParallelStateError]] = []
     while waiting and (ready := wait(list(waiting), SETTLE_SECONDS if failures else None)):
-        for reader in (reader for reader in list(waiting) if reader in ready):
-            rank = waiting.pop(reader)
+        for reader, rank in list(waiting.items()):
+            if reader not in ready:
+                continue
+            del waiting[reader]
             try:
                 when, outcome = reader.recv()
             except EOFError:
-                when = 0.0
+                process, _ = ranks[rank]
+                when = 0.0  # a death is the cause of any failure beside it
                 outcome = RankFailed(
-                    f"rank {rank} {_cause_of_death(ranks[rank][0])}; the others were stopped."
+                    f"rank {rank} {_cause_of_death(process)}; the others were stopped."
                 )
             if isinstance(outcome, int):
                 statuses.append(outcome)
             else:
                 failures.append((when, rank, outcome))
     if failures:
-        raise min(failures)[2]
+        _, _, earliest = min(failures)
+        raise earliest
     return max(statuses)
 
 

@@ -22,9 +22,8 @@ def describe_layout(layout: Layout) -> str:
     axes = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
     if not axes:
         return "1 rank"
-    return f"{layout.world_size} ranks = {axes}" + (
-        f", {layout.vpp} chunks a stage" if layout.vpp else ""
-    )
+    text = f"{layout.world_size} ranks = {axes}"
+    return f"{text}, {layout.vpp} chunks a stage" if layout.vpp else text
 
 
 def describe_job(flags: argparse.Namespace, layout: Layout, launcher: str, device_type: str) -> str:
@@ -67,11 +66,10 @@ def reporting(
         TimeRemainingColumn(),
     )
     with ExitStack() as stack:
-        log = (
-            stack.enter_context(open(log_file, "w" if steps.start == 1 else "a", buffering=1))
-            if log_file
-            else None
-        )
+        log = None
+        if log_file:
+            mode = "w" if steps.start == 1 else "a"  # a resumed run goes on with its log
+            log = stack.enter_context(open(log_file, mode, buffering=1))
         bar = stack.enter_context(
             Progress(*columns, console=console, disable=not console.is_terminal)
         )
@@ -80,20 +78,16 @@ def reporting(
         def report(step: int, loss: float, norm: float) -> None:
             losses.append(loss)
             speed = len(losses) * tokens_a_step / (time.perf_counter() - started)
-            status = f"loss {loss:.4f}  {speed:,.0f} tokens/s" + (
-                "" if math.isfinite(norm) else "  overflow: skipped"
-            )
+            status = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+            if not math.isfinite(norm):
+                status += "  overflow: skipped"
             bar.update(task, completed=step, description=status)
-            if not console.is_terminal and (
-                step in (steps[0], steps[-1])
-                or step % max(1, len(steps) // _LINES_WITHOUT_A_TERMINAL) == 0
-            ):
-                console.print(f"step {step:>{len(str(steps[-1]))}}/{steps[-1]}  {status}")
+            interval = max(1, len(steps) // _LINES_WITHOUT_A_TERMINAL)
+            if not console.is_terminal and (step in (steps[0], steps[-1]) or step % interval == 0):
+                width = len(str(steps[-1]))
+                console.print(f"step {step:>{width}}/{steps[-1]}  {status}")
             if log is not None:
-                figures = {
-                    name: x if math.isfinite(x) else None
-                    for name, x in (("loss", loss), ("grad_norm", norm))
-                }
+                figures = {"loss": _or_null(loss), "grad_norm": _or_null(norm)}
                 log.write(json.dumps({"step": step, **figures, **constants}) + "\n")
 
         yield report
@@ -102,3 +96,8 @@ def reporting(
             f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f} in "
             f"{time.perf_counter() - started:.1f} s."
         )
+
+
+def _or_null(value: float) -> float | None:
+    """JSON has no NaN and no infinity."""
+    return value if math.isfinite(value) else None

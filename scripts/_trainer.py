@@ -9,6 +9,7 @@ import fp8
 import layers
 import parallel_state as ps
 from layers._training import check_microbatches
+from parallel_state._sharding import local
 
 from ._data import VOCAB_SIZE, Text
 
@@ -26,11 +27,9 @@ _MAX_GRAD_NORM = 1.0
 def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
     """Refuse a model or a batch that does not fit the layout. Needs no rank to be running."""
     micro_batch_size(flags, layout)
-    pieces = (
-        2 * layout.cp if layout.cp > 1 else 1,
-        layout.cp * (layout.tp if flags.sequence_parallel else 1),
-    )
-    for count in pieces:
+    tp_pieces = layout.tp if flags.sequence_parallel else 1
+    cp_pieces = 2 * layout.cp if layout.cp > 1 else 1
+    for count in (cp_pieces, layout.cp * tp_pieces):
         if flags.seq_len % count:
             raise ps.LayoutError(
                 f"--seq-len {flags.seq_len} cannot be cut into the {count} equal pieces that this "
@@ -46,17 +45,16 @@ def dtype_of(flags: argparse.Namespace, device: torch.device) -> str:
 def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
     """The size asked for, or the largest that gives each stage a microbatch."""
     if flags.batch % (layout.dp * (flags.micro_batch or 1)):
-        divisor = f"dp={layout.dp}" + (
-            f" x --micro-batch {flags.micro_batch}" if flags.micro_batch else ""
-        )
+        divisor = f"dp={layout.dp}"
+        if flags.micro_batch:
+            divisor += f" x --micro-batch {flags.micro_batch}"
         raise ps.LayoutError(
             f"--batch {flags.batch} is not divisible by {divisor}. Make it a multiple."
         )
     samples = flags.batch // layout.dp
     chunks = layout.vpp or 1
-    counts = (
-        n for n in range(layout.pp, samples, layout.pp if chunks > 1 else 1) if samples % n == 0
-    )
+    stride = layout.pp if chunks > 1 else 1  # an interleaved schedule needs a multiple of pp
+    counts = (count for count in range(layout.pp, samples, stride) if samples % count == 0)
     size = flags.micro_batch or samples // next(counts, samples)
     check_microbatches(samples // size, layout.pp, chunks)
     return size
@@ -99,10 +97,9 @@ class Trainer:
             cache_weights=self._samples > self.micro_batch,
         )
         self.parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
-        decayed, plain = (
-            [p for p in self.parameters if (p.dim() > 1) == is_matrix]
-            for is_matrix in (True, False)
-        )
+        self.local_parameters = sum(local(parameter).numel() for parameter in self.parameters)
+        decayed = [parameter for parameter in self.parameters if parameter.dim() > 1]
+        plain = [parameter for parameter in self.parameters if parameter.dim() <= 1]
         self.optimizer = torch.optim.AdamW(
             [{"params": decayed, "weight_decay": 0.1}, {"params": plain, "weight_decay": 0.0}],
             betas=(0.9, 0.95),
@@ -113,10 +110,8 @@ class Trainer:
     def compute_gradients(self, step: int) -> torch.Tensor:
         """Run that step's batch forward and backward, and return its loss."""
         samples = self._text.samples(step, self._first_sample, self._samples).to(self._device)
-        inputs, targets = (
-            layers.split_sequence(part, context=self._context).split(self.micro_batch, 1)
-            for part in (samples[:-1], samples[1:])
-        )
+        inputs = self._microbatches_of(samples[:-1])
+        targets = self._microbatches_of(samples[1:])
         with (
             torch.autocast(self._device.type, torch.bfloat16, enabled=self.dtype == "bf16"),
             fp8.autocast(self.recipe is not None, recipe=self.recipe),
@@ -130,11 +125,16 @@ class Trainer:
         if self.manager is not None:
             self.manager.update()
         if norm.isfinite():  # an overflow on any rank reaches the norm, which all stages share
+            warm_up = step / _WARM_UP_STEPS
+            decay = (_WARM_UP_STEPS / step) ** 0.5
             for group in self.optimizer.param_groups:
-                group["lr"] = peak_rate * min(step / _WARM_UP_STEPS, (_WARM_UP_STEPS / step) ** 0.5)
+                group["lr"] = peak_rate * min(warm_up, decay)
             self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.item(), norm.item()
+
+    def _microbatches_of(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return layers.split_sequence(tokens, context=self._context).split(self.micro_batch, dim=1)
 
 
 def _build_chunks(

@@ -33,6 +33,7 @@ from parallel_state._launch import listen, mpiexec_descriptor
 from ._failure import SETTLE_SECONDS, explain, show_cursor
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_MOST_HOSTS = 6
 _FAREWELL_SECONDS = 1.0
 _ADDRESS_KEY = "parallel_state/watch"
 
@@ -69,9 +70,8 @@ class Watch:
         self._size = launch.world_size
         self._timeout = timeout_seconds
         # Each torchrun has a log of its own. Under the other launchers all ranks write to one.
-        self._heads_a_log = launch.rank == 0 or (
-            launch.launcher == "torchrun" and launch.local_rank == 0
-        )
+        heads_a_host = launch.launcher == "torchrun" and launch.local_rank == 0
+        self._heads_a_log = launch.rank == 0 or heads_a_host
         # Shorter than a collective's, which cannot name the rank.
         self._silence = max(0.75 * timeout_seconds, 5.0)
         self._hosts = {launch.rank: socket.gethostname()}
@@ -94,9 +94,8 @@ class Watch:
         # It holds a socket or two for every rank, and the usual soft limit is 1,024.
         if self._rank == 0:
             with suppress(ValueError, OSError):
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-                )
+                _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         self._ringer.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
         # Python runs handlers only in the main thread, but it writes each signal's number here at
@@ -254,11 +253,9 @@ class Watch:
             if len(self._statuses) == self._size:
                 self._end(max(self._statuses.values()), None)
         elif kind == "failed":
-            self._pending = self._pending or (
-                time.monotonic() + SETTLE_SECONDS,
-                details[0],
-                details[1],
-            )
+            if self._pending is None:
+                status, message = details
+                self._pending = time.monotonic() + SETTLE_SECONDS, status, message
         elif kind in ("stop", "end"):
             self._end(*details)
 
@@ -309,8 +306,10 @@ class Watch:
 
     def _who(self, *ranks: int) -> str:
         hosts = list(dict.fromkeys(self._hosts[rank] for rank in ranks if rank in self._hosts))
-        more = f" and {len(hosts) - 6} more hosts" if len(hosts) > 6 else ""
-        return name_ranks(ranks) + (f" on {', '.join(hosts[:6])}{more}" if hosts else "")
+        if not hosts:
+            return name_ranks(ranks)
+        more = f" and {len(hosts) - _MOST_HOSTS} more hosts" if len(hosts) > _MOST_HOSTS else ""
+        return f"{name_ranks(ranks)} on {', '.join(hosts[:_MOST_HOSTS])}{more}"
 
 
 def _say(message: str) -> None:

@@ -123,6 +123,9 @@ def _rank_main(rank, world_size, backend, folder, job, writer):
         try:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             torch.set_num_threads(1)
+            # Megatron-core 0.16.1 reads it, only to replace it.
+            if not hasattr(torch.jit, "script"):
+                torch.jit.script = None
             if backend == "nccl":
                 torch.cuda.set_device(rank)
             if backend is not None:

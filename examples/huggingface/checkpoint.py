@@ -49,12 +49,12 @@ class Checkpoint:
             )
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_text())
         self._tensors: dict[str, Any] = {}
-        for file in (safe_open(path, "pt") for path in paths):
+        for path in paths:
+            file = safe_open(path, "pt")
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 # Whether keys have a prefix depends on the class that saved them.
-                self._tensors[key.removeprefix("transformer.").removeprefix("model.")] = (
-                    file.get_slice(key)
-                )
+                name = key.removeprefix("transformer.").removeprefix("model.")
+                self._tensors[name] = file.get_slice(key)
 
     @torch.no_grad()
     def fill(self, model: nn.Module, source_of: Callable[[str], Source]) -> None:
@@ -74,9 +74,10 @@ class Checkpoint:
         for piece in spec.pieces:
             part, first = divmod(piece.offsets[0], shape[0])  # no piece spans two parts
             box = (slice(first, first + piece.sizes[0]), *piece.in_whole[1:])
-            parameter[piece.in_local] = (
-                parts[part][box[::-1]].t() if source.transposed else parts[part][box]
-            )
+            if source.transposed:
+                parameter[piece.in_local] = parts[part][box[::-1]].t()
+            else:
+                parameter[piece.in_local] = parts[part][box]
 
     def _tensor(self, key: str, shape: list[int]) -> Any:
         tensor = self._tensors.get(key)

@@ -27,7 +27,8 @@ RECIPES = {
 }
 # Two chapters of the language reference, which ships with Python: one to measure on, and one to
 # calibrate on.
-TEXT, CALIBRATION_TEXT = (" ".join(topics[name].split()) for name in ("execmodel", "objects"))
+TEXT = " ".join(topics["execmodel"].split())
+CALIBRATION_TEXT = " ".join(topics["objects"].split())
 
 
 def windows(folder: Path, text: str, length: int, most: int) -> list[torch.Tensor]:
@@ -82,9 +83,8 @@ def main() -> None:
     ps.init_distributed()
     context = ps.initialize_model_parallel(tensor_model_parallel_size=dist.get_world_size())
     folder = locate(arguments.model)
-    text, calibration = (
-        windows(folder, t, arguments.length, arguments.windows) for t in (TEXT, CALIBRATION_TEXT)
-    )
+    text = windows(folder, TEXT, arguments.length, arguments.windows)
+    calibration = windows(folder, CALIBRATION_TEXT, arguments.length, arguments.windows)
     model = load(folder, "cuda" if torch.cuda.is_available() else "cpu")
     if context.rank == 0:
         print(

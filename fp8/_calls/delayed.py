@@ -68,15 +68,10 @@ class DelayedCall(Call):
         self.forward_scales = forward.scale.clone() if copy_scales else forward.scale
         self._amax: torch.Tensor | None = None
         scope.saw_delayed_layer = True
+        self._group: Group = None
         if training or region.calibrating:
-            self._group = None
             if not self._managed:
-                if self.recipe.reduce_amax:
-                    self._group = amax_group(
-                        meta.coordinates.context, region.group, (meta.axis, "cp")
-                    )
-                scope.update.add(meta, self.recipe, self._group)
-                scope.calibrated |= region.calibrating
+                self._schedule_update(region, scope)
             if has_tokens:
                 scope.will_record(meta)
                 self._amax = forward.amax_history[0]
@@ -109,15 +104,20 @@ class DelayedCall(Call):
     def replayed(self) -> DelayedCall:
         again = copy.copy(self)
         again._amax = None
-        if (
-            not self._managed
-            and not self._backward_update
-            and _torch_private.backward_pass_id() is not None
-        ):
+        is_in_backward = _torch_private.backward_pass_id() is not None
+        if is_in_backward and not self._managed and not self._backward_update:
             # A reentrant checkpoint runs a pass of its own, but scales must hold until the outer
             # one ends.
             again._backward_update = update_after_backward()
         return again
+
+    def _schedule_update(self, region: Region, scope: Scope) -> None:
+        """Without a manager, the forward scales move when the outermost region ends."""
+        meta = self._meta
+        if self.recipe.reduce_amax:
+            self._group = amax_group(meta.coordinates.context, region.group, axes=(meta.axis, "cp"))
+        scope.update.add(meta, self.recipe, self._group)
+        scope.calibrated |= region.calibrating
 
     def _weight_scales(self) -> Hashable | None:
         # Without a manager they move with every microbatch.

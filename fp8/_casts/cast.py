@@ -79,11 +79,9 @@ def amax_of(x: torch.Tensor) -> torch.Tensor:
 
 
 def amax_of_stack(parts: Stack) -> torch.Tensor:
-    return (
-        amax_of(parts[0])
-        if len(parts) == 1
-        else torch.stack([amax_of(part) for part in parts]).amax()
-    )
+    if len(parts) == 1:
+        return amax_of(parts[0])
+    return torch.stack([amax_of(part) for part in parts]).amax()
 
 
 def as_stack(x: torch.Tensor | Stack) -> Stack:

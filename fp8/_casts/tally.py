@@ -81,9 +81,8 @@ def tally_of(source: torch.Tensor, result: Quantized, known_scale: torch.Tensor 
         result = Quantized(result.data, known_scale.reciprocal())
     magnitudes = source.abs().nan_to_num(torch.inf, torch.inf)
     stored = result.data.float().abs()
-    was_clamped = (stored == torch.finfo(result.data.dtype).max) & (
-        magnitudes > dequantize(result).abs() * _ROUNDING
-    )
+    is_at_limit = stored == torch.finfo(result.data.dtype).max
+    was_clamped = is_at_limit & (magnitudes > dequantize(result).abs() * _ROUNDING)
     amax, position = magnitudes.flatten().max(0)
     return _Tally(
         amax=amax,

@@ -82,8 +82,9 @@ class TorchBackend(Backend):
         grad = grad.to(x.dtype)
         rstd = rstd[:, None]
         if mean is not None:
+            wanted = [True, True, True]  # the gradients of x, gamma and beta
             return _aten.native_layer_norm_backward(
-                grad, x, gamma.shape, mean[:, None], rstd, gamma, beta, [True] * 3
+                grad, x, gamma.shape, mean[:, None], rstd, gamma, beta, wanted
             )
         if _torch_private.has_fused_rms_norm(x):
             return *_torch_private.fused_rms_norm_backward(grad, x, gamma, rstd), None
@@ -134,10 +135,8 @@ class TorchBackend(Backend):
         biases = [None] * len(weight) if bias is None else bias.split(widths)
         # A compiler cannot trace a product into part of a tensor, and a selective checkpoint would
         # skip the write.
-        if (
-            not _torch_private.are_plain_tensors(x, *weight)
-            or _torch_private.in_selective_checkpoint()
-        ):
+        is_plain = _torch_private.are_plain_tensors(x, *weight)
+        if not is_plain or _torch_private.in_selective_checkpoint():
             return torch.cat([_linear(x, *part) for part in zip(weight, biases, strict=True)], 1)
         y = x.new_empty(x.shape[0], sum(widths))
         for part, part_bias, columns in zip(weight, biases, y.split(widths, 1), strict=True):
@@ -220,12 +219,8 @@ class TorchBackend(Backend):
         smoothing: float,
         vocab_size: int,
     ) -> torch.Tensor:
-        result = (
-            (logits - rows.top[:, None])
-            .sub_(rows.log_total[:, None])
-            .exp_()
-            .sub_(smoothing / vocab_size)
-        )
+        probabilities = (logits - rows.top[:, None]).sub_(rows.log_total[:, None]).exp_()
+        result = probabilities.sub_(smoothing / vocab_size)
         column = rows.target.clamp(0, logits.shape[1] - 1)
         is_here = (column == rows.target).to(result.dtype)
         result.scatter_add_(1, column[:, None], is_here[:, None] * (smoothing - 1))
@@ -276,11 +271,10 @@ def _attention(
     keys = k.shape[2]
     # `is_causal` would take the queries for the first positions.
     is_lower_right = causal and queries != keys
-    if (
-        is_lower_right
-        and (y := _torch_private.flash_attention_lower_right(q, k, v, dropout)) is not None
-    ):
-        return y
+    if is_lower_right:
+        y = _torch_private.flash_attention_lower_right(q, k, v, dropout)
+        if y is not None:
+            return y
     group_size = q.shape[1] // k.shape[1]
     if group_size > 1 and not q.is_cpu and (is_lower_right or allowed is not None):
         # The kernel that takes masks has no grouped heads, and torch's fallback keeps every score.

@@ -47,9 +47,8 @@ def check_name(requested: str) -> str:
     """`requested`, unless it could serve on no device at all."""
     if one_of("backend", requested, NAMES) in _LOADERS:
         _require(requested)
-        if not (
-            torch.get_device_module(vendor.DEVICE_TYPE).is_available() or _is_interpreted(requested)
-        ):
+        has_gpu = torch.get_device_module(vendor.DEVICE_TYPE).is_available()
+        if not (has_gpu or _is_interpreted(requested)):
             raise ArgumentError(
                 f"backend={requested!r} needs a CUDA device, and torch sees none. "
                 f"Pass backend='auto'{_or_interpret(requested)}."
@@ -195,12 +194,8 @@ def _load_apex() -> Choice | str:
     spec = importlib.util.find_spec("apex")
     if spec is None:
         return "Apex is not installed"
-    if (
-        importlib.machinery.PathFinder.find_spec(
-            "normalization", spec.submodule_search_locations or []
-        )
-        is None
-    ):
+    folders = spec.submodule_search_locations or []
+    if importlib.machinery.PathFinder.find_spec("normalization", folders) is None:
         return "the package named apex is not NVIDIA's (the one on PyPI is unrelated)"
     if importlib.util.find_spec("fused_layer_norm_cuda") is None:
         return "Apex was built without its CUDA extensions"

@@ -6,7 +6,7 @@ are on the module because FSDP2, `deepcopy` and `to_empty` replace the parameter
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -53,6 +53,8 @@ class Declaration:
         global_name: Its name in the whole model, in place of the one that its module gives it.
         tie: Parameters of one model that have the same are one tensor.
         is_of_layer: One of our layers made it, and computes with its shard.
+        identity: Stands for this declaration where `init`, which may hold its module, must not
+            be kept alive.
     """
 
     coordinates: Coordinates
@@ -62,6 +64,7 @@ class Declaration:
     global_name: str | None = None
     tie: str | None = None
     is_of_layer: bool = False
+    identity: object = field(default_factory=object, init=False)
 
     @classmethod
     def of_layer(

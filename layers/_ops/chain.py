@@ -140,9 +140,9 @@ def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.T
 
 def _needs_grad(*tensors: torch.Tensor | None) -> bool:
     """Unlike `ctx.needs_input_grad`, it is false under `no_grad`, which needs no transposes."""
-    return torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in tensors
-    )
+    if not torch.is_grad_enabled():
+        return False
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _split(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Tensor | None, ...]:

@@ -71,12 +71,7 @@ class Entry:
     @property
     def tensor(self) -> torch.Tensor:
         """What the module holds now."""
-        tensor = _torch_private.parameters_of(self.owner()).get(self.key)
-        return getattr(self.owner(), self.key) if tensor is None else tensor
-
-    @property
-    def gradient(self) -> torch.Tensor | None:
-        return gradient_of(self.tensor, self.fills_main_grad)
+        return _torch_private.tensors_of(self.owner())[self.key]
 
 
 class _Use(NamedTuple):
@@ -118,22 +113,27 @@ def walk(chunk: nn.Module) -> Chunk:
 
 
 def fingerprint(chunks: list[Chunk]) -> list[Any]:
-    """All that `read_entries` depends on, without keeping a module or a tensor alive."""
+    """All that `read_entries` depends on, without keeping a module or a tensor alive.
+
+    Every step pays for it, so it only collects what is there.
+    """
     facts: list[Any] = []
     first_use: dict[int, int] = {}  # shows which tensors are shared
     for chunk in chunks:
         for path, module in chunk:
-            facts.append((path, weakref.ref(module), vars(module).get("fuse_wgrad_accumulation")))
-            specs = shard_specs_of(module)
-            declarations = declarations_of(module)
-            for key, tensor in _tensors_of(module).items():
+            attributes = vars(module)
+            specs = attributes.get("shard_specs", ())
+            facts += path, weakref.ref(module), attributes.get("fuse_wgrad_accumulation")
+            for declaration in declarations_of(module).values():
+                facts.append(declaration.identity)
+            for key, tensor in _torch_private.tensors_of(module).items():
+                facts += key, first_use.setdefault(id(tensor), len(facts))
                 if tensor is None:
-                    continue
-                shard = specs.get(key) or (tensor.shape, _megatron_marks(tensor))
-                facts.append((key, first_use.setdefault(id(tensor), len(facts)), shard))
-                if key in declarations:
-                    declared = declarations[key]
-                    facts.append((declared.global_name, declared.tie, declared.partial_sum))
+                    facts.append(None)
+                elif key in specs:
+                    facts.append(specs[key])
+                else:
+                    facts += tensor.shape, _megatron_marks(tensor) if vars(tensor) else None
     return facts
 
 
@@ -179,12 +179,6 @@ def _visit(module: nn.Module, path: _Path, found: Chunk, wrappers: list[nn.Modul
             _visit(child, path if key == wrapped else (*path, key), found, wrappers)
 
 
-def _tensors_of(module: nn.Module) -> dict[str, Any]:
-    parameters = _torch_private.parameters_of(module)
-    buffers = _torch_private.buffers_of(module)
-    return {**parameters, **buffers} if buffers else parameters
-
-
 def _module_name(path: _Path, module: nn.Module, skipped: int, coordinates: Coordinates) -> str:
     if not isinstance(module, Layer):
         return ".".join(path)
@@ -210,7 +204,7 @@ def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
     for number, (chunk, chunk_names) in enumerate(zip(chunks, names, strict=True)):
         for (path, module), module_name in zip(chunk, chunk_names, strict=True):
             is_named_layer = isinstance(module, Layer) and module._config.is_named
-            for key, tensor in _tensors_of(module).items():
+            for key, tensor in _torch_private.tensors_of(module).items():
                 if tensor is None:
                     continue
                 declaration = declarations_of(module).get(key)

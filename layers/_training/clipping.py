@@ -7,11 +7,12 @@ import torch
 from parallel_state import ArgumentError, _torch_private
 from parallel_state._sharding import count_copies, localize, shard_count
 
-from .._state import Model, ModelIndex
+from .._state import Model, ModelIndex, gradient_of
 
 _EPSILON = 1e-6  # torch's
 
 _Tensors = list[torch.Tensor]
+_Kind = tuple[float, torch.dtype]  # how many ranks of the whole model hold a piece, and its dtype
 
 
 @torch.no_grad()
@@ -38,43 +39,43 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
         )
     index = ModelIndex(model)
     index.warn_of_unshared_ties()
-    grads, parts = _sort_gradients(index)
+    grads, pieces = _sort_gradients(index)
 
     device = index.parameters[0].tensor.device if index.parameters else "cpu"
     squares = torch.zeros((), dtype=torch.float64, device=device)
-    for (copies, dtype), alike in parts.items():
+    for (copies, dtype), alike in pieces.items():
         norms = _torch_private.norms(alike, torch.promote_types(dtype, torch.float32))
         squares += torch.stack(list(norms)).double().square().sum() / copies
     norm = index.ranks.all_reduce(squares).sqrt()
-    if torch.float64 not in grads:
+    if all(alike[0].dtype != torch.float64 for alike in grads):
         norm = norm.float()
 
     factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPSILON)).clamp(max=1), 1)
-    for alike in grads.values():
+    for alike in grads:
         _torch_private.scale_(alike, factor)
     return norm
 
 
-def _sort_gradients(
-    index: ModelIndex,
-) -> tuple[dict[torch.dtype, _Tensors], dict[tuple[float, torch.dtype], _Tensors]]:
-    """The local gradients by dtype, and their pieces also by how many ranks hold each."""
-    stages = {label: len(tie.stages) for label, tie in index.ties().items()}
-    grads = defaultdict(list)
-    parts: dict[tuple[float, torch.dtype], _Tensors] = defaultdict(list)
+def _sort_gradients(index: ModelIndex) -> tuple[list[_Tensors], dict[_Kind, _Tensors]]:
+    """The local gradients, in lists of one dtype; and their pieces, by kind."""
+    ties = index.ties()
+    simple: dict[_Kind, _Tensors] = defaultdict(list)  # each is its one piece, as most are
+    others: dict[torch.dtype, _Tensors] = defaultdict(list)
+    pieces: dict[_Kind, _Tensors] = defaultdict(list)
     for entry in index.parameters:
-        grad = entry.gradient
+        parameter = entry.tensor
+        grad = gradient_of(parameter, entry.fills_main_grad)
         if grad is None:
             continue
-        holding_stages = stages.get(entry.tie or "", 1)
-        is_plain = type(grad) is torch.Tensor and grad.shape == entry.spec.local_shape
-        if is_plain and entry.copies is not None:  # most are, and need no views
-            grads[grad.dtype].append(grad)
-            parts[entry.copies * holding_stages, grad.dtype].append(grad)
+        stages = len(ties[entry.tie].stages) if entry.tie in ties else 1
+        if entry.copies and type(grad) is torch.Tensor and grad.shape == entry.spec.local_shape:
+            simple[entry.copies * stages, grad.dtype].append(grad)
             continue
         held, spec = localize(grad, entry.spec)
-        grads[grad.dtype].append(held)
+        others[grad.dtype].append(held)
         for piece in spec.pieces:
-            copies = count_copies(spec, piece, index.coordinates.sizes) / shard_count(entry.tensor)
-            parts[copies * holding_stages, grad.dtype].append(held[piece.in_local])
-    return grads, parts
+            copies = count_copies(spec, piece, index.coordinates.sizes) / shard_count(parameter)
+            pieces[copies * stages, grad.dtype].append(held[piece.in_local])
+    for kind, grads in simple.items():
+        pieces[kind] += grads
+    return [*simple.values(), *others.values()], pieces

@@ -117,9 +117,8 @@ def _compare_activations(trace: Trace, reference: Trace) -> Iterator[Finding]:
         whole = joined(reference.activations[point])
         if found is None or whole is None:
             continue
-        if (
-            pair := align(found, whole, coordinates, module if side == "output" else None)
-        ) is not None:
+        pair = align(found, whole, coordinates, source=module if side == "output" else None)
+        if pair is not None:
             # Another module may well return a partial sum, or its features in an order of its own.
             is_known = side == "output" and (isinstance(module, Layer) or not name)
             yield Finding(

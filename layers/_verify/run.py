@@ -58,9 +58,8 @@ def verify(
         raise ArgumentError(
             "verify() takes two functions, and no model: one that builds it, and one that runs it."
         )
-    if tolerance is not None and not (
-        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
-    ):
+    is_valid = isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
+    if tolerance is not None and not is_valid:
         raise ArgumentError(
             f"tolerance={tolerance!r} is not valid. Pass a relative error of at least 0, or None."
         )

@@ -15,7 +15,7 @@ from torch import nn
 from parallel_state import ArgumentError, ShardSpec, _torch_private
 from parallel_state._sharding import localize
 
-from .._state import Model, ModelIndex
+from .._state import Model, ModelIndex, gradient_of
 
 Shard = tuple[torch.Tensor, ShardSpec]
 # "input" or "output", the module's name, and which of its calls in a microbatch.
@@ -63,7 +63,7 @@ def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> 
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
         trace.loss = _as_number(run(model))
     for entry in ModelIndex(index.chunks).parameters:
-        if (grad := entry.gradient) is not None:
+        if (grad := gradient_of(entry.tensor, entry.fills_main_grad)) is not None:
             trace.gradients[aliases.get(entry.name, entry.name)] = _copy(grad, entry.spec)
     trace.in_fp8 = any(layer.fp8_meta.used for _, layer in index.fp8_layers())
     return trace
@@ -121,11 +121,10 @@ def _first_of(values: Any) -> Any:
 def _gives_a_term(module: nn.Module) -> bool:
     """Whether this is a module of torch's, sharded so that its caller must sum the outputs."""
     summed_dims: dict[type, int] = {nn.Linear: 1, nn.Embedding: 0}
-    if type(module) not in summed_dims or not getattr(
-        module.weight, "tensor_model_parallel", False
-    ):
+    if type(module) not in summed_dims:
         return False
-    return getattr(module.weight, "partition_dim", None) == summed_dims[type(module)]
+    is_split = getattr(module.weight, "tensor_model_parallel", False)
+    return is_split and getattr(module.weight, "partition_dim", None) == summed_dims[type(module)]
 
 
 def _note(trace: Trace, name: str, _: torch.Tensor) -> None:

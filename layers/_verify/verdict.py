@@ -56,9 +56,8 @@ def judge(
     order = {subject: index for index, subject in enumerate(subjects)}
     table: dict[Subject, dict[int, Finding]] = defaultdict(dict)
     for rank, theirs in enumerate(findings):
-        for finding in _credible(
-            sorted(theirs, key=lambda found: order.get(found.subject, -1)), tolerance
-        ):
+        in_order = sorted(theirs, key=lambda found: order.get(found.subject, -1))
+        for finding in _credible(in_order, tolerance):
             table[finding.subject][rank] = finding
     for subject in subjects:
         if subject.kind == "initial value" and subject not in table:

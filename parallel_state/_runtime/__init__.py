@@ -22,7 +22,7 @@ from .initialize import (
     update_pg_timeout,
 )
 from .join import init_distributed
-from .ranks import ContextRanks
+from .ranks import ContextRanks, ranks_that_differ
 from .tape import Tape, replayable
 from .tuning import get_nccl_options
 
@@ -46,6 +46,7 @@ __all__ = [
     "initialize_model_parallel",
     "is_lone_process",
     "is_same_on_all",
+    "ranks_that_differ",
     "replayable",
     "require",
     "single_rank_context",

@@ -111,6 +111,11 @@ class ContextRanks:
         return [context.group(name) for name in names]
 
 
+def ranks_that_differ(values: list[Any]) -> list[int]:
+    """Of all ranks' `values`, the ranks that do not have rank 0's."""
+    return [rank for rank, value in enumerate(values) if value != values[0]]
+
+
 def _attempt(function: Callable[[], Any]) -> tuple[_Outcome, Exception | None]:
     try:
         return {"value": function()}, None

@@ -73,9 +73,8 @@ def _held_indices(tensor: Any) -> list[list[range]]:
     """For each dimension, the indices that this rank holds."""
     indices = [[range(size)] for size in tensor.shape]
     mesh = tensor.device_mesh
-    for ranks, rank, placement in zip(
-        mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True
-    ):
+    dimensions = zip(mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True)
+    for ranks, rank, placement in dimensions:
         if placement.is_replicate():
             continue
         if not hasattr(placement, "dim"):

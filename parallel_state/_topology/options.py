@@ -65,6 +65,11 @@ class Options:
 
     def check(self, layout: Layout) -> None:
         """Refuse options that do not fit `layout`."""
+        self._check_backends()
+        self._check_streams_and_sharp()
+        self._check_sizes(layout)
+
+    def _check_backends(self) -> None:
         for name in ("pipeline_model_parallel_comm_backend", "_default_backend", "_p2p_backend"):
             backend = one_of(name.lstrip("_"), getattr(self, name), (None, "nccl", "ucc", "gloo"))
             if backend and not _torch_has(backend):
@@ -72,16 +77,14 @@ class Options:
                     f"{name.lstrip('_')}={backend!r} is not in this build of torch. "
                     "Leave it out to use the world group's back end."
                 )
-        if (
-            self.pipeline_model_parallel_comm_backend == "ucc"
-            and os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
-        ):
+        has_one_connection = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+        if self.pipeline_model_parallel_comm_backend == "ucc" and has_one_connection:
             raise ArgumentError(
                 "pipeline_model_parallel_comm_backend='ucc' cannot overlap its sends under "
                 "CUDA_DEVICE_MAX_CONNECTIONS=1. Raise that variable, or leave the back end out."
             )
-        self._check_streams_and_sharp()
 
+    def _check_sizes(self, layout: Layout) -> None:
         instances = self.num_distributed_optimizer_instances
         whole_number("num_distributed_optimizer_instances", instances, error=LayoutError)
         copies = layout.dp * layout.cp
@@ -107,10 +110,9 @@ class Options:
                 "Change the layout, or leave the option out."
             )
         split = self.pipeline_model_parallel_split_rank
-        if (
-            split is not None
-            and whole_number("pipeline_model_parallel_split_rank", split, 0) >= layout.pp
-        ):
+        if split is None:
+            return
+        if whole_number("pipeline_model_parallel_split_rank", split, least=0) >= layout.pp:
             raise LayoutError(
                 f"pipeline_model_parallel_split_rank={split} is not a stage of pp={layout.pp}. "
                 f"Use 0 to {layout.pp - 1}."

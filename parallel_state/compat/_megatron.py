@@ -78,12 +78,8 @@ class _StandIn(ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         # A name that Megatron does not have either is the caller's own business.
-        if (
-            name.startswith("_")
-            and name.isupper()
-            and not hasattr(self, name)
-            and hasattr(_original(), name)
-        ):
+        is_global = name.startswith("_") and name.isupper()
+        if is_global and not hasattr(self, name) and hasattr(_original(), name):
             raise StateError(
                 f"{name} cannot be set to {value!r}: megatron-core 0.16.1 has no such global, so "
                 "nothing would read it. Use that version, or leave install_as_megatron() out."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -69,62 +69,44 @@ def run(flags: argparse.Namespace) -> int:
 
 def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     import layers
-    from parallel_state._sharding import local
 
     from .._fp8_health import checking_casts
-    from .._report import check_log_file, describe_job, reporting, show_facts
+    from .._report import check_log_file, reporting
     from .._trainer import Trainer
 
-    layout = job.context.layout
     speaks = job.context.rank == 0
     trainer = Trainer(flags, text, job.context, job.device)
     settings = {name: getattr(flags, name) for name in (*_MODEL_FLAGS, *_RUN_FLAGS)}
     settings |= {"dtype": trainer.dtype, "data": text.fingerprint()}
-    done, changes = (0, []) if flags.load is None else _resume(flags, trainer, settings)
+    done = 0
+    changes: list[str] = []
+    if flags.load is not None:
+        done, changes = _resume(flags, trainer, settings)
     steps = range(done + 1, flags.steps + 1)
-    held = sum(local(parameter).numel() for parameter in trainer.parameters)
-    if speaks:
-        check_log_file(flags.log_file)
-        show_facts(
-            {
-                "layout": describe_job(flags, layout, job.launcher, job.device.type),
-                "model": (
-                    f"GPT, {flags.layers} layers x {flags.hidden}; {held:,} parameters on rank 0"
-                ),
-                "numbers": (
-                    f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed "
-                    f"{flags.seed}"
-                ),
-                "kernels": trainer.backend,
-                "data": f"{text.name}, {len(text.data):,} bytes",
-                "batch": (
-                    f"{flags.batch} x {flags.seq_len} tokens, in microbatches of "
-                    f"{trainer.micro_batch}"
-                ),
-                **({} if flags.load is None else {"resumed": f"{flags.load}, after step {done}"}),
+
+    with ExitStack() as stack:
+        report = None
+        if speaks:
+            check_log_file(flags.log_file)
+            _introduce(flags, text, job, trainer, done)
+            if changes:
+                _warn(f"this is not the run that was saved: {'; '.join(changes)}.")
+            constants = {
+                "world_size": job.context.layout.world_size,
+                "launcher": job.launcher,
+                "local_parameters": trainer.local_parameters,
             }
-        )
-        if changes:
-            _warn(f"this is not the run that was saved: {'; '.join(changes)}.")
-    constants = {
-        "world_size": layout.world_size,
-        "launcher": job.launcher,
-        "local_parameters": held,
-    }
-    with (
-        reporting(steps, flags.batch * flags.seq_len, flags.log_file, constants)
-        if speaks
-        else nullcontext() as report
-    ):
+            tokens = flags.batch * flags.seq_len
+            report = stack.enter_context(reporting(steps, tokens, flags.log_file, constants))
+        uses_fp8 = trainer.recipe is not None
         for step in steps:
-            with checking_casts(
-                trainer.model, step, uses_fp8=trainer.recipe is not None
-            ) as warnings:
+            with checking_casts(trainer.model, step, uses_fp8) as warnings:
                 loss, norm = trainer.train(step, flags.lr)
             if report is not None:
                 report(step, loss, norm)
                 for warning in warnings:
                     _warn(warning)
+
     if flags.save is not None:
         extra = {"step": flags.steps, "train": settings}
         layers.save_checkpoint(flags.save, trainer.model, trainer.optimizer, extra=extra)
@@ -133,27 +115,43 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     return 0
 
 
+def _introduce(
+    flags: argparse.Namespace, text: Text, job: Job, trainer: Trainer, done: int
+) -> None:
+    from .._report import describe_job, show_facts
+
+    held = f"{trainer.local_parameters:,} parameters on rank 0"
+    numbers = f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
+    batch = f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}"
+    facts = {
+        "layout": describe_job(flags, job.context.layout, job.launcher, job.device.type),
+        "model": f"GPT, {flags.layers} layers x {flags.hidden}; {held}",
+        "numbers": numbers,
+        "kernels": trainer.backend,
+        "data": f"{text.name}, {len(text.data):,} bytes",
+        "batch": batch,
+    }
+    if flags.load is not None:
+        facts["resumed"] = f"{flags.load}, after step {done}"
+    show_facts(facts)
+
+
 def _warn(text: str) -> None:
     print(f"parallel-state: warning: {text}", file=sys.stderr)
 
 
 def _check_resume(flags: argparse.Namespace, extra: Any) -> None:
     """Refuse a checkpoint that these flags cannot go on from."""
-    if not (
-        isinstance(extra, dict)
-        and isinstance(extra.get("step"), int)
-        and isinstance(extra.get("train"), dict)
-    ):
+    fields = extra if isinstance(extra, dict) else {}
+    if not (isinstance(fields.get("step"), int) and isinstance(fields.get("train"), dict)):
         raise ArgumentError(
             f"--load {flags.load} was not saved by this command, so it has no step to go on from. "
             "Load it with layers.load_checkpoint()."
         )
     saved = extra["train"]
     if others := [name for name in _MODEL_FLAGS if saved.get(name) != getattr(flags, name)]:
-        theirs, ours = (
-            " ".join(f"--{name} {values.get(name)}" for name in others)
-            for values in (saved, vars(flags))
-        )
+        theirs = " ".join(f"--{name} {saved.get(name)}" for name in others)
+        ours = " ".join(f"--{name} {getattr(flags, name)}" for name in others)
         raise ArgumentError(
             f"--load {flags.load} holds a model of {theirs}, but this one has {ours}. Pass "
             f"{theirs}."

@@ -3,13 +3,13 @@
 import json
 import statistics
 import time
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from parallel_state import ParallelContext, ParallelStateError
-from parallel_state._runtime import collective_device
+from parallel_state._runtime import collective_device, world_group
 
 from .._job import Job
 from .facts import gather_facts
@@ -34,9 +34,7 @@ def examine(job: Job) -> list[dict[str, Any]] | None:
     record["groups"] = _probe_groups(context)
 
     # Through the store: a gather would cost every rank memory, and rely on what is being examined.
-    store = dist.PrefixStore(
-        "parallel_state/doctor", cast(dist.ProcessGroup, dist.group.WORLD).get_group_store()
-    )
+    store = dist.PrefixStore("parallel_state/doctor", world_group().get_group_store())
     store.set(str(context.rank), json.dumps(record))
     context.barrier("doctor: reporting")
     if context.rank != 0:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from parallel_state import Layout
-from parallel_state._checks import name_ranks, ranges
+from parallel_state._checks import listed, name_ranks, ranges
 from parallel_state._torch_private import why_untested
 
 Record = dict[str, Any]
@@ -121,9 +121,9 @@ class _Job:
                 if name in record["groups"]
             }
             if ranks := [rank for rank, probe in probes.items() if probe["wrong"]]:
-                expected, reached = (
-                    ranges(probes[ranks[0]]["wrong"][key]) for key in ("expected", "reached")
-                )
+                wrong = probes[ranks[0]]["wrong"]
+                expected = ranges(wrong["expected"])
+                reached = ranges(wrong["reached"])
                 text = (
                     f"The {name} group is wrong on {self._who(ranks)}: it reached {reached}, not "
                     f"{expected}."
@@ -152,19 +152,15 @@ class _Job:
         yield from self._odd_ones("warning", "backend", "The layers' back end", chosen)
 
     def placement(self) -> Iterator[Record]:
-        if len(self._by_value("host")) > 1 and (
-            ranks := self._by_value("host_is_loopback").get(True)
-        ):
+        ranks = self._by_value("host_is_loopback").get(True)
+        if ranks and len(self._by_value("host")) > 1:
             text = (
                 f"For {self._who(ranks)}, the host's name resolves to loopback, where Gloo's "
                 "groups would wait for other hosts in vain. Set GLOO_SOCKET_IFNAME."
             )
             yield self._finding("warning", "loopback", ranks, text)
-        if crossing := [
-            members
-            for members in self.groups.get("tp", {}).values()
-            if len(self._hosts(members)) > 1
-        ]:
+        tp_groups = self.groups.get("tp", {}).values()
+        if crossing := [members for members in tp_groups if len(self._hosts(members)) > 1]:
             ranks = [rank for members in crossing for rank in members]
             text = (
                 f"TP crosses hosts on {self._who(ranks)}, which is slow unless NVLink joins them."
@@ -185,20 +181,18 @@ class _Job:
         for name, groups in self.groups.items():
             if self.summary(name)["communicator"] == name:
                 # Only groups over equally many hosts can be expected to match.
-                for firsts in _holders(
-                    (first, len(self._hosts(groups[first]))) for first in groups
-                ).values():
+                spans = [(first, len(self._hosts(members))) for first, members in groups.items()]
+                for firsts in _holders(spans).values():
                     yield from self._slow_groups(name, [groups[first] for first in firsts])
 
     def _slow_groups(self, name: str, groups: list[list[int]]) -> Iterator[Record]:
         rates = [self._rate(name, members) for members in groups]
         usual = statistics.median_high(rates)
-        if ranks := [
-            r
-            for group, rate in zip(groups, rates, strict=True)
-            if rate < usual * _SLOW_GROUP
-            for r in group
-        ]:
+        ranks = []
+        for members, rate in zip(groups, rates, strict=True):
+            if rate < usual * _SLOW_GROUP:
+                ranks += members
+        if ranks:
             text = (
                 f"The {name} group is slow on {self._who(ranks)}: down to {min(rates):.3g} GB/s, "
                 f"where {usual:.3g} is usual. Suspect a host that every slow group has."
@@ -208,11 +202,10 @@ class _Job:
     def _odd_ones(
         self, level: str, kind: str, name: str, values: Iterable[Any]
     ) -> Iterator[Record]:
-        (usual, most), *others = sorted(
-            _holders(enumerate(values)).items(), key=lambda item: -len(item[1])
-        )
+        camps = sorted(_holders(enumerate(values)).items(), key=lambda camp: -len(camp[1]))
+        (usual, most), *others = camps
         if others:
-            listed = "; ".join(
+            shown = "; ".join(
                 f"{value} on {self._who(ranks)}" for value, ranks in others[:_MOST_LISTED]
             )
             rest = (
@@ -220,7 +213,7 @@ class _Job:
             )
             odd = [rank for _, ranks in others for rank in ranks]
             yield self._finding(
-                level, kind, odd, f"{name} is {listed}{rest}, but {usual} on {name_ranks(most)}."
+                level, kind, odd, f"{name} is {shown}{rest}, but {usual} on {name_ranks(most)}."
             )
 
     def _rate(self, name: str, members: list[int]) -> float:
@@ -233,9 +226,7 @@ class _Job:
         return list(dict.fromkeys(self.records[rank]["host"] for rank in sorted(ranks)))
 
     def _who(self, ranks: Collection[int]) -> str:
-        hosts = self._hosts(ranks)
-        more = f" and {len(hosts) - _MOST_LISTED} more" if len(hosts) > _MOST_LISTED else ""
-        return f"{name_ranks(ranks)} ({', '.join(hosts[:_MOST_LISTED])}{more})"
+        return f"{name_ranks(ranks)} ({listed(self._hosts(ranks), _MOST_LISTED)})"
 
     def _finding(self, level: str, kind: str, ranks: Collection[int], message: str) -> Record:
         return {

@@ -54,10 +54,12 @@ def _facts(report: dict[str, Any], layout: Layout) -> list[tuple[str, str]]:
     reasons = launch["reasons"]
     speeds = sorted(rank["gflops"] for rank in report["ranks"])
     speed = f"{speeds[0]:,.0f}" + (f" to {speeds[-1]:,.0f}" if len(speeds) > 1 else "")
-    master = launch["master_addr"] and (
-        f"{launch['master_addr']}:{launch['master_port']} "
-        f"(address: {reasons.get('master_addr')}; port: {reasons.get('master_port')})"
-    )
+    master = ""
+    if launch["master_addr"]:
+        master = (
+            f"{launch['master_addr']}:{launch['master_port']} "
+            f"(address: {reasons.get('master_addr')}; port: {reasons.get('master_port')})"
+        )
     return [
         ("launcher", f"{launch['launcher']}: {reasons['launcher']}"),
         ("master", master),
@@ -113,11 +115,10 @@ def _groups(groups: dict[str, dict[str, Any]]) -> Table:
         sharing[group["communicator"]].append(name)
     for names in sharing.values():
         group = groups[names[0]]
+        is_proved = all(groups[name]["proved"] for name in names)
         table.add_row(
             ", ".join(names),
-            Text("proved", "green")
-            if all(groups[name]["proved"] for name in names)
-            else Text("WRONG", "bold red"),
+            Text("proved", "green") if is_proved else Text("WRONG", "bold red"),
             f"{group['size']:,}",
             f"{group['count']:,}",
             f"{group['latency_us']:,.0f} us",

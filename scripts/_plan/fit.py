@@ -41,25 +41,32 @@ def _factors(sizes: _Sizes) -> tuple[_Sizes, _Sizes]:
     return dense, {"etp": sizes.get("etp", sizes["tp"]), "ep": sizes["ep"], "pp": sizes["pp"]}
 
 
+def _products(sizes: _Sizes) -> tuple[int, int]:
+    dense, expert = _factors(sizes)
+    return math.prod(dense.values()), math.prod(expert.values())
+
+
 def _divides(sizes: _Sizes, world: int) -> bool:
-    dense, expert = (math.prod(factors.values()) for factors in _factors(sizes))
-    return (world == dense if "dp" in sizes else world % dense == 0) and world % expert == 0
+    dense, expert = _products(sizes)
+    dense_fits = world == dense if "dp" in sizes else world % dense == 0
+    return dense_fits and world % expert == 0
 
 
 def _why_not(sizes: _Sizes, world: int) -> str:
     dense, expert = _factors(sizes)
     product = math.prod(dense.values())
-    is_not = "dp" in sizes and world != product
-    factors = dense if is_not or world % product else expert
+    must_equal = "dp" in sizes and world != product
+    factors = dense if must_equal or world % product else expert
     terms = (
         " x ".join(f"{axis.upper()} {size}" for axis, size in factors.items() if size > 1) or "DP 1"
     )
     total = f" = {math.prod(factors.values())}" if " x " in terms else ""
-    return f"{world} ranks are not {'' if is_not else 'a multiple of '}{terms}{total}."
+    relation = "" if must_equal else "a multiple of "
+    return f"{world} ranks are not {relation}{terms}{total}."
 
 
 def _worlds_near(sizes: _Sizes, world: int) -> list[int]:
-    dense, expert = (math.prod(factors.values()) for factors in _factors(sizes))
+    dense, expert = _products(sizes)
     if "dp" in sizes:
         return [dense]
     unit = math.lcm(dense, expert)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from parallel_state import Layout, LayoutError
+from parallel_state._checks import ceil_div
 from parallel_state._topology import Options, RoleTable
 
 TRAFFIC = {
@@ -46,7 +47,7 @@ class Plan:
 
     @property
     def nodes(self) -> int:
-        return -(-self.layout.world_size // self.gpus_per_node)
+        return ceil_div(self.layout.world_size, self.gpus_per_node)
 
     @property
     def title(self) -> str:
@@ -82,7 +83,8 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         found = []
-        for name in ("tp",) if self.layout.etp == self.layout.tp else ("tp", "etp"):
+        tensor_axes = ("tp",) if self.layout.etp == self.layout.tp else ("tp", "etp")
+        for name in tensor_axes:
             if (axis := self.axes.get(name)) and axis.crossing:
                 if axis.stride > 1 and self.gpus_per_node % axis.size == 0:
                     fix = "Put tp first in --order."
@@ -137,7 +139,13 @@ class Plan:
     def _axis(self, name: str) -> Axis:
         spans = [len(self.nodes_of(ranks)) for ranks in self.layout.groups(name)]
         first = self.layout.ranks(0, name)
-        return Axis(len(first), first[1], len(spans), sum(span > 1 for span in spans), max(spans))
+        return Axis(
+            size=len(first),
+            stride=first[1],
+            groups=len(spans),
+            crossing=sum(span > 1 for span in spans),
+            most_nodes=max(spans),
+        )
 
 
 def count(number: int, noun: str) -> str:

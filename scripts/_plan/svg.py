@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html import escape
 
-from parallel_state._checks import ranges
+from parallel_state._checks import ceil_div, ranges
 
 from .model import Plan
 
@@ -47,17 +47,24 @@ class _Grid:
 
     @classmethod
     def of(cls, plan: Plan) -> "_Grid":
-        labelled = plan.layout.world_size <= _LABELLED_UP_TO
-        gpus = min(plan.gpus_per_node, plan.layout.world_size)
+        world_size = plan.layout.world_size
+        labelled = world_size <= _LABELLED_UP_TO
+        gpus = min(plan.gpus_per_node, world_size)
         columns = min(gpus, 8 if labelled or gpus > 8 else 4)
-        side = 16 if plan.layout.world_size <= 2048 else 7
-        cell, border = (
-            ((64, 26 + 12 * len(_labelled_axes(plan))), 4) if labelled else ((side, side), 0)
-        )
-        node = columns * cell[0] + 2 * border, -(-gpus // columns) * cell[1] + 2 * border
-        pitch = (node[0] + 20, node[1] + 28) if labelled else (node[0] + 5, node[1] + 5)
-        room = _WIDTH - 2 * _MARGIN - (0 if labelled else 2 * _GUTTER)
-        return cls(labelled, cell, columns, node, pitch, 2 ** ((room // pitch[0]).bit_length() - 1))
+        room = _WIDTH - 2 * _MARGIN
+        if labelled:
+            cell = 64, 26 + 12 * len(_labelled_axes(plan))
+            border = 4
+            gap = 20, 28
+        else:
+            cell = (16, 16) if world_size <= 2048 else (7, 7)
+            border = 0
+            gap = 5, 5
+            room -= 2 * _GUTTER
+        node = columns * cell[0] + 2 * border, ceil_div(gpus, columns) * cell[1] + 2 * border
+        pitch = node[0] + gap[0], node[1] + gap[1]
+        per_row = 2 ** ((room // pitch[0]).bit_length() - 1)  # the largest power of two that fits
+        return cls(labelled, cell, columns, node, pitch, per_row)
 
 
 def draw(plan: Plan) -> str:
@@ -70,7 +77,8 @@ def draw(plan: Plan) -> str:
     ]
     for caption, ink in captions:
         for line in textwrap.wrap(caption, 150):
-            parts.append(_text(_MARGIN, y := y + 19, line, 13, ink))
+            y += 19
+            parts.append(_text(_MARGIN, y, line, 13, ink))
     x = _MARGIN
     y = y + 14
     for fill, label in legend:
@@ -87,7 +95,7 @@ def draw(plan: Plan) -> str:
             plan, grid, node, (left + column * grid.pitch[0], top + row * grid.pitch[1]), colour
         )
     height = (
-        top + -(-plan.nodes // grid.per_row) * grid.pitch[1] + (0 if grid.labelled else _MARGIN)
+        top + ceil_div(plan.nodes, grid.per_row) * grid.pitch[1] + (0 if grid.labelled else _MARGIN)
     )
     return "\n".join(
         [
@@ -106,11 +114,9 @@ def _by_stage(plan: Plan) -> tuple[Callable[[int], str], _Legend, str]:
     shades = [
         [_shade(stage, lightness) for lightness in (0.83, 0.68)] for stage in range(layout.pp)
     ]
-    legend = (
-        [(pair[1], f"stage {stage}") for stage, pair in enumerate(shades)]
-        if 1 < layout.pp <= 64
-        else []
-    )
+    legend = []
+    if 1 < layout.pp <= 64:
+        legend = [(dark, f"stage {stage}") for stage, (_, dark) in enumerate(shades)]
     key = f"{_KEY} Hues are pipeline stages; light and dark alternate with the DP index."
     return lambda rank: shades[layout.index(rank, "pp")][layout.index(rank, "dp") % 2], legend, key
 
@@ -118,7 +124,7 @@ def _by_stage(plan: Plan) -> tuple[Callable[[int], str], _Legend, str]:
 def _by_group(plan: Plan, chosen: int) -> tuple[Callable[[int], str], _Legend, str]:
     fills = {}
     legend = [(_INK, f"rank {chosen}")]
-    for axis in (axis for axis in _AXIS_COLOURS if axis in plan.axes):
+    for axis in _labelled_axes(plan):
         members = plan.layout.ranks(chosen, axis)
         fills.update(dict.fromkeys(members, _AXIS_COLOURS[axis]))
         legend.append((_AXIS_COLOURS[axis], f"its {axis.upper()} group: {len(members):,} ranks"))
@@ -176,9 +182,8 @@ def _labelled_axes(plan: Plan) -> list[str]:
 
 def _shade(stage: int, lightness: float) -> str:
     hue = (0.58 + stage * 0.381966) % 1  # steps of the golden angle keep neighbours far apart
-    return "#" + "".join(
-        f"{round(255 * part):02x}" for part in colorsys.hls_to_rgb(hue, lightness, 0.6)
-    )
+    channels = colorsys.hls_to_rgb(hue, lightness, 0.6)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
 def _box(x: int, y: int, width: int, height: int, fill: str, extra: str = "") -> str:

@@ -62,11 +62,9 @@ def _node_map(plan: Plan) -> Table:
         if node - previous > 1:
             table.add_row(":", count(node - previous - 1, "more node"), style="dim")
         ranks = plan.ranks_on(node)
-        cells = (
-            _cells(plan, ranks, bracketed)
-            if plan.gpus_per_node <= _EACH_RANK_UP_TO
-            else Text(ranges(ranks))
-        )
+        cells = Text(ranges(ranks))
+        if plan.gpus_per_node <= _EACH_RANK_UP_TO:
+            cells = _cells(plan, ranks, bracketed)
         table.add_row(
             str(node),
             cells,
@@ -100,7 +98,8 @@ def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
             text.append(
                 f"{rank:>{width}}", f"bold reverse {colour}" if rank == plan.rank else colour
             )
-            text.append(" " * (rank != members[-1]))
+            if rank != members[-1]:
+                text.append(" ")
         if bracketed and (members[-1] + 1) % layout.tp == 0:
             text.append("]", "dim")
     return text

@@ -122,11 +122,8 @@ class TeBackend(TorchBackend):
             return super().output(x, weight, bias, dtype)
         shape = x.shape[0], matrix.shape[0]
         # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
-        if (
-            bias is not None
-            and isinstance(x, Quantized)
-            and (dtype not in HALVES or casts.is_padded(shape[1]))
-        ):
+        fp8_takes_bias = dtype in HALVES and not casts.is_padded(shape[1])
+        if bias is not None and isinstance(x, Quantized) and not fp8_takes_bias:
             return _gemm(matrix, x, "TN", shape, dtype).add_(bias)
         return _gemm(matrix, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
 
@@ -170,11 +167,9 @@ class TeBackend(TorchBackend):
 
     def _fused(self, cast: CastConfig | None) -> casts.DelayedCast | None:
         """The cast for a kernel to do as it writes, which needs the scale beforehand."""
-        return (
-            casts.DelayedCast(cast)
-            if self._has_fp8 and cast is not None and cast.scale is not None
-            else None
-        )
+        if self._has_fp8 and cast is not None and cast.scale is not None:
+            return casts.DelayedCast(cast)
+        return None
 
     def _multiplies(self, a: Any, b: Any, dtype: torch.dtype) -> bool:
         if 0 in a.shape or 0 in b.shape or dtype not in FLOATS:
@@ -214,8 +209,7 @@ def _gemm(
         use_split_accumulator=backward,
         **options,
     )[0]
-    return (
-        y
-        if y.shape == shape
-        else y[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)
-    )
+    if y.shape == shape:
+        return y
+    rows, columns = shape
+    return y[:rows, :columns].clone(memory_format=torch.contiguous_format)

@@ -89,9 +89,8 @@ class TritonBackend(Backend):
         self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
         gains = cast is not None or not self._base.has_fused_activation(kind)
-        if gains and self._serves(
-            trials.ActivationBackward((x.dtype,), Cast.of(cast), kind), x, grad
-        ):
+        trial = trials.ActivationBackward((x.dtype,), Cast.of(cast), kind)
+        if gains and self._serves(trial, x, grad):
             return kernels.activation_backward(grad, x, kind, cast)
         return self._base.activation_backward(grad, x, kind, cast)
 
@@ -138,11 +137,8 @@ class TritonBackend(Backend):
         length: int,
     ) -> torch.Tensor:
         terms = (x,) if residual is None else (x, residual)
-        if (
-            mask.p < 1
-            and terms[-1].shape == x.shape
-            and self._serves(trials.DropoutAdd(_dtypes(*terms)), *terms)
-        ):
+        fits = mask.p < 1 and terms[-1].shape == x.shape
+        if fits and self._serves(trials.DropoutAdd(_dtypes(*terms)), *terms):
             return kernels.dropout_add(x, residual, mask, positions, length)
         return self._base.dropout_add(x, residual, mask, positions, length)
 

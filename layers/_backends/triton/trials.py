@@ -44,25 +44,24 @@ class Cast(NamedTuple):
     def of(cls, how: CastConfig | None) -> Cast | None:
         if how is None:
             return None
-        is_delayed = how.scale is not None
-        records = how.amax is not None
         return cls(
             how.dtype,
-            is_delayed,
-            records,
-            how.block,
-            how.power_of_two,
-            how.microscaling,
-            how.columnwise,
+            is_delayed=how.scale is not None,
+            records=how.amax is not None,
+            block=how.block,
+            power_of_two=how.power_of_two,
+            microscaling=how.microscaling,
+            columnwise=how.columnwise,
         )
 
     def quantizer(self, device: torch.device) -> CastConfig:
-        saturating = torch.finfo(self.dtype).max / 3.3
+        scale = None
+        if self.is_delayed:
+            saturating = torch.finfo(self.dtype).max / 3.3
+            scale = torch.full((), saturating, dtype=torch.float32, device=device)
         return CastConfig(
             self.dtype,
-            scale=torch.full((), saturating, dtype=torch.float32, device=device)
-            if self.is_delayed
-            else None,
+            scale=scale,
             amax=torch.zeros((), dtype=torch.float32, device=device) if self.records else None,
             block=self.block,
             power_of_two=self.power_of_two,
@@ -278,9 +277,8 @@ def _compare(trial: Trial, device: torch.device) -> str | None:
             return fault
     if trial.cast is None:
         return None
-    return _compare_casts(trial, trial.cast, device, False) or _compare_casts(
-        trial, trial.cast, device, True
-    )
+    fault = _compare_casts(trial, trial.cast, device, overflows=False)
+    return fault or _compare_casts(trial, trial.cast, device, overflows=True)
 
 
 def _compare_casts(trial: Trial, cast: Cast, device: torch.device, overflows: bool) -> str | None:

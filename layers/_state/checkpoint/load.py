@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fp8._delayed import STATE_KEYS
 from parallel_state import AgreementError, ArgumentError
-from parallel_state._runtime import ContextRanks
+from parallel_state._runtime import ContextRanks, ranks_that_differ
 
 from ..._modules import ProjectingLayer
 from ..index import Model, ModelIndex
@@ -100,9 +100,8 @@ class _Load:
 
         Returns whether torch's generators are alike on all.
         """
-        if others := [
-            rank for rank, share in enumerate(shares) if share["request"] != shares[0]["request"]
-        ]:
+        others = ranks_that_differ([share["request"] for share in shares])
+        if others:
             raise AgreementError(
                 f"The checkpoint in {self._path}, or whether an optimizer is passed, differs on "
                 f"{self._ranks.name(others)}. Pass the same folder on every rank, and an optimizer "

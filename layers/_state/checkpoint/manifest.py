@@ -147,9 +147,8 @@ def describe_layout(context: ParallelContext | None) -> dict[str, Any]:
 def _parse(fields: dict[str, Any]) -> Manifest:
     files = [File(file["name"], int(file["size"]), int(file["crc32"])) for file in fields["files"]]
     # Names of a fixed form cannot lead out of the checkpoint.
-    if not FOLDER_NAME.fullmatch(fields["folder"]) or not all(
-        FILE_NAME.fullmatch(file.name) for file in files
-    ):
+    are_ours = all(FILE_NAME.fullmatch(file.name) for file in files)
+    if not (are_ours and FOLDER_NAME.fullmatch(fields["folder"])):
         raise ValueError("it names a file that no save writes")
     tensors: dict[str, dict[str, Stored]] = {}
     for section in SECTIONS:

@@ -111,15 +111,12 @@ class OptimizerLoad:
         # Torch has cast all state to its parameter's dtype, which would round float32 moments of
         # bfloat16 weights.
         for parameter, state in self._states:
+            is_exact = id(parameter) in self._exact
             for key, value in state.items():
                 cast = optimizer.state[parameter][key]
                 if isinstance(value, str | list):  # which it takes apart
                     optimizer.state[parameter][key] = value
-                elif (
-                    isinstance(value, torch.Tensor)
-                    and id(parameter) in self._exact
-                    and cast.dtype != value.dtype
-                ):
+                elif is_exact and isinstance(value, torch.Tensor) and cast.dtype != value.dtype:
                     optimizer.state[parameter][key] = value.to(cast.device)
 
     def _record(self, entry: Entry) -> dict[str, Any]:
@@ -169,10 +166,8 @@ class OptimizerLoad:
             return room, parts_of("optimizer", name, room)
         # Reading into the old state spares a second copy of it.
         room = self._optimizer.state.get(parameter, {}).get(key)
-        if not isinstance(room, torch.Tensor) or (room.shape, room.dtype) != (
-            parameter.shape,
-            found.dtype,
-        ):
+        has_shape = isinstance(room, torch.Tensor) and room.shape == parameter.shape
+        if not has_shape or room.dtype != found.dtype:
             room = torch.zeros_like(parameter, dtype=found.dtype)
         return room, parts_of("optimizer", name, room, entry.spec)
 
@@ -186,9 +181,8 @@ def _groups(
         )
     entries = {id(entry.tensor): entry for entry in index.parameters}
     for group in optimizer.param_groups:
-        if strangers := [
-            parameter for parameter in group["params"] if id(parameter) not in entries
-        ]:
+        strangers = [parameter for parameter in group["params"] if id(parameter) not in entries]
+        if strangers:
             raise ArgumentError(
                 f"The optimizer has a parameter of shape {tuple(strangers[0].shape)} that is not "
                 "in the model, so its state has no name. Pass every chunk of the model, and make "

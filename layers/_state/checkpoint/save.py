@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from parallel_state import ArgumentError, ShardSpec
-from parallel_state._runtime import ContextRanks, dtype_name, dtype_named
+from parallel_state._runtime import ContextRanks, dtype_name, dtype_named, ranks_that_differ
 from parallel_state._sharding import Box
 
 from ..entries import Entry
@@ -246,9 +246,8 @@ class _Draft:
     def _merge_fields(self, offers: list[Any]) -> None:
         manifest = self._manifest
         shares = [offer["optimizer"] for offer in offers]
-        if any(shares) and (
-            without := [rank for rank, share in enumerate(shares) if share is None]
-        ):
+        without = [rank for rank, share in enumerate(shares) if share is None]
+        if any(shares) and without:
             raise ArgumentError(
                 f"Some ranks passed an optimizer, but not {self._ranks.name(without)}. Pass it on "
                 "all."
@@ -259,9 +258,7 @@ class _Draft:
             alias: name for offer in offers for alias, name in offer["aliases"].items()
         }
         manifest.extra = json.loads(offers[0]["extra"])
-        if others := [
-            rank for rank, offer in enumerate(offers) if offer["extra"] != offers[0]["extra"]
-        ]:
+        if others := ranks_that_differ([offer["extra"] for offer in offers]):
             self._warnings.append(
                 f"extra differs on {self._ranks.name(others)}, and the checkpoint holds only the "
                 "first rank's. Pass the same value on all."

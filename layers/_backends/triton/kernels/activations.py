@@ -51,9 +51,8 @@ def _forward(
     row, column, inside = cells(top, left, out.rows, out.columns, PLAN)
     if IS_GATED:
         gates = x + 2 * row * out.columns + column
-        y = rounded(_function(load(gates, inside), FUNCTION), PLAN.dtype) * load(
-            gates + out.columns, inside
-        )
+        activated = rounded(_function(load(gates, inside), FUNCTION), PLAN.dtype)
+        y = activated * load(gates + out.columns, inside)
     else:
         y = _function(load(x + row * out.columns + column, inside), FUNCTION)
     write_tile(y, top, left, out.columns, scale, amax, out, PLAN)

@@ -78,9 +78,8 @@ def _sums(
         new_top = tl.maximum(top, tl.max(values, 1, keep_dims=True))
         # Masked words so far must not make a NaN.
         shift = tl.where(new_top == _MINUS_INFINITY, 0.0, new_top)
-        exponential = exponential * tl.exp(top - shift) + tl.sum(
-            tl.exp(values - shift), 1, keep_dims=True
-        )
+        so_far = exponential * tl.exp(top - shift)
+        exponential = so_far + tl.sum(tl.exp(values - shift), 1, keep_dims=True)
         top = new_top
         chunk += 1
     tl.store(tops + row, top, row < rows)

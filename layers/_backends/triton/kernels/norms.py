@@ -115,9 +115,8 @@ def _forward(
 ):
     top, left = own_tile(out, PLAN)
     row, column, _ = cells(top, left, out.rows, out.columns, PLAN)
-    y = _normed(x, mean, rstd, row, column, out.rows, out.columns) * _gamma(
-        gamma, column, out.columns, ZERO_CENTERED
-    )
+    normed = _normed(x, mean, rstd, row, column, out.rows, out.columns)
+    y = normed * _gamma(gamma, column, out.columns, ZERO_CENTERED)
     if beta is not None:
         y += load(beta + column, column < out.columns)
     write_tile(y, top, left, out.columns, scale, amax, out, PLAN)
@@ -146,9 +145,8 @@ def _backward_means(
     while chunk * WIDTH < columns:
         column = chunk * WIDTH + tl.arange(0, WIDTH)[None, :]
         inside = (row < rows) & (column < columns)
-        weighted = load(grad + row * columns + column, inside) * _gamma(
-            gamma, column, columns, ZERO_CENTERED
-        )
+        grad_y = load(grad + row * columns + column, inside)
+        weighted = grad_y * _gamma(gamma, column, columns, ZERO_CENTERED)
         slopes += weighted * _normed(x, mean, rstd, row, column, rows, columns)
         shifts += weighted
         chunk += 1
@@ -177,9 +175,8 @@ def _backward(
     normed = _normed(x, mean, rstd, row, column, out.rows, out.columns)
     grad_y = load(grad + row * out.columns + column, inside)
 
-    grad_x = grad_y * _gamma(gamma, column, out.columns, ZERO_CENTERED) - normed * per_row(
-        slope, row, out.rows
-    )
+    weighted = grad_y * _gamma(gamma, column, out.columns, ZERO_CENTERED)
+    grad_x = weighted - normed * per_row(slope, row, out.rows)
     if shift is not None:
         grad_x -= per_row(shift, row, out.rows)
     store(out.uncast + row * out.columns + column, grad_x * per_row(rstd, row, out.rows), inside)

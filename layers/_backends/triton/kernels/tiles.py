@@ -103,9 +103,8 @@ def empty_column_major(
 ) -> torch.Tensor:
     """Each column starts on a multiple of 16 bytes, so that it can be written 16 at a time."""
     rows, columns = shape
-    return torch.empty(
-        columns, blocks(rows, ALIGNMENT) * ALIGNMENT, dtype=dtype, device=device
-    ).t()[:rows]
+    padded_rows = blocks(rows, ALIGNMENT) * ALIGNMENT
+    return torch.empty(columns, padded_rows, dtype=dtype, device=device).t()[:rows]
 
 
 def _plan(dtype: torch.dtype, device: torch.device, cast: CastConfig | None) -> Plan:
@@ -177,7 +176,8 @@ def cells(top, left, bottom, right, PLAN: tl.constexpr):
 def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
     """Write the float32 `values`, up to column `right`.
 
-    What is not None selects one of five passes: - no cast: `out.uncast`
+    What is not None selects one of five passes:
+    - no cast: `out.uncast`
     - delayed scaling: `scale`, `out.data`, and `amax` if it is recorded
     - current scaling's first pass, which writes no matrix: `amax`
     - its second: `out.known_amax` and `out.data`
