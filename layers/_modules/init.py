@@ -68,7 +68,6 @@ class Initializer:
     ) -> None:
         held, spec = localize(parameter, spec)
         key = initial_key(context, self.name)
-        vars(parameter)[_INITIALIZED] = True
         if isinstance(self.method, float):
             held.fill_(self.method)
         elif isinstance(self.method, Normal):
@@ -82,6 +81,7 @@ class Initializer:
             held.zero_()
             for piece in spec.pieces:
                 held[piece.in_local].copy_(full[piece.in_whole])
+        vars(parameter)[_INITIALIZED] = True
 
     def _draw_whole(
         self, method: InitMethod, shape: tuple[int, ...], dtype: torch.dtype, key: int

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from parallel_state import ArgumentError, LayoutWarning, NotInitializedError, current
@@ -17,8 +20,8 @@ from parallel_state._runtime import (
     ContextRanks,
     Coordinates,
     all_gather_json,
+    all_reduce_anywhere,
     is_lone_process,
-    is_same_on_all,
 )
 
 from .._modules import Layer, ProjectingLayer, declarations_of
@@ -45,7 +48,7 @@ class _Contents:
         self.entries = read_entries(chunks, self.names, coordinates)
         self.parameters = [e for e in self.entries if e.is_parameter and not e.is_alias]
         self.ties: dict[str, Tie] = {}
-        self.ties_digest: str | None = None  # of what all stages said; None until they have
+        self.ties_digest = math.nan  # of what all stages said; until they have, it equals none
         self.has_checked_sharing = False
 
 
@@ -109,22 +112,34 @@ class ModelIndex:
         ]
 
     def ties(self) -> dict[str, Tie]:
-        """The ties that span pipeline ranks. Every stage must ask.
-
-        The stages compare a digest, and exchange names only if one of their models has changed.
-        """
+        """The ties that span pipeline ranks. Every stage must ask, as they exchange names."""
         group = self.coordinates.group("pp")
         contents = self._contents
-        if group is None:
-            return {}
-        digest = contents.ties_digest
-        is_same = is_same_on_all(digest or f"unknown on stage {group.rank()}", group)
-        if digest is None or not is_same:
+        if group is not None:
             mine = [(entry.tie, entry.name) for entry in self.parameters if entry.tie is not None]
             by_stage = all_gather_json(mine, group)
             contents.ties = _ties_across(by_stage)
-            contents.ties_digest = hashlib.blake2b(json.dumps(by_stage).encode()).hexdigest()
+            contents.ties_digest = _digest(by_stage)
         return contents.ties
+
+    def sum_over_stages(self, term_given: Callable[[dict[str, Tie]], torch.Tensor]) -> torch.Tensor:
+        """The sum of a float64 scalar that each stage computes from the `ties`.
+
+        It takes one all-reduce: each stage uses the ties that it last learned, and sends their
+        digest along. Only if those differ are names exchanged, and the terms computed again.
+        """
+        group = self.coordinates.group("pp")
+        contents = self._contents
+        term = term_given(contents.ties)
+        if group is None:
+            return term
+        by_stage = term.new_zeros(2, group.size())
+        by_stage[0, group.rank()] = term
+        by_stage[1, group.rank()] = contents.ties_digest
+        terms, digests = all_reduce_anywhere(by_stage, dist.ReduceOp.SUM, group)
+        if all(digest == contents.ties_digest for digest in digests.tolist()):
+            return terms.sum()
+        return all_reduce_anywhere(term_given(self.ties()), dist.ReduceOp.SUM, group)
 
     def stored_names(self) -> dict[str, str]:
         """For each name here, the one under which its tensor is stored. Every stage must ask."""
@@ -208,6 +223,12 @@ def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:
             _, first_name = found[0]
             ties[tie] = Tie(stages, first_name, is_ambiguous=len(found) > len(stages))
     return ties
+
+
+def _digest(value: Any) -> float:
+    """A hash of JSON, short enough that float64 holds it exactly."""
+    short_hash = hashlib.blake2b(json.dumps(value).encode(), digest_size=6)
+    return float(int(short_hash.hexdigest(), 16))
 
 
 def different_tensors(

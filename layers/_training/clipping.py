@@ -1,13 +1,14 @@
 """Clipping by the gradient norm of the whole model."""
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 
 from parallel_state import ArgumentError, _torch_private
-from parallel_state._sharding import count_copies, localize, shard_count
+from parallel_state._sharding import count_copies, local, localize, shard_count
 
-from .._state import Model, ModelIndex, gradient_of
+from .._state import Entry, Model, ModelIndex, Tie, gradient_of
 
 _EPSILON = 1e-6  # torch's
 
@@ -39,43 +40,44 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
         )
     index = ModelIndex(model)
     index.warn_of_unshared_ties()
-    grads, pieces = _sort_gradients(index)
+    gradients = [
+        (entry, grad)
+        for entry in index.parameters
+        if (grad := gradient_of(entry.tensor, entry.fills_main_grad)) is not None
+    ]
+    squares = index.sum_over_stages(partial(_share_of_squares, index, gradients))
+    norm = index.ranks.sum_in_stage(squares).sqrt()
+
+    by_dtype: dict[torch.dtype, _Tensors] = defaultdict(list)
+    for _, grad in gradients:
+        by_dtype[grad.dtype].append(grad if type(grad) is torch.Tensor else local(grad))
+    if torch.float64 not in by_dtype:
+        norm = norm.float()
+    factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPSILON)).clamp(max=1), 1)
+    for alike in by_dtype.values():
+        _torch_private.scale_(alike, factor)
+    return norm
+
+
+def _share_of_squares(
+    index: ModelIndex, gradients: list[tuple[Entry, torch.Tensor]], ties: dict[str, Tie]
+) -> torch.Tensor:
+    """This rank's term of the squared norm: an element that n ranks hold counts 1/n on each."""
+    pieces: dict[_Kind, _Tensors] = defaultdict(list)
+    for entry, grad in gradients:
+        stages = len(ties[entry.tie].stages) if entry.tie in ties else 1
+        # Most gradients are one piece, and need no slicing.
+        if entry.copies and type(grad) is torch.Tensor and grad.shape == entry.spec.local_shape:
+            pieces[entry.copies * stages, grad.dtype].append(grad)
+            continue
+        held, spec = localize(grad, entry.spec)
+        for piece in spec.pieces:
+            copies = count_copies(spec, piece, index.coordinates.sizes) / shard_count(entry.tensor)
+            pieces[copies * stages, grad.dtype].append(held[piece.in_local])
 
     device = index.parameters[0].tensor.device if index.parameters else "cpu"
     squares = torch.zeros((), dtype=torch.float64, device=device)
     for (copies, dtype), alike in pieces.items():
         norms = _torch_private.norms(alike, torch.promote_types(dtype, torch.float32))
         squares += torch.stack(list(norms)).double().square().sum() / copies
-    norm = index.ranks.all_reduce(squares).sqrt()
-    if all(alike[0].dtype != torch.float64 for alike in grads):
-        norm = norm.float()
-
-    factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPSILON)).clamp(max=1), 1)
-    for alike in grads:
-        _torch_private.scale_(alike, factor)
-    return norm
-
-
-def _sort_gradients(index: ModelIndex) -> tuple[list[_Tensors], dict[_Kind, _Tensors]]:
-    """The local gradients, in lists of one dtype; and their pieces, by kind."""
-    ties = index.ties()
-    simple: dict[_Kind, _Tensors] = defaultdict(list)  # each is its one piece, as most are
-    others: dict[torch.dtype, _Tensors] = defaultdict(list)
-    pieces: dict[_Kind, _Tensors] = defaultdict(list)
-    for entry in index.parameters:
-        parameter = entry.tensor
-        grad = gradient_of(parameter, entry.fills_main_grad)
-        if grad is None:
-            continue
-        stages = len(ties[entry.tie].stages) if entry.tie in ties else 1
-        if entry.copies and type(grad) is torch.Tensor and grad.shape == entry.spec.local_shape:
-            simple[entry.copies * stages, grad.dtype].append(grad)
-            continue
-        held, spec = localize(grad, entry.spec)
-        others[grad.dtype].append(held)
-        for piece in spec.pieces:
-            copies = count_copies(spec, piece, index.coordinates.sizes) / shard_count(parameter)
-            pieces[copies * stages, grad.dtype].append(held[piece.in_local])
-    for kind, grads in simple.items():
-        pieces[kind] += grads
-    return [*simple.values(), *others.values()], pieces
+    return squares

@@ -72,13 +72,12 @@ def default_tolerance(reference: Trace) -> float:
 def compare(trace: Trace, reference: Trace) -> Iterator[Finding]:
     """What this rank holds, against one process."""
     for name, shard in trace.initial.items():
-        if name in reference.initial:
-            whole = reference.initial[name][0]
-            yield _compare_shard(Subject("initial value", name), shard, whole, _rms(whole))
-        else:
-            yield Finding(
-                Subject("initial value", name), math.inf, remark="one process has no such parameter"
-            )
+        subject = Subject("initial value", name)
+        if name not in reference.initial:
+            yield Finding(subject, math.inf, remark="one process has no such parameter")
+        elif name not in trace.borrowed:
+            whole, _ = reference.initial[name]
+            yield _compare_shard(subject, shard, whole, _rms(whole))
     yield from _compare_activations(trace, reference)
     if trace.loss is not None and reference.loss is not None:
         found = torch.tensor(trace.loss, dtype=torch.float64, device="cpu")

@@ -28,6 +28,8 @@ class Trace:
 
     index: ModelIndex
     initial: dict[str, Shard] = field(default_factory=dict)
+    # Later stages' copies of tied weights. Training starts from the first stage's values.
+    borrowed: set[str] = field(default_factory=set)
     # By microbatch.
     activations: dict[Point, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
     modules: dict[str, nn.Module] = field(default_factory=dict)
@@ -52,12 +54,16 @@ def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> 
     index = ModelIndex(model)
     index.require_unique_names()
     trace = Trace(index)
+    stage = index.coordinates.ranks["pp"]
+    from_earlier_stages = {label for label, tie in index.ties().items() if tie.stages[0] != stage}
     with ExitStack() as hooks:
         for chunk in range(len(index.chunks)):
             _watch(trace, chunk, hooks)
         for entry in index.parameters:
             name = aliases.get(entry.name, entry.name)
             trace.initial[name] = _copy(entry.tensor, entry.spec)
+            if entry.tie in from_earlier_stages:
+                trace.borrowed.add(name)
             if entry.tensor.requires_grad:
                 note = partial(_note, trace, name)
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))

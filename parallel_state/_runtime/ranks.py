@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,12 @@ class ContextRanks:
             tensor = all_reduce_anywhere(tensor, op, group)
         return tensor
 
+    def sum_in_stage(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` summed over the ranks of this pipeline stage. May overwrite it."""
+        for group in self._groups(["tp_dp_cp"]):
+            tensor = all_reduce_anywhere(tensor, dist.ReduceOp.SUM, group)
+        return tensor
+
     def run_together(
         self, work: Callable[[], Any], decide: Callable[[list[Any]], Any] = lambda _: None
     ) -> Any:
@@ -103,12 +109,12 @@ class ContextRanks:
             return first
         return {**first, "error": f"{first['error']} (Seen on {self.name(alike)}.)"}
 
-    def _groups(self) -> list[dist.ProcessGroup]:
+    def _groups(self, names: Sequence[str] = ("tp_dp_cp", "pp")) -> list[dist.ProcessGroup]:
+        """Those that have other ranks than this one."""
         context = self.context
         if context is None:
             return []
-        names = [name for name in ("tp_dp_cp", "pp") if len(context._members[name]) > 1]
-        return [context.group(name) for name in names]
+        return [context.group(name) for name in names if len(context._members[name]) > 1]
 
 
 def ranks_that_differ(values: list[Any]) -> list[int]:

@@ -357,3 +357,23 @@ def test_mappings_and_their_transposes(rank):
     received = torch.cat([x[0][:1], x[1][:1]]) if rank == 0 else torch.cat([x[0][1:], x[1][1:]])
     sizes = {"output_split_sizes_": [1 + 2 * rank] * 2, "input_split_sizes": [1, 3]}
     check(mappings.all_to_all, x[rank], received, received * 2, x[rank] * 2, group=group, **sizes)
+
+
+@on_ranks(3)
+def test_gathered_logits_have_the_true_vocabulary_and_its_gradient(rank):
+    ps.initialize_model_parallel(tensor_model_parallel_size=3)
+    ps.manual_seed(0)
+    embedding = layers.VocabParallelEmbedding(7, 4, params_dtype=torch.float64)
+    table = layers.full_state_dict(embedding)["weight"].requires_grad_()
+    hidden = torch.randn(5, 2, 4, dtype=torch.float64, requires_grad=True)
+    found = embedding.gather_logits(embedding.logits(hidden))
+    expected = hidden @ table.T
+    torch.testing.assert_close(found, expected)
+
+    of_hidden, of_table = torch.autograd.grad(expected.logsumexp(-1).sum(), (hidden, table))
+    found.logsumexp(-1).sum().backward()
+    torch.testing.assert_close(hidden.grad, of_hidden)
+    padded = torch.cat([of_table, of_table.new_zeros(2, 4)])
+    torch.testing.assert_close(embedding.weight.grad, padded.chunk(3)[rank])
+    with pytest.raises(ps.ArgumentError, match=r"holds 3 columns .* \(5, 2, 7\)"):
+        embedding.gather_logits(found)
