@@ -133,12 +133,10 @@ class ModelIndex:
         term = term_given(contents.ties)
         if group is None:
             return term
-        by_stage = term.new_zeros(2, group.size())
-        by_stage[0, group.rank()] = term
-        by_stage[1, group.rank()] = contents.ties_digest
-        terms, digests = all_reduce_anywhere(by_stage, dist.ReduceOp.SUM, group)
-        if all(digest == contents.ties_digest for digest in digests.tolist()):
-            return terms.sum()
+        mine = torch.stack([term, torch.full_like(term, contents.ties_digest)])
+        total, sum_of_digests = all_reduce_anywhere(mine, dist.ReduceOp.SUM, group)
+        if sum_of_digests.item() == group.size() * contents.ties_digest:
+            return total
         return all_reduce_anywhere(term_given(self.ties()), dist.ReduceOp.SUM, group)
 
     def stored_names(self) -> dict[str, str]:
@@ -226,8 +224,8 @@ def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:
 
 
 def _digest(value: Any) -> float:
-    """A hash of JSON, short enough that float64 holds it exactly."""
-    short_hash = hashlib.blake2b(json.dumps(value).encode(), digest_size=6)
+    """A hash of JSON, short enough that float64 sums thousands of them exactly."""
+    short_hash = hashlib.blake2b(json.dumps(value).encode(), digest_size=5)
     return float(int(short_hash.hexdigest(), 16))
 
 
