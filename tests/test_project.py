@@ -1,66 +1,27 @@
-"""The project as a whole: its packaging and its import rules."""
+"""The project's packaging."""
 
-import ast
 import configparser
-import graphlib
-import importlib.util
+import importlib.metadata
 import shutil
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
 
+import parallel_state as ps
+from tests.architecture.sources import FOLDERS, PACKAGES, ROOT
 from tests.cli.commands import TINY, run
 
-ROOT = Path(__file__).parent.parent
-FOLDERS = {
-    "parallel_state": "parallel_state",
-    "fp8": "fp8",
-    "layers": "layers",
-    "parallel_state_cli": "scripts",
-}
-SOURCES = {
-    ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]): path
-    for package, folder in FOLDERS.items()
-    for path in (ROOT / folder).rglob("*.py")
-}
 
-
-def imports_of(module, *, everywhere):
-    """Our modules that `module` imports; unless `everywhere`, only those at its top level."""
-    tree = ast.parse(SOURCES[module].read_text())
-    for node in ast.walk(tree) if everywhere else tree.body:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = importlib.util.resolve_name(
-                "." * node.level + (node.module or ""), module.rpartition(".")[0]
-            )
-            yield from (
-                f"{base}.{alias.name}" if f"{base}.{alias.name}" in SOURCES else base
-                for alias in node.names
-            )
-
-
-def test_imports_go_down_the_packages_and_never_round():
-    order = list(FOLDERS)
-    for module in SOURCES:
-        above = order[order.index(module.split(".")[0]) + 1 :]
-        assert not [
-            name for name in imports_of(module, everywhere=True) if name.split(".")[0] in above
-        ], module
-    graph = {module: set(imports_of(module, everywhere=False)) for module in SOURCES}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(SOURCES)
+def test_the_version_is_that_of_the_installed_distribution():
+    assert ps.__version__ == importlib.metadata.version("parallel-state")
 
 
 def test_setup_cfg_lists_every_package():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
-    assert set(config["options"]["packages"].split()) == {
-        module.rpartition(".")[0] for module in SOURCES
-    }
+    assert set(config["options"]["packages"].split()) == PACKAGES
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

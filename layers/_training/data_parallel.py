@@ -1,20 +1,16 @@
 """Torch's DDP and FSDP2, set up on a model's own groups."""
 
-from functools import partial
 from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from parallel_state import ArgumentError, ParallelContext, _torch_private
 from parallel_state._sharding import is_expert
 
 from .._modules import TransformerLayer, own_shard_specs, shard_specs_of
 from .._state import ModelIndex
-
-_wrappers_by_parameter = WeakTensorKeyDictionary()  # the DDP wrappers of each that are alive
 
 
 def data_parallel(
@@ -67,21 +63,34 @@ def _replicate(
         module, process_group=group, find_unused_parameters=find_unused
     )
     for parameter in dense:
-        if parameter not in _wrappers_by_parameter:
-            _wrappers_by_parameter[parameter] = WeakSet()
-            parameter.register_hook(partial(_undo_average, _wrappers_by_parameter[parameter]))
-        _wrappers_by_parameter[parameter].add(wrapper)
+        _UndoAverage.of(parameter).wrappers.add(wrapper)
     _settle_buckets(wrapper, dense)
     return wrapper
 
 
-def _undo_average(wrappers: WeakSet[DistributedDataParallel], grad: torch.Tensor) -> torch.Tensor:
-    """Scale each new term, so that DDP's average is a sum.
+class _UndoAverage:
+    """A parameter's hook. It scales each new term of the gradient, so that DDP's average is a sum.
 
     A summing hook would sum earlier passes' terms again.
     """
-    wrapper = next(iter(wrappers), None)
-    return grad if wrapper is None else grad * wrapper.process_group.size()
+
+    def __init__(self) -> None:
+        self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+
+    @classmethod
+    def of(cls, parameter: nn.Parameter) -> "_UndoAverage":
+        """A parameter has one, however often it is wrapped."""
+        for hook in _torch_private.gradient_hooks(parameter):
+            if isinstance(hook, cls):
+                _torch_private.reconnect_gradient_hooks(parameter)
+                return hook
+        hook = cls()
+        parameter.register_hook(hook)
+        return hook
+
+    def __call__(self, grad: torch.Tensor) -> torch.Tensor:
+        wrapper = next(iter(self.wrappers), None)
+        return grad if wrapper is None else grad * wrapper.process_group.size()
 
 
 def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[nn.Parameter]) -> None:

@@ -1,4 +1,4 @@
-"""Layouts, the table of groups and their options. Nothing here imports torch."""
+"""Layouts, the table of groups and their options. All of it loads without torch."""
 
 from .layout import DEFAULT_ORDER, Layout
 from .nccl_config import Tuning, check_tuning, read_config

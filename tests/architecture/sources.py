@@ -1,0 +1,86 @@
+"""The project's source files, read as syntax trees."""
+
+import ast
+import importlib.util
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = {
+    "parallel_state": "parallel_state",
+    "fp8": "fp8",
+    "layers": "layers",
+    "parallel_state_cli": "scripts",
+}
+
+
+def _files_of(package, folder):
+    """By module name, where that of a package ends in `.__init__`."""
+    return {
+        ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]): path
+        for path in sorted((ROOT / folder).rglob("*.py"))
+    }
+
+
+SOURCES = {
+    module: path
+    for package, folder in FOLDERS.items()
+    for module, path in _files_of(package, folder).items()
+}
+EXAMPLES = _files_of("examples", "examples")
+PACKAGES = {module.rpartition(".")[0] for module in SOURCES}
+
+
+class Import(NamedTuple):
+    """`from source import name`, or with no name, `import source`."""
+
+    source: str
+    name: str | None
+
+    @property
+    def target(self):
+        """The module whose code it asks for."""
+        path = f"{self.source}.{self.name}"
+        is_submodule = path in SOURCES or path in PACKAGES
+        return path if is_submodule else self.source
+
+
+@cache
+def tree_of(module):
+    return ast.parse((SOURCES | EXAMPLES)[module].read_text())
+
+
+def imports_of(module, *, top_level_only=False):
+    tree = tree_of(module)
+    for node in tree.body if top_level_only else ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (Import(alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            source = importlib.util.resolve_name(relative, module.rpartition(".")[0])
+            yield from (Import(source, alias.name) for alias in node.names)
+
+
+@cache
+def offered_by(package):
+    """What its `__init__` lists in `__all__`, or imports as `name as name`."""
+    names = set()
+    for node in tree_of(f"{package}.__init__").body:
+        if isinstance(node, ast.ImportFrom):
+            names |= {alias.name for alias in node.names if alias.asname == alias.name}
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+            names |= set(ast.literal_eval(node.value))
+    return names
+
+
+def is_inside(module, folder):
+    return f"{module}.".startswith(f"{folder}.")
+
+
+def is_ours(module):
+    return module.split(".")[0] in FOLDERS
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")

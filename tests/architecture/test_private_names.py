@@ -1,0 +1,87 @@
+"""Who may use private names: ours, and torch's."""
+
+import ast
+import importlib
+
+import pytest
+import torch
+
+from .sources import EXAMPLES, SOURCES, imports_of, is_ours, is_private, tree_of
+
+TORCH_PRIVATE = "parallel_state._torch_private"
+# Of the standard library, and of Transformer Engine.
+NOT_TORCHS = {"_ActionsContainer", "_ArgumentGroup", "_asdict", "_exit", "_replace", "_scale_inv"}
+
+
+def attributes_in(module):
+    return [node for node in ast.walk(tree_of(module)) if isinstance(node, ast.Attribute)]
+
+
+def names_defined_in(module):
+    names = set()
+    for node in ast.walk(tree_of(module)):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            if ast.unparse(node.value) == "self":
+                names.add(node.attr)
+    return names
+
+
+@pytest.mark.parametrize("module", ["layers._models.gpt", *EXAMPLES])
+def test_the_reference_model_and_the_examples_use_public_names_alone(module):
+    for source, name in imports_of(module):
+        if not is_ours(source):
+            continue
+        if module in EXAMPLES:
+            assert not any(map(is_private, [*source.split("."), name or ""])), (source, name)
+        elif name is None:
+            assert not any(map(is_private, source.split("."))), source
+        else:  # it is a part of `layers`, whose `__init__` it cannot import
+            package = importlib.import_module(source.split(".")[0])
+            assert name in package.__all__
+            assert getattr(package, name) is getattr(importlib.import_module(source), name)
+
+    own = names_defined_in(module)
+    for node in attributes_in(module):
+        if is_private(node.attr):
+            assert ast.unparse(node.value) == "self", ast.unparse(node)
+            assert node.attr in own, ast.unparse(node)
+
+
+def test_one_module_has_every_use_of_torchs_private_names():
+    others = [module for module in SOURCES if module != TORCH_PRIVATE]
+    ours = set().union(*map(names_defined_in, SOURCES), *(m.split(".") for m in SOURCES))
+    # Some of our classes happen to have attributes of the same names as these.
+    of_torch = {*dir(torch.nn.Module()), *dir(torch.Tensor)}
+
+    def is_torchs(node, module):
+        if not is_private(node.attr) or node.attr in NOT_TORCHS:
+            return False
+        if node.attr not in of_torch:
+            return node.attr not in ours
+        owner = ast.unparse(node.value)
+        is_own = owner == "self" and node.attr in names_defined_in(module)
+        return not (is_own or is_context(owner))
+
+    uses = [
+        f"{module}: {ast.unparse(node)}"
+        for module in others
+        for node in attributes_in(module)
+        if is_torchs(node, module)
+    ]
+    uses += [
+        f"{module}: {found}"
+        for module in others
+        for found in imports_of(module)
+        if found.source.startswith("torch")
+        and any(map(is_private, [*found.source.split("."), found.name or ""]))
+    ]
+    assert not uses
+    assert any(is_torchs(node, TORCH_PRIVATE) for node in attributes_in(TORCH_PRIVATE))
+
+
+def is_context(expression):
+    return expression == "context" or expression.startswith("require(")
