@@ -1,6 +1,6 @@
 """The names by which pickles of earlier releases know this package's classes."""
 
-from parallel_state._old_pickles import alias_class, alias_modules, renaming
+from parallel_state._old_pickles import alias_modules, renaming, upgrade_on_load
 
 from ._delayed import Fp8Meta
 
@@ -13,4 +13,4 @@ _MOVED = {
 
 def register() -> None:
     alias_modules(_MOVED)
-    alias_class("fp8._state", "Fp8Meta", Fp8Meta, renaming(placement="coordinates"))
+    upgrade_on_load(Fp8Meta, renaming(placement="coordinates"))

@@ -1,9 +1,8 @@
 """The names by which pickles of earlier releases know this package's classes."""
 
-import sys
 from typing import Any
 
-from parallel_state._old_pickles import alias_class, alias_modules, renaming
+from parallel_state._old_pickles import alias_modules, alias_name, renaming, upgrade_on_load
 from parallel_state.rng._internal import MaskSource
 
 from ._models import GPT
@@ -23,14 +22,16 @@ _MOVED = {
 
 
 def register() -> None:
-    alias_modules(_MOVED, renamed={"BlockSettings": "AttentionSettings"})
-    alias_class("layers._modules.site", "Site", LayerConfig, renaming(placement="coordinates"))
-    alias_class("layers._modules.gpt", "GPT", GPT, _upgrade_gpt)
-    alias_class("layers._modules.transformer", "HiddenDropout", ActivationDropout, _upgrade_dropout)
-    alias_class("parallel_state.rng._dropout", "Dropout", MaskSource, renaming(_site="_identity"))
-    # These classes have left the module that their neighbours are still in.
-    vars(sys.modules["layers._modules.qkv"])["Heads"] = Heads
-    vars(sys.modules["layers._modules.base"])["Normal"] = Normal
+    alias_modules(_MOVED, renamed={"BlockSettings": "AttentionSettings", "Site": "LayerConfig"})
+    alias_name("layers._modules.base", "Normal", Normal)
+    alias_name("layers._modules.qkv", "Heads", Heads)
+    alias_name("layers._modules.transformer", "HiddenDropout", ActivationDropout)
+    alias_name("parallel_state.rng._dropout", "Dropout", MaskSource)
+
+    upgrade_on_load(ActivationDropout, _upgrade_dropout)
+    upgrade_on_load(GPT, _upgrade_gpt)
+    upgrade_on_load(LayerConfig, renaming(placement="coordinates"))
+    upgrade_on_load(MaskSource, renaming(_site="_identity"))
 
 
 def _upgrade_dropout(state: dict[str, Any]) -> dict[str, Any]:
@@ -38,6 +39,8 @@ def _upgrade_dropout(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_gpt(state: dict[str, Any]) -> dict[str, Any]:
+    if "_placement" not in state:
+        return state
     children = state["_modules"]
     first_layer = next(iter(children["layers"].values()))
     state["_context"] = state.pop("_placement").context

@@ -10,6 +10,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+_Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+
 # Where the things of each module that is gone are now.
 _MOVED = {
     "parallel_state._context": "parallel_state._runtime.context",
@@ -37,22 +39,25 @@ def alias_modules(moved: Mapping[str, str], renamed: Mapping[str, str] | None = 
         sys.modules[old] = alias
 
 
-def alias_class(
-    module: str, name: str, successor: type, upgrade: Callable[[dict[str, Any]], dict[str, Any]]
-) -> None:
-    """Load instances of the class `name` of `module` as `successor`, with upgraded attributes."""
+def alias_name(module: str, name: str, successor: type) -> None:
+    """Let a class that was renamed, or has left its module, be found where it was."""
+    setattr(sys.modules[module], name, successor)
+
+
+def upgrade_on_load(cls: type[Any], upgrade: _Upgrade) -> None:
+    """Pass the attributes of each instance that is loaded, or copied, through `upgrade`.
+
+    It must leave today's attributes as they are.
+    """
+    restore = getattr(cls, "__setstate__", lambda instance, state: vars(instance).update(state))
 
     def set_state(instance: Any, state: dict[str, Any]) -> None:
-        object.__setattr__(instance, "__class__", successor)  # it may be frozen
-        if hasattr(instance, "__setstate__"):
-            instance.__setstate__(upgrade(state))
-        else:
-            vars(instance).update(upgrade(state))
+        restore(instance, upgrade(state))
 
-    setattr(sys.modules[module], name, type(name, (successor,), {"__setstate__": set_state}))
+    cls.__setstate__ = set_state
 
 
-def renaming(**names: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def renaming(**names: str) -> _Upgrade:
     """An `upgrade` that gives attributes their new names."""
     return lambda state: {names.get(key, key): value for key, value in state.items()}
 
