@@ -49,7 +49,7 @@ def upgrade_on_load(cls: type[Any], upgrade: _Upgrade) -> None:
 
     It must leave today's attributes as they are.
     """
-    restore = getattr(cls, "__setstate__", lambda instance, state: vars(instance).update(state))
+    restore = getattr(cls, "__setstate__", _set_attributes)
 
     def set_state(instance: Any, state: dict[str, Any]) -> None:
         restore(instance, upgrade(state))
@@ -60,6 +60,10 @@ def upgrade_on_load(cls: type[Any], upgrade: _Upgrade) -> None:
 def renaming(**names: str) -> _Upgrade:
     """An `upgrade` that gives attributes their new names."""
     return lambda state: {names.get(key, key): value for key, value in state.items()}
+
+
+def _set_attributes(instance: Any, state: dict[str, Any]) -> None:
+    vars(instance).update(state)
 
 
 def _find(module: str, renamed: Mapping[str, str], name: str) -> Any:

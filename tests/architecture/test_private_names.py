@@ -24,10 +24,8 @@ def names_defined_in(module):
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            if ast.unparse(node.value) == "self":
-                names.add(node.attr)
-    return names
+    stored = (node for node in attributes_in(module) if isinstance(node.ctx, ast.Store))
+    return names | {node.attr for node in stored if ast.unparse(node.value) == "self"}
 
 
 @pytest.mark.parametrize("module", ["layers._models.gpt", *EXAMPLES])
