@@ -45,8 +45,8 @@ def _upgrade_gpt(state: dict[str, Any]) -> dict[str, Any]:
     first_layer = next(iter(children["layers"].values()))
     state["_context"] = state.pop("_placement").context
     state["_backend"] = first_layer._config.backend
-    if "_dropout" in state:  # it was no module
-        old = state.pop("_dropout")
+    old = state.pop("_dropout", None)  # it was no module
+    if state["is_first"]:
         dropout = Dropout(
             old.masks.p,
             name="embedding",

@@ -3,9 +3,9 @@
 It uses public names alone, so it can be copied out as the start of a model of your own.
 """
 
+import operator
 from collections.abc import Callable
 from contextlib import nullcontext
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,6 +16,10 @@ import parallel_state as ps
 from .._modules import (
     Dropout,
     LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
     RotaryPositionEmbedding,
     TransformerLayer,
     VocabParallelEmbedding,
@@ -24,6 +28,15 @@ from .._modules import (
 from .._ops import checkpoint, vocab_parallel_cross_entropy
 
 _INIT_STD = 0.02
+_LAYERS = (
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+    TransformerLayer,
+    VocabParallelEmbedding,
+)
 
 
 class GPT(nn.Module):
@@ -84,13 +97,6 @@ class GPT(nn.Module):
                 name="embedding",  # equal names tie the two ends' copies
                 **options,
             )
-            self._dropout = Dropout(
-                dropout,
-                name="embedding",
-                sequence_parallel=sequence_parallel,
-                context=context,
-                backend=self._backend,
-            )
         self.layers = nn.ModuleDict()
         for index in held:
             self.layers[str(index)] = TransformerLayer(
@@ -108,6 +114,14 @@ class GPT(nn.Module):
         self.rotary = RotaryPositionEmbedding(hidden_size // num_attention_heads)
         if self.is_last:
             self.final_norm = LayerNorm(hidden_size, name="final_norm", **options)
+        if self.is_first:
+            self._dropout = Dropout(
+                dropout,
+                name="embedding",
+                sequence_parallel=sequence_parallel,
+                context=context,
+                backend=self._backend,
+            )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """This chunk's output, which on the last stage is this rank's columns of the logits.
@@ -130,9 +144,8 @@ class GPT(nn.Module):
     def reset_parameters(self) -> None:
         """Give every layer its initial values, as after `to_empty`."""
         for layer in (*self.layers.values(), *self.children()):
-            reset = getattr(layer, "reset_parameters", None)
-            if reset is not None:
-                reset()
+            if isinstance(layer, _LAYERS):  # a module of another kind may hold loaded weights
+                layer.reset_parameters()
 
     def loss(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """Each token's cross entropy.
@@ -151,10 +164,12 @@ class GPT(nn.Module):
 
 
 def _own_layers(num_layers: int, vp_stage: int) -> range:
-    _require_count("num_layers", num_layers, least=1)
-    _require_count("vp_stage", vp_stage, least=0)
+    num_layers = _count("num_layers", num_layers, least=1)
+    vp_stage = _count("vp_stage", vp_stage, least=0)
     context = ps.current()
-    chunks = (context and context.layout.vpp) or 1
+    chunks = 1
+    if context is not None and context.layout.vpp is not None:
+        chunks = context.layout.vpp
     if vp_stage >= chunks:
         raise ps.LayoutError(
             f"vp_stage={vp_stage}, but each rank has {chunks} chunks. Use 0 to {chunks - 1}."
@@ -188,8 +203,10 @@ def _ask(accessor: Callable[[], int], default: int) -> int:
         return default
 
 
-def _require_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+def _count(name: str, value: Any, least: int) -> int:
+    is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not is_integer or operator.index(value) < least:
         raise ps.ArgumentError(
             f"{name}={value!r} is not valid: pass a whole number that is at least {least}."
         )
+    return operator.index(value)

@@ -160,7 +160,8 @@ def _name_of(given: str | None, coordinates: Coordinates, expert_index: int | No
     if expert_index is None:
         return name
     numbers = [part for part in name.split(".") if part.isdigit()]
-    has_the_index = given is not None and numbers[-1:] == [str(expert_index)]
+    last_number = numbers[-1] if numbers else None
+    has_the_index = given is not None and last_number == str(expert_index)
     return name if has_the_index else f"{name}.{expert_index}"
 
 

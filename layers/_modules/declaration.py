@@ -73,8 +73,9 @@ class Declaration:
         axis = tensor_axis(spec)
         partition_dim = -1
         if axis in spec.split_axes:
-            sizes = enumerate(zip(spec.local_shape, spec.global_shape, strict=True))
-            partition_dim = next((dim for dim, (held, size) in sizes if held != size), 0)
+            dims = range(len(spec.global_shape))
+            split = [dim for dim in dims if spec.local_shape[dim] != spec.global_shape[dim]]
+            partition_dim = split[0] if split else 0  # one rank holds all of it
         partial_sum = PartialSum(coordinates, axis, is_hook=False) if spec.partial_grad else None
         return cls(coordinates, initializer, partition_dim, partial_sum, is_of_layer=True)
 

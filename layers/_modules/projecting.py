@@ -170,12 +170,6 @@ class ProjectingLayer(Layer):
                         tensors[name] = IntoMainGrad.apply(target.weight, target)
         return self._with_gradient_sums(tensors), direct
 
-    def _main_grad_weights(self) -> tuple[str, ...]:
-        """The parameters whose gradients go to `main_grad`."""
-        if not self.fuse_wgrad_accumulation:
-            return ()
-        return tuple(name for product in self._products for name in product.weights)
-
     def _leading_shape(
         self, x: torch.Tensor, first_mode: str | None, last_mode: str | None
     ) -> tuple[int, ...]:

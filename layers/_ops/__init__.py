@@ -5,7 +5,7 @@ from .chain import is_autocast_on, project
 from .checks import require_all, require_indices
 from .context_parallel import positions, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy
-from .gradients import IntoMainGrad, MainGrad, SumOverHolders
+from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
 from .mappings import (
     all_to_all,
     copy_to_tensor_model_parallel_region,
@@ -35,6 +35,7 @@ __all__ = [
     "copy_to_tensor_model_parallel_region",
     "gather_from_sequence_parallel_region",
     "gather_from_tensor_model_parallel_region",
+    "gradient_of",
     "is_autocast_on",
     "positions",
     "project",

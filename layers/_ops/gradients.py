@@ -69,6 +69,7 @@ class MainGrad:
                 f"of shape {tuple(self.weight.shape)} has {found}. Set weight.main_grad = "
                 "torch.zeros_like(weight, dtype=torch.float32)."
             )
+        self.weight._fills_main_grad = True  # for `gradient_of`
         return total.zero_() if self.overwrite else total
 
     def placeholder(self) -> torch.Tensor | None:
@@ -80,6 +81,18 @@ class MainGrad:
             return None
         self.weight.grad_added_to_main_grad = True
         return torch.zeros_like(self.weight)
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Where the gradient has accumulated.
+
+    Only the backward pass knows: `.grad` may be a placeholder, and a bias or a norm may have a
+    `main_grad` that nothing fills.
+    """
+    grad = parameter.grad
+    if grad is None or "_fills_main_grad" in vars(parameter):
+        return getattr(parameter, "main_grad", grad)
+    return grad
 
 
 class IntoMainGrad(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """A whole model's state: its index, its whole tensors and its checkpoints."""
 
 from .checkpoint import as_path, check_destination, load_checkpoint, read_manifest, save_checkpoint
-from .entries import Entry, gradient_of
+from .entries import Entry
 from .index import Model, ModelIndex, Tie, different_tensors
 from .whole_tensors import full_state_dict, load_full_state_dict
 
@@ -14,7 +14,6 @@ __all__ = [
     "check_destination",
     "different_tensors",
     "full_state_dict",
-    "gradient_of",
     "load_checkpoint",
     "load_full_state_dict",
     "read_manifest",

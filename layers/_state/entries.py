@@ -20,7 +20,6 @@ from .._modules import (
     Declaration,
     Layer,
     PartialSum,
-    ProjectingLayer,
     declarations_of,
     equal_share_spec,
     shard_specs_of,
@@ -41,11 +40,11 @@ class Entry:
         chunk: Which of this rank's chunks has it.
         tie: The same on another stage is the same tensor. It is a declared `tie`, or else a name
             that the user gave. None for a tensor that is known only by its path.
+        is_named: The user gave `name`, so it means this tensor on every stage.
         scope: Equal on all ranks that mean this tensor by `name`.
         is_alias: An earlier entry is the same tensor.
         copies: How many ranks of the stage hold its only piece. None if it has other pieces, or
             padding.
-        fills_main_grad: Its gradient goes to `main_grad`, even if it has a `.grad`.
         partial_sums: Those of all modules that hold it. Empty unless the whole gradient is partial.
     """
 
@@ -55,11 +54,11 @@ class Entry:
     chunk: int
     spec: ShardSpec
     tie: str | None
+    is_named: bool
     scope: str | int
     is_parameter: bool
     is_alias: bool
     copies: int | None
-    fills_main_grad: bool
     partial_sums: tuple[PartialSum, ...]
     key: str  # its attribute of the module
     owner: Callable[[], Any]  # a weak reference to the module
@@ -88,17 +87,6 @@ class _Use(NamedTuple):
     declaration: Declaration | None
 
 
-def gradient_of(parameter: torch.Tensor, fills_main_grad: bool) -> torch.Tensor | None:
-    """Where the gradient accumulates.
-
-    A bias or a norm may have a `main_grad` that nothing fills.
-    """
-    grad = parameter.grad
-    if grad is None or fills_main_grad:
-        return getattr(parameter, "main_grad", grad)
-    return grad
-
-
 def walk(chunk: nn.Module) -> Chunk:
     """Every module with its path, as if no wrappers were there.
 
@@ -118,16 +106,16 @@ def fingerprint(chunks: list[Chunk]) -> list[Any]:
     Every step pays for it, so it only collects what is there.
     """
     facts: list[Any] = []
-    first_use: dict[int, int] = {}  # shows which tensors are shared
+    numbers: dict[int, int] = {}  # a shared tensor has the same one wherever it is used
     for chunk in chunks:
         for path, module in chunk:
-            attributes = vars(module)
-            specs = attributes.get("shard_specs", ())
-            facts += path, weakref.ref(module), attributes.get("fuse_wgrad_accumulation")
+            specs = vars(module).get("shard_specs", ())
+            facts += path, weakref.ref(module)
             for declaration in declarations_of(module).values():
                 facts.append(declaration.identity)
             for key, tensor in _torch_private.tensors_of(module).items():
-                facts += key, first_use.setdefault(id(tensor), len(facts))
+                number = numbers.setdefault(id(tensor), len(numbers))
+                facts += key, number
                 if tensor is None:
                     facts.append(None)
                 elif key in specs:
@@ -229,6 +217,9 @@ def _entry(use: _Use, uses: list[_Use], coordinates: Coordinates) -> Entry:
     ties = [other.declaration.tie for other in uses if other.declaration is not None]
     ties += [other.name for other in uses if other.is_named]
     tie = next(filter(None, ties), None)
+    scope = tie or coordinates.ranks["pp"]  # a mere path means something else on each stage
+    if use.is_named:
+        scope = use.name
     copies = None
     if len(spec.pieces) == 1 and not has_padding(spec):
         copies = count_copies(spec, spec.pieces[0], coordinates.sizes)
@@ -239,11 +230,11 @@ def _entry(use: _Use, uses: list[_Use], coordinates: Coordinates) -> Entry:
         chunk=use.chunk,
         spec=spec,
         tie=tie,
-        scope=use.name if use.is_named else tie or coordinates.ranks["pp"],
+        is_named=use.is_named,
+        scope=scope,
         is_parameter=isinstance(use.tensor, nn.Parameter),
         is_alias=use is not uses[0],
         copies=copies,
-        fills_main_grad=any(map(_fills_main_grad, uses)),
         partial_sums=_partial_sums(uses),
         key=use.key,
         owner=weakref.ref(use.module),
@@ -255,10 +246,6 @@ def _partial_sums(uses: list[_Use]) -> tuple[PartialSum, ...]:
     if None in sums:  # one layer's term is complete already
         return ()
     return tuple(filter(None, sums))
-
-
-def _fills_main_grad(use: _Use) -> bool:
-    return isinstance(use.module, ProjectingLayer) and use.key in use.module._main_grad_weights()
 
 
 def _require_one_declaration(uses: list[_Use]) -> None:

@@ -135,14 +135,22 @@ class ModelIndex:
             return term
         mine = torch.stack([term, torch.full_like(term, contents.ties_digest)])
         total, sum_of_digests = all_reduce_anywhere(mine, dist.ReduceOp.SUM, group)
-        if sum_of_digests.item() == group.size() * contents.ties_digest:
+        # A stage with a new index has sent NaN, which fails this test on every stage.
+        all_agree = sum_of_digests.item() == group.size() * contents.ties_digest
+        if all_agree:
             return total
         return all_reduce_anywhere(term_given(self.ties()), dist.ReduceOp.SUM, group)
 
     def stored_names(self) -> dict[str, str]:
         """For each name here, the one under which its tensor is stored. Every stage must ask."""
-        by_tie = {label: tie.name for label, tie in self.ties().items() if not tie.is_ambiguous}
-        return {e.name: by_tie.get(e.tie or "", e.first_name) for e in self.entries}
+        names = {entry.name: entry.first_name for entry in self.entries}
+        if self.context is None or self.context.layout.pp == 1:
+            return names
+        ties = self.ties()
+        for entry in self.entries:
+            if entry.tie in ties and not ties[entry.tie].is_ambiguous:
+                names[entry.name] = ties[entry.tie].name
+        return names
 
     def require_layout(self, action: str) -> None:
         """Refuse a model without a context among other ranks, which `action` would leave out."""

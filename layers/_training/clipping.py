@@ -8,7 +8,8 @@ import torch
 from parallel_state import ArgumentError, _torch_private
 from parallel_state._sharding import count_copies, local, localize, shard_count
 
-from .._state import Entry, Model, ModelIndex, Tie, gradient_of
+from .._ops import gradient_of
+from .._state import Entry, Model, ModelIndex, Tie
 
 _EPSILON = 1e-6  # torch's
 
@@ -43,7 +44,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     gradients = [
         (entry, grad)
         for entry in index.parameters
-        if (grad := gradient_of(entry.tensor, entry.fills_main_grad)) is not None
+        if (grad := gradient_of(entry.tensor)) is not None
     ]
     squares = index.sum_over_stages(partial(_share_of_squares, index, gradients))
     norm = index.ranks.sum_in_stage(squares).sqrt()

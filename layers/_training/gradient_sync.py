@@ -15,25 +15,8 @@ from parallel_state._runtime import all_gather_json, collective_device, dtype_na
 from parallel_state._sharding import is_expert, local, tensor_axis
 
 from .._modules import Layer
-from .._state import Entry, Model, ModelIndex, Tie, different_tensors, gradient_of
-
-
-@dataclass(frozen=True, eq=False)
-class _Parameter:
-    """The tensor that the optimiser has. Between passes, FSDP2's module may show another."""
-
-    tensor: torch.Tensor
-    fills_main_grad: bool
-
-    @classmethod
-    def of(cls, entry: Entry) -> "_Parameter":
-        return cls(entry.tensor, entry.fills_main_grad)
-
-    @property
-    def gradient(self) -> torch.Tensor | None:
-        """Its local elements."""
-        grad = gradient_of(self.tensor, self.fills_main_grad)
-        return None if grad is None else local(grad)
+from .._ops import gradient_of
+from .._state import Entry, Model, ModelIndex, Tie, different_tensors
 
 
 @dataclass
@@ -42,21 +25,21 @@ class _Bucket:
 
     context: ParallelContext
     group: str
-    parameters: Sequence[_Parameter | None]
+    # Those that the optimiser has. Between passes, FSDP2's modules may show others.
+    parameters: Sequence[torch.Tensor | None]
     sizes: Sequence[int]
     dtype: torch.dtype
 
     def sum_gradients(self) -> None:
-        terms = [None if one is None else one.gradient for one in self.parameters]
+        terms = [None if one is None else _local_gradient(one) for one in self.parameters]
         totals, holders = self.all_reduce(terms)
         for parameter, total, count in zip(self.parameters, totals, holders, strict=True):
             if parameter is None:
                 continue
-            # An expert that ran nowhere keeps no gradient, as in one process, so optimisers skip
-            # it.
-            if parameter.gradient is None and parameter.tensor.requires_grad and count > 0:
-                parameter.tensor.grad = torch.zeros_like(parameter.tensor)
-            if (grad := parameter.gradient) is not None:
+            # An expert that ran nowhere keeps no gradient, so optimisers skip it as in one process.
+            if gradient_of(parameter) is None and parameter.requires_grad and count > 0:
+                parameter.grad = torch.zeros_like(parameter)
+            if (grad := _local_gradient(parameter)) is not None:
                 grad.copy_(total.view(grad.shape))
 
     def all_reduce(
@@ -64,7 +47,7 @@ class _Bucket:
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Each term's sum over the group, and how many ranks had it."""
         group = self.context.group(self.group)
-        gpus = [p.tensor.device for p in self.parameters if p is not None and p.tensor.is_cuda]
+        gpus = [p.device for p in self.parameters if p is not None and p.is_cuda]
         device = gpus[0] if gpus else collective_device(group)
         flat = torch.zeros(sum(self.sizes) + len(terms), dtype=self.dtype, device=device)
         *totals, holders = flat.split([*self.sizes, len(terms)])
@@ -139,7 +122,7 @@ class GradientSync:
             bucket = _Bucket(
                 index.context,
                 group=axis,
-                parameters=[_Parameter.of(entry) for entry in entries],
+                parameters=[entry.tensor for entry in entries],
                 sizes=[local(entry.tensor).numel() for entry in entries],
                 dtype=_wire_dtype(entry.tensor.dtype for entry in entries),
             )
@@ -168,16 +151,21 @@ class StepSync(GradientSync):
             for partial_sum, was_deferred in zip(self._partial_sums, were_deferred, strict=True):
                 partial_sum.is_deferred = was_deferred
             for parameter, grad in earlier:
-                parameter.gradient.add_(grad)  # type: ignore[union-attr]
+                _local_gradient(parameter).add_(grad)  # type: ignore[union-attr]
 
-    def _set_gradients_aside(self) -> list[tuple[_Parameter, torch.Tensor]]:
-        by_tensor = {p.tensor: p for bucket in self._buckets for p in bucket.parameters if p}
+    def _set_gradients_aside(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        summed = {p for bucket in self._buckets for p in bucket.parameters if p is not None}
         earlier = []
-        for parameter in by_tensor.values():
-            if (grad := parameter.gradient) is not None:
+        for parameter in summed:
+            if (grad := _local_gradient(parameter)) is not None:
                 earlier.append((parameter, grad.clone()))
                 grad.zero_()
         return earlier
+
+
+def _local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    grad = gradient_of(parameter)
+    return None if grad is None else local(grad)
 
 
 def _is_deferrable(entry: Entry) -> bool:
@@ -194,7 +182,7 @@ def _tied_bucket(index: ModelIndex) -> _Bucket | None:
         return None
     _refuse_ambiguous(ties)
     index.require_unique_names()
-    mine = {entry.tie: _Parameter.of(entry) for entry in index.parameters if entry.tie in ties}
+    mine = {entry.tie: entry.tensor for entry in index.parameters if entry.tie in ties}
     kinds = _agree_on_kinds(index, ties, context)
     group = _group_for(ties, context)
     if group not in context._members:
@@ -209,13 +197,11 @@ def _tied_bucket(index: ModelIndex) -> _Bucket | None:
 
     # Only the first stage of each tie sends its values, so the sum is those.
     stage = index.coordinates.ranks["pp"]
-    firsts = [
-        local(mine[label].tensor) if tie.stages[0] == stage else None for label, tie in ties.items()
-    ]
+    firsts = [local(mine[label]) if tie.stages[0] == stage else None for label, tie in ties.items()]
     values, _ = bucket.all_reduce(firsts)
     for parameter, value in zip(bucket.parameters, values, strict=True):
         if parameter is not None:
-            held = local(parameter.tensor)
+            held = local(parameter)
             held.copy_(value.view(held.shape))
     return bucket
 
@@ -274,7 +260,7 @@ def _refuse_ambiguous(ties: dict[str, Tie]) -> None:
 
 
 def _refuse_one_name_in_two_chunks(index: ModelIndex) -> None:
-    named = [entry for entry in index.entries if entry.is_parameter and entry.scope == entry.name]
+    named = [entry for entry in index.entries if entry.is_parameter and entry.is_named]
     for first, second in different_tensors(named, key=lambda entry: entry.name):
         if first.chunk != second.chunk:
             raise ArgumentError(

@@ -15,7 +15,8 @@ from torch import nn
 from parallel_state import ArgumentError, ShardSpec, _torch_private
 from parallel_state._sharding import localize
 
-from .._state import Model, ModelIndex, gradient_of
+from .._ops import gradient_of
+from .._state import Model, ModelIndex
 
 Shard = tuple[torch.Tensor, ShardSpec]
 # "input" or "output", the module's name, and which of its calls in a microbatch.
@@ -69,7 +70,7 @@ def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> 
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
         trace.loss = _as_number(run(model))
     for entry in ModelIndex(index.chunks).parameters:
-        if (grad := gradient_of(entry.tensor, entry.fills_main_grad)) is not None:
+        if (grad := gradient_of(entry.tensor)) is not None:
             trace.gradients[aliases.get(entry.name, entry.name)] = _copy(grad, entry.spec)
     trace.in_fp8 = any(layer.fp8_meta.used for _, layer in index.fp8_layers())
     return trace

@@ -86,7 +86,8 @@ def _held_indices(tensor: Any) -> list[list[range]]:
         parts = int(getattr(placement, "split_factor", 1))
         held = []
         for part in range(parts):
-            held += _chunk(_chunk(indices[placement.dim], parts, part), ranks, rank)
+            of_part = _chunk(indices[placement.dim], parts, part)
+            held += _chunk(of_part, ranks, rank)
         indices[placement.dim] = held
     return indices
 
@@ -97,7 +98,9 @@ def _chunk(indices: list[range], count: int, which: int) -> list[range]:
     chunk = []
     for run in _laid_end_to_end(indices):
         start = which * size - run.local_start
-        chunk.append(run.indices[max(start, 0) : max(start + size, 0)])
+        stop = start + size
+        # A bound before this run must not count from its end.
+        chunk.append(run.indices[max(start, 0) : max(stop, 0)])
     return chunk
 
 

@@ -147,12 +147,11 @@ def _node(
         y = y + 4
     elif node % grid.per_row == 0:
         yield from _row_labels(plan, grid, node, corner)
+    gap = 2 if grid.labelled else 1
     for gpu, rank in enumerate(ranks):
         left = x + gpu % grid.columns * width
         top = y + gpu // grid.columns * height
-        yield _box(
-            left + 1, top + 1, width - 1 - grid.labelled, height - 1 - grid.labelled, colour(rank)
-        )
+        yield _box(left + 1, top + 1, width - gap, height - gap, colour(rank))
         if grid.labelled:
             ink = "#fff" if rank == plan.rank else _INK
             middle = left + width // 2

@@ -137,6 +137,22 @@ def test_a_row_larger_than_a_file_is_cut_too(tmp_path, monkeypatch):
     assert max(file.stat().st_size for file in tmp_path.rglob("*.safetensors")) < 6500
 
 
+@on_ranks(1)
+def test_a_converter_saves_and_loads_under_megatrons_setters(rank, tmp_path):
+    ps.initialize_model_parallel()
+    ps.set_pipeline_model_parallel_world_size(2)
+    ps.set_pipeline_model_parallel_rank(0)
+    whole = layers.Linear(4, 4, parallel_mode="column", name="a")
+    nn.init.uniform_(whole.weight)
+    layers.save_checkpoint(tmp_path, whole)
+
+    ps.set_tensor_model_parallel_world_size(2)
+    ps.set_tensor_model_parallel_rank(1)
+    shard = layers.Linear(4, 4, parallel_mode="column", name="a")
+    layers.load_checkpoint(tmp_path, shard)
+    assert_same(shard.weight, whole.weight[2:])
+
+
 def test_an_offline_shard_loads_with_no_processes(tmp_path):
     whole = Block()
     layers.save_checkpoint(tmp_path, whole)

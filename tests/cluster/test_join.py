@@ -48,9 +48,12 @@ def pretend_gpus(uuids):
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(
         uuid=uuids[torch.device(device).index]
     )
-    dist.init_process_group = lambda backend, *rest, **more: (
-        arguments.update(more) or real("gloo", *rest)
-    )
+
+    def init_process_group(backend, timeout, world_size, rank, store, **more):
+        arguments.update(more)
+        real("gloo", timeout=timeout, world_size=world_size, rank=rank, store=store)
+
+    dist.init_process_group = init_process_group
     return selected, arguments
 
 

@@ -53,9 +53,9 @@ def pretend_nccl():
     """Gives a dictionary, which fills with the options of each new group."""
     seen, real = {}, dist.new_group
 
-    def new_group(ranks, timeout, backend, options, **more):
+    def new_group(ranks, timeout, backend, pg_options, **more):
         group = real(ranks, timeout, backend, **more)
-        seen[group] = asked(options)
+        seen[group] = asked(pg_options)
         return group
 
     dist.ProcessGroupNCCL, dist.new_group = SimpleNamespace(Options=RecordedOptions), new_group

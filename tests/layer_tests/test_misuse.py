@@ -60,6 +60,17 @@ def test_padding_reaches_neither_the_loss_nor_the_gradients(rank):
     )
 
 
+def test_clipping_finds_the_gradient_where_the_backward_pass_left_it():
+    bypassed, used = (layers.Linear(4, 4, bias=False, fuse_wgrad_accumulation=True) for _ in "ab")
+    for layer in (bypassed, used):
+        layer.weight.main_grad = torch.zeros(4, 4)
+        layer.weight.grad_added_to_main_grad = False
+    F.linear(torch.ones(2, 4), bypassed.weight).sum().backward()
+    used(torch.ones(2, 4)).sum().backward()
+    used.fuse_wgrad_accumulation = False
+    assert layers.clip_grad_norm_(bypassed, 99.0) == layers.clip_grad_norm_(used, 99.0) == 8
+
+
 def test_a_main_grad_that_nothing_fills_does_not_hide_the_gradient():
     fused, plain = (
         layers.LayerNormLinear(4, 4, name="a", fuse_wgrad_accumulation=fuse)
@@ -145,6 +156,14 @@ def test_experts_get_different_names_whatever_numbers_the_name_has():
         len(set(names)) == 3
         and layers.Linear(4, 4, name="experts.2.up", expert_index=2).name == "experts.2.up"
     )
+
+
+def test_a_gpt_does_not_reset_a_module_of_torchs_that_was_added_to_it():
+    model = layers.GPT(11, 8, 1, 2)
+    model.head = nn.Linear(8, 2)
+    loaded = copy.deepcopy(model.head.state_dict())
+    model.reset_parameters()
+    assert_equal(model.head.state_dict(), loaded)
 
 
 def test_initial_values_are_never_left_unset():

@@ -42,7 +42,8 @@ def load_checkpoint(
             loads the model alone.
     """
     index = ModelIndex(model)
-    is_alone = index.context is None or index.context._offline
+    context = index.context
+    is_alone = context is None or context._offline or context.layout.world_size == 1
     ranks = ContextRanks(None) if is_alone else index.ranks
     with ExitStack() as stack:
 

@@ -60,8 +60,7 @@ def _generators(index: ModelIndex) -> dict[str, torch.Generator]:
 
 def _dropout_seed(index: ModelIndex) -> int:
     """Without `manual_seed`, layers keep the seed that held when they were built."""
-    if stream.seed is None:
-        for _, module in index.named_modules():
-            for masks in mask_sources(module):
-                return masks.default_seed
+    sources = [masks for _, module in index.named_modules() for masks in mask_sources(module)]
+    if stream.seed is None and sources:
+        return sources[0].default_seed
     return seed_of(index.context)
