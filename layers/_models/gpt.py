@@ -78,6 +78,8 @@ class GPT(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
+        num_layers = _count("num_layers", num_layers, least=1)
+        vp_stage = _count("vp_stage", vp_stage, least=0)
         self.vocab_size = vocab_size
         self.recompute = recompute
         self._context = context or ps.current()
@@ -164,8 +166,6 @@ class GPT(nn.Module):
 
 
 def _own_layers(num_layers: int, vp_stage: int) -> range:
-    num_layers = _count("num_layers", num_layers, least=1)
-    vp_stage = _count("vp_stage", vp_stage, least=0)
     context = ps.current()
     chunks = 1
     if context is not None and context.layout.vpp is not None:

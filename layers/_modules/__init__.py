@@ -3,7 +3,7 @@
 from .attention import Heads
 from .base import Layer, drop_extra_state
 from .config import LayerConfig
-from .declaration import Declaration, PartialSum, declarations_of, own_shard_specs, shard_specs_of
+from .declaration import Declaration, declarations_of, own_shard_specs, shard_specs_of
 from .declare import declare, equal_share_spec
 from .dropout import ActivationDropout, Dropout, mask_sources
 from .embedding import VocabParallelEmbedding
@@ -11,6 +11,7 @@ from .init import Normal, normal_init
 from .linear import LayerNormLinear, Linear
 from .mlp import LayerNormMLP
 from .norm import LayerNorm, RMSNorm
+from .partial_sum import PartialSum
 from .projecting import ProjectingLayer, pop_fp8_state
 from .rotary import RotaryPositionEmbedding
 from .transformer import TransformerLayer

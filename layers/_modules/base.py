@@ -14,7 +14,7 @@ from parallel_state._sharding import has_padding, localize, of_one_expert, whole
 from .._backends import Backend, Norm, choose
 from .._ops import SumOverHolders, is_autocast_on
 from .config import LayerConfig, LayerOptions
-from .declaration import Declaration, converting, equip_all, initialize, initialize_all
+from .declaration import Declaration, converting, equip_all, initialize_all
 from .init import DEFAULT_INIT, Initializer, InitMethod
 from .upgrade import upgrade_layer
 
@@ -65,7 +65,7 @@ class Layer(_torch_private.ObservantModule):
         values = torch.empty(spec.local_shape, device=config.device, dtype=config.dtype)
         self.register_parameter(name, nn.Parameter(values))
         declaration.equip(getattr(self, name), spec)
-        initialize(self, name)
+        declaration.fill(getattr(self, name), spec)
 
     def _declare_norm(
         self, prefix: str, size: int, kind: str, norm: Norm, *, partial_grad: bool

@@ -4,6 +4,7 @@ A module keeps two dictionaries by the parameter's name: `shard_specs` and `_dec
 are on the module because FSDP2, `deepcopy` and `to_empty` replace the parameters.
 """
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,31 +17,13 @@ from parallel_state import ShardSpec, _torch_private
 from parallel_state._runtime import Coordinates
 from parallel_state._sharding import is_dtensor, is_expert, tensor_axis
 
-from .._ops import reduce_from_tensor_model_parallel_region
 from .init import Initializer
+from .partial_sum import PartialSum
 
-
-class PartialSum:
-    """The sum of a partial gradient over the tensor-parallel ranks, and who is to make it.
-
-    By default each backward pass makes it: our layers inside their graph, and for any other module
-    this object, as a hook on the parameter. Once it is deferred, a `GradientSync` makes it.
-    """
-
-    def __init__(self, coordinates: Coordinates, axis: str, *, is_hook: bool) -> None:
-        self._coordinates = coordinates
-        self._axis = axis
-        self.is_hook = is_hook
-        self.is_deferred = False
-
-    def __call__(self, grad: torch.Tensor) -> torch.Tensor:
-        group = self._coordinates.group(self._axis)
-        if group is None or self.is_deferred:
-            return grad
-        return reduce_from_tensor_model_parallel_region(grad, group)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "is_deferred": False}  # no GradientSync knows the copy
+# The `end` and `has_init` of what gave a parameter its values. They are kept on the parameter,
+# since modules that share it know nothing else of each other, and as plain values, since
+# `torch.save` stores them.
+_FILLED_BY = "_filled_by"
 
 
 @dataclass(frozen=True)
@@ -53,17 +36,21 @@ class Declaration:
         global_name: Its name in the whole model, in place of the one that its module gives it.
         tie: Parameters of one model that have the same are one tensor.
         is_of_layer: One of our layers made it, and computes with its shard.
+        has_init: Its initializer is `declare`'s `init`, and not a layer's own.
+        end: Stands for this module's use of the parameter, however often it is declared.
         identity: Stands for this declaration where `init`, which may hold its module, must not
             be kept alive.
     """
 
     coordinates: Coordinates
-    initializer: Initializer | None
-    partition_dim: int
-    partial_sum: PartialSum | None
+    initializer: Initializer | None = None
+    partition_dim: int = -1
+    partial_sum: PartialSum | None = None
     global_name: str | None = None
     tie: str | None = None
     is_of_layer: bool = False
+    has_init: bool = False
+    end: str = field(default_factory=lambda: uuid.uuid4().hex)
     identity: object = field(default_factory=object, init=False)
 
     @classmethod
@@ -88,7 +75,25 @@ class Declaration:
         parameter.allreduce = not is_expert(spec)
         # Under FSDP2, gradients arrive at the gathered tensor, which is equipped in its turn.
         if self.partial_sum is not None and self.partial_sum.is_hook and not is_dtensor(parameter):
-            _hook_once(parameter, self.partial_sum)
+            self.partial_sum.attach(parameter)
+
+    def may_fill(self, parameter: torch.Tensor) -> bool:
+        """Whether this end of a tie decides the values, as it would on a stage of its own.
+
+        That is the first end that has an `init`, or else the first.
+        """
+        if _FILLED_BY not in vars(parameter) or not (self.tie or self.global_name):
+            return True
+        end, has_init = vars(parameter)[_FILLED_BY]
+        return end == self.end or (self.has_init and not has_init)
+
+    def fill(self, parameter: torch.Tensor, spec: ShardSpec) -> None:
+        """Give the parameter its initial values. With no initializer, those that it has count."""
+        if not self.may_fill(parameter):
+            return
+        if self.initializer is not None:
+            self.initializer.fill(parameter, spec, self.coordinates.context)
+        vars(parameter)[_FILLED_BY] = self.end, self.has_init
 
 
 def declarations_of(module: nn.Module) -> dict[str, Declaration]:
@@ -106,26 +111,23 @@ def own_shard_specs(module: nn.Module) -> dict[str, ShardSpec]:
     return vars(module).setdefault("shard_specs", dict(shard_specs_of(module)))
 
 
-def initialize(module: nn.Module, name: str) -> None:
-    """Give a parameter its declared initial values, if it has any."""
-    declaration = declarations_of(module)[name]
-    if declaration.initializer is not None:
-        spec = shard_specs_of(module)[name]
-        declaration.initializer.fill(getattr(module, name), spec, declaration.coordinates.context)
+def declared_parameters(module: nn.Module) -> Iterator[tuple[Declaration, Any, ShardSpec]]:
+    """Those that the module still has."""
+    parameters = _torch_private.parameters_of(module)
+    for name, declaration in declarations_of(module).items():
+        if parameters.get(name) is not None:
+            yield declaration, parameters[name], shard_specs_of(module)[name]
 
 
 def initialize_all(root: nn.Module) -> None:
     for module in root.modules():
-        for name in declarations_of(module):
-            initialize(module, name)
+        for declaration, parameter, spec in declared_parameters(module):
+            declaration.fill(parameter, spec)
 
 
 def equip_all(module: nn.Module) -> None:
-    specs = shard_specs_of(module)
-    for name, declaration in declarations_of(module).items():
-        parameter = getattr(module, name)
-        if parameter is not None:
-            declaration.equip(parameter, specs[name])
+    for declaration, parameter, spec in declared_parameters(module):
+        declaration.equip(parameter, spec)
 
 
 @contextmanager
@@ -144,15 +146,3 @@ def converting(module: nn.Module) -> Iterator[None]:
                 torch.utils.swap_tensors(old, parameters[name])
                 parameters[name] = old
     equip_all(module)
-
-
-def _hook_once(tensor: torch.Tensor, hook: PartialSum) -> None:
-    """Two modules may share the tensor, and its gradient must be summed once."""
-    if any(isinstance(other, PartialSum) for other in _torch_private.gradient_hooks(tensor)):
-        _torch_private.reconnect_gradient_hooks(tensor)
-    elif tensor.requires_grad:
-        tensor.register_hook(hook)
-    elif isinstance(tensor, nn.Parameter) and not tensor.is_inference():
-        # It is frozen, and may be thawed later.
-        tensor.requires_grad_(True).register_hook(hook)
-        tensor.requires_grad_(False)

@@ -20,8 +20,9 @@ from parallel_state._sharding import (
 )
 from parallel_state.rng._internal import next_name
 
-from .declaration import Declaration, PartialSum, declarations_of, shard_specs_of
+from .declaration import Declaration, declarations_of, shard_specs_of
 from .init import Initializer, InitMethod
+from .partial_sum import PartialSum
 from .upkeep import record_declaration
 
 
@@ -43,7 +44,7 @@ def declare(
     It then gets what our layers' parameters get: initial values, gradient sums, ties across
     stages, clipping, checkpoints, `verify` and FSDP2. The declaration is kept on the module, so it
     outlives `deepcopy` and `to_empty`. The collectives of the forward pass are yours to make: see
-    `layers.mappings`.
+    `layers.mappings`. A later call keeps what it does not mention.
 
     Example:
         up = nn.Linear(64, 256 // tp, bias=False)
@@ -59,12 +60,14 @@ def declare(
             the place of TP.
         partial_grad: Every tensor-parallel rank holds it whole and computes a term of its
             gradient, so sum that over them.
-        global_name: Its path in the whole model, which keys its initial values and stored state.
-            By default it is stored under its path on this rank, and its values are numbered.
+        global_name: Its path in the whole model, which keys its stored state and, unless it has a
+            `tie`, its initial values. By default it is stored under its path on this rank, and
+            its values are numbered.
         init: An `init_method`: it fills the whole tensor, of which this rank keeps its shard. It
             is applied now, and again by `module.reset_parameters()`.
         tie: Parameters with the same `tie` on several pipeline stages are one tensor. On one rank,
-            share the `Parameter` yourself; it stays shared through `to_empty`.
+            share the `Parameter` yourself first. It starts with the values of the first end that
+            has an `init`, or else of the first end.
         context: By default the current one.
     """
     parameter = _parameter_of(module, name)
@@ -73,15 +76,16 @@ def declare(
     if init is not None and not callable(init):
         raise ArgumentError(f"init={init!r} is not callable. Pass one such as normal_init(0.02).")
 
-    declaration = declarations_of(module).get(name)
-    if declaration is not None and declaration.is_of_layer:
-        if (split_dim, parts, expert_dim, partial_grad, context) != (None, 1, None, False, None):
-            raise ArgumentError(
-                f"{type(module).__name__} has sharded {name!r} itself. Declare only global_name, "
-                "init or tie for it."
-            )
+    earlier = declarations_of(module).get(name)
+    describes_shard = (split_dim, parts, expert_dim, partial_grad) != (None, 1, None, False)
+    if earlier is not None and _settles_shard(earlier, shard_specs_of(module)[name]):
+        if describes_shard or context not in (None, earlier.coordinates.context):
+            raise ArgumentError(_why_settled(module, name, earlier))
         spec = shard_specs_of(module)[name]
+        declaration = earlier
     else:
+        if context is None and earlier is not None:
+            context = earlier.coordinates.context
         coordinates = Coordinates(context)
         split_dim = _dimension("split_dim", split_dim, parameter)
         expert_dim = _dimension("expert_dim", expert_dim, parameter)
@@ -91,20 +95,52 @@ def declare(
         partial_sum = None
         if partial_grad:
             partial_sum = PartialSum(coordinates, tensor_axis(spec), is_hook=True)
-        declaration = Declaration(
-            coordinates,
-            initializer=None,
+        declaration = replace(
+            earlier or Declaration(coordinates),
+            coordinates=coordinates,
             partition_dim=-1 if split_dim is None else split_dim,
             partial_sum=partial_sum,
         )
-        _refuse_second_sum(module, name)
 
-    declaration = replace(declaration, global_name=global_name, tie=tie)
+    declaration = _labelled(declaration, global_name, tie, init)
     if init is not None:
-        initializer = Initializer(init, tie or global_name or next_name(declaration.coordinates))
-        initializer.fill(parameter, spec, declaration.coordinates.context)
-        declaration = replace(declaration, initializer=initializer)
+        declaration.fill(parameter, spec)
     record_declaration(module, name, spec, declaration)
+
+
+def _settles_shard(earlier: Declaration, spec: ShardSpec) -> bool:
+    return earlier.is_of_layer or bool(spec.split_axes) or spec.partial_grad
+
+
+def _why_settled(module: nn.Module, name: str, earlier: Declaration) -> str:
+    kind = type(module).__name__
+    if earlier.is_of_layer:
+        return f"{kind} has sharded {name!r} itself. Declare only global_name, init or tie for it."
+    return (
+        f"The shard of {name!r} of {kind} is declared already. Declare it once; a later call may "
+        "give only global_name, init or tie."
+    )
+
+
+def _labelled(
+    declaration: Declaration, global_name: str | None, tie: str | None, init: InitMethod | None
+) -> Declaration:
+    """With those of these that are given."""
+    global_name = global_name or declaration.global_name
+    tie = tie or declaration.tie
+    label = tie or global_name
+    initializer = declaration.initializer
+    if init is not None:
+        initializer = Initializer(init, label or next_name(declaration.coordinates))
+    elif initializer is not None and declaration.has_init and label:
+        initializer = replace(initializer, name=label)
+    return replace(
+        declaration,
+        global_name=global_name,
+        tie=tie,
+        initializer=initializer,
+        has_init=declaration.has_init or init is not None,
+    )
 
 
 def equal_share_spec(
@@ -195,14 +231,4 @@ def _check_split(
         raise ArgumentError(
             f"partial_grad=True sums the gradients of copies, but with split_dim={split_dim} each "
             "rank holds other elements. Pass one of the two."
-        )
-
-
-def _refuse_second_sum(module: nn.Module, name: str) -> None:
-    """The parameter has the first declaration's hook, which would go on summing."""
-    earlier = declarations_of(module).get(name)
-    if earlier is not None and earlier.partial_sum is not None:
-        raise ArgumentError(
-            f"{name!r} of {type(module).__name__} is declared with partial_grad=True already. "
-            "Declare it once; reset_parameters() applies its init again."
         )

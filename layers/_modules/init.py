@@ -26,9 +26,6 @@ class Normal:
         nn.init.normal_(weight, std=self.std)
 
 
-# A module that shares a parameter has no other way to learn that its partner has filled it.
-_INITIALIZED = "_has_initial_values"
-
 DEFAULT_INIT = Normal(0.023)  # Transformer Engine's
 
 
@@ -81,13 +78,13 @@ class Initializer:
             held.zero_()
             for piece in spec.pieces:
                 held[piece.in_local].copy_(full[piece.in_whole])
-        vars(parameter)[_INITIALIZED] = True
 
     def _draw_whole(
         self, method: InitMethod, shape: tuple[int, ...], dtype: torch.dtype, key: int
     ) -> torch.Tensor:
         """All of it, so that neither the fan-in nor the random values depend on the layout."""
-        full = torch.full(shape, torch.nan, dtype=dtype, device="cpu")
+        unset = torch.nan if dtype.is_floating_point else 0
+        full = torch.full(shape, unset, dtype=dtype, device="cpu")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(key)
             method(full)
@@ -96,8 +93,3 @@ class Initializer:
                 f"The init_method of {self.name} left some of its values unset. Fill it in place."
             )
         return full
-
-
-def has_initial_values(parameter: torch.Tensor) -> bool:
-    """Whether an `Initializer` has filled this memory."""
-    return _INITIALIZED in vars(parameter)

@@ -11,18 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallel_state import ShardSpec, _torch_private
+from parallel_state import ShardSpec, StateError, _torch_private
 from parallel_state._sharding import local
 
 from .declaration import (
     Declaration,
     converting,
-    declarations_of,
+    declared_parameters,
     equip_all,
     initialize_all,
     own_shard_specs,
 )
-from .init import has_initial_values
 
 
 def record_declaration(
@@ -79,7 +78,12 @@ class _Method:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
-        return None if module is None else self._function(module, *args, **kwargs)
+        if module is None:
+            raise StateError(
+                "The module whose parameters were declared is gone, and a shallow copy cannot be "
+                "converted or reset without it. Keep it, or use copy.deepcopy()."
+            )
+        return self._function(module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._function, self._module())  # a copy's is the copy's
@@ -104,11 +108,10 @@ def _reset_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> None:
 
 @contextmanager
 def _ties_kept(module: nn.Module) -> Iterator[None]:
-    """Undo the class's own values for a tied parameter whose `init` is declared elsewhere."""
+    """Undo the class's own values for a tied parameter that has them from another end."""
     kept = []
-    for name, declaration in declarations_of(module).items():
-        parameter = getattr(module, name)
-        if declaration.tie and declaration.initializer is None and has_initial_values(parameter):
+    for declaration, parameter, _ in declared_parameters(module):
+        if not declaration.may_fill(parameter):
             kept.append((local(parameter), local(parameter).clone()))
     yield
     for held, values in kept:

@@ -28,6 +28,11 @@ from .._modules import (
 _Path = tuple[str, ...]
 Chunk = list[tuple[_Path, nn.Module]]  # its modules, root first
 
+_SUM_ONE_TERM = (
+    "Leave partial_grad out, and where a term is partial, use the weight as "
+    "copy_to_tensor_model_parallel_region(weight)."
+)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -42,6 +47,7 @@ class Entry:
             that the user gave. None for a tensor that is known only by its path.
         is_named: The user gave `name`, so it means this tensor on every stage.
         scope: Equal on all ranks that mean this tensor by `name`.
+        has_init: This module has declared an `init` for it.
         is_alias: An earlier entry is the same tensor.
         copies: How many ranks of the stage hold its only piece. None if it has other pieces, or
             padding.
@@ -57,6 +63,7 @@ class Entry:
     is_named: bool
     scope: str | int
     is_parameter: bool
+    has_init: bool
     is_alias: bool
     copies: int | None
     partial_sums: tuple[PartialSum, ...]
@@ -191,6 +198,7 @@ def _expert_path(path: _Path, expert_index: int) -> str:
 def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
     for number, (chunk, chunk_names) in enumerate(zip(chunks, names, strict=True)):
         for (path, module), module_name in zip(chunk, chunk_names, strict=True):
+            _refuse_reparametrized(path, module)
             is_named_layer = isinstance(module, Layer) and module._config.is_named
             for key, tensor in _torch_private.tensors_of(module).items():
                 if tensor is None:
@@ -208,6 +216,20 @@ def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
                     spec=shard_specs_of(module).get(key),
                     declaration=declaration,
                 )
+
+
+def _refuse_reparametrized(path: _Path, module: nn.Module) -> None:
+    """The parameters that have taken a declared one's place would pass for replicas."""
+    for key, declaration in declarations_of(module).items():
+        spec = shard_specs_of(module)[key]
+        is_replica = not (spec.split_axes or spec.partial_grad)
+        if declaration.is_of_layer or is_replica or key in _torch_private.parameters_of(module):
+            continue
+        if key in dir(module):
+            raise ArgumentError(
+                f"{'.'.join([*path, key])} was declared, but is now computed from other "
+                "parameters. Register the parametrization first, and then declare those."
+            )
 
 
 def _entry(use: _Use, uses: list[_Use], coordinates: Coordinates) -> Entry:
@@ -233,6 +255,7 @@ def _entry(use: _Use, uses: list[_Use], coordinates: Coordinates) -> Entry:
         is_named=use.is_named,
         scope=scope,
         is_parameter=isinstance(use.tensor, nn.Parameter),
+        has_init=use.declaration is not None and use.declaration.has_init,
         is_alias=use is not uses[0],
         copies=copies,
         partial_sums=_partial_sums(uses),
@@ -252,19 +275,23 @@ def _require_one_declaration(uses: list[_Use]) -> None:
     """Refuse a shared tensor that `declare` describes in two ways."""
     declared = [(use, use.declaration) for use in uses if use.declaration is not None]
     for (first, one), (second, other) in itertools.pairwise(declared):
+        fix = "Declare both alike, or do not share it."
         if one.tie and other.tie and one.tie != other.tie:
             difference = f"as tie={one.tie!r} and tie={other.tie!r}"
         elif one.is_of_layer and other.is_of_layer:
             continue
+        elif replace(first.spec, partial_grad=second.spec.partial_grad) != second.spec:
+            difference = "with different shards"
         elif first.spec != second.spec:
-            difference = "with different shards, or only one with a partial gradient"
+            difference = "with partial_grad=True in only one"
+            fix = _SUM_ONE_TERM
         elif one.partial_sum is not None and one.is_of_layer != other.is_of_layer:
             difference = "each with a sum of its partial gradient, which would count it twice"
+            fix = _SUM_ONE_TERM
         else:
             continue
         raise ArgumentError(
-            f"{first.path} and {second.path} are one tensor, but are declared {difference}. "
-            "Declare both alike, or do not share it."
+            f"{first.path} and {second.path} are one tensor, but are declared {difference}. {fix}"
         )
 
 

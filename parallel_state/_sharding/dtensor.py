@@ -52,7 +52,7 @@ def localize(tensor: Any, spec: ShardSpec | None) -> tuple[torch.Tensor, ShardSp
     if spec.local_shape != tuple(tensor.shape):
         raise ArgumentError(
             f"The tensor has shape {tuple(tensor.shape)}, but its spec describes a shard of shape "
-            f"{spec.local_shape}. Pass the spec of this tensor."
+            f"{spec.local_shape}. Pass its own spec; a declared parameter must keep its shape."
         )
     held = local(tensor)
     if not is_dtensor(tensor):

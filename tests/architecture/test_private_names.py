@@ -25,7 +25,7 @@ def names_defined_in(module):
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
     stored = (node for node in attributes_in(module) if isinstance(node.ctx, ast.Store))
-    return names | {node.attr for node in stored if ast.unparse(node.value) == "self"}
+    return names | {node.attr for node in stored if ast.unparse(node).startswith("self.")}
 
 
 @pytest.mark.parametrize("module", ["layers._models.gpt", *EXAMPLES])

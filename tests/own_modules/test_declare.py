@@ -169,16 +169,74 @@ def test_a_bad_declaration_is_refused_and_changes_nothing(keywords, message):
     assert not hasattr(module, "shard_specs") and not vars(module.weight)
 
 
-def test_a_second_declaration_of_a_partial_gradient_is_refused():
+@pytest.mark.parametrize("keywords", [{"partial_grad": True}, {"split_dim": 0}], ids=str)
+def test_a_later_declaration_keeps_the_shard_and_the_labels(keywords):
+    with shard(1, world_size=2, tp=2):
+        once, thrice = holder(4, 6), holder(4, 6)
+        layers.declare(once, "weight", tie="table", init=INIT, **keywords)
+        layers.declare(thrice, "weight", tie="table", **keywords)
+        layers.declare(thrice, "weight", global_name="head.weight")
+        layers.declare(thrice, "weight", init=INIT)
+        with pytest.raises(ps.ArgumentError, match="Declare it once"):
+            layers.declare(thrice, "weight", split_dim=1)
+    assert thrice.shard_specs == once.shard_specs
+    assert torch.equal(thrice.weight, once.weight)
+
+
+def test_a_copy_can_take_another_name_and_its_values():
+    first, expected = holder(4, 6), holder(4, 6)
+    layers.declare(first, "weight", partial_grad=True, global_name="first", init=INIT)
+    layers.declare(expected, "weight", global_name="second", init=INIT)
+    second = copy.deepcopy(first)
+    layers.declare(second, "weight", global_name="second")
+    second.reset_parameters()
+    assert torch.equal(layers.full_state_dict(second)["second"], expected.weight)
+
+
+def test_a_parametrization_comes_before_the_declaration():
+    early, late = nn.Linear(4, 6), nn.Linear(4, 6)
+    layers.declare(late, "weight", split_dim=0)
+    for module in (early, late):
+        nn.utils.parametrize.register_parametrization(module, "weight", nn.Tanh())
+    layers.declare(early.parametrizations.weight, "original", split_dim=0)
+    assert "parametrizations.weight.original" in layers.full_state_dict(early)
+    with pytest.raises(ps.ArgumentError, match="weight was declared, but is now computed"):
+        layers.clip_grad_norm_(late, 1.0)
+
+
+def test_a_declared_parameter_may_be_deleted_or_hold_integers():
     module = nn.Linear(4, 6)
+    module.codes = nn.Parameter(torch.zeros(3, dtype=torch.int8), requires_grad=False)
+    layers.declare(module, "codes", init=nn.init.ones_)
     layers.declare(module, "bias", partial_grad=True)
-    with pytest.raises(ps.ArgumentError, match="Declare it once"):
-        layers.declare(module, "bias")
+    del module.bias
+    assert module.double().weight.dtype == torch.float64
+    assert layers.full_state_dict(module)["codes"].tolist() == [1, 1, 1]
+
+
+def test_a_shallow_copy_does_not_quietly_ignore_a_conversion():
+    module = holder(2)
+    layers.declare(module, "weight")
+    module = copy.copy(module)
+    with pytest.raises(ps.StateError, match="use copy.deepcopy"):
+        module.half()
+
+
+def test_saved_parameters_load_as_plain_weights(tmp_path):
+    parameters = dict(nn.Sequential(Model(), layers.Linear(2, 2)).named_parameters())
+    torch.save(parameters, tmp_path / "parameters.pt")
+    torch.testing.assert_close(
+        torch.load(tmp_path / "parameters.pt", weights_only=True), parameters
+    )
 
 
 @pytest.mark.parametrize(
     ("keywords", "message"),
-    [({"tie": "other"}, "as tie='words' and tie='other'"), ({"split_dim": 0}, "different shards")],
+    [
+        ({"tie": "other"}, "as tie='words' and tie='other'"),
+        ({"split_dim": 0}, "different shards"),
+        ({"partial_grad": True}, "in only one.*copy_to_tensor_model_parallel_region"),
+    ],
 )
 def test_a_shared_tensor_that_is_declared_in_two_ways_is_refused(keywords, message):
     model = Model()

@@ -169,6 +169,59 @@ def test_a_partial_gradient_is_summed_once_whatever_happens_to_its_parameter(ran
             assert_same({change.__name__: found}, {change.__name__: expected})
 
 
+def run_on_derived_weights(norm, x):
+    weights = {name: 2 * parameter for name, parameter in norm.named_parameters()}
+    return torch.func.functional_call(norm, weights, x)
+
+
+def run_on_weights_from_elsewhere(norm, x):
+    master = torch.ones_like(norm.weight, requires_grad=True)
+    master.register_hook(lambda grad: setattr(norm.weight, "grad", grad))
+    return torch.func.functional_call(norm, {"weight": 2 * master}, x)
+
+
+def compile_with_a_detached_weight(norm, x):
+    return torch.compile(lambda: x * norm.weight.detach() + norm.bias, backend="aot_eager")()
+
+
+@on_ranks(2)
+def test_a_partial_gradient_is_summed_once_however_it_arrives(rank):
+    def gradients(x):
+        found = {}
+        for run in (
+            run_on_derived_weights,
+            run_on_weights_from_elsewhere,
+            compile_with_a_detached_weight,
+        ):
+            norm = Block("block").norm
+            run(norm, x).square().sum().backward()
+            found[run.__name__] = norm.weight.grad, norm.bias.grad
+        table = nn.Embedding(2, HIDDEN, sparse=True, **DOUBLE)
+        layers.declare(table, "weight", partial_grad=True)
+        (table(x[..., 0].gt(0).long()) * x).sum().backward()
+        return found | {"sparse": table.weight.grad.to_dense()}
+
+    x = draw(4, 2, HIDDEN)
+    with start(ps.Layout(2)):
+        expected = gradients(x)
+    with start(ps.Layout(2, tp=2)):
+        assert_same(gradients(x.chunk(2)[rank]), expected)
+        norm = Block("block").norm
+        mixed = norm.weight + torch.ones(HIDDEN, requires_grad=True)
+        with pytest.raises(ps.ArgumentError, match="Declare all of them"):
+            torch.func.functional_call(norm, {"weight": mixed}, x)
+
+
+@on_ranks(2)
+def test_a_gradient_sync_refuses_a_parameter_that_has_been_replaced(rank):
+    with start(ps.Layout(2, tp=2)):
+        block = Block("block")
+        sync = layers.GradientSync(block, deferred=True)
+        load_by_assignment(block)(draw(2, 2, HIDDEN)).sum().backward()
+        with pytest.raises(ps.StateError, match="block.norm.weight has been replaced"):
+            sync.finish()
+
+
 def test_it_can_be_pickled():
     model = pickle.loads(pickle.dumps(on_meta()))
     assert_same(Trainer(materialize(model)).train([1]), Trainer(Model()).train([1]))

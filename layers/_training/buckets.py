@@ -1,0 +1,106 @@
+"""Gradients that one all-reduce sums."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from parallel_state import LayoutWarning, ParallelContext, StateError
+from parallel_state._runtime import collective_device
+from parallel_state._sharding import is_dtensor, local
+
+from .._ops import gradient_of
+from .._state import Entry
+
+
+class Member(NamedTuple):
+    """A parameter as the optimiser has it, and where it was found."""
+
+    tensor: torch.Tensor
+    name: str
+    module: nn.Module
+    key: str
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Member":
+        return cls(entry.tensor, entry.name, entry.module, entry.key)
+
+    def require_in_place(self) -> None:
+        if is_dtensor(self.tensor):  # between passes, FSDP2's module may show a gathered one
+            return
+        now = getattr(self.module, self.key, None)
+        if isinstance(now, nn.Parameter) and now is not self.tensor and now.requires_grad:
+            raise StateError(
+                f"{self.name} has been replaced since the GradientSync or Pipeline was made, so "
+                "its gradient would not be summed. Make that after loading and wrapping the model."
+            )
+
+
+@dataclass
+class Bucket:
+    """A rank sends zeros for a parameter that it lacks."""
+
+    context: ParallelContext
+    group: str
+    members: Sequence[Member | None]
+    sizes: Sequence[int]
+    dtype: torch.dtype
+
+    def sum_gradients(self) -> None:
+        terms = [None if one is None else local_gradient(one.tensor) for one in self.members]
+        totals, holders = self.all_reduce(terms)
+        for member, total, count in zip(self.members, totals, holders, strict=True):
+            if member is None:
+                continue
+            member.require_in_place()
+            # An expert that ran nowhere keeps no gradient, so optimisers skip it as in one process.
+            if gradient_of(member.tensor) is None and count > 0:
+                _start_gradient(member)
+            if (grad := local_gradient(member.tensor)) is not None:
+                grad.copy_(total.view(grad.shape))
+
+    def all_reduce(
+        self, terms: Sequence[torch.Tensor | None]
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """Each term's sum over the group, and how many ranks had it."""
+        group = self.context.group(self.group)
+        gpus = [one.tensor.device for one in self.members if one and one.tensor.is_cuda]
+        device = gpus[0] if gpus else collective_device(group)
+        flat = torch.zeros(sum(self.sizes) + len(terms), dtype=self.dtype, device=device)
+        *totals, holders = flat.split([*self.sizes, len(terms)])
+        is_held = torch.tensor([term is not None for term in terms], device="cpu")
+        holders.copy_(is_held, non_blocking=True)
+        for total, term in zip(totals, terms, strict=True):
+            if term is not None:
+                total.copy_(term.flatten())
+        dist.all_reduce(flat, group=group)
+        return totals, holders
+
+
+def local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    """This rank's elements of it. A sparse one is made dense, to take other ranks' terms."""
+    if parameter.grad is not None and parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    grad = gradient_of(parameter)
+    return None if grad is None else local(grad)
+
+
+def wire_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def _start_gradient(member: Member) -> None:
+    """For a parameter that has a gradient only on other ranks."""
+    if member.tensor.requires_grad:
+        member.tensor.grad = torch.zeros_like(member.tensor)
+        return
+    warnings.warn(
+        f"{member.name} is frozen on this rank, but its copy on another has a gradient, so the two "
+        "will drift apart. In one process they are one tensor: freeze every copy, or none.",
+        LayoutWarning,
+        stacklevel=2,
+    )

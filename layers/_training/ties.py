@@ -1,0 +1,142 @@
+"""Weights that several pipeline stages hold: making the copies equal, and their bucket."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from parallel_state import ArgumentError, ParallelContext
+from parallel_state._runtime import all_gather_json, dtype_name, dtype_named
+from parallel_state._sharding import is_dtensor, local
+
+from .._state import Entry, ModelIndex, Tie, different_tensors
+from .buckets import Bucket, Member, wire_dtype
+
+
+class _Kind(NamedTuple):
+    """What the copies of a tied weight must have in common."""
+
+    dtype: str
+    shape: list[int]  # of the local tensor
+    whole_shape: list[int]
+    offsets: list[list[int]]  # of its pieces
+
+    @classmethod
+    def of(cls, entry: Entry) -> "_Kind":
+        held = local(entry.tensor)
+        return cls(
+            dtype=dtype_name(held.dtype),
+            shape=list(held.shape),
+            whole_shape=list(entry.spec.global_shape),
+            offsets=[list(piece.offsets) for piece in entry.spec.pieces],
+        )
+
+    def __str__(self) -> str:
+        text = f"{self.dtype} of shape {tuple(self.shape)} out of {tuple(self.whole_shape)}"
+        if len(self.offsets) > 1:
+            text += f" in {len(self.offsets)} parts"
+        return text
+
+
+class _End(NamedTuple):
+    """One use of a tied weight. The least of them has the values that all start with."""
+
+    lacks_init: bool
+    chunk: int
+    pipeline_rank: int
+
+
+@torch.no_grad()
+def tied_bucket(index: ModelIndex) -> Bucket | None:
+    """The bucket of the tied weights, if this stage takes part. Their copies are made equal."""
+    ties = index.ties()
+    context = index.context
+    if context is None or not ties:
+        return None
+    _refuse_ambiguous(ties)
+    index.require_unique_names()
+    kinds, sources = _compare_ends(index, ties, context)
+    group = _group_for(ties, context)
+    if group not in context._members:
+        return None
+    mine = {entry.tie: Member.of(entry) for entry in index.parameters if entry.tie in ties}
+    bucket = Bucket(
+        context,
+        group,
+        members=[mine.get(label) for label in ties],
+        sizes=[math.prod(kinds[label].shape) for label in ties],
+        dtype=wire_dtype(dtype_named(kind.dtype) for kind in kinds.values()),
+    )
+
+    # Only the source of each tie sends its values, so the sum is those.
+    rank = index.coordinates.ranks["pp"]
+    sent = [local(mine[label].tensor) if sources[label] == rank else None for label in ties]
+    values, _ = bucket.all_reduce(sent)
+    for member, value in zip(bucket.members, values, strict=True):
+        if member is not None:
+            held = local(member.tensor)
+            held.copy_(value.view(held.shape))
+    return bucket
+
+
+def refuse_one_tie_in_two_chunks(index: ModelIndex) -> None:
+    named = [entry for entry in index.entries if entry.is_parameter and entry.is_named]
+    for first, second in different_tensors(named, key=lambda entry: entry.name):
+        if first.chunk != second.chunk:
+            raise ArgumentError(
+                f"Chunks {first.chunk} and {second.chunk} of this rank both have {first.name!r}, "
+                "but a name ties only layers on different ranks. Put one module in both chunks, "
+                "or give the layers different names."
+            )
+    for first, second in different_tensors(index.parameters, key=lambda entry: entry.tie):
+        if first.chunk != second.chunk and is_dtensor(first.tensor):
+            raise ArgumentError(
+                f"Chunks {first.chunk} and {second.chunk} of this rank both have the tie "
+                f"{first.tie!r}, but FSDP2 has given each a tensor of its own. Use fsdp=False, or "
+                "put the two ends on different pipeline ranks."
+            )
+
+
+def _compare_ends(
+    index: ModelIndex, ties: dict[str, Tie], context: ParallelContext
+) -> tuple[dict[str, _Kind], dict[str, int]]:
+    """Each tie's kind, and the pipeline rank whose values it starts with."""
+    rank = index.coordinates.ranks["pp"]
+    mine = [
+        (entry.tie, _Kind.of(entry), _End(not entry.has_init, entry.chunk, rank))
+        for entry in index.entries
+        if entry.is_parameter and entry.tie in ties
+    ]
+    kinds: dict[str, _Kind] = {}
+    ends: dict[str, list[_End]] = {label: [] for label in ties}
+    for stage, theirs in enumerate(all_gather_json(mine, context.group("pp"))):
+        for label, kind_fields, end_fields in theirs:
+            kind = _Kind(*kind_fields)
+            if kinds.setdefault(label, kind) != kind:
+                raise ArgumentError(
+                    f"Stages {ties[label].stages[0]} and {stage} both have {label!r}, which ties "
+                    f"them, but as {kinds[label]} and {kind}. Build both alike, or give them "
+                    "different names."
+                )
+            ends[label].append(_End(*end_fields))
+    return kinds, {label: min(found).pipeline_rank for label, found in ends.items()}
+
+
+def _group_for(ties: dict[str, Tie], context: ParallelContext) -> str:
+    """The embedding group if it has every stage with a tie, and otherwise the whole pipeline."""
+    table = context._table
+    embedding_groups = table.divide(
+        table.roles["embedding"], context.layout.ranks(context.rank, "pp")
+    )
+    in_embedding = {rank for ranks in embedding_groups for rank in ranks}
+    tied = {context._members["pp"][stage] for tie in ties.values() for stage in tie.stages}
+    return "embedding" if tied <= in_embedding else "pp"
+
+
+def _refuse_ambiguous(ties: dict[str, Tie]) -> None:
+    for label, tie in ties.items():
+        if tie.is_ambiguous:
+            raise ArgumentError(
+                f"Stages {tie.stages} have the name or tie {label!r}, but on one of them it means "
+                "two tensors. Assign one Parameter to both there, or give them different names."
+            )
