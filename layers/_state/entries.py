@@ -280,11 +280,11 @@ def _require_one_declaration(uses: list[_Use]) -> None:
             difference = f"as tie={one.tie!r} and tie={other.tie!r}"
         elif one.is_of_layer and other.is_of_layer:
             continue
-        elif replace(first.spec, partial_grad=second.spec.partial_grad) != second.spec:
-            difference = "with different shards"
-        elif first.spec != second.spec:
+        elif (one.partial_sum is None) != (other.partial_sum is None):
             difference = "with partial_grad=True in only one"
             fix = _SUM_ONE_TERM
+        elif first.spec != second.spec:
+            difference = "with different shards"
         elif one.partial_sum is not None and one.is_of_layer != other.is_of_layer:
             difference = "each with a sum of its partial gradient, which would count it twice"
             fix = _SUM_ONE_TERM
