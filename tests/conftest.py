@@ -9,6 +9,9 @@ import parallel_state as ps
 # Triton reads this as it is imported, which the first torch.compile does.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Inductor's C++ stands in for a GPU's code. Probing for vector instructions, and their headers,
+# would take most of each compilation.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
     from hypothesis import HealthCheck, settings

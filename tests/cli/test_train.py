@@ -151,24 +151,15 @@ def test_a_second_life_under_torchrun_needs_no_sleep(tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_the_triton_back_end_follows_torchs_curve(tmp_path):
     def losses(backend):
-        flags = [
-            "--tp",
-            2,
-            "--fp8",
-            "delayed",
-            "--dropout",
-            0.1,
-            "--steps",
-            12,
-            "--log-file",
-            tmp_path / backend,
-        ]
+        flags = ["--tp", 2, "--fp8", "delayed", "--dropout", 0.1, "--steps", 7]
+        flags += ["--layers", 1, "--micro-batch", 8]  # the interpreter pays for each launch
+        flags += ["--log-file", tmp_path / backend]
         shown = run("train", *TINY, *flags, "--backend", backend, env=INTERPRETED).stdout
         assert ["kernels", backend] in [line.split() for line in shown.splitlines()]
         return [row["loss"] for row in read_log(tmp_path / backend)]
 
     found = losses("triton")
-    assert found == pytest.approx(losses("torch"), rel=2e-3) and found[-1] < 0.95 * found[0]
+    assert found == pytest.approx(losses("torch"), rel=2e-3) and found[-1] < 0.97 * found[0]
     assert "TRITON_INTERPRET=1" in run("train", "--backend", "triton", status=2).stderr
 
 

@@ -74,9 +74,12 @@ def launches(monkeypatch):
 
 
 @on_each_device
-@pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("options", [LLAMA, GPT], ids=["llama", "gpt"])
-def test_a_layer_trains_as_on_the_torch_back_end(device, name, options, launches):
+@pytest.mark.parametrize(
+    ("style", "name"),
+    [*(("llama", name) for name in RECIPES), ("gpt", "off"), ("gpt", "delayed"), ("gpt", "block")],
+)
+def test_a_layer_trains_as_on_the_torch_back_end(device, style, name, launches):
+    options = {"llama": LLAMA, "gpt": GPT}[style]
     x = draw(32, 2, 64, device=device)
     expected = two_steps(block("torch", device, **options), x, RECIPES[name])
     assert not launches

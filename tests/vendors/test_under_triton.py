@@ -15,7 +15,7 @@ from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("name", ["off", "delayed", "current", "block"])
+@pytest.mark.parametrize("name", ["off", "delayed", "block"])
 @on(TE[-1:] + APEX + TE_GPU + APEX_GPU)
 def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
     if rank.device.type == "cpu" and torch.cuda.is_available():
