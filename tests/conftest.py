@@ -10,7 +10,7 @@ import parallel_state as ps
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Inductor's C++ stands in for a GPU's code. Probing for vector instructions, and their headers,
-# would take most of each compilation.
+# would take most of each compilation. Scalar code is also where signed overflow goes wrong.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it

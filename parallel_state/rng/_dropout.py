@@ -80,7 +80,9 @@ class Mask:
             # takes part.
             zero = self.first_sample.clamp(max=0)
             state = counters(self.key, [index + zero for index in indices], strides, start)
-            return x * (mix_high_(state) >= self.threshold) * scale
+            # A C++ compiler assumes that a product never wraps, and would turn `a * c >= 0` into
+            # a test of `a`. So the threshold is hidden from it too.
+            return x * (mix_high_(state) >= self.threshold + zero) * scale
         rows = counters(self.key, indices[:-1], strides[:-1], start)
         columns = counters(0, indices[-1:], strides[-1:])
         keep = _keep(rows.view(-1, 1), columns, self.threshold)
