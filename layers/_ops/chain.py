@@ -18,13 +18,16 @@ from .projection import Needs, Parameters, Projection, Saved
 _T = TypeVar("_T")
 
 
-class _Place(NamedTuple):
-    """Where a value lies in a flat list of tensors. Autograd sees tensors only."""
+class _Form(NamedTuple):
+    """How an operand is made of tensors, which are all that autograd can save."""
 
-    kind: str
-    start: int
-    stop: int
+    kind: str  # "tensor", "stack" or "quantized"
+    size: int
     block: tuple[int, int] | None = None
+
+
+_ONE_TENSOR = _Form("tensor", 1)
+_PLAIN_SAVED = len(Saved._fields) - 2  # all but the two operands
 
 
 class _Link(NamedTuple):
@@ -33,7 +36,8 @@ class _Link(NamedTuple):
     projection: Projection
     needs: Needs
     heights: list[int]  # of the weight's parts
-    parameters: list[_Place]
+    start: int  # its parameters among the node's
+    stop: int
 
 
 def project(x: torch.Tensor, products: Sequence[tuple[Projection, Parameters]]) -> torch.Tensor:
@@ -64,9 +68,9 @@ def _apply(node: list[tuple[Projection, Parameters, Needs]], x: torch.Tensor) ->
     # The order in which their gradients are to arrive.
     for projection, parameters, needs in reversed(node):
         heights = [part.shape[0] for part in parameters.weight]
-        links.insert(
-            0, _Link(projection, needs, heights, [_pack(value, tensors) for value in parameters])
-        )
+        start = len(tensors)
+        tensors += _flat(*parameters)
+        links.insert(0, _Link(projection, needs, heights, start, len(tensors)))
     return _Chain.apply(links, x, *tensors)
 
 
@@ -76,20 +80,16 @@ class _Chain(torch.autograd.Function):
         ctx: Any, links: list[_Link], x: torch.Tensor, *tensors: torch.Tensor | None
     ) -> torch.Tensor:
         y, saved = _without_autocast(x, _forward, links, x, tensors)
-        kept: list[torch.Tensor | None] = []
         ctx.links = links
-        ctx.last_link_size = sum(
-            tensor is not None for tensor in tensors[: links[-1].parameters[-1].stop]
-        )
-        ctx.layout = [[_pack(value, kept) for value in values] for values in saved]
+        ctx.last_link_size = len([t for t in tensors[: links[-1].stop] if t is not None])
+        ctx.forms, kept = _pack(saved)
         ctx.save_for_backward(*kept)
         return function_result(y)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        kept = ctx.saved_tensors
-        saved = [Saved(*[_unpack(place, kept) for place in places]) for places in ctx.layout]
+        saved = _unpack(ctx.forms, ctx.saved_tensors)
         links = ctx.links
         if len(links) > 1 and not torch.compiler.is_compiling():
             # Autograd cannot prune inside a node, and an unwanted product would still add to its
@@ -106,7 +106,8 @@ def _forward(
 ) -> tuple[torch.Tensor, list[Saved]]:
     saved = []
     for link in links:
-        parameters = Parameters(*[_unpack(place, tensors) for place in link.parameters])
+        *weight, bias, gamma, beta = tensors[link.start : link.stop]
+        parameters = Parameters(tuple(weight), bias, gamma, beta)
         x, values = link.projection.forward(x, parameters, link.needs)
         saved.append(values)
     return x, saved
@@ -133,8 +134,7 @@ def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.T
         elif grad is not None and activation is not None:
             earlier = links[index - 1]
             grad = earlier.projection.fp8_gradient(grad, values.x, activation, earlier.needs)
-        for value in Parameters(_split(weight, link.heights), bias, gamma, beta):
-            _pack(value, grads)
+        grads += _flat(_split(weight, link.heights), bias, gamma, beta)
     return [grad, *grads]
 
 
@@ -151,24 +151,48 @@ def _split(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Tensor
     return whole.split(heights)
 
 
-def _pack(value: Any, tensors: list[torch.Tensor | None]) -> _Place:
-    """Append a tensor, a stack or a cast matrix to `tensors`."""
-    start = len(tensors)
-    if isinstance(value, Quantized):
-        tensors.extend([value.data, value.scale_inv])
-        return _Place("quantized", start, len(tensors), value.block)
-    if isinstance(value, tuple):
-        tensors.extend(value)
-        return _Place("stack", start, len(tensors))
-    tensors.append(value)
-    return _Place("tensor", start, len(tensors))
+def _flat(weight: tuple[Any, ...], *others: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """A product's `Parameters`, or their gradients, as autograd takes them."""
+    return [*weight, *others]
 
 
-def _unpack(place: _Place, tensors: Sequence[Any]) -> Any:
-    own = tuple(tensors[place.start : place.stop])
-    if place.kind == "quantized":
-        return Quantized(own[0], own[1], place.block)
-    return own if place.kind == "stack" else own[0]
+def _pack(saved: list[Saved]) -> tuple[list[tuple[_Form, _Form]], list[Any]]:
+    """The forms of each product's two operands, and all the tensors."""
+    forms = []
+    tensors: list[Any] = []
+    for tokens, weight, *plain in saved:
+        tokens_form, of_tokens = _take_apart(tokens)
+        weight_form, of_weight = _take_apart(weight)
+        forms.append((tokens_form, weight_form))
+        tensors += [*of_tokens, *of_weight, *plain]
+    return forms, tensors
+
+
+def _unpack(forms: list[tuple[_Form, _Form]], tensors: tuple[Any, ...]) -> list[Saved]:
+    saved = []
+    for tokens_form, weight_form in forms:
+        tokens, tensors = _put_together(tokens_form, tensors)
+        weight, tensors = _put_together(weight_form, tensors)
+        saved.append(Saved(tokens, weight, *tensors[:_PLAIN_SAVED]))
+        tensors = tensors[_PLAIN_SAVED:]
+    return saved
+
+
+def _take_apart(operand: Any) -> tuple[_Form, tuple[Any, ...]]:
+    if isinstance(operand, Quantized):
+        return _Form("quantized", 2, operand.block), (operand.data, operand.scale_inv)
+    if isinstance(operand, tuple):
+        return _Form("stack", len(operand)), operand
+    return _ONE_TENSOR, (operand,)
+
+
+def _put_together(form: _Form, tensors: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The operand that `tensors` begin with, and the rest of them."""
+    own = tuple(tensors[: form.size])
+    rest = tensors[form.size :]
+    if form.kind == "quantized":
+        return Quantized(own[0], own[1], form.block), rest
+    return (own if form.kind == "stack" else own[0]), rest
 
 
 def _without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:

@@ -10,7 +10,15 @@ from .sources import EXAMPLES, SOURCES, imports_of, is_ours, is_private, tree_of
 
 TORCH_PRIVATE = "parallel_state._torch_private"
 # Of the standard library, and of Transformer Engine.
-NOT_TORCHS = {"_ActionsContainer", "_ArgumentGroup", "_asdict", "_exit", "_replace", "_scale_inv"}
+NOT_TORCHS = {
+    "_ActionsContainer",
+    "_ArgumentGroup",
+    "_asdict",
+    "_exit",
+    "_fields",
+    "_replace",
+    "_scale_inv",
+}
 
 
 def attributes_in(module):
