@@ -83,7 +83,7 @@ class Initializer:
         self, method: InitMethod, shape: tuple[int, ...], dtype: torch.dtype, key: int
     ) -> torch.Tensor:
         """All of it, so that neither the fan-in nor the random values depend on the layout."""
-        unset = torch.nan if dtype.is_floating_point else 0
+        unset = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
         full = torch.full(shape, unset, dtype=dtype, device="cpu")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(key)

@@ -60,7 +60,8 @@ def _generators(index: ModelIndex) -> dict[str, torch.Generator]:
 
 def _dropout_seed(index: ModelIndex) -> int:
     """Without `manual_seed`, layers keep the seed that held when they were built."""
-    sources = [masks for _, module in index.named_modules() for masks in mask_sources(module)]
-    if stream.seed is None and sources:
-        return sources[0].default_seed
-    return seed_of(index.context)
+    if stream.seed is not None:
+        return seed_of(index.context)
+    sources = (masks for _, module in index.named_modules() for masks in mask_sources(module))
+    first = next(sources, None)
+    return seed_of(index.context) if first is None else first.default_seed
