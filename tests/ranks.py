@@ -21,6 +21,8 @@ import torch.distributed as dist
 from parallel_state import LayoutWarning
 from tests import pickling
 
+# Asking CUDA itself whether there is a GPU would leave it unusable in a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
@@ -87,6 +89,19 @@ def on_ranks(world_size, **options):
     return decorate
 
 
+def take_a_gpu(rank, world_size):
+    """This rank's GPU, which it shares if there are too few.
+
+    NCCL refuses two ranks of one host on one GPU. Each then passes for a host of its own, and they
+    talk over loopback.
+    """
+    count = torch.cuda.device_count()
+    if world_size > count:
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+    torch.cuda.set_device(rank % count)
+    return torch.device("cuda", rank % count)
+
+
 def fake_world(rank, world_size):
     """Make this process one rank of a world whose other ranks do not exist."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -131,7 +146,7 @@ def _rank_main(rank, world_size, backend, folder, job, writer):
             if not hasattr(torch.jit, "script"):
                 torch.jit.script = None
             if backend == "nccl":
-                torch.cuda.set_device(rank)
+                take_a_gpu(rank, world_size)
             if backend is not None:
                 store = dist.FileStore(str(folder / "store"), world_size)
                 dist.init_process_group(

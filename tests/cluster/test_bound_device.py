@@ -12,7 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 import parallel_state as ps
 from parallel_state import _torch_private
 from parallel_state._runtime import groups
-from tests.ranks import fake_world, on_ranks
+from tests.ranks import fake_world, on_ranks, take_a_gpu
 
 DEVICE = torch.device("cuda", 0)
 
@@ -98,11 +98,10 @@ def test_a_rank_of_a_large_bound_world_still_makes_only_its_own_groups(rank):
     assert world.splits == [] and set(world.made) == {DEVICE}
 
 
-@pytest.mark.gpu(count=2)
+@pytest.mark.gpu
 @on_ranks(2, backend=None)
 def test_groups_work_on_a_bound_nccl_world(rank, tmp_path):
-    device = torch.device("cuda", rank)
-    torch.cuda.set_device(device)
+    device = take_a_gpu(rank, 2)
     store = dist.FileStore(str(tmp_path / "store"), 2)
     dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=device)
     ps.create_context(ps.Layout(1), ranks=[0])

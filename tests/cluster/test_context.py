@@ -208,7 +208,7 @@ def test_suspending_needs_nccl_2_29_7_when_built_and_when_run(monkeypatch, built
     ) == can
 
 
-@pytest.mark.gpu(count=2)
+@pytest.mark.gpu
 @on_ranks(2, backend="nccl")
 def test_release_gives_gpu_memory_back(rank):
     context, total = ps.initialize_model_parallel(2), torch.ones(2**20, device="cuda")

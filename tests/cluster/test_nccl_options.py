@@ -340,7 +340,7 @@ def test_ucc_has_its_environment_for_as_long_as_its_group_lives(rank):
     assert os.environ == before
 
 
-@pytest.mark.gpu(count=2)
+@pytest.mark.gpu
 @pytest.mark.skipif(importlib.util.find_spec("yaml") is None, reason="needs PyYAML")
 @on_ranks(2, backend="nccl")
 def test_nccl_takes_the_options(rank, path):

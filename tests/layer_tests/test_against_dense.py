@@ -36,7 +36,8 @@ def test_every_layer_and_mode_matches_the_dense_model(tp, dtype):
     run_ranks(tp, check_torch_backend, dtype, "cpu", timeout=300)
 
 
-@pytest.mark.parametrize("tp", [pytest.param(tp, marks=pytest.mark.gpu(count=tp)) for tp in (1, 2)])
+@pytest.mark.gpu
+@pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_layer_and_mode_matches_on_a_gpu(tp, dtype):
     run_ranks(tp, check_torch_backend, dtype, "cuda", backend="nccl", timeout=300)
