@@ -1,13 +1,17 @@
 """Fused parallel layers that compute what one process would, and the tools to train them."""
 
+from fp8 import autocast, fp8_autocast
+
 from . import _old_pickles, mappings
 from ._models import GPT
 from ._modules import (
+    DotProductAttention,
     Dropout,
     LayerNorm,
     LayerNormLinear,
     LayerNormMLP,
     Linear,
+    MultiheadAttention,
     RMSNorm,
     RotaryPositionEmbedding,
     TransformerLayer,
@@ -15,7 +19,7 @@ from ._modules import (
     declare,
     normal_init,
 )
-from ._ops import checkpoint, split_sequence, vocab_parallel_cross_entropy
+from ._ops import checkpoint, linear_cross_entropy, split_sequence, vocab_parallel_cross_entropy
 from ._state import full_state_dict, load_checkpoint, load_full_state_dict, save_checkpoint
 from ._training import (
     GradientSync,
@@ -30,6 +34,7 @@ from ._verify import verify
 
 __all__ = [
     "GPT",
+    "DotProductAttention",
     "Dropout",
     "GradScaler",
     "GradientSync",
@@ -37,18 +42,22 @@ __all__ = [
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MultiheadAttention",
     "Pipeline",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
     "VocabParallelEmbedding",
     "WholeTensorOptimizer",
+    "autocast",
     "check_replicas",
     "checkpoint",
     "clip_grad_norm_",
     "data_parallel",
     "declare",
+    "fp8_autocast",
     "full_state_dict",
+    "linear_cross_entropy",
     "load_checkpoint",
     "load_full_state_dict",
     "mappings",

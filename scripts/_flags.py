@@ -11,6 +11,7 @@ from parallel_state import Layout, LayoutError
 
 RECIPES = ("off", "delayed", "current", "block", "mxfp8")
 BACKENDS = ("auto", "te", "triton", "apex", "torch")
+CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 
 
 def bounded(
@@ -81,6 +82,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
             flag, type=size, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
     model.add_argument(
+        "--window",
+        type=size,
+        metavar="N",
+        help="positions that a token attends to, its own included (default: all earlier ones)",
+    )
+    model.add_argument(
         "--micro-batch",
         type=size,
         metavar="N",
@@ -128,6 +135,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         "--recompute", action="store_true", help="recompute activations in the backward pass"
     )
     training.add_argument(
+        "--cp-comm",
+        choices=CP_COMM_TYPES,
+        default="all_gather",
+        help="how the --cp ranks share keys and values (default: all_gather)",
+    )
+    training.add_argument(
         "--fsdp", action="store_true", help="shard with FSDP2 instead of replicating with DDP"
     )
     add_timeout_flag(training)
@@ -150,3 +163,12 @@ def layout_of(flags: argparse.Namespace, world_size: int | None) -> Layout:
         cp=flags.cp,
         vpp=flags.vpp if flags.vpp > 1 else None,
     )
+
+
+def cp_levels(flags: argparse.Namespace) -> list[int] | None:
+    """For "a2a+p2p": the fewest ranks above one that can share the heads, and the ring's."""
+    if flags.cp_comm != "a2a+p2p":
+        return None
+    common = math.gcd(flags.cp, flags.heads // flags.tp)
+    inner = next((ranks for ranks in range(2, common + 1) if common % ranks == 0), 1)
+    return [inner, flags.cp // inner]

@@ -30,18 +30,23 @@ def launched_world_size() -> int | None:
     return job_size(os.environ)
 
 
-def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: float) -> int:
+def run_job(
+    layout: ps.Layout,
+    worker: Callable[[Job], int],
+    timeout_seconds: float,
+    cp_levels: list[int] | None = None,
+) -> int:
     """Run `worker` on every rank of `layout`, with its groups built."""
     timeout = timedelta(seconds=timeout_seconds)
     if launched_world_size() is None:
-        work = partial(_in_context, layout, worker, timeout, "local")
+        work = partial(_in_context, layout, cp_levels, worker, timeout, "local")
         return run_local_ranks(layout.world_size, work, timeout)
     minutes = timeout / timedelta(minutes=1)
     watch = CommandWatch(ps.detect_launch(), timeout_seconds)
     with stopping_on_signals(watch):
         launch = ps.init_distributed(timeout_minutes=minutes, join_timeout_minutes=minutes)
         device = torch.device(launch.device or "cpu")
-        work = partial(_in_context, layout, worker, timeout, launch.launcher, device)
+        work = partial(_in_context, layout, cp_levels, worker, timeout, launch.launcher, device)
         status = watch.run(work, launch.master_addr)
     ps.destroy_model_parallel()
     dist.destroy_process_group()
@@ -50,6 +55,7 @@ def run_job(layout: ps.Layout, worker: Callable[[Job], int], timeout_seconds: fl
 
 def _in_context(
     layout: ps.Layout,
+    cp_levels: list[int] | None,
     worker: Callable[[Job], int],
     timeout: timedelta,
     launcher: str,
@@ -60,6 +66,7 @@ def _in_context(
         pipeline_model_parallel_size=layout.pp,
         virtual_pipeline_model_parallel_size=layout.vpp,
         context_parallel_size=layout.cp,
+        hierarchical_context_parallel_sizes=cp_levels,
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
         order=layout.order,

@@ -170,6 +170,8 @@ def _build_chunks(
             dropout=flags.dropout,
             sequence_parallel=flags.sequence_parallel,
             recompute=flags.recompute,
+            window_size=None if flags.window is None else (flags.window - 1, 0),
+            cp_comm_type=flags.cp_comm,
             vp_stage=chunk,
             context=context,
             device=device,

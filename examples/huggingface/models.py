@@ -1,6 +1,5 @@
-"""GPT-2 and Llama built from `layers`, and their parameters' keys in a Hugging Face checkpoint."""
+"""GPT-2, Llama and Mistral built from `layers`, and their keys in a Hugging Face checkpoint."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,7 +23,11 @@ def load(model: str | Path, device: torch.device | str = "cpu") -> "Decoder":
             f"This example splits only tensors, but got {context.layout}. Use pp=1 and cp=1."
         )
     checkpoint = Checkpoint(locate(model))
-    families: dict[str, Callable[[Config], Decoder]] = {"gpt2": GPT2, "llama": Llama}
+    families: dict[str, Callable[[Config], Decoder]] = {
+        "gpt2": GPT2,
+        "llama": Llama,
+        "mistral": Llama,
+    }
     with torch.device("meta"):  # so that no time goes into initial values
         decoder = families[_setting(checkpoint.config, "model_type", None, *families)](
             checkpoint.config
@@ -124,7 +127,7 @@ class GPT2(Decoder):
 
 
 class Llama(Decoder):
-    """Llama 1 to 3, and the models that share their architecture, such as SmolLM2."""
+    """Llama 1 to 3, and the models that share their architecture, such as Mistral and SmolLM2."""
 
     block_prefix = "layers"
     outer_names: ClassVar = {
@@ -152,7 +155,7 @@ class Llama(Decoder):
         _setting(config, "attention_bias", False, False)
         _setting(config, "mlp_bias", False, False)
         head_size = config.get("head_dim") or hidden // heads
-        self.rates = _rotary_rates(config, head_size)
+        self.rotary = _rotary(config, head_size)
         self.blocks = _blocks(
             config["num_hidden_layers"],
             hidden_size=hidden,
@@ -160,6 +163,7 @@ class Llama(Decoder):
             num_attention_heads=heads,
             num_gqa_groups=config.get("num_key_value_heads"),
             kv_channels=head_size,
+            window_size=_window_size(config),
             layernorm_epsilon=eps,
             normalization="RMSNorm",
             activation="swiglu",
@@ -168,9 +172,8 @@ class Llama(Decoder):
         self.norm = layers.RMSNorm(hidden, eps, name="norm")
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        angles = torch.outer(torch.arange(len(tokens), device="cpu"), self.rates).repeat(1, 2)
+        angles = self.rotary(len(tokens), device=tokens.device)
         x = self.embedding(tokens)
-        angles = angles[:, None, None].to(tokens.device)
         for block in self.blocks:
             x = block(x, rotary_pos_emb=angles)
         return self.logits(self.norm(x))
@@ -189,21 +192,20 @@ def _blocks(count: int, **sizes: Any) -> nn.ModuleList:
     )
 
 
-def _rotary_rates(config: Config, head_size: int) -> torch.Tensor:
-    """The angle by which each pair of a head's values turns from one position to the next."""
+def _rotary(config: Config, head_size: int) -> layers.RotaryPositionEmbedding:
     # Since and before transformers 5.
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    kinds = "default", "linear", "llama3", "yarn"
+    if _setting(rope, "rope_type", rope.get("type", "default"), *kinds) in ("llama3", "yarn"):
+        rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
     base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
-    rates = 1 / base ** (
-        torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
-    )
-    if _setting(rope, "rope_type", rope.get("type", "default"), "default", "llama3") == "default":
-        return rates
-    # Llama 3.1 slows the pairs that made few turns over its first context length, and blends those
-    # in between.
-    turns = rates * rope["original_max_position_embeddings"] / (2 * math.pi)
-    kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-    return torch.lerp(rates / rope["factor"], rates, kept.clamp(0, 1))
+    return layers.RotaryPositionEmbedding(head_size, rotary_base=base, scaling=rope)
+
+
+def _window_size(config: Config) -> tuple[int, int] | None:
+    """Mistral's `sliding_window` counts the query's own position."""
+    window = config.get("sliding_window", 4096) if config["model_type"] == "mistral" else None
+    return None if window is None else (window - 1, 0)
 
 
 def _setting(config: Config, key: str, default: object, *supported: object) -> Any:

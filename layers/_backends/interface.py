@@ -14,8 +14,16 @@ Operand = torch.Tensor | Quantized
 Weight = Stack | Quantized
 
 # Each activation's function. GELU is the tanh form, as in Transformer Engine.
-ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "silu": "silu", "geglu": "gelu", "swiglu": "silu"}
-GATED = ("geglu", "swiglu")  # function(first half) * second half
+GATED = {  # function(first half) * second half
+    "geglu": "gelu",
+    "glu": "sigmoid",
+    "qgeglu": "qgelu",
+    "reglu": "relu",
+    "sreglu": "srelu",
+    "swiglu": "silu",
+}
+ACTIVATIONS = {name: name for name in ("gelu", "qgelu", "relu", "silu", "srelu")} | GATED
+QUICK_GELU_SLOPE = 1.702  # it is x * sigmoid(slope * x)
 
 
 @dataclass(frozen=True)
@@ -132,22 +140,24 @@ class Backend(ABC):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        allowed: torch.Tensor | None,
         causal: bool,
+        scale: float,
         dropout: float,
     ) -> torch.Tensor:
         """Attention on [sequence, batch, heads, head size]. There may be fewer K and V heads.
 
-        `allowed` broadcasts to [batch, heads, queries, keys], and is None if `causal` is set.
-        Under `causal`, the queries are the last of the keys' positions.
+        Under `causal`, there are as many queries as keys.
         """
 
     @abstractmethod
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def rotate(
+        self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
+    ) -> torch.Tensor:
         """Rotate the leading values of each head.
 
-        Value i is paired with the one half a rotated span further. `x` is [sequence, batch, heads,
-        head size], and the others are [sequence, 1, 1, span].
+        Value i is paired with the one half a rotated span further, or with its neighbour if
+        `is_interleaved`. `x` is [sequence, batch, heads, head size], and the others are [sequence,
+        1, 1, span].
         """
 
     @abstractmethod

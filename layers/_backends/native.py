@@ -17,6 +17,7 @@ from parallel_state.rng._internal import Mask
 from .interface import (
     ACTIVATIONS,
     GATED,
+    QUICK_GELU_SLOPE,
     Backend,
     CrossEntropyRows,
     Norm,
@@ -27,15 +28,38 @@ from .interface import (
 
 _aten = torch.ops.aten
 
+
+def _quick_gelu(x: torch.Tensor) -> torch.Tensor:
+    wide = at_least_float32(x)
+    return (wide * torch.sigmoid(QUICK_GELU_SLOPE * wide)).to(x.dtype)
+
+
+def _quick_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """It is SiLU's derivative, at `slope * x`."""
+    at = QUICK_GELU_SLOPE * at_least_float32(x)
+    return _aten.silu_backward(at_least_float32(grad), at).to(x.dtype)
+
+
+def _sigmoid_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    y = torch.sigmoid(at_least_float32(x))
+    return _aten.sigmoid_backward(at_least_float32(grad), y).to(x.dtype)
+
+
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "silu": F.silu,
+    "qgelu": _quick_gelu,
+    "sigmoid": torch.sigmoid,
+    "srelu": lambda x: F.relu(x) * F.relu(x),
 }
 _DERIVATIVES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "gelu": lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh"),
     "relu": lambda grad, x: _aten.threshold_backward(grad, x, 0),
     "silu": lambda grad, x: _aten.silu_backward(grad, x),
+    "qgelu": _quick_gelu_backward,
+    "sigmoid": _sigmoid_backward,
+    "srelu": lambda grad, x: _aten.threshold_backward(grad * (2 * x), x, 0),
 }
 
 
@@ -120,7 +144,7 @@ class TorchBackend(Backend):
         return self._cast(torch.cat([derivative(grad * up, gate), grad * function(gate)], 1), cast)
 
     def has_fused_activation(self, kind: str) -> bool:
-        return kind not in GATED
+        return kind in ("gelu", "relu", "silu")
 
     def output(
         self, x: Any, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
@@ -168,18 +192,31 @@ class TorchBackend(Backend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        allowed: torch.Tensor | None,
         causal: bool,
+        scale: float,
         dropout: float,
     ) -> torch.Tensor:
+        group_size = q.shape[2] // k.shape[2]
+        if group_size > 1 and q.is_cuda and not _torch_private.has_flash_attention(q, k, v):
+            # The other fused kernel has no grouped heads, and torch's fallback keeps every score.
+            k, v = (x.repeat_interleave(group_size, 2) for x in (k, v))
         q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-        return _attention(q, k, v, allowed, causal, dropout).permute(2, 0, 1, 3)
+        y = F.scaled_dot_product_attention(
+            q, k, v, None, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+        )
+        return y.permute(2, 0, 1, 3)
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def rotate(
+        self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
+    ) -> torch.Tensor:
         span = cos.shape[-1]
         turning = x if span == x.shape[-1] else x[..., :span]
-        first, second = turning.chunk(2, -1)
-        turned = (turning * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+        if is_interleaved:
+            partners = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)
+        else:
+            first, second = turning.chunk(2, -1)
+            partners = torch.cat([-second, first], -1)
+        turned = (turning * cos + partners * sin).to(x.dtype)
         return turned if span == x.shape[-1] else torch.cat([turned, x[..., span:]], -1)
 
     def dropout_add(
@@ -256,34 +293,3 @@ def _in_working_precision(
         gamma = gamma.to(x.dtype)
         beta = None if beta is None else beta.to(x.dtype)
     return x, gamma + 1 if norm.zero_centered else gamma, beta
-
-
-def _attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    allowed: torch.Tensor | None,
-    causal: bool,
-    dropout: float,
-) -> torch.Tensor:
-    """On [batch, heads, sequence, head size], in the form that reaches a GPU's fused kernels."""
-    queries = q.shape[2]
-    keys = k.shape[2]
-    # `is_causal` would take the queries for the first positions.
-    is_lower_right = causal and queries != keys
-    if is_lower_right:
-        y = _torch_private.flash_attention_lower_right(q, k, v, dropout)
-        if y is not None:
-            return y
-    group_size = q.shape[1] // k.shape[1]
-    if group_size > 1 and not q.is_cpu and (is_lower_right or allowed is not None):
-        # The kernel that takes masks has no grouped heads, and torch's fallback keeps every score.
-        k, v = (x.repeat_interleave(group_size, 1) for x in (k, v))
-    if is_lower_right:
-        if (y := _torch_private.efficient_attention_lower_right(q, k, v, dropout)) is not None:
-            return y
-        allowed = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-        causal = False
-    return F.scaled_dot_product_attention(
-        q, k, v, allowed, dropout, causal, enable_gqa=k.shape[1] != q.shape[1]
-    )

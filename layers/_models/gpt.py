@@ -25,7 +25,7 @@ from .._modules import (
     VocabParallelEmbedding,
     normal_init,
 )
-from .._ops import checkpoint, vocab_parallel_cross_entropy
+from .._ops import checkpoint, linear_cross_entropy, vocab_parallel_cross_entropy
 
 _INIT_STD = 0.02
 _LAYERS = (
@@ -57,6 +57,7 @@ class GPT(nn.Module):
         dropout: Its probability, after the embedding, in attention and before each residual add.
         sequence_parallel: Split the sequence among the tensor-parallel ranks between the products.
         recompute: Keep only each layer's input for the backward pass.
+        window_size, cp_comm_type: For attention: see `DotProductAttention`.
         vp_stage: Which of this rank's chunks it is, under an interleaved schedule.
         context: By default the current one.
         options: `backend`, `device` and `params_dtype`, for every layer.
@@ -73,6 +74,8 @@ class GPT(nn.Module):
         dropout: float = 0.0,
         sequence_parallel: bool = False,
         recompute: bool = False,
+        window_size: tuple[int, int] | None = None,
+        cp_comm_type: str | None = None,
         vp_stage: int = 0,
         context: ps.ParallelContext | None = None,
         **options: Any,
@@ -82,7 +85,11 @@ class GPT(nn.Module):
         vp_stage = _count("vp_stage", vp_stage, least=0)
         self.vocab_size = vocab_size
         self.recompute = recompute
-        self.shared_settings = {"num_layers": num_layers, "sequence_parallel": sequence_parallel}
+        self.shared_settings = {
+            "num_layers": num_layers,
+            "sequence_parallel": sequence_parallel,
+            "window_size": window_size,
+        }
         self._context = context or ps.current()
         self._backend = options.get("backend", "auto")
         with nullcontext() if context is None else ps.use(context):
@@ -108,6 +115,8 @@ class GPT(nn.Module):
                 num_attention_heads,
                 hidden_dropout=dropout,
                 attention_dropout=dropout,
+                window_size=window_size,
+                cp_comm_type=cp_comm_type,
                 set_parallel_mode=True,
                 init_method=normal_init(_INIT_STD),
                 output_layer_init_method=normal_init(_INIT_STD / (2 * num_layers) ** 0.5),
@@ -132,6 +141,7 @@ class GPT(nn.Module):
         *,
         cu_seqlens: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
+        target: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """This chunk's output, which on the last stage is this rank's columns of the logits.
 
@@ -140,6 +150,8 @@ class GPT(nn.Module):
             cu_seqlens: The boundaries of documents that are packed into a batch of one, from 0 and
                 in the whole sequence.
             attention_mask: True where a key is hidden, beyond the causal mask.
+            target: [sequence, batch] tokens. The last stage then returns each one's loss, and never
+                holds all the logits. Other stages ignore it.
         """
         if self.is_first:
             x = self._dropout(self.embedding(x))
@@ -152,9 +164,19 @@ class GPT(nn.Module):
                 x = checkpoint(layer, x, rotary_pos_emb=angles, **given)
             else:
                 x = layer(x, rotary_pos_emb=angles, **given)
-        if self.is_last:
-            x = self.embedding.logits(self.final_norm(x))
-        return x
+        if not self.is_last:
+            return x
+        if target is None:
+            return self.embedding.logits(self.final_norm(x))
+        return linear_cross_entropy(
+            self.final_norm(x),
+            self.embedding.weight,
+            target,
+            vocab_size=self.vocab_size,
+            sequence_parallel=self.embedding.sequence_parallel,
+            context=self._context,
+            backend=self._backend,
+        )
 
     def reset_parameters(self) -> None:
         """Give every layer its initial values, as after `to_empty`."""

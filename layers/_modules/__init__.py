@@ -1,6 +1,6 @@
 """The layers: parameters, their shards and their FP8 state."""
 
-from .attention import Heads
+from .attention import DotProductAttention, Heads, MultiheadAttention
 from .base import Layer, drop_extra_state
 from .config import LayerConfig
 from .declaration import Declaration, declarations_of, is_shard, own_shard_specs, shard_specs_of
@@ -19,6 +19,7 @@ from .transformer import TransformerLayer
 __all__ = [
     "ActivationDropout",
     "Declaration",
+    "DotProductAttention",
     "Dropout",
     "Heads",
     "Layer",
@@ -27,6 +28,7 @@ __all__ = [
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MultiheadAttention",
     "Normal",
     "PartialSum",
     "ProjectingLayer",

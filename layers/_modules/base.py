@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from parallel_state import ArgumentError, ShardSpec, _torch_private
+from parallel_state import ArgumentError, LayoutError, ShardSpec, _torch_private
 from parallel_state._sharding import has_padding, localize, of_one_expert, whole
 
 from .._backends import Backend, Norm, choose
@@ -40,16 +41,31 @@ class Layer(_torch_private.ObservantModule):
     @property
     def backend(self) -> str:
         """The back end that serves on the present device: "te", "triton", "apex" or "torch"."""
-        return choose(self._config.backend, next(self.parameters()).device).backend.name
+        return choose(self._config.backend, self._device).backend.name
 
     @property
     def backend_reason(self) -> str:
         """Why it is that one."""
-        return choose(self._config.backend, next(self.parameters()).device).reason
+        return choose(self._config.backend, self._device).reason
 
     def reset_parameters(self) -> None:
         """Give this layer and those inside it their initial values, as after `to_empty`."""
         initialize_all(self)
+
+    def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
+        """Transformer Engine's method. It only checks, as the layer has its shards already.
+
+        Args:
+            tp_group: The group that the layer was built for.
+        """
+        if tp_group is None:
+            return
+        if tp_group.size() != self._config.size:
+            raise LayoutError(
+                f"{self._label} was built for {self._config.size} tensor-parallel ranks, but "
+                f"tp_group has {tp_group.size()}. Pass tp_group to its constructor."
+            )
+        self._config.coordinates.take_group("tp_group", self._config.axis, tp_group)
 
     def _declare(self, name: str, spec: ShardSpec, init: InitMethod | float | None = None) -> None:
         """Add a parameter that starts as a constant, or as an `init_method` leaves it."""
@@ -121,6 +137,10 @@ class Layer(_torch_private.ObservantModule):
                 f"{self._label} takes {width} features on this rank, but its input has shape "
                 f"{tuple(x.shape)}. Pass [sequence, batch, {width}]."
             )
+
+    @property
+    def _device(self) -> torch.device:
+        return next((parameter.device for parameter in self.parameters()), self._config.device)
 
     @property
     def _label(self) -> str:

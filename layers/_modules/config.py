@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, LayoutError, ParallelContext
-from parallel_state._checks import suggest, whole_number
+from parallel_state._checks import whole_number
 from parallel_state._runtime import Coordinates
 from parallel_state._sharding import Span, equal_shares
 from parallel_state.rng._internal import next_name
 
 from .._backends import check_name
+from .te_keywords import check_keywords
 
 
 class LayerOptions(TypedDict, total=False):
@@ -30,7 +30,7 @@ class LayerOptions(TypedDict, total=False):
             TP.
         device: Of the parameters; by default torch's.
         params_dtype: Of the parameters; by default torch's.
-        tp_group, tp_size: Checked against the context, which is where they come from.
+        tp_group, tp_size: Checked against the context. A layer with none is split over `tp_group`.
     """
 
     name: str | None
@@ -45,20 +45,7 @@ class LayerOptions(TypedDict, total=False):
     _config: LayerConfig
 
 
-# Transformer Engine's keywords that we lack, with the defaults at which they ask for nothing.
-_OFF_BY_DEFAULT = """
-    activation_params apply_residual_connection_post_layernorm checkpoint delay_wgrad_compute
-    drop_path_rate get_rng_state_tracker micro_batch_size output_layernorm parallel_attention_mlp
-    parameters_split return_layernorm_output return_layernorm_output_gathered rng_tracker_name
-    rotary_pos_interleaved save_original_input seq_length softcap symmetric_ar_type ub_bulk_dgrad
-    ub_bulk_wgrad ub_name ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap
-    window_size
-"""
-_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_OFF_BY_DEFAULT.split(), (None, False)),
-    "layer_type": ("encoder",),
-    "softmax_type": ("vanilla",),
-}
+_KEYWORDS = [key for key in LayerOptions.__annotations__ if not key.startswith("_")]
 
 
 @dataclass(frozen=True)
@@ -79,7 +66,7 @@ class LayerConfig:
         """Check the `options` that the class called `layer` was given."""
         if "_config" in options:  # a layer inside another
             return options["_config"]
-        _refuse_unknown(layer, options)
+        check_keywords(layer, options, _KEYWORDS)
         coordinates = Coordinates(options.get("context"))
         expert_index = options.get("expert_index")
         if expert_index is not None:
@@ -101,7 +88,7 @@ class LayerConfig:
             device=torch.get_default_device() if device is None else torch.device(device),
             dtype=options.get("params_dtype") or torch.get_default_dtype(),
         )
-        config._check_tp_arguments(options.get("tp_group"), options.get("tp_size", 1))
+        config._take_tp_arguments(options.get("tp_group"), options.get("tp_size", 1))
         return config
 
     @property
@@ -137,20 +124,13 @@ class LayerConfig:
         """This rank's share, of `length`, in each of `parts` blocks."""
         return equal_shares(length, parts, self.size, self.rank)
 
-    def _check_tp_arguments(self, group: dist.ProcessGroup | None, size: int) -> None:
-        context = self.coordinates.context
-        if group is not None and (group.size() > 1 or self.size > 1):
-            given = dist.get_process_group_ranks(group)
-            if context is None or tuple(given) != context._members[self.axis]:
-                raise LayoutError(
-                    f"tp_group has ranks {given}, which is not the {self.axis} group of the "
-                    "layer's context. Layers take their groups from a context: call "
-                    "initialize_model_parallel(), or pass context=."
-                )
+    def _take_tp_arguments(self, group: dist.ProcessGroup | None, size: int) -> None:
+        if group is not None:
+            self.coordinates.take_group("tp_group", self.axis, group)
         elif size not in (1, self.size):
             raise LayoutError(
                 f"tp_size={size}, but the layer's context has {self.axis}={self.size}. "
-                "Leave it out, and call initialize_model_parallel() before building the layer."
+                "Pass tp_group, or call initialize_model_parallel() before building the layer."
             )
 
 
@@ -163,17 +143,3 @@ def _name_of(given: str | None, coordinates: Coordinates, expert_index: int | No
     last_number = numbers[-1] if numbers else None
     has_the_index = given is not None and last_number == str(expert_index)
     return name if has_the_index else f"{name}.{expert_index}"
-
-
-def _refuse_unknown(layer: str, options: Mapping[str, Any]) -> None:
-    known = [key for key in LayerOptions.__annotations__ if not key.startswith("_")]
-    for key, value in options.items():
-        if key in _UNIMPLEMENTED and value not in _UNIMPLEMENTED[key]:
-            raise ArgumentError(
-                f"{layer} does not implement Transformer Engine's {key}={value!r}. Leave it out."
-            )
-        if key not in known and key not in _UNIMPLEMENTED:
-            raise ArgumentError(
-                f"{layer} has no argument {key!r}. See help(layers.{layer}) for its own. "
-                f"{suggest(key, known)}"
-            )

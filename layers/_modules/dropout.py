@@ -29,22 +29,33 @@ class ActivationDropout:
         self._rank = config.rank if sequence_parallel else 0
 
     def __call__(
-        self, x: torch.Tensor, training: bool, residual: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        training: bool,
+        residual: torch.Tensor | None = None,
+        cuts: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`residual + dropout(x)`."""
+        """`residual + dropout(x)`. `cuts` are those of documents that were cut one by one."""
         if not training or not self.masks.p:
             return x if residual is None else residual + x
-        own, length = self.positions_of(x)
+        own, length = self.positions_of(x, cuts)
         backend = choose(self._backend, x.device).backend
         return backend.dropout_add(x, residual, self.masks.draw(x.device), own, length)
 
-    def positions_of(self, x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    def positions_of(
+        self, x: torch.Tensor, cuts: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, int]:
         """Where the rows of `x` lie in the whole sequence, and the length of that."""
+        coordinates = self._coordinates
         held = x.shape[0]
-        cp_size = self._coordinates.sizes["cp"]
-        length = held * self._ranks * cp_size
-        of_cp_rank = positions(length, cp_size, self._coordinates.ranks["cp"], x.device)
+        length = self.whole_length(x)
+        of_cp_rank = positions(
+            length, coordinates.sizes["cp"], coordinates.ranks["cp"], x.device, cuts
+        )
         return of_cp_rank.narrow(0, self._rank * held, held), length
+
+    def whole_length(self, x: torch.Tensor) -> int:
+        return x.shape[0] * self._ranks * self._coordinates.sizes["cp"]
 
 
 class Dropout(nn.Module):

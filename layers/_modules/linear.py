@@ -1,7 +1,10 @@
 """Linear layers."""
 
+from collections.abc import Mapping, Sequence
+
 from typing_extensions import Unpack
 
+from parallel_state import ArgumentError
 from parallel_state._checks import one_of, whole_number
 
 from .._backends import Norm
@@ -10,20 +13,25 @@ from .init import InitMethod
 from .norm import NORMALIZATIONS
 from .projecting import Features, Product, ProjectingLayer
 
+_Split = Sequence[str] | Mapping[str, int] | None
+
 
 class _SingleProduct(ProjectingLayer):
     def _declare_linear(
-        self, in_features: int, out_features: int, bias: bool, init_method: InitMethod | None
+        self, in_features: int, rows: dict[str, int], bias: bool, init_method: InitMethod | None
     ) -> None:
+        """`rows` has the output features of each weight, by its prefix."""
         self.parallel_mode = self._products[0].mode
         self.in_features = whole_number("in_features", in_features)
-        self.out_features = whole_number("out_features", out_features)
-        spec = self._weight_spec(
-            self.parallel_mode,
-            inputs=Features("in_features", in_features),
-            outputs=Features("out_features", out_features),
-        )
-        self._declare_product("", spec, self.parallel_mode, bias, init_method)
+        self.out_features = sum(rows.values())
+        for prefix, size in rows.items():
+            argument = f"parameters_split[{prefix[:-1]!r}]" if prefix else "out_features"
+            spec = self._weight_spec(
+                self.parallel_mode,
+                inputs=Features("in_features", in_features),
+                outputs=Features(argument, size),
+            )
+            self._declare_product(prefix, spec, self.parallel_mode, bias, init_method)
 
     def extra_repr(self) -> str:
         return (
@@ -53,6 +61,9 @@ class Linear(_SingleProduct):
             `normal_init(0.023)`.
         fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`, which the caller
             makes.
+        parameters_split: Keep the weight and the bias in parts along the output features, as
+            `<name>_weight` and `<name>_bias`. Pass names for equal parts, or each one's size. Under
+            "column", the output is this rank's share of each in turn.
         options: The keywords of every layer, which follow.
 
     Keyword Args:
@@ -64,7 +75,8 @@ class Linear(_SingleProduct):
         expert_index: Makes it a layer of that expert, counted over all ranks, on the expert groups.
         device: Of the parameters; by default torch's.
         params_dtype: Of the parameters; by default torch's.
-        tp_group, tp_size: Transformer Engine's. They are only checked against the context.
+        tp_group, tp_size: Transformer Engine's. They are checked against the context, and a layer
+            with no context is split over `tp_group`.
     """
 
     def __init__(
@@ -78,17 +90,19 @@ class Linear(_SingleProduct):
         return_bias: bool = False,
         init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
+        parameters_split: _Split = None,
         **options: Unpack[LayerOptions],
     ) -> None:
         one_of("parallel_mode", parallel_mode, (None, "column", "row"))
+        rows = _rows_by_prefix(out_features, parameters_split)
         super().__init__(
-            [Product(prefixes=("",), mode=parallel_mode)],
+            [Product(prefixes=tuple(rows), mode=parallel_mode)],
             options,
             sequence_parallel=sequence_parallel,
             return_bias=return_bias,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
         )
-        self._declare_linear(in_features, out_features, bias, init_method)
+        self._declare_linear(in_features, rows, bias, init_method)
 
 
 class LayerNormLinear(_SingleProduct):
@@ -107,6 +121,8 @@ class LayerNormLinear(_SingleProduct):
         return_bias: Return the bias beside the product, and do not add it.
         init_method: Fills the whole weight, of which each rank then keeps its shard.
         fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`.
+        parameters_split: As for `Linear`.
+        return_layernorm_output: Return the norm's result too, last.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -124,18 +140,41 @@ class LayerNormLinear(_SingleProduct):
         return_bias: bool = False,
         init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
+        parameters_split: _Split = None,
+        return_layernorm_output: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
         one_of("normalization", normalization, NORMALIZATIONS)
         one_of("parallel_mode", parallel_mode, (None, "column"))
         norm = Norm(eps, zero_centered_gamma)
+        rows = _rows_by_prefix(out_features, parameters_split)
         super().__init__(
-            [Product(prefixes=("",), mode=parallel_mode, norm=norm)],
+            [Product(prefixes=tuple(rows), mode=parallel_mode, norm=norm)],
             options,
             sequence_parallel=sequence_parallel,
             return_bias=return_bias,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
         )
+        self.return_layernorm_output = return_layernorm_output
         size = whole_number("in_features", in_features)
         self._declare_norm("layer_norm_", size, normalization, norm, partial_grad=sequence_parallel)
-        self._declare_linear(in_features, out_features, bias, init_method)
+        self._declare_linear(in_features, rows, bias, init_method)
+
+
+def _rows_by_prefix(out_features: int, split: _Split) -> dict[str, int]:
+    whole_number("out_features", out_features)
+    if not split:
+        return {"": out_features}
+    sizes = (
+        split if isinstance(split, Mapping) else dict.fromkeys(split, out_features // len(split))
+    )
+    rows = {
+        f"{str(name).rstrip('_')}_": whole_number(f"parameters_split[{name!r}]", size)
+        for name, size in sizes.items()
+    }
+    if isinstance(split, str) or "layer_norm_" in rows or sum(rows.values()) != out_features:
+        raise ArgumentError(
+            f"parameters_split={split!r} does not cut out_features={out_features} into named "
+            "parts. Pass different names whose number divides it, or sizes that add up to it."
+        )
+    return rows

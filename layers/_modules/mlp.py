@@ -24,13 +24,15 @@ class LayerNormMLP(ProjectingLayer):
         eps: Added to the variance.
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norm's weight minus one.
-        activation: "gelu" (the tanh form), "relu", "silu", "geglu" or "swiglu". With the last two,
-            the whole `fc1_weight` is the gate's rows and then the linear part's, and each rank
-            holds a share of both.
+        activation: "gelu" (the tanh form), "qgelu" (the sigmoid form), "relu", "srelu" (squared)
+            or "silu"; their gated forms "geglu", "qgeglu", "reglu", "sreglu" and "swiglu"; or
+            "glu". With a gate, the whole `fc1_weight` is its rows and then the linear part's, and
+            each rank holds a share of both.
         bias: Whether the products have one.
         set_parallel_mode: Make `fc1` column-parallel and `fc2` row-parallel.
         sequence_parallel: It takes and returns this rank's part of the first dimension.
         return_bias: Return `fc2_bias` beside the result, and do not add it.
+        return_layernorm_output: Return the norm's result too, last.
         init_method: Fills the whole `fc1_weight`, of which each rank then keeps its shard.
         output_layer_init_method: The same for `fc2_weight`.
         fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
@@ -50,6 +52,7 @@ class LayerNormMLP(ProjectingLayer):
         set_parallel_mode: bool = False,
         sequence_parallel: bool = False,
         return_bias: bool = False,
+        return_layernorm_output: bool = False,
         init_method: InitMethod | None = None,
         output_layer_init_method: InitMethod | None = None,
         fuse_wgrad_accumulation: bool = False,
@@ -70,6 +73,7 @@ class LayerNormMLP(ProjectingLayer):
         self.hidden_size = whole_number("hidden_size", hidden_size)
         self.ffn_hidden_size = whole_number("ffn_hidden_size", ffn_hidden_size)
         self.activation = activation
+        self.return_layernorm_output = return_layernorm_output
 
         outer = Features("hidden_size", hidden_size)
         inner = Features("ffn_hidden_size", ffn_hidden_size)

@@ -1,6 +1,7 @@
 """Norms on their own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from typing_extensions import Unpack
@@ -22,24 +23,26 @@ class _NormLayer(Layer):
 
     def __init__(
         self,
-        normalized_shape: int | Sequence[int],
+        normalized_shape: int | Sequence[int] | None = None,
         eps: float = 1e-5,
         *,
+        hidden_size: int | None = None,
+        dtype: torch.dtype | None = None,
         zero_centered_gamma: bool = False,
         sequence_parallel: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
+        options["params_dtype"] = _either(params_dtype=options.get("params_dtype"), dtype=dtype)
         super().__init__(options)
-        size, *more = (
-            normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        )
+        shape = _either(normalized_shape=normalized_shape, hidden_size=hidden_size)
+        size, *more = shape if isinstance(shape, Sequence) else [shape]
         if more:
             raise ArgumentError(
                 f"normalized_shape={normalized_shape} has several dimensions. Flatten them into "
                 "one."
             )
         self._norm = Norm(eps, zero_centered_gamma)
-        self.sequence_parallel = sequence_parallel
+        self.sequence_parallel = sequence_parallel = bool(sequence_parallel)
         size = whole_number("normalized_shape", size)
         self._declare_norm("", size, self._kind, self._norm, partial_grad=sequence_parallel)
 
@@ -74,6 +77,7 @@ class LayerNorm(_NormLayer):
         zero_centered_gamma: Store the weight minus one.
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
+        hidden_size, dtype: Transformer Engine's other names for that size and `params_dtype`.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -89,6 +93,7 @@ class RMSNorm(_NormLayer):
         zero_centered_gamma: Store the weight minus one.
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
+        hidden_size, dtype: Transformer Engine's other names for that size and `params_dtype`.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -96,3 +101,11 @@ class RMSNorm(_NormLayer):
 
 
 NORMALIZATIONS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
+
+
+def _either(**names: Any) -> Any:
+    """The value of an argument that has two names."""
+    first, second = names.values()
+    if first is not None and second is not None:
+        raise ArgumentError(f"{' and '.join(names)} are one argument. Pass only one of them.")
+    return second if first is None else first

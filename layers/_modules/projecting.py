@@ -14,10 +14,11 @@ from parallel_state._sharding import Span, cut, whole
 from parallel_state._torch_private import reshape_result
 
 from .._backends import Norm
-from .._ops import IntoMainGrad, MainGrad, Parameters, Projection, project
+from .._ops import IntoMainGrad, MainGrad, Normalize, Parameters, Projection, project
 from .base import Layer
 from .config import LayerOptions
 from .init import InitMethod
+from .te_keywords import check_keywords
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Features(NamedTuple):
 class ProjectingLayer(Layer):
     """Runs `products` one after the other. A subclass declares their parameters."""
 
+    return_layernorm_output = False
+
     def __init__(
         self,
         products: Sequence[Product],
@@ -71,53 +74,77 @@ class ProjectingLayer(Layer):
         if config.device.type != "meta":  # one rank alone may build that, to count parameters
             self.fp8_meta.take_identity()
 
-    def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
-        """Apply the layer. With `return_bias`, the last bias is returned too, and not added.
+    def forward(
+        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **options: Any
+    ) -> Any:
+        """Apply the layer.
+
+        With `return_bias`, the last bias is returned too, and not added. With
+        `return_layernorm_output`, the norm's result is returned last.
 
         Args:
             inp: [sequence, ..., features].
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
+            options: Transformer Engine's other keywords, where they ask for nothing.
         """
-        first = self._products[0]
-        last = self._products[-1]
+        if options:
+            check_keywords(f"{type(self).__name__}.forward", options)
         weight = self._first_weight()
         dtype = self._check_input(inp, weight.shape[1], weight)
         group = self._config.group() if self._is_parallel else None
-        leading = self._leading_shape(inp, first.mode, last.mode)
-        backend = self._kernels(inp)
-        fp8 = begin_call(self.fp8_meta, self.training, inp)
-
+        leading = self._leading_shape(inp, self._products[0].mode, self._products[-1].mode)
+        common = Projection(
+            self._kernels(inp),
+            dtype,
+            group=group,
+            sequence_parallel=self.sequence_parallel,
+            fp8=begin_call(self.fp8_meta, self.training, inp),
+        )
         tensors, direct = self._operands(overwrite=bool(is_first_microbatch))
-        products = []
-        for index, product in enumerate(self._products):
-            projection = Projection(
-                backend,
-                dtype,
-                mode=product.mode if group is not None else None,
-                group=group,
-                sequence_parallel=self.sequence_parallel,
-                norm=product.norm,
-                activation=product.activation,
-                fp8=fp8,
-                product=index,
-                main_grad=direct.get(product.weights[0]),
-            )
-            bias = _join([tensors.get(f"{prefix}bias") for prefix in product.prefixes])
-            parameters = Parameters(
-                weight=tuple(tensors[name] for name in product.weights),
-                bias=None if self.return_bias and product is last else bias,
-                gamma=tensors["layer_norm_weight"] if product.norm else None,
-                beta=tensors.get("layer_norm_bias") if product.norm else None,
-            )
-            products.append((projection, parameters))
-        x = project(inp.reshape(-1, inp.shape[-1]), products)
+        x = inp.reshape(-1, inp.shape[-1])
+        others = []
+        if self.return_layernorm_output:
+            gamma, beta = tensors["layer_norm_weight"], tensors.get("layer_norm_bias")
+            x = Normalize.apply(x, gamma, beta, self._products[0].norm, common.backend).to(dtype)
+            others.append(x.view(inp.shape))
+        products = [
+            self._bind(index, common, tensors, direct) for index in range(len(self._products))
+        ]
+        if self.return_bias:
+            projection, parameters = products[-1]
+            products[-1] = projection, parameters._replace(bias=None)
+            bias = parameters.bias
+            others.insert(0, x.new_empty(0, dtype=dtype) if bias is None else bias.to(dtype))
+        x = project(x, products)
         y = reshape_result(x, (*leading, x.shape[1]))
-        if not self.return_bias:
-            return y
-        if bias is None:
-            return y, y.new_empty(0)
-        return y, bias.to(dtype)
+        return (y, *others) if others else y
+
+    def _bind(
+        self, index: int, common: Projection, tensors: dict[str, Any], direct: dict[str, MainGrad]
+    ) -> tuple[Projection, Parameters]:
+        """That product, with what all of this call's have in `common`, and its parameters."""
+        product = self._products[index]
+        norm = None if self.return_layernorm_output else product.norm  # which has run on its own
+        projection = Projection(
+            common.backend,
+            common.dtype,
+            mode=product.mode if common.group is not None else None,
+            group=common.group,
+            sequence_parallel=common.sequence_parallel,
+            norm=norm,
+            activation=product.activation,
+            fp8=common.fp8,
+            product=index,
+            main_grad=direct.get(product.weights[0]),
+        )
+        parameters = Parameters(
+            weight=tuple(tensors[name] for name in product.weights),
+            bias=_join([tensors.get(f"{prefix}bias") for prefix in product.prefixes]),
+            gamma=tensors["layer_norm_weight"] if norm else None,
+            beta=tensors.get("layer_norm_bias") if norm else None,
+        )
+        return projection, parameters
 
     def _declare_product(
         self,

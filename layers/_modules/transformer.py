@@ -1,25 +1,38 @@
-"""A pre-norm transformer layer."""
+"""A transformer layer."""
+
+from typing import Any
 
 import torch
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of, whole_number
+from parallel_state._checks import one_of
 
-from .._backends import Norm
-from .attention import AttentionSettings, Heads, SelfAttention
-from .base import Layer
+from .._ops import checked_boundaries
+from .attention import (
+    FORMATS,
+    MASK_TYPES,
+    Angles,
+    AttendingLayer,
+    AttentionMask,
+    Boundaries,
+    MultiheadAttention,
+    from_sequence_first,
+    is_packed_input,
+    to_sequence_first,
+)
 from .config import LayerOptions
 from .dropout import ActivationDropout
 from .init import InitMethod
 from .mlp import LayerNormMLP
 from .norm import NORMALIZATIONS
+from .te_keywords import check_keywords
 
-_MASK_TYPES = ("causal", "padding_causal", "no_mask", "padding", "arbitrary")
+_WITHOUT_PADDING = {"padding": "no_mask", "padding_causal": "causal"}
 
 
-class TransformerLayer(Layer):
-    """Self-attention and a `LayerNormMLP`, each after a norm and on a residual connection.
+class TransformerLayer(AttendingLayer):
+    """A `MultiheadAttention` and a `LayerNormMLP`, each after a norm and on a residual connection.
 
     Under context parallelism the input is this rank's part of the sequence, as `split_sequence`
     gives it.
@@ -32,26 +45,25 @@ class TransformerLayer(Layer):
         hidden_size: The size of each token's input and output.
         ffn_hidden_size: The size inside the MLP, over all ranks.
         num_attention_heads: The query heads, over all ranks.
-        num_gqa_groups: The KV heads; by default one for each query head. If they are fewer than the
-            tensor-parallel ranks, ranks hold copies.
-        kv_channels: The size of a head; by default `hidden_size / num_attention_heads`.
+        num_gqa_groups, kv_channels, qk_norm_type, qk_norm_eps, qk_norm_before_rope,
+        rotary_pos_interleaved, fuse_qkv_params, qkv_weight_interleaved: As for
+            `MultiheadAttention`.
+        attention_dropout, invariant_attention_dropout, window_size, bottom_right_diagonal,
+        softmax_scale, cp_comm_type: As for `DotProductAttention`.
+        self_attn_mask_type: Its `attn_mask_type`. A mask hides only keys here, so padded positions
+            still attend to the others.
         hidden_dropout: The probability of dropout before each residual add.
-        attention_dropout: The probability of dropout on the attention weights.
-        invariant_attention_dropout: True makes that mask independent of the layout, at the price
-            of keeping every score in memory. False uses the fused kernel. None is True inside
-            `rng.batch`.
-        self_attn_mask_type: "causal", "padding_causal", "no_mask", "padding" or "arbitrary".
-        attn_input_format: "sbhd" or "thd". The input's shape decides either way.
-        layernorm_epsilon: Added to the variance in both norms.
+        attn_input_format: "sbhd", "bshd" or "thd". An input of two dimensions is always packed.
+        layer_type: "decoder" adds cross-attention to `encoder_output`, before the MLP.
+        enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: For that.
+        apply_residual_connection_post_layernorm: Each residual is its norm's result, not its input.
+        output_layernorm: Move the first norm to the end of the layer, as in BERT.
+        parallel_attention_mlp: Attention and the MLP take one input and share a residual add.
+        layernorm_epsilon: Added to the variance in the norms.
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norms' weights minus one.
-        activation: "gelu" (the tanh form), "relu", "silu", "geglu" or "swiglu".
+        activation: As for `LayerNormMLP`.
         bias: Whether the products have one.
-        qk_norm_type: None, "LayerNorm" or "RMSNorm", over each head of Q and K.
-        qk_norm_eps: Added to the variance in those norms.
-        qk_norm_before_rope: Apply them before the rotary positions, and not after.
-        fuse_qkv_params: Keep one weight for Q, K and V, and not three.
-        qkv_weight_interleaved: That weight's rows go by KV head, and not Q, then K, then V.
         set_parallel_mode: Split the heads and the MLP among the tensor-parallel ranks.
         sequence_parallel: It takes and returns this rank's part of the sequence.
         init_method: Fills the whole QKV and `fc1` weights, of which each rank keeps its shard.
@@ -60,6 +72,13 @@ class TransformerLayer(Layer):
         layer_number: Unused, as it is in Transformer Engine by default. `name` identifies a layer.
         options: The keywords of every layer: see `Linear`.
     """
+
+    # For pickles of earlier releases.
+    attn_input_format = "sbhd"
+    layer_type = "encoder"
+    apply_residual_connection_post_layernorm = False
+    output_layernorm = False
+    parallel_attention_mlp = False
 
     def __init__(
         self,
@@ -73,7 +92,18 @@ class TransformerLayer(Layer):
         attention_dropout: float = 0.1,
         invariant_attention_dropout: bool | None = None,
         self_attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softmax_scale: float | None = None,
+        cp_comm_type: str | None = None,
         attn_input_format: str = "sbhd",
+        layer_type: str = "encoder",
+        enc_dec_attn_mask_type: str = "no_mask",
+        enc_dec_window_size: tuple[int, int] | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        apply_residual_connection_post_layernorm: bool = False,
+        output_layernorm: bool = False,
+        parallel_attention_mlp: bool = False,
         layernorm_epsilon: float = 1e-5,
         normalization: str = "LayerNorm",
         zero_centered_gamma: bool = False,
@@ -82,6 +112,7 @@ class TransformerLayer(Layer):
         qk_norm_type: str | None = None,
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
+        rotary_pos_interleaved: bool = False,
         fuse_qkv_params: bool = False,
         qkv_weight_interleaved: bool = True,
         set_parallel_mode: bool = False,
@@ -92,122 +123,222 @@ class TransformerLayer(Layer):
         layer_number: int | None = None,
         **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(options)
+        super().__init__(_without_idle_overlaps(options))
         config = self._config
-        one_of("attn_input_format", attn_input_format, ("sbhd", "thd"))
-        self.self_attn_mask_type = one_of("self_attn_mask_type", self_attn_mask_type, _MASK_TYPES)
-        if sequence_parallel and not set_parallel_mode and config.size > 1:
-            raise ArgumentError(
-                "sequence_parallel=True splits the sequence that attention needs whole, and only "
-                "parallel projections gather it. Pass set_parallel_mode=True as well."
+        self.attn_input_format = one_of("attn_input_format", attn_input_format, FORMATS)
+        self.self_attn_mask_type = one_of("self_attn_mask_type", self_attn_mask_type, MASK_TYPES)
+        self.layer_type = one_of("layer_type", layer_type, ("encoder", "decoder"))
+        self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
+        self.output_layernorm = output_layernorm
+        self.parallel_attention_mlp = parallel_attention_mlp
+        self._require_one_arrangement()
+        of_all: dict[str, Any] = {
+            "normalization": normalization,
+            "zero_centered_gamma": zero_centered_gamma,
+            "return_layernorm_output": apply_residual_connection_post_layernorm,
+            "bias": bias,
+            "set_parallel_mode": set_parallel_mode,
+            "sequence_parallel": sequence_parallel,
+            "init_method": init_method,
+            "output_layer_init_method": output_layer_init_method,
+            "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
+        }
+        of_attention: dict[str, Any] = {
+            **of_all,
+            "hidden_size": hidden_size,
+            "num_attention_heads": num_attention_heads,
+            "num_gqa_groups": num_gqa_groups,
+            "kv_channels": kv_channels,
+            "attention_dropout": attention_dropout,
+            "invariant_attention_dropout": invariant_attention_dropout,
+            "softmax_scale": softmax_scale,
+            "cp_comm_type": cp_comm_type,
+            "qkv_format": "thd" if attn_input_format == "thd" else "sbhd",
+            "layernorm_epsilon": layernorm_epsilon,
+            "qk_norm_type": qk_norm_type,
+            "qk_norm_eps": qk_norm_eps,
+            "qk_norm_before_rope": qk_norm_before_rope,
+            "rotary_pos_interleaved": rotary_pos_interleaved,
+            "fuse_qkv_params": fuse_qkv_params,
+            "qkv_weight_interleaved": qkv_weight_interleaved,
+        }
+
+        def dropout_after(name: str) -> ActivationDropout:
+            return ActivationDropout(
+                "hidden_dropout", hidden_dropout, config.child(name), sequence_parallel
             )
-        whole_number("num_attention_heads", num_attention_heads)
-        if num_gqa_groups is None:
-            num_gqa_groups = num_attention_heads
-        if kv_channels is None:
-            kv_channels = _head_size(hidden_size, num_attention_heads)
-        heads = Heads(
-            queries=num_attention_heads,
-            groups=num_gqa_groups,
-            size=kv_channels,
-            ranks=config.size if set_parallel_mode else 1,
-            rank=config.rank if set_parallel_mode else 0,
+
+        self.self_attention = MultiheadAttention(
+            **of_attention,
+            input_layernorm=not output_layernorm,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            _config=config.child("self_attention"),
         )
-        settings = AttentionSettings(
-            hidden_size=hidden_size,
-            heads=heads,
-            normalization=one_of("normalization", normalization, NORMALIZATIONS),
-            norm=Norm(layernorm_epsilon, zero_centered_gamma),
-            bias=bias,
-            is_parallel=set_parallel_mode,
-            sequence_parallel=sequence_parallel,
-            fuse_qkv_params=fuse_qkv_params,
-            qkv_weight_interleaved=qkv_weight_interleaved,
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
-            init_method=init_method,
-            output_layer_init_method=output_layer_init_method,
-            qk_norm_type=qk_norm_type,
-            qk_norm_eps=qk_norm_eps,
-            qk_norm_before_rope=qk_norm_before_rope,
-            attention_dropout=attention_dropout,
-            invariant_attention_dropout=invariant_attention_dropout,
-        )
-        self.self_attention = SelfAttention(settings, config.child("self_attention"))
+        self._after_attention = dropout_after("self_attention")
+        if layer_type == "decoder":
+            self.inter_attention = MultiheadAttention(
+                **of_attention,
+                attention_type="cross",
+                input_layernorm=True,
+                attn_mask_type=enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+                _config=config.child("inter_attention"),
+            )
+            self._after_inter_attention = dropout_after("inter_attention")
         self.layernorm_mlp = LayerNormMLP(
             hidden_size,
             ffn_hidden_size,
             eps=layernorm_epsilon,
-            normalization=normalization,
-            zero_centered_gamma=zero_centered_gamma,
             activation=activation,
-            bias=bias,
-            set_parallel_mode=set_parallel_mode,
-            sequence_parallel=sequence_parallel,
-            init_method=init_method,
-            output_layer_init_method=output_layer_init_method,
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            **of_all,
             _config=config.child("layernorm_mlp"),
         )
-        self._after_attention = ActivationDropout(
-            "hidden_dropout", hidden_dropout, self.self_attention._config, sequence_parallel
-        )
-        self._after_mlp = ActivationDropout(
-            "hidden_dropout", hidden_dropout, self.layernorm_mlp._config, sequence_parallel
-        )
+        self._after_mlp = dropout_after("layernorm_mlp")
+        if output_layernorm:
+            self.layernorm = NORMALIZATIONS[normalization](
+                hidden_size,
+                layernorm_epsilon,
+                zero_centered_gamma=zero_centered_gamma,
+                sequence_parallel=sequence_parallel,
+                _config=config.child("layernorm"),
+            )
 
     def forward(
         self,
         hidden_states: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
+        attention_mask: AttentionMask = None,
         self_attn_mask_type: str | None = None,
         *,
-        rotary_pos_emb: torch.Tensor | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        encoder_output: torch.Tensor | None = None,
+        enc_dec_attn_mask: AttentionMask = None,
+        enc_dec_attn_mask_type: str | None = None,
+        enc_dec_window_size: tuple[int, int] | None = None,
+        enc_dec_bottom_right_diagonal: bool | None = None,
+        rotary_pos_emb: Angles = None,
         cu_seqlens: torch.Tensor | None = None,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_kv: torch.Tensor | None = None,
+        cu_seqlens_q_padded: torch.Tensor | None = None,
+        cu_seqlens_kv_padded: torch.Tensor | None = None,
+        checkpoint_core_attention: bool = False,
         is_first_microbatch: bool | None = None,
+        **options: Any,
     ) -> torch.Tensor:
-        """Apply the layer. The mask, the angles and the boundaries describe the whole sequence.
+        """Apply the layer. Masks, angles and boundaries describe the whole sequence.
 
         Args:
-            hidden_states: [sequence, batch, hidden], or packed [tokens, hidden] with `cu_seqlens`.
+            hidden_states: In the layer's `attn_input_format`.
             attention_mask: True where a key is hidden. It applies whatever the mask type is.
-            self_attn_mask_type: For this call; by default the layer's.
+            self_attn_mask_type, window_size, bottom_right_diagonal, enc_dec_attn_mask_type,
+            enc_dec_window_size, enc_dec_bottom_right_diagonal: For this call; by default the
+                layer's.
+            encoder_output, enc_dec_attn_mask: What a decoder's cross-attention sees, and its mask.
             rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives.
-            cu_seqlens: The boundaries of packed sequences, from 0. Rotary positions restart at
-                each.
+            cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
+            checkpoint_core_attention: As for `DotProductAttention.forward`. Those of the keys
+                describe `encoder_output`.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
+            options: TE's other keywords, where they ask for nothing.
         """
-        mask_type = one_of(
-            "self_attn_mask_type", self_attn_mask_type or self.self_attn_mask_type, _MASK_TYPES
-        )
-        if mask_type not in ("causal", "no_mask") and attention_mask is None and cu_seqlens is None:
-            raise ArgumentError(
-                f"self_attn_mask_type={mask_type!r} needs attention_mask or cu_seqlens. Pass one."
-            )
-        is_flat = hidden_states.dim() == 2 and cu_seqlens is not None
-        x = hidden_states.unsqueeze(1) if is_flat else hidden_states
-        if x.dim() != 3:
-            raise ArgumentError(
-                f"{self._label} got an input of shape {tuple(x.shape)}. "
-                "Pass [sequence, batch, hidden], or [tokens, hidden] with cu_seqlens."
-            )
+        check_keywords("TransformerLayer.forward", options)
+        self._require_encoder_output(encoder_output)
+        x = self._taken(hidden_states)
+        cuts = self._cuts(x, Boundaries(None, cu_seqlens_q, None, cu_seqlens_q_padded))
+        shared = {
+            "rotary_pos_emb": rotary_pos_emb,
+            "cu_seqlens": cu_seqlens,
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_q_padded": cu_seqlens_q_padded,
+            "checkpoint_core_attention": checkpoint_core_attention,
+            "is_first_microbatch": is_first_microbatch,
+        }
         attended = self.self_attention(
             x,
-            mask_type.endswith("causal"),
             attention_mask,
-            rotary_pos_emb,
-            cu_seqlens,
-            is_first_microbatch,
+            attn_mask_type=self._mask_type(self_attn_mask_type, attention_mask),
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            **shared,
         )
-        x = self._after_attention(attended, self.training, residual=x)
-        x = self._after_mlp(self.layernorm_mlp(x, is_first_microbatch), self.training, residual=x)
-        return x.squeeze(1) if is_flat else x
+        if not self.parallel_attention_mlp:
+            x = self._add(x, attended, self._after_attention, cuts)
+        if encoder_output is not None:
+            result = self.inter_attention(
+                x,
+                enc_dec_attn_mask,
+                self._taken(encoder_output),
+                enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+                cu_seqlens_kv=cu_seqlens_kv,
+                cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+                **shared,
+            )
+            x = self._add(x, result, self._after_inter_attention, cuts)
+        result = self.layernorm_mlp(x, is_first_microbatch)
+        if self.parallel_attention_mlp:
+            result = attended + result
+        x = self._add(x, result, self._after_mlp, cuts)
+        if self.output_layernorm:
+            x = self.layernorm(x)
+        return x if x.dim() == 2 else from_sequence_first(x, hidden_states, self.attn_input_format)
+
+    def _taken(self, x: torch.Tensor) -> torch.Tensor:
+        """An input as the parts take it: packed, or with the sequence first."""
+        return x if x.dim() == 2 else to_sequence_first(x, self.attn_input_format, self._label)
+
+    def _mask_type(self, given: str | None, mask: AttentionMask) -> str:
+        mask_type = one_of("self_attn_mask_type", given or self.self_attn_mask_type, MASK_TYPES)
+        if isinstance(mask, torch.Tensor):  # it hides keys alone
+            return _WITHOUT_PADDING.get(mask_type, mask_type)
+        return mask_type
+
+    def _cuts(self, x: torch.Tensor, boundaries: Boundaries) -> torch.Tensor | None:
+        """The boundaries of documents that context parallelism cut one by one, for dropout."""
+        cp = self._config.coordinates.sizes["cp"]
+        given = boundaries.cu_seqlens_q_padded
+        if given is None:
+            given = boundaries.cu_seqlens_q
+        if given is None or cp == 1 or not is_packed_input(x, self.attn_input_format, boundaries):
+            return None
+        length = self._after_mlp.whole_length(x)
+        return checked_boundaries("cu_seqlens_q", given, length, x.device, cp)
+
+    def _add(
+        self, x: torch.Tensor, result: Any, dropout: ActivationDropout, cuts: torch.Tensor | None
+    ) -> torch.Tensor:
+        """A residual add. A part whose norm gives the residual returns that with its result."""
+        y, residual = result if isinstance(result, tuple) else (result, x)
+        if y.dim() == 3:
+            return dropout(y, self.training, residual, cuts)
+        return dropout(y.unsqueeze(1), self.training, residual.unsqueeze(1), cuts).squeeze(1)
+
+    def _require_one_arrangement(self) -> None:
+        is_post_norm = self.apply_residual_connection_post_layernorm or self.output_layernorm
+        if self.parallel_attention_mlp and (is_post_norm or self.layer_type == "decoder"):
+            raise ArgumentError(
+                "parallel_attention_mlp=True has one residual add, after two norms. Leave out "
+                "apply_residual_connection_post_layernorm, output_layernorm and layer_type."
+            )
+
+    def _require_encoder_output(self, encoder_output: torch.Tensor | None) -> None:
+        if (encoder_output is None) == (self.layer_type == "decoder"):
+            fix = "Pass it." if encoder_output is None else "Build it with layer_type='decoder'."
+            raise ArgumentError(
+                f"{self._label} has layer_type={self.layer_type!r}, but encoder_output is what a "
+                f"decoder attends to, and it alone. {fix}"
+            )
 
 
-def _head_size(hidden_size: int, heads: int) -> int:
-    if whole_number("hidden_size", hidden_size) % heads:
-        raise ArgumentError(
-            f"hidden_size={hidden_size} is not divisible by num_attention_heads={heads}. "
-            "Change one of them, or give the size of a head as kv_channels."
-        )
-    return hidden_size // heads
+def _without_idle_overlaps(options: Any) -> Any:
+    """TE turns several of this layer's `ub_` keywords on, and heeds them only under one more."""
+    if options.get("ub_tp_comm_overlap"):
+        return options
+    overlaps = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
+    idle = (*overlaps, "ub_bulk_dgrad", "ub_bulk_wgrad")
+    return {key: value for key, value in options.items() if key not in idle}

@@ -1,11 +1,12 @@
 """Differentiable operations and the collectives inside them."""
 
-from .attention import Attention, Visibility, check_mask, unpack_sequences
+from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
 from .chain import is_autocast_on, project
 from .checks import require_all, require_indices
-from .context_parallel import positions, split_sequence
+from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy
 from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
+from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
     all_to_all,
     copy_to_tensor_model_parallel_region,
@@ -21,31 +22,34 @@ from .projection import Parameters, Projection
 from .recompute import checkpoint
 
 __all__ = [
+    "CP_COMM_TYPES",
     "Attention",
     "IntoMainGrad",
     "MainGrad",
     "Normalize",
+    "Packing",
     "Parameters",
     "Projection",
     "SumOverHolders",
     "Visibility",
     "all_to_all",
-    "check_mask",
+    "checked_boundaries",
     "checkpoint",
     "copy_to_tensor_model_parallel_region",
     "gather_from_sequence_parallel_region",
     "gather_from_tensor_model_parallel_region",
     "gradient_of",
     "is_autocast_on",
+    "linear_cross_entropy",
     "positions",
     "project",
     "reduce_from_tensor_model_parallel_region",
     "reduce_scatter_to_sequence_parallel_region",
     "require_all",
+    "require_even_chunks",
     "require_indices",
     "scatter_to_sequence_parallel_region",
     "scatter_to_tensor_model_parallel_region",
     "split_sequence",
-    "unpack_sequences",
     "vocab_parallel_cross_entropy",
 ]

@@ -80,7 +80,7 @@ class _Chain(torch.autograd.Function):
     def forward(
         ctx: Any, links: list[_Link], x: torch.Tensor, *tensors: torch.Tensor | None
     ) -> torch.Tensor:
-        y, saved = _without_autocast(x, _forward, links, x, tensors)
+        y, saved = without_autocast(x, _forward, links, x, tensors)
         ctx.links = links
         ctx.last_link_size = len([t for t in tensors[: links[-1].stop] if t is not None])
         ctx.forms, kept = _pack(saved)
@@ -99,7 +99,7 @@ class _Chain(torch.autograd.Function):
             if not (wants_x or any(wants_parameters[ctx.last_link_size :])):
                 last = links[-1]
                 links = [*links[:-1], last._replace(needs=last.needs._replace(input=False))]
-        return None, *_without_autocast(grad, _backward, links, grad.contiguous(), saved)
+        return None, *without_autocast(grad, _backward, links, grad.contiguous(), saved)
 
 
 def _forward(
@@ -196,7 +196,7 @@ def _put_together(form: _Form, tensors: tuple[Any, ...]) -> tuple[Any, tuple[Any
     return (own if form.kind == "stack" else own[0]), rest
 
 
-def _without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:
+def without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:
     """The dtypes are settled, and autocast would round the float32 sums of emulated FP8."""
     if not is_autocast_on(x):
         return function(*args)

@@ -60,25 +60,14 @@ def vocab_parallel_cross_entropy(
             f"The logits have shape {tuple(logits.shape)} and the target {tuple(target.shape)}. "
             "Pass one target for each row of logits."
         )
-    if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(
-            f"label_smoothing={label_smoothing!r} is not valid. Pass a number from 0 to 1."
-        )
-    require_indices("target", target, logits.device)
-    counted = target != ignore_index
-    rule = (
-        f"is outside the vocabulary of {vocab_size}. Use 0 to {vocab_size - 1}, or "
-        f"ignore_index={ignore_index}."
-    )
-    require_all(~counted | (target >= 0) & (target < vocab_size), target, "target", rule)
-
-    loss = _Loss(
+    loss = Loss(
         choose(backend, logits.device).backend,
         group,
         vocab_size=vocab_size,
         smoothing=label_smoothing,
         ignore_index=ignore_index,
     )
+    counted = loss.counted(target, logits.device)
     rows = logits.reshape(-1, width)
     labels = target.flatten().long()
     if group is None and not loss.backend.has_fused_cross_entropy(rows):
@@ -101,12 +90,46 @@ def _padding_of(logits: torch.Tensor, group: dist.ProcessGroup) -> int:
 
 
 @dataclass
-class _Loss:
+class Loss:
+    """The settings of one call."""
+
     backend: Backend
     group: dist.ProcessGroup | None
     vocab_size: int
     smoothing: float
     ignore_index: int
+
+    def counted(self, target: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Which targets are not ignored. It refuses bad ones, and a bad `smoothing`."""
+        if not 0 <= self.smoothing <= 1:
+            raise ArgumentError(
+                f"label_smoothing={self.smoothing!r} is not valid. Pass a number from 0 to 1."
+            )
+        require_indices("target", target, device)
+        size = self.vocab_size
+        counted = target != self.ignore_index
+        rule = (
+            f"is outside the vocabulary of {size}. Use 0 to {size - 1}, or "
+            f"ignore_index={self.ignore_index}."
+        )
+        require_all(~counted | (target >= 0) & (target < size), target, "target", rule)
+        return counted
+
+    def from_sums(
+        self, exponentials: torch.Tensor, at_target: torch.Tensor, logit_sum: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's loss and the log of its total, from this rank's sums of shifted logits."""
+        terms = [exponentials, at_target]
+        if logit_sum is not None:
+            terms.append(logit_sum)
+        sums = torch.stack(terms)
+        if self.group is not None:
+            sums = all_reduce_(sums, self.group).wait()
+        log_total = sums[0].log()
+        losses = log_total - (1 - self.smoothing) * sums[1]
+        if self.smoothing:
+            losses = losses - self.smoothing / self.vocab_size * sums[2]
+        return losses, log_total
 
     def by_torch(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         """For the whole vocabulary only."""
@@ -136,7 +159,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any, logits: torch.Tensor, target: torch.Tensor, counted: torch.Tensor, loss: _Loss
+        ctx: Any, logits: torch.Tensor, target: torch.Tensor, counted: torch.Tensor, loss: Loss
     ) -> Any:
         first, columns = loss.own_words(logits.shape[1])
         top, exponentials, logit_sum = loss.backend.softmax_sums(
@@ -145,17 +168,7 @@ class _CrossEntropy(torch.autograd.Function):
         column = (target - first).clamp(0, logits.shape[1] - 1)
         is_here = column == target - first
         at_target = torch.where(is_here, logits.gather(1, column[:, None])[:, 0] - top, 0)
-
-        terms = [exponentials, at_target]
-        if logit_sum is not None:
-            terms.append(logit_sum)
-        sums = torch.stack(terms)
-        if loss.group is not None:
-            sums = all_reduce_(sums, loss.group).wait()
-        log_total = sums[0].log()
-        losses = log_total - (1 - loss.smoothing) * sums[1]
-        if loss.smoothing:
-            losses = losses - loss.smoothing / loss.vocab_size * sums[2]
+        losses, log_total = loss.from_sums(exponentials, at_target, logit_sum)
 
         ctx.loss = loss
         ctx.save_for_backward(logits, target, counted, top, log_total)
@@ -163,7 +176,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        loss: _Loss = ctx.loss
+        loss: Loss = ctx.loss
         logits, target, counted, top, log_total = ctx.saved_tensors
         if loss.group is None and torch.is_grad_enabled():  # torch's own has a second derivative
             (result,) = torch.autograd.grad(

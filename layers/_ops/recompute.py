@@ -1,5 +1,6 @@
 """Trading computation for memory, without changing a bit of the result."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,10 +8,21 @@ import torch
 import torch.utils.checkpoint
 
 from fp8._autocast import reentering, thread
-from parallel_state import current, use
+from parallel_state import ArgumentError, current, use
 from parallel_state._runtime import Tape
 
 _T = TypeVar("_T")
+
+# They choose how the recomputation is done, and change no result.
+_TE_KEYWORDS = (
+    "context_fn",
+    "debug",
+    "determinism_check",
+    "distribute_saved_activations",
+    "get_rng_state_tracker",
+    "tp_group",
+    "use_reentrant",
+)
 
 
 def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
@@ -25,8 +37,11 @@ def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     Args:
         function: A module, or any function of tensors.
         args: Its positional arguments, which are kept.
-        kwargs: Its keywords.
+        kwargs: Its keywords. Those of Transformer Engine's `checkpoint` are dropped, unless the
+            function takes them.
     """
+    if any(key in _TE_KEYWORDS for key in kwargs):
+        kwargs = _own_keywords(function, kwargs)
     if torch.compiler.is_compiling():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
     tape = Tape()
@@ -44,3 +59,28 @@ def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
             return function(*inputs, **kwargs)
 
     return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
+
+
+def _own_keywords(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    called = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        parameters = inspect.signature(called).parameters
+    except ValueError:  # one of torch's operations
+        parameters = inspect.Signature().parameters
+    # Our layers' `**options` are there to refuse what they do not know.
+    is_ours = (getattr(called, "__module__", None) or "").startswith("layers.")
+    if not is_ours and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return kwargs
+    dropped = {key: kwargs[key] for key in _TE_KEYWORDS if key in kwargs and key not in parameters}
+    if dropped.get("distribute_saved_activations"):
+        raise ArgumentError(
+            "checkpoint does not implement Transformer Engine's distribute_saved_activations=True. "
+            "Leave it out: under sequence parallelism, each rank keeps only its part anyway."
+        )
+    contexts = dropped.get("context_fn")
+    if contexts is not None and getattr(contexts, "__name__", None) != "noop_context_fn":
+        raise ArgumentError(
+            "checkpoint does not implement context_fn. Pass it to torch's own checkpoint, which "
+            "works with these layers too."
+        )
+    return {key: value for key, value in kwargs.items() if key not in dropped}

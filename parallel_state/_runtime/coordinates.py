@@ -1,6 +1,9 @@
 """What a layer keeps of the context that it was built under."""
 
+import copy
 from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
 
 import torch.distributed as dist
 
@@ -14,8 +17,11 @@ _AXES = ("tp", "cp", "dp", "pp", "etp", "ep", "edp")
 class Coordinates:
     """A layer's size and rank on each axis, fixed when it is built, and its way to the groups.
 
-    With no context every axis has size 1, unless Megatron's setters say otherwise.
+    With no context every axis has size 1, unless Megatron's setters say otherwise, or the layer
+    is handed a group.
     """
+
+    _taken: Mapping[str, dist.ProcessGroup] = MappingProxyType({})
 
     def __init__(self, context: ParallelContext | None = None) -> None:
         if context is None:
@@ -41,6 +47,8 @@ class Coordinates:
         if self.sizes[axis] == 1:
             self.require_up_to_date(axis)
             return None
+        if axis in self._taken:
+            return self._taken[axis]
         if self.context is None or axis in self._overridden:
             raise NotInitializedError(
                 f"This layer is shard {self.ranks[axis]} of {self.sizes[axis]} along {axis} only "
@@ -49,6 +57,30 @@ class Coordinates:
                 "sizes."
             )
         return self.context.group(axis)
+
+    def take_group(self, argument: str, role: str, group: dist.ProcessGroup) -> None:
+        """Check a `group` that the user gave against the context's. With no context, use it."""
+        if not isinstance(group, dist.ProcessGroup):
+            raise ArgumentError(
+                f"{argument}={group!r} is not valid. Pass a process group that this rank is in."
+            )
+        size = self.sizes.get(role)
+        if size == group.size() == 1:
+            return
+        given = tuple(dist.get_process_group_ranks(group))
+        if self.context is None and size == 1 and role in ("tp", "cp"):
+            self.sizes = self.sizes | {role: group.size()}
+            self.ranks = self.ranks | {role: group.rank()}
+            self._taken = {**self._taken, role: group}
+            return
+        own = None if self.context is None else self.context._members.get(role)
+        if role in self._taken:
+            own = tuple(dist.get_process_group_ranks(self._taken[role]))
+        if given != own:
+            raise LayoutError(
+                f"{argument} has ranks {list(given)}, which is not the {role} group of the "
+                "layer's context. Leave it out, or pass the context= that has this group."
+            )
 
     def require_up_to_date(self, axis: str) -> None:
         """Refuse a layer from before the current layout, if that layout splits `axis`."""
@@ -59,6 +91,9 @@ class Coordinates:
                 f"unsharded, but it is being run under {axis}={state.sizes[axis]}. Build it after "
                 "initialize_model_parallel(), or run it inside use(None) to keep it on one process."
             )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Coordinates":
+        return copy.copy(self)  # groups are shared, and the tables are never changed in place
 
     def _follows_the_layout(self, axis: str) -> bool:
         if self.context is None:

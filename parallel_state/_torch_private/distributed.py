@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -65,6 +65,11 @@ def group_counter() -> int | None:
 
 def set_group_counter(count: int) -> None:
     dist.distributed_c10d._world.group_count = count
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    """The group with that `group_name`, which an operator can take in its place."""
+    return torch._C._distributed_c10d._resolve_process_group(cast(Any, name))
 
 
 def live_groups() -> list[dist.ProcessGroup]:

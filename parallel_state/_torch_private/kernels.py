@@ -1,12 +1,10 @@
 """Torch's fused operations that have no public name."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-
-_CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
 def allows_tf32() -> bool:
@@ -80,48 +78,6 @@ def fused_rms_norm_backward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of x and gamma."""
     return torch.ops.aten._fused_rms_norm_backward(grad, x, gamma.shape, rstd, gamma, [True, True])
-
-
-def flash_attention_lower_right(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
-) -> torch.Tensor | None:
-    """Causal attention whose queries are the last positions, or None if FlashAttention can't.
-
-    This and the next call what `torch.nn.attention.bias.causal_lower_right` calls. That mask itself
-    allocates a value for every score, and cannot be made inside a compiled graph or a selective
-    checkpoint.
-    """
-    if q.is_cpu or q.shape[3] % 8:
-        return None
-    if not torch.backends.cuda.can_use_flash_attention(_sdpa_params(q, k, v, dropout)):
-        return None
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, is_causal=True)[0]
-
-
-def efficient_attention_lower_right(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float
-) -> torch.Tensor | None:
-    """The same from the memory-efficient kernel, which takes float32 too, but no grouped heads."""
-    if q.is_cpu:
-        return None
-    if not torch.backends.cuda.can_use_efficient_attention(_sdpa_params(q, k, v, dropout)):
-        return None
-    results = torch.ops.aten._efficient_attention_forward(
-        *(x.transpose(1, 2) for x in (q, k, v)),
-        bias=None,
-        cu_seqlens_q=None,
-        cu_seqlens_k=None,
-        max_seqlen_q=None,
-        max_seqlen_k=None,
-        dropout_p=dropout,
-        custom_mask_type=_CAUSAL_FROM_BOTTOM_RIGHT,
-        compute_log_sumexp=torch.is_grad_enabled(),
-    )
-    return results[0].transpose(1, 2)
-
-
-def _sdpa_params(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float) -> Any:
-    return torch.backends.cuda.SDPAParams(q, k, v, None, dropout, False, k.shape[1] != q.shape[1])
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:

@@ -76,8 +76,8 @@ class Mask:
         if self.p == 1:
             return x * 0
         scale = 1 / (1 - self.p)
-        start = self.first_sample * strides[sample_dim]
         if isinstance(self.first_sample, torch.Tensor):
+            start = self.first_sample * strides[sample_dim]
             # Inductor computes `arange * stride` in 32 bits, unless a value that it cannot know
             # takes part.
             zero = self.first_sample.clamp(max=0)
@@ -85,10 +85,29 @@ class Mask:
             # A C++ compiler assumes that a product never wraps, and would turn `a * c >= 0` into
             # a test of `a`. So the threshold is hidden from it too.
             return x * (mix_high_(state) >= self.threshold + zero) * scale
+        return _Drop.apply(x, self.keep(indices, strides, sample_dim), scale)
+
+    def keep(
+        self, indices: Sequence[torch.Tensor], strides: Sequence[int], sample_dim: int
+    ) -> torch.Tensor:
+        """Bytes that are 1 where `apply` keeps an element. Not in a compiled graph."""
+        shape = [len(index) for index in indices]
+        if self.p == 1:
+            return indices[0].new_zeros(shape, dtype=torch.uint8)
+        start = self.first_sample * strides[sample_dim]
         rows = counters(self.key, indices[:-1], strides[:-1], start)
         columns = counters(0, indices[-1:], strides[-1:])
-        keep = _keep(rows.view(-1, 1), columns, self.threshold)
-        return _Drop.apply(x, keep.view(x.shape), scale)
+        return _keep(rows.view(-1, 1), columns, self.threshold).view(shape)
+
+    def as_tensor(self) -> torch.Tensor:
+        """The key and the first sample, for an operator."""
+        if isinstance(self.key, torch.Tensor) and isinstance(self.first_sample, torch.Tensor):
+            return torch.stack([self.key, self.first_sample])
+        return torch.tensor([self.key, self.first_sample], device="cpu")
+
+    def seed_for(self, *shard: int) -> int:
+        """What `seeding_torch` gives torch's generator."""
+        return make_key(self.key, self.first_sample, *shard)
 
     @contextmanager
     def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
@@ -97,7 +116,7 @@ class Mask:
         if device.type == "cuda":
             generator = torch.cuda.default_generators[device.index]
         before = generator.get_state()
-        generator.manual_seed(make_key(self.key, self.first_sample, *shard))
+        generator.manual_seed(self.seed_for(*shard))
         try:
             yield
         finally:

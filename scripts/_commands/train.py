@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from .._trainer import Trainer
 
 _MODEL_FLAGS = ("layers", "hidden", "heads", "optimizer")  # a resume cannot change these
-_RUN_FLAGS = ("seed", "batch", "seq_len", "lr", "dropout", "fp8")  # and these make it another run
+# And these make it another run.
+_RUN_FLAGS = ("seed", "batch", "seq_len", "window", "lr", "dropout", "fp8")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +67,7 @@ def run(flags: argparse.Namespace) -> int:
         _check_resume(flags, read_manifest(as_path(flags.load)).extra)
     if flags.save is not None:
         check_destination(as_path(flags.save))
-    return run_job(layout, partial(_train, flags, text), flags.timeout)
+    return run_job(layout, partial(_train, flags, text), flags.timeout, _flags.cp_levels(flags))
 
 
 def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
@@ -122,7 +123,9 @@ def _require_one_run(flags: argparse.Namespace, settings: dict[str, Any], job: J
     """Refuse ranks that would train different models. Each host may have paths of its own."""
     from parallel_state._runtime import ContextRanks
 
-    shared = settings | {name: getattr(flags, name) for name in ("steps", "sequence_parallel")}
+    shared = settings | {
+        name: getattr(flags, name) for name in ("steps", "sequence_parallel", "cp_comm")
+    }
     shared |= {name: getattr(flags, name) is not None for name in ("load", "save")}
     named = {_flag(name): value for name, value in shared.items()}
     ContextRanks(job.context).participants().meet("train", named)

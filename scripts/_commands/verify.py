@@ -42,9 +42,8 @@ def run(flags: argparse.Namespace) -> int:
 
     layout = _flags.layout_of(flags, launched_world_size())
     check_fit(flags, layout)
-    return run_job(
-        layout, partial(_verify, flags, Text(flags.data, flags.seq_len, flags.seed)), flags.timeout
-    )
+    text = Text(flags.data, flags.seq_len, flags.seed)
+    return run_job(layout, partial(_verify, flags, text), flags.timeout, _flags.cp_levels(flags))
 
 
 def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:

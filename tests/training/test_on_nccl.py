@@ -47,6 +47,7 @@ def train(arguments, steps=range(1, STEPS + 1), load=None, save=None):
         "--dp 2",
         "--dp 2 --fsdp",
         "--cp 2",
+        "--cp 2 --cp-comm p2p --pp 2",
         "--tp 2 --pp 2",
     ],
 )

@@ -120,8 +120,8 @@ def test_a_surrounding_te_autocast_changes_nothing_and_learns_nothing(rank):
 def test_attention_goes_to_te_for_every_layout_of_its_operands(rank):
     warnings.simplefilter("error", DeprecationWarning)  # TE's, for operands that share memory
     tes, torchs = (choose(name, rank.device).backend for name in ("te", "torch"))
-    # Whole, the second half of the queries as under context parallelism, and a single position.
-    spans = [(0, 8, True), (0, 8, False), (4, 8, True), (4, 8, False), (0, 1, True)]
+    # Whole, fewer queries than keys, and a single position.
+    spans = [(0, 8, True), (0, 8, False), (4, 8, False), (0, 1, True)]
     for (start, stop, causal), groups, batch in itertools.product(spans, (4, 2, 1), (1, 2)):
         joined = (
             torch.randn(8, batch, 4 + 2 * groups, 16)
@@ -131,11 +131,11 @@ def test_attention_goes_to_te_for_every_layout_of_its_operands(rank):
         results = []
         for backend in (tes, torchs):
             q, k, v = joined.split([4, groups, groups], 2)
-            y = backend.attention(q.contiguous()[start:stop], k[:stop], v[:stop], None, causal, 0.0)
+            y = backend.attention(q.contiguous()[start:stop], k[:stop], v[:stop], causal, 0.3, 0.0)
             results.append({"output": y, "input": torch.autograd.grad(y.square().sum(), joined)[0]})
         assert_same(*results, TOLERANCE[torch.bfloat16])
     # Or FlashAttention.
-    assert joined.is_cuda or launches(rank) == {"fused_attn_fwd": 30, "fused_attn_bwd": 30}
+    assert joined.is_cuda or launches(rank) == {"fused_attn_fwd": 24, "fused_attn_bwd": 24}
 
 
 @on(TE)

@@ -20,6 +20,7 @@ def is_fused_for(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     return (
         q.dtype in HALVES
         and q.dtype == k.dtype == v.dtype
+        and size == v.shape[3]
         and size % 8 == 0
         and size <= 256
         and q.numel() > 0
@@ -27,25 +28,25 @@ def is_fused_for(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
 
 
 def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, dropout: float
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float, dropout: float
 ) -> torch.Tensor:
     """Attention on [sequence, batch, heads, head size]."""
     heads, size = q.shape[2:]
-    if not causal:
-        mask_type = "no_mask"
-    elif q.shape[0] == k.shape[0]:
-        mask_type = "causal"
-    else:
-        mask_type = "causal_bottom_right"
-    module = _module(
-        heads, k.shape[2], size, mask_type, dropout, torch.are_deterministic_algorithms_enabled()
-    )
+    mask_type = "causal" if causal else "no_mask"
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    module = _module(heads, k.shape[2], size, mask_type, scale, dropout, deterministic)
     return module(_on_its_own(q), _on_its_own(k), _on_its_own(v)).unflatten(2, (heads, size))
 
 
 @functools.lru_cache(maxsize=64)
 def _module(
-    heads: int, groups: int, size: int, mask_type: str, dropout: float, deterministic: bool
+    heads: int,
+    groups: int,
+    size: int,
+    mask_type: str,
+    scale: float,
+    dropout: float,
+    deterministic: bool,
 ) -> Any:
     """It holds settings only. TE reads `deterministic` from torch as the module is built."""
     return _HighPrecisionAttention(
@@ -55,6 +56,7 @@ def _module(
         attention_dropout=dropout,
         qkv_format="sbhd",
         attn_mask_type=mask_type,
+        softmax_scale=scale,
     )
 
 

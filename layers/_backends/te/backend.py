@@ -156,14 +156,14 @@ class TeBackend(TorchBackend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        allowed: torch.Tensor | None,
         causal: bool,
+        scale: float,
         dropout: float,
     ) -> torch.Tensor:
-        if allowed is not None or not attention.is_fused_for(q, k, v):
-            return super().attention(q, k, v, allowed, causal, dropout)
+        if not attention.is_fused_for(q, k, v):
+            return super().attention(q, k, v, causal, scale, dropout)
         # Autograd makes the device current for its backward.
-        return attention.attend(q, k, v, causal, dropout)
+        return attention.attend(q, k, v, causal, scale, dropout)
 
     def _fused(self, cast: CastConfig | None) -> casts.DelayedCast | None:
         """The cast for a kernel to do as it writes, which needs the scale beforehand."""

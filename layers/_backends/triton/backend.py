@@ -116,17 +116,19 @@ class TritonBackend(Backend):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        allowed: torch.Tensor | None,
         causal: bool,
+        scale: float,
         dropout: float,
     ) -> torch.Tensor:
-        return self._base.attention(q, k, v, allowed, causal, dropout)
+        return self._base.attention(q, k, v, causal, scale, dropout)
 
-    def rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def rotate(
+        self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
+    ) -> torch.Tensor:
         trial = trials.Rotate(_dtypes(x, cos), size=x.shape[3], span=cos.shape[3])
-        if not cos.requires_grad and self._serves(trial, x, cos):
+        if not (is_interleaved or cos.requires_grad) and self._serves(trial, x, cos):
             return kernels.rotate(x, cos, sin)
-        return self._base.rotate(x, cos, sin)
+        return self._base.rotate(x, cos, sin, is_interleaved)
 
     def dropout_add(
         self,

@@ -1,7 +1,23 @@
-"""The attention half of a transformer layer."""
+"""Attention, with its projections and without."""
 
+from .context_parallel import AttendingLayer
+from .dot_product import DotProductAttention
+from .formats import FORMATS, from_sequence_first, is_packed_input, to_sequence_first
 from .heads import Heads
-from .self_attention import SelfAttention
-from .settings import AttentionSettings
+from .masks import MASK_TYPES, AttentionMask, Boundaries
+from .multihead import Angles, MultiheadAttention
 
-__all__ = ["AttentionSettings", "Heads", "SelfAttention"]
+__all__ = [
+    "FORMATS",
+    "MASK_TYPES",
+    "Angles",
+    "AttendingLayer",
+    "AttentionMask",
+    "Boundaries",
+    "DotProductAttention",
+    "Heads",
+    "MultiheadAttention",
+    "from_sequence_first",
+    "is_packed_input",
+    "to_sequence_first",
+]

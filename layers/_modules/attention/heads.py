@@ -6,6 +6,8 @@ from parallel_state import ArgumentError, LayoutError
 from parallel_state._checks import whole_number
 from parallel_state._sharding import Span
 
+from ..config import LayerConfig
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -76,3 +78,27 @@ class Heads:
             Span(start + copy * queries.length, queries.length, queries.holders),
             Span(start + query_rows, 2 * self.size, self.kv_rows().holders),
         ]
+
+
+def heads_of_layer(
+    hidden_size: int,
+    queries: int,
+    *,
+    groups: int | None,
+    size: int | None,
+    config: LayerConfig | None,
+) -> Heads:
+    """With the defaults of a layer's arguments. They are split if there is a `config`."""
+    whole_number("num_attention_heads", queries)
+    if size is None and whole_number("hidden_size", hidden_size) % queries:
+        raise ArgumentError(
+            f"hidden_size={hidden_size} is not divisible by num_attention_heads={queries}. "
+            "Change one of them, or give the size of a head as kv_channels."
+        )
+    return Heads(
+        queries=queries,
+        groups=queries if groups is None else groups,
+        size=hidden_size // queries if size is None else size,
+        ranks=1 if config is None else config.size,
+        rank=0 if config is None else config.rank,
+    )

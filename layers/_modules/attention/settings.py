@@ -1,4 +1,4 @@
-"""The arguments of a `TransformerLayer` that its attention half needs."""
+"""The arguments of a `MultiheadAttention` that shape its parts."""
 
 from dataclasses import dataclass
 
@@ -26,5 +26,9 @@ class AttentionSettings:
     qk_norm_type: str | None
     qk_norm_eps: float
     qk_norm_before_rope: bool
-    attention_dropout: float
-    invariant_attention_dropout: bool | None
+    # Pickles of earlier releases lack these, and get the defaults.
+    attention_type: str = "self"
+    input_layernorm: bool = True
+    return_layernorm_output: bool = False
+    return_bias: bool = False
+    rotary_pos_interleaved: bool = False

@@ -1,6 +1,27 @@
-"""How a sequence is split among the context-parallel ranks, and joined again."""
+"""How a sequence is split among the context-parallel ranks, and how attention sees all of it."""
 
-from .all_gather import attend_to_gathered
-from .sequence import positions, split_sequence
+from .all_gather import AllGather
+from .all_to_all import HeadExchange
+from .exchange import Exchange
+from .ring import Ring
+from .sequence import (
+    Run,
+    checked_boundaries,
+    positions,
+    require_even_chunks,
+    runs_of,
+    split_sequence,
+)
 
-__all__ = ["attend_to_gathered", "positions", "split_sequence"]
+__all__ = [
+    "AllGather",
+    "Exchange",
+    "HeadExchange",
+    "Ring",
+    "Run",
+    "checked_boundaries",
+    "positions",
+    "require_even_chunks",
+    "runs_of",
+    "split_sequence",
+]

@@ -1,22 +1,44 @@
 """Context parallelism in which every rank gathers the whole sequence's keys and values."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 
-from ..mappings import gather_from_sequence_parallel_region
-from .sequence import in_order, spans
-
-# Takes Q, K, V, and the (start, stop) of the queries' positions.
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int, int], torch.Tensor]
+from ..collectives import all_gather, reduce_scatter
+from .exchange import Exchange, Visit, zero_gradients
+from .sequence import Run, runs_of
 
 
-def attend_to_gathered(
-    attend: Attend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: dist.ProcessGroup
-) -> torch.Tensor:
-    """Attention for each of this rank's two runs of queries."""
-    gathered = gather_from_sequence_parallel_region(torch.stack([k, v], 1), group=group)
-    k, v = in_order(gathered, group.size()).unbind(1)
-    runs = zip(q.chunk(2), spans(k.shape[0], group.size(), group.rank()), strict=True)
-    return torch.cat([attend(queries, k, v, start, stop) for queries, (start, stop) in runs])
+class AllGather(Exchange):
+    """The backward pass gathers them again, so that a layer keeps only this rank's.
+
+    Args:
+        cuts: The boundaries of the pieces that were each cut over the ranks.
+    """
+
+    def __init__(
+        self, k: torch.Tensor, v: torch.Tensor, group: dist.ProcessGroup, cuts: list[int]
+    ) -> None:
+        super().__init__(k, v)
+        self._group = group
+        ranks = group.size()
+        # For each gathered row, its position in the whole sequence.
+        runs = [run for rank in range(ranks) for run in runs_of(cuts, ranks, rank)]
+        spans = [torch.arange(run.length, device="cpu") + run.position for run in runs]
+        places = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *spans])
+        self._positions = places.to(k.device, non_blocking=True)
+
+    def visits(self, is_backward: bool) -> Iterator[Visit]:
+        pending = [all_gather(x, self._group, overlap=True) for x in self._own]
+        k, v = (self._in_order(pending.pop(0).wait()) for _ in self._own)
+        if is_backward:
+            self._gradients = zero_gradients((k, v))
+        yield Visit(k, v, [Run(row=0, position=0, length=len(k))])
+
+    def own_gradients(self) -> Sequence[torch.Tensor]:
+        by_rank = (x.index_select(0, self._positions) for x in self._gradients)
+        return [reduce_scatter(x, self._group).wait() for x in by_rank]
+
+    def _in_order(self, gathered: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(gathered).index_copy_(0, self._positions, gathered)

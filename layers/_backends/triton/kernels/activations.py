@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fp8._casts import CastConfig
 
-from ...interface import ACTIVATIONS, GATED
+from ...interface import ACTIVATIONS, GATED, QUICK_GELU_SLOPE
 from .casts import quantize
 from .conversions import load, rounded
 from .tiles import cells, own_tile, produce, tile_kernel, write_tile
@@ -16,6 +16,7 @@ from .tiles import cells, own_tile, produce, tile_kernel, write_tile
 # GELU's tanh form is x * sigmoid(LINEAR * x + CUBIC * x**3).
 _LINEAR = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+_QUICK = tl.constexpr(QUICK_GELU_SLOPE)
 
 
 def activation(x: torch.Tensor, kind: str, cast: CastConfig | None) -> Any:
@@ -94,6 +95,12 @@ def _function(x, FUNCTION: tl.constexpr):
         return tl.where(x <= 0, 0.0, x)  # a maximum would turn a NaN into zero
     elif FUNCTION == "silu":
         return x * tl.sigmoid(x)
+    elif FUNCTION == "qgelu":
+        return x * tl.sigmoid(_QUICK * x)
+    elif FUNCTION == "sigmoid":
+        return tl.sigmoid(x)
+    elif FUNCTION == "srelu":
+        return tl.where(x <= 0, 0.0, x * x)
     else:
         return x * tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
 
@@ -105,6 +112,14 @@ def _gradient(grad, x, FUNCTION: tl.constexpr):
     elif FUNCTION == "silu":
         sigmoid = tl.sigmoid(x)
         return grad * sigmoid * (1 + x * (1 - sigmoid))
+    elif FUNCTION == "qgelu":
+        sigmoid = tl.sigmoid(_QUICK * x)
+        return grad * sigmoid * (1 + _QUICK * x * (1 - sigmoid))
+    elif FUNCTION == "sigmoid":
+        sigmoid = tl.sigmoid(x)
+        return grad * sigmoid * (1 - sigmoid)
+    elif FUNCTION == "srelu":
+        return tl.where(x <= 0, 0.0, grad * (2 * x))
     else:
         sigmoid = tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
         return grad * sigmoid * (1 + x * (1 - sigmoid) * (_LINEAR + 3 * _CUBIC * x * x))

@@ -1,0 +1,86 @@
+"""What the modules with attention share: their context-parallel groups, and the use of them."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from parallel_state import LayoutError
+from parallel_state._checks import one_of
+from parallel_state._runtime import Coordinates
+
+from ..._ops import CP_COMM_TYPES
+from ..base import Layer
+from ..te_keywords import check_keywords
+
+_Group = dist.ProcessGroup | None
+
+
+class AttendingLayer(Layer):
+    """A layer that is, or holds, a `DotProductAttention`."""
+
+    def set_context_parallel_group(
+        self,
+        cp_group: dist.ProcessGroup | list[dist.ProcessGroup] | None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+        **options: Any,
+    ) -> None:
+        """Transformer Engine's way to turn context parallelism on, which a context does itself.
+
+        Args:
+            cp_group: It must be the context's, or for "a2a+p2p" its two hierarchical groups. A
+                layer with no context takes it.
+            cp_global_ranks, cp_stream: Unused.
+            cp_comm_type: As for `DotProductAttention`.
+            options: TE's other keywords, where they ask for nothing.
+        """
+        strategy = options.pop("load_balancing_strategy", None)
+        if getattr(strategy, "name", strategy) not in (None, "DUAL_CHUNK_SWAP"):
+            options["load_balancing_strategy"] = strategy
+        check_keywords(f"{type(self).__name__}.set_context_parallel_group", options)
+        one_of("cp_comm_type", cp_comm_type, CP_COMM_TYPES)
+        take_cp_group(self._config.coordinates, cp_group)
+        self._set_cp_comm_type(cp_comm_type)
+
+    def _set_cp_comm_type(self, cp_comm_type: str) -> None:
+        for child in self.children():
+            if isinstance(child, AttendingLayer):
+                child._set_cp_comm_type(cp_comm_type)
+
+
+def take_cp_group(coordinates: Coordinates, given: Any) -> None:
+    if isinstance(given, list | tuple):
+        for level, group in enumerate(given):
+            coordinates.take_group("cp_group", f"hcp_{level}", group)
+    elif given is not None:
+        coordinates.take_group("cp_group", "cp", given)
+
+
+def groups_for(cp_comm_type: str | None, coordinates: Coordinates) -> tuple[_Group, _Group]:
+    """The ranks that exchange heads, and those that then exchange keys. None is this rank alone."""
+    whole = coordinates.group("cp")
+    if cp_comm_type == "a2a":
+        return whole, None
+    context = coordinates.context
+    if cp_comm_type != "a2a+p2p" or whole is None:
+        return None, whole
+    levels = [] if context is None else [name for name in context._members if "hcp_" in name]
+    if context is None or len(levels) != 2:
+        raise LayoutError(
+            f"cp_comm_type='a2a+p2p' needs two levels of context-parallel groups, but there are "
+            f"{len(levels)}. Pass hierarchical_context_parallel_sizes=[all-to-all ranks, ring "
+            "ranks] to initialize_model_parallel()."
+        )
+    inner = context.group("hcp_0")
+    outer = context.group("hcp_1")
+    return inner if inner.size() > 1 else None, outer if outer.size() > 1 else None
+
+
+def require_heads_to_share(heads: int, ranks: int) -> None:
+    if heads % ranks:
+        raise LayoutError(
+            f"An all-to-all cannot share this rank's {heads} attention heads among {ranks} "
+            "context-parallel ranks. Use cp_comm_type='p2p', or 'a2a+p2p' with a first level that "
+            f"divides {heads}."
+        )

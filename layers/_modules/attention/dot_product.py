@@ -1,0 +1,263 @@
+"""Attention between given queries, keys and values."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Unpack
+
+from parallel_state import ArgumentError
+from parallel_state._checks import one_of, whole_number
+from parallel_state.rng._internal import MaskSource
+
+from ..._ops import (
+    CP_COMM_TYPES,
+    Attention,
+    Visibility,
+    checkpoint,
+    is_autocast_on,
+    positions,
+    require_even_chunks,
+)
+from ..config import LayerOptions
+from ..te_keywords import check_keywords
+from .context_parallel import AttendingLayer, groups_for, require_heads_to_share, take_cp_group
+from .formats import FORMATS
+from .heads import Heads
+from .masks import MASK_TYPES, AttentionMask, Boundaries, Masking, Scores, check_window
+
+
+class DotProductAttention(AttendingLayer):
+    """`softmax(q @ k.T * softmax_scale) @ v`, in memory that grows with the length.
+
+    It takes all heads, or this tensor-parallel rank's share. Under context parallelism it takes
+    this rank's part of the sequence, as `split_sequence` gives it.
+
+    Example:
+        attention = layers.DotProductAttention(8, 64, window_size=(1023, 0), name="attention")
+        y = attention(q, k, v)  # [sequence, batch, 8, 64] each; y is [sequence, batch, 512]
+
+    Args:
+        num_attention_heads: The query heads, over all ranks.
+        kv_channels: The size of a head, or the sizes of a key and of a value.
+        num_gqa_groups: The KV heads, over all ranks; by default one for each query head.
+        attention_dropout: The probability of dropout on the attention weights.
+        invariant_attention_dropout: True makes that mask independent of the layout, but no fused
+            kernel can draw it. None is True inside `rng.batch`.
+        qkv_format: The order of sequence, batch, heads and head size: "sbhd" or "bshd". "thd" is
+            packed tokens, with no batch.
+        attn_mask_type: "causal", "causal_bottom_right" or "no_mask"; one of the first two after
+            "padding_"; "padding"; or "arbitrary". With padding, a padded query gets zeros.
+        window_size: How many keys before its own a query sees, and how many after. -1 is all.
+        bottom_right_diagonal: Where the lengths differ and the mask type is not causal, False
+            aligns the window with the first key, and not the last.
+        softmax_scale: By default the inverse square root of a key's size.
+        attention_type: "self" or "cross". In the first, one padding mask serves queries and keys.
+        cp_comm_type: "all_gather", the default, gathers the keys and values. "p2p" sends them round
+            a ring. "a2a" trades the sequence for heads. "a2a+p2p" does that within the first
+            hierarchical group, with a ring over the second.
+        cp_group: As for `set_context_parallel_group`.
+        sequence_parallel: Unused: the projections round it gather and split the sequence.
+        options: The keywords of every layer: see `Linear`.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        *,
+        invariant_attention_dropout: bool | None = None,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softmax_scale: float | None = None,
+        attention_type: str = "self",
+        cp_comm_type: str | None = None,
+        cp_group: dist.ProcessGroup | list[dist.ProcessGroup] | None = None,
+        sequence_parallel: bool = False,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(options)
+        config = self._config
+        sizes = kv_channels if isinstance(kv_channels, tuple | list) else (kv_channels, kv_channels)
+        self._value_size = whole_number("kv_channels", sizes[1])
+        self._heads = Heads(
+            queries=whole_number("num_attention_heads", num_attention_heads),
+            groups=num_attention_heads if num_gqa_groups is None else num_gqa_groups,
+            size=sizes[0],
+            ranks=1,
+            rank=0,
+        )
+        self.qkv_format = one_of("qkv_format", qkv_format, FORMATS)
+        self.attn_mask_type = one_of("attn_mask_type", attn_mask_type, MASK_TYPES)
+        self.window_size = check_window("window_size", window_size)
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.softmax_scale = sizes[0] ** -0.5 if softmax_scale is None else float(softmax_scale)
+        self.attention_type = one_of("attention_type", attention_type, ("self", "cross"))
+        self.cp_comm_type = one_of("cp_comm_type", cp_comm_type, (None, *CP_COMM_TYPES))
+        self.invariant_attention_dropout = invariant_attention_dropout
+        take_cp_group(config.coordinates, cp_group)
+        self._dropout = MaskSource(
+            "attention_dropout", attention_dropout, config.name, config.coordinates
+        )
+
+    def forward(
+        self,
+        query_layer: torch.Tensor,
+        key_layer: torch.Tensor,
+        value_layer: torch.Tensor,
+        attention_mask: AttentionMask = None,
+        qkv_format: str | None = None,
+        *,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        cu_seqlens: torch.Tensor | None = None,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_kv: torch.Tensor | None = None,
+        cu_seqlens_q_padded: torch.Tensor | None = None,
+        cu_seqlens_kv_padded: torch.Tensor | None = None,
+        checkpoint_core_attention: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        """Each query's result, with its heads joined. One that sees no key gets zeros.
+
+        Masks and boundaries describe the whole sequence, also under context parallelism.
+
+        Args:
+            query_layer, key_layer, value_layer: In `qkv_format`.
+            attention_mask: True where a key is hidden, whatever the mask type is. It is [batch,
+                heads, queries, keys], where each of the first three may be 1. Or it is a pair: the
+                padding of the queries, and of the keys.
+            qkv_format, attn_mask_type, window_size, bottom_right_diagonal: For this call; by
+                default the layer's.
+            cu_seqlens: The boundaries of packed documents, from 0, in tokens that `split_sequence`
+                cut as one sequence. Tokens past the last boundary are one more document.
+            cu_seqlens_q, cu_seqlens_kv: Transformer Engine's. In "thd" they are such boundaries,
+                but each document is cut on its own, and what is past the last is padding. In the
+                other formats they are the running sums of the samples' lengths.
+            cu_seqlens_q_padded, cu_seqlens_kv_padded: The boundaries in "thd", if each document is
+                followed by padding. The former two then give only the lengths.
+            checkpoint_core_attention: Keep only the inputs for the backward pass.
+            options: TE's other keywords, where they ask for nothing.
+        """
+        check_keywords("DotProductAttention.forward", options)
+        qkv_format = one_of("qkv_format", qkv_format or self.qkv_format, FORMATS)
+        q, k, v = self._sequence_first((query_layer, key_layer, value_layer), qkv_format)
+        if bottom_right_diagonal is None:
+            bottom_right_diagonal = self.bottom_right_diagonal
+        masking = Masking(
+            mask_type=one_of("attn_mask_type", attn_mask_type or self.attn_mask_type, MASK_TYPES),
+            window_size=self.window_size if window_size is None else window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            attention_mask=attention_mask,
+            boundaries=Boundaries(
+                cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
+            ),
+        )
+        cp = self._config.coordinates.sizes["cp"]
+        visibility = masking.visibility(
+            scores_of(q, k, cp),
+            is_packed=qkv_format == "thd",
+            is_self=self.attention_type == "self",
+            cp=cp,
+        )
+        attend = partial(self._attend, visibility)
+        y = checkpoint(attend, q, k, v) if checkpoint_core_attention else attend(q, k, v)
+        if qkv_format == "bshd":
+            return y.transpose(0, 1).flatten(2).contiguous()
+        return y.flatten(1) if qkv_format == "thd" else y.flatten(2)
+
+    def extra_repr(self) -> str:
+        return f"{self._heads.queries}, {self._heads.size}, name={self.name!r}"
+
+    def _set_cp_comm_type(self, cp_comm_type: str) -> None:
+        self.cp_comm_type = cp_comm_type
+
+    def _attend(
+        self, visibility: Visibility, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> torch.Tensor:
+        coordinates = self._config.coordinates
+        heads = self._heads_of(q, k, v)
+        head_group, key_group = groups_for(self.cp_comm_type, coordinates)
+        if head_group is not None:
+            require_heads_to_share(heads.local_queries, head_group.size())
+        dropout = self._dropout.draw(q.device) if self.training and self._dropout.p else None
+        invariant = self.invariant_attention_dropout
+        if invariant is None or torch.compiler.is_compiling():
+            # Always true in a graph, where torch's generator cannot be reseeded.
+            invariant = dropout is not None and dropout.in_batch
+        attention = Attention(
+            self._kernels(q),
+            visibility,
+            scale=self.softmax_scale,
+            head_group=head_group,
+            key_group=key_group,
+            is_ring=self.cp_comm_type in ("p2p", "a2a+p2p"),
+            first_head=heads.rank * heads.local_queries,
+            total_heads=heads.queries,
+            dropout=dropout,
+            is_dropout_invariant=dropout is not None and invariant,
+        )
+        y = attention(q, k, v)
+        if (padded := visibility.padded_queries) is None:
+            return y
+        cuts = None if visibility.packing is None else visibility.packing[0].cuts
+        cp = coordinates.sizes["cp"]
+        own = positions(len(q) * cp, cp, coordinates.ranks["cp"], q.device, cuts)
+        return y.masked_fill(padded.t()[own, :, None, None], 0)
+
+    def _sequence_first(
+        self, tensors: tuple[torch.Tensor, ...], qkv_format: str
+    ) -> list[torch.Tensor]:
+        """As [sequence, batch, heads, head size], in the dtype to compute in."""
+        first = tensors[0]
+        if any(x.dim() != len(qkv_format) or x.device != first.device for x in tensors):
+            found = ", ".join(f"{tuple(x.shape)} on {x.device}" for x in tensors)
+            raise ArgumentError(
+                f"{self._label} got {found}. In qkv_format={qkv_format!r}, pass tensors of "
+                f"{len(qkv_format)} dimensions on one device."
+            )
+        if is_autocast_on(first) and first.dtype != torch.float64:
+            tensors = tuple(x.to(torch.get_autocast_dtype(first.device.type)) for x in tensors)
+        elif any(x.dtype != first.dtype or not x.is_floating_point() for x in tensors):
+            raise ArgumentError(
+                f"{self._label} got {', '.join(str(x.dtype) for x in tensors)}. Pass one floating "
+                "dtype, or run under torch.autocast."
+            )
+        if qkv_format == "thd":
+            return [x.unsqueeze(1) for x in tensors]
+        return [x.transpose(0, 1) if qkv_format == "bshd" else x for x in tensors]
+
+    def _heads_of(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Heads:
+        """Which heads these are: all of them, or this rank's."""
+        heads = self._heads
+        config = self._config
+        if q.shape[2] != heads.queries:
+            config.group()  # refuses a layer that predates the layout
+            heads = replace(heads, ranks=config.size, rank=config.rank)
+        of_q = heads.local_queries, heads.size
+        of_k = heads.local_groups, heads.size
+        of_v = heads.local_groups, self._value_size
+        has_its_heads = q.shape[2:] == of_q and k.shape[2:] == of_k and v.shape[2:] == of_v
+        if not has_its_heads or k.shape[:2] != v.shape[:2] or q.shape[1] != k.shape[1]:
+            found = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+            raise ArgumentError(
+                f"{self._label} got queries, keys and values of [sequence, batch, heads, size] = "
+                f"{found}. They must end in {of_q}, {of_k} and {of_v}, with one batch size, and as "
+                "many values as keys."
+            )
+        return heads
+
+
+def scores_of(q: torch.Tensor, k: torch.Tensor, cp: int) -> Scores:
+    """From one of `cp` ranks' [sequence, batch, heads, head size]."""
+    scores = Scores(q.shape[1], q.shape[2], len(q) * cp, len(k) * cp, q.device)
+    require_even_chunks(scores.queries, cp)
+    require_even_chunks(scores.keys, cp)
+    return scores

@@ -1,0 +1,38 @@
+"""The orders in which a caller may hold tokens. Layers compute on [sequence, batch, hidden]."""
+
+from typing import Any
+
+import torch
+
+from parallel_state import ArgumentError
+
+from .masks import Boundaries
+
+FORMATS = ("sbhd", "bshd", "thd")
+
+
+def to_sequence_first(x: Any, order: str, label: str) -> torch.Tensor:
+    """`label` names the layer that got `x`."""
+    if x.dim() == 2:
+        return x.unsqueeze(1)
+    if x.dim() != 3:
+        leading = "batch, sequence" if order == "bshd" else "sequence, batch"
+        raise ArgumentError(
+            f"{label} got an input of shape {tuple(x.shape)}. "
+            f"Pass [{leading}, hidden], or [tokens, hidden] with cu_seqlens."
+        )
+    return x.transpose(0, 1) if order == "bshd" else x
+
+
+def from_sequence_first(y: torch.Tensor, given: torch.Tensor, order: str) -> torch.Tensor:
+    """`y` in the form of the input that was `given`."""
+    if given.dim() == 2:
+        return y.squeeze(1)
+    return y.transpose(0, 1).contiguous() if order == "bshd" else y
+
+
+def is_packed_input(x: torch.Tensor, order: str, boundaries: Boundaries) -> bool:
+    """Whether TE's boundaries are of documents in `x`. Megatron gives those a batch of one."""
+    if x.dim() == 2:
+        return True
+    return order == "thd" and x.shape[1] == 1 and boundaries.cu_seqlens_q is not None

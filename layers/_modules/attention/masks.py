@@ -1,0 +1,212 @@
+"""Reading Transformer Engine's mask types, masks, windows and boundaries."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from parallel_state import ArgumentError
+
+from ..._ops import Packing, Visibility, checked_boundaries, require_all
+
+MASK_TYPES = (
+    "causal",
+    "padding_causal",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+    "no_mask",
+    "padding",
+    "arbitrary",
+)
+
+AttentionMask = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+
+
+class Scores(NamedTuple):
+    """The shape of a call's scores, for this rank's heads and the whole sequence."""
+
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    device: torch.device
+
+
+@dataclass
+class Boundaries:
+    """The arguments of a call that tell documents apart."""
+
+    cu_seqlens: torch.Tensor | None = None
+    cu_seqlens_q: torch.Tensor | None = None
+    cu_seqlens_kv: torch.Tensor | None = None
+    cu_seqlens_q_padded: torch.Tensor | None = None
+    cu_seqlens_kv_padded: torch.Tensor | None = None
+
+    def packing(
+        self, scores: Scores, *, is_packed: bool, cp: int
+    ) -> tuple[Packing, Packing] | None:
+        """The documents of the queries and of the keys, if several share a sequence.
+
+        Args:
+            is_packed: Whether the format is "thd". Otherwise TE's boundaries are of padded samples.
+        """
+        _, _, queries, keys, device = scores
+        self._require_one_kind(queries, keys)
+        if self.cu_seqlens is not None:
+            packing = Packing.ours(self.cu_seqlens, queries, device)
+            return packing, packing
+        if not is_packed:
+            return None
+        if self.cu_seqlens_q is None:
+            raise ArgumentError(
+                "Packed tokens need the boundaries of their documents. Pass cu_seqlens or "
+                "cu_seqlens_q, or an input with a batch dimension."
+            )
+        of_queries = self.cu_seqlens_q, self.cu_seqlens_q_padded
+        packing = Packing.tes("cu_seqlens_q", of_queries, queries, cp, device)
+        of_keys = self.cu_seqlens_kv, self.cu_seqlens_kv_padded
+        is_same = of_keys[0] is of_queries[0] and of_keys[1] is of_queries[1]
+        if of_keys[0] is None or (is_same and queries == keys):
+            return packing, packing
+        of_kv = Packing.tes("cu_seqlens_kv", (of_keys[0], of_keys[1]), keys, cp, device)
+        if len(of_kv.bounds) != len(packing.bounds):
+            raise ArgumentError(
+                f"cu_seqlens_q has {len(self.cu_seqlens_q)} boundaries, and cu_seqlens_kv has "
+                f"{len(of_keys[0])}. Give each document of queries one of keys."
+            )
+        return packing, of_kv
+
+    def padding(self, scores: Scores) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The queries' and the keys' masks, from TE's boundaries of samples that are not packed."""
+        if self.cu_seqlens_q is None:
+            return None
+        of_keys = self.cu_seqlens_q if self.cu_seqlens_kv is None else self.cu_seqlens_kv
+        return (
+            _past_each_length("cu_seqlens_q", self.cu_seqlens_q, scores.queries, scores),
+            _past_each_length("cu_seqlens_kv", of_keys, scores.keys, scores),
+        )
+
+    def _require_one_kind(self, queries: int, keys: int) -> None:
+        others = self.cu_seqlens_kv, self.cu_seqlens_q_padded, self.cu_seqlens_kv_padded
+        if self.cu_seqlens is not None and self.cu_seqlens_q is not None:
+            raise ArgumentError(
+                "cu_seqlens and cu_seqlens_q mean different cuts under context parallelism. Pass "
+                "only one."
+            )
+        if self.cu_seqlens_q is None and any(other is not None for other in others):
+            raise ArgumentError(
+                "cu_seqlens_kv and the padded boundaries go with cu_seqlens_q. Pass that too."
+            )
+        has_one_side = self.cu_seqlens is not None or self.cu_seqlens_q is not None
+        if has_one_side and self.cu_seqlens_kv is None and queries != keys:
+            raise ArgumentError(
+                f"One list of boundaries cannot serve {queries} queries and {keys} keys. Pass "
+                "cu_seqlens_q and cu_seqlens_kv."
+            )
+
+
+@dataclass
+class Masking:
+    """The arguments of a call that hide keys."""
+
+    mask_type: str
+    window_size: tuple[int, int] | None
+    bottom_right_diagonal: bool | None
+    attention_mask: AttentionMask
+    boundaries: Boundaries
+
+    def visibility(self, scores: Scores, *, is_packed: bool, is_self: bool, cp: int) -> Visibility:
+        visibility = Visibility(self._window(), self._is_bottom_right())
+        visibility.packing = self.boundaries.packing(scores, is_packed=is_packed, cp=cp)
+        mask = self.attention_mask
+        if mask is None and visibility.packing is None:
+            mask = self.boundaries.padding(scores)
+            if mask is None and (self.mask_type == "arbitrary" or "padding" in self.mask_type):
+                raise ArgumentError(
+                    f"The mask type {self.mask_type!r} needs attention_mask or cu_seqlens. "
+                    "Pass one."
+                )
+        if isinstance(mask, tuple | list):
+            if len(mask) != 2:
+                raise ArgumentError(
+                    f"attention_mask has {len(mask)} parts. Pass one tensor, or a pair: the "
+                    "queries' padding and the keys'."
+                )
+            one_row = scores._replace(heads=1, queries=1)
+            of_queries = _checked_mask(mask[0], one_row._replace(keys=scores.queries))
+            visibility.hidden = _checked_mask(mask[1], one_row)
+            visibility.padded_queries = of_queries[:, 0, 0]
+        elif mask is not None:
+            hidden = visibility.hidden = _checked_mask(mask, scores)
+            is_padding = "padding" in self.mask_type and hidden.shape[1:3] == (1, 1)
+            if is_padding and is_self and scores.queries == scores.keys:
+                visibility.padded_queries = hidden[:, 0, 0]
+        return visibility
+
+    def _window(self) -> tuple[int, int]:
+        left, right = check_window("window_size", self.window_size) or (-1, -1)
+        if "causal" in self.mask_type:
+            return left, 0
+        if (left, right) != (-1, 0):
+            return left, right
+        warnings.warn(
+            f"window_size=(-1, 0) is ignored under the mask type {self.mask_type!r}, as in "
+            "Transformer Engine. For causal attention, pass a causal mask type.",
+            stacklevel=1,
+        )
+        return -1, -1
+
+    def _is_bottom_right(self) -> bool:
+        if "causal" in self.mask_type:
+            return self.mask_type.endswith("bottom_right")
+        return self.bottom_right_diagonal is None or self.bottom_right_diagonal
+
+
+def check_window(argument: str, window: Any) -> tuple[int, int] | None:
+    if window is None or window is False:
+        return None
+    is_pair = isinstance(window, tuple | list) and len(window) == 2
+    if not is_pair or not all(type(side) is int and side >= -1 for side in window):
+        raise ArgumentError(
+            f"{argument}={window!r} is not valid. Pass how many keys before a query and how many "
+            "after it are visible, with -1 for all: (4095, 0) is a causal window of 4096."
+        )
+    return window[0], window[1]
+
+
+def _checked_mask(mask: torch.Tensor, scores: Scores) -> torch.Tensor:
+    """`mask` as [batch or 1, heads or 1, queries or 1, keys]."""
+    batch, heads, queries, keys, device = scores
+    full = mask[:, None, None] if mask.dim() == 2 else mask
+    fits = (
+        full.dim() == 4
+        and full.shape[0] in (1, batch)
+        and full.shape[1] in (1, heads)
+        and full.shape[2] in (1, queries)
+        and full.shape[3] == keys
+    )
+    if mask.dtype != torch.bool or mask.device != device or not fits:
+        raise ArgumentError(
+            f"attention_mask is {mask.dtype} of shape {tuple(mask.shape)} on {mask.device}. Pass "
+            f"booleans on {device}, True where a key is hidden, of shape ({batch}, 1, 1, {keys}) "
+            f"or ({batch}, 1, {queries}, {keys}): the whole sequence, also under context "
+            "parallelism."
+        )
+    return full
+
+
+def _past_each_length(
+    argument: str, cu_seqlens: torch.Tensor, length: int, scores: Scores
+) -> torch.Tensor:
+    """[batch, length], true past the end of each sample."""
+    bounds = checked_boundaries(argument, cu_seqlens, scores.batch * length, scores.device)
+    sizes = bounds.diff()[:-1]
+    if len(sizes) != scores.batch:
+        raise ArgumentError(
+            f"{argument} describes {len(sizes)} sequences, but the batch has {scores.batch}. For "
+            'documents that lie end to end, pass tokens without a batch dimension ("thd").'
+        )
+    require_all(sizes <= length, sizes, f"length in {argument}", f"is more than {length}.")
+    sizes = sizes.to(scores.device, non_blocking=True)
+    return torch.arange(length, device=scores.device) >= sizes[:, None]

@@ -1,0 +1,329 @@
+"""Attention between its projections."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from typing_extensions import Unpack
+
+from fp8._casts import is_capturing
+from parallel_state import ArgumentError
+from parallel_state._checks import one_of
+from parallel_state._torch_private import are_plain_tensors
+
+from ..._backends import Norm
+from ..._ops import Packing
+from ..config import LayerOptions
+from ..init import InitMethod
+from ..linear import Linear
+from ..norm import NORMALIZATIONS
+from ..te_keywords import check_keywords
+from .context_parallel import AttendingLayer, require_heads_to_share
+from .dot_product import DotProductAttention, scores_of
+from .formats import from_sequence_first, is_packed_input, to_sequence_first
+from .heads import heads_of_layer
+from .masks import AttentionMask, Boundaries
+from .qkv import QKV, QKVProjection
+from .rotation import cos_and_sin, require_pairing
+from .settings import AttentionSettings
+
+Angles = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+
+
+class MultiheadAttention(AttendingLayer):
+    """A norm if asked for, the projections to Q, K and V, attention, and the output projection.
+
+    Example:
+        attention = layers.MultiheadAttention(512, 8, set_parallel_mode=True, name="attention")
+        y = attention(x, rotary_pos_emb=layers.RotaryPositionEmbedding(64)(len(x)))
+
+    Args:
+        hidden_size: The size of each token's input and output.
+        num_attention_heads: The query heads, over all ranks.
+        kv_channels: The size of a head; by default `hidden_size / num_attention_heads`.
+        num_gqa_groups: The KV heads; by default one for each query head. If they are fewer than the
+            tensor-parallel ranks, ranks hold copies.
+        attention_type: "self", or "cross" for keys and values from `encoder_output`.
+        attention_dropout, invariant_attention_dropout, attn_mask_type, window_size,
+        bottom_right_diagonal, softmax_scale, cp_comm_type: As for `DotProductAttention`.
+        qkv_format: "sbhd" takes [sequence, batch, hidden], "bshd" [batch, sequence, hidden], and
+            "thd" packed [tokens, hidden]. An input of two dimensions is always packed.
+        input_layernorm: Normalise the input of the queries' projection.
+        return_layernorm_output: Return that norm's result too, last.
+        layernorm_epsilon: Added to the variance in that norm.
+        normalization: "LayerNorm" or "RMSNorm".
+        zero_centered_gamma: Store the norms' weights minus one.
+        bias: Whether the products have one.
+        return_bias: Return the output's bias beside the result, and do not add it.
+        qk_norm_type: None, "LayerNorm" or "RMSNorm", over each head of Q and K.
+        qk_norm_eps: Added to the variance in those norms.
+        qk_norm_before_rope: Apply them before the rotary positions, and not after.
+        rotary_pos_interleaved: Rotate each value with its neighbour, and not with the one half a
+            head further. The `RotaryPositionEmbedding` must be `interleaved` too.
+        fuse_qkv_params: Keep one weight for Q, K and V, and not three.
+        qkv_weight_interleaved: That weight's rows go by KV head, and not Q, then K, then V.
+        set_parallel_mode: Split the heads among the tensor-parallel ranks.
+        sequence_parallel: It takes and returns this rank's part of the sequence.
+        init_method: Fills the whole weights of Q, K and V, of which each rank keeps its shard.
+        output_layer_init_method: The same for the output projection.
+        fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
+        options: The keywords of every layer: see `Linear`.
+    """
+
+    _has_checked_angles = False
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_attention_heads: int,
+        kv_channels: int | None = None,
+        attention_dropout: float = 0.1,
+        *,
+        num_gqa_groups: int | None = None,
+        attention_type: str = "self",
+        invariant_attention_dropout: bool | None = None,
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        softmax_scale: float | None = None,
+        cp_comm_type: str | None = None,
+        qkv_format: str = "sbhd",
+        input_layernorm: bool = False,
+        return_layernorm_output: bool = False,
+        layernorm_epsilon: float = 1e-5,
+        normalization: str = "LayerNorm",
+        zero_centered_gamma: bool = False,
+        bias: bool = True,
+        return_bias: bool = False,
+        qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        rotary_pos_interleaved: bool = False,
+        fuse_qkv_params: bool = False,
+        qkv_weight_interleaved: bool = True,
+        set_parallel_mode: bool = False,
+        sequence_parallel: bool = False,
+        init_method: InitMethod | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(options)
+        config = self._config
+        if sequence_parallel and not set_parallel_mode and config.size > 1:
+            raise ArgumentError(
+                "sequence_parallel=True splits the sequence that attention needs whole, and only "
+                "parallel projections gather it. Pass set_parallel_mode=True as well."
+            )
+        heads = heads_of_layer(
+            hidden_size,
+            num_attention_heads,
+            groups=num_gqa_groups,
+            size=kv_channels,
+            config=config if set_parallel_mode else None,
+        )
+        if cp_comm_type == "a2a":
+            require_heads_to_share(heads.local_queries, config.coordinates.sizes["cp"])
+        self._settings = AttentionSettings(
+            hidden_size=hidden_size,
+            heads=heads,
+            normalization=one_of("normalization", normalization, NORMALIZATIONS),
+            norm=Norm(layernorm_epsilon, zero_centered_gamma),
+            bias=bias,
+            is_parallel=set_parallel_mode,
+            sequence_parallel=sequence_parallel,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            init_method=init_method,
+            output_layer_init_method=output_layer_init_method,
+            qk_norm_type=one_of("qk_norm_type", qk_norm_type, (None, *NORMALIZATIONS)),
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
+            attention_type=attention_type,
+            input_layernorm=input_layernorm,
+            return_layernorm_output=return_layernorm_output and input_layernorm,
+            return_bias=return_bias,
+            rotary_pos_interleaved=bool(rotary_pos_interleaved),
+        )
+        core_attention = DotProductAttention(
+            heads.queries,
+            heads.size,
+            heads.groups,
+            attention_dropout,
+            invariant_attention_dropout=invariant_attention_dropout,
+            qkv_format=qkv_format,
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            softmax_scale=softmax_scale,
+            attention_type=attention_type,
+            cp_comm_type=cp_comm_type,
+            _config=config.child("core_attention"),
+        )
+        self.qkv_format = qkv_format
+        self._add_parts(core_attention)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: AttentionMask = None,
+        encoder_output: torch.Tensor | None = None,
+        attn_mask_type: str | None = None,
+        *,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        rotary_pos_emb: Angles = None,
+        cu_seqlens: torch.Tensor | None = None,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_kv: torch.Tensor | None = None,
+        cu_seqlens_q_padded: torch.Tensor | None = None,
+        cu_seqlens_kv_padded: torch.Tensor | None = None,
+        checkpoint_core_attention: bool = False,
+        is_first_microbatch: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Apply the layer. Masks, angles and boundaries describe the whole sequence.
+
+        Args:
+            hidden_states: In the layer's `qkv_format`.
+            encoder_output: For cross-attention, in that format and split among ranks in that way.
+            rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives, or a pair: those of
+                the queries and of the keys. Positions start again in each packed document.
+            attention_mask, attn_mask_type, window_size, bottom_right_diagonal, cu_seqlens,
+            cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
+            checkpoint_core_attention: As for `DotProductAttention.forward`.
+            is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
+                of adding to it.
+            options: TE's other keywords, where they ask for nothing.
+        """
+        check_keywords("MultiheadAttention.forward", options)
+        boundaries = Boundaries(
+            cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
+        )
+        q, k, v, normed = self._project(hidden_states, encoder_output, is_first_microbatch)
+        is_packed = is_packed_input(hidden_states, self.qkv_format, boundaries)
+        q, k = self._position(q, k, rotary_pos_emb, boundaries, is_packed)
+        attended = self.core_attention(
+            *(x.squeeze(1) if is_packed else x for x in (q, k, v)),
+            attention_mask,
+            "thd" if is_packed else "sbhd",
+            attn_mask_type=attn_mask_type,
+            window_size=window_size,
+            bottom_right_diagonal=bottom_right_diagonal,
+            cu_seqlens=cu_seqlens,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            checkpoint_core_attention=checkpoint_core_attention,
+        )
+        result = self.proj(attended.unsqueeze(1) if is_packed else attended, is_first_microbatch)
+        y, *rest = result if self._settings.return_bias else [result]
+        if normed is not None:
+            rest.append(from_sequence_first(normed, hidden_states, self.qkv_format))
+        y = from_sequence_first(y, hidden_states, self.qkv_format)
+        return (y, *rest) if rest else y
+
+    def _add_parts(self, core_attention: DotProductAttention) -> None:
+        """Under Transformer Engine's names."""
+        settings = self._settings
+        config = self._config
+        self.q_norm = self._head_norm("q_norm")
+        self.k_norm = self._head_norm("k_norm")
+        for name, parts in self._projections().items():
+            self.add_module(name, QKVProjection(settings, config.child(name), parts))
+        self.core_attention = core_attention
+        self.proj = Linear(
+            settings.heads.queries * settings.heads.size,
+            settings.hidden_size,
+            bias=settings.bias,
+            return_bias=settings.return_bias,
+            parallel_mode="row" if settings.is_parallel else None,
+            sequence_parallel=settings.sequence_parallel,
+            init_method=settings.output_layer_init_method,
+            fuse_wgrad_accumulation=settings.fuse_wgrad_accumulation,
+            _config=config.child("proj"),
+        )
+
+    def _projections(self) -> dict[str, tuple[str, ...]]:
+        """What each one gives, by its name."""
+        has_norm = self._settings.input_layernorm
+        if self._settings.attention_type == "self":
+            return {"layernorm_qkv" if has_norm else "qkv": QKV}
+        return {"layernorm_query" if has_norm else "query_layer": QKV[:1], "key_value": QKV[1:]}
+
+    def _head_norm(self, name: str) -> nn.Module | None:
+        settings = self._settings
+        if settings.qk_norm_type is None:
+            return None
+        return NORMALIZATIONS[settings.qk_norm_type](
+            settings.heads.size,
+            settings.qk_norm_eps,
+            zero_centered_gamma=settings.norm.zero_centered,
+            # Ranks feed it different heads, so its gradient is partial as under a split sequence.
+            sequence_parallel=settings.is_parallel,
+            _config=self._config.child(name),
+        )
+
+    def _project(
+        self, x: torch.Tensor, encoder_output: torch.Tensor | None, is_first_microbatch: bool | None
+    ) -> tuple[Any, ...]:
+        """Q, K and V as [sequence, batch, heads, head size], and the norm's result or None."""
+        kind = self._settings.attention_type
+        if (encoder_output is None) != (kind == "self"):
+            fix = "Pass it." if kind == "cross" else "Build it with attention_type='cross'."
+            raise ArgumentError(
+                f"{self._label} has attention_type={kind!r}, but encoder_output is what "
+                f"cross-attention takes its keys from, and it alone. {fix}"
+            )
+        results: list[torch.Tensor] = []
+        normed = None
+        for name, source in zip(self._projections(), (x, encoder_output), strict=False):
+            projection = getattr(self, name)
+            source = to_sequence_first(source, self.qkv_format, self._label)
+            joined = projection(source, is_first_microbatch)
+            if self._settings.return_layernorm_output and normed is None:
+                joined, normed = joined
+            results += projection.split(joined)
+        return *results, normed
+
+    def _position(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        angles: Angles,
+        boundaries: Boundaries,
+        is_packed: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Apply the heads' norms and the rotary positions, in the order that was asked for."""
+        is_norm_first = self._settings.qk_norm_before_rope
+        if self.q_norm is not None and self.k_norm is not None and is_norm_first:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if angles is not None:
+            cp = self._config.coordinates.sizes["cp"]
+            packing = boundaries.packing(scores_of(q, k, cp), is_packed=is_packed, cp=cp)
+            q, k = self._rotate(q, k, angles, packing or (None, None))
+        if self.q_norm is not None and self.k_norm is not None and not is_norm_first:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return q, k
+
+    def _rotate(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        angles: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        packing: tuple[Packing | None, Packing | None],
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        coordinates = self._config.coordinates
+        is_interleaved = self._settings.rotary_pos_interleaved
+        of_q, of_k = angles if isinstance(angles, tuple | list) else (angles, angles)
+        for_q = for_k = cos_and_sin(of_q, q, coordinates, packing[0])
+        if of_k is not of_q or packing[1] is not packing[0] or len(k) != len(q):
+            for_k = cos_and_sin(of_k, k, coordinates, packing[1])
+        can_read = are_plain_tensors(of_q) and not (of_q.is_meta or is_capturing(of_q.device))
+        if can_read and not self._has_checked_angles and len(of_q):
+            require_pairing(of_q, is_interleaved)
+            self._has_checked_angles = True
+        backend = self._kernels(q)
+        return backend.rotate(q, *for_q, is_interleaved), backend.rotate(k, *for_k, is_interleaved)

@@ -1,0 +1,72 @@
+"""Transformer Engine's keywords that a layer lacks. Each is accepted where it asks for nothing."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from parallel_state import ArgumentError
+from parallel_state._checks import suggest
+
+# None, False and zero ask for nothing. Some of these one layer has, and the others lack.
+_OFF_BY_DEFAULT = """
+    activation_params alibi_slopes apply_residual_connection_post_layernorm bf16_backward checkpoint
+    core_attention_bias delay_wgrad_compute drop_path_rate
+    fp8_grad fp8_output get_rng_state_tracker inference_params kv_layer output_layernorm
+    parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
+    return_layernorm_output_gathered return_max_logit rng_tracker_name rotary_pos_interleaved
+    save_original_input score_mod score_mod_bprop score_mod_bprop_tensors score_mod_tensors
+    sm_margin softcap symmetric_ar_type thd_attention_policies ub_bulk_dgrad ub_bulk_wgrad
+    ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap window_size
+"""
+_DEFAULTS = {
+    **dict.fromkeys(_OFF_BY_DEFAULT.split()),
+    "core_attention_bias_type": "no_bias",
+    "layer_type": "encoder",
+    "num_splits": 1,
+    "softmax_type": "vanilla",
+}
+# They prepare or tune TE's kernels, or matter only beside one of the above. No value changes a
+# result.
+_HINTS = frozenset(
+    {
+        "cp_global_ranks",
+        "cp_stream",
+        "fast_zero_fill",
+        "layer_number",
+        "max_seqlen_kv",
+        "max_seqlen_q",
+        "micro_batch_size",
+        "pad_between_seqs",
+        "qkv_interleave_dim",
+        "seq_length",
+        "thd_attention_policy_dispatch",
+        "ub_name",
+    }
+)
+
+
+def check_keywords(owner: str, given: Mapping[str, Any], known: Collection[str] = ()) -> None:
+    """Refuse each keyword that is not `known`, unless it is TE's and asks for nothing.
+
+    Args:
+        owner: What was called, such as "Linear" or "Linear.forward".
+    """
+    for key, value in given.items():
+        if key in known or key in _HINTS:
+            continue
+        if key not in _DEFAULTS:
+            raise ArgumentError(
+                f"{owner} has no argument {key!r}. See help(layers.{owner}) for its own. "
+                f"{suggest(key, known)}"
+            )
+        if not _is_default(value, _DEFAULTS[key]):
+            shown = repr(value) if isinstance(value, str | float | int | tuple) else "..."
+            raise ArgumentError(
+                f"{owner} does not implement Transformer Engine's {key}={shown}. Leave it out."
+            )
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    if value is None:
+        return True
+    # Not a tensor, which would be compared element by element.
+    return isinstance(value, str | float | int) and value == (default or 0)

@@ -1,0 +1,156 @@
+"""The way that one attention takes: which ranks it talks to, and which kernel it calls."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import _torch_private
+from parallel_state.rng._internal import Mask
+
+from ..._backends import Backend
+from ..context_parallel import HeadExchange
+from .tiled import Flags, Masks, Settings, attend_by_tiles
+from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility
+
+CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
+
+# Where torch has no fused kernel, it keeps every score. That is quicker, up to this many a head.
+_FEW_SCORES = 512 * 512
+
+
+@dataclass
+class Attention:
+    """One call, on this rank's rows of [sequence, batch, heads, head size].
+
+    The ranks of `head_group` first trade their parts of the sequence for a share of the heads.
+    Those of `key_group` then show each other their keys.
+    """
+
+    backend: Backend
+    visibility: Visibility
+    scale: float
+    head_group: dist.ProcessGroup | None
+    key_group: dist.ProcessGroup | None
+    is_ring: bool  # or else the keys are gathered
+    first_head: int
+    total_heads: int
+    dropout: Mask | None
+    is_dropout_invariant: bool
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        if self.head_group is not None:
+            return self._on_own_heads(q, k, v, self.head_group)
+        if self.key_group is None and not self.is_dropout_invariant:
+            if self._is_plain(q, k, v):
+                return self._by_backend(q, k, v)
+            packing = self.visibility.packing
+            if packing is not None and self._is_one_flash_call(q, k, v, *packing):
+                return self._by_flash(q, k, v, *packing)
+        return self._by_tiles(q, k, v)
+
+    def _on_own_heads(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: dist.ProcessGroup
+    ) -> torch.Tensor:
+        visibility = self.visibility
+        query_cuts, key_cuts = (
+            (None, None) if visibility.packing is None else (p.cuts for p in visibility.packing)
+        )
+        of_queries = HeadExchange(group, self.key_group, q, query_cuts)
+        of_keys = of_queries
+        if len(k) != len(q) or key_cuts is not query_cuts:
+            of_keys = HeadExchange(group, self.key_group, k, key_cuts)
+        (q,) = of_queries.scatter_heads(q)
+        k, v = of_keys.scatter_heads(k, v)
+
+        heads = q.shape[2]
+        first = group.rank() * heads
+        if visibility.hidden is not None and visibility.hidden.shape[1] > 1:
+            visibility = replace(visibility, hidden=visibility.hidden.narrow(1, first, heads))
+        attend = replace(
+            self, visibility=visibility, head_group=None, first_head=self.first_head + first
+        )
+        return of_queries.gather_heads(attend(q, k, v))
+
+    def _is_plain(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+        """Whether it is full or causal attention, which a back end does in linear memory."""
+        visibility = self.visibility
+        if visibility.packing is not None or visibility.hidden is not None:
+            return False
+        if visibility.window != NO_WINDOW and (visibility.window != CAUSAL or len(q) != len(k)):
+            return False
+        is_fused = _torch_private.has_biased_attention(q, v) and not (q.is_cpu and self.dropout)
+        return is_fused or q.is_meta or len(q) * len(k) <= _FEW_SCORES
+
+    def _by_backend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        with self._seeding_torch(q.device):
+            return self.backend.attention(
+                q, k, v, self.visibility.window == CAUSAL, self.scale, self._dropout_probability
+            )
+
+    def _is_one_flash_call(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: Packing, keys: Packing
+    ) -> bool:
+        """Whether FlashAttention can take the boundaries as they are, unread by the host."""
+        visibility = self.visibility
+        has_its_diagonal = (
+            queries is keys or visibility.bottom_right or visibility.window == NO_WINDOW
+        )
+        return (
+            has_its_diagonal
+            and visibility.hidden is None
+            and not (queries.has_gaps or keys.has_gaps)
+            and self._dropout_probability < 1
+            and _torch_private.has_flash_attention(q, k, v)
+        )
+
+    def _by_flash(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: Packing, keys: Packing
+    ) -> torch.Tensor:
+        call = _torch_private.Varlen(
+            cu_seqlens_q=queries.bounds.to(q.device, torch.int32, non_blocking=True),
+            cu_seqlens_k=keys.bounds.to(q.device, torch.int32, non_blocking=True),
+            longest=max(len(q), len(k)),
+            window=self.visibility.window,
+            scale=self.scale,
+            dropout=self._dropout_probability,
+        )
+        with self._seeding_torch(q.device):
+            out, _ = _torch_private.flash_attention(q, k, v, call)
+        if not queries.is_tes:
+            return out
+        is_padding = torch.arange(len(q), device=q.device) >= call.cu_seqlens_q[-2]
+        return out.masked_fill(is_padding[:, None, None, None], 0)
+
+    def _by_tiles(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        visibility = self.visibility
+        group = self.key_group
+        ranks = 1 if group is None else group.size()
+        masks = Masks(
+            documents=visibility.documents(len(q) * ranks, len(k) * ranks),
+            hidden=visibility.hidden,
+            dropout_key=None if self.dropout is None else self.dropout.as_tensor(),
+        )
+        flags = Flags(
+            *visibility.window,
+            is_ring=int(self.is_ring),
+            cuts_each_document=int(visibility.packing is not None and visibility.packing[0].is_tes),
+            is_dropout_invariant=int(self.is_dropout_invariant or self._dropout_probability == 1),
+            first_head=self.first_head,
+            total_heads=self.total_heads,
+        )
+        name = "" if group is None else group.group_name
+        settings = Settings(flags, self.scale, self._dropout_probability, name)
+        return attend_by_tiles(q, k, v, masks, settings)
+
+    @property
+    def _dropout_probability(self) -> float:
+        return 0.0 if self.dropout is None else self.dropout.p
+
+    def _seeding_torch(self, device: torch.device) -> AbstractContextManager[None]:
+        if self.dropout is None:
+            return nullcontext()
+        return self.dropout.seeding_torch(device, self.first_head, 0)

@@ -1,0 +1,310 @@
+"""Turning tiles into calls of a kernel.
+
+There are three kernels. FlashAttention takes many tiles in one call, each with any band. Torch's
+kernels with a bias take one that is full, causal or masked. Plain products take what is left, and
+they alone can drop by each score's place in the whole batch.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from parallel_state import _torch_private
+from parallel_state.rng._internal import Mask
+
+from ..._backends import at_least_float32
+from ..context_parallel import Run
+from .tiles import ALL_SAMPLES, UNLIMITED, Tile
+
+# A CPU wants blocks that stay in its cache, and a GPU few launches.
+_MASKED_ROWS = {True: 256, False: 2048}
+_SCORES_AT_ONCE = {True: 1 << 18, False: 1 << 26}
+_SMALLEST_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What all tiles of one attention share."""
+
+    scale: float
+    hidden: torch.Tensor | None  # [batch or 1, heads or 1, queries or 1, keys], by position
+    dropout: Mask | None
+    is_dropout_invariant: bool
+    first_head: int
+    whole_shape: tuple[int, int, int]  # of one sample's scores on all ranks: heads, queries, keys
+
+
+class Call(ABC):
+    """One launch. It is given [sequence, batch, ...] tensors at its `queries` or its `keys`."""
+
+    queries: tuple[Any, ...]
+    keys: tuple[Any, ...]
+
+    @abstractmethod
+    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """From `(q, k, v)`: the output, and a log-sum-exp that is -inf if a row sees nothing."""
+
+    @abstractmethod
+    def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """From `(grad, q, k, v, out, lse)`: its terms of the gradients of q, k and v."""
+
+
+def calls_for(
+    tiles: Iterable[Tile], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
+) -> Iterator[Call]:
+    """The same in the forward and the backward pass."""
+    is_dropping = scoring.dropout is not None
+    has_flash = _torch_private.has_flash_attention(q, k, v) and not scoring.is_dropout_invariant
+    has_biased = _torch_private.has_biased_attention(q, v) and not is_dropping
+    for_flash = []
+    for tile in tiles:
+        if has_flash and not tile.is_masked:
+            for_flash.append(tile)
+        elif has_biased:
+            for part in _full_causal_or_masked(tile, _MASKED_ROWS[q.is_cpu]):
+                yield _BiasedCall(part, scoring)
+        else:
+            matrices = q.shape[2] * (q.shape[1] if tile.sample == ALL_SAMPLES else 1)
+            side = max(_SMALLEST_SIDE, math.isqrt(_SCORES_AT_ONCE[q.is_cpu] // matrices) // 8 * 8)
+            for part in tile.blocks(side, side):
+                yield _PlainCall(part, scoring)
+    for batch in _flash_batches(for_flash):
+        yield _FlashCall(batch, scoring, q.device)
+
+
+class _TileCall(Call):
+    def __init__(self, tile: Tile, scoring: Scoring) -> None:
+        self._tile = tile
+        self._scoring = scoring
+        self._samples = _samples(tile.sample)
+        self.queries = tile.queries.rows, self._samples
+        self.keys = tile.keys.rows, self._samples
+
+    def _hidden(self, device: torch.device) -> torch.Tensor | None:
+        """[batch or 1, heads or 1, queries or 1, keys], or None if it would be false everywhere."""
+        tile = self._tile
+        hidden = None
+        if tile.hides_earlier_keys or tile.hides_later_keys:
+            band = torch.ones(1, 1, tile.height, tile.width, dtype=torch.bool, device=device)
+            hidden = ~band.tril(min(tile.high, tile.width)).triu(max(tile.low, -tile.height))
+        if tile.is_masked and (mask := self._scoring.hidden) is not None:
+            samples = self._samples if mask.shape[0] > 1 else slice(None)
+            rows = tile.queries.positions if mask.shape[2] > 1 else slice(None)
+            mask = mask[samples, :, rows, tile.keys.positions]
+            hidden = mask if hidden is None else hidden | mask
+        return hidden
+
+
+class _BiasedCall(_TileCall):
+    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        bias, is_causal = self._bias(tensors[0])
+        out, lse = _torch_private.biased_attention(tensors, bias, is_causal, self._scoring.scale)
+        if bias is None or not self._tile.is_masked:
+            return out, lse
+        sees_nothing = bias.isneginf().all(-1).permute(2, 0, 1)
+        return out.masked_fill(sees_nothing[..., None], 0), lse.masked_fill(sees_nothing, -math.inf)
+
+    def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        bias, is_causal = self._bias(tensors[0])
+        return _torch_private.biased_attention_backward(
+            tensors, bias, is_causal, self._scoring.scale
+        )
+
+    def _bias(self, like: torch.Tensor) -> tuple[torch.Tensor | None, bool]:
+        """What to add to the scores, and whether the kernel's own causal mask does instead."""
+        tile = self._tile
+        if tile.high == 0 and not (tile.hides_earlier_keys or tile.is_masked):
+            return None, True
+        if (hidden := self._hidden(like.device)) is None:
+            return None, False
+        return like.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf), False
+
+
+def _full_causal_or_masked(tile: Tile, masked_rows: int) -> Iterator[Tile]:
+    """Parts of `tile`, of which those that need a mask have at most `masked_rows`."""
+    if not (tile.hides_earlier_keys or tile.is_masked):
+        diagonal = tile.high if tile.hides_later_keys else 0
+        yield from tile.columns(0, diagonal)
+        yield from tile.columns(diagonal, tile.width)
+        return
+    for strip in tile.blocks(masked_rows, tile.width):
+        if strip.is_masked or strip.width <= 3 * masked_rows:
+            yield strip
+            continue
+        edge = max(0, strip.low + strip.height - 1)  # the first key that no query has left behind
+        yield from strip.columns(0, edge)
+        for rest in strip.columns(edge, strip.width):
+            yield from _full_causal_or_masked(rest, masked_rows)
+
+
+class _PlainCall(_TileCall):
+    """Its matrices are [batch x KV heads, query heads of a group x queries, ...]."""
+
+    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        q, k, v = tensors
+        scores = self._scores(q, k)
+        # Finite, or a row that sees nothing would be NaN.
+        top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+        weights = scores.sub_(top).exp_()
+        total = weights.sum(-1, keepdim=True)
+        if (keep := self._keep(scores)) is not None:
+            weights.mul_(keep)
+        out = _product(_matrices(weights, k), _by_group(v, k)).view(*top.shape[:3], -1)
+        out.mul_(self._dropout_scale / total.clamp(min=1))
+        return out.permute(2, 0, 1, 3), total.log_().add_(top)[..., 0].permute(2, 0, 1)
+
+    def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        grad, q, k, v, out, lse = tensors
+        weights = self._scores(q, k).sub_(lse.permute(1, 2, 0)[..., None]).exp_()
+        expected = (at_least_float32(grad) * out).sum(-1).permute(1, 2, 0)[..., None]
+        grad = _by_group(grad, k)
+        grad_weights = _product(grad, _by_group(v, k).mT).view_as(weights)
+        kept = weights
+        if (keep := self._keep(weights)) is not None:
+            grad_weights.mul_(keep).mul_(self._dropout_scale)
+            kept = weights * keep
+        grad_v = _product(_matrices(kept, k).mT, grad).mul_(self._dropout_scale)
+        grad_scores = _matrices(grad_weights.sub_(expected).mul_(weights), k)
+        grad_q = _product(grad_scores, _by_group(k, k)).mul_(self._scoring.scale)
+        grad_k = _product(grad_scores.mT, _by_group(q, k)).mul_(self._scoring.scale)
+        pairs = (grad_q, q), (grad_k, k), (grad_v, v)
+        return [g.view(*x.shape[1:3], len(x), -1).permute(2, 0, 1, 3) for g, x in pairs]
+
+    @property
+    def _dropout_scale(self) -> float:
+        dropout = self._scoring.dropout
+        return 1.0 if dropout is None or dropout.p == 1 else 1 / (1 - dropout.p)
+
+    def _scores(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        """[batch, heads, queries, keys], in float32 or wider."""
+        scores = _product(_by_group(q, k), _by_group(k, k).mT).mul_(self._scoring.scale)
+        scores = scores.view(*q.shape[1:3], len(q), len(k))
+        hidden = self._hidden(q.device)
+        return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
+
+    def _keep(self, scores: torch.Tensor) -> torch.Tensor | None:
+        """Dropout's mask, by each score's place among those of the whole batch."""
+        scoring = self._scoring
+        if scoring.dropout is None:
+            return None
+        tile = self._tile
+        origin = max(0, tile.sample), scoring.first_head, tile.queries.position, tile.keys.position
+        indices = [
+            torch.arange(start, start + count, device=scores.device)
+            for start, count in zip(origin, scores.shape, strict=True)
+        ]
+        heads, queries, keys = scoring.whole_shape
+        strides = heads * queries * keys, queries * keys, keys, 1
+        keep = scoring.dropout.keep(indices, strides, sample_dim=0)
+        return keep.to(scores.dtype) if keep.is_cpu else keep  # a CPU is slow to mix dtypes
+
+
+def _by_group(x: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    return _matrices(x.permute(1, 2, 0, 3), k)
+
+
+def _matrices(x: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    """[batch, heads, rows, columns] with one matrix for each KV head, in the dtype to multiply."""
+    x = at_least_float32(x) if x.is_cpu else x.to(k.dtype)
+    return x.reshape(k.shape[1] * k.shape[2], -1, x.shape[3])
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """In float32 or wider."""
+    if a.is_cuda and a.dtype.itemsize == 2:
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.bmm(at_least_float32(a), at_least_float32(b))
+
+
+class _FlashCall(Call):
+    def __init__(self, tiles: list[Tile], scoring: Scoring, device: torch.device) -> None:
+        first = tiles[0]
+        samples = [tile.sample for tile in tiles]
+        self.queries, cu_seqlens_q = _end_to_end([tile.queries for tile in tiles], samples, device)
+        self.keys, cu_seqlens_k = _end_to_end([tile.keys for tile in tiles], samples, device)
+        self._dropout = scoring.dropout
+        self._shard = scoring.first_head, first.sample, first.queries.position, first.keys.position
+        self._varlen = _torch_private.Varlen(
+            cu_seqlens_q,
+            cu_seqlens_k,
+            longest=max(max(tile.height, tile.width) for tile in tiles),
+            window=_flash_window(first),
+            scale=scoring.scale,
+            dropout=0.0 if scoring.dropout is None else scoring.dropout.p,
+        )
+
+    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        q, k, v = tensors
+        dropout = self._dropout
+        with nullcontext() if dropout is None else dropout.seeding_torch(q.device, *self._shard):
+            return _torch_private.flash_attention(q, k, v, self._varlen)
+
+    def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        seed = 0 if self._dropout is None else self._dropout.seed_for(*self._shard)
+        return _torch_private.flash_attention_backward(tensors, self._varlen, seed)
+
+
+def _flash_window(tile: Tile) -> tuple[int, int]:
+    """The band round the tile's last diagonal. Given a choice, the one that others share."""
+    diagonal = tile.width - tile.height
+    before = diagonal - tile.low
+    after = tile.high - diagonal
+    if after != 0 and not tile.hides_later_keys:
+        after = -1
+    if before > UNLIMITED // 2 or (after != 0 and not tile.hides_earlier_keys):
+        before = -1
+    return before, after
+
+
+def _flash_batches(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
+    """Tiles with one window, of which no two share a query or a key."""
+    by_window: dict[tuple[int, int], list[list[Tile]]] = defaultdict(list)
+    for tile in tiles:
+        batches = by_window[_flash_window(tile)]
+        batch = next((batch for batch in batches if _lies_past(tile, batch[-1])), None)
+        if batch is None:
+            batches.append([tile])
+        else:
+            batch.append(tile)
+    for batches in by_window.values():
+        yield from batches
+
+
+def _lies_past(tile: Tile, earlier: Tile) -> bool:
+    has_later_rows = tile.queries.row >= earlier.queries.rows.stop
+    has_later_columns = tile.keys.row >= earlier.keys.rows.stop
+    return tile.sample > earlier.sample or (has_later_rows and has_later_columns)
+
+
+def _end_to_end(
+    runs: list[Run], samples: list[int], device: torch.device
+) -> tuple[tuple[Any, ...], torch.Tensor]:
+    """The index that joins those runs of those samples, and their boundaries after that."""
+    if len(runs) == 1:  # with no copy from the host, so that a CUDA graph can capture it
+        (run,) = runs
+        bounds = torch.arange(0, run.length + 1, run.length, dtype=torch.int32, device=device)
+        return (run.rows, _samples(samples[0])), bounds
+
+    lengths = torch.tensor([run.length for run in runs], device="cpu")
+    starts = list(accumulate((run.length for run in runs), initial=0))
+    bounds = torch.tensor(starts, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+    is_shared = samples[0] == ALL_SAMPLES
+    if is_shared and all(a.rows.stop == b.row for a, b in pairwise(runs)):
+        return (slice(runs[0].row, runs[-1].rows.stop),), bounds
+
+    shifts = [run.row - start for run, start in zip(runs, starts, strict=False)]
+    index = torch.tensor([shifts, samples], device="cpu").repeat_interleave(lengths, dim=1)
+    index[0] += torch.arange(starts[-1], device="cpu")
+    rows, of_sample = index.to(device, non_blocking=True)
+    return (rows,) if is_shared else (rows[:, None], of_sample[:, None]), bounds
+
+
+def _samples(sample: int) -> slice:
+    return slice(None) if sample == ALL_SAMPLES else slice(sample, sample + 1)

@@ -1,0 +1,200 @@
+"""Attention tile by tile, as keys come from this rank or from others.
+
+The tiles' outputs are merged by their log-sum-exp, which has no gradient in torch's kernels. So the
+backward pass goes over the tiles again, with the merged output and log-sum-exp.
+
+Both passes are custom operators. Their loops depend on the documents' boundaries, which a compiler
+must not see, and a selective checkpoint must keep their result whole or not at all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from parallel_state._torch_private import group_named
+from parallel_state.rng._internal import Mask
+
+from ..checks import refuse_second_derivative
+from ..context_parallel import AllGather, Exchange, Ring, Run, runs_of
+from .kernels import Call, Scoring, calls_for
+from .tiles import Document, tiles_between
+
+
+class Flags(NamedTuple):
+    """The whole numbers of a call. An operator takes them as one list."""
+
+    window_left: int
+    window_right: int
+    is_ring: int  # if there is a group; otherwise its keys are gathered
+    cuts_each_document: int
+    is_dropout_invariant: int
+    first_head: int
+    total_heads: int
+
+
+class Masks(NamedTuple):
+    """The tensors of a call that get no gradient."""
+
+    documents: torch.Tensor  # a `Document` in each row, on the CPU
+    hidden: torch.Tensor | None
+    dropout_key: torch.Tensor | None  # and the first sample
+
+
+@dataclass(frozen=True)
+class Settings:
+    flags: Flags
+    scale: float
+    dropout: float
+    group: str  # the name of the ranks that share the sequence, or ""
+
+
+def attend_by_tiles(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Masks, settings: Settings
+) -> torch.Tensor:
+    """On this rank's rows of [sequence, batch, heads, head size]."""
+    return _TiledAttention.apply(q, k, v, settings, *masks)
+
+
+class _TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, settings: Settings, *masks: Any
+    ) -> torch.Tensor:
+        ctx.arguments = list(settings.flags), settings.scale, settings.dropout, settings.group
+        out, lse = _forward([q, k, v], list(masks), *ctx.arguments)
+        ctx.save_for_backward(q, k, v, out, lse, *masks)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative()
+        q, k, v, out, lse, *masks = ctx.saved_tensors
+        grads = _backward([grad, q, k, v, out, lse], masks, *ctx.arguments)
+        return *grads, None, *(None for _ in masks)
+
+
+@torch.library.custom_op(
+    "parallel_state::attention", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def _forward(
+    tensors: list[torch.Tensor],
+    masks: list[torch.Tensor | None],
+    flags: list[int],
+    scale: float,
+    dropout: float,
+    group: str,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k, v = map(_with_dense_heads, tensors)
+    walk = _Walk(q, k, v, masks, Settings(Flags(*flags), scale, dropout, group))
+    wide = _wide(q.dtype)
+    # Finite, so that a tile that a query does not see gets a weight of zero, and not NaN.
+    nothing_yet = torch.finfo(wide).min
+    out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=wide)
+    lse = q.new_full(q.shape[:3], nothing_yet, dtype=wide)
+    with torch.autocast(q.device.type, enabled=False):
+        for call, keys, values in walk.calls(is_backward=False):
+            rows = call.queries
+            part, part_lse = call.forward((q[rows], keys, values))
+            weight = torch.sigmoid(part_lse - lse[rows])
+            out[rows] = out[rows].lerp_(part.to(wide), weight[..., None])
+            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+    # The kernels would overflow on it in the backward pass.
+    return out.to(q.dtype), lse.masked_fill_(lse == nothing_yet, 0)
+
+
+@_forward.register_fake
+def _(tensors: list[torch.Tensor], *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    q, _k, v = tensors
+    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=_wide(q.dtype))
+
+
+@torch.library.custom_op(
+    "parallel_state::attention_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
+def _backward(
+    tensors: list[torch.Tensor],
+    masks: list[torch.Tensor | None],
+    flags: list[int],
+    scale: float,
+    dropout: float,
+    group: str,
+) -> list[torch.Tensor]:
+    grad, q, k, v, out, lse = map(_with_dense_heads, tensors)
+    walk = _Walk(q, k, v, masks, Settings(Flags(*flags), scale, dropout, group))
+    grad_q = q.new_zeros(q.shape, dtype=_wide(q.dtype))
+    with torch.autocast(q.device.type, enabled=False):
+        for call, keys, values in walk.calls(is_backward=True):
+            rows = call.queries
+            of_q, of_k, of_v = call.backward(
+                (grad[rows], q[rows], keys, values, out[rows], lse[rows])
+            )
+            grad_q[rows] += of_q
+            grad_k, grad_v = walk.exchange.gradients()
+            grad_k[call.keys] += of_k
+            grad_v[call.keys] += of_v
+            del of_q, of_k, of_v, grad_k, grad_v  # before the next tile's are made
+    return [x.to(q.dtype) for x in (grad_q, *walk.exchange.own_gradients())]
+
+
+@_backward.register_fake
+def _(tensors: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
+    return [x.new_empty(x.shape) for x in tensors[1:4]]
+
+
+class _Walk:
+    """One pass over the tiles of this rank's queries."""
+
+    def __init__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Any, settings: Settings
+    ) -> None:
+        documents, hidden, dropout_key = masks
+        flags = settings.flags
+        group = group_named(settings.group) if settings.group else None
+        self._q = q
+        self._window = flags.window_left, flags.window_right
+        self._documents = [Document(*row) for row in documents.tolist()]
+        ranks = 1 if group is None else group.size()
+        queries = len(q) * ranks
+        keys = len(k) * ranks
+
+        query_cuts = [0, queries]
+        key_cuts = [0, keys]
+        if flags.cuts_each_document:
+            query_cuts = [*(document.query_start for document in self._documents), queries]
+            key_cuts = [*(document.key_start for document in self._documents), keys]
+        self._query_runs: list[Run] = runs_of(query_cuts, ranks, group.rank() if group else 0)
+        self.exchange = Exchange(k, v)
+        if group is not None:
+            self.exchange = (Ring if flags.is_ring else AllGather)(k, v, group, key_cuts)
+
+        dropout = None
+        if dropout_key is not None:
+            key, first_sample = dropout_key.tolist()
+            dropout = Mask(settings.dropout, key, first_sample, in_batch=True)
+        self._scoring = Scoring(
+            scale=settings.scale,
+            hidden=hidden,
+            dropout=dropout,
+            is_dropout_invariant=bool(flags.is_dropout_invariant),
+            first_head=flags.first_head,
+            whole_shape=(flags.total_heads, queries, keys),
+        )
+
+    def calls(self, is_backward: bool) -> Iterator[tuple[Call, torch.Tensor, torch.Tensor]]:
+        """Each call, with its keys and values."""
+        for k, v, key_runs in self.exchange.visits(is_backward):
+            if self._q.numel():
+                tiles = tiles_between(self._query_runs, key_runs, self._documents, self._window)
+                for call in calls_for(tiles, self._q, k, v, self._scoring):
+                    yield call, k[call.keys], v[call.keys]
+
+
+def _with_dense_heads(x: torch.Tensor) -> torch.Tensor:
+    """A CPU's kernel silently misreads a strided last dimension."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

@@ -1,0 +1,117 @@
+"""The rectangles of the score matrix in which some query sees some key.
+
+A rank holds runs of positions. A tile is where one run of queries meets one run of keys inside one
+document. Windows and causal masks are both a band round a diagonal. This is arithmetic alone.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..context_parallel import Run
+
+ALL_SAMPLES = -1
+UNLIMITED = 1 << 40
+
+
+class Document(NamedTuple):
+    """Queries and the keys that they may see, by position in the whole sequence."""
+
+    sample: int  # or ALL_SAMPLES
+    query_start: int
+    query_stop: int
+    key_start: int
+    key_stop: int
+    diagonal: int  # a query's window lies round the key this much further on
+    is_masked: int  # whether the call's mask hides some of these keys
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Its query `i` sees its key `j` if `low <= j - i <= high`, and no mask hides it."""
+
+    queries: Run
+    keys: Run
+    low: int
+    high: int
+    sample: int
+    is_masked: bool
+
+    @property
+    def height(self) -> int:
+        return self.queries.length
+
+    @property
+    def width(self) -> int:
+        return self.keys.length
+
+    @property
+    def hides_earlier_keys(self) -> bool:
+        return self.low > 1 - self.height
+
+    @property
+    def hides_later_keys(self) -> bool:
+        return self.high < self.width - 1
+
+    def part(self, top: int, bottom: int, left: int, right: int) -> Iterator[Tile]:
+        """Those rows and columns, less the ones that see nothing there: one tile, or none."""
+        top = max(top, left - self.high, 0)
+        bottom = min(bottom, min(right, self.width) - self.low, self.height)
+        left = max(left, top + self.low)
+        right = min(right, bottom + self.high, self.width)
+        if top < bottom and left < right:
+            yield replace(
+                self,
+                queries=self.queries.part(top, bottom),
+                keys=self.keys.part(left, right),
+                low=self.low + top - left,
+                high=self.high + top - left,
+            )
+
+    def rows(self, top: int, bottom: int) -> Iterator[Tile]:
+        return self.part(top, bottom, 0, self.width)
+
+    def columns(self, left: int, right: int) -> Iterator[Tile]:
+        return self.part(0, self.height, left, right)
+
+    def blocks(self, height: int, width: int) -> Iterator[Tile]:
+        """Parts of at most that size. Empty ones are left out."""
+        for top in range(0, self.height, height):
+            for strip in self.rows(top, top + height):
+                for left in range(0, strip.width, width):
+                    yield from strip.columns(left, left + width)
+
+
+def tiles_between(
+    query_runs: Sequence[Run],
+    key_runs: Sequence[Run],
+    documents: Sequence[Document],
+    window: tuple[int, int],
+) -> Iterator[Tile]:
+    """The runs are in order of position. A side of `window` is -1 if it has no limit."""
+    before, after = (UNLIMITED if side < 0 else side for side in window)
+    for document in documents:
+        for queries in _within(query_runs, document.query_start, document.query_stop):
+            for keys in _within(key_runs, document.key_start, document.key_stop):
+                diagonal = queries.position + document.diagonal - keys.position
+                tile = Tile(
+                    queries,
+                    keys,
+                    low=diagonal - before,
+                    high=diagonal + after,
+                    sample=document.sample,
+                    is_masked=bool(document.is_masked),
+                )
+                yield from tile.rows(0, tile.height)
+
+
+def _within(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
+    """The parts of `runs` between two positions."""
+    index = bisect_right(runs, start, key=lambda run: run.position + run.length)
+    while start < stop and index < len(runs) and runs[index].position < stop:
+        run = runs[index]
+        yield run.part(max(0, start - run.position), min(run.length, stop - run.position))
+        index += 1

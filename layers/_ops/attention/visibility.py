@@ -1,0 +1,149 @@
+"""Which keys each query may see, by position in the whole sequence."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fp8._casts import is_capturing
+from parallel_state import ArgumentError, StateError
+
+from ..checks import require_all
+from ..context_parallel import checked_boundaries
+from .tiles import ALL_SAMPLES
+
+NO_WINDOW = (-1, -1)
+CAUSAL = (-1, 0)
+
+
+@dataclass
+class Packing:
+    """Documents that lie end to end. The tokens past the last boundary count as one more."""
+
+    bounds: torch.Tensor  # from 0 to the whole length
+    stops: torch.Tensor  # where each one's padding begins
+    has_gaps: bool  # whether any but the last may have padding
+    is_tes: bool  # each is cut over the ranks on its own, and the last is all padding
+
+    @classmethod
+    def ours(cls, cu_seqlens: torch.Tensor, length: int, device: torch.device) -> Packing:
+        """From our `cu_seqlens`."""
+        bounds = checked_boundaries("cu_seqlens", cu_seqlens, length, device)
+        return cls(bounds, bounds[1:], has_gaps=False, is_tes=False)
+
+    @classmethod
+    def tes(
+        cls,
+        argument: str,
+        given: tuple[torch.Tensor, torch.Tensor | None],
+        length: int,
+        ranks: int,
+        device: torch.device,
+    ) -> Packing:
+        """From Transformer Engine's `argument`. It is `given` with its padded twin, or None."""
+        cu_seqlens, padded = given
+        bounds = checked_boundaries(
+            argument, cu_seqlens, length, device, ranks if padded is None else 1
+        )
+        sizes = bounds.diff()[:-1]
+        if padded is not None:
+            bounds = checked_boundaries(f"{argument}_padded", padded, length, device, ranks)
+            if padded.shape != cu_seqlens.shape:
+                raise ArgumentError(
+                    f"{argument} has {len(cu_seqlens)} boundaries, and {argument}_padded has "
+                    f"{len(padded)}. Pass the same documents in both."
+                )
+            sizes = sizes.to(bounds.device)
+            rule = f"is more than its room in {argument}_padded."
+            require_all(sizes <= bounds.diff()[:-1], sizes, f"length in {argument}", rule)
+        stops = torch.cat([bounds[:-2] + sizes, bounds[-2:-1]])
+        return cls(bounds, stops, has_gaps=padded is not None, is_tes=True)
+
+    @property
+    def cuts(self) -> torch.Tensor | None:
+        """The pieces that context parallelism cuts one by one, unless it cuts the whole."""
+        return self.bounds if self.is_tes else None
+
+    def places(self, positions: torch.Tensor) -> torch.Tensor:
+        """How far into its document each position lies. Padding gets 0."""
+        bounds = self.bounds.to(positions.device, non_blocking=True)
+        stops = self.stops.to(positions.device, non_blocking=True)
+        document = torch.searchsorted(bounds, positions, right=True) - 1
+        return torch.where(positions < stops[document], positions - bounds[document], 0)
+
+
+@dataclass
+class Visibility:
+    """A query sees a key that is in its document, in its window, and not hidden."""
+
+    window: tuple[int, int]  # how many keys before and after the diagonal; -1 is no limit
+    bottom_right: bool  # the diagonal ends at the last key, and does not begin at the first
+    packing: tuple[Packing, Packing] | None = None  # of the queries, and of the keys
+    hidden: torch.Tensor | None = None  # [batch or 1, heads or 1, queries or 1, keys]
+    padded_queries: torch.Tensor | None = None  # [batch or 1, queries]; they see nothing
+
+    def documents(self, queries: int, keys: int) -> torch.Tensor:
+        """A row of `tiles.Document` for each, on the CPU. The host may wait for a GPU."""
+        hidden = self.hidden
+        if self.packing is not None:
+            table = self._packed_documents(*self.packing)
+            if is_capturing(table.device):
+                raise StateError(
+                    "This attention reads the boundaries of its documents on the host, so a CUDA "
+                    "graph cannot capture it. Leave the layer out of the graph."
+                )
+            return table.cpu()
+        hides_keys_alone = hidden is not None and hidden.shape[1:3] == (1, 1) and keys > 0
+        if hidden is not None and hides_keys_alone and not is_capturing(hidden.device):
+            return self._padded_documents(hidden[:, 0, 0], queries).cpu()
+        diagonal = keys - queries if self.bottom_right else 0
+        whole = ALL_SAMPLES, 0, queries, 0, keys, diagonal, int(hidden is not None)
+        return torch.tensor([whole], device="cpu")
+
+    def _packed_documents(self, queries: Packing, keys: Packing) -> torch.Tensor:
+        query_starts = queries.bounds[:-1]
+        key_starts = keys.bounds[:-1].to(query_starts.device)
+        key_stops = keys.stops.to(query_starts.device)
+        columns = [
+            torch.full_like(query_starts, ALL_SAMPLES),
+            query_starts,
+            queries.stops,
+            key_starts,
+            key_stops,
+            key_stops - queries.stops if self.bottom_right else key_starts - query_starts,
+            torch.full_like(query_starts, int(self.hidden is not None)),
+        ]
+        return torch.stack(columns, 1)
+
+    def _padded_documents(self, hidden_keys: torch.Tensor, queries: int) -> torch.Tensor:
+        """One for each sample. It needs the mask only if that hides more than its two ends."""
+        samples, keys = hidden_keys.shape
+        key_starts, key_stops, key_count = _visible_span(hidden_keys)
+        query_starts = torch.zeros_like(key_starts)
+        query_stops = query_starts + queries
+        diagonal = query_starts + (keys - queries if self.bottom_right else 0)
+        if self.padded_queries is not None and queries > 0:
+            query_starts, query_stops, _ = _visible_span(self.padded_queries.expand(samples, -1))
+            if self.bottom_right:
+                diagonal = key_stops - query_stops
+        sample = torch.arange(samples, device=hidden_keys.device)
+        columns = [
+            sample if samples > 1 else sample + ALL_SAMPLES,
+            query_starts,
+            query_stops,
+            key_starts,
+            key_stops,
+            diagonal,
+            (key_count < key_stops - key_starts).long(),
+        ]
+        return torch.stack(columns, 1)
+
+
+def _visible_span(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each row: its first visible position, the one after its last, and how many it has."""
+    length = hidden.shape[1]
+    position = torch.arange(length, device=hidden.device)
+    starts = torch.where(hidden, length, position).amin(1)
+    stops = torch.where(hidden, 0, position + 1).amax(1)
+    return starts, stops, (~hidden).sum(1)

@@ -1,0 +1,152 @@
+"""Torch's fused attention kernels, with the log-sum-exp that its public function hides.
+
+Tensors are [sequence, batch, heads, head size], and the log-sum-exp is [sequence, batch, heads].
+A backward kernel takes `(grad, q, k, v, out, lse)`. Its `out` and `lse` may be those of more keys
+than it is given, and its results are then these keys' terms of the gradients.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+_aten = torch.ops.aten
+
+_LSE_ALIGNMENT = 32  # of the memory-efficient kernel
+_BIAS_ALIGNMENT = 16
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+class Varlen(NamedTuple):
+    """Sequences that lie end to end, as FlashAttention takes them."""
+
+    cu_seqlens_q: torch.Tensor  # int32
+    cu_seqlens_k: torch.Tensor
+    longest: int  # at least that of any sequence, of queries or of keys
+    window: tuple[int, int]  # round the diagonal that ends at the bottom right; -1 is no limit
+    scale: float
+    dropout: float
+
+
+def has_flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether `flash_attention` takes these. ROCm's has other shapes, and no windows."""
+    if not q.is_cuda or torch.version.hip or q.dtype not in _HALVES or q.shape[3] % 8:
+        return False
+    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+    params = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, k.shape[1] != q.shape[1])
+    return torch.backends.cuda.can_use_flash_attention(params)
+
+
+def flash_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, call: Varlen
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output, which is differentiable, and the log-sum-exp. Dropout takes torch's generator."""
+    # Every sample has the same sequences, so the batch passes for more heads.
+    out, lse, *_ = _aten._flash_attention_forward(
+        *(x.flatten(1, 2) for x in (q, k, v)), *_flash_arguments(call), False, **_keywords(call)
+    )
+    return out.unflatten(1, q.shape[1:3]), lse.t().unflatten(1, q.shape[1:3])
+
+
+def flash_attention_backward(
+    tensors: Sequence[torch.Tensor], call: Varlen, seed: int
+) -> list[torch.Tensor]:
+    """`seed` is what torch's generator was given just before a forward pass with dropout."""
+    grad, q, k, v, out, lse = (x.flatten(1, 2) for x in tensors)
+    seed_and_offset = torch.zeros(2, dtype=torch.int64, device=q.device)
+    if call.dropout:
+        seed_and_offset[:1].fill_(seed)
+    grads = _aten._flash_attention_backward(
+        grad,
+        q,
+        k,
+        v,
+        out,
+        lse.t().contiguous(),
+        *_flash_arguments(call),
+        seed_and_offset.view(torch.uint64),
+        q.new_empty(0),
+        **_keywords(call),
+    )
+    return [x.unflatten(1, (tensors[0].shape[1], -1)) for x in grads]
+
+
+def _flash_arguments(call: Varlen) -> tuple[Any, ...]:
+    # One bound serves both sides, since the kernel takes that of the keys for "no limit" to a
+    # window. A bound of 1 would select a path for decoding.
+    longest = max(2, call.longest)
+    return call.cu_seqlens_q, call.cu_seqlens_k, longest, longest, call.dropout, False
+
+
+def _keywords(call: Varlen) -> dict[str, Any]:
+    left, right = call.window
+    return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+
+
+def has_biased_attention(q: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether `biased_attention` takes these."""
+    if q.is_cpu:
+        return q.shape[3] == v.shape[3]
+    is_aligned = q.shape[3] % 8 == 0 and v.shape[3] % 8 == 0
+    return q.is_cuda and not torch.version.hip and q.dtype != torch.float64 and is_aligned
+
+
+def biased_attention(
+    tensors: Sequence[torch.Tensor], bias: torch.Tensor | None, is_causal: bool, scale: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and log-sum-exp of `(q, k, v)`: a CPU's flash kernel, or a GPU's efficient one.
+
+    The causal diagonal starts at the top left. A row that `bias` hides wholly gets a wrong
+    log-sum-exp.
+    """
+    q, k, v = (x.permute(1, 2, 0, 3) for x in tensors)
+    if q.is_cpu:
+        out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale
+        )
+    else:
+        k, v = _ungrouped(q, k, v)
+        out, lse, *_ = _aten._scaled_dot_product_efficient_attention(
+            q, k, v, _aligned(bias, q, k), True, 0.0, is_causal, scale=scale
+        )
+    return out.permute(2, 0, 1, 3), lse[..., : q.shape[2]].permute(2, 0, 1)
+
+
+def biased_attention_backward(
+    tensors: Sequence[torch.Tensor], bias: torch.Tensor | None, is_causal: bool, scale: float
+) -> list[torch.Tensor]:
+    grad, q, k, v, out, lse = (x.movedim(0, 2) for x in tensors)
+    if q.is_cpu:
+        grads = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, q, k, v, out, lse, 0.0, is_causal, attn_mask=bias, scale=scale
+        )
+        return [x.permute(2, 0, 1, 3) for x in grads]
+
+    groups = k.shape[1]
+    k, v = _ungrouped(q, k, v)
+    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # it assumes the forward pass's strides
+    lse = F.pad(lse, (0, -q.shape[2] % _LSE_ALIGNMENT), value=torch.inf).contiguous()
+    no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
+    wanted = [True, True, True, False]  # the gradients of q, k, v and the bias
+    grad_q, *others, _ = _aten._scaled_dot_product_efficient_attention_backward(
+        *(grad, q, k, v, _aligned(bias, q, k), out, lse),
+        *(no_seed, no_seed, 0.0, wanted, is_causal),
+        scale=scale,
+    )
+    by_group = [x.unflatten(1, (groups, -1)).sum(2, dtype=torch.float32) for x in others]
+    return [x.permute(2, 0, 1, 3) for x in (grad_q, *by_group)]
+
+
+def _ungrouped(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """The memory-efficient kernel needs a KV head for each query head."""
+    group_size = q.shape[1] // k.shape[1]
+    return [x if group_size == 1 else x.repeat_interleave(group_size, 1) for x in (k, v)]
+
+
+def _aligned(bias: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor | None:
+    if bias is None:
+        return None
+    keys = k.shape[2]
+    padded = F.pad(bias, (0, -keys % _BIAS_ALIGNMENT)).contiguous()
+    return padded[..., :keys].expand(*q.shape[:3], keys)

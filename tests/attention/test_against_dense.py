@@ -1,0 +1,171 @@
+"""`DotProductAttention` under every mask, kernel and kind of context parallelism."""
+
+from itertools import pairwise, product
+
+import pytest
+import torch
+
+import layers
+import parallel_state as ps
+from layers._ops.attention import core, kernels
+from layers._ops.attention.tiles import Document, tiles_between
+from layers._ops.context_parallel import runs_of
+from tests.attention.cases import (
+    HEADS,
+    TOLERANCE,
+    all_cases,
+    band,
+    check,
+    cp_part,
+    dense_attention,
+    on_device,
+)
+from tests.layer_tests.cases import assert_near, draw
+from tests.ranks import run_ranks
+
+CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
+LEVELS = {2: [1, 2], 3: [3, 1], 4: [2, 2]}
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(kernels, "_MASKED_ROWS", {True: 5, False: 50})
+    monkeypatch.setattr(kernels, "_SCORES_AT_ONCE", {True: 1, False: 1})
+    monkeypatch.setattr(kernels, "_SMALLEST_SIDE", 19)
+    monkeypatch.setattr(core, "_FEW_SCORES", 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"groups": HEADS, "softmax_scale": 0.7},
+        {"dtype": torch.bfloat16},
+        {"sizes": (8, 4)},
+        {"attention_dropout": 0.3},
+        {"attention_dropout": 0.3, "dtype": torch.bfloat16},
+        {"attention_dropout": 1.0},
+    ],
+    ids=str,
+)
+def test_one_process(small_blocks, options):
+    for name, case in all_cases().items():
+        check(name, case, **options)
+
+
+@pytest.mark.parametrize("cp", LEVELS)
+def test_context_parallelism(cp):
+    def body(rank):
+        ps.initialize_model_parallel(
+            context_parallel_size=cp, hierarchical_context_parallel_sizes=LEVELS[cp]
+        )
+        for name, case in all_cases().items():
+            for kind in CP_COMM_TYPES:
+                check(name, case, cp_comm_type=kind)
+                check(name, case, cp_comm_type=kind, attention_dropout=0.3, groups=3)
+
+    run_ranks(cp, body, timeout=300)
+
+
+def test_calls_of_flash_attention_cover_each_visible_pair_once():
+    """The tiles that a GPU would get, with its kernel's rule for a window."""
+    bounds = [0, 24, 24, 72, 96]
+    documents = [Document(-1, a, b, a, b, 0, 0) for a, b in pairwise(bounds)]
+    for name, window in (("TE's cut", (-1, 0)), ("TE's cut, window", (7, 0))):
+        counts = torch.zeros(96, 96, dtype=torch.int64)
+        for rank, owner in product(range(3), repeat=2):
+            runs = [runs_of(bounds, 3, index) for index in (rank, owner)]
+            for batch in kernels._flash_batches(tiles_between(*runs, documents[:-1], window)):
+                left, right = kernels._flash_window(batch[0])
+                rows = [row for tile in batch for row in range(96)[tile.queries.rows]]
+                assert len(set(rows)) == len(rows)
+                for tile in batch:
+                    seen = band(tile.height, tile.width, left, right, from_the_end=True)
+                    assert seen.any(0).all() and seen.any(1).all()
+                    counts[tile.queries.positions, tile.keys.positions] += seen
+        assert torch.equal(counts, all_cases()[name].allowed[0, 0].long())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": torch.bfloat16, "sizes": (64, 64)},
+        {"dtype": torch.bfloat16, "sizes": (16, 8)},
+        {"dtype": torch.bfloat16, "attention_dropout": 0.3},
+        {"dtype": torch.float32, "softmax_scale": 0.7},
+        {"dtype": torch.float64},
+    ],
+    ids=str,
+)
+def test_one_gpu(options):
+    failures = []
+    for unit in (1, 13):
+        for name, case in all_cases(unit).items():
+            try:
+                check(name, case, device="cuda", **options)
+            except (AssertionError, RuntimeError) as error:
+                failures.append(f"{unit} {name}: {str(error)[:200]}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cp", "kind"), [(2, "all_gather"), (2, "a2a"), (3, "p2p"), (4, "a2a+p2p")]
+)
+def test_context_parallelism_on_nccl(cp, kind):
+    def body(rank):
+        ps.initialize_model_parallel(
+            context_parallel_size=cp, hierarchical_context_parallel_sizes=LEVELS[cp]
+        )
+        options = {"device": "cuda", "dtype": torch.bfloat16, "cp_comm_type": kind}
+        for name, case in all_cases(5).items():
+            check(name, case, **options)
+        check("dropout", all_cases(5)["packed window"], attention_dropout=0.3, **options)
+
+    run_ranks(cp, body, backend="nccl")
+
+
+def check_fused_dropout(device, dtype, kind):
+    """With each key's value a unit vector, the output shows the weights that were kept."""
+    for name in ("window 8", "packed", "TE's cut, gaps", "padding"):
+        case = all_cases()[name]
+        length = case.allowed.shape[2]
+        q, k, grad = (draw(length, case.batch, 2, length, seed=seed) for seed in range(3))
+        v = torch.eye(length, dtype=torch.float64)[:, None, None].expand_as(k).clone()
+
+        def own(x, case=case):
+            return cp_part(x[:, 0] if case.is_packed else x, case.cuts[0])
+
+        inputs = [own(x).to(device, dtype).requires_grad_() for x in (q, k, v)]
+        attention = layers.DotProductAttention(2, length, None, 0.25, cp_comm_type=kind)
+        y = attention(*inputs, **{key: on_device(x, device) for key, x in case.arguments.items()})
+        y.backward(own(grad).flatten(-2).to(y))
+
+        is_kept = torch.zeros(q.shape, device=device)
+        rows = cp_part(torch.arange(length), case.cuts[0])
+        is_kept[rows] = (y != 0).float().view(len(y), *q.shape[1:])
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(is_kept)
+        is_kept = is_kept.cpu().double().permute(1, 2, 0, 3)
+        assert is_kept.sum() / case.allowed.expand_as(is_kept).sum() == pytest.approx(
+            0.75, abs=0.05
+        )
+        whole = [x.requires_grad_() for x in (q, k, v)]
+        expected = dense_attention(*whole, case.allowed, keep=is_kept / 0.75)
+        expected.backward(grad.flatten(2))
+        assert_near(y, own(expected.detach()), TOLERANCE[dtype], name)
+        for ours, theirs in zip(inputs, whole, strict=True):
+            assert_near(ours.grad, own(theirs.grad), TOLERANCE[dtype], name)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_outside_a_batch_the_backward_pass_drops_what_the_forward_pass_did(device):
+    dtype = torch.float64 if device == "cpu" else torch.bfloat16
+    check_fused_dropout(device, dtype, None)
+
+    def body(rank):
+        ps.initialize_model_parallel(context_parallel_size=2)
+        check_fused_dropout(device, dtype, "p2p")
+
+    run_ranks(2, body, backend="gloo" if device == "cpu" else "nccl")
