@@ -15,6 +15,8 @@ TIMED_ON_CPU = (
     "fp8_linear",
     "manager",
     "dropout",
+    "attention",
+    "loss",
     "clipping",
     "mixed_precision",
     "checkpoint",

@@ -1,6 +1,7 @@
 """Fresh processes, interleaved timing and the table."""
 
 import importlib
+import logging
 import multiprocessing
 import os
 import statistics
@@ -9,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -90,6 +92,20 @@ def with_peak_memory(function: Callable[[], object]) -> tuple[float, float]:
     return time.perf_counter() - start, megabytes("VmHWM") - before
 
 
+def peak_tensor_megabytes(function: Callable[[], object]) -> float:
+    """The most that torch's CPU allocator holds for `function` at once, kernels' buffers included.
+
+    Unlike resident memory, it is exact for small sizes too.
+    """
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # silent
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    results: Any = profile.profiler.kineto_results  # type: ignore[union-attr]
+    changes = [event for event in results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in changes)) / 1e6
+
+
 def on_ranks(world_size: int | None, function: Callable[..., Any], *args: Any) -> Any:
     """Rank 0's result of `function` on new one-thread Gloo ranks. None is one plain process."""
     with (
@@ -132,3 +148,12 @@ def fake_world(rank: int, world_size: int) -> None:
 
 def megatron(module: str = "parallel_state") -> ModuleType:
     return importlib.import_module(f"megatron.core.{module}")
+
+
+def deepspeed() -> ModuleType:
+    """Set up for this rank, on a CPU."""
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
+    module = importlib.import_module("deepspeed")
+    module.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so that both use Gloo
+    module.utils.logger.setLevel(logging.ERROR)
+    return module

@@ -2,8 +2,6 @@
 
 import contextlib
 import ctypes
-import logging
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +13,7 @@ import parallel_state as ps
 from layers._state import ModelIndex
 from layers._training.audit import PERIOD, Audit
 
-from .harness import Row, duration, on_ranks, race, versus, with_peak_memory
+from .harness import Row, deepspeed, duration, on_ranks, race, versus, with_peak_memory
 
 VOCAB = 256
 _MMAP_THRESHOLD = -3  # of glibc's `mallopt`
@@ -57,11 +55,7 @@ def _our_step(model: layers.GPT, microbatches: int, length: int) -> Callable[[],
 
 
 def _deepspeed_step(model: layers.GPT, microbatches: int, length: int) -> Callable[[], None]:
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # so that both use Gloo
-    deepspeed.utils.logger.setLevel(logging.ERROR)
+    initialize = deepspeed().initialize
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": microbatches,
@@ -72,7 +66,7 @@ def _deepspeed_step(model: layers.GPT, microbatches: int, length: int) -> Callab
     }
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     with contextlib.redirect_stdout(None):
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine, *_ = initialize(model=model, optimizer=optimizer, config=config)
     batches = _batches(microbatches, length)
 
     def step() -> None:

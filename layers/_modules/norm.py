@@ -45,6 +45,14 @@ class _NormLayer(Layer):
         self.sequence_parallel = sequence_parallel = bool(sequence_parallel)
         size = whole_number("normalized_shape", size)
         self._declare_norm("", size, self._kind, self._norm, partial_grad=sequence_parallel)
+        if (
+            sequence_parallel
+            and self._config.coordinates.context is None
+            and self._config.size == 1
+        ):
+            # It knows no group to sum over. This is how Transformer Engine asks its caller to.
+            for parameter in self.parameters():
+                vars(parameter)["sequence_parallel"] = True
 
     def forward(self, inp: torch.Tensor) -> torch.Tensor:
         """Normalise the last dimension.

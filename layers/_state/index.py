@@ -48,6 +48,7 @@ class _Contents:
         _require_one_context(chunks)
         self.facts = facts
         self.names = module_names(chunks, coordinates)
+        self.has_own_tp_groups = any(each.has_own_tp_group for each in _coordinates_in(chunks))
         self.entries = read_entries(chunks, self.names, coordinates)
         self.parameters = [e for e in self.entries if e.is_parameter and not e.is_alias]
         self.ties: dict[str, Tie] = {}
@@ -212,6 +213,11 @@ class ModelIndex:
             return
 
     def _refuse_shards_of_other_ranks(self) -> None:
+        if self._contents.has_own_tp_groups:
+            raise NotInitializedError(
+                "The model is split over a tp_group, but has no layout that knows its other ranks. "
+                "Call initialize_model_parallel() before you build it."
+            )
         for entry in self.parameters:
             if shard_count(entry.tensor) > 1:
                 raise NotInitializedError(

@@ -15,6 +15,7 @@ from torch import nn
 from parallel_state import ArgumentError, ShardSpec, _torch_private
 from parallel_state._sharding import localize
 
+from .._modules import DotProductAttention
 from .._ops import gradient_of
 from .._state import Model, ModelIndex
 
@@ -40,6 +41,8 @@ class Trace:
     finished: dict[str, None] = field(default_factory=dict)
     updates: dict[str, Shard] = field(default_factory=dict)
     in_fp8: bool = False
+    # Whether activations are [sequence, batch, ...], cut by `split_sequence` as one sequence.
+    follows_convention: bool = True
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -70,6 +73,8 @@ def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> 
                 note = partial(_note, trace, name)
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
         trace.loss = _as_number(run(model))
+    if not trace.follows_convention:  # they would be compared with the wrong tokens
+        trace.activations.clear()
     for entry in ModelIndex(index.chunks).parameters:
         if (grad := gradient_of(entry.tensor)) is not None:
             trace.gradients[aliases.get(entry.name, entry.name)] = copy_of(grad, entry.spec)
@@ -107,11 +112,19 @@ def _watch(trace: Trace, chunk: int, hooks: ExitStack) -> None:
             trace.activations[point].append(value.detach().to("cpu", copy=True))
         calls[side, name] += 1
 
+    def note_cut(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+        if kwargs.get("cu_seqlens_q") is not None and index.coordinates.sizes["cp"] > 1:
+            trace.follows_convention = False
+
     modules = index.modules_of(chunk)
     _, root = modules[0]
     hooks.enter_context(root.register_forward_pre_hook(lambda *_: calls.clear()))
     first_names = {id(module): (name, module) for name, module in reversed(modules)}
     for name, module in first_names.values():
+        if isinstance(module, DotProductAttention):
+            hooks.enter_context(module.register_forward_pre_hook(note_cut, with_kwargs=True))
+        if "bshd" in (vars(module).get("qkv_format"), vars(module).get("attn_input_format")):
+            trace.follows_convention = False
         if next(module.parameters(), None) is None:
             continue  # what it gives, such as rotary angles, need not be a batch
         # Of all stages, only the ends take and give what the whole model does.

@@ -82,6 +82,11 @@ class Coordinates:
                 "layer's context. Leave it out, or pass the context= that has this group."
             )
 
+    @property
+    def has_own_tp_group(self) -> bool:
+        """Whether the layer is split over a group of the user's, with no context."""
+        return "tp" in self._taken
+
     def require_up_to_date(self, axis: str) -> None:
         """Refuse a layer from before the current layout, if that layout splits `axis`."""
         has_context = self.context is not None and not self.context._destroyed

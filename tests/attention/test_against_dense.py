@@ -1,25 +1,21 @@
 """`DotProductAttention` under every mask, kernel and kind of context parallelism."""
 
-from itertools import pairwise, product
-
 import pytest
 import torch
 
 import layers
 import parallel_state as ps
 from layers._ops.attention import core, kernels
-from layers._ops.attention.tiles import Document, tiles_between
-from layers._ops.context_parallel import runs_of
 from tests.attention.cases import (
     HEADS,
     TOLERANCE,
     all_cases,
-    band,
     check,
     cp_part,
     dense_attention,
     on_device,
 )
+from tests.attention.flash import flash_on_a_cpu
 from tests.layer_tests.cases import assert_near, draw
 from tests.ranks import run_ranks
 
@@ -67,23 +63,20 @@ def test_context_parallelism(cp):
     run_ranks(cp, body, timeout=300)
 
 
-def test_calls_of_flash_attention_cover_each_visible_pair_once():
-    """The tiles that a GPU would get, with its kernel's rule for a window."""
-    bounds = [0, 24, 24, 72, 96]
-    documents = [Document(-1, a, b, a, b, 0, 0) for a, b in pairwise(bounds)]
-    for name, window in (("TE's cut", (-1, 0)), ("TE's cut, window", (7, 0))):
-        counts = torch.zeros(96, 96, dtype=torch.int64)
-        for rank, owner in product(range(3), repeat=2):
-            runs = [runs_of(bounds, 3, index) for index in (rank, owner)]
-            for batch in kernels._flash_batches(tiles_between(*runs, documents[:-1], window)):
-                left, right = kernels._flash_window(batch[0])
-                rows = [row for tile in batch for row in range(96)[tile.queries.rows]]
-                assert len(set(rows)) == len(rows)
-                for tile in batch:
-                    seen = band(tile.height, tile.width, left, right, from_the_end=True)
-                    assert seen.any(0).all() and seen.any(1).all()
-                    counts[tile.queries.positions, tile.keys.positions] += seen
-        assert torch.equal(counts, all_cases()[name].allowed[0, 0].long())
+@pytest.mark.parametrize("cp", [1, 3])
+def test_the_calls_that_a_gpu_would_make_of_flash_attention(cp):
+    def body(rank):
+        ps.initialize_model_parallel(context_parallel_size=cp)
+        with flash_on_a_cpu() as calls:
+            for name, case in all_cases().items():
+                calls.clear()
+                check(name, case, cp_comm_type="p2p", dtype=torch.float32)
+                if name in ("causal", "TE's cut") and cp > 1:
+                    assert len(calls) == cp  # however many documents there are
+                if name in ("packed", "packed window", "padding", "left padding") and cp == 1:
+                    assert len(calls) == 1
+
+    run_ranks(cp, body)
 
 
 @pytest.mark.gpu

@@ -112,9 +112,16 @@ LLAMA_3 = {
         "original_max_position_embeddings": 32,
     },
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 50.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 SMALL = {
     "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 16, "n_inner": 40},
     "llama": LLAMA_3,
+    "mistral": LLAMA_3 | {"sliding_window": 5, "rope_parameters": YARN},
 }
 
 
@@ -157,7 +164,7 @@ def test_a_rank_reads_only_its_shard(tmp_path, family):
     ("change", "message"),
     [
         ({"model_type": "bert"}, "model_type='bert'.*'gpt2' or 'llama'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
         ({"attention_bias": True}, "attention_bias=True"),
         (
             {"intermediate_size": 32},
@@ -182,3 +189,26 @@ def test_an_empty_folder_and_a_split_sequence_are_refused(tmp_path):
         pytest.raises(ps.LayoutError, match="cp=1"),
     ):
         models.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "rope"),
+    [
+        ("llama", LLAMA_3["rope_parameters"]),
+        ("llama", {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}),
+        ("mistral", YARN),
+        ("mistral", YARN | {"truncate": False, "beta_fast": 4, "attention_factor": 1.5}),
+        ("mistral", YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}),
+    ],
+)
+def test_scaled_positions_and_windows_give_transformers_gradients(tmp_path, family, rope):
+    theirs = save_random(tmp_path, family, **SMALL[family] | {"rope_parameters": rope})
+    ours, tokens = models.load(tmp_path), torch.randint(37, (48, 2))
+    found, expected = ours(tokens), theirs(tokens.T).logits.transpose(0, 1)
+    assert_close(found, expected, rtol=0, atol=1e-4)
+    grad = torch.randn_like(found)
+    found.backward(grad), expected.backward(grad)
+    for path, parameter in ours.named_parameters():
+        keys = [key if "lm_head" in key else f"model.{key}" for key in ours.source_of(path).keys]
+        gradient = torch.cat([theirs.get_parameter(key).grad for key in keys])
+        assert (parameter.grad - gradient).norm() < 1e-4 * gradient.norm(), path

@@ -46,6 +46,7 @@ class Call(ABC):
 
     queries: tuple[Any, ...]
     keys: tuple[Any, ...]
+    rows: slice  # from the first of its queries to the last
 
     @abstractmethod
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,7 +85,8 @@ class _TileCall(Call):
         self._tile = tile
         self._scoring = scoring
         self._samples = _samples(tile.sample)
-        self.queries = tile.queries.rows, self._samples
+        self.rows = tile.queries.rows
+        self.queries = self.rows, self._samples
         self.keys = tile.keys.rows, self._samples
 
     def _hidden(self, device: torch.device) -> torch.Tensor | None:
@@ -130,9 +132,11 @@ class _BiasedCall(_TileCall):
 def _full_causal_or_masked(tile: Tile, masked_rows: int) -> Iterator[Tile]:
     """Parts of `tile`, of which those that need a mask have at most `masked_rows`."""
     if not (tile.hides_earlier_keys or tile.is_masked):
-        diagonal = tile.high if tile.hides_later_keys else 0
-        yield from tile.columns(0, diagonal)
-        yield from tile.columns(diagonal, tile.width)
+        if tile.hides_later_keys and tile.high > 0:
+            yield from tile.columns(0, tile.high)
+            yield from tile.columns(tile.high, tile.width)
+        else:
+            yield tile
         return
     for strip in tile.blocks(masked_rows, tile.width):
         if strip.is_masked or strip.width <= 3 * masked_rows:
@@ -229,6 +233,8 @@ class _FlashCall(Call):
         samples = [tile.sample for tile in tiles]
         self.queries, cu_seqlens_q = _end_to_end([tile.queries for tile in tiles], samples, device)
         self.keys, cu_seqlens_k = _end_to_end([tile.keys for tile in tiles], samples, device)
+        rows = [tile.queries.rows for tile in tiles]
+        self.rows = slice(min(each.start for each in rows), max(each.stop for each in rows))
         self._dropout = scoring.dropout
         self._shard = scoring.first_head, first.sample, first.queries.position, first.keys.position
         self._varlen = _torch_private.Varlen(

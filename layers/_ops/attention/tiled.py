@@ -19,7 +19,7 @@ from parallel_state.rng._internal import Mask
 from ..checks import refuse_second_derivative
 from ..context_parallel import AllGather, Exchange, Ring, Run, runs_of
 from .kernels import Call, Scoring, calls_for
-from .tiles import Document, tiles_between
+from .tiles import Document, Tile, joined, tiles_of
 
 
 class Flags(NamedTuple):
@@ -93,13 +93,19 @@ def _forward(
     nothing_yet = torch.finfo(wide).min
     out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=wide)
     lse = q.new_full(q.shape[:3], nothing_yet, dtype=wide)
+    untouched = 0  # the first row from which on no call has written
     with torch.autocast(q.device.type, enabled=False):
         for call, keys, values in walk.calls(is_backward=False):
             rows = call.queries
             part, part_lse = call.forward((q[rows], keys, values))
-            weight = torch.sigmoid(part_lse - lse[rows])
-            out[rows] = out[rows].lerp_(part.to(wide), weight[..., None])
-            lse[rows] = torch.logaddexp(lse[rows], part_lse)
+            if call.rows.start >= untouched:
+                out[rows] = part.to(wide)
+                lse[rows] = part_lse.clamp_(min=nothing_yet)
+            else:
+                weight = torch.sigmoid(part_lse - lse[rows])
+                out[rows] = out[rows].lerp_(part.to(wide), weight[..., None])
+                lse[rows] = torch.logaddexp(lse[rows], part_lse)
+            untouched = max(untouched, call.rows.stop)
     # The kernels would overflow on it in the backward pass.
     return out.to(q.dtype), lse.masked_fill_(lse == nothing_yet, 0)
 
@@ -186,9 +192,13 @@ class _Walk:
         """Each call, with its keys and values."""
         for k, v, key_runs in self.exchange.visits(is_backward):
             if self._q.numel():
-                tiles = tiles_between(self._query_runs, key_runs, self._documents, self._window)
-                for call in calls_for(tiles, self._q, k, v, self._scoring):
+                for call in calls_for(self._tiles(key_runs), self._q, k, v, self._scoring):
                     yield call, k[call.keys], v[call.keys]
+
+    def _tiles(self, key_runs: list[Run]) -> Iterator[Tile]:
+        for document in self._documents:
+            tiles = tiles_of(document, self._query_runs, key_runs, self._window)
+            yield from tiles if self._scoring.dropout or len(tiles) == 1 else joined(tiles)
 
 
 def _with_dense_heads(x: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..context_parallel import Run
@@ -29,8 +28,7 @@ class Document(NamedTuple):
     is_masked: int  # whether the call's mask hides some of these keys
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     """Its query `i` sees its key `j` if `low <= j - i <= high`, and no mask hides it."""
 
     queries: Run
@@ -62,9 +60,10 @@ class Tile:
         bottom = min(bottom, min(right, self.width) - self.low, self.height)
         left = max(left, top + self.low)
         right = min(right, bottom + self.high, self.width)
-        if top < bottom and left < right:
-            yield replace(
-                self,
+        if (top, bottom, left, right) == (0, self.height, 0, self.width):
+            yield self
+        elif top < bottom and left < right:
+            yield self._replace(
                 queries=self.queries.part(top, bottom),
                 keys=self.keys.part(left, right),
                 low=self.low + top - left,
@@ -85,27 +84,60 @@ class Tile:
                     yield from strip.columns(left, left + width)
 
 
-def tiles_between(
-    query_runs: Sequence[Run],
-    key_runs: Sequence[Run],
-    documents: Sequence[Document],
-    window: tuple[int, int],
-) -> Iterator[Tile]:
+def tiles_of(
+    document: Document, query_runs: Sequence[Run], key_runs: Sequence[Run], window: tuple[int, int]
+) -> list[Tile]:
     """The runs are in order of position. A side of `window` is -1 if it has no limit."""
     before, after = (UNLIMITED if side < 0 else side for side in window)
-    for document in documents:
-        for queries in _within(query_runs, document.query_start, document.query_stop):
-            for keys in _within(key_runs, document.key_start, document.key_stop):
-                diagonal = queries.position + document.diagonal - keys.position
-                tile = Tile(
-                    queries,
-                    keys,
-                    low=diagonal - before,
-                    high=diagonal + after,
-                    sample=document.sample,
-                    is_masked=bool(document.is_masked),
-                )
-                yield from tile.rows(0, tile.height)
+    tiles: list[Tile] = []
+    for queries in _within(query_runs, document.query_start, document.query_stop):
+        for keys in _within(key_runs, document.key_start, document.key_stop):
+            diagonal = queries.position + document.diagonal - keys.position
+            tile = Tile(
+                queries,
+                keys,
+                low=diagonal - before,
+                high=diagonal + after,
+                sample=document.sample,
+                is_masked=bool(document.is_masked),
+            )
+            tiles += tile.rows(0, tile.height)
+    return tiles
+
+
+def joined(tiles: list[Tile]) -> list[Tile]:
+    """One document's tiles, with neighbours made one where a band describes both.
+
+    A rank's two chunks lie side by side in memory, so a causal ring has one tile for each visit.
+    Such a tile's positions are not consecutive, and it cannot be given a mask by position.
+    """
+    if any(tile.hides_earlier_keys or tile.is_masked for tile in tiles):
+        return tiles
+    for join in (_side_by_side, _one_above_the_other):
+        fewer = tiles[:1]
+        for tile in tiles[1:]:
+            both = join(fewer[-1], tile)
+            fewer[-1:] = [fewer[-1], tile] if both is None else [both]
+        tiles = fewer
+    return tiles
+
+
+def _side_by_side(left: Tile, right: Tile) -> Tile | None:
+    is_beside = left.queries == right.queries and left.keys.rows.stop == right.keys.row
+    if not is_beside or left.hides_later_keys:
+        return None
+    keys = left.keys._replace(length=left.width + right.width)
+    return left._replace(keys=keys, low=-UNLIMITED, high=left.width + right.high)
+
+
+def _one_above_the_other(upper: Tile, lower: Tile) -> Tile | None:
+    is_above = upper.keys.row == lower.keys.row and upper.queries.rows.stop == lower.queries.row
+    are_full = upper.width == lower.width and not (upper.hides_later_keys or lower.hides_later_keys)
+    has_one_diagonal = upper.high + upper.height == upper.width == lower.high
+    if not is_above or not (are_full or has_one_diagonal):
+        return None
+    queries = upper.queries._replace(length=upper.height + lower.height)
+    return upper._replace(queries=queries, keys=lower.keys, low=-UNLIMITED)
 
 
 def _within(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:

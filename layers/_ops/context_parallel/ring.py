@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 
+from ..collectives import AsyncResult
 from .exchange import Exchange, Visit, zero_gradients
 from .sequence import runs_of
 
@@ -25,46 +26,44 @@ class Ring(Exchange):
         super().__init__(k, v)
         self._group = group
         self._cuts = cuts
-        self._arriving: _Hop | None = None
+        self._sizes = [k.shape[3], v.shape[3]]  # the two travel side by side, as one message
+        self._sums = AsyncResult(k.new_empty(0))
 
     def visits(self, is_backward: bool) -> Iterator[Visit]:
         ranks = self._group.size()
-        held: Sequence[torch.Tensor] = self._own
+        held = torch.cat(self._own, 3).contiguous()
         if is_backward:
-            self._gradients = zero_gradients(held)
+            self._sums = AsyncResult(zero_gradients([held])[0])
         for step in range(ranks):
             owner = (self._group.rank() - step) % ranks
-            runs = runs_of(self._cuts, ranks, owner)
-            hop = _Hop(held, self._group) if step < ranks - 1 else None
-            yield Visit(held[0], held[1], runs)
+            hop = _hop(held, self._group) if step < ranks - 1 else None
+            k, v = held.split(self._sizes, 3)
+            yield Visit(k, v, runs_of(self._cuts, ranks, owner))
             if hop is not None:
                 held = hop.wait()
             if is_backward:
-                self._arriving = _Hop(self.gradients(), self._group)
+                self._sums = _hop(self._arrived_sums(), self._group)
 
     def gradients(self) -> Sequence[torch.Tensor]:
-        if self._arriving is not None:
-            self._gradients = self._arriving.wait()
-            self._arriving = None
-        return self._gradients
+        return self._arrived_sums().split(self._sizes, 3)
+
+    def own_gradients(self) -> Sequence[torch.Tensor]:
+        return [x.clone(memory_format=torch.contiguous_format) for x in self.gradients()]
+
+    def _arrived_sums(self) -> torch.Tensor:
+        self._sums = AsyncResult(self._sums.wait())  # which lets go of what was sent
+        return self._sums.result
 
 
-class _Hop:
-    """Tensors on their way to the next rank, and those of the previous rank on theirs."""
+def _hop(x: torch.Tensor, group: dist.ProcessGroup) -> AsyncResult:
+    """Send `x` to the next rank, and receive the previous rank's.
 
-    def __init__(self, tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
-        following = (group.rank() + 1) % group.size()
-        previous = (group.rank() - 1) % group.size()
-        self._sent = [x.contiguous() for x in tensors]
-        self._received = [torch.empty_like(x) for x in self._sent]
-        receives = [
-            dist.P2POp(dist.irecv, x, group=group, group_peer=previous) for x in self._received
-        ]
-        sends = [dist.P2POp(dist.isend, x, group=group, group_peer=following) for x in self._sent]
-        self._works = dist.batch_isend_irecv([*receives, *sends])
-
-    def wait(self) -> list[torch.Tensor]:
-        while self._works:
-            self._works.pop().wait()
-        self._sent.clear()
-        return self._received
+    It is an all-to-all whose other parts are empty. NCCL runs that as one send and one receive.
+    Gloo runs it in the background, and its flight recorder sees it, unlike a send.
+    """
+    ranks = range(group.size())
+    sent = [len(x) if rank == (group.rank() + 1) % len(ranks) else 0 for rank in ranks]
+    received = [len(x) if rank == (group.rank() - 1) % len(ranks) else 0 for rank in ranks]
+    result = torch.empty_like(x)
+    work = dist.all_to_all_single(result, x, received, sent, group, async_op=True)
+    return AsyncResult(result, work)

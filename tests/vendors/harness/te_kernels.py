@@ -271,6 +271,12 @@ _add_activation("geglu", _gated(_gelu))
 _add_activation("silu", F.silu)
 _add_activation("swiglu", _gated(F.silu))
 _add_activation("relu", lambda x: torch.where(x > 0, x, 0))  # fmaxf again
+_add_activation("reglu", _gated(F.relu))
+_add_activation("glu", _gated(torch.sigmoid))
+_add_activation("qgelu", _quick_gelu := lambda x: x * torch.sigmoid(1.702 * x))
+_add_activation("qgeglu", _gated(_quick_gelu))
+_add_activation("srelu", _squared_relu := lambda x: F.relu(x).square())
+_add_activation("sreglu", _gated(_squared_relu))
 
 
 # cuDNN's attention, on [sequence, batch, heads, head size] tensors
