@@ -100,7 +100,7 @@ def peak_tensor_megabytes(function: Callable[[], object]) -> float:
     os.environ["KINETO_LOG_LEVEL"] = "6"  # silent
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
-    results: Any = profile.profiler.kineto_results  # type: ignore[union-attr]
+    results: Any = profile.profiler.kineto_results
     changes = [event for event in results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in changes)) / 1e6
