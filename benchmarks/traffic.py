@@ -252,7 +252,7 @@ def _busy_seconds(name: str, args: Any) -> float:
 
 
 def _flash_attention(
-    q: Any, k: Any, v: Any, mask: None, dropout: float, causal: bool, enable_gqa: bool
+    q: Any, k: Any, v: Any, mask: None, dropout: float, causal: bool, **_: Any
 ) -> Any:
     """Without a GPU, torch would choose its fallback, which keeps every score."""
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal)[0]

@@ -66,7 +66,7 @@ def _upgrade_attention(state: dict[str, Any]) -> dict[str, Any]:
     core._dropout = state.pop("_dropout")
     state["_modules"]["core_attention"] = core.train(state["training"])
     state["_modules"]["proj"] = state["_modules"].pop("proj")  # it comes last
-    return state | {"qkv_format": "sbhd"}
+    return state
 
 
 def _upgrade_dropout(state: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Layer(_torch_private.ObservantModule):
 
     def __init__(self, options: LayerOptions) -> None:
         super().__init__()
-        self._config = LayerConfig.of(type(self).__name__, options)
+        self._config = LayerConfig.of(type(self), options)
         self.shard_specs: dict[str, ShardSpec] = {}
         self._declarations: dict[str, Declaration] = {}
 

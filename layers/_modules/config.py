@@ -62,8 +62,8 @@ class LayerConfig:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, layer: str, options: LayerOptions) -> LayerConfig:
-        """Check the `options` that the class called `layer` was given."""
+    def of(cls, layer: type, options: LayerOptions) -> LayerConfig:
+        """Check the `options` that the class `layer` was given."""
         if "_config" in options:  # a layer inside another
             return options["_config"]
         check_keywords(layer, options, _KEYWORDS)

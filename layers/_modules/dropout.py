@@ -11,7 +11,7 @@ from parallel_state._checks import probability
 from parallel_state.rng._internal import MaskSource
 
 from .._backends import choose
-from .._ops import positions
+from .._ops import checked_boundaries, positions
 from .config import LayerConfig, LayerOptions
 
 
@@ -48,13 +48,20 @@ class ActivationDropout:
         """Where the rows of `x` lie in the whole sequence, and the length of that."""
         coordinates = self._coordinates
         held = x.shape[0]
-        length = self.whole_length(x)
+        length = self._whole_length(x)
         of_cp_rank = positions(
             length, coordinates.sizes["cp"], coordinates.ranks["cp"], x.device, cuts
         )
         return of_cp_rank.narrow(0, self._rank * held, held), length
 
-    def whole_length(self, x: torch.Tensor) -> int:
+    def cuts_of(self, x: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> torch.Tensor | None:
+        """The boundaries of the documents in `x`, if context parallelism cut them one by one."""
+        cp = self._coordinates.sizes["cp"]
+        if cu_seqlens_q is None or cp == 1:
+            return None
+        return checked_boundaries("cu_seqlens_q", cu_seqlens_q, self._whole_length(x), x.device, cp)
+
+    def _whole_length(self, x: torch.Tensor) -> int:
         return x.shape[0] * self._ranks * self._coordinates.sizes["cp"]
 
 
@@ -98,7 +105,7 @@ class Dropout(nn.Module):
                 "only one of sequence_parallel and split_features."
             )
         options: LayerOptions = {"name": name, "context": context, "backend": backend}
-        self._config = LayerConfig.of("Dropout", options)
+        self._config = LayerConfig.of(type(self), options)
         self._dropout = ActivationDropout("p", p, self._config, sequence_parallel)
         self.sequence_parallel = sequence_parallel
         self.split_features = split_features
@@ -113,30 +120,32 @@ class Dropout(nn.Module):
     def p(self, p: float) -> None:
         self._dropout.masks.p = probability("p", p)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, *, cu_seqlens_q: torch.Tensor | None = None) -> torch.Tensor:
         """Drop elements in training mode, and scale the others by `1 / (1 - p)`.
 
         Args:
             x: This rank's part of the activations.
+            cu_seqlens_q: What `split_sequence` got, if it cut each document on its own.
         """
         self._check_input(x)
         if not self.training or not self.p or not x.numel():
             return x
         if not self.batch_first:
-            return self._drop(x.unsqueeze(1) if x.dim() == 2 else x).reshape(x.shape)
+            return self._drop(x.unsqueeze(1) if x.dim() == 2 else x, cu_seqlens_q).reshape(x.shape)
         if x.dim() == 2:
             return self._drop_samples(x)
-        return self._drop(x.transpose(0, 1)).transpose(0, 1)
+        return self._drop(x.transpose(0, 1), cu_seqlens_q).transpose(0, 1)
 
     def extra_repr(self) -> str:
         return f"p={self.p}, name={self._config.name!r}"
 
-    def _drop(self, x: torch.Tensor) -> torch.Tensor:
+    def _drop(self, x: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> torch.Tensor:
         """On [sequence, batch, ..., features]."""
+        cuts = self._dropout.cuts_of(x, cu_seqlens_q)
         if not self.split_features:
-            return self._dropout(x.flatten(2), training=True).reshape(x.shape)
+            return self._dropout(x.flatten(2), training=True, cuts=cuts).reshape(x.shape)
         # The fused kernel knows only whole rows.
-        own, length = self._dropout.positions_of(x)
+        own, length = self._dropout.positions_of(x, cuts)
         columns, width = self._columns(x.shape[2:], x.device)
         samples = torch.arange(x.shape[1], device=x.device)
         mask = self._dropout.masks.draw(x.device)

@@ -165,14 +165,20 @@ def _rows_by_prefix(out_features: int, split: _Split) -> dict[str, int]:
     whole_number("out_features", out_features)
     if not split:
         return {"": out_features}
+    is_listed = isinstance(split, Mapping | Sequence) and not isinstance(split, str)
+    if not is_listed or not all(isinstance(name, str) and name.isidentifier() for name in split):
+        raise ArgumentError(
+            f"parameters_split={split!r} is not valid. Pass names such as ('query', 'key'), or a "
+            "dictionary of their sizes."
+        )
     sizes = (
         split if isinstance(split, Mapping) else dict.fromkeys(split, out_features // len(split))
     )
     rows = {
-        f"{str(name).rstrip('_')}_": whole_number(f"parameters_split[{name!r}]", size)
+        f"{name.rstrip('_')}_": whole_number(f"parameters_split[{name!r}]", size)
         for name, size in sizes.items()
     }
-    if isinstance(split, str) or "layer_norm_" in rows or sum(rows.values()) != out_features:
+    if "layer_norm_" in rows or sum(rows.values()) != out_features:
         raise ArgumentError(
             f"parameters_split={split!r} does not cut out_features={out_features} into named "
             "parts. Pass different names whose number divides it, or sizes that add up to it."

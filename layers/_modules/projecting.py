@@ -89,7 +89,7 @@ class ProjectingLayer(Layer):
             options: Transformer Engine's other keywords, where they ask for nothing.
         """
         if options:
-            check_keywords(f"{type(self).__name__}.forward", options)
+            check_keywords(self.forward, options)
         weight = self._first_weight()
         dtype = self._check_input(inp, weight.shape[1], weight)
         group = self._config.group() if self._is_parallel else None

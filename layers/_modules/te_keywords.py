@@ -1,6 +1,7 @@
 """Transformer Engine's keywords that a layer lacks. Each is accepted where it asks for nothing."""
 
-from collections.abc import Collection, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from parallel_state import ArgumentError
@@ -9,7 +10,7 @@ from parallel_state._checks import suggest
 # None, False and zero ask for nothing. Some of these one layer has, and the others lack.
 _OFF_BY_DEFAULT = """
     activation_params alibi_slopes apply_residual_connection_post_layernorm bf16_backward checkpoint
-    core_attention_bias delay_wgrad_compute drop_path_rate
+    context_fn distribute_saved_activations core_attention_bias delay_wgrad_compute drop_path_rate
     fp8_grad fp8_output get_rng_state_tracker inference_params kv_layer output_layernorm
     parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
     return_layernorm_output_gathered return_max_logit rng_tracker_name rotary_pos_interleaved
@@ -40,33 +41,50 @@ _HINTS = frozenset(
         "seq_length",
         "thd_attention_policy_dispatch",
         "ub_name",
+        # Of TE's `checkpoint`, where a wrapper of the user's hands them on to a layer.
+        "debug",
+        "determinism_check",
+        "tp_group",
+        "use_reentrant",
     }
 )
 
 
-def check_keywords(owner: str, given: Mapping[str, Any], known: Collection[str] = ()) -> None:
+def check_keywords(
+    called: Callable[..., Any], given: Mapping[str, Any], known: Collection[str] = ()
+) -> None:
     """Refuse each keyword that is not `known`, unless it is TE's and asks for nothing.
 
     Args:
-        owner: What was called, such as "Linear" or "Linear.forward".
+        called: A layer's class, or one of its bound methods.
     """
     for key, value in given.items():
         if key in known or key in _HINTS:
             continue
         if key not in _DEFAULTS:
+            parameters = inspect.signature(called).parameters.values()
+            own = [one.name for one in parameters if one.kind is not one.VAR_KEYWORD]
             raise ArgumentError(
-                f"{owner} has no argument {key!r}. See help(layers.{owner}) for its own. "
-                f"{suggest(key, known)}"
+                f"{_name_of(called)} has no argument {key!r}. See help(layers.{_name_of(called)}) "
+                f"for its own. {suggest(key, [*own, *known])}"
             )
         if not _is_default(value, _DEFAULTS[key]):
-            shown = repr(value) if isinstance(value, str | float | int | tuple) else "..."
+            shown = f"{key}={value!r}" if isinstance(value, str | float | int | tuple) else key
+            why = ": manual_seed() seeds every shard and mask" if "rng" in key else ""
             raise ArgumentError(
-                f"{owner} does not implement Transformer Engine's {key}={shown}. Leave it out."
+                f"{_name_of(called)} does not implement Transformer Engine's {shown}. Leave it "
+                f"out{why}."
             )
+
+
+def _name_of(called: Any) -> str:
+    if isinstance(called, type):
+        return called.__name__
+    return f"{type(called.__self__).__name__}.{called.__name__}"
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    if value is None:
+    if value is None or (isinstance(value, dict | list | tuple) and not value):
         return True
     # Not a tensor, which would be compared element by element.
     return isinstance(value, str | float | int) and value == (default or 0)

@@ -8,7 +8,6 @@ from typing_extensions import Unpack
 from parallel_state import ArgumentError
 from parallel_state._checks import one_of
 
-from .._ops import checked_boundaries
 from .attention import (
     FORMATS,
     MASK_TYPES,
@@ -17,6 +16,7 @@ from .attention import (
     AttentionMask,
     Boundaries,
     MultiheadAttention,
+    check_window,
     from_sequence_first,
     is_packed_input,
     to_sequence_first,
@@ -76,6 +76,7 @@ class TransformerLayer(AttendingLayer):
     # For pickles of earlier releases.
     attn_input_format = "sbhd"
     layer_type = "encoder"
+    window_size: tuple[int, int] | None = None
     apply_residual_connection_post_layernorm = False
     output_layernorm = False
     parallel_attention_mlp = False
@@ -127,6 +128,7 @@ class TransformerLayer(AttendingLayer):
         config = self._config
         self.attn_input_format = one_of("attn_input_format", attn_input_format, FORMATS)
         self.self_attn_mask_type = one_of("self_attn_mask_type", self_attn_mask_type, MASK_TYPES)
+        self.window_size = check_window("window_size", window_size)
         self.layer_type = one_of("layer_type", layer_type, ("encoder", "decoder"))
         self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
         self.output_layernorm = output_layernorm
@@ -171,7 +173,6 @@ class TransformerLayer(AttendingLayer):
         self.self_attention = MultiheadAttention(
             **of_attention,
             input_layernorm=not output_layernorm,
-            window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             _config=config.child("self_attention"),
         )
@@ -245,7 +246,7 @@ class TransformerLayer(AttendingLayer):
                 of adding to it.
             options: TE's other keywords, where they ask for nothing.
         """
-        check_keywords("TransformerLayer.forward", options)
+        check_keywords(self.forward, options)
         self._require_encoder_output(encoder_output)
         x = self._taken(hidden_states)
         cuts = self._cuts(x, Boundaries(None, cu_seqlens_q, None, cu_seqlens_q_padded))
@@ -261,7 +262,7 @@ class TransformerLayer(AttendingLayer):
             x,
             attention_mask,
             attn_mask_type=self._mask_type(self_attn_mask_type, attention_mask),
-            window_size=window_size,
+            window_size=self.window_size if window_size is None else window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             **shared,
         )
@@ -300,14 +301,10 @@ class TransformerLayer(AttendingLayer):
 
     def _cuts(self, x: torch.Tensor, boundaries: Boundaries) -> torch.Tensor | None:
         """The boundaries of documents that context parallelism cut one by one, for dropout."""
-        cp = self._config.coordinates.sizes["cp"]
-        given = boundaries.cu_seqlens_q_padded
-        if given is None:
-            given = boundaries.cu_seqlens_q
-        if given is None or cp == 1 or not is_packed_input(x, self.attn_input_format, boundaries):
+        if not is_packed_input(x, self.attn_input_format, boundaries):
             return None
-        length = self._after_mlp.whole_length(x)
-        return checked_boundaries("cu_seqlens_q", given, length, x.device, cp)
+        padded = boundaries.cu_seqlens_q_padded
+        return self._after_mlp.cuts_of(x, boundaries.cu_seqlens_q if padded is None else padded)
 
     def _add(
         self, x: torch.Tensor, result: Any, dropout: ActivationDropout, cuts: torch.Tensor | None

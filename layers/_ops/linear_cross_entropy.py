@@ -14,7 +14,7 @@ import torch.distributed as dist
 from parallel_state import ArgumentError, ParallelContext, current
 from parallel_state._checks import ceil_div, whole_number
 from parallel_state._sharding import is_dtensor
-from parallel_state._torch_private import function_result, works_in_place
+from parallel_state._torch_private import function_result, reshape_result, works_in_place
 
 from .._backends import CrossEntropyRows, at_least_float32, choose
 from .chain import is_autocast_on, without_autocast
@@ -27,7 +27,7 @@ from .mappings import copy_to_tensor_model_parallel_region, gather_from_sequence
 _CPU_LOGITS = 1 << 20
 _GPU_LOGITS = 1 << 26
 _FEWEST_WORDS = 256  # narrower products are slow
-_MOST_COMPILED_CHUNKS = 16  # a compiler unrolls the loop
+_COMPILED_CHUNKS = 16  # a compiler unrolls the loop
 
 
 def linear_cross_entropy(
@@ -85,13 +85,11 @@ def linear_cross_entropy(
             "one target for each token, and sequence_parallel=True if the ranks split hidden."
         )
     rows = hidden.reshape(-1, hidden.shape[-1])
-    if chunk_size is None:
-        chunk_size = _chunk_size(rows, len(weight))
-    chunks = _Chunks(loss, whole_number("chunk_size", chunk_size))
+    chunks = _Chunks(loss, _chunk_size(chunk_size, rows, len(weight)))
     losses = _LinearCrossEntropy.apply(
         rows, weight, target.flatten().long(), counted.flatten(), chunks
     )
-    return losses.view(target.shape)
+    return reshape_result(losses, tuple(target.shape))
 
 
 def _check_operands(hidden: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
@@ -138,11 +136,13 @@ def _checked_vocab_size(
     return len(weight) * ranks
 
 
-def _chunk_size(rows: torch.Tensor, words: int) -> int:
-    logits = _CPU_LOGITS if rows.is_cpu else _GPU_LOGITS
-    size = logits // max(1, len(rows))
-    if torch.compiler.is_compiling():
-        size = max(size, words // _MOST_COMPILED_CHUNKS)
+def _chunk_size(given: int | None, rows: torch.Tensor, words: int) -> int:
+    if given is not None:
+        return whole_number("chunk_size", given)
+    if torch.compiler.is_compiling():  # not by the tokens, so that one graph serves any number
+        size = words // _COMPILED_CHUNKS
+    else:
+        size = (_CPU_LOGITS if rows.is_cpu else _GPU_LOGITS) // max(1, len(rows))
     return max(1, size // _FEWEST_WORDS) * _FEWEST_WORDS
 
 

@@ -67,9 +67,7 @@ def _own_keywords(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[
         parameters = inspect.signature(called).parameters
     except ValueError:  # one of torch's operations
         parameters = inspect.Signature().parameters
-    # Our layers' `**options` are there to refuse what they do not know.
-    is_ours = (getattr(called, "__module__", None) or "").startswith("layers.")
-    if not is_ours and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return kwargs
     dropped = {key: kwargs[key] for key in _TE_KEYWORDS if key in kwargs and key not in parameters}
     if dropped.get("distribute_saved_activations"):

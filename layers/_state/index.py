@@ -48,7 +48,6 @@ class _Contents:
         _require_one_context(chunks)
         self.facts = facts
         self.names = module_names(chunks, coordinates)
-        self.has_own_tp_groups = any(each.has_own_tp_group for each in _coordinates_in(chunks))
         self.entries = read_entries(chunks, self.names, coordinates)
         self.parameters = [e for e in self.entries if e.is_parameter and not e.is_alias]
         self.ties: dict[str, Tie] = {}
@@ -213,10 +212,10 @@ class ModelIndex:
             return
 
     def _refuse_shards_of_other_ranks(self) -> None:
-        if self._contents.has_own_tp_groups:
+        if self.context is None and any(one.has_own_group for one in _coordinates_in(self._walked)):
             raise NotInitializedError(
-                "The model is split over a tp_group, but has no layout that knows its other ranks. "
-                "Call initialize_model_parallel() before you build it."
+                "The model is split over a tp_group or cp_group, but has no layout that knows its "
+                "other ranks. Call initialize_model_parallel() before you build it."
             )
         for entry in self.parameters:
             if shard_count(entry.tensor) > 1:

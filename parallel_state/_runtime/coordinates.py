@@ -83,9 +83,9 @@ class Coordinates:
             )
 
     @property
-    def has_own_tp_group(self) -> bool:
+    def has_own_group(self) -> bool:
         """Whether the layer is split over a group of the user's, with no context."""
-        return "tp" in self._taken
+        return bool(self._taken)
 
     def require_up_to_date(self, axis: str) -> None:
         """Refuse a layer from before the current layout, if that layout splits `axis`."""

@@ -89,7 +89,9 @@ def has_biased_attention(q: torch.Tensor, v: torch.Tensor) -> bool:
     if q.is_cpu:
         return q.shape[3] == v.shape[3]
     is_aligned = q.shape[3] % 8 == 0 and v.shape[3] % 8 == 0
-    return q.is_cuda and not torch.version.hip and q.dtype != torch.float64 and is_aligned
+    if not q.is_cuda or torch.version.hip or q.dtype == torch.float64 or not is_aligned:
+        return False
+    return q.dtype != torch.bfloat16 or torch.cuda.get_device_properties(q.device).major >= 8
 
 
 def biased_attention(

@@ -11,6 +11,7 @@ CHANGING_METHODS = {"add", "append", "clear", "extend", "pop", "setdefault", "up
 STATELESS = {
     "layers._backends.native._aten",
     "layers._backends.triton.kernels.tiles.tile_kernel",
+    "parallel_state._torch_private.attention._aten",
     "parallel_state.compat._deepspeed.deepspeed_mpu",
     "parallel_state_cli._flags.size",
 }

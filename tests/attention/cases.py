@@ -109,6 +109,13 @@ def masks(n, m):
     return {
         "padding": padded(right, "padding", ~right & ~right.mT),
         "padding by lengths": padded(None, "padding", ~right & ~right.mT, cu_seqlens_q=lengths),
+        "lengths and a mask": padded(
+            left, "causal", causal & ~left & ~right & ~right.mT, cu_seqlens_q=lengths
+        ),
+        "lengths of queries alone": padded(
+            None, "padding", ~right.mT & band(n, m), cu_seqlens_q=lengths
+        ),
+        "one mask of keys": padded((right, of_keys[:1]), "padding", ~right.mT & ~of_keys[:1]),
         "left padding": padded(left, "padding_causal", causal & ~left & ~left.mT),
         "hidden keys": padded(left, "causal", causal & ~left),
         "one mask for all": padded(right[1:2], "no_mask", ~right[1:2] & band(n, n)),

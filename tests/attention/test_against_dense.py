@@ -25,9 +25,7 @@ LEVELS = {2: [1, 2], 3: [3, 1], 4: [2, 2]}
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(kernels, "_MASKED_ROWS", {True: 5, False: 50})
-    monkeypatch.setattr(kernels, "_SCORES_AT_ONCE", {True: 1, False: 1})
-    monkeypatch.setattr(kernels, "_SMALLEST_SIDE", 19)
+    monkeypatch.setattr(kernels, "_ON_A_CPU", kernels._BlockSizes(5, 1, 19))
     monkeypatch.setattr(core, "_FEW_SCORES", 0)
 
 

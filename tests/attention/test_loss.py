@@ -106,6 +106,9 @@ def test_it_compiles_whole():
 
     compiled = torch.compile(layers.linear_cross_entropy, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(results(compiled), results(layers.linear_cross_entropy))
+    for tokens in (3, 5):
+        inputs = hidden[:tokens], weight, torch.arange(tokens)
+        torch.testing.assert_close(compiled(*inputs), layers.linear_cross_entropy(*inputs))
 
 
 @on_ranks(2)

@@ -30,7 +30,7 @@ class AttendingLayer(Layer):
 
         Args:
             cp_group: It must be the context's, or for "a2a+p2p" its two hierarchical groups. A
-                layer with no context takes it.
+                layer with no context takes it, and `split_sequence` then needs it too.
             cp_global_ranks, cp_stream: Unused.
             cp_comm_type: As for `DotProductAttention`.
             options: TE's other keywords, where they ask for nothing.
@@ -38,8 +38,13 @@ class AttendingLayer(Layer):
         strategy = options.pop("load_balancing_strategy", None)
         if getattr(strategy, "name", strategy) not in (None, "DUAL_CHUNK_SWAP"):
             options["load_balancing_strategy"] = strategy
-        check_keywords(f"{type(self).__name__}.set_context_parallel_group", options)
+        check_keywords(self.set_context_parallel_group, options)
         one_of("cp_comm_type", cp_comm_type, CP_COMM_TYPES)
+        if cp_group is None and (ranks := self._config.coordinates.sizes["cp"]) > 1:
+            raise LayoutError(
+                f"{self._label} splits its sequences over cp={ranks}, and cannot stop. For whole "
+                "sequences, build the model under a context with cp=1."
+            )
         take_cp_group(self._config.coordinates, cp_group)
         self._set_cp_comm_type(cp_comm_type)
 
@@ -81,6 +86,6 @@ def require_heads_to_share(heads: int, ranks: int) -> None:
     if heads % ranks:
         raise LayoutError(
             f"An all-to-all cannot share this rank's {heads} attention heads among {ranks} "
-            "context-parallel ranks. Use cp_comm_type='p2p', or 'a2a+p2p' with a first level that "
-            f"divides {heads}."
+            "context-parallel ranks. Use cp_comm_type='p2p' (--cp-comm p2p), or 'a2a+p2p' with a "
+            f"first level that divides {heads}."
         )

@@ -1,5 +1,6 @@
 """Attention between given queries, keys and values."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -98,6 +99,8 @@ class DotProductAttention(AttendingLayer):
         self.window_size = check_window("window_size", window_size)
         self.bottom_right_diagonal = bottom_right_diagonal
         self.softmax_scale = sizes[0] ** -0.5 if softmax_scale is None else float(softmax_scale)
+        if not 0 < self.softmax_scale < math.inf:
+            raise ArgumentError(f"softmax_scale={softmax_scale!r} is not valid. Pass one above 0.")
         self.attention_type = one_of("attention_type", attention_type, ("self", "cross"))
         self.cp_comm_type = one_of("cp_comm_type", cp_comm_type, (None, *CP_COMM_TYPES))
         self.invariant_attention_dropout = invariant_attention_dropout
@@ -146,7 +149,7 @@ class DotProductAttention(AttendingLayer):
             checkpoint_core_attention: Keep only the inputs for the backward pass.
             options: TE's other keywords, where they ask for nothing.
         """
-        check_keywords("DotProductAttention.forward", options)
+        check_keywords(self.forward, options)
         qkv_format = one_of("qkv_format", qkv_format or self.qkv_format, FORMATS)
         q, k, v = self._sequence_first((query_layer, key_layer, value_layer), qkv_format)
         if bottom_right_diagonal is None:

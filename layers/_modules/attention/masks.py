@@ -52,7 +52,10 @@ class Boundaries:
             is_packed: Whether the format is "thd". Otherwise TE's boundaries are of padded samples.
         """
         _, _, queries, keys, device = scores
-        self._require_one_kind(queries, keys)
+        self._require_one_kind()
+        is_one_list = self.cu_seqlens is not None or (is_packed and self.cu_seqlens_kv is None)
+        if is_one_list and queries != keys:
+            raise _needs_both_lists(f"{queries} queries and {keys} keys")
         if self.cu_seqlens is not None:
             packing = Packing.ours(self.cu_seqlens, queries, device)
             return packing, packing
@@ -64,12 +67,12 @@ class Boundaries:
                 "cu_seqlens_q, or an input with a batch dimension."
             )
         of_queries = self.cu_seqlens_q, self.cu_seqlens_q_padded
-        packing = Packing.tes("cu_seqlens_q", of_queries, queries, cp, device)
+        packing = Packing.of_te("cu_seqlens_q", of_queries, queries, cp, device)
         of_keys = self.cu_seqlens_kv, self.cu_seqlens_kv_padded
         is_same = of_keys[0] is of_queries[0] and of_keys[1] is of_queries[1]
         if of_keys[0] is None or (is_same and queries == keys):
             return packing, packing
-        of_kv = Packing.tes("cu_seqlens_kv", (of_keys[0], of_keys[1]), keys, cp, device)
+        of_kv = Packing.of_te("cu_seqlens_kv", (of_keys[0], of_keys[1]), keys, cp, device)
         if len(of_kv.bounds) != len(packing.bounds):
             raise ArgumentError(
                 f"cu_seqlens_q has {len(self.cu_seqlens_q)} boundaries, and cu_seqlens_kv has "
@@ -77,17 +80,20 @@ class Boundaries:
             )
         return packing, of_kv
 
-    def padding(self, scores: Scores) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def padding(self, scores: Scores, *, is_self: bool) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The queries' and the keys' masks, from TE's boundaries of samples that are not packed."""
         if self.cu_seqlens_q is None:
             return None
-        of_keys = self.cu_seqlens_q if self.cu_seqlens_kv is None else self.cu_seqlens_kv
-        return (
-            _past_each_length("cu_seqlens_q", self.cu_seqlens_q, scores.queries, scores),
-            _past_each_length("cu_seqlens_kv", of_keys, scores.keys, scores),
-        )
+        of_queries = _past_each_length("cu_seqlens_q", self.cu_seqlens_q, scores.queries, scores)
+        if self.cu_seqlens_kv is not None:
+            return of_queries, _past_each_length(
+                "cu_seqlens_kv", self.cu_seqlens_kv, scores.keys, scores
+            )
+        if is_self and scores.queries == scores.keys:
+            return of_queries, of_queries
+        return of_queries, of_queries.new_zeros(1, scores.keys)
 
-    def _require_one_kind(self, queries: int, keys: int) -> None:
+    def _require_one_kind(self) -> None:
         others = self.cu_seqlens_kv, self.cu_seqlens_q_padded, self.cu_seqlens_kv_padded
         if self.cu_seqlens is not None and self.cu_seqlens_q is not None:
             raise ArgumentError(
@@ -98,12 +104,12 @@ class Boundaries:
             raise ArgumentError(
                 "cu_seqlens_kv and the padded boundaries go with cu_seqlens_q. Pass that too."
             )
-        has_one_side = self.cu_seqlens is not None or self.cu_seqlens_q is not None
-        if has_one_side and self.cu_seqlens_kv is None and queries != keys:
-            raise ArgumentError(
-                f"One list of boundaries cannot serve {queries} queries and {keys} keys. Pass "
-                "cu_seqlens_q and cu_seqlens_kv."
-            )
+
+
+def _needs_both_lists(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"One list of boundaries cannot serve {what}. Pass cu_seqlens_q and cu_seqlens_kv."
+    )
 
 
 @dataclass
@@ -119,19 +125,29 @@ class Masking:
     def visibility(self, scores: Scores, *, is_packed: bool, is_self: bool, cp: int) -> Visibility:
         visibility = Visibility(self._window(), self._is_bottom_right())
         visibility.packing = self.boundaries.packing(scores, is_packed=is_packed, cp=cp)
+        boundaries = self.boundaries
+        lacks_keys = boundaries.cu_seqlens_q is not None and boundaries.cu_seqlens_kv is None
+        if is_packed and lacks_keys and not is_self:
+            raise _needs_both_lists("cross-attention")
+        self._apply_mask(visibility, scores, is_self)
+        lengths = None if is_packed else boundaries.padding(scores, is_self=is_self)
+        if lengths is not None:
+            visibility.padded_queries = _either(visibility.padded_queries, lengths[0])
+            visibility.hidden = _either(visibility.hidden, lengths[1][:, None, None])
+        needs_one = self.mask_type == "arbitrary" or "padding" in self.mask_type
+        if needs_one and visibility.hidden is None and visibility.packing is None:
+            raise ArgumentError(
+                f"The mask type {self.mask_type!r} needs attention_mask or cu_seqlens. Pass one."
+            )
+        return visibility
+
+    def _apply_mask(self, visibility: Visibility, scores: Scores, is_self: bool) -> None:
         mask = self.attention_mask
-        if mask is None and visibility.packing is None:
-            mask = self.boundaries.padding(scores)
-            if mask is None and (self.mask_type == "arbitrary" or "padding" in self.mask_type):
-                raise ArgumentError(
-                    f"The mask type {self.mask_type!r} needs attention_mask or cu_seqlens. "
-                    "Pass one."
-                )
         if isinstance(mask, tuple | list):
-            if len(mask) != 2:
+            if len(mask) != 2 or not all(isinstance(part, torch.Tensor) for part in mask):
                 raise ArgumentError(
-                    f"attention_mask has {len(mask)} parts. Pass one tensor, or a pair: the "
-                    "queries' padding and the keys'."
+                    f"attention_mask holds {[type(part).__name__ for part in mask]}. Pass one "
+                    "tensor, or a pair of them: the queries' padding and the keys'."
                 )
             one_row = scores._replace(heads=1, queries=1)
             of_queries = _checked_mask(mask[0], one_row._replace(keys=scores.queries))
@@ -142,7 +158,6 @@ class Masking:
             is_padding = "padding" in self.mask_type and hidden.shape[1:3] == (1, 1)
             if is_padding and is_self and scores.queries == scores.keys:
                 visibility.padded_queries = hidden[:, 0, 0]
-        return visibility
 
     def _window(self) -> tuple[int, int]:
         left, right = check_window("window_size", self.window_size) or (-1, -1)
@@ -161,6 +176,10 @@ class Masking:
         if "causal" in self.mask_type:
             return self.mask_type.endswith("bottom_right")
         return self.bottom_right_diagonal is None or self.bottom_right_diagonal
+
+
+def _either(first: torch.Tensor | None, second: torch.Tensor) -> torch.Tensor:
+    return second if first is None else first | second
 
 
 def check_window(argument: str, window: Any) -> tuple[int, int] | None:

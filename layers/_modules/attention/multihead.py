@@ -22,7 +22,7 @@ from .context_parallel import AttendingLayer, require_heads_to_share
 from .dot_product import DotProductAttention, scores_of
 from .formats import from_sequence_first, is_packed_input, to_sequence_first
 from .heads import heads_of_layer
-from .masks import AttentionMask, Boundaries
+from .masks import AttentionMask, Boundaries, check_window
 from .qkv import QKV, QKVProjection
 from .rotation import cos_and_sin, require_pairing
 from .settings import AttentionSettings
@@ -71,6 +71,10 @@ class MultiheadAttention(AttendingLayer):
     """
 
     _has_checked_angles = False
+    # For pickles of earlier releases.
+    qkv_format = "sbhd"
+    attn_mask_type = "causal"
+    window_size: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -154,7 +158,6 @@ class MultiheadAttention(AttendingLayer):
             invariant_attention_dropout=invariant_attention_dropout,
             qkv_format=qkv_format,
             attn_mask_type=attn_mask_type,
-            window_size=window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             softmax_scale=softmax_scale,
             attention_type=attention_type,
@@ -162,6 +165,8 @@ class MultiheadAttention(AttendingLayer):
             _config=config.child("core_attention"),
         )
         self.qkv_format = qkv_format
+        self.attn_mask_type = attn_mask_type
+        self.window_size = check_window("window_size", window_size)
         self._add_parts(core_attention)
 
     def forward(
@@ -197,7 +202,7 @@ class MultiheadAttention(AttendingLayer):
                 of adding to it.
             options: TE's other keywords, where they ask for nothing.
         """
-        check_keywords("MultiheadAttention.forward", options)
+        check_keywords(self.forward, options)
         boundaries = Boundaries(
             cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
         )
@@ -208,8 +213,8 @@ class MultiheadAttention(AttendingLayer):
             *(x.squeeze(1) if is_packed else x for x in (q, k, v)),
             attention_mask,
             "thd" if is_packed else "sbhd",
-            attn_mask_type=attn_mask_type,
-            window_size=window_size,
+            attn_mask_type=attn_mask_type or self.attn_mask_type,
+            window_size=self.window_size if window_size is None else window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             cu_seqlens=cu_seqlens,
             cu_seqlens_q=cu_seqlens_q,

@@ -6,6 +6,7 @@ import torch
 
 from parallel_state import ArgumentError, LayoutWarning
 from parallel_state._runtime import Coordinates
+from parallel_state._torch_private import works_in_place
 
 from ..._ops import Packing, positions, require_all
 
@@ -36,6 +37,7 @@ def cos_and_sin(
     return angles.cos() * magnitudes, angles.sin() * magnitudes
 
 
+@works_in_place  # a recomputation does not run it again
 def require_pairing(angles: torch.Tensor, is_interleaved: bool) -> None:
     """Refuse angles that were laid out for the other pairing. The host waits for a GPU."""
     last = angles[-1, 0, 0]

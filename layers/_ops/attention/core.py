@@ -13,13 +13,14 @@ from parallel_state.rng._internal import Mask
 
 from ..._backends import Backend
 from ..context_parallel import HeadExchange
+from .short import attend_with_a_mask
 from .tiled import Flags, Masks, Settings, attend_by_tiles
 from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility
 
 CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 
 # Where torch has no fused kernel, it keeps every score. That is quicker, up to this many a head.
-_FEW_SCORES = 512 * 512
+_FEW_SCORES = 1024 * 1024
 
 
 @dataclass
@@ -50,6 +51,15 @@ class Attention:
             packing = self.visibility.packing
             if packing is not None and self._is_one_flash_call(q, k, v, *packing):
                 return self._by_flash(q, k, v, *packing)
+        if self.dropout is not None and self._is_short(q, k, v):
+            return attend_with_a_mask(
+                (q, k, v),
+                self.visibility,
+                self.key_group,
+                scale=self.scale,
+                dropout=self.dropout,
+                first_head=self.first_head,
+            )
         return self._by_tiles(q, k, v)
 
     def _on_own_heads(
@@ -91,6 +101,20 @@ class Attention:
                 q, k, v, self.visibility.window == CAUSAL, self.scale, self._dropout_probability
             )
 
+    def _is_short(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+        """Whether a call with dropout is one for `attend_with_a_mask`."""
+        visibility = self.visibility
+        length = len(q) * (1 if self.key_group is None else self.key_group.size())
+        has_tes_cut = visibility.packing is not None and visibility.packing[0].cuts_each
+        is_shifted = visibility.window == CAUSAL and visibility.bottom_right
+        return (
+            len(q) == len(k)
+            and 0 < length**2 <= _FEW_SCORES
+            and visibility.window in (NO_WINDOW, CAUSAL)
+            and not (self.is_dropout_invariant or self.is_ring or has_tes_cut or is_shifted)
+            and not _torch_private.has_flash_attention(q, k, v)
+        )
+
     def _is_one_flash_call(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: Packing, keys: Packing
     ) -> bool:
@@ -118,12 +142,13 @@ class Attention:
             scale=self.scale,
             dropout=self._dropout_probability,
         )
+        if queries.cuts_each:  # the tail is padding, which may hold anything, and gets zeros
+            q = _zeroed_from(q, call.cu_seqlens_q[-2])
+            k = _zeroed_from(k, call.cu_seqlens_k[-2])
+            v = _zeroed_from(v, call.cu_seqlens_k[-2])
         with self._seeding_torch(q.device):
             out, _ = _torch_private.flash_attention(q, k, v, call)
-        if not queries.is_tes:
-            return out
-        is_padding = torch.arange(len(q), device=q.device) >= call.cu_seqlens_q[-2]
-        return out.masked_fill(is_padding[:, None, None, None], 0)
+        return out
 
     def _by_tiles(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         visibility = self.visibility
@@ -134,11 +159,14 @@ class Attention:
             hidden=visibility.hidden,
             dropout_key=None if self.dropout is None else self.dropout.as_tensor(),
         )
+        is_by_place = self.is_dropout_invariant or self._dropout_probability == 1
         flags = Flags(
             *visibility.window,
             is_ring=int(self.is_ring),
-            cuts_each_document=int(visibility.packing is not None and visibility.packing[0].is_tes),
-            is_dropout_invariant=int(self.is_dropout_invariant or self._dropout_probability == 1),
+            cuts_each_document=int(
+                visibility.packing is not None and visibility.packing[0].cuts_each
+            ),
+            uses_flash=int(not is_by_place and _torch_private.has_flash_attention(q, k, v)),
             first_head=self.first_head,
             total_heads=self.total_heads,
         )
@@ -154,3 +182,8 @@ class Attention:
         if self.dropout is None:
             return nullcontext()
         return self.dropout.seeding_torch(device, self.first_head, 0)
+
+
+def _zeroed_from(x: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    is_past = torch.arange(len(x), device=x.device) >= start
+    return x.masked_fill(is_past[:, None, None, None], 0)

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fp8._casts import capability
 from parallel_state import _torch_private
 from parallel_state.rng._internal import Mask
 
@@ -23,10 +24,16 @@ from ..._backends import at_least_float32
 from ..context_parallel import Run
 from .tiles import ALL_SAMPLES, UNLIMITED, Tile
 
+
+class _BlockSizes(NamedTuple):
+    masked_rows: int  # that get a mask at a time
+    scores: int  # of plain products, over all samples and heads
+    smallest_side: int  # of those, however many samples and heads there are
+
+
 # A CPU wants blocks that stay in its cache, and a GPU few launches.
-_MASKED_ROWS = {True: 256, False: 2048}
-_SCORES_AT_ONCE = {True: 1 << 18, False: 1 << 26}
-_SMALLEST_SIDE = 64
+_ON_A_CPU = _BlockSizes(masked_rows=256, scores=1 << 18, smallest_side=64)
+_ON_A_GPU = _BlockSizes(masked_rows=2048, scores=1 << 26, smallest_side=64)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Scoring:
     scale: float
     hidden: torch.Tensor | None  # [batch or 1, heads or 1, queries or 1, keys], by position
     dropout: Mask | None
-    is_dropout_invariant: bool
+    uses_flash: bool
     first_head: int
     whole_shape: tuple[int, int, int]  # of one sample's scores on all ranks: heads, queries, keys
 
@@ -62,18 +69,22 @@ def calls_for(
 ) -> Iterator[Call]:
     """The same in the forward and the backward pass."""
     is_dropping = scoring.dropout is not None
-    has_flash = _torch_private.has_flash_attention(q, k, v) and not scoring.is_dropout_invariant
     has_biased = _torch_private.has_biased_attention(q, v) and not is_dropping
+    if has_biased and q.is_cpu:  # that kernel can turn an overflow into finite numbers
+        has_biased = math.isfinite(sum(x.sum(dtype=torch.float32).item() for x in (q, k)))
+    block_sizes = _ON_A_CPU if q.is_cpu else _ON_A_GPU
     for_flash = []
     for tile in tiles:
-        if has_flash and not tile.is_masked:
+        if scoring.uses_flash and not tile.is_masked:
             for_flash.append(tile)
         elif has_biased:
-            for part in _full_causal_or_masked(tile, _MASKED_ROWS[q.is_cpu]):
+            for part in _full_causal_or_masked(tile, block_sizes.masked_rows):
                 yield _BiasedCall(part, scoring)
         else:
             matrices = q.shape[2] * (q.shape[1] if tile.sample == ALL_SAMPLES else 1)
-            side = max(_SMALLEST_SIDE, math.isqrt(_SCORES_AT_ONCE[q.is_cpu] // matrices) // 8 * 8)
+            side = max(
+                block_sizes.smallest_side, math.isqrt(block_sizes.scores // matrices) // 8 * 8
+            )
             for part in tile.blocks(side, side):
                 yield _PlainCall(part, scoring)
     for batch in _flash_batches(for_flash):
@@ -222,7 +233,7 @@ def _matrices(x: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """In float32 or wider."""
-    if a.is_cuda and a.dtype.itemsize == 2:
+    if a.dtype.itemsize == 2 and capability(a.device) >= (8, 0):
         return torch.bmm(a, b, out_dtype=torch.float32)
     return torch.bmm(at_least_float32(a), at_least_float32(b))
 
@@ -258,7 +269,11 @@ class _FlashCall(Call):
 
 
 def _flash_window(tile: Tile) -> tuple[int, int]:
-    """The band round the tile's last diagonal. Given a choice, the one that others share."""
+    """The band round the diagonal through the tile's last corner, which lies inside the band.
+
+    A side that hides nothing is given no limit, so that tiles of other sizes can share the call.
+    But tiles that end on a causal diagonal, `after == 0`, all share their window as it is.
+    """
     diagonal = tile.width - tile.height
     before = diagonal - tile.low
     after = tile.high - diagonal

@@ -29,7 +29,7 @@ class Flags(NamedTuple):
     window_right: int
     is_ring: int  # if there is a group; otherwise its keys are gathered
     cuts_each_document: int
-    is_dropout_invariant: int
+    uses_flash: int  # decided once, since torch's switches may change before the backward pass
     first_head: int
     total_heads: int
 
@@ -39,7 +39,7 @@ class Masks(NamedTuple):
 
     documents: torch.Tensor  # a `Document` in each row, on the CPU
     hidden: torch.Tensor | None
-    dropout_key: torch.Tensor | None  # and the first sample
+    dropout_key: torch.Tensor | None  # as `Mask.as_tensor` gives it
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _forward(
                 out[rows] = out[rows].lerp_(part.to(wide), weight[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
             untouched = max(untouched, call.rows.stop)
-    # The kernels would overflow on it in the backward pass.
+    # The backward kernels would overflow on the stand-in for a query that saw nothing.
     return out.to(q.dtype), lse.masked_fill_(lse == nothing_yet, 0)
 
 
@@ -183,7 +183,7 @@ class _Walk:
             scale=settings.scale,
             hidden=hidden,
             dropout=dropout,
-            is_dropout_invariant=bool(flags.is_dropout_invariant),
+            uses_flash=bool(flags.uses_flash),
             first_head=flags.first_head,
             whole_shape=(flags.total_heads, queries, keys),
         )
@@ -198,6 +198,7 @@ class _Walk:
     def _tiles(self, key_runs: list[Run]) -> Iterator[Tile]:
         for document in self._documents:
             tiles = tiles_of(document, self._query_runs, key_runs, self._window)
+            # Dropout goes by position, which joined tiles lose.
             yield from tiles if self._scoring.dropout or len(tiles) == 1 else joined(tiles)
 
 

@@ -133,6 +133,7 @@ def _side_by_side(left: Tile, right: Tile) -> Tile | None:
 def _one_above_the_other(upper: Tile, lower: Tile) -> Tile | None:
     is_above = upper.keys.row == lower.keys.row and upper.queries.rows.stop == lower.queries.row
     are_full = upper.width == lower.width and not (upper.hides_later_keys or lower.hides_later_keys)
+    # The upper's diagonal runs out at its last corner, and the lower's goes on from the next key.
     has_one_diagonal = upper.high + upper.height == upper.width == lower.high
     if not is_above or not (are_full or has_one_diagonal):
         return None

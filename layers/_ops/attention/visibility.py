@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from fp8._casts import is_capturing
 from parallel_state import ArgumentError, StateError
@@ -24,16 +25,16 @@ class Packing:
     bounds: torch.Tensor  # from 0 to the whole length
     stops: torch.Tensor  # where each one's padding begins
     has_gaps: bool  # whether any but the last may have padding
-    is_tes: bool  # each is cut over the ranks on its own, and the last is all padding
+    cuts_each: bool  # each is cut over the ranks on its own, and the last is all padding
 
     @classmethod
     def ours(cls, cu_seqlens: torch.Tensor, length: int, device: torch.device) -> Packing:
         """From our `cu_seqlens`."""
         bounds = checked_boundaries("cu_seqlens", cu_seqlens, length, device)
-        return cls(bounds, bounds[1:], has_gaps=False, is_tes=False)
+        return cls(bounds, bounds[1:], has_gaps=False, cuts_each=False)
 
     @classmethod
-    def tes(
+    def of_te(
         cls,
         argument: str,
         given: tuple[torch.Tensor, torch.Tensor | None],
@@ -57,20 +58,28 @@ class Packing:
             sizes = sizes.to(bounds.device)
             rule = f"is more than its room in {argument}_padded."
             require_all(sizes <= bounds.diff()[:-1], sizes, f"length in {argument}", rule)
-        stops = torch.cat([bounds[:-2] + sizes, bounds[-2:-1]])
-        return cls(bounds, stops, has_gaps=padded is not None, is_tes=True)
+        starts = bounds[:-1]
+        stops = starts + F.pad(sizes, (0, 1))  # the tail is all padding
+        return cls(bounds, stops, has_gaps=padded is not None, cuts_each=True)
 
     @property
     def cuts(self) -> torch.Tensor | None:
         """The pieces that context parallelism cuts one by one, unless it cuts the whole."""
-        return self.bounds if self.is_tes else None
+        return self.bounds if self.cuts_each else None
+
+    def document_of(self, positions: torch.Tensor) -> torch.Tensor:
+        bounds = self.bounds.to(positions.device, non_blocking=True)
+        return torch.searchsorted(bounds, positions, right=True) - 1
+
+    def is_padding(self, positions: torch.Tensor) -> torch.Tensor:
+        stops = self.stops.to(positions.device, non_blocking=True)
+        return positions >= stops[self.document_of(positions)]
 
     def places(self, positions: torch.Tensor) -> torch.Tensor:
         """How far into its document each position lies. Padding gets 0."""
-        bounds = self.bounds.to(positions.device, non_blocking=True)
-        stops = self.stops.to(positions.device, non_blocking=True)
-        document = torch.searchsorted(bounds, positions, right=True) - 1
-        return torch.where(positions < stops[document], positions - bounds[document], 0)
+        starts = self.bounds.to(positions.device, non_blocking=True)
+        places = positions - starts[self.document_of(positions)]
+        return places.masked_fill(self.is_padding(positions), 0) if self.cuts_each else places
 
 
 @dataclass
@@ -88,15 +97,14 @@ class Visibility:
         hidden = self.hidden
         if self.packing is not None:
             table = self._packed_documents(*self.packing)
-            if is_capturing(table.device):
-                raise StateError(
-                    "This attention reads the boundaries of its documents on the host, so a CUDA "
-                    "graph cannot capture it. Leave the layer out of the graph."
-                )
+            _refuse_capture(table.device)
             return table.cpu()
-        hides_keys_alone = hidden is not None and hidden.shape[1:3] == (1, 1) and keys > 0
-        if hidden is not None and hides_keys_alone and not is_capturing(hidden.device):
-            return self._padded_documents(hidden[:, 0, 0], queries).cpu()
+        if hidden is not None and hidden.shape[1:3] == (1, 1) and keys > 0:
+            # Lengths only spare work, unless each sample's diagonal depends on them.
+            has_band = self.bottom_right and self.window != NO_WINDOW
+            if (has_band and self.padded_queries is not None) or not is_capturing(hidden.device):
+                _refuse_capture(hidden.device)
+                return self._padded_documents(hidden[:, 0, 0], queries).cpu()
         diagonal = keys - queries if self.bottom_right else 0
         whole = ALL_SAMPLES, 0, queries, 0, keys, diagonal, int(hidden is not None)
         return torch.tensor([whole], device="cpu")
@@ -118,6 +126,8 @@ class Visibility:
 
     def _padded_documents(self, hidden_keys: torch.Tensor, queries: int) -> torch.Tensor:
         """One for each sample. It needs the mask only if that hides more than its two ends."""
+        if self.padded_queries is not None and len(hidden_keys) == 1:
+            hidden_keys = hidden_keys.expand(len(self.padded_queries), -1)
         samples, keys = hidden_keys.shape
         key_starts, key_stops, key_count = _visible_span(hidden_keys)
         query_starts = torch.zeros_like(key_starts)
@@ -138,6 +148,14 @@ class Visibility:
             (key_count < key_stops - key_starts).long(),
         ]
         return torch.stack(columns, 1)
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise StateError(
+            "This attention reads the lengths of its sequences on the host, so a CUDA graph cannot "
+            "capture it. Leave the layer out of the graph."
+        )
 
 
 def _visible_span(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from parallel_state import ArgumentError, ParallelContext, current
 
@@ -43,6 +44,7 @@ def split_sequence(
     *,
     cu_seqlens_q: torch.Tensor | None = None,
     context: ParallelContext | None = None,
+    cp_group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
     """This context-parallel rank's part of whole sequences: one chunk from each end.
 
@@ -56,12 +58,17 @@ def split_sequence(
             Transformer Engine's argument of this name. Each must be a multiple of `2 * cp` long:
             pass the padded boundaries, if there are any.
         context: By default the current one.
+        cp_group: In its place, for layers that have no context and were given this group.
     """
     context = context or current()
-    if context is None or context.layout.cp == 1:
+    if cp_group is not None:
+        ranks, rank = cp_group.size(), cp_group.rank()
+    elif context is not None:
+        ranks, rank = context.layout.cp, context.layout.index(context.rank, "cp")
+    else:
         return x
-    ranks = context.layout.cp
-    rank = context.layout.index(context.rank, "cp")
+    if ranks == 1:
+        return x
     length = x.shape[dim]
     if cu_seqlens_q is None:
         return torch.cat([x.narrow(dim, *chunk) for chunk in _chunks(length, ranks, rank)], dim)
@@ -91,7 +98,9 @@ def checked_boundaries(
     require_indices(argument, given, given.device if given.is_cpu else device)
     bounds = given.long()
     rises = torch.cat([bounds[:1] == 0, bounds.diff() >= 0])
-    rule = f"is not valid. They must rise from 0 to at most {length}."
+    # A length in the text would tie a compiled graph to it.
+    limit = "the length" if torch.compiler.is_compiling() else length
+    rule = f"is not valid. They must rise from 0 to at most {limit}."
     require_all(rises & (bounds <= length), bounds, f"{argument} entry", rule)
     if ranks > 1:
         rule = (

@@ -96,7 +96,7 @@ def _function(x, FUNCTION: tl.constexpr):
     elif FUNCTION == "silu":
         return x * tl.sigmoid(x)
     elif FUNCTION == "qgelu":
-        return x * tl.sigmoid(_QUICK * x)
+        return x * tl.sigmoid(x * _QUICK)
     elif FUNCTION == "sigmoid":
         return tl.sigmoid(x)
     elif FUNCTION == "srelu":
@@ -113,8 +113,8 @@ def _gradient(grad, x, FUNCTION: tl.constexpr):
         sigmoid = tl.sigmoid(x)
         return grad * sigmoid * (1 + x * (1 - sigmoid))
     elif FUNCTION == "qgelu":
-        sigmoid = tl.sigmoid(_QUICK * x)
-        return grad * sigmoid * (1 + _QUICK * x * (1 - sigmoid))
+        sigmoid = tl.sigmoid(x * _QUICK)
+        return grad * sigmoid * (1 + x * _QUICK * (1 - sigmoid))
     elif FUNCTION == "sigmoid":
         sigmoid = tl.sigmoid(x)
         return grad * sigmoid * (1 - sigmoid)
