@@ -17,6 +17,7 @@ TIMED_ON_CPU = (
     "dropout",
     "attention",
     "loss",
+    "experts",
     "clipping",
     "mixed_precision",
     "checkpoint",

@@ -18,8 +18,8 @@ def cache_weights(model: nn.Module | Iterable[nn.Module]) -> Iterator[None]:
     """Cast each of the model's weights to FP8 once, and use that cast until the scope ends.
 
     Results and amaxes are those without the cache. It holds up to two bytes for each element of a
-    weight. Weights that FSDP2 manages, compiled layers, selective checkpoints and delayed scaling
-    without an `Fp8Manager` cast on every call as before.
+    weight. Weights that FSDP2 manages, stacks of experts, compiled layers, selective checkpoints
+    and delayed scaling without an `Fp8Manager` cast on every call as before.
 
     Example:
         with fp8.cache_weights(model), fp8.autocast():
@@ -62,5 +62,7 @@ def _cacheable(root: nn.Module) -> Iterator[Fp8Meta]:
         # After a forward pass alone, FSDP2 shows plain tensors. `data_parallel` keeps experts out
         # of it.
         is_gathered = layer in under_fsdp and layer.fp8_meta.expert_index is None
-        if not is_gathered and not any(map(is_dtensor, layer.parameters(recurse=False))):
+        # An expert in a stack has none of its own, and gets a new view of the stack in each call.
+        own = list(layer.parameters(recurse=False))
+        if own and not is_gathered and not any(map(is_dtensor, own)):
             yield layer.fp8_meta

@@ -7,10 +7,12 @@ from ._models import GPT
 from ._modules import (
     DotProductAttention,
     Dropout,
+    GroupedLinear,
     LayerNorm,
     LayerNormLinear,
     LayerNormMLP,
     Linear,
+    MoE,
     MultiheadAttention,
     RMSNorm,
     RotaryPositionEmbedding,
@@ -22,6 +24,7 @@ from ._modules import (
 from ._ops import checkpoint, linear_cross_entropy, split_sequence, vocab_parallel_cross_entropy
 from ._state import full_state_dict, load_checkpoint, load_full_state_dict, save_checkpoint
 from ._training import (
+    Balancer,
     GradientSync,
     GradScaler,
     Pipeline,
@@ -34,14 +37,17 @@ from ._verify import verify
 
 __all__ = [
     "GPT",
+    "Balancer",
     "DotProductAttention",
     "Dropout",
     "GradScaler",
     "GradientSync",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MoE",
     "MultiheadAttention",
     "Pipeline",
     "RMSNorm",

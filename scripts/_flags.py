@@ -46,7 +46,10 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     )
     group.add_argument("--cp", type=size, default=1, metavar="N", help="context-parallel ranks")
     group.add_argument(
-        "--dp", type=size, metavar="N", help="data-parallel ranks (default: those left over, or 1)"
+        "--dp",
+        type=size,
+        metavar="N",
+        help="data-parallel ranks (default: those left over, or the fewest)",
     )
     group.add_argument(
         "--sequence-parallel",
@@ -93,6 +96,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         metavar="N",
         help="samples in a microbatch (default: what suits --pp)",
     )
+
+    _add_expert_flags(parser)
 
     training = parser.add_argument_group("training")
     training.add_argument(
@@ -147,9 +152,48 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return training
 
 
+def _add_expert_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("experts")
+    group.add_argument(
+        "--experts", type=size, metavar="N", help="make every MLP a mixture of this many"
+    )
+    group.add_argument(
+        "--top-k", type=size, metavar="N", help="experts of each token (default: 2, or all)"
+    )
+    group.add_argument(
+        "--balance",
+        choices=("aux", "bias", "none"),
+        help="by a small auxiliary loss, or by a bias on the choice (default: aux)",
+    )
+    group.add_argument(
+        "--ep", type=size, metavar="N", help="ranks that share out the experts (default: 1)"
+    )
+    group.add_argument(
+        "--etp", type=size, metavar="N", help="tensor-parallel ranks of an expert (default: --tp)"
+    )
+
+
+def settle_expert_flags(flags: argparse.Namespace) -> None:
+    """Fill in the defaults that go with --experts, or refuse flags that need it."""
+    if flags.experts is not None:
+        flags.top_k = flags.top_k or min(2, flags.experts)
+        flags.balance = flags.balance or "aux"
+        return
+    for name in ("top_k", "balance", "ep", "etp"):
+        if (value := getattr(flags, name)) is not None:
+            raise LayoutError(
+                f"--{name.replace('_', '-')} {value} is for a mixture of experts, but the model "
+                "has none. Pass --experts too."
+            )
+
+
 def layout_of(flags: argparse.Namespace, world_size: int | None) -> Layout:
     """The layout that the flags ask for, on `world_size` ranks or on as many as it needs."""
-    needed = flags.tp * flags.pp * flags.cp * (flags.dp or 1)
+    ep = getattr(flags, "ep", None) or 1  # not every command has these two
+    etp = getattr(flags, "etp", None) or flags.tp
+    replica = flags.tp * flags.cp
+    fewest_replicas = math.lcm(replica, etp * ep) // replica
+    needed = replica * flags.pp * (flags.dp or fewest_replicas)
     if world_size is not None and flags.dp is not None and needed != world_size:
         raise LayoutError(
             f"--tp {flags.tp} x --pp {flags.pp} x --cp {flags.cp} x --dp {flags.dp} needs {needed} "
@@ -161,6 +205,8 @@ def layout_of(flags: argparse.Namespace, world_size: int | None) -> Layout:
         tp=flags.tp,
         pp=flags.pp,
         cp=flags.cp,
+        ep=ep,
+        etp=etp,
         vpp=flags.vpp if flags.vpp > 1 else None,
     )
 

@@ -28,7 +28,17 @@ def describe_layout(layout: Layout) -> str:
 
 def describe_job(flags: argparse.Namespace, layout: Layout, launcher: str, device_type: str) -> str:
     sequence = ", sequence parallel" if flags.sequence_parallel and layout.tp > 1 else ""
-    return f"{describe_layout(layout)}{sequence} ({launcher}, {device_type})"
+    experts = ""
+    if getattr(flags, "experts", None) is not None and layout.ep * layout.etp > 1:
+        experts = f", experts on EP {layout.ep} x TP {layout.etp}"
+    return f"{describe_layout(layout)}{sequence}{experts} ({launcher}, {device_type})"
+
+
+def describe_model(flags: argparse.Namespace) -> str:
+    text = f"GPT, {flags.layers} layers x {flags.hidden}"
+    if flags.experts is None:
+        return text
+    return f"{text}, top {flags.top_k} of {flags.experts} experts, balance {flags.balance}"
 
 
 def show_facts(facts: Mapping[str, str]) -> None:
@@ -54,8 +64,8 @@ def check_log_file(path: str | None) -> None:
 @contextmanager
 def reporting(
     steps: range, tokens_a_step: int, log_file: str | None, constants: Mapping[str, object]
-) -> Iterator[Callable[[int, float, float], None]]:
-    """Gives a function to call with each step's number, loss and gradient norm."""
+) -> Iterator[Callable[[int, float, float, list[list[int]]], None]]:
+    """Gives a function to call with each step's number, loss, gradient norm and experts' loads."""
     console = Console(highlight=False)
     losses = []
     started = time.perf_counter()
@@ -75,10 +85,13 @@ def reporting(
         )
         task = bar.add_task("starting", total=steps.stop - 1, completed=steps.start - 1)
 
-        def report(step: int, loss: float, norm: float) -> None:
+        def report(step: int, loss: float, norm: float, loads: list[list[int]]) -> None:
             losses.append(loss)
             speed = len(losses) * tokens_a_step / (time.perf_counter() - started)
             status = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+            if loads:
+                busiest = max(max(load) * len(load) / max(1, sum(load)) for load in loads)
+                status += f"  expert load up to {busiest:.2f}x the mean"
             if not math.isfinite(norm):
                 status += "  overflow: skipped"
             bar.update(task, completed=step, description=status)
@@ -87,7 +100,9 @@ def reporting(
                 width = len(str(steps[-1]))
                 console.print(f"step {step:>{width}}/{steps[-1]}  {status}")
             if log is not None:
-                figures = {"loss": _or_null(loss), "grad_norm": _or_null(norm)}
+                figures: dict[str, object] = {"loss": _or_null(loss), "grad_norm": _or_null(norm)}
+                if loads:
+                    figures["expert_load"] = loads
                 log.write(json.dumps({"step": step, **figures, **constants}) + "\n")
 
         yield report

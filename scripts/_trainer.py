@@ -1,6 +1,7 @@
 """The reference GPT on one rank of a layout: its data, its passes and its optimiser."""
 
 import argparse
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from layers._training import check_microbatches
 from parallel_state._sharding import local
 
 from ._data import VOCAB_SIZE, Text
+from ._flags import settle_expert_flags
 
 _RECIPES: dict[str, Any] = {
     "off": None,
@@ -20,12 +22,14 @@ _RECIPES: dict[str, Any] = {
     "block": fp8.Float8BlockScaling(),
     "mxfp8": fp8.MXFP8BlockScaling(),
 }
+_BALANCING = {"aux": {"aux_loss_coeff": 0.01}, "bias": {"bias_update_rate": 0.001}, "none": {}}
 _WARM_UP_STEPS = 10
 _MAX_GRAD_NORM = 1.0
 
 
 def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
     """Refuse a model or a batch that does not fit the layout. Needs no rank to be running."""
+    settle_expert_flags(flags)
     micro_batch_size(flags, layout)
     tp_pieces = layout.tp if flags.sequence_parallel else 1
     cp_pieces = 2 * layout.cp if layout.cp > 1 else 1
@@ -70,6 +74,7 @@ class Trainer:
         context: ps.ParallelContext,
         device: torch.device,
     ) -> None:
+        settle_expert_flags(flags)
         self._flags = flags
         self._text = text
         self._context = context
@@ -85,8 +90,9 @@ class Trainer:
         self.model = [layers.data_parallel(chunk, fsdp=flags.fsdp) for chunk in chunks]
         self.recipe = _RECIPES[flags.fp8]
         self.manager = fp8.Fp8Manager(self.model, self.recipe) if flags.fp8 == "delayed" else None
+        self.balancer = None if flags.experts is None else layers.Balancer(self.model)
 
-        tokens = flags.batch * flags.seq_len
+        tokens = self._tokens = flags.batch * flags.seq_len
         positions = flags.seq_len // (layout.cp * (layout.tp if flags.sequence_parallel else 1))
         self._pipeline = layers.Pipeline(
             self.model,
@@ -110,6 +116,7 @@ class Trainer:
         with (
             torch.autocast(self._device.type, torch.bfloat16, enabled=self.dtype == "bf16"),
             fp8.autocast(self.recipe is not None, recipe=self.recipe),
+            nullcontext() if self.balancer is None else self.balancer.step(self._tokens),
         ):
             return self._pipeline.step(inputs, targets, step=step, first_sample=self._first_sample)
 
@@ -126,8 +133,16 @@ class Trainer:
                 for group in optimizer.param_groups:
                     group["lr"] = peak_rate * min(warm_up, decay)
                 optimizer.step()
+            if self.balancer is not None:
+                self.balancer.update()
         self.zero_grad()
         return loss.item(), norm.item()
+
+    def expert_loads(self) -> list[list[int]]:
+        """For each layer, the tokens that each expert got in the last step."""
+        report = {} if self.balancer is None else self.balancer.report()
+        by_layer = sorted(report, key=lambda name: int(name.split(".")[1]))
+        return [report[name].load.tolist() for name in by_layer]
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
@@ -139,8 +154,10 @@ class Trainer:
 
 def _build_optimizers(name: str, chunks: list[layers.GPT]) -> list[torch.optim.Optimizer]:
     parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
-    in_layers = {parameter for chunk in chunks for parameter in chunk.layers.parameters()}
-    matrices = [p for p in parameters if name == "muon" and p in in_layers and p.dim() == 2]
+    in_layers = [pair for chunk in chunks for pair in chunk.layers.named_parameters()]
+    matrices = [
+        p for path, p in in_layers if name == "muon" and p.dim() > 1 and "router" not in path
+    ]
     taken = set(matrices)
     decayed = [p for p in parameters if p.dim() > 1 and p not in taken]
     plain = [p for p in parameters if p.dim() <= 1]
@@ -161,6 +178,9 @@ def _build_optimizers(name: str, chunks: list[layers.GPT]) -> list[torch.optim.O
 def _build_chunks(
     flags: argparse.Namespace, context: ps.ParallelContext, device: torch.device
 ) -> list[layers.GPT]:
+    moe = None
+    if flags.experts is not None:
+        moe = {"num_experts": flags.experts, "top_k": flags.top_k, **_BALANCING[flags.balance]}
     return [
         layers.GPT(
             VOCAB_SIZE,
@@ -172,6 +192,7 @@ def _build_chunks(
             recompute=flags.recompute,
             window_size=None if flags.window is None else (flags.window - 1, 0),
             cp_comm_type=flags.cp_comm,
+            moe=moe,
             vp_stage=chunk,
             context=context,
             device=device,

@@ -13,6 +13,8 @@ from torch import nn
 
 import parallel_state as ps
 
+EXPERT = "{expert}"  # in a key, it stands for each expert's number
+
 
 @dataclass(frozen=True)
 class Source:
@@ -63,21 +65,28 @@ class Checkpoint:
             owner, _, name = path.rpartition(".")
             whole = ps.ShardSpec.box(parameter.shape, [0] * parameter.dim(), parameter.shape)
             spec = getattr(model.get_submodule(owner), "shard_specs", {}).get(name, whole)
-            self._read(parameter, spec, source_of(path))
+            source = source_of(path)
+            parameter.zero_()  # what lies in no piece is padding
+            for piece in spec.pieces:
+                held = parameter[piece.in_local]
+                if EXPERT not in source.keys[0]:
+                    held.copy_(self._read(source, spec.global_shape, piece.in_whole))
+                    continue
+                for expert, matrix in enumerate(held, start=piece.offsets[0]):
+                    keys = tuple(key.format(expert=expert) for key in source.keys)
+                    matrix.copy_(
+                        self._read(Source(keys), spec.global_shape[1:], piece.in_whole[1:])
+                    )
 
-    def _read(self, parameter: torch.Tensor, spec: ps.ShardSpec, source: Source) -> None:
-        shape = [spec.global_shape[0] // len(source.keys), *spec.global_shape[1:]]
+    def _read(self, source: Source, whole: tuple[int, ...], box: tuple[slice, ...]) -> torch.Tensor:
+        """That `box` of a tensor of the shape `whole`."""
+        shape = [whole[0] // len(source.keys), *whole[1:]]
         parts = [
             self._tensor(key, shape[::-1] if source.transposed else shape) for key in source.keys
         ]
-        parameter.zero_()  # what lies in no piece is padding
-        for piece in spec.pieces:
-            part, first = divmod(piece.offsets[0], shape[0])  # no piece spans two parts
-            box = (slice(first, first + piece.sizes[0]), *piece.in_whole[1:])
-            if source.transposed:
-                parameter[piece.in_local] = parts[part][box[::-1]].t()
-            else:
-                parameter[piece.in_local] = parts[part][box]
+        part, first = divmod(box[0].start, shape[0])  # no box spans two parts
+        box = (slice(first, first + box[0].stop - box[0].start), *box[1:])
+        return parts[part][box[::-1]].t() if source.transposed else parts[part][box]
 
     def _tensor(self, key: str, shape: list[int]) -> Any:
         tensor = self._tensors.get(key)

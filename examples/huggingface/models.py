@@ -1,4 +1,4 @@
-"""GPT-2, Llama and Mistral built from `layers`, and their keys in a Hugging Face checkpoint."""
+"""Models of five families built from `layers`, and their keys in a Hugging Face checkpoint."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,23 +10,26 @@ from torch import nn
 import layers
 import parallel_state as ps
 
-from .checkpoint import Checkpoint, Source, locate
+from .checkpoint import EXPERT, Checkpoint, Source, locate
 
 Config = dict[str, Any]
 
 
 def load(model: str | Path, device: torch.device | str = "cpu") -> "Decoder":
-    """This tensor-parallel rank's shard of a model, in fp32 and in evaluation mode."""
+    """This rank's shards and experts of a model, in fp32 and in evaluation mode."""
     context = ps.current()
     if context is not None and context.layout.pp * context.layout.cp > 1:
         raise ps.LayoutError(
-            f"This example splits only tensors, but got {context.layout}. Use pp=1 and cp=1."
+            f"This example splits only tensors and experts, but got {context.layout}. Use pp=1 "
+            "and cp=1."
         )
     checkpoint = Checkpoint(locate(model))
     families: dict[str, Callable[[Config], Decoder]] = {
         "gpt2": GPT2,
         "llama": Llama,
         "mistral": Llama,
+        "mixtral": Mixtral,
+        "qwen3_moe": Qwen3Moe,
     }
     with torch.device("meta"):  # so that no time goes into initial values
         decoder = families[_setting(checkpoint.config, "model_type", None, *families)](
@@ -105,7 +108,7 @@ class GPT2(Decoder):
         _setting(config, "scale_attn_by_inverse_layer_idx", False, False)
         self.positions = nn.Embedding(config["n_positions"], hidden)
         self.blocks = _blocks(
-            config["n_layer"],
+            [{}] * config["n_layer"],
             hidden_size=hidden,
             ffn_hidden_size=config.get("n_inner") or 4 * hidden,
             num_attention_heads=config["n_head"],
@@ -157,7 +160,7 @@ class Llama(Decoder):
         head_size = config.get("head_dim") or hidden // heads
         self.rotary = _rotary(config, head_size)
         self.blocks = _blocks(
-            config["num_hidden_layers"],
+            [self.options_of_block(config, n) for n in range(config["num_hidden_layers"])],
             hidden_size=hidden,
             ffn_hidden_size=config["intermediate_size"],
             num_attention_heads=heads,
@@ -171,6 +174,10 @@ class Llama(Decoder):
         )
         self.norm = layers.RMSNorm(hidden, eps, name="norm")
 
+    def options_of_block(self, config: Config, index: int) -> dict[str, Any]:
+        """What a family has beyond Llama's block."""
+        return {}
+
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         angles = self.rotary(len(tokens), device=tokens.device)
         x = self.embedding(tokens)
@@ -179,16 +186,72 @@ class Llama(Decoder):
         return self.logits(self.norm(x))
 
 
-def _blocks(count: int, **sizes: Any) -> nn.ModuleList:
+def _with_experts(mixture: str, gate: str, up: str, down: str) -> dict[str, Source]:
+    """Llama's names, with those of a mixture in place of the MLP's."""
+    expert = f"{mixture}.experts.{EXPERT}"
+    return Llama.block_names | {
+        "pre_mlp_norm.": Source(("post_attention_layernorm",)),
+        "mlp.router_": Source((f"{mixture}.gate",)),
+        "mlp.fc1_": Source((f"{expert}.{gate}", f"{expert}.{up}")),
+        "mlp.fc2_": Source((f"{expert}.{down}",)),
+    }
+
+
+class Mixtral(Llama):
+    """Mistral with a mixture of experts in each block."""
+
+    block_names: ClassVar = _with_experts("block_sparse_moe", "w1", "w3", "w2")
+
+    def options_of_block(self, config: Config, index: int) -> dict[str, Any]:
+        mixture = layers.MoE(
+            config["hidden_size"],
+            config["intermediate_size"],
+            config["num_local_experts"],
+            top_k=config["num_experts_per_tok"],
+            name=f"blocks.{index}.mlp",
+        )
+        return {"mlp": mixture}
+
+
+class Qwen3Moe(Llama):
+    """It also normalises each head's queries and keys."""
+
+    block_names: ClassVar = _with_experts("mlp", "gate_proj", "up_proj", "down_proj") | {
+        "self_attention.q_norm.": Source(("self_attn.q_norm",)),
+        "self_attention.k_norm.": Source(("self_attn.k_norm",)),
+    }
+
+    def options_of_block(self, config: Config, index: int) -> dict[str, Any]:
+        _setting(config, "decoder_sparse_step", 1, 1)
+        _setting(config, "mlp_only_layers", [], [], None)
+        _setting(config, "use_sliding_window", False, False)
+        mixture = layers.MoE(
+            config["hidden_size"],
+            config["moe_intermediate_size"],
+            config.get("num_experts") or config["num_local_experts"],
+            top_k=config["num_experts_per_tok"],
+            normalize=config.get("norm_topk_prob", False),
+            name=f"blocks.{index}.mlp",
+        )
+        return {
+            "mlp": mixture,
+            "qk_norm_type": "RMSNorm",
+            "qk_norm_eps": config["rms_norm_eps"],
+            "qk_norm_before_rope": True,
+        }
+
+
+def _blocks(options_of_each: list[dict[str, Any]], **sizes: Any) -> nn.ModuleList:
     return nn.ModuleList(
         layers.TransformerLayer(
             **sizes,
+            **options,
             hidden_dropout=0.0,
             attention_dropout=0.0,
             set_parallel_mode=True,
             name=f"blocks.{index}",
         )
-        for index in range(count)
+        for index, options in enumerate(options_of_each)
     )
 
 
@@ -204,7 +267,9 @@ def _rotary(config: Config, head_size: int) -> layers.RotaryPositionEmbedding:
 
 def _window_size(config: Config) -> tuple[int, int] | None:
     """Mistral's `sliding_window` counts the query's own position."""
-    window = config.get("sliding_window", 4096) if config["model_type"] == "mistral" else None
+    defaults = {"mistral": 4096, "mixtral": None}
+    family = config["model_type"]
+    window = config.get("sliding_window", defaults[family]) if family in defaults else None
     return None if window is None else (window - 1, 0)
 
 

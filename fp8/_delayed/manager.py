@@ -91,7 +91,7 @@ class Fp8Manager:
         self._axes = {"cp", *(meta.axis for meta in self._metas)}
         self._agree_on_slots(list(found))
         for meta, module in zip(self._metas, found.values(), strict=True):
-            meta.prepare(recipe.amax_history_len, next(module.parameters()).device)
+            meta.prepare(recipe.amax_history_len, module._device)
         self.overflowed = torch.tensor(False, device="cpu")
         self._take_over()
 

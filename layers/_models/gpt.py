@@ -4,7 +4,7 @@ It uses public names alone, so it can be copied out as the start of a model of y
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,6 +19,7 @@ from .._modules import (
     LayerNormLinear,
     LayerNormMLP,
     Linear,
+    MoE,
     RMSNorm,
     RotaryPositionEmbedding,
     TransformerLayer,
@@ -33,6 +34,7 @@ _LAYERS = (
     LayerNormLinear,
     LayerNormMLP,
     Linear,
+    MoE,
     RMSNorm,
     TransformerLayer,
     VocabParallelEmbedding,
@@ -58,6 +60,7 @@ class GPT(nn.Module):
         sequence_parallel: Split the sequence among the tensor-parallel ranks between the products.
         recompute: Keep only each layer's input for the backward pass.
         window_size, cp_comm_type: For attention: see `DotProductAttention`.
+        moe: Makes every MLP a `MoE` with these keywords, such as `{"num_experts": 8}`.
         vp_stage: Which of this rank's chunks it is, under an interleaved schedule.
         context: By default the current one.
         options: `backend`, `device` and `params_dtype`, for every layer.
@@ -76,6 +79,7 @@ class GPT(nn.Module):
         recompute: bool = False,
         window_size: tuple[int, int] | None = None,
         cp_comm_type: str | None = None,
+        moe: Mapping[str, Any] | None = None,
         vp_stage: int = 0,
         context: ps.ParallelContext | None = None,
         **options: Any,
@@ -89,6 +93,7 @@ class GPT(nn.Module):
             "num_layers": num_layers,
             "sequence_parallel": sequence_parallel,
             "window_size": window_size,
+            "moe": moe,
         }
         self._context = context or ps.current()
         self._backend = options.get("backend", "auto")
@@ -108,20 +113,29 @@ class GPT(nn.Module):
                 **options,
             )
         self.layers = nn.ModuleDict()
+        inner_size = ffn_hidden_size or 4 * hidden_size
+        of_blocks: dict[str, Any] = {
+            **options,
+            "init_method": normal_init(_INIT_STD),
+            "output_layer_init_method": normal_init(_INIT_STD / (2 * num_layers) ** 0.5),
+        }
         for index in held:
+            name = f"layers.{index}"
+            mlp = None
+            if moe is not None:
+                mlp = MoE(hidden_size, inner_size, name=f"{name}.mlp", **moe, **of_blocks)
             self.layers[str(index)] = TransformerLayer(
                 hidden_size,
-                ffn_hidden_size or 4 * hidden_size,
+                inner_size,
                 num_attention_heads,
                 hidden_dropout=dropout,
                 attention_dropout=dropout,
                 window_size=window_size,
                 cp_comm_type=cp_comm_type,
                 set_parallel_mode=True,
-                init_method=normal_init(_INIT_STD),
-                output_layer_init_method=normal_init(_INIT_STD / (2 * num_layers) ** 0.5),
-                name=f"layers.{index}",
-                **options,
+                mlp=mlp,
+                name=name,
+                **of_blocks,
             )
         self.rotary = RotaryPositionEmbedding(hidden_size // num_attention_heads)
         if self.is_last:

@@ -7,6 +7,7 @@ from .declaration import Declaration, declarations_of, is_shard, own_shard_specs
 from .declare import declare, equal_share_spec
 from .dropout import ActivationDropout, Dropout, mask_sources
 from .embedding import VocabParallelEmbedding
+from .experts import GroupedLinear, MoE, Tally
 from .init import Normal, normal_init
 from .linear import LayerNormLinear, Linear
 from .mlp import LayerNormMLP
@@ -21,6 +22,7 @@ __all__ = [
     "Declaration",
     "DotProductAttention",
     "Dropout",
+    "GroupedLinear",
     "Heads",
     "Layer",
     "LayerConfig",
@@ -28,12 +30,14 @@ __all__ = [
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MoE",
     "MultiheadAttention",
     "Normal",
     "PartialSum",
     "ProjectingLayer",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "Tally",
     "TransformerLayer",
     "VocabParallelEmbedding",
     "declarations_of",

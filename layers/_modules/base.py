@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -51,6 +53,9 @@ class Layer(_torch_private.ObservantModule):
     def reset_parameters(self) -> None:
         """Give this layer and those inside it their initial values, as after `to_empty`."""
         initialize_all(self)
+        for module in self.modules():
+            if isinstance(module, Layer):
+                module._reset_buffers()
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """Transformer Engine's method. It only checks, as the layer has its shards already.
@@ -67,14 +72,26 @@ class Layer(_torch_private.ObservantModule):
             )
         self._config.coordinates.take_group("tp_group", self._config.axis, tp_group)
 
-    def _declare(self, name: str, spec: ShardSpec, init: InitMethod | float | None = None) -> None:
-        """Add a parameter that starts as a constant, or as an `init_method` leaves it."""
+    def _declare(
+        self,
+        name: str,
+        spec: ShardSpec,
+        init: InitMethod | float | None = None,
+        *,
+        key: str | None = None,
+        expert_dim: int | None = None,
+    ) -> None:
+        """Add a parameter that starts as a constant, or as an `init_method` leaves it.
+
+        `key` and `expert_dim` are those of its `Declaration`.
+        """
         config = self._config
         if config.expert_index is not None:
             spec = of_one_expert(spec)
         method = DEFAULT_INIT if init is None else init
-        initializer = Initializer(method, f"{config.name}.{name}", config.generator)
+        initializer = Initializer(method, f"{config.name}.{key or name}", config.generator)
         declaration = Declaration.of_layer(spec, config.coordinates, initializer)
+        declaration = replace(declaration, key=key, expert_dim=expert_dim)
         self.shard_specs[name] = spec
         self._declarations[name] = declaration
 
@@ -82,6 +99,9 @@ class Layer(_torch_private.ObservantModule):
         self.register_parameter(name, nn.Parameter(values))
         declaration.equip(getattr(self, name), spec)
         declaration.fill(getattr(self, name), spec)
+
+    def _reset_buffers(self) -> None:
+        """Give the layer's own buffers their initial values. Most layers have none."""
 
     def _declare_norm(
         self, prefix: str, size: int, kind: str, norm: Norm, *, partial_grad: bool
@@ -140,7 +160,8 @@ class Layer(_torch_private.ObservantModule):
 
     @property
     def _device(self) -> torch.device:
-        return next((parameter.device for parameter in self.parameters()), self._config.device)
+        tensors = chain(self.parameters(), self.buffers())
+        return next((tensor.device for tensor in tensors), self._config.device)
 
     @property
     def _label(self) -> str:

@@ -60,15 +60,20 @@ class LayerConfig:
     expert_index: int | None
     device: torch.device
     dtype: torch.dtype
+    has_experts: bool = False  # several, as a `GroupedLinear` has
 
     @classmethod
-    def of(cls, layer: type, options: LayerOptions) -> LayerConfig:
+    def of(cls, layer: type, options: LayerOptions, has_experts: bool = False) -> LayerConfig:
         """Check the `options` that the class `layer` was given."""
         if "_config" in options:  # a layer inside another
             return options["_config"]
         check_keywords(layer, options, _KEYWORDS)
         coordinates = Coordinates(options.get("context"))
         expert_index = options.get("expert_index")
+        if expert_index is not None and has_experts:
+            raise ArgumentError(
+                f"{layer.__name__} numbers its experts itself. Leave expert_index out."
+            )
         if expert_index is not None:
             expert_index = whole_number("expert_index", expert_index, least=0)
         name = options.get("name")
@@ -87,6 +92,7 @@ class LayerConfig:
             expert_index=expert_index,
             device=torch.get_default_device() if device is None else torch.device(device),
             dtype=options.get("params_dtype") or torch.get_default_dtype(),
+            has_experts=has_experts,
         )
         config._take_tp_arguments(options.get("tp_group"), options.get("tp_size", 1))
         return config
@@ -94,7 +100,7 @@ class LayerConfig:
     @property
     def axis(self) -> str:
         """The axis along which this layer's weights can be split."""
-        return "tp" if self.expert_index is None else "etp"
+        return "etp" if self.has_experts or self.expert_index is not None else "tp"
 
     @property
     def size(self) -> int:

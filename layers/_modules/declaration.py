@@ -35,6 +35,7 @@ class Declaration:
         partition_dim: The dimension that tensor parallelism splits, or -1.
         partial_sum: None unless ranks each compute a term of its gradient.
         global_name: Its name in the whole model, in place of the one that its module gives it.
+        key: The last part of that name, if it is not the parameter's own.
         tie: Parameters of one model that have the same are one tensor.
         is_of_layer: One of our layers made it, and computes with its shard.
         has_init: Its initializer is `declare`'s `init`, and not a layer's own.
@@ -53,6 +54,7 @@ class Declaration:
     is_of_layer: bool = False
     has_init: bool = False
     expert_dim: int | None = None
+    key: str | None = None
     end: str = field(default_factory=lambda: uuid.uuid4().hex)
     identity: object = field(default_factory=object, init=False)
 
@@ -65,7 +67,8 @@ class Declaration:
         if axis in spec.split_axes:
             dims = range(len(spec.global_shape))
             split = [dim for dim in dims if spec.local_shape[dim] != spec.global_shape[dim]]
-            partition_dim = split[0] if split else 0  # one rank holds all of it
+            # The last, as a stack's first is split over EP.
+            partition_dim = split[-1] if split else 0  # one rank holds all of it
         partial_sum = PartialSum(coordinates, axis, is_hook=False) if spec.partial_grad else None
         return cls(coordinates, initializer, partition_dim, partial_sum, is_of_layer=True)
 

@@ -10,13 +10,14 @@ from parallel_state._checks import suggest
 # None, False and zero ask for nothing. Some of these one layer has, and the others lack.
 _OFF_BY_DEFAULT = """
     activation_params alibi_slopes apply_residual_connection_post_layernorm bf16_backward checkpoint
-    context_fn distribute_saved_activations core_attention_bias delay_wgrad_compute drop_path_rate
-    fp8_grad fp8_output get_rng_state_tracker inference_params kv_layer output_layernorm
-    parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
+    context_fn core_attention_bias delay_wgrad_compute dgrad_out distribute_saved_activations
+    drop_path_rate fp8_grad fp8_output get_rng_state_tracker inference_params kv_layer out
+    output_layernorm parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
     return_layernorm_output_gathered return_max_logit rng_tracker_name rotary_pos_interleaved
     save_original_input score_mod score_mod_bprop score_mod_bprop_tensors score_mod_tensors
-    sm_margin softcap symmetric_ar_type thd_attention_policies ub_bulk_dgrad ub_bulk_wgrad
-    ub_overlap_ag ub_overlap_rs ub_overlap_rs_dgrad ub_tp_comm_overlap window_size
+    single_grouped_bias single_grouped_weight sm_margin softcap symmetric_ar_type
+    thd_attention_policies ub_bulk_dgrad ub_bulk_wgrad ub_overlap_ag ub_overlap_rs
+    ub_overlap_rs_dgrad ub_tp_comm_overlap use_grouped_tensor window_size
 """
 _DEFAULTS = {
     **dict.fromkeys(_OFF_BY_DEFAULT.split()),

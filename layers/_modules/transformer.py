@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from torch import nn
 from typing_extensions import Unpack
 
-from parallel_state import ArgumentError
+from parallel_state import ArgumentError, _torch_private
 from parallel_state._checks import one_of
 
 from .attention import (
@@ -23,6 +24,7 @@ from .attention import (
 )
 from .config import LayerOptions
 from .dropout import ActivationDropout
+from .experts import MoE
 from .init import InitMethod
 from .mlp import LayerNormMLP
 from .norm import NORMALIZATIONS
@@ -59,6 +61,8 @@ class TransformerLayer(AttendingLayer):
         apply_residual_connection_post_layernorm: Each residual is its norm's result, not its input.
         output_layernorm: Move the first norm to the end of the layer, as in BERT.
         parallel_attention_mlp: Attention and the MLP take one input and share a residual add.
+        mlp: A module to take the place of the `LayerNormMLP`, after a `pre_mlp_norm`. A `MoE` also
+            gets the call's padding and boundaries. `ffn_hidden_size` and `activation` are unused.
         layernorm_epsilon: Added to the variance in the norms.
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norms' weights minus one.
@@ -105,6 +109,7 @@ class TransformerLayer(AttendingLayer):
         apply_residual_connection_post_layernorm: bool = False,
         output_layernorm: bool = False,
         parallel_attention_mlp: bool = False,
+        mlp: nn.Module | None = None,
         layernorm_epsilon: float = 1e-5,
         normalization: str = "LayerNorm",
         zero_centered_gamma: bool = False,
@@ -170,6 +175,15 @@ class TransformerLayer(AttendingLayer):
                 "hidden_dropout", hidden_dropout, config.child(name), sequence_parallel
             )
 
+        def norm_named(name: str) -> nn.Module:
+            return NORMALIZATIONS[normalization](
+                hidden_size,
+                layernorm_epsilon,
+                zero_centered_gamma=zero_centered_gamma,
+                sequence_parallel=sequence_parallel,
+                _config=config.child(name),
+            )
+
         self.self_attention = MultiheadAttention(
             **of_attention,
             input_layernorm=not output_layernorm,
@@ -188,23 +202,21 @@ class TransformerLayer(AttendingLayer):
                 _config=config.child("inter_attention"),
             )
             self._after_inter_attention = dropout_after("inter_attention")
-        self.layernorm_mlp = LayerNormMLP(
-            hidden_size,
-            ffn_hidden_size,
-            eps=layernorm_epsilon,
-            activation=activation,
-            **of_all,
-            _config=config.child("layernorm_mlp"),
-        )
+        if mlp is None:
+            self.layernorm_mlp = LayerNormMLP(
+                hidden_size,
+                ffn_hidden_size,
+                eps=layernorm_epsilon,
+                activation=activation,
+                **of_all,
+                _config=config.child("layernorm_mlp"),
+            )
+        else:
+            self.pre_mlp_norm = norm_named("pre_mlp_norm")
+            self.mlp = _checked_mlp(mlp, sequence_parallel and config.size > 1)
         self._after_mlp = dropout_after("layernorm_mlp")
         if output_layernorm:
-            self.layernorm = NORMALIZATIONS[normalization](
-                hidden_size,
-                layernorm_epsilon,
-                zero_centered_gamma=zero_centered_gamma,
-                sequence_parallel=sequence_parallel,
-                _config=config.child("layernorm"),
-            )
+            self.layernorm = norm_named("layernorm")
 
     def forward(
         self,
@@ -249,7 +261,8 @@ class TransformerLayer(AttendingLayer):
         check_keywords(self.forward, options)
         self._require_encoder_output(encoder_output)
         x = self._taken(hidden_states)
-        cuts = self._cuts(x, Boundaries(None, cu_seqlens_q, None, cu_seqlens_q_padded))
+        boundaries = Boundaries(cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded=cu_seqlens_q_padded)
+        cuts = self._cuts(x, boundaries)
         shared = {
             "rotary_pos_emb": rotary_pos_emb,
             "cu_seqlens": cu_seqlens,
@@ -281,13 +294,36 @@ class TransformerLayer(AttendingLayer):
                 **shared,
             )
             x = self._add(x, result, self._after_inter_attention, cuts)
-        result = self.layernorm_mlp(x, is_first_microbatch)
+        result = self._feed_forward(x, attention_mask, boundaries, is_first_microbatch)
         if self.parallel_attention_mlp:
             result = attended + result
         x = self._add(x, result, self._after_mlp, cuts)
         if self.output_layernorm:
             x = self.layernorm(x)
         return x if x.dim() == 2 else from_sequence_first(x, hidden_states, self.attn_input_format)
+
+    def _feed_forward(
+        self,
+        x: torch.Tensor,
+        mask: AttentionMask,
+        boundaries: Boundaries,
+        is_first_microbatch: bool | None,
+    ) -> Any:
+        """The MLP's result, and its norm's too if that is the residual."""
+        if hasattr(self, "layernorm_mlp"):
+            return self.layernorm_mlp(x, is_first_microbatch)
+        normed = self.pre_mlp_norm(x)
+        if isinstance(_torch_private.unwrapped(self.mlp), MoE):
+            y = self.mlp(
+                normed,
+                padding_mask=_padding_in(mask),
+                cu_seqlens=boundaries.cu_seqlens,
+                cu_seqlens_q=boundaries.cu_seqlens_q,
+                cu_seqlens_q_padded=boundaries.cu_seqlens_q_padded,
+            )
+        else:
+            y = self.mlp(normed)
+        return (y, normed) if self.apply_residual_connection_post_layernorm else y
 
     def _taken(self, x: torch.Tensor) -> torch.Tensor:
         """An input as the parts take it: packed, or with the sequence first."""
@@ -330,6 +366,26 @@ class TransformerLayer(AttendingLayer):
                 f"{self._label} has layer_type={self.layer_type!r}, but encoder_output is what a "
                 f"decoder attends to, and it alone. {fix}"
             )
+
+
+def _checked_mlp(mlp: Any, is_split: bool) -> nn.Module:
+    if not isinstance(mlp, nn.Module):
+        raise ArgumentError(f"mlp={mlp!r} is not a module. Pass one, such as layers.MoE(...).")
+    if isinstance(mlp, MoE) and mlp.sequence_parallel != is_split:
+        raise ArgumentError(
+            f"The layer has sequence_parallel={is_split}, but its MoE has "
+            f"{mlp.sequence_parallel}. Give both the same."
+        )
+    return mlp
+
+
+def _padding_in(mask: AttentionMask) -> torch.Tensor | None:
+    """A mask that hides the same keys from all queries, as [batch, 1, 1, keys]."""
+    first = mask[0] if isinstance(mask, tuple | list) else mask
+    if first is None:
+        return None
+    full = first[:, None, None] if first.dim() == 2 else first
+    return full if full.shape[1:3] == (1, 1) else None
 
 
 def _without_idle_overlaps(options: Any) -> Any:

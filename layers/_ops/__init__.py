@@ -1,10 +1,11 @@
 """Differentiable operations and the collectives inside them."""
 
 from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
-from .chain import is_autocast_on, project
+from .chain import is_autocast_on, project, without_autocast
 from .checks import require_all, require_indices
 from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy
+from .experts import Dispatch, Groups, Peers, Scoring, activate, grouped_linear, with_loss
 from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
@@ -24,14 +25,19 @@ from .recompute import checkpoint
 __all__ = [
     "CP_COMM_TYPES",
     "Attention",
+    "Dispatch",
+    "Groups",
     "IntoMainGrad",
     "MainGrad",
     "Normalize",
     "Packing",
     "Parameters",
+    "Peers",
     "Projection",
+    "Scoring",
     "SumOverHolders",
     "Visibility",
+    "activate",
     "all_to_all",
     "checked_boundaries",
     "checkpoint",
@@ -39,6 +45,7 @@ __all__ = [
     "gather_from_sequence_parallel_region",
     "gather_from_tensor_model_parallel_region",
     "gradient_of",
+    "grouped_linear",
     "is_autocast_on",
     "linear_cross_entropy",
     "positions",
@@ -52,4 +59,6 @@ __all__ = [
     "scatter_to_tensor_model_parallel_region",
     "split_sequence",
     "vocab_parallel_cross_entropy",
+    "with_loss",
+    "without_autocast",
 ]

@@ -142,9 +142,9 @@ def module_names(chunks: list[Chunk], coordinates: Coordinates) -> list[list[str
     # A layer that is the whole model has the empty path, whatever it is called.
     _, root = chunks[0][0]
     is_whole = len(chunks) == 1 and coordinates.sizes["pp"] == 1
-    skipped = 0
+    skipped = ""
     if is_whole and isinstance(root, Layer) and root._config.expert_index is None:
-        skipped = len(root.name) + 1
+        skipped = f"{root.name}."
     return [
         [_module_name(path, module, skipped, coordinates) for path, module in chunk]
         for chunk in chunks
@@ -179,12 +179,12 @@ def _visit(module: nn.Module, path: _Path, found: Chunk, wrappers: list[nn.Modul
             _visit(child, path if key == wrapped else (*path, key), found, wrappers)
 
 
-def _module_name(path: _Path, module: nn.Module, skipped: int, coordinates: Coordinates) -> str:
+def _module_name(path: _Path, module: nn.Module, skipped: str, coordinates: Coordinates) -> str:
     if not isinstance(module, Layer):
         return ".".join(path)
     config = module._config
     if config.is_named:
-        return config.name[skipped:]
+        return f"{config.name}.".removeprefix(skipped)[:-1]
     if config.expert_index is not None and (path or coordinates.sizes["ep"] > 1):
         return _expert_path(path, config.expert_index)
     return ".".join(path)
@@ -210,13 +210,14 @@ def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
                     continue
                 declaration = declarations_of(module).get(key)
                 global_name = None if declaration is None else declaration.global_name
+                whole_key = key if declaration is None else declaration.key or key
                 yield _Use(
                     chunk=number,
                     module=module,
                     key=key,
                     tensor=tensor,
                     path=".".join([*path, key]),
-                    name=global_name or prefix_of(module_name) + key,
+                    name=global_name or prefix_of(module_name) + whole_key,
                     is_named=is_named_layer or global_name is not None,
                     spec=shard_specs_of(module).get(key),
                     declaration=declaration,

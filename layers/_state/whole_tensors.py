@@ -77,7 +77,7 @@ def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> Non
             for piece in spec.pieces:
                 held[piece.in_local].copy_(state[entry.name][piece.in_whole])
     for layer, stored in fp8_states:
-        layer.fp8_meta.load(stored, next(layer.parameters()).device)
+        layer.fp8_meta.load(stored, layer._device)
 
 
 def local_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """What a training step does to a whole model: data parallelism, pipelines, sums and clipping."""
 
+from .balancer import Balancer
 from .clipping import clip_grad_norm_
 from .data_parallel import data_parallel
 from .gradient_sync import GradientSync
@@ -9,6 +10,7 @@ from .scaler import GradScaler
 from .whole_tensor import WholeTensorOptimizer
 
 __all__ = [
+    "Balancer",
     "GradScaler",
     "GradientSync",
     "Pipeline",

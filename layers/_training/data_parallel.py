@@ -7,6 +7,7 @@ from parallel_state import ArgumentError
 
 from .._state import ModelIndex
 from .ddp import forget_unwrapped, replicate
+from .experts import in_stacks, warn_of_repeated_tokens
 from .fsdp import Units, shard
 
 
@@ -23,7 +24,8 @@ def data_parallel(
 
     Divide each microbatch's loss by the token count of the global batch. Every token then has the
     gradient that it has in one process, which FP8 scales depend on. Make the optimiser afterwards.
-    Expert layers are left to `GradientSync`, which sums them over their own group.
+    A stack of experts, as in `MoE`, is summed over `edp`. Layers with an `expert_index` are left to
+    `GradientSync`.
 
     Example:
         model = layers.data_parallel(model, param_dtype=torch.bfloat16)
@@ -47,7 +49,11 @@ def data_parallel(
     fsdp = fsdp or param_dtype is not None
     _check_options(fsdp, param_dtype, reshard_after_forward, units)
     context = index.context
-    has_replicas = context is not None and context.layout.dp * context.layout.cp > 1
+    stacks = in_stacks(index)
+    sizes = index.coordinates.sizes
+    has_replicas = sizes["dp"] * sizes["cp"] > 1 or (bool(stacks) and sizes["edp"] > 1)
+    has_replicas = has_replicas and context is not None
+    warn_of_repeated_tokens(index, stacks, stacklevel=2)
     if not has_replicas and param_dtype is None:
         return module
     if any(getattr(layer, "fuse_wgrad_accumulation", False) for layer in module.modules()):

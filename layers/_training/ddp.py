@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,22 +14,41 @@ from parallel_state import LayoutWarning, _torch_private
 from parallel_state._sharding import is_expert
 
 from .._state import ModelIndex
+from .experts import in_stacks, note_summed
 
 _UNDO_AVERAGE = "parallel_state.undo_average"  # a key in the metadata of an autograd node
 
 
 def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
-    """The wrapper of the index's one chunk, or that chunk if it has nothing to reduce."""
+    """The wrapper of the index's one chunk, or that chunk if it has nothing dense to reduce."""
+    (module,) = index.chunks
     wrapper = _wrap(index, find_unused_parameters=find_unused)
-    if wrapper is None:
-        frozen = [entry.tensor for entry in index.parameters if not is_expert(entry.spec)]
-        if frozen:
-            index.chunks[0].register_forward_pre_hook(_Unwrapped(frozen))
-        return index.chunks[0]
-    follower = _Follower()
-    follower.begin(wrapper)
-    wrapper.register_forward_pre_hook(follower)
-    return wrapper
+    if wrapper is not None:
+        _Follower().attach(wrapper)
+    elif _size_of(index, "dp_cp") > 1 and (frozen := _on_dense_group(index)):
+        module.register_forward_pre_hook(_Unwrapped(frozen))
+    outermost = module if wrapper is None else wrapper
+
+    stacks = [entry.tensor for entry in in_stacks(index)]
+    if stacks and index.context is not None and _size_of(index, "edp") > 1:
+        if not _has_one_group(index):
+            index.participants("edp").meet("data_parallel()")
+            group = index.context.group("edp")
+            outermost.register_forward_hook(_ExpertSums(stacks, group, find_unused))
+        note_summed(stacks)
+    return outermost
+
+
+def wrappers_in(chunk: nn.Module) -> list[DistributedDataParallel]:
+    """Those of its experts too, which are none of its modules."""
+    wrappers = []
+    for module in chunk.modules():
+        if isinstance(module, DistributedDataParallel):
+            wrappers.append(module)
+        for hook in _torch_private.forward_hooks(module):
+            if isinstance(hook, _ExpertSums) and hook.wrapper is not None:
+                wrappers.append(hook.wrapper)
+    return wrappers
 
 
 def sums_gradients(wrapper: DistributedDataParallel) -> bool:
@@ -61,6 +81,56 @@ class _Unwrapped:
             )
 
 
+class _Stacks(nn.ParameterList):
+    """The experts' parameters, for a DDP wrapper that is shown the model's output."""
+
+    def __call__(self, output: Any) -> Any:
+        return output
+
+
+class _ExpertSums:
+    """A model's forward hook, which has a second DDP sum its stacks of experts over `edp`.
+
+    That one too reduces bucket by bucket, while the backward pass goes on.
+    """
+
+    def __init__(
+        self,
+        parameters: list[torch.Tensor],
+        group: dist.ProcessGroup | None = None,
+        find_unused: bool = False,
+    ) -> None:
+        self._stacks = _Stacks(parameters)
+        self._group = group
+        self._find_unused = find_unused
+        self.wrapper: DistributedDataParallel | None = None
+        self._start(init_sync=True)
+
+    @_torch_private.never_compiled
+    def __call__(self, model: nn.Module, _args: Any, output: Any) -> Any:
+        if self.wrapper is None and torch.is_grad_enabled():  # they may have been thawed
+            self._start(init_sync=False)
+        if self.wrapper is None:
+            return output
+        reduces = vars(model).get("require_backward_grad_sync", True)  # false in its `no_sync`
+        with nullcontext() if reduces else self.wrapper.no_sync():
+            return self.wrapper(output)
+
+    def _start(self, init_sync: bool) -> None:
+        if self._group is not None:
+            self.wrapper = _wrapper_of(
+                self._stacks,
+                self._group,
+                find_unused_parameters=self._find_unused,
+                init_sync=init_sync,
+            )
+        if self.wrapper is not None:
+            _Follower().attach(self.wrapper)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ([],)  # a copy of the model is not wrapped
+
+
 class _Follower:
     """A wrapper's forward hook. It starts DDP anew after a parameter is thawed, frozen or cast.
 
@@ -69,6 +139,10 @@ class _Follower:
 
     def __init__(self) -> None:
         self._accumulators: list[Any] = []  # any such change shows in these
+
+    def attach(self, wrapper: DistributedDataParallel) -> None:
+        self.begin(wrapper)
+        wrapper.register_forward_pre_hook(self)
 
     def begin(self, wrapper: DistributedDataParallel) -> None:
         for node in self._accumulators:
@@ -84,9 +158,12 @@ class _Follower:
         if not torch.is_grad_enabled() or _accumulators_of(wrapper) == self._accumulators:
             return
         _torch_private.retire_reducer(wrapper)
-        index = ModelIndex(wrapper.module)
         # The replicas are equal already. If they are not, making them so would hide it.
-        fresh = _wrap(index, find_unused_parameters=wrapper.find_unused_parameters, init_sync=False)
+        options = {"find_unused_parameters": wrapper.find_unused_parameters, "init_sync": False}
+        if isinstance(wrapper.module, _Stacks):
+            fresh = _wrapper_of(wrapper.module, wrapper.process_group, **options)
+        else:
+            fresh = _wrap(ModelIndex(wrapper.module), **options)
         if fresh is not None:
             _torch_private.replace_reducer(wrapper, fresh)
         self.begin(wrapper)
@@ -128,23 +205,49 @@ class _UndoAverage:
 
 def _wrap(index: ModelIndex, **options: bool) -> DistributedDataParallel | None:
     (module,) = index.chunks
-    dense = _dense_parameters(index)
-    if not dense or index.context is None:
+    reduced = set(_on_dense_group(index))
+    trains = any(parameter.requires_grad for parameter in reduced)
+    if not trains or index.context is None or _size_of(index, "dp_cp") == 1:
         return None
     index.participants("dp_cp").meet("data_parallel()")
-    experts = {entry.tensor for entry in index.parameters if is_expert(entry.spec)}
-    if experts:
-        names = [name for name, parameter in module.named_parameters() if parameter in experts]
-        _torch_private.hide_from_ddp(module, names)
-    group = index.context.group("dp_cp")
+    if others := [name for name, one in module.named_parameters() if one not in reduced]:
+        _torch_private.hide_from_ddp(module, others)
+    return _wrapper_of(module, index.context.group("dp_cp"), reduced, **options)
+
+
+def _wrapper_of(
+    module: nn.Module,
+    group: dist.ProcessGroup,
+    reduced: set[torch.Tensor] | None = None,
+    **options: bool,
+) -> DistributedDataParallel | None:
+    """None if none of the `reduced` parameters trains. By default those are all."""
+    parameters: list[torch.Tensor] = [
+        parameter
+        for parameter in module.parameters()
+        if parameter.requires_grad and (reduced is None or parameter in reduced)
+    ]
+    if not parameters:
+        return None
     wrapper = _torch_private.replicate(module, process_group=group, **options)
-    _settle_buckets(wrapper, dense)
+    _settle_buckets(wrapper, parameters)
     return wrapper
 
 
-def _dense_parameters(index: ModelIndex) -> list[torch.Tensor]:
-    dense = (entry.tensor for entry in index.parameters if not is_expert(entry.spec))
-    return [parameter for parameter in dense if parameter.requires_grad]
+def _on_dense_group(index: ModelIndex) -> list[torch.Tensor]:
+    """The parameters that are summed over DP x CP."""
+    dense = [entry for entry in index.parameters if not is_expert(entry.spec)]
+    return [entry.tensor for entry in dense + (in_stacks(index) if _has_one_group(index) else [])]
+
+
+def _has_one_group(index: ModelIndex) -> bool:
+    """Whether experts have the dense layers' replicas. Two DDPs could then share a communicator."""
+    context = index.context
+    return context is not None and context._members["edp"] == context._members["dp_cp"]
+
+
+def _size_of(index: ModelIndex, group: str) -> int:
+    return 1 if index.context is None else len(index.context._members[group])
 
 
 def _accumulators_of(wrapper: DistributedDataParallel) -> list[Any]:

@@ -11,8 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from parallel_state import ArgumentError, ParallelContext, _torch_private
 from parallel_state._sharding import is_dtensor, is_expert
 
-from .._modules import TransformerLayer, own_shard_specs, shard_specs_of
+from .._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
 from .._state import ModelIndex
+from .experts import in_stacks
 from .optimizer_guard import note_gathered, note_replaced, note_unit
 
 _Unit = nn.Module | type[nn.Module]
@@ -22,42 +23,74 @@ Units = _Unit | Iterable[_Unit]
 def shard(
     index: ModelIndex, units: Units | None, param_dtype: torch.dtype | None, reshards: bool
 ) -> nn.Module:
-    """Shard the index's one chunk, in place."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
-
+    """Shard the index's one chunk, in place, and return the module to call."""
     (module,) = index.chunks
     if not index.parameters:
         return module
-    experts: Any = {entry.tensor for entry in index.parameters if is_expert(entry.spec)}
-    if experts and param_dtype is not None:
+    experts = {entry.tensor for entry in index.parameters if is_expert(entry.spec)}
+    stacks = in_stacks(index)
+    if len(stacks) < len(experts) and param_dtype is not None:
         raise ArgumentError(
-            f"param_dtype={param_dtype} does not reach experts, which FSDP2 does not hold. Pass "
-            "fsdp=True instead, and run the model under torch.autocast."
+            f"param_dtype={param_dtype} does not reach layers with an expert_index, which FSDP2 "
+            "does not hold. Pass fsdp=True instead, and run the model under torch.autocast."
         )
-    chosen = _choose_units(module, units)
-    _refuse_parameters_of_two_units(module, chosen, experts)
+    # A unit has one mesh, so a module with experts cannot also be one for its dense parameters.
+    holders = list(dict.fromkeys(entry.module for entry in stacks))
+    root = _torch_private.enclosed(module) if module in holders else module
+    chosen = [unit for unit in _choose_units(root, units) if unit not in holders]
+    _refuse_parameters_of_two_units(root, chosen, experts)
     _keep_megatron_marks(index)
-    mesh = _mesh(index.context, index.parameters[0].tensor.device)
+    device = index.parameters[0].tensor.device
 
+    dense_mesh = _mesh(index.context, "dp_cp", device)
     for unit in chosen:
-        own = [p for p in unit.parameters() if not is_dtensor(p) and p not in experts]
-        policy = MixedPrecisionPolicy()
-        if param_dtype is not None:
-            # FSDP2's own cast of all inputs would round rotary angles and loss weights.
-            policy = MixedPrecisionPolicy(param_dtype, _widen(own), cast_forward_inputs=False)
-        sharded = fully_shard(
-            unit,
-            mesh=mesh,
-            reshard_after_forward=None if reshards else False,  # None leaves the root gathered
-            mp_policy=policy,
-            ignored_params=experts,
-        )
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
-        unit.register_forward_pre_hook(_Gathered(param_dtype, policy.reduce_dtype, experts))
-        note_replaced(own)
-        note_unit(unit)
-    return module
+        _shard_unit(unit, dense_mesh, experts, param_dtype, reshards)
+    # These come last, although they lie inside: FSDP2 would not look into a unit for its router.
+    expert_mesh = _mesh(index.context, "edp", device) if holders else dense_mesh
+    for holder in holders:
+        own = {entry.tensor for entry in stacks if entry.module is holder}
+        _shard_unit(holder, expert_mesh, set(holder.parameters()) - own, param_dtype, reshards)
+    return root
+
+
+def _shard_unit(
+    unit: nn.Module, mesh: DeviceMesh, ignored: Any, param_dtype: torch.dtype | None, reshards: bool
+) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
+    from torch.distributed.tensor import Shard
+
+    own = [p for p in unit.parameters() if not is_dtensor(p) and p not in ignored]
+    policy = MixedPrecisionPolicy()
+    if param_dtype is not None:
+        # FSDP2's own cast of all inputs would round rotary angles and loss weights.
+        policy = MixedPrecisionPolicy(param_dtype, _widen(own), cast_forward_inputs=False)
+    ranks = mesh.size(mesh.ndim - 1)
+    stacks = {p for key, p in unit.named_parameters(recurse=False) if _is_stack(unit, key)}
+
+    def placement(parameter: nn.Parameter) -> Shard | None:
+        """Few experts on many ranks would be padded to one for each."""
+        if parameter not in stacks or parameter.dim() < 2 or len(parameter) % ranks == 0:
+            return None
+        return Shard(1) if parameter.shape[1] % ranks == 0 else None
+
+    sharded = fully_shard(
+        unit,
+        mesh=mesh,
+        reshard_after_forward=None if reshards else False,  # None leaves the root gathered
+        shard_placement_fn=placement if stacks else None,
+        mp_policy=policy,
+        ignored_params=ignored,
+    )
+    sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
+    unit.register_forward_pre_hook(_Gathered(param_dtype, policy.reduce_dtype, ignored))
+    note_replaced(own)
+    note_unit(unit)
+
+
+def _is_stack(module: nn.Module, key: str) -> bool:
+    declaration = declarations_of(module).get(key)
+    return declaration is not None and declaration.expert_dim == 0
 
 
 def param_dtype_of(index: ModelIndex) -> torch.dtype | None:
@@ -167,13 +200,14 @@ def _widen(parameters: list[nn.Parameter]) -> torch.dtype:
     return dtype
 
 
-def _mesh(context: ParallelContext | None, device: torch.device) -> DeviceMesh:
+def _mesh(context: ParallelContext | None, name: str, device: torch.device) -> DeviceMesh:
+    """Over the replicas in the group of that `name`."""
     device_type = None if device.type == "meta" else device.type
-    if context is None or len(context._members["dp_cp"]) == 1:
+    if context is None or len(context._members[name]) == 1:
         return _torch_private.lone_mesh(device_type or _default_device_type(context))
-    if len(context._members["intra_dp_cp"]) == len(context._members["dp_cp"]):
-        return context.device_mesh("dp_cp", device_type=device_type)
-    return context._hybrid_mesh(device_type)
+    if len(context._members[f"intra_{name}"]) == len(context._members[name]):
+        return context.device_mesh(name, device_type=device_type)
+    return context._hybrid_mesh(name, device_type)
 
 
 def _default_device_type(context: ParallelContext | None) -> str:

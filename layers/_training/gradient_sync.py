@@ -1,23 +1,24 @@
 """The gradient sums that wait until the end of a step."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from parallel_state import LayoutWarning, StateError, current
-from parallel_state._sharding import is_expert, local, tensor_axis
+from parallel_state import StateError, current
+from parallel_state._sharding import local, tensor_axis
 
-from .._modules import Layer
 from .._state import Entry, Model, ModelIndex
 from .buckets import Bucket, Member, local_gradient, wire_dtype
+from .experts import is_summed, warn_of_repeated_tokens
 from .shared_settings import require_one_model
 from .ties import refuse_one_tie_in_two_chunks, tied_bucket
 
 
 class GradientSync:
     """Sums the gradients of tied weights over their stages, and those of experts over `edp`.
+
+    It leaves out the experts that `data_parallel` sums.
 
     Weights are tied when several stages have the same `name=` or `tie=`; the copies are set to
     the first that has a declared `init`, or else to the first. Every rank makes one, after
@@ -55,9 +56,10 @@ class GradientSync:
         for axis in ("tp", "etp"):
             self._add_bucket(index, axis, [e for e in late if axis in e.spec.partial_axes])
         experts = [entry for entry in index.parameters if "edp" in entry.spec.partial_axes]
-        if experts and index.coordinates.sizes["edp"] > 1:
-            _warn_of_repeated_tokens(index)
-            self._add_bucket(index, "edp", sorted(experts, key=lambda entry: entry.name))
+        experts = [entry for entry in experts if not is_summed(entry.tensor)]
+        warn_of_repeated_tokens(index, experts, stacklevel=2)
+        self._add_bucket(index, "edp", sorted(experts, key=lambda entry: entry.name))
+        self._experts = [entry.tensor for entry in experts]
         if (tied := tied_bucket(index)) is not None:
             self._buckets.append(tied)
 
@@ -68,6 +70,11 @@ class GradientSync:
             raise StateError(
                 "A later GradientSync with another deferred= has taken over this model, so this "
                 "one would sum its gradients twice or not at all. Use the later one."
+            )
+        if any(map(is_summed, self._experts)):
+            raise StateError(
+                "data_parallel() has taken over the experts since this GradientSync or Pipeline "
+                "was made, so their gradients would be summed twice. Make it afterwards."
             )
         for bucket in self._buckets:
             bucket.sum_gradients()
@@ -125,23 +132,3 @@ class StepSync(GradientSync):
 def _is_deferrable(entry: Entry) -> bool:
     """Whether every TP rank holds it whole, and computes a term of its gradient."""
     return bool(entry.partial_sums) and tensor_axis(entry.spec) in entry.spec.replicated_axes
-
-
-def _warn_of_repeated_tokens(index: ModelIndex) -> None:
-    context = index.context
-    dense = [
-        e.module for e in index.entries if isinstance(e.module, Layer) and not is_expert(e.spec)
-    ]
-    if context is None or not dense:
-        return
-    if any(getattr(module, "sequence_parallel", False) for module in dense):
-        return
-    if len(set(context._members["tp"]) & set(context._members["edp"])) > 1:
-        warnings.warn(
-            "Expert gradients are summed over ranks that are also tensor-parallel peers, and "
-            "without sequence parallelism those hold the same tokens, which would count several "
-            "times. Pass sequence_parallel=True, or give each peer's experts only its share of the "
-            "tokens.",
-            LayoutWarning,
-            stacklevel=3,
-        )

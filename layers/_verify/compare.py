@@ -154,7 +154,7 @@ def _is_same_module(point: Point, trace: Trace, reference: Trace) -> bool:
     """Whether the module sees here what the one of its name sees in one process."""
     _, name, _ = point
     module = trace.modules[name]
-    if isinstance(module, Layer) and module._config.expert_index is not None:
+    if isinstance(module, Layer) and module._config.axis == "etp":
         return False  # a router decides which tokens an expert gets, and in which order
     if not name or trace.index.coordinates.sizes["pp"] == 1:
         return True

@@ -20,6 +20,7 @@ from parallel_state.rng._internal import seed_of, stream
 
 from .._state import Model, ModelIndex, Optimizers, optimizers_in
 from .compare import Finding, Subject, compare, default_tolerance, subjects_of
+from .routing import note_of_flips
 from .trace import Trace, record
 from .update import record_update
 from .verdict import fp8_note, judge
@@ -85,8 +86,9 @@ def verify(
     with stream.forked():
         # A rank may run out of memory alone.
         ranks.run_together(lambda: references.extend(_references(program, context)))
-        traces = _traces(program, seed_of(context), references)
-    limit = default_tolerance(references[0]) if tolerance is None else tolerance
+        limit = default_tolerance(references[0]) if tolerance is None else tolerance
+        traces = _traces(program, seed_of(context), references, limit)
+    flipped = sum(one.flipped for trace in traces for one in trace.routings.values())
     note = ""
     if references[0].in_fp8:
         managers = [layer.fp8_meta.manager for _, layer in traces[0].index.fp8_layers()]
@@ -94,14 +96,15 @@ def verify(
 
     def decide(shares: list[Any]) -> str:
         findings = [
-            [Finding(Subject(*subject), *rest) for subject, *rest in share] for share in shares
+            [Finding(Subject(*subject), *rest) for subject, *rest in share] for share, _ in shares
         ]
+        notes = note + note_of_flips(sum(count for _, count in shares))
         try:
-            return judge(subjects_of(references), findings, limit, ranks.name) + note
+            return judge(subjects_of(references), findings, limit, ranks.name) + notes
         except AgreementError as error:
-            raise AgreementError(f"{error}{note}") from None
+            raise AgreementError(f"{error}{notes}") from None
 
-    return ranks.run_together(lambda: list(compare(traces, references)), decide)
+    return ranks.run_together(lambda: (list(compare(traces, references)), flipped), decide)
 
 
 def _checked(program: _Program) -> _Program:
@@ -122,7 +125,7 @@ def _checked(program: _Program) -> _Program:
 
 def _references(program: _Program, context: ParallelContext | None) -> list[Trace]:
     with use(single_rank_context(context)):
-        traces = _traces(program, seed_of(context), references=[])
+        traces = _traces(program, seed_of(context), references=[], tolerance=0.0)
     if not any(grad.any() for grad, _ in traces[0].gradients.values()):
         raise ArgumentError(
             "run() left no gradient that is not zero, so half of the check could not fail. "
@@ -137,7 +140,7 @@ def _references(program: _Program, context: ParallelContext | None) -> list[Trac
     return traces
 
 
-def _traces(program: _Program, seed: int, references: list[Trace]) -> list[Trace]:
+def _traces(program: _Program, seed: int, references: list[Trace], tolerance: float) -> list[Trace]:
     """One for each step. One process has no `references`."""
     manual_seed(seed)
     model = program.build()
@@ -151,7 +154,7 @@ def _traces(program: _Program, seed: int, references: list[Trace]) -> list[Trace
     traces = []
     for step in range(program.steps):
         reference = references[step] if references else None
-        traces.append(record(model, program.run, {} if reference is None else reference.aliases))
+        traces.append(record(model, program.run, reference, tolerance))
         if optimizers is not None:
             record_update(traces[-1], optimizers, reference)
     return traces

@@ -15,9 +15,10 @@ from torch import nn
 from parallel_state import ArgumentError, ShardSpec, _torch_private
 from parallel_state._sharding import localize
 
-from .._modules import DotProductAttention
+from .._modules import DotProductAttention, MoE
 from .._ops import gradient_of
 from .._state import Model, ModelIndex
+from .routing import Routings
 
 Shard = tuple[torch.Tensor, ShardSpec]
 # "input" or "output", the module's name, and which of its calls in a microbatch.
@@ -41,6 +42,7 @@ class Trace:
     finished: dict[str, None] = field(default_factory=dict)
     updates: dict[str, Shard] = field(default_factory=dict)
     in_fp8: bool = False
+    routings: dict[str, Routings] = field(default_factory=dict)  # of each `MoE`
     # Whether activations are [sequence, batch, ...], cut by `split_sequence` as one sequence.
     follows_convention: bool = True
 
@@ -50,12 +52,17 @@ class Trace:
         return {entry.name: entry.first_name for entry in self.index.entries if entry.is_alias}
 
 
-def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> Trace:
+def record(
+    model: Model, run: Callable[[Any], Any], reference: Trace | None, tolerance: float
+) -> Trace:
     """Call `run(model)` and watch it.
 
     Args:
-        aliases: Those of one process. A stage may hold a tied parameter under a later name only.
+        reference: One process's step, unless this is it.
+        tolerance: For the routing of experts.
     """
+    # A stage may hold a tied parameter under a later name only.
+    aliases = {} if reference is None else reference.aliases
     index = ModelIndex(model)
     index.require_unique_names()
     trace = Trace(index)
@@ -64,6 +71,11 @@ def record(model: Model, run: Callable[[Any], Any], aliases: dict[str, str]) -> 
     with ExitStack() as hooks:
         for chunk in range(len(index.chunks)):
             _watch(trace, chunk, hooks)
+        for name, module in index.named_modules():
+            if isinstance(module, MoE):
+                theirs = None if reference is None else reference.routings.get(name, Routings())
+                module._routing_hook = trace.routings[name] = Routings(theirs, tolerance)
+                hooks.callback(setattr, module, "_routing_hook", None)
         for entry in index.parameters:
             name = aliases.get(entry.name, entry.name)
             trace.initial[name] = copy_of(entry.tensor, entry.spec)

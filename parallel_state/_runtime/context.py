@@ -253,10 +253,10 @@ class ParallelContext:
         """Whether its ranks can make a group without the rest of the world."""
         return can_build_alone() or self.layout.world_size == dist.get_world_size()
 
-    def _hybrid_mesh(self, device_type: str | None) -> DeviceMesh:
-        """Over `dp_cp`, with one row for each of Megatron's optimiser instances."""
-        across, within = self.group("inter_dp_cp"), self.group("intra_dp_cp")
-        return build_hybrid_mesh(self._members["dp_cp"], across, within, device_type)
+    def _hybrid_mesh(self, name: str, device_type: str | None) -> DeviceMesh:
+        """Over "dp_cp" or "edp", with one row for each of Megatron's optimiser instances."""
+        across, within = self.group(f"inter_{name}"), self.group(f"intra_{name}")
+        return build_hybrid_mesh(name, self._members[name], across, within, device_type)
 
     def _members_by_name(self) -> dict[str, tuple[int, ...]]:
         members = self._communicators.members

@@ -32,6 +32,7 @@ def build_mesh(
 
 
 def build_hybrid_mesh(
+    name: str,
     members: Sequence[int],
     across: dist.ProcessGroup,
     within: dist.ProcessGroup,
@@ -42,5 +43,5 @@ def build_hybrid_mesh(
         [across, within],
         device_type or collective_device(within).type,
         torch.tensor(members, device="cpu").view(across.size(), within.size()),
-        mesh_dim_names=("inter_dp_cp", "intra_dp_cp"),
+        mesh_dim_names=(f"inter_{name}", f"intra_{name}"),
     )

@@ -54,6 +54,16 @@ def wrapped_key(module: nn.Module) -> str | None:
     return None
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What is inside any number of torch's wrappers."""
+    key = wrapped_key(module)
+    return module if key is None else unwrapped(getattr(module, key))
+
+
 def store_parameters_in(module: nn.Module, table: dict[str, Any]) -> None:
     """Have the module keep its parameters in `table`, which so sees every replacement."""
     table.update(module._parameters)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,7 +25,11 @@ def replicate(module: nn.Module, **options: Any) -> DistributedDataParallel:
 
 def hide_from_ddp(module: nn.Module, parameter_names: list[str]) -> None:
     """Have a DDP wrapper of `module` neither broadcast nor reduce these parameters."""
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, parameter_names)
+    # In one place it spells the module's own parameters with a leading dot.
+    dotted = [f".{name}" for name in parameter_names if "." not in name]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        module, [*parameter_names, *dotted]
+    )
 
 
 def reduce_in_next_backward(wrapper: Any, outputs: list[torch.Tensor]) -> None:
@@ -164,3 +169,13 @@ def _parameter_groups(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def enclosed(module: nn.Module) -> nn.Module:
+    """A module that only calls `module`, and has its attributes and its state dict."""
+    return _Enclosure(module)
+
+
+class _Enclosure(ActivationWrapper):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._checkpoint_wrapped_module(*args, **kwargs)

@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from .._job import Job
     from .._trainer import Trainer
 
-_MODEL_FLAGS = ("layers", "hidden", "heads", "optimizer")  # a resume cannot change these
+# A resume cannot change these.
+_MODEL_FLAGS = ("layers", "hidden", "heads", "experts", "balance", "optimizer")
 # And these make it another run.
-_RUN_FLAGS = ("seed", "batch", "seq_len", "window", "lr", "dropout", "fp8")
+_RUN_FLAGS = ("seed", "batch", "seq_len", "window", "top_k", "lr", "dropout", "fp8")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,7 +108,7 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
             with checking_casts(trainer.model, step, uses_fp8) as lossy_casts:
                 loss, norm = trainer.train(step, flags.lr)
             if report is not None:
-                report(step, loss, norm)
+                report(step, loss, norm, trainer.expert_loads())
                 for warning in lossy_casts:
                     _warn(warning)
 
@@ -146,6 +147,13 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def _as_flags(values: dict[str, Any]) -> str:
+    pairs = values.items()
+    return " ".join(
+        f"no {_flag(n)}" if value is None else f"{_flag(n)} {value}" for n, value in pairs
+    )
+
+
 def _saved_settings(extra: Any) -> dict[str, Any]:
     return {"optimizer": "adamw", **extra["train"]}  # a checkpoint need not name the default
 
@@ -153,14 +161,14 @@ def _saved_settings(extra: Any) -> dict[str, Any]:
 def _introduce(
     flags: argparse.Namespace, text: Text, job: Job, trainer: Trainer, done: int
 ) -> None:
-    from .._report import describe_job, show_facts
+    from .._report import describe_job, describe_model, show_facts
 
     held = f"{trainer.local_parameters:,} parameters on rank 0"
     numbers = f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
     batch = f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}"
     facts = {
         "layout": describe_job(flags, job.context.layout, job.launcher, job.device.type),
-        "model": f"GPT, {flags.layers} layers x {flags.hidden}; {held}",
+        "model": f"{describe_model(flags)}; {held}",
         "numbers": numbers,
         "kernels": trainer.backend,
         "data": f"{text.name}, {len(text.data):,} bytes",
@@ -185,8 +193,8 @@ def _check_resume(flags: argparse.Namespace, extra: Any) -> None:
         )
     saved = _saved_settings(extra)
     if others := [name for name in _MODEL_FLAGS if saved.get(name) != getattr(flags, name)]:
-        theirs = " ".join(f"--{name} {saved.get(name)}" for name in others)
-        ours = " ".join(f"--{name} {getattr(flags, name)}" for name in others)
+        theirs = _as_flags({name: saved.get(name) for name in others})
+        ours = _as_flags({name: getattr(flags, name) for name in others})
         raise ArgumentError(
             f"--load {flags.load} holds a model of {theirs}, but this one has {ours}. Pass "
             f"{theirs}."

@@ -49,7 +49,7 @@ def run(flags: argparse.Namespace) -> int:
 def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
     from parallel_state import AgreementError, LayoutWarning
 
-    from .._report import describe_job, show_facts
+    from .._report import describe_job, describe_model, show_facts
 
     warnings.simplefilter("ignore", LayoutWarning)  # the verdict says more than the audit
     layout = job.context.layout
@@ -60,10 +60,7 @@ def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
         show_facts(
             {
                 "layout": describe_job(flags, layout, job.launcher, job.device.type),
-                "model": (
-                    f"GPT, {flags.layers} layers x {flags.hidden}; {flags.batch} x {flags.seq_len} "
-                    "tokens"
-                ),
+                "model": f"{describe_model(flags)}; {flags.batch} x {flags.seq_len} tokens",
                 "numbers": (
                     f"{exact.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
                 ),

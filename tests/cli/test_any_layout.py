@@ -30,7 +30,7 @@ def train(arguments, steps):
         trainer = Trainer(
             flags,
             Text(None, flags.seq_len, flags.seed),
-            ps.create_context(layout),
+            ps.create_context(layout, hierarchical_context_parallel_sizes=_flags.cp_levels(flags)),
             torch.device("cpu"),
         )
         curve = [trainer.train(1, flags.lr)]
@@ -72,3 +72,31 @@ def test_managed_delayed_scaling_matches_too(layout):
 def test_every_recipe_follows_the_curve_without_fp8(recipe):
     found, expected = train(f"--fp8 {recipe}", 20)[0][:, 0], train("", 20)[0][:, 0]
     assert 0 < ((found - expected).abs() / expected).max() < 0.02
+
+
+@pytest.mark.parametrize("kind", ["p2p", "a2a+p2p"])
+def test_a_window_trains_alike_on_a_ring(kind):
+    found, expected = train(f"--window 5 --cp 4 --cp-comm {kind}", 4)[0], train("--window 5", 4)[0]
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+    assert not torch.allclose(expected, train("", 20)[0][:4], rtol=1e-4)
+
+
+EXPERT_LAYOUTS = (
+    "--ep 4",
+    "--ep 2 --dp 4 --micro-batch 1",
+    "--tp 2 --ep 2",
+    "--tp 2 --sequence-parallel --ep 4 --etp 1",
+    "--cp 2 --ep 2 --etp 2 --cp-comm p2p",
+    "--pp 2 --vpp 2 --ep 2 --recompute",
+    "--ep 2 --dp 4 --fsdp",
+    "--tp 2 --cp 2 --pp 2 --ep 2 --etp 1 --fsdp",
+)
+
+
+@pytest.mark.parametrize("balance", ["aux", "bias", pytest.param("none", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
+def test_experts_match_one_process(layout, balance):
+    model = f"--experts 4 --balance {balance}"
+    found, expected = train(f"{model} {layout}", 4)[0], train(model, 4)[0]
+    print(f"The largest difference is {(found - expected).abs().max():.1e}")
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)

@@ -17,6 +17,7 @@ from parallel_state_cli import _flags
 from parallel_state_cli._commands import train
 from parallel_state_cli._data import Text
 from parallel_state_cli._main import build_parser, main
+from parallel_state_cli._trainer import check_fit
 from tests.cli.commands import COMMAND, ENVIRONMENT, INTERPRETED, TINY, read_log, run, torchrun
 from tests.ranks import on_ranks
 
@@ -227,3 +228,32 @@ def test_lossy_casts_on_any_stage_get_a_warning():
         r"at step 4, \d+\.\d% of the values in the \w+ of layers\.\S+ on rank \d were clipped",
         warnings,
     )
+
+
+def test_experts_saved_at_ep_4_go_on_at_ep_2(tmp_path):
+    model = ["train", *TINY, "--experts", 4, "--balance", "bias", "--optimizer", "muon"]
+    log, alone, saved = tmp_path / "log", tmp_path / "alone", tmp_path / "saved"
+    first = run(*model, "--ep", 4, "--steps", 2, "--save", saved, "--log-file", log)
+    assert "top 2 of 4 experts" in first.stdout and "expert load up to" in first.stdout
+    run(*model, "--ep", 2, "--steps", 3, "--load", saved, "--log-file", log)
+    run(*model, "--steps", 3, "--log-file", alone)
+    for found, expected in zip(read_log(log), read_log(alone), strict=True):
+        assert found["loss"] == pytest.approx(expected["loss"], abs=1e-4)
+        assert [sum(load) for load in found["expert_load"]] == [2 * 8 * 16] * 2
+    assert "Pass --experts 4" in run("train", *TINY, "--load", saved, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--experts 6 --ep 4", "num_experts=6 is not divisible by ep=4"),
+        ("--experts 2 --top-k 3", "only 2 experts"),
+        ("--experts 4 --etp 3 --batch 12", "not divisible by etp=3"),
+        ("--experts 4 --ep 4 --dp 2", "ep=4"),
+        ("--ep 2", "Pass --experts too"),
+    ],
+)
+def test_experts_that_do_not_fit_are_refused_before_any_rank_starts(arguments, message):
+    flags = build_parser().parse_args(["train", *arguments.split()])
+    with pytest.raises(ps.ArgumentError, match=message):
+        check_fit(flags, _flags.layout_of(flags, None))

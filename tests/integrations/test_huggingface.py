@@ -212,3 +212,29 @@ def test_scaled_positions_and_windows_give_transformers_gradients(tmp_path, fami
         keys = [key if "lm_head" in key else f"model.{key}" for key in ours.source_of(path).keys]
         gradient = torch.cat([theirs.get_parameter(key).grad for key in keys])
         assert (parameter.grad - gradient).norm() < 1e-4 * gradient.norm(), path
+
+
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4, "sliding_window": 5},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 12},
+}
+
+
+def logits_of_a_mixture(rank, folder, tokens):
+    ps.initialize_model_parallel(2, expert_model_parallel_size=2)
+    with mock.patch.object(
+        checkpoint.Checkpoint, "_tensor", autospec=True, side_effect=checkpoint.Checkpoint._tensor
+    ) as reading:
+        model = models.load(folder)
+    keys = {call.args[1] for call in reading.call_args_list}
+    experts = {int(key.split("experts.")[1][0]) for key in keys if "experts." in key}
+    assert experts == ({0, 1} if rank < 2 else {2, 3})
+    return whole_logits(model, tokens[:, rank // 2 :: 2])
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_each_rank_reads_only_its_experts_and_gives_transformers_logits(tmp_path, family):
+    theirs = save_random(tmp_path, family, **LLAMA_3 | MIXTURES[family])
+    tokens = torch.randint(37, (15, 2))
+    found = torch.cat(run_ranks(4, logits_of_a_mixture, tmp_path, tokens)[::2], 1)
+    assert_close(found, theirs(tokens.T).logits.transpose(0, 1), rtol=0, atol=1e-4)

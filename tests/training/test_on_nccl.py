@@ -63,6 +63,12 @@ def test_so_it_does_in_bfloat16(how):
     )
 
 
+@pytest.mark.parametrize("layout", ["--ep 2 --dp 4", "--tp 2 --ep 2 --etp 1 --fsdp --dp 2"])
+def test_so_it_does_with_experts(layout):
+    model = "--experts 4 --dtype fp32"
+    torch.testing.assert_close(train(f"{layout} {model}"), train(model), rtol=1e-4, atol=0)
+
+
 def test_a_run_goes_on_in_another_layout(tmp_path):
     folder = tmp_path / "checkpoint"
     train("--dp 2 --fsdp --dtype fp32", range(1, 3), save=folder)

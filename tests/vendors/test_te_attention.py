@@ -165,6 +165,16 @@ def test_rotary_angles(rank):
             torch.testing.assert_close(found, expected)
 
 
+@on(TE)
+def test_a_grouped_linear_loads_tes_state(rank):
+    theirs = randomize(rank.te.GroupedLinear(3, 8, 4))
+    ours = layers.GroupedLinear(3, 8, 4)
+    ours.load_state_dict(theirs.state_dict(), strict=True)
+    x = torch.randn(5, 8)
+    first, last = x[:2] @ theirs.weight0.T + theirs.bias0, x[2:] @ theirs.weight2.T + theirs.bias2
+    torch.testing.assert_close(ours(x, [2, 0, 3]), torch.cat([first, last]))
+
+
 def defaults_of(function):
     parameters = inspect.signature(function).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -186,6 +196,7 @@ def test_every_keyword_is_accepted_at_its_default_and_otherwise_gives_no_type_er
             {"hidden_size": 8, "ffn_hidden_size": 8, "num_attention_heads": 2},
             [x],
         ),
+        "GroupedLinear": ({"num_gemms": 2, "in_features": 8, "out_features": 8}, [x, [3, 5]]),
         "RotaryPositionEmbedding": ({"dim": 8}, [4]),
     }
     for kind, (sizes, inputs) in kinds.items():

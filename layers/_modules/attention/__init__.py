@@ -4,7 +4,7 @@ from .context_parallel import AttendingLayer
 from .dot_product import DotProductAttention
 from .formats import FORMATS, from_sequence_first, is_packed_input, to_sequence_first
 from .heads import Heads
-from .masks import MASK_TYPES, AttentionMask, Boundaries, check_window
+from .masks import MASK_TYPES, AttentionMask, Boundaries, Scores, check_window
 from .multihead import Angles, MultiheadAttention
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "DotProductAttention",
     "Heads",
     "MultiheadAttention",
+    "Scores",
     "check_window",
     "from_sequence_first",
     "is_packed_input",

@@ -119,7 +119,7 @@ class _Load:
     def finish(self, generators_alike: bool) -> None:
         self._reader.read()
         for layer, stored in self._fp8:
-            layer.fp8_meta.load(stored, next(layer.parameters()).device)
+            layer.fp8_meta.load(stored, layer._device)
         if self._optimizer is not None:
             self._optimizer.finish()
         # Under another layout, torch's generators are restored only if all ranks had one state when

@@ -5,10 +5,11 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from parallel_state import _torch_private
 from parallel_state._sharding import is_dtensor
+
+from ..ddp import wrappers_in
 
 _SHORT_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -29,7 +30,7 @@ class Accumulation:
         units = _torch_private.fsdp_units(modules)
         self._last = microbatches - 1
         self._is_last_stage = is_last_stage
-        self._ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        self._ddp = wrappers_in(chunk)
         self._units = units
         saves_memory = not has_other_stages and any(map(_torch_private.asked_to_reshard, units))
         self._held_units = [] if saves_memory else units

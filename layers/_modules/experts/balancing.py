@@ -1,0 +1,57 @@
+"""What keeps experts equally busy: the auxiliary losses, and the counts that move the bias.
+
+Each loss is a sum over tokens of a term that depends only on the token and its own sequence, so it
+does not depend on how the batch is split.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass
+class Tally:
+    """What one layer adds up on this rank during a `Balancer`'s step.
+
+    Attributes:
+        tokens: Of the global batch, by which each loss is divided.
+        counts: The slots of each expert, as int64.
+        losses: The auxiliary loss and the z-loss, with their coefficients, as float64.
+    """
+
+    tokens: float
+    loss_scale: float | torch.Tensor
+    counts: torch.Tensor
+    losses: torch.Tensor
+
+
+def count_slots(experts: torch.Tensor, size: int) -> torch.Tensor:
+    """How often each number below `size` occurs. `size` itself is padding's, and is left out.
+
+    `bincount` would wait for the device.
+    """
+    flat = experts.flatten()
+    return flat.new_zeros(size + 1).scatter_add_(0, flat, torch.ones_like(flat))[:size]
+
+
+def relative_loads(
+    experts: torch.Tensor,
+    num_experts: int,
+    sequences: tuple[torch.Tensor, int],
+    group: dist.ProcessGroup | None,
+) -> torch.Tensor:
+    """[tokens, experts]: each one's share of the token's sequence, where an equal share is 1.
+
+    Args:
+        experts: [tokens, top_k], with `num_experts` for padding.
+        sequences: That of each token, and how many there are.
+        group: The ranks among which the sequences are split.
+    """
+    of_token, count = sequences
+    cells = of_token[:, None] * (num_experts + 1) + experts
+    counts = count_slots(cells, count * (num_experts + 1)).view(count, -1)
+    if group is not None:
+        dist.all_reduce(counts, group=group)
+    counts = counts[:, :num_experts].double()
+    return (counts * num_experts / counts.sum(1, keepdim=True).clamp(min=1))[of_token]

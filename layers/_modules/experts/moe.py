@@ -1,0 +1,348 @@
+"""A mixture of experts."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from typing_extensions import Unpack
+
+from parallel_state import ArgumentError, LayoutError, ShardSpec, StateError, _torch_private
+from parallel_state._checks import one_of, whole_number
+from parallel_state._runtime import replayable
+from parallel_state._sharding import whole
+
+from ..._backends import ACTIVATIONS, GATED, at_least_float32
+from ..._ops import Dispatch, Peers, Scoring, with_loss, without_autocast
+from ..attention import Boundaries
+from ..base import Layer
+from ..config import LayerOptions
+from ..declare import equal_share_spec
+from ..init import InitMethod
+from ..te_keywords import check_keywords
+from .balancing import Tally, count_slots, relative_loads
+from .parts import SharedExpert, checked_scoring, coefficient, for_each_expert
+from .stack import Experts
+from .tokens import Tokens
+
+# From the routed tokens, their scores with the bias, and their experts, to the experts to use.
+RoutingHook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class _Routing(NamedTuple):
+    """What a forward pass decided. Its recomputation takes this over, whatever its scores are."""
+
+    experts: torch.Tensor  # [tokens, top_k]
+    dispatch: Dispatch
+    tally: Tally | None  # None if the pass does not train, or is in no step
+    loads: torch.Tensor | None  # for the auxiliary loss: `relative_loads`
+
+
+class MoE(Layer):
+    """A router sends each token to `top_k` MLPs, and their results are added up by its scores.
+
+    The experts are split over EP, and each one over expert TP. No token is dropped. Every rank of a
+    stage must call it, also with no tokens. It stands for a `LayerNormMLP`, but has no norm.
+
+    Example:
+        moe = layers.MoE(512, 1024, num_experts=8, aux_loss_coeff=0.01, name="layers.0.mlp")
+        layer = layers.TransformerLayer(512, 1024, 8, mlp=moe, name="layers.0")
+
+    Args:
+        hidden_size: The size of each input and output.
+        ffn_hidden_size: The size inside each expert, over all ranks.
+        num_experts: Over all ranks.
+        top_k: The experts of each token. Of equal scores, the first expert's wins.
+        score_function: "softmax" or "sigmoid", of logits that are computed in float32 or wider.
+        normalize: Scale the chosen experts' scores so that they add up to one.
+        scaling_factor: Then multiply them by this.
+        num_groups, group_top_k: Cut the experts into consecutive groups, and choose only from a
+            token's best `group_top_k` of them; by default from all.
+        group_score_experts: A group's score is the sum of this many of its best. DeepSeek-V3 has 2,
+            and Megatron `top_k // group_top_k`.
+        aux_loss_coeff: Of the auxiliary loss that balances the experts within each sequence.
+        z_loss_coeff: Of the loss on the square of each token's log-sum-exp.
+        bias_update_rate: With a number, there is a float32 `router_bias`, which counts in the
+            choice but not in the weights. `Balancer.update` moves it by this much in each step.
+        shared_ffn_hidden_size: The size inside one more expert, which takes every token.
+        activation: As for `LayerNormMLP`.
+        bias: Whether the experts' products have one.
+        sequence_parallel: It takes and returns this rank's part of the first dimension.
+        init_method: Fills the router's weight, and each expert's whole `fc1` weight.
+        output_layer_init_method: The same for `fc2`.
+        options: The keywords of every layer: see `Linear`.
+    """
+
+    router_weight: torch.Tensor
+    router_bias: torch.Tensor | None
+    fc1_weight: torch.Tensor
+    fc1_bias: torch.Tensor | None
+    fc2_weight: torch.Tensor
+    fc2_bias: torch.Tensor | None
+
+    _tally: Tally | None = None  # a `Balancer` sets it for a step
+    _routing_hook: RoutingHook | None = None  # and `verify` this
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_experts: int,
+        *,
+        top_k: int = 2,
+        score_function: str = "softmax",
+        normalize: bool = True,
+        scaling_factor: float = 1.0,
+        num_groups: int = 1,
+        group_top_k: int | None = None,
+        group_score_experts: int = 2,
+        aux_loss_coeff: float = 0.0,
+        z_loss_coeff: float = 0.0,
+        bias_update_rate: float | None = None,
+        shared_ffn_hidden_size: int | None = None,
+        activation: str = "swiglu",
+        bias: bool = False,
+        sequence_parallel: bool = False,
+        init_method: InitMethod | None = None,
+        output_layer_init_method: InitMethod | None = None,
+        **options: Unpack[LayerOptions],
+    ) -> None:
+        super().__init__(options)
+        config = self._config
+        if config.expert_index is not None or config.coordinates.has_own_group:
+            raise ArgumentError(
+                "MoE places its experts by the context's layout. Leave out expert_index and "
+                "tp_group, and call initialize_model_parallel() first."
+            )
+        self.hidden_size = whole_number("hidden_size", hidden_size)
+        self.ffn_hidden_size = whole_number("ffn_hidden_size", ffn_hidden_size)
+        self.num_experts = whole_number("num_experts", num_experts)
+        self.activation = one_of("activation", activation, ACTIVATIONS)
+        self.sequence_parallel = sequence_parallel and config.size > 1
+        self.aux_loss_coeff = coefficient("aux_loss_coeff", aux_loss_coeff)
+        self.z_loss_coeff = coefficient("z_loss_coeff", z_loss_coeff)
+        self.bias_update_rate = coefficient("bias_update_rate", bias_update_rate or 0)
+        scoring = Scoring(
+            top_k=top_k,
+            score_function=score_function,
+            normalize=normalize,
+            scaling_factor=scaling_factor,
+            num_groups=num_groups,
+            group_top_k=num_groups if group_top_k is None else group_top_k,
+            group_score_experts=group_score_experts,
+        )
+        self._scoring = checked_scoring(scoring, num_experts)
+
+        # Each tensor-parallel rank routes other tokens.
+        router = whole((num_experts, hidden_size), partial_grad=config.size > 1)
+        self._declare("router_weight", router, init_method)
+        zeros = torch.zeros(num_experts, dtype=torch.float32, device=config.device)
+        self.register_buffer("router_bias", None if bias_update_rate is None else zeros)
+        self._declare_experts(bias, init_method, output_layer_init_method)
+        self.shared_expert = None
+        if shared_ffn_hidden_size is not None:
+            self.shared_expert = SharedExpert(
+                config.child("shared_expert"),
+                (hidden_size, shared_ffn_hidden_size),
+                (init_method, output_layer_init_method),
+                activation=activation,
+                bias=bias,
+                sequence_parallel=sequence_parallel,
+            )
+
+    @_torch_private.never_compiled  # its shapes depend on the routing
+    def forward(
+        self,
+        x: torch.Tensor,
+        *,
+        padding_mask: torch.Tensor | None = None,
+        cu_seqlens: torch.Tensor | None = None,
+        cu_seqlens_q: torch.Tensor | None = None,
+        cu_seqlens_q_padded: torch.Tensor | None = None,
+        **options: Any,
+    ) -> torch.Tensor:
+        """Apply the layer. Padding goes to no expert, counts in no loss, and gets zeros.
+
+        Args:
+            x: [sequence, batch, hidden], or packed [tokens, hidden].
+            padding_mask: True for padding. It has the shape of `x` but for its features. Or it is
+                attention's mask of the keys, [batch, 1, 1, whole sequence].
+            cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded: As for `DotProductAttention.forward`. For
+                the auxiliary loss, each document is a sequence.
+            options: Transformer Engine's keywords for an MLP, where they ask for nothing.
+        """
+        check_keywords(self.forward, options, known=["is_first_microbatch"])
+        dtype = self._check_input(x, self.hidden_size, self.router_weight)
+        if x.dim() < 2:
+            raise ArgumentError(f"{self._label} got one vector. Pass [tokens, {self.hidden_size}].")
+        boundaries = Boundaries(cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded=cu_seqlens_q_padded)
+        tokens = Tokens(x, self._config, self.sequence_parallel, padding_mask, boundaries)
+        rows = tokens.own_rows()
+        weights, dispatch = without_autocast(rows, self._route, rows, tokens)
+
+        operands = [(self.fc1_weight, self.fc1_bias), (self.fc2_weight, self._fc2_bias_term())]
+        results = self.experts.apply_to(
+            dispatch.to_experts(rows.to(dtype)), dispatch.groups, operands, self._kernels(x)
+        )
+        y = tokens.all_rows(dispatch.from_experts(results, weights))
+        y = _torch_private.reshape_result(y, tuple(x.shape))
+        if self.shared_expert is None:
+            return y
+        if tokens.input_padding is None:
+            return y + self.shared_expert(x)
+        is_padding = tokens.spread(tokens.input_padding)[..., None]
+        return y + self.shared_expert(x.masked_fill(is_padding, 0)).masked_fill(is_padding, 0)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.hidden_size}, {self.ffn_hidden_size}, {self.num_experts}, "
+            f"top_k={self._scoring.top_k}, name={self.name!r}"
+        )
+
+    def _declare_experts(
+        self, has_bias: bool, fc1_init: InitMethod | None, fc2_init: InitMethod | None
+    ) -> None:
+        coordinates = self._config.coordinates
+        count = self._share("num_experts", self.num_experts, "ep")
+        inner = self._share("ffn_hidden_size", self.ffn_hidden_size, "etp")
+        parts = 2 if self.activation in GATED else 1
+
+        def stack(*shape: int, split_dim: int | None, parts: int = 1) -> ShardSpec:
+            return equal_share_spec((count, *shape), coordinates, split_dim, parts, expert_dim=0)
+
+        fc1 = stack(parts * inner, self.hidden_size, split_dim=1, parts=parts)
+        fc2 = stack(self.hidden_size, inner, split_dim=2)
+        self._declare("fc1_weight", fc1, for_each_expert(fc1_init), expert_dim=0)
+        self._declare("fc2_weight", fc2, for_each_expert(fc2_init), expert_dim=0)
+        for name, spec in (
+            ("fc1_bias", stack(parts * inner, split_dim=1, parts=parts)),
+            ("fc2_bias", stack(self.hidden_size, split_dim=None)),
+        ):
+            if has_bias:
+                self._declare(name, spec, 0.0, expert_dim=0)
+            else:
+                self.register_parameter(name, None)
+        self.experts = Experts(self._config, count, (None, self.activation))
+
+    def _share(self, argument: str, total: int, axis: str) -> int:
+        ranks = self._config.coordinates.sizes[axis]
+        if total % ranks:
+            raise LayoutError(
+                f"{argument}={total} is not divisible by {axis}={ranks}, among which it is split. "
+                f"Use a multiple of {ranks}, or another {axis}."
+            )
+        return total // ranks
+
+    def _route(self, rows: torch.Tensor, tokens: Tokens) -> tuple[torch.Tensor, Dispatch]:
+        """Each slot's weight, which carries the balancing losses, and the way to the experts."""
+        router = self._with_gradient_sums({"router_weight": self.router_weight})["router_weight"]
+        wide = at_least_float32(rows)
+        logits = F.linear(wide, router.to(wide.dtype))
+        scores = self._scoring.scores(logits)
+        routing, is_recomputed = replayable(
+            self.experts, lambda: self._decide(rows.detach(), scores.detach(), tokens)
+        )
+        weights = self._scoring.weights(scores, routing.experts)
+        tally = routing.tally
+        if tally is None or not (self.aux_loss_coeff or self.z_loss_coeff):
+            return weights, routing.dispatch
+
+        terms = [logits.new_zeros(len(logits))] * 2
+        if routing.loads is not None:
+            probabilities = self._scoring.probabilities(scores)
+            terms[0] = self.aux_loss_coeff * (routing.loads * probabilities).sum(1)
+        if self.z_loss_coeff:
+            terms[1] = self.z_loss_coeff * logits.logsumexp(1).square()
+        by_token = torch.stack(terms)
+        if tokens.is_padding is not None:
+            by_token = by_token.masked_fill(tokens.is_padding, 0)
+        losses = by_token.sum(1) / tally.tokens
+        if not is_recomputed:
+            _add_(tally.losses, losses.detach())
+        return with_loss(weights, losses.sum() * tally.loss_scale), routing.dispatch
+
+    @_torch_private.works_in_place
+    def _decide(self, rows: torch.Tensor, scores: torch.Tensor, tokens: Tokens) -> _Routing:
+        tally = self._tally_of_this_pass()
+        if self.router_bias is not None:
+            scores = scores + self.router_bias
+        experts = self._scoring.choose(scores)
+        if self._routing_hook is not None:
+            experts = self._routing_hook(rows, scores, experts)
+        routed = experts
+        if tokens.is_padding is not None:
+            routed = experts.masked_fill(tokens.is_padding[:, None], self.num_experts)
+        counts = count_slots(routed, self.num_experts)
+        loads = None
+        if tally is not None:
+            tally.counts += counts
+        if tally is not None and self.aux_loss_coeff:
+            group = self._group("tp_cp", "tp", "cp")
+            loads = relative_loads(routed, self.num_experts, tokens.sequences(), group)
+            loads = loads.to(scores.dtype)
+        return _Routing(experts, Dispatch.of(routed, counts, self._peers()), tally, loads)
+
+    def _tally_of_this_pass(self) -> Tally | None:
+        # A reentrant checkpoint turns gradients off during a forward pass that does train.
+        has_gradients = torch.is_grad_enabled() or _torch_private.inside_autograd_function()
+        if not (self.training and has_gradients):
+            return None
+        balances = self.aux_loss_coeff or self.z_loss_coeff or self.bias_update_rate
+        if balances and self._tally is None:
+            raise StateError(
+                f"{self._label} balances its experts, which needs the tokens of the whole batch. "
+                "Make a layers.Balancer(model), and run each step's passes inside its step(tokens)."
+            )
+        return self._tally
+
+    def _group(self, name: str, *axes: str) -> Any:
+        """The context's group of that name over those axes, or None if it is this rank alone."""
+        coordinates = self._config.coordinates
+        groups = [coordinates.group(axis) for axis in axes]  # each refuses a stale layer
+        if coordinates.context is None or not any(groups):
+            return next(filter(None, groups), None)
+        return coordinates.context.group(name)
+
+    def _peers(self) -> Peers:
+        coordinates = self._config.coordinates
+        group = self._group("etp_ep", "etp", "ep")
+        ep_ranks = [0]
+        if group is not None and coordinates.context is not None:
+            layout = coordinates.context.layout
+            members = layout.ranks(coordinates.context.rank, "etp", "ep")
+            ep_ranks = [layout.index(member, "ep") for member in members]
+        return Peers(group, ep_ranks, coordinates.ranks["ep"], len(self.experts))
+
+    def _fc2_bias_term(self) -> torch.Tensor | None:
+        """One expert-TP rank adds the bias to its term of the sum. All get its whole gradient."""
+        bias = self.fc2_bias
+        if bias is None or self._config.coordinates.ranks["etp"] == 0:
+            return bias
+        return bias - bias.detach()
+
+    def _reset_buffers(self) -> None:
+        if self.router_bias is not None:
+            self.router_bias.zero_()
+
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
+        """The bias stays in float32, where its small steps are not lost."""
+        before = self.router_bias
+        with super()._converting():
+            yield
+        if before is not None and self.router_bias is not None:
+            device = self.router_bias.device
+            is_new = before.is_meta
+            self.router_bias = (
+                torch.zeros_like(before, device=device) if is_new else before.to(device)
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_tally": None, "_routing_hook": None}
+
+
+@_torch_private.works_in_place
+def _add_(total: torch.Tensor, term: torch.Tensor) -> None:
+    """Unseen by a selective checkpoint, whose second run does not do it."""
+    total += term

@@ -1,0 +1,158 @@
+"""Which of a call's tokens this rank routes, which are padding, and whose sequence each is in."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+
+from parallel_state import ArgumentError
+from parallel_state._checks import ceil_div
+
+from ..._ops import (
+    Packing,
+    gather_from_sequence_parallel_region,
+    positions,
+    scatter_to_sequence_parallel_region,
+)
+from ..attention import Boundaries, Scores
+from ..config import LayerConfig
+
+
+@dataclass
+class Tokens:
+    """Those of an input of [sequence, batch, ..., hidden], or packed [tokens, hidden].
+
+    Without sequence parallelism, tensor-parallel ranks have the same ones. Each then routes a
+    share, or the experts would count every token several times.
+    """
+
+    x: torch.Tensor
+    config: LayerConfig
+    sequence_parallel: bool
+    padding_mask: torch.Tensor | None
+    boundaries: Boundaries
+
+    def own_rows(self) -> torch.Tensor:
+        """This rank's share, as a matrix. Padding is zeros, whatever it held."""
+        rows = self.x.reshape(-1, self.x.shape[-1])
+        if self._shares > 1:
+            rows = F.pad(rows, (0, 0, 0, self._filler))
+            rows = scatter_to_sequence_parallel_region(rows, self.config.group())
+        return rows if self.is_padding is None else rows.masked_fill(self.is_padding[:, None], 0)
+
+    def all_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """From each rank's results for its `own_rows`, those for every row of the input."""
+        if self._shares == 1:
+            return rows
+        group = self.config.group()
+        rows = gather_from_sequence_parallel_region(rows, False, group)
+        return rows[: len(rows) - self._filler].clone() if self._filler else rows
+
+    @cached_property
+    def is_padding(self) -> torch.Tensor | None:
+        """For each of `own_rows`, or None if there is none."""
+        flags = self.input_padding
+        if flags is None and not self._filler:
+            return None
+        if flags is None:
+            flags = self.x.new_zeros((1, 1), dtype=torch.bool)
+        return self._own_share(flags, filler=1)
+
+    @cached_property
+    def input_padding(self) -> torch.Tensor | None:
+        """The same for the whole input, as [sequence, batch or 1]."""
+        flags = self._given_padding()
+        lengths = None if self._is_packed else self.boundaries.padding(self._scores, is_self=True)
+        if flags is None and lengths is not None:
+            flags = lengths[0].t()[self._positions]
+        if self._packing is None or not self._packing.cuts_each:
+            return flags
+        in_gaps = self._packing.is_padding(self._positions)[:, None]
+        return in_gaps if flags is None else flags | in_gaps
+
+    def sequences(self) -> tuple[torch.Tensor, int]:
+        """The sequence of each of `own_rows`, and how many there are. A document is one."""
+        batch = self._batch
+        sample = torch.arange(batch, device=self.x.device)[None]
+        if self._packing is None:
+            return self._own_share(sample, filler=0), max(1, batch)
+        document = self._packing.document_of(self._positions)[:, None]
+        count = len(self._packing.stops) * batch
+        return self._own_share(document * batch + sample, filler=0), max(1, count)
+
+    def spread(self, values: torch.Tensor) -> torch.Tensor:
+        """[sequence or 1, batch or 1] as one value for each token of the input."""
+        leading = self.x.shape[:-1]
+        shaped = values[:, 0] if len(leading) == 1 else values[(..., *[None] * (len(leading) - 2))]
+        return shaped.expand(leading)
+
+    @property
+    def _shares(self) -> int:
+        return 1 if self.sequence_parallel else self.config.size
+
+    @property
+    def _filler(self) -> int:
+        """The rows that make the shares equal."""
+        return -self.x.shape[:-1].numel() % self._shares
+
+    @property
+    def _batch(self) -> int:
+        return self.x.shape[1] if self.x.dim() > 2 else 1
+
+    @property
+    def _is_packed(self) -> bool:
+        bounds = self.boundaries.cu_seqlens_q
+        return bounds is not None and (self.x.dim() == 2 or self._batch == 1)
+
+    @property
+    def _scores(self) -> Scores:
+        """For `Boundaries`, which speak of attention."""
+        splits = self.config.size if self.sequence_parallel else 1
+        length = len(self.x) * splits * self.config.coordinates.sizes["cp"]
+        return Scores(self._batch, 1, length, length, self.x.device)
+
+    @cached_property
+    def _packing(self) -> Packing | None:
+        cp = self.config.coordinates.sizes["cp"]
+        both = self.boundaries.packing(self._scores, is_packed=self._is_packed, cp=cp)
+        return None if both is None else both[0]
+
+    @cached_property
+    def _positions(self) -> torch.Tensor:
+        """Of the input's rows, in the whole sequence."""
+        coordinates = self.config.coordinates
+        cuts = None if self._packing is None else self._packing.cuts
+        cp = coordinates.sizes["cp"], coordinates.ranks["cp"]
+        of_cp_rank = positions(self._scores.queries, *cp, self.x.device, cuts)
+        start = self.config.rank * len(self.x) if self.sequence_parallel else 0
+        return of_cp_rank[start : start + len(self.x)]
+
+    def _given_padding(self) -> torch.Tensor | None:
+        mask = self.padding_mask
+        if mask is None:
+            return None
+        x = self.x
+        batch = self._batch
+        length = self._scores.queries
+        if mask.dtype == torch.bool and mask.device == x.device:
+            if mask.shape == x.shape[: min(2, x.dim() - 1)]:
+                return mask.view(len(x), batch) if mask.dim() == 1 else mask
+            of_keys = mask[:, None, None] if mask.dim() == 2 else mask
+            if of_keys.shape in ((batch, 1, 1, length), (1, 1, 1, length)):
+                return of_keys[:, 0, 0].t()[self._positions]
+        raise ArgumentError(
+            f"padding_mask is {mask.dtype} of shape {tuple(mask.shape)} on {mask.device}. Pass "
+            f"booleans on {x.device}, True for padding: one for each of this rank's tokens, "
+            f"{tuple(x.shape[:-1][:2])}, or attention's mask of the whole sequence, "
+            f"({batch}, 1, 1, {length})."
+        )
+
+    def _own_share(self, values: torch.Tensor, filler: int) -> torch.Tensor:
+        """[sequence or 1, batch or 1] as one value for each of `own_rows`."""
+        flat = self.spread(values).flatten()
+        if self._shares == 1:
+            return flat
+        size = ceil_div(len(flat), self._shares)
+        filled = F.pad(flat, (0, self._filler), value=filler)
+        return filled.narrow(0, self.config.rank * size, size)

@@ -1,0 +1,184 @@
+"""Taking each token to its experts, wherever they are, and bringing the results back.
+
+No token is dropped. A token has `top_k` slots, one for each of its experts, and a row travels for
+each slot. Sums over a token's slots have a fixed order, so a run repeats exactly.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from parallel_state._torch_private import works_in_place
+
+from ..checks import refuse_second_derivative
+from ..collectives import all_gather
+from ..mappings import all_to_all
+from .grouped import Groups
+
+
+class Peers(NamedTuple):
+    """The ranks that between them hold one copy of all experts: EP x expert TP."""
+
+    group: dist.ProcessGroup | None
+    ep_ranks: list[int]  # of each member
+    ep_rank: int  # this one's
+    local_experts: int
+
+
+@dataclass
+class Dispatch:
+    """The ways of one call's rows. A recomputation uses them again, and asks no other rank.
+
+    Under expert TP, a row goes to every rank that holds a part of its expert. Their results are
+    terms of one sum, which the token's own rank makes.
+
+    Attributes:
+        slots: The slot of each row before it leaves, in order of expert.
+        rows_by_ep_rank: How many of those rows are for each.
+        received: How many rows come from each member.
+        by_expert: Sorts the rows that came by expert. None if they are sorted already.
+        groups: How many of them each of this rank's experts gets.
+    """
+
+    peers: Peers
+    shape: tuple[int, int]  # tokens and top_k
+    slots: torch.Tensor
+    rows_by_ep_rank: list[int]
+    received: list[int]
+    by_expert: torch.Tensor | None
+    groups: Groups
+
+    @classmethod
+    def of(cls, experts: torch.Tensor, counts: torch.Tensor, peers: Peers) -> Dispatch:
+        """Every member of the group calls this. It is the layer's one wait for the device.
+
+        Args:
+            experts: [tokens, top_k]. A padding token has the number after the last expert's.
+            counts: How many slots each expert has in it.
+        """
+        group = peers.group
+        by_member = counts[None] if group is None else all_gather(counts[None], group).wait()
+        by_holder = by_member.unflatten(1, (-1, peers.local_experts))
+        incoming = by_holder[:, peers.ep_rank]  # [member, local expert]
+        on_host = by_holder.cpu()
+        rows_by_ep_rank = on_host[0 if group is None else group.rank()].sum(1).tolist()
+        received = on_host[:, peers.ep_rank].sum(1).tolist()
+
+        by_expert = None
+        if group is not None and peers.local_experts > 1:
+            own = torch.arange(peers.local_experts, device=counts.device).repeat(group.size())
+            of_row = own.repeat_interleave(incoming.flatten(), output_size=sum(received))
+            by_expert = of_row.argsort(stable=True)
+        return cls(
+            peers,
+            shape=(experts.shape[0], experts.shape[1]),
+            slots=experts.flatten().argsort(stable=True)[: sum(rows_by_ep_rank)],
+            rows_by_ep_rank=rows_by_ep_rank,
+            received=received,
+            by_expert=by_expert,
+            groups=Groups(on_host[:, peers.ep_rank].sum(0).tolist(), incoming.sum(0)),
+        )
+
+    def to_experts(self, x: torch.Tensor) -> torch.Tensor:
+        """From this rank's [tokens, hidden], the rows of its experts, one expert after another."""
+        rows = _TokensToRows.apply(x, self.slots, self.shape)
+        if self.peers.group is None:
+            return rows
+        if self._has_shards:
+            parts = rows.split(self.rows_by_ep_rank)
+            rows = torch.cat([parts[ep_rank] for ep_rank in self.peers.ep_ranks])
+        rows = all_to_all(self.peers.group, rows, self.received, self._sent)
+        return rows if self.by_expert is None else _Permute.apply(rows, self.by_expert, False)
+
+    def from_experts(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Each token's sum of its experts' results, by its [tokens, top_k] `weights`."""
+        if self.by_expert is not None:
+            rows = _Permute.apply(rows, self.by_expert, True)
+        if self.peers.group is not None:
+            rows = all_to_all(self.peers.group, rows, self._sent, self.received)
+        if self._has_shards:
+            parts = rows.split(self._sent)
+            members = sorted(range(len(parts)), key=self.peers.ep_ranks.__getitem__)
+            shards = len(members) // len(self.rows_by_ep_rank)
+            terms = [torch.cat([parts[i] for i in members[n::shards]]) for n in range(shards)]
+            rows = torch.stack(terms).sum(0)
+        return _WeightedSum.apply(rows, weights, self.slots)
+
+    @property
+    def _sent(self) -> list[int]:
+        return [self.rows_by_ep_rank[ep_rank] for ep_rank in self.peers.ep_ranks]
+
+    @property
+    def _has_shards(self) -> bool:
+        return len(self.peers.ep_ranks) > len(self.rows_by_ep_rank)
+
+
+def _by_slot(rows: torch.Tensor, slots: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """[tokens, top_k, ...], with zeros for padding tokens."""
+    count = shape[0] * shape[1]
+    make = rows.new_empty if len(slots) == count else rows.new_zeros
+    return make(count, *rows.shape[1:]).index_copy_(0, slots, rows).unflatten(0, shape)
+
+
+class _TokensToRows(torch.autograd.Function):
+    """Torch's own `index_select` would add up its gradient in any order, and in 16 bits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, slots: torch.Tensor, shape: tuple[int, int]
+    ) -> torch.Tensor:
+        ctx.slots = slots
+        ctx.shape = shape
+        return x.index_select(0, slots // shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        refuse_second_derivative()
+        return _by_slot(grad, ctx.slots, ctx.shape).sum(1), None, None
+
+
+class _Permute(torch.autograd.Function):
+    """`rows[order]`, or its inverse."""
+
+    @staticmethod
+    @works_in_place
+    def forward(
+        ctx: Any, rows: torch.Tensor, order: torch.Tensor, is_inverse: bool
+    ) -> torch.Tensor:
+        ctx.order = order
+        ctx.is_inverse = is_inverse
+        if is_inverse:
+            return rows.new_empty(rows.shape).index_copy_(0, order, rows)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _Permute.apply(grad, ctx.order, not ctx.is_inverse), None, None
+
+
+class _WeightedSum(torch.autograd.Function):
+    """Keeps the rows once, and not also their products with the weights."""
+
+    @staticmethod
+    @works_in_place
+    def forward(
+        ctx: Any, rows: torch.Tensor, weights: torch.Tensor, slots: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.slots = slots
+        ctx.save_for_backward(rows, weights)
+        terms = _by_slot(rows, slots, weights.shape).mul_(weights[..., None])
+        return terms.sum(1, dtype=rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        refuse_second_derivative()
+        rows, weights = ctx.saved_tensors
+        slots = ctx.slots
+        of_rows = grad.index_select(0, slots // weights.shape[1])
+        of_weights = (of_rows * rows).sum(1, dtype=weights.dtype)
+        of_rows.mul_(weights.flatten()[slots, None])
+        return of_rows, _by_slot(of_weights, slots, weights.shape), None

@@ -1,0 +1,153 @@
+"""`Balancer`: what a mixture of experts needs to know of the whole step."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from parallel_state import ArgumentError, StateError
+from parallel_state._runtime import all_gather_json, all_reduce_anywhere
+
+from .._modules import MoE, Tally
+from .._state import Model, ModelIndex
+
+_LOSSES = 2  # after a layer's counts in the table
+
+
+class Balance(NamedTuple):
+    """One layer's step, over all ranks.
+
+    Attributes:
+        load: How many tokens each expert got, as int64 on the CPU.
+        aux_loss, z_loss: With their coefficients, as they add to the mean loss of a token.
+    """
+
+    load: torch.Tensor
+    aux_loss: float
+    z_loss: float
+
+
+class Balancer:
+    """Gives each `MoE` of a model the size of the global batch, and moves their biases.
+
+    The balancing then depends neither on the layout nor on the microbatches. The losses act through
+    the backward pass, on every pipeline stage, so they are not added to yours. Every rank makes
+    one.
+
+    Example:
+        balancer = layers.Balancer(model)
+        with balancer.step(tokens=global_batch_size * sequence_length):
+            pipeline.step(inputs, targets)
+        optimizer.step()
+        balancer.update()
+
+    Args:
+        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+    """
+
+    def __init__(self, model: Model) -> None:
+        index = ModelIndex(model)
+        index.require_layout("Balancer")
+        index.participants().meet("Balancer()")
+        self._ranks = index.ranks
+        self._context = index.context
+        names = {m: name for name, m in reversed(index.named_modules()) if isinstance(m, MoE)}
+        own = list(reversed(names))
+        mine = [(names[layer], layer.num_experts) for layer in own]
+
+        # Every layer of the model has a place in one table, so that one sum serves all.
+        self._places: dict[str, slice] = {}
+        self._layers: dict[MoE, slice] = {}
+        self._size = 0
+        for stage, theirs in enumerate(all_gather_json(mine, index.coordinates.group("pp"))):
+            for number, (name, experts) in enumerate(theirs):
+                place = slice(self._size, self._size + experts + _LOSSES)
+                self._size = place.stop
+                if name in self._places:  # a path, which may be another layer's on another stage
+                    name = f"{name} ({len(self._places)})"
+                self._places[name] = place
+                if stage == index.coordinates.ranks["pp"]:
+                    self._layers[own[number]] = place
+        self._last_step: torch.Tensor | None = None
+        self._since_update: torch.Tensor | None = None
+
+    @contextmanager
+    def step(self, tokens: float, loss_scale: float | torch.Tensor = 1) -> Iterator[None]:
+        """Surrounds all forward passes of a step. Every rank enters it, and at its end they add up.
+
+        Args:
+            tokens: Of the global batch, less padding: what your own loss is divided by.
+            loss_scale: What your loss is multiplied by, as under a `GradScaler`.
+        """
+        count = tokens.item() if isinstance(tokens, torch.Tensor) else tokens
+        if (
+            isinstance(count, bool)
+            or not isinstance(count, Real)
+            or not 0 < float(count) < math.inf
+        ):
+            raise ArgumentError(
+                f"tokens={tokens!r} is not valid. Pass the number of tokens in the global batch."
+            )
+        if any(layer._tally is not None for layer in self._layers):
+            raise StateError("The model is inside a Balancer's step() already. Enter only one.")
+        tallies = {layer: _new_tally(layer, float(count), loss_scale) for layer in self._layers}
+        try:
+            for layer, tally in tallies.items():
+                layer._tally = tally
+            yield
+        finally:
+            for layer in tallies:
+                layer._tally = None
+        if self._size:
+            self._add_up(tallies)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Move each bias towards the experts that got less than their share since the last call.
+
+        Call it once for each step of the optimiser. It needs no other rank.
+        """
+        table = self._since_update
+        self._since_update = None
+        for layer, place in self._layers.items():
+            if table is not None and layer.router_bias is not None:
+                counts = table[place][:-_LOSSES].to(layer.router_bias.device)
+                direction = torch.sign(counts.sum() - len(counts) * counts)
+                layer.router_bias.add_(direction.float(), alpha=layer.bias_update_rate)
+
+    def report(self) -> dict[str, Balance]:
+        """The last step's `load`, `aux_loss` and `z_loss`, by the name of each layer of any stage.
+
+        It waits for the device, but for no other rank.
+        """
+        if self._last_step is None:
+            return {}
+        table = self._last_step.cpu()
+        return {
+            name: Balance(table[place][:-_LOSSES].long(), *table[place][-_LOSSES:].tolist())
+            for name, place in self._places.items()
+        }
+
+    def _add_up(self, tallies: dict[MoE, Tally]) -> None:
+        """In float64, which holds any count exactly."""
+        device = next((tally.counts.device for tally in tallies.values()), torch.device("cpu"))
+        table = torch.zeros(self._size, dtype=torch.float64, device=device)
+        for layer, tally in tallies.items():
+            table[self._layers[layer]] = torch.cat([tally.counts.double(), tally.losses])
+        context = self._context
+        with self._ranks.participants().step_call("Balancer.step()"):
+            for name in ("tp_dp_cp", "pp"):
+                if context is not None and len(context._members[name]) > 1:
+                    table = all_reduce_anywhere(table, dist.ReduceOp.SUM, context.group(name))
+        self._last_step = table
+        self._since_update = table if self._since_update is None else self._since_update + table
+
+
+def _new_tally(layer: MoE, tokens: float, loss_scale: float | torch.Tensor) -> Tally:
+    device = layer.router_weight.device
+    counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
+    return Tally(tokens, loss_scale, counts, counts.new_zeros(_LOSSES, dtype=torch.float64))
