@@ -249,7 +249,7 @@ def test_experts_saved_at_ep_4_go_on_at_ep_2(tmp_path):
         ("--experts 6 --ep 4", "num_experts=6 is not divisible by ep=4"),
         ("--experts 2 --top-k 3", "only 2 experts"),
         ("--experts 4 --etp 3 --batch 12", "not divisible by etp=3"),
-        ("--experts 4 --ep 4 --dp 2", "ep=4"),
+        ("--experts 4 --ep 4 --dp 2", "multiple of 4 ranks"),
         ("--ep 2", "Pass --experts too"),
     ],
 )
