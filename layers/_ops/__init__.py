@@ -5,7 +5,7 @@ from .chain import is_autocast_on, project, without_autocast
 from .checks import require_all, require_indices
 from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy
-from .experts import Dispatch, Groups, Peers, Scoring, activate, grouped_linear, with_loss
+from .experts import Dispatch, Groups, Peers, Scoring, grouped_products, with_loss
 from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
@@ -37,7 +37,6 @@ __all__ = [
     "Scoring",
     "SumOverHolders",
     "Visibility",
-    "activate",
     "all_to_all",
     "checked_boundaries",
     "checkpoint",
@@ -45,7 +44,7 @@ __all__ = [
     "gather_from_sequence_parallel_region",
     "gather_from_tensor_model_parallel_region",
     "gradient_of",
-    "grouped_linear",
+    "grouped_products",
     "is_autocast_on",
     "linear_cross_entropy",
     "positions",

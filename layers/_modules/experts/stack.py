@@ -10,7 +10,7 @@ from torch import nn
 from fp8._calls import Call, begin_call
 
 from ..._backends import Backend
-from ..._ops import Groups, Parameters, Projection, activate, grouped_linear, project
+from ..._ops import Groups, Parameters, Projection, grouped_products, project
 from ..config import LayerConfig
 from ..projecting import Product, ProjectingLayer
 
@@ -79,10 +79,12 @@ class Experts(nn.ModuleDict):
     def _grouped(
         self, x: torch.Tensor, groups: Groups, operands: Sequence[Operands], backend: Backend
     ) -> torch.Tensor:
-        for activation, (weight, bias) in zip(self._activations, operands, strict=True):
-            if activation is not None:
-                x = activate(x, activation, backend)
-            x = grouped_linear(x, _stacked(weight).to(x.dtype), groups)
+        weights = [_stacked(weight).to(x.dtype) for weight, _ in operands]
+        biases = [bias for _, bias in operands]
+        if all(bias is None for bias in biases):
+            return grouped_products(x, weights, self._activations, groups, backend)
+        for activation, weight, bias in zip(self._activations, weights, biases, strict=True):
+            x = grouped_products(x, [weight], [activation], groups, backend)
             if bias is not None:
                 # Widened first, since its gradient is a sum over many rows.
                 wide = _stacked(bias).to(torch.promote_types(x.dtype, torch.float32))

@@ -1,10 +1,10 @@
 """Matrix products in which each run of rows has a weight of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,86 +34,154 @@ class Groups:
         """A row of `values` for each group, repeated for each of its rows. It is differentiable."""
         return values.repeat_interleave(self.counts, 0, output_size=sum(self.sizes))
 
-    def with_rows(self) -> Iterator[tuple[int, slice]]:
-        """Each group that is not empty, and its rows."""
-        for index, end in enumerate(accumulate(self.sizes)):
-            if self.sizes[index]:
-                yield index, slice(end - self.sizes[index], end)
+
+def grouped_products(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    activations: Sequence[str | None],
+    groups: Groups,
+    backend: Backend,
+) -> torch.Tensor:
+    """`activation(x[rows]) @ weight[i].T` for each group `i`, and so on through the `weights`.
+
+    An empty group's weights get zero gradients.
+    """
+    weights = [weight.contiguous() for weight in weights]
+    widths = [width for weight in weights for width in weight.shape[1:]]
+    blocks = [_AllGroups(groups.ends)] if has_grouped_kernel(x, widths) else _one_by_one(groups)
+    plan = _Plan(blocks, tuple(activations), groups, backend)
+    return without_autocast(x, _Products.apply, plan, x.contiguous(), *weights)
 
 
-def grouped_linear(x: torch.Tensor, weight: torch.Tensor, groups: Groups) -> torch.Tensor:
-    """`x[rows] @ weight[i].T` for each group `i`. An empty group's weight gets a zero gradient."""
-    return _GroupedLinear.apply(x.contiguous(), weight.contiguous(), groups)
-
-
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    @works_in_place
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, groups: Groups) -> torch.Tensor:
-        ctx.groups = groups
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return without_autocast(x, _product, x, weight.mT, groups)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        refuse_second_derivative()
-        x, weight = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_x = grad_weight = None
-        if ctx.needs_input_grad[0]:
-            grad_x = without_autocast(grad, _product, grad, weight, ctx.groups)
-        if ctx.needs_input_grad[1]:
-            grad_weight = without_autocast(grad, _weight_gradient, grad, x, ctx.groups)
-        return grad_x, grad_weight, None
-
-
-def has_grouped_kernel(x: torch.Tensor, other_width: int) -> bool:
+def has_grouped_kernel(x: torch.Tensor, widths: Sequence[int]) -> bool:
     """Whether one launch does all groups.
 
     For other inputs `F.grouped_mm` would loop as well, after a wait for the sizes that we have.
     """
-    is_aligned = all(width * x.itemsize % _ALIGNMENT == 0 for width in (x.shape[1], other_width))
+    is_aligned = all(width * x.itemsize % _ALIGNMENT == 0 for width in widths)
     is_native = x.dtype == torch.bfloat16 and capability(x.device)[0] in (9, 10)
     return is_native and is_aligned and len(x) > 0
 
 
-def _product(x: torch.Tensor, matrices: torch.Tensor, groups: Groups) -> torch.Tensor:
-    if has_grouped_kernel(x, matrices.shape[2]):
-        return F.grouped_mm(x, matrices, offs=groups.ends)
-    y = x.new_empty(len(x), matrices.shape[2])
-    for index, rows in groups.with_rows():
-        torch.mm(x[rows], matrices[index], out=y[rows])
-    return y
+@dataclass
+class _AllGroups:
+    """Every row, with a launch for each product."""
+
+    ends: torch.Tensor
+
+    def rows_of(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def product(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        return F.grouped_mm(x, matrices, offs=self.ends)
+
+    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, stack: Any) -> torch.Tensor:
+        return F.grouped_mm(grad.t(), x, offs=self.ends)
 
 
-def _weight_gradient(grad: torch.Tensor, x: torch.Tensor, groups: Groups) -> torch.Tensor:
-    if has_grouped_kernel(x, grad.shape[1]):
-        result = F.grouped_mm(grad.t(), x, offs=groups.ends)
-    else:
-        result = x.new_empty(len(groups.sizes), grad.shape[1], x.shape[1])
-        for index, rows in groups.with_rows():
-            torch.mm(grad[rows].t(), x[rows], out=result[index])
-    if idle := [index for index, size in enumerate(groups.sizes) if not size]:
-        result.index_fill_(0, torch.tensor(idle, device="cpu").to(x.device, non_blocking=True), 0)
-    return result
+@dataclass
+class _OneGroup:
+    """One group's rows. They pass through all products while they are in a CPU's cache."""
+
+    index: int
+    count: int  # of the groups
+    rows: slice
+
+    def rows_of(self, x: torch.Tensor) -> torch.Tensor:
+        return x[self.rows]
+
+    def product(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        return torch.mm(x, matrices[self.index])
+
+    def weight_gradient(
+        self, grad: torch.Tensor, x: torch.Tensor, stack: torch.Tensor | None
+    ) -> torch.Tensor:
+        """`stack`, which has the earlier groups' gradients, with this one's too."""
+        if stack is None:
+            stack = x.new_empty(self.count, grad.shape[1], x.shape[1])
+        torch.mm(grad.t(), x, out=stack[self.index])
+        return stack
 
 
-def activate(x: torch.Tensor, kind: str, backend: Backend) -> torch.Tensor:
-    """The back end's activation of a matrix, with its gradient."""
-    return _Activation.apply(x, kind, backend)
+def _one_by_one(groups: Groups) -> list[_OneGroup]:
+    """The groups that have rows, or else the first, which gives the results their shapes."""
+    sizes = groups.sizes
+    blocks = [
+        _OneGroup(index, len(sizes), slice(end - sizes[index], end))
+        for index, end in enumerate(accumulate(sizes))
+        if sizes[index]
+    ]
+    return blocks or [_OneGroup(0, len(sizes), slice(0))]
 
 
-class _Activation(torch.autograd.Function):
+class _Plan(NamedTuple):
+    blocks: Sequence[_AllGroups | _OneGroup]
+    activations: tuple[str | None, ...]
+    groups: Groups
+    backend: Backend
+
+
+class _Products(torch.autograd.Function):
     @staticmethod
     @works_in_place
-    def forward(ctx: Any, x: torch.Tensor, kind: str, backend: Backend) -> Any:
-        ctx.kind = kind
-        ctx.backend = backend
-        ctx.save_for_backward(x)
-        return backend.activation(x, kind, None)
+    def forward(ctx: Any, plan: _Plan, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        is_trained = ctx.needs_input_grad[2:]
+        saved: list[torch.Tensor | None] = list(weights)
+        results = []
+        for block in plan.blocks:
+            y: Any = block.rows_of(x)
+            for index, activation in enumerate(plan.activations):
+                saved.append(None if activation is None else y)
+                if activation is not None:
+                    y = plan.backend.activation(y, activation, None)
+                saved.append(y if is_trained[index] else None)
+                y = block.product(y, weights[index].mT)
+            results.append(y)
+        ctx.plan = plan
+        ctx.save_for_backward(*saved)
+        return _joined(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, None, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        (x,) = ctx.saved_tensors
-        return ctx.backend.activation_backward(grad.contiguous(), x, ctx.kind, None), None, None
+        return None, *without_autocast(grad, _gradients, ctx, grad.contiguous())
+
+
+def _gradients(ctx: Any, output_grad: torch.Tensor) -> list[torch.Tensor | None]:
+    """Of the input, and of each weight. Everything goes in the reverse of the forward order."""
+    plan: _Plan = ctx.plan
+    saved = list(ctx.saved_tensors)
+    weights = saved[: len(plan.activations)]
+    needs_input = ctx.needs_input_grad[1]
+    of_blocks: list[torch.Tensor] = []
+    of_weights: list[torch.Tensor | None] = [None] * len(weights)
+    for block in reversed(plan.blocks):
+        grad: Any = block.rows_of(output_grad)
+        for index, activation in reversed(list(enumerate(plan.activations))):
+            operand = saved.pop()
+            before_activation = saved.pop()
+            if operand is not None:
+                of_weights[index] = block.weight_gradient(grad, operand, of_weights[index])
+            if index == 0 and not needs_input:
+                break
+            grad = block.product(grad, weights[index])
+            if activation is not None:
+                grad = plan.backend.activation_backward(grad, before_activation, activation, None)
+        of_blocks.append(grad)
+    _zero_idle_groups(of_weights, plan.groups)
+    return [_joined(of_blocks[::-1]) if needs_input else None, *of_weights]
+
+
+def _zero_idle_groups(stacks: list[torch.Tensor | None], groups: Groups) -> None:
+    """No product writes their gradients."""
+    idle = [index for index, size in enumerate(groups.sizes) if not size]
+    if not idle:
+        return
+    indices = torch.tensor(idle, device="cpu").to(groups.counts.device, non_blocking=True)
+    for stack in stacks:
+        if stack is not None:
+            stack.index_fill_(0, indices, 0)
+
+
+def _joined(blocks: list[torch.Tensor]) -> torch.Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks)

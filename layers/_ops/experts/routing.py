@@ -47,7 +47,15 @@ class Scoring:
 
 def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
     """Of equal scores the first, which `topk` does not promise."""
-    return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+    if not scores.is_cpu:
+        return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+    # A CPU sorts 64 scores in the time of 30 searches for the best.
+    remaining = scores.clamp(min=torch.finfo(scores.dtype).min)
+    chosen = []
+    for _ in range(count):
+        chosen.append(remaining.max(1, keepdim=True).indices)
+        remaining.scatter_(1, chosen[-1], -torch.inf)
+    return torch.cat(chosen, 1)
 
 
 def _normalized(scores: torch.Tensor) -> torch.Tensor:
