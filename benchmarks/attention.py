@@ -50,6 +50,7 @@ def run() -> Iterator[Row]:
         yield versus(f"{_DOCUMENTS} packed documents, {tokens}", times, "A dense mask", 8)
         yield versus(f"Ring at CP 2, {tokens}", on_ranks(2, _ring, length), "Torch's", 1)
         yield versus(f"All-to-all at CP 2, {tokens}", on_ranks(2, _a2a, length), "DeepSpeed", 1)
+    yield versus(f"Invariant dropout, {short:,} tokens", on_ranks(None, _dropout, short), "None")
 
 
 def _draw(length: int) -> list[torch.Tensor]:
@@ -113,6 +114,16 @@ def _packed(length: int) -> dict[str, float]:
         "A dense mask": lambda: _passes(with_a_mask, tensors),
     }
     torch.testing.assert_close(*(call() for call in contenders.values()), rtol=0, atol=1e-4)
+    return _race(contenders, length)
+
+
+def _dropout(length: int) -> dict[str, float]:
+    tensors = _draw(length)
+    options = {"ours": _MEMORY_CASES["invariant dropout"][1], "None": {}}
+    contenders: dict[str, Callable[[], Any]] = {
+        name: partial(_passes, layers.DotProductAttention(_HEADS, _HEAD_SIZE, **keywords), tensors)
+        for name, keywords in options.items()
+    }
     return _race(contenders, length)
 
 

@@ -11,7 +11,7 @@ import layers
 from .harness import Row, on_ranks, peak_tensor_megabytes, race, versus
 
 WORDS = 128_000
-# Tokens and features. The longer is narrower, to take no longer than a minute.
+# Tokens and features. The longer is narrower, to save time.
 _SHAPES = ((1_600, 256), (4_000, 64))
 
 
