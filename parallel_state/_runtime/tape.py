@@ -112,9 +112,9 @@ def replayable(
         replayed = True
     elif matters and _torch_private.backward_pass_id() is not None:
         raise StateError(
-            "A layer with dropout or FP8 was run during a backward pass, by a recomputation that "
-            "it cannot match to its first run, so the gradients would be wrong. Recompute it with "
-            "layers.checkpoint(), outside any torch.compile region."
+            "A layer with dropout, FP8 or a router was run during a backward pass, by a "
+            "recomputation that it cannot match to its first run, so the gradients would be wrong. "
+            "Recompute it with layers.checkpoint(), outside any torch.compile region."
         )
     else:
         value = produce()
