@@ -21,6 +21,7 @@ TIMED_ON_CPU = (
     "clipping",
     "mixed_precision",
     "checkpoint",
+    "reshard",
     "watchdog",
 )
 ON_CPU = (*TIMED_ON_CPU, "traffic")

@@ -1,88 +1,92 @@
-"""Saving and loading a GPT with its AdamW moments at TP 2, at one size and at ten times that."""
+"""Saving and loading a GPT with its AdamW moments, beside `torch.distributed.checkpoint`."""
 
-import os
 import statistics
 import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import layers
 import parallel_state as ps
 
-from .harness import Row, duration, on_ranks, with_peak_memory
+from .harness import Row, duration, on_ranks, race, versus
 
-_HIDDEN = 256
-_FEW_LAYERS = 4
+_HIDDEN = 512
+_LAYERS = 16
+_ROUNDS = 7
+_PEER = "Torch's"
 
 
 def run() -> Iterator[Row]:
-    small, large = (_median_costs(depth) for depth in (_FEW_LAYERS, 10 * _FEW_LAYERS))
-    for action in ("save", "load"):
-        few_s, few_mb = small[action]
-        many_s, many_mb = large[action]
-        work = f"Checkpoint {action} at ten times the size"
-        yield Row(
-            f"{work}: time", duration(many_s), f"10 x {duration(few_s)}", 10 * few_s / many_s, 1
-        )
-        yield Row(
-            f"{work}: peak extra memory",
-            f"{many_mb:.0f} MB",
-            f"10 x {few_mb:.0f} MB",
-            10 * few_mb / many_mb,
-            1,
-        )
-    few_s, _ = small["plain"]
-    many_s, _ = large["plain"]
-    yield Row(
-        "... a plain write and fsync of as many bytes",
-        duration(many_s),
-        f"10 x {duration(few_s)}",
-        10 * few_s / many_s,
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        saves, loads, pauses = on_ranks(2, _measure, folder)
+    yield versus("Checkpoint save", saves, _PEER, 1)
+    yield versus("Checkpoint load", loads, _PEER, 1)
+    work = "Pause for a save in the background"
+    blocking = saves["ours"]
+    ratio = blocking / pauses["ours"]
+    yield Row(work, duration(pauses["ours"]), f"A blocking one: {duration(blocking)}", ratio, 4)
+    yield versus(work, pauses, _PEER)
 
 
-def _median_costs(depth: int) -> dict[str, list[float]]:
-    samples = []
-    for _ in range(5):
-        with tempfile.TemporaryDirectory() as folder:
-            samples.append(
-                {
-                    action: on_ranks(2, _measure, action, depth, folder)
-                    for action in ("save", "load", "plain")
-                }
-            )
-    return {
-        action: [statistics.median(s[action][i] for s in samples) for i in range(2)]
-        for action in samples[0]
-    }
-
-
-def _measure(action: str, depth: int, folder: str) -> tuple[float, float]:
-    ps.initialize_model_parallel(2)
-    if action == "plain":
-        return _plain_write(folder)
-    function = layers.save_checkpoint if action == "save" else layers.load_checkpoint
-    function(f"{folder}/warm-up", layers.LayerNorm(1))  # imports
-    model = layers.GPT(256, _HIDDEN, depth, 8)
+def _measure(folder: str) -> list[dict[str, float]]:
+    """Under FSDP2, whose shards torch's checkpoints know."""
+    ps.initialize_model_parallel()
+    model = layers.data_parallel(layers.GPT(256, _HIDDEN, _LAYERS, 8), fsdp=True)
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
-    dist.barrier()
-    return with_peak_memory(lambda: function(f"{folder}/model", model, optimizer))
+    optimizer.zero_grad()
+    ours = f"{folder}/ours"
+    theirs: dict[str, Any] = {"checkpoint_id": f"{folder}/theirs"}
+    own_group = dist.new_group()
+
+    def state() -> dict[str, Any]:
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def torchs_load() -> None:
+        rooms = state()
+        dcp.load(rooms, **theirs)
+        set_state_dict(
+            model, optimizer, model_state_dict=rooms["model"], optim_state_dict=rooms["optimizer"]
+        )
+
+    def ours_in_background() -> Any:
+        pending: Any = layers.save_checkpoint(ours, model, optimizer, blocking=False)
+        return pending.wait
+
+    def torchs_in_background() -> Any:
+        future: Any = dcp.async_save(state(), process_group=own_group, **theirs)
+        return future.result
+
+    saves = {
+        "ours": lambda: layers.save_checkpoint(ours, model, optimizer),
+        _PEER: lambda: dcp.save(state(), **theirs),
+    }
+    loads = {"ours": lambda: layers.load_checkpoint(ours, model, optimizer), _PEER: torchs_load}
+    return [
+        race(saves, _ROUNDS, wait=dist.barrier),
+        race(loads, _ROUNDS, wait=dist.barrier),
+        _pauses({"ours": ours_in_background, _PEER: torchs_in_background}),
+    ]
 
 
-def _plain_write(folder: str) -> tuple[float, float]:
-    """How the machine itself scales, for comparison."""
-    share = sum(file.stat().st_size for file in Path(folder, "model").rglob("*.safetensors")) // 2
-
-    def write() -> None:
-        with open(f"{folder}/plain{dist.get_rank()}", "wb", buffering=0) as file:
-            file.write(bytes(share))
-            os.fsync(file.fileno())
-
-    dist.barrier()
-    return with_peak_memory(write)
+def _pauses(starts: dict[str, Callable[[], Callable[[], object]]]) -> dict[str, float]:
+    """How long the slowest rank takes to start each save. The rest of it is not timed."""
+    samples: dict[str, list[float]] = {name: [] for name in starts}
+    for _ in range(_ROUNDS):
+        for name, start in starts.items():
+            dist.barrier()
+            begun = time.perf_counter()
+            wait = start()
+            seconds = torch.tensor(time.perf_counter() - begun)
+            wait()
+            dist.all_reduce(seconds, dist.ReduceOp.MAX)
+            samples[name].append(seconds.item())
+    return {name: statistics.median(times) for name, times in samples.items()}

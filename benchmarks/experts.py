@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 import layers
 import parallel_state as ps
 
-from .harness import Row, duration, megatron, on_ranks, race, versus
+from .harness import Row, duration, megatron, on_ranks, race, versus, without_cuda
 
 _HIDDEN = 128
 _FFN = 256
@@ -36,10 +35,7 @@ def megatron_layer(
 ) -> Any:
     """Its `MoELayer` on the current context, with what it asks of CUDA taken out."""
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    cuda: Any = torch.cuda
-    cuda.current_device = lambda: "cpu"
-    cuda.Stream = cuda.current_stream = cuda.synchronize = _NoStream
-    cuda.stream = nullcontext
+    without_cuda()
     vars(megatron("transformer.moe.moe_utils"))["te_general_gemm"] = None
     vars(megatron("transformer.moe.token_dispatcher"))["maybe_move_tensor_to_cpu"] = _on_the_host
     ep = ps.get_expert_model_parallel_world_size()
@@ -81,13 +77,6 @@ def copy_of_megatrons(theirs: Any, **options: Any) -> layers.MoE:
         ours.fc1_weight[index] = expert.linear_fc1.weight
         ours.fc2_weight[index] = expert.linear_fc2.weight
     return ours
-
-
-class _NoStream:
-    """Every method does nothing, and gives something of which that is true too."""
-
-    def __getattr__(self, name: str) -> Callable[..., "_NoStream"]:
-        return lambda *_: self
 
 
 def _on_the_host(x: Any, as_numpy: bool = False, **_: Any) -> Any:

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
@@ -148,6 +149,21 @@ def fake_world(rank: int, world_size: int) -> None:
 
 def megatron(module: str = "parallel_state") -> ModuleType:
     return importlib.import_module(f"megatron.core.{module}")
+
+
+def without_cuda() -> None:
+    """Take out what Megatron asks of CUDA, for the rest of this process."""
+    cuda: Any = torch.cuda
+    cuda.current_device = lambda: "cpu"
+    cuda.Stream = cuda.current_stream = cuda.synchronize = _NoStream
+    cuda.stream = nullcontext
+
+
+class _NoStream:
+    """Every method does nothing, and gives something of which that is true too."""
+
+    def __getattr__(self, name: str) -> Callable[..., "_NoStream"]:
+        return lambda *_: self
 
 
 def deepspeed() -> ModuleType:

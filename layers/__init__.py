@@ -22,7 +22,14 @@ from ._modules import (
     normal_init,
 )
 from ._ops import checkpoint, linear_cross_entropy, split_sequence, vocab_parallel_cross_entropy
-from ._state import full_state_dict, load_checkpoint, load_full_state_dict, save_checkpoint
+from ._state import (
+    Checkpoints,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    reshard,
+    save_checkpoint,
+)
 from ._training import (
     Balancer,
     GradientSync,
@@ -38,6 +45,7 @@ from ._verify import verify
 __all__ = [
     "GPT",
     "Balancer",
+    "Checkpoints",
     "DotProductAttention",
     "Dropout",
     "GradScaler",
@@ -68,6 +76,7 @@ __all__ = [
     "load_full_state_dict",
     "mappings",
     "normal_init",
+    "reshard",
     "save_checkpoint",
     "split_sequence",
     "verify",

@@ -13,6 +13,10 @@ class LayoutError(ArgumentError):
     """The parallel sizes do not fit the world, each other or the model."""
 
 
+class DamagedError(ArgumentError):
+    """A checkpoint is not what was saved, so an earlier one may serve."""
+
+
 class StateError(ParallelStateError, AssertionError, RuntimeError):
     """The call is not valid at this point of the program."""
 

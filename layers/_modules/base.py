@@ -103,6 +103,10 @@ class Layer(_torch_private.ObservantModule):
     def _reset_buffers(self) -> None:
         """Give the layer's own buffers their initial values. Most layers have none."""
 
+    def _conventions(self) -> dict[str, Any]:
+        """The arguments that change what its own tensors mean, and not their shapes."""
+        return {}
+
     def _declare_norm(
         self, prefix: str, size: int, kind: str, norm: Norm, *, partial_grad: bool
     ) -> None:

@@ -72,6 +72,9 @@ class _NormLayer(Layer):
         )
         return reshape_result(normed, tuple(inp.shape))
 
+    def _conventions(self) -> dict[str, Any]:
+        return {"zero_centered_gamma": bool(self._norm.zero_centered)}
+
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, eps={self._norm.eps}, name={self.name!r}"
 

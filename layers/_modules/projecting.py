@@ -173,6 +173,10 @@ class ProjectingLayer(Layer):
             bias_spec = whole(shape, partial_grad=sees_own_tokens or caller_adds_it)
         self._declare(f"{prefix}bias", bias_spec, init=0.0)
 
+    def _conventions(self) -> dict[str, Any]:
+        norm = self._products[0].norm
+        return {} if norm is None else {"zero_centered_gamma": bool(norm.zero_centered)}
+
     def _weight_spec(
         self, mode: str | None, *, inputs: Features, outputs: Features, parts: int = 1
     ) -> ShardSpec:

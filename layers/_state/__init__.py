@@ -1,13 +1,24 @@
 """A whole model's state: its index, its whole tensors and its checkpoints."""
 
-from .checkpoint import as_path, check_destination, load_checkpoint, read_manifest, save_checkpoint
+from .checkpoint import (
+    Checkpoints,
+    as_path,
+    check_destination,
+    load_checkpoint,
+    read_manifest,
+    save_checkpoint,
+)
 from .entries import Entry
+from .exchange import Exchange
 from .index import Model, ModelIndex, Tie, different_tensors
 from .optimizers import Expert, Master, OptimizerOfMasters, Optimizers, optimizers_in, settings_of
+from .resharding import reshard
 from .whole_tensors import full_state_dict, load_full_state_dict
 
 __all__ = [
+    "Checkpoints",
     "Entry",
+    "Exchange",
     "Expert",
     "Master",
     "Model",
@@ -23,6 +34,7 @@ __all__ = [
     "load_full_state_dict",
     "optimizers_in",
     "read_manifest",
+    "reshard",
     "save_checkpoint",
     "settings_of",
 ]

@@ -101,6 +101,14 @@ class ModelIndex:
         return ContextRanks(self.context)
 
     @property
+    def loading_ranks(self) -> ContextRanks:
+        """The same, but a model of an offline context, or of none, takes its state alone."""
+        context = self.context
+        if context is None or context._offline:
+            return ContextRanks(None)
+        return ContextRanks(context) if context.layout.world_size == 1 else self.ranks
+
+    @property
     def device(self) -> torch.device:
         """Where this rank's chunks compute."""
         if self.entries:
@@ -127,6 +135,11 @@ class ModelIndex:
             for name, module in self.named_modules()
             if isinstance(module, ProjectingLayer)
         ]
+
+    def conventions(self) -> dict[str, dict[str, Any]]:
+        """By layer, the arguments that give its tensors another meaning at the same shapes."""
+        layers = [(name, one) for name, one in self.named_modules() if isinstance(one, Layer)]
+        return {name: found for name, layer in layers if (found := layer._conventions())}
 
     def ties(self) -> dict[str, Tie]:
         """The ties that span pipeline ranks. Every stage must ask, as they exchange names."""
@@ -226,9 +239,14 @@ class ModelIndex:
                 )
 
 
-def _chunks_of(model: Model) -> list[nn.Module]:
+def as_chunks(model: Model) -> list[Any]:
+    """A list, which unlike an iterator can be read again. It is not checked."""
     is_list = isinstance(model, Iterable) and not isinstance(model, nn.Module)
-    chunks: list[Any] = list(model) if is_list else [model]  # type: ignore[arg-type]
+    return list(model) if is_list else [model]  # type: ignore[arg-type]
+
+
+def _chunks_of(model: Model) -> list[nn.Module]:
+    chunks = as_chunks(model)
     strangers = [type(chunk).__name__ for chunk in chunks if not isinstance(chunk, nn.Module)]
     if strangers or not chunks:
         found = strangers[0] if strangers else "nothing"

@@ -28,7 +28,8 @@ from .initialize import (
 from .join import init_distributed
 from .megatron_collection import numbered, require_served_by
 from .participants import Participants
-from .ranks import ContextRanks, ranks_that_differ
+from .ranks import ContextRanks, GroupRanks, Ranks, ranks_that_differ
+from .store_ranks import StoreRanks
 from .tape import Tape, replayable
 from .teardown import TeardownStage, register_model_parallel_teardown, teardown_callbacks
 from .tuning import get_nccl_options
@@ -38,9 +39,12 @@ __all__ = [
     "ContextRanks",
     "Coordinates",
     "Failure",
+    "GroupRanks",
     "ParallelContext",
     "Participants",
+    "Ranks",
     "Report",
+    "StoreRanks",
     "Tape",
     "TeardownStage",
     "Watch",

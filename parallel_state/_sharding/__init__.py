@@ -15,9 +15,8 @@ from .spec import (
     of_stacked_experts,
     tensor_axis,
     whole,
-    with_item,
 )
-from .transfer import Box, plan_transfers
+from .transfer import Box, plan_transfers, with_item
 
 __all__ = [
     "Box",

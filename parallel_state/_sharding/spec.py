@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._checks import whole_number
 from .._errors import ArgumentError
-from .transfer import Box, plan_transfers
+from .transfer import Box, plan_transfers, with_item
 
 # The axes of one pipeline stage, as dense and as expert layers see it. The first splits weights.
 _DENSE_AXES = ("tp", "cp", "dp")
@@ -196,11 +196,6 @@ def narrow(spec: ShardSpec, box: Box) -> ShardSpec:
         offsets, sizes = transfer.in_source.shifted(piece.offsets)
         pieces.append(Piece(offsets, sizes, transfer.in_target.offsets, piece.holders))
     return replace(spec, local_shape=box.sizes, pieces=tuple(pieces))
-
-
-def with_item(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
-    """A shape or offsets, with `value` for dimension `dim`."""
-    return (*values[:dim], value, *values[dim + 1 :])
 
 
 def _stage_axes(spec: ShardSpec) -> tuple[str, ...]:

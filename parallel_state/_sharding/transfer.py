@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Box(NamedTuple):
@@ -30,6 +33,22 @@ class Box(NamedTuple):
         """The same box in a tensor in which this one's origin lies at `steps`."""
         offsets = tuple(offset + step for offset, step in zip(self.offsets, steps, strict=True))
         return Box(offsets, self.sizes)
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its elements, as a view."""
+        return tensor if self.sizes == tensor.shape else tensor[self.slices]
+
+    def blocks(self, most: int, dim: int = 0) -> Iterator[Box]:
+        """Itself in boxes of at most so many elements, and at least one, in row-major order."""
+        if self.numel <= max(1, most):
+            yield self
+            return
+        length = self.sizes[dim]
+        rows = max(1, most * length // self.numel)
+        for start in range(0, length, rows):
+            offsets = with_item(self.offsets, dim, self.offsets[dim] + start)
+            sizes = with_item(self.sizes, dim, min(rows, length - start))
+            yield from Box(offsets, sizes).blocks(most, dim + 1)
 
 
 class Transfer(NamedTuple):
@@ -61,7 +80,14 @@ def plan_transfers(sources: Sequence[Box], targets: Sequence[Box]) -> list[Trans
     return transfers
 
 
+def with_item(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
+    """A shape or offsets, with `value` for dimension `dim`."""
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
 def _intersection(a: Box, b: Box) -> Box | None:
+    if a == b:  # most are
+        return a if a.numel else None
     offsets = []
     sizes = []
     for a_slice, b_slice in zip(a.slices, b.slices, strict=True):

@@ -219,7 +219,7 @@ def test_the_lock_reaches_other_hosts_of_an_nfs_folder(tmp_path, monkeypatch, to
     def nfs_flock(descriptor, operation):
         """As another host sees it."""
         access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-        is_allowed = operation != fcntl.LOCK_EX or access != os.O_RDONLY
+        is_allowed = not operation & fcntl.LOCK_EX or access != os.O_RDONLY
         if stat.S_ISREG(os.fstat(descriptor).st_mode) and is_allowed:
             real_flock(descriptor, operation | fcntl.LOCK_NB)
 
@@ -288,7 +288,7 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_written(tmp_path):
     odd.state[model.weight]["hook"] = print
     for arguments, extra, message in [
         ([tmp_path / "x", model], {"step": torch.tensor(1)}, "extra is not JSON"),
-        ([tmp_path / "x", model], {"seen": {1: 2}}, "a key is not a string"),
+        ([tmp_path / "x", model], {"seen": {(1, 2): 3}}, "keys must be"),
         ([tmp_path / "x", model, odd], None, "'hook' for weight .* only a pickle"),
         ([tmp_path / "x", nn.Linear(2, 2, device="meta")], None, "meta device"),
         ([None, model], None, "path=None"),

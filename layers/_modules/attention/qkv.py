@@ -1,6 +1,7 @@
 """The projections to queries, keys and values, split by attention head."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -64,6 +65,16 @@ class QKVProjection(ProjectingLayer):
         by_group = joined.unflatten(-1, (groups, sum(counts) // groups, heads.size))
         parts = by_group.split([count // groups for count in counts], -2)
         return tuple(part.flatten(-3, -2) for part in parts)
+
+    def _conventions(self) -> dict[str, Any]:
+        heads = self._heads
+        # With one KV head, or one part, both orders are the same.
+        has_order = heads.groups > 1 and len(self._parts) > 1
+        return super()._conventions() | {
+            "num_attention_heads": heads.queries,
+            "num_gqa_groups": heads.groups,
+            "qkv_weight_interleaved": bool(self._interleaved) and has_order,
+        }
 
 
 def _matrices(

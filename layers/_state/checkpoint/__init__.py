@@ -4,5 +4,13 @@ from .folder import as_path, check_destination
 from .load import load_checkpoint
 from .manifest import read_manifest
 from .save import save_checkpoint
+from .series import Checkpoints
 
-__all__ = ["as_path", "check_destination", "load_checkpoint", "read_manifest", "save_checkpoint"]
+__all__ = [
+    "Checkpoints",
+    "as_path",
+    "check_destination",
+    "load_checkpoint",
+    "read_manifest",
+    "save_checkpoint",
+]

@@ -2,77 +2,34 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import json
+import os
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 
-from parallel_state import ShardSpec
-from parallel_state._sharding import Box, localize, plan_transfers, with_item
+from parallel_state import ArgumentError
+from parallel_state._sharding import Box
 
-from .folder import sync
-from .manifest import File, Manifest, StoredBox, damaged
+from ..catalog import Part, Read, Reads
+from .manifest import File, Manifest, damaged
 
-# Torch's writer holds a whole file in memory, up to three times, so this bounds what a save needs.
 FILE_BYTES = 64 << 20
-_READ_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20  # stays in a CPU's cache between its checksum and its copy
+_LENGTH_BYTES = 8  # before a header, and what that is padded to
+_OFFSETS = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for a box's place
+
+Contents = list[Part]  # of one file, the widest dtypes first, which keeps all aligned
 
 
-@dataclass(frozen=True)
-class Part:
-    """A box of a whole tensor, as a view of this rank's memory."""
-
-    section: str
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor
-    offsets: tuple[int, ...]
-    view: torch.Tensor
-
-    @property
-    def box(self) -> Box:
-        return Box(self.offsets, tuple(self.view.shape))
-
-
-class _Read(NamedTuple):
-    """One copy out of a file."""
-
-    name: str
-    stored: StoredBox
-    in_stored: Box
-    target: torch.Tensor
-
-
-def parts_of(
-    section: str, name: str, tensor: torch.Tensor, spec: ShardSpec | None = None
-) -> list[Part]:
-    """What this rank holds of a whole tensor. With no `spec`, all of it."""
-    held, spec = localize(tensor, spec)
-    pieces = (piece for piece in spec.pieces if math.prod(piece.sizes))
-    return [
-        Part(section, name, spec.global_shape, piece.offsets, held[piece.in_local])
-        for piece in pieces
-    ]
-
-
-def write_parts(folder: Path, rank: int, parts: Iterable[Part]) -> list[tuple[File, list[Any]]]:
-    """Write this rank's files. Returns each with the (name, offsets, sizes) of the boxes in it."""
-    written = []
-    for number, contents in enumerate(_pack(parts)):
-        section = next(iter(contents.values())).section
-        name = f"{section}/{rank:05d}-{number:03d}.safetensors"
-        _write_file(folder / name, folder / f"writing-{rank}", contents)
-        boxes = [(part.name, part.offsets, part.view.shape) for part in contents.values()]
-        file = File(name, size=(folder / name).stat().st_size, crc32=_crc32(folder / name))
-        written.append((file, boxes))
-    return written
-
-
-def _pack(parts: Iterable[Part]) -> list[dict[str, Part]]:
+def pack(parts: Iterable[Part]) -> list[Contents]:
     """Divide parts among files.
 
     A file holds one box of a tensor, so each tensor's n-th parts go together.
@@ -91,54 +48,63 @@ def _pack(parts: Iterable[Part]) -> list[dict[str, Part]]:
                 files.append(file)
             file[block.name] = block
             filling[series] = file, size + block.view.nbytes
-    return files
+    return [sorted(file.values(), key=lambda part: -part.view.itemsize) for file in files]
 
 
-def _blocks(part: Part, dim: int = 0) -> Iterator[Part]:
-    """`part` in boxes that each fit in a file."""
-    if part.view.nbytes <= FILE_BYTES:
-        yield part
-        return
-    rows = max(1, FILE_BYTES * part.view.shape[dim] // part.view.nbytes)
-    for index, view in enumerate(part.view.split(rows, dim)):
-        offsets = with_item(part.offsets, dim, part.offsets[dim] + index * rows)
-        yield from _blocks(replace(part, offsets=offsets, view=view), dim + 1)
+def snapshot(files: list[Contents]) -> list[Contents]:
+    """The same with copies on the CPU, in one buffer for each file."""
+    copies = []
+    gpus = {part.view.device for contents in files for part in contents if part.view.is_cuda}
+    for contents in files:
+        sizes = [part.view.nbytes for part in contents]
+        if gpus:
+            buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=True)
+        else:  # NumPy asks for huge pages, without which page faults take longer than the copy
+            buffer = torch.from_numpy(np.empty(sum(sizes), np.uint8))
+        rooms = (
+            room.view(part.view.dtype).view(part.box.sizes).copy_(part.view, non_blocking=True)
+            for part, room in zip(contents, buffer.split(sizes), strict=True)
+        )
+        copies.append([Part(*part[:3], room) for part, room in zip(contents, rooms, strict=True)])
+    for gpu in gpus:
+        torch.cuda.current_stream(gpu).synchronize()
+    return copies
 
 
-def _write_file(file: Path, scratch: Path, contents: dict[str, Part]) -> None:
-    """Write with torch's storage layer, whose files its own reader can reshard.
+def write_files(folder: Path, rank: int, files: list[Contents]) -> list[tuple[File, list[Any]]]:
+    """Write this rank's files. Returns each with the (name, offsets, sizes) of the boxes in it.
 
-    Its planners are left out: they exchange pickles, need one group of all ranks, and allow a rank
-    one box of a tensor.
+    Torch's and safetensors' own writers would copy a file in memory, and hold Python's lock
+    against a training thread.
     """
-    from torch.distributed import checkpoint as dcp  # slow to import
-    from torch.distributed.checkpoint import metadata, planner
+    written = []
+    for number, contents in enumerate(files):
+        name = f"{contents[0].section}/{rank:05d}-{number:03d}.safetensors"
+        checksum = 0
+        with (folder / name).open("xb") as file:
+            for data in chain([_header(contents)], *map(_chunks, contents)):
+                checksum = zlib.crc32(data, checksum)
+                file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+            size = file.tell()
+        written.append((File(name, size, checksum), [(part.name, *part.box) for part in contents]))
+    return written
 
-    class Planner(dcp.DefaultSavePlanner):
-        def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-            return contents[write_item.index.fqn].view.to(
-                "cpu", memory_format=torch.contiguous_format, copy=True
-            )
 
-    items = []
-    for name, part in contents.items():
-        chunk = dcp.ChunkStorageMetadata(torch.Size(part.offsets), part.view.shape)
-        data = planner.TensorWriteData(
-            chunk, metadata.TensorProperties(part.view.dtype), torch.Size(part.shape)
-        )
-        items.append(
-            dcp.WriteItem(
-                metadata.MetadataIndex(name), planner.WriteItemType.SHARD, tensor_data=data
-            )
-        )
-    scratch.mkdir()  # the writer chooses its file's name, the same on every rank
-    writer = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
-    (plan,) = writer.prepare_global_plan([dcp.SavePlan(items)])
-    writer.write_data(plan, Planner()).wait()
-    (written,) = scratch.iterdir()
-    sync(written)  # the writer syncs before it flushes
-    written.rename(file)
-    scratch.rmdir()
+@functools.cache
+def dtype_code(dtype: torch.dtype) -> str:
+    """What the installed safetensors calls it."""
+    from safetensors.torch import save  # here, so that the layers import with torch alone
+
+    try:
+        data = save({"x": torch.empty(1, dtype=dtype, device="cpu")})
+    except KeyError:
+        raise ArgumentError(
+            f"A safetensors file cannot hold {dtype}. Keep that tensor in another dtype."
+        ) from None
+    length = int.from_bytes(data[:_LENGTH_BYTES], "little")
+    return json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + length])["x"]["dtype"]
 
 
 def check_file(folder: Path, file: File) -> None:
@@ -160,54 +126,76 @@ def check_file(folder: Path, file: File) -> None:
 
 
 class Reader:
-    """Fills parts from the boxes that overlap them, and opens no other file."""
+    """Does `reads`, and opens no other file than they need."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self._path = path
-        self._manifest = manifest
-        self._reads: dict[int, list[_Read]] = defaultdict(list)  # by file
-
-    def want(self, parts: Iterable[Part]) -> None:
-        for part in parts:
-            boxes = self._manifest.tensors[part.section][part.name].boxes
-            for transfer in plan_transfers([stored.box for stored in boxes], [part.box]):
-                stored = boxes[transfer.source]
-                target = part.view[transfer.in_target.slices]
-                self._reads[stored.file].append(
-                    _Read(part.name, stored, transfer.in_source, target)
-                )
+    def __init__(self, path: Path, manifest: Manifest, reads: Reads) -> None:
+        self._folder = path / manifest.folder
+        self._tensors = manifest.catalog.tensors
+        self._reads = {manifest.files[place]: some for place, some in reads.by_place.items()}
 
     def files(self) -> list[File]:
-        return [self._manifest.files[index] for index in self._reads]
+        return list(self._reads)
 
     def check(self) -> None:
         """Make sure that this rank can open its files, and that they hold its boxes."""
         for path, opened, reads in self._opened():
             names = set(opened.keys())
-            for name, stored, _, _ in reads:
-                if name not in names or opened.get_slice(name).get_shape() != stored.sizes:
+            places = json.loads((opened.metadata() or {}).get(_OFFSETS, "{}"))
+            for section, name, stored, _, _ in reads:
+                listed = dtype_code(self._tensors[section][name].dtype), stored.sizes
+                found = opened.get_slice(name) if name in names else None
+                is_alike = found is not None and (found.get_dtype(), found.get_shape()) == listed
+                offsets = places.get(name, {}).get("saved_offsets", stored.offsets)
+                if not is_alike or offsets != stored.offsets:
                     raise damaged(path, f"does not hold the part of {name} that the manifest lists")
 
     def read(self) -> None:
         for _, opened, reads in self._opened():
-            for name, _, box, target in reads:
-                if box.sizes:
-                    target.copy_(opened.get_slice(name)[box.slices])
-                else:  # a scalar cannot be sliced
-                    target.copy_(opened.get_tensor(name))
+            for read in reads:  # the file is mapped, so only the pages of the box are read
+                read.target.copy_(read.in_stored.of(opened.get_tensor(read.name)))
 
-    def _opened(self) -> Iterator[tuple[Path, Any, list[_Read]]]:
-        # Here, so that the layers import with torch alone.
+    def _opened(self) -> Iterator[tuple[Path, Any, list[Read]]]:
         from safetensors import SafetensorError, safe_open
 
-        for file, reads in zip(self.files(), self._reads.values(), strict=True):
-            path = self._path / self._manifest.folder / file.name
+        for file, reads in self._reads.items():
+            path = self._folder / file.name
             try:
                 opened = safe_open(path, "pt")
             except (OSError, SafetensorError) as error:
                 raise _unreadable(path, error) from error
             with opened:
                 yield path, opened, reads
+
+
+def _blocks(part: Part) -> Iterator[Part]:
+    """`part` in boxes that each fit in a file."""
+    if part.view.nbytes <= FILE_BYTES:
+        yield part
+        return
+    for block in Box.covering(part.box.sizes).blocks(FILE_BYTES // part.view.itemsize):
+        yield Part(part.section, part.name, block.shifted(part.box.offsets), block.of(part.view))
+
+
+def _header(contents: Contents) -> bytes:
+    places = {part.name: {"saved_offsets": part.box.offsets} for part in contents}
+    metadata = {"format": "pt", "DCP_VERSION": "1.0", _OFFSETS: json.dumps(places)}
+    fields: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for _, name, box, view in contents:
+        span = start, start + view.nbytes
+        fields[name] = {"dtype": dtype_code(view.dtype), "shape": box.sizes, "data_offsets": span}
+        start += view.nbytes
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def _chunks(part: Part) -> Iterator[Any]:
+    dense = part.view.cpu().contiguous()
+    flat = dense.as_strided((dense.numel(),), (1,))  # `view` would keep a lone element's stride
+    data = flat.view(torch.uint8).numpy().data
+    for start in range(0, len(data), _CHUNK_BYTES):
+        yield data[start : start + _CHUNK_BYTES]
 
 
 def _unreadable(path: Path, error: Exception) -> Exception:
@@ -218,7 +206,8 @@ def _unreadable(path: Path, error: Exception) -> Exception:
 
 def _crc32(path: Path) -> int:
     checksum = 0
+    buffer = memoryview(bytearray(_CHUNK_BYTES))
     with path.open("rb", buffering=0) as file:
-        while data := file.read(_READ_BYTES):
-            checksum = zlib.crc32(data, checksum)
+        while count := file.readinto(buffer):
+            checksum = zlib.crc32(buffer[:count], checksum)
     return checksum

@@ -9,18 +9,23 @@ import os
 import re
 import secrets
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
 from parallel_state import ArgumentError
 from parallel_state._errors import StorageError
 
+from ..catalog import SECTIONS
 from . import manifest
-from .manifest import FILE_NAME, FOLDER_NAME, SECTIONS, Manifest
+from .manifest import FILE_NAME, FOLDER_NAME, Manifest
 
-# It is never deleted: a job that waits for it would then lock a file that no other can see.
+# It goes only with the folder: a job that waits for it would lock a file that no other can see.
 LOCK_NAME = ".parallel-state.lock"
+_POLL_SECONDS = 0.05
+# The second is what earlier releases left.
 _UNFINISHED = re.compile(rf"{manifest.NAME}\.new|writing-\d+/[^/]+\.safetensors")
 
 
@@ -52,41 +57,59 @@ def check_destination(path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, *, to_write: bool) -> Iterator[None]:
+def locked(path: Path, *, to_write: bool, timeout: timedelta = timedelta(0)) -> Iterator[None]:
     """Wait for other jobs' saves, and before a write for their loads too.
 
     A load creates nothing, so it works in a read-only folder. A file system that cannot lock gets
     no lock.
+
+    Args:
+        timeout: That of the ranks that wait for this one. It gives up at half, so they hear why.
     """
+    seconds = timeout.total_seconds() / 2
+    deadline = time.monotonic() + seconds
     operation = fcntl.LOCK_EX if to_write else fcntl.LOCK_SH
     # NFS gives an exclusive lock only on a file that is open for writing.
     access = os.O_RDWR | os.O_CREAT if to_write else os.O_RDONLY
     # The folder's own lock binds one NFS client alone. It is all that earlier releases take, and
     # all that their checkpoints offer.
-    with (
-        _flock(path, os.O_RDONLY | os.O_DIRECTORY, operation),
-        _flock(path / LOCK_NAME, access, operation),
-    ):
-        yield
-
-
-@contextmanager
-def _flock(path: Path, access: int, operation: int) -> Iterator[None]:
     with ExitStack() as stack:
-        with suppress(OSError):
-            descriptor = os.open(path, access, 0o666)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, operation)
-            # A forked child may share the descriptor.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        for file, flags in ((path, os.O_RDONLY | os.O_DIRECTORY), (path / LOCK_NAME, access)):
+            if not _lock(file, flags, operation, deadline, stack):
+                raise StorageError(
+                    f"Another process has held the lock on {path} for {seconds:g} s, half the "
+                    "timeout. Nothing has changed. End the job that is stuck in a save or a load "
+                    "there, or use another folder."
+                )
         yield
 
 
+def _lock(path: Path, access: int, operation: int, deadline: float, stack: ExitStack) -> bool:
+    """Hold it until `stack` closes. False if another process still does at the `deadline`."""
+    with suppress(OSError):
+        descriptor = os.open(path, access, 0o666)
+        stack.callback(os.close, descriptor)
+        while not _try_flock(descriptor, operation):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child may share it
+    return True
+
+
+def _try_flock(descriptor: int, operation: int) -> bool:
+    try:
+        fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):  # the second on some network file systems
+        return False
+    return True
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[str]:
+def replacing(path: Path, timeout: timedelta) -> Iterator[str]:
     """Give the name of a new subfolder. Afterwards only the one that the manifest names is left."""
     check_destination(path)
-    with locked(path, to_write=True):
+    with locked(path, to_write=True, timeout=timeout):
         _sweep(path)  # what killed saves left may be the space that this one needs
         name = f"tensors-{secrets.token_hex(8)}"
         try:
@@ -113,6 +136,24 @@ def commit(path: Path, new: Manifest) -> None:
             sync(written)
         draft.replace(path / manifest.NAME)
     sync(path)
+
+
+def delete(path: Path) -> None:
+    """Remove a checkpoint, or what is left of one, unless another job is using it.
+
+    The manifest goes first, so that a kill leaves nothing that passes for a checkpoint.
+    """
+    if path.is_symlink():
+        return
+    with suppress(OSError, ArgumentError), locked(path, to_write=True):
+        check_destination(path)  # the manifest may be someone else's file
+        (path / manifest.NAME).unlink(missing_ok=True)
+        for entry in list(path.iterdir()):
+            if FOLDER_NAME.fullmatch(entry.name):
+                _remove(entry)
+        (path / LOCK_NAME).unlink(missing_ok=True)
+    with suppress(OSError):
+        path.rmdir()  # after the lock's descriptor is closed, or NFS would leave a file in it
 
 
 @contextmanager

@@ -7,24 +7,24 @@ wrong needs a new `VERSION`, and a step in `_parse` that brings the older ones u
 from __future__ import annotations
 
 import json
-import math
 import re
-from dataclasses import dataclass, field
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+from parallel_state import ArgumentError
+from parallel_state._errors import DamagedError
 
-from parallel_state import ArgumentError, Layout, ParallelContext
-from parallel_state._runtime import dtype_name, dtype_named
-from parallel_state._sharding import Box
+from ..catalog import SECTIONS, Catalog
+from .extra import decode_extra
 
 NAME = "manifest.json"
 FORMAT = "parallel-state checkpoint"
 VERSION = 1
-SECTIONS = ("model", "optimizer", "ranks")
 FOLDER_NAME = re.compile(r"tensors-[0-9a-f]{16}")
 FILE_NAME = re.compile(rf"({'|'.join(SECTIONS)})/\d+-\d+\.safetensors")
+_CHECKSUM = re.compile(r"manifest crc32 [0-9a-f]{8}")
 
 
 class File(NamedTuple):
@@ -39,68 +39,32 @@ class File(NamedTuple):
         return self.name.partition("/")[0]
 
 
-class StoredBox(NamedTuple):
-    """The part of a tensor that one file holds, under the tensor's name."""
-
-    file: int
-    offsets: list[int]
-    sizes: list[int]
-
-    @property
-    def box(self) -> Box:
-        return Box(tuple(self.offsets), tuple(self.sizes))
-
-
-@dataclass
-class Stored:
-    """A whole tensor. Its boxes do not overlap, and cover it."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    boxes: list[StoredBox] = field(default_factory=list)
-
-
 @dataclass
 class Manifest:
-    """All that a checkpoint holds but the tensors' elements."""
+    """All that a checkpoint holds but the tensors' elements. The catalog's places are `files`."""
 
-    extra: Any
-    layout: dict[str, Any]
+    extra_fields: dict[str, Any]
     folder: str
     files: list[File]
-    tensors: dict[str, dict[str, Stored]]  # by section and name
-    aliases: dict[str, str]  # a tied weight's other names
-    optimizer: dict[str, Any] | None
-    random: dict[str, Any]
+    catalog: Catalog
 
-    def stored_name(self, name: str) -> str:
-        """The name under which that tensor of the model has its boxes."""
-        return self.aliases.get(name, name)
+    @property
+    def extra(self) -> Any:
+        return decode_extra(self.extra_fields)
 
     def encode(self) -> bytes:
         """One line for each field, so that `head` shows what a person looks for."""
-        tensors = {
-            section: {
-                name: {
-                    "dtype": dtype_name(stored.dtype),
-                    "shape": stored.shape,
-                    "boxes": stored.boxes,
-                }
-                for name, stored in named.items()
-            }
-            for section, named in self.tensors.items()
-        }
-        files = [file._asdict() for file in self.files]
         fields = {
             "format": FORMAT,
             "version": VERSION,
-            **vars(self),
-            "files": files,
-            "tensors": tensors,
+            **self.extra_fields,
+            "layout": self.catalog.layout,
+            "folder": self.folder,
+            "files": [file._asdict() for file in self.files],
+            **self.catalog.to_json(),
         }
-        lines = (
-            f'"{key}": {json.dumps(value, separators=(",", ":"))}' for key, value in fields.items()
-        )
+        fields["checksum"] = _checksum(fields)
+        lines = (f'"{key}": {_compact(value)}' for key, value in fields.items())
         return ("{" + ",\n".join(lines) + "}\n").encode()
 
 
@@ -110,38 +74,37 @@ def read_manifest(path: Path) -> Manifest:
     try:
         text = file.read_bytes()
     except OSError as error:
-        raise ArgumentError(
-            f"There is no checkpoint in {path}: {file} cannot be read ({error.strerror}). "
-            "Pass a folder in which a save has finished."
+        fix = "Pass a folder in which a save has finished."
+        if any(path.glob(f"step-*/{NAME}")):
+            fix = "It holds one for each of several steps: use Checkpoints(folder).load_latest()."
+        raise DamagedError(
+            f"There is no checkpoint in {path}: {file} cannot be read ({error.strerror}). {fix}"
         ) from error
     if FORMAT.encode() not in text:
-        raise ArgumentError(
+        raise DamagedError(
             f"{file} is not the manifest of a {FORMAT}. Pass a folder that save_checkpoint() wrote."
         )
     try:
         fields = json.loads(text)
-        if (version := fields["version"]) == VERSION:
-            return _parse(fields)
+        version = fields["version"]
+        manifest = _parse(fields) if version == VERSION else None
+        is_unchanged = _has_its_checksum(fields)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(file, f"is cut short or damaged ({type(error).__name__}: {error})") from error
-    raise ArgumentError(
-        f"{file} has format version {version!r}, but this release reads versions up to {VERSION}. "
-        "Upgrade parallel-state."
-    )
+    if manifest is None:
+        raise (ArgumentError if is_unchanged else DamagedError)(
+            f"{file} has format version {version!r}, but this release reads versions up to "
+            f"{VERSION}. Upgrade parallel-state{'' if is_unchanged else ', unless it is damaged'}."
+        )
+    if not is_unchanged:
+        raise damaged(
+            file, "is damaged: it does not match its checksum (after an edit, delete that field)"
+        )
+    return manifest
 
 
-def damaged(file: Path, how: str) -> ArgumentError:
-    return ArgumentError(
-        f"{file} {how}. Restore that file from a copy, or load another checkpoint."
-    )
-
-
-def describe_layout(context: ParallelContext | None) -> dict[str, Any]:
-    layout = Layout(1) if context is None else context.layout
-    return {
-        key: getattr(layout, key)
-        for key in ("world_size", "tp", "pp", "cp", "ep", "etp", "vpp", "order")
-    }
+def damaged(file: Path, how: str) -> DamagedError:
+    return DamagedError(f"{file} {how}. Restore that file from a copy, or load another checkpoint.")
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
@@ -150,57 +113,31 @@ def _parse(fields: dict[str, Any]) -> Manifest:
     are_ours = all(FILE_NAME.fullmatch(file.name) for file in files)
     if not (are_ours and FOLDER_NAME.fullmatch(fields["folder"])):
         raise ValueError("it names a file that no save writes")
-    tensors: dict[str, dict[str, Stored]] = {}
-    for section in SECTIONS:
+    catalog = Catalog.from_json(fields)
+    for section, named in catalog.tensors.items():
         own = {index for index, file in enumerate(files) if file.section == section}
-        tensors[section] = {
-            name: _stored(name, found, own) for name, found in fields["tensors"][section].items()
-        }
-    aliases = dict(fields["aliases"])
-    optimizer = fields["optimizer"]
-    random = fields["random"]
-    if lost := set(aliases.values()) - tensors["model"].keys():
-        raise KeyError(lost.pop())
-    if optimizer is not None:
-        _check_optimizer(optimizer, tensors["optimizer"])
-    _require(random, seed=int, calls=dict, generators_alike=bool)
-    return Manifest(
-        extra=fields["extra"],
-        layout=dict(fields["layout"]),
-        folder=fields["folder"],
-        files=files,
-        tensors=tensors,
-        aliases=aliases,
-        optimizer=optimizer,
-        random=random,
-    )
+        for name, stored in named.items():
+            if any(box.place not in own for box in stored.boxes):
+                raise ValueError(f"the boxes of {name} are not in its files")
+    decode_extra(fields)
+    extra_fields = {key: fields[key] for key in ("extra", "typed_extra") if key in fields}
+    return Manifest(extra_fields, fields["folder"], files, catalog)
 
 
-def _check_optimizer(optimizer: dict[str, Any], tensors: dict[str, Stored]) -> None:
-    for parameter in optimizer["parameters"].values():
-        _require(optimizer["groups"][parameter["group"]], kind=str, settings=dict)
-        names = [parameter["master"]] if "master" in parameter else []
-        for state in (parameter["state"], *parameter.get("experts", {}).values()):
-            names += [stored["tensor"] for stored in state.values() if "value" not in stored]
-        if lost := set(names) - tensors.keys():
-            raise KeyError(lost.pop())
+def _has_its_checksum(fields: dict[str, Any]) -> bool:
+    """True also if it has none, as those of earlier releases."""
+    others = {key: value for key, value in fields.items() if key != "checksum"}
+    if "checksum" in fields:
+        return fields["checksum"] == _checksum(others)
+    del others["extra"]
+    # The damage may be in the field's name.
+    return not any(isinstance(value, str) and _CHECKSUM.match(value) for value in others.values())
 
 
-def _stored(name: str, found: dict[str, Any], files: set[int]) -> Stored:
-    shape = tuple(found["shape"])
-    boxes = [StoredBox(*fields) for fields in found["boxes"]]
-    are_sound = all(box.file in files and _lies_in(box, shape) for box in boxes)
-    if not are_sound or sum(math.prod(box.sizes) for box in boxes) != math.prod(shape):
-        raise ValueError(f"the boxes of {name} do not make up its shape")
-    return Stored(dtype_named(found["dtype"]), shape, boxes)
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values, and not of the text, which an editor or Git may lay out anew."""
+    return f"manifest crc32 {zlib.crc32(_compact(fields).encode()):08x}"
 
 
-def _lies_in(box: StoredBox, shape: tuple[int, ...]) -> bool:
-    spans = zip(box.offsets, box.sizes, shape, strict=True)
-    return all(0 <= offset < offset + size <= end for offset, size, end in spans)
-
-
-def _require(found: dict[str, Any], **kinds: type) -> None:
-    for key, kind in kinds.items():
-        if not isinstance(found[key], kind):
-            raise TypeError(f"{key} is no {kind.__name__}")
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

@@ -10,8 +10,7 @@ from parallel_state._runtime import Coordinates, all_reduce_anywhere
 from parallel_state._sharding import local
 
 from ..._ops import gradient_of
-from ..._state import Master
-from .exchange import Exchange
+from ..._state import Exchange, Master
 from .plan import Unit
 
 # Ranks agree on a dtype by its place here. None is a gradient that no rank has.

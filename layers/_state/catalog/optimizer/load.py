@@ -1,4 +1,4 @@
-"""Giving optimisers the state and the settings of a checkpoint."""
+"""Giving optimisers the state and the settings of a catalog."""
 
 import itertools
 from typing import Any
@@ -10,29 +10,29 @@ from parallel_state import ArgumentError
 from ...entries import Entry
 from ...index import ModelIndex
 from ...optimizers import Optimizers
-from ..files import Reader, parts_of
-from ..manifest import Manifest
+from ..parts import Reads, parts_of
+from ..schema import Catalog
 from .holders import Holder, Keeper, keepers_of, kind_of, not_elementwise
 
 _WITHOUT = "or load the weights alone, with optimizer=None"
 
 
 class OptimizerLoad:
-    """Checks optimisers against a checkpoint and finds memory for their state.
+    """Checks optimisers against a catalog and finds memory for their state.
 
-    Only the reader and `finish` change them.
+    Only the `reads` and `finish` change them.
     """
 
     def __init__(
-        self, index: ModelIndex, optimizers: Optimizers, manifest: Manifest, reader: Reader
+        self, index: ModelIndex, optimizers: Optimizers, catalog: Catalog, reads: Reads
     ) -> None:
-        if manifest.optimizer is None:
+        if catalog.optimizer is None:
             raise ArgumentError(
                 "The checkpoint was saved without an optimizer. Load it with optimizer=None."
             )
-        self._manifest = manifest
-        self._saved = manifest.optimizer
-        self._reader = reader
+        self._catalog = catalog
+        self._saved = catalog.optimizer
+        self._reads = reads
         self._settings: dict[Keeper, list[dict[str, Any]]] = {}  # of each group
         self._states: dict[torch.Tensor, dict[str, Any]] = {}
         self._exact: set[torch.Tensor] = set()  # of the dtype that their state was computed for
@@ -70,7 +70,7 @@ class OptimizerLoad:
                     optimizer.state[tensor][key] = value.to(cast.device)
 
     def _record(self, entry: Entry) -> dict[str, Any]:
-        record = self._saved["parameters"].get(self._manifest.stored_name(entry.name))
+        record = self._saved["parameters"].get(self._catalog.stored_name(entry.name))
         if record is None:
             raise ArgumentError(
                 f"The optimizer trains {entry.name}, but the saved one did not. Add that parameter "
@@ -106,12 +106,12 @@ class OptimizerLoad:
 
     def _want_state(self, holder: Holder, present: dict[str, Any]) -> None:
         record = self._record(holder.entry)
-        section, name = "model", self._manifest.stored_name(holder.entry.name)
+        section, name = "model", self._catalog.stored_name(holder.entry.name)
         if "master" in record:
             section, name = "optimizer", record["master"]
         if holder.is_master:
-            self._reader.want(parts_of(section, name, *holder.placed(holder.tensor)))
-        if self._manifest.tensors[section][name].dtype == holder.tensor.dtype:
+            self._reads.want(parts_of(section, name, *holder.placed(holder.tensor)))
+        if self._catalog.tensors[section][name].dtype == holder.tensor.dtype:
             self._exact.add(holder.tensor)
 
         state = self._states[holder.tensor] = {}
@@ -135,7 +135,7 @@ class OptimizerLoad:
             return record["state"]
         for key, stored in record["state"].items():
             is_whole = "tensor" in stored and not stored["elementwise"]
-            if is_whole and self._manifest.tensors["optimizer"][stored["tensor"]].shape:
+            if is_whole and self._catalog.tensors["optimizer"][stored["tensor"]].shape:
                 raise ArgumentError(
                     f"The saved {key!r} for {name} is of all its experts, but WholeTensorOptimizer "
                     f"steps each alone. Use the optimizer that was saved, {_WITHOUT}."
@@ -144,20 +144,18 @@ class OptimizerLoad:
 
     def _want_elements(self, holder: Holder, name: str, present: Any) -> torch.Tensor:
         """Reading into the `present` state spares a second copy of it."""
-        dtype = self._manifest.tensors["optimizer"][name].dtype
+        dtype = self._catalog.tensors["optimizer"][name].dtype
         has_shape = isinstance(present, torch.Tensor) and present.shape == holder.tensor.shape
         fits = has_shape and present.dtype == dtype
         room = present if fits else torch.zeros_like(holder.tensor, dtype=dtype)
-        self._reader.want(parts_of("optimizer", name, *holder.placed(room)))
+        self._reads.want(parts_of("optimizer", name, *holder.placed(room)))
         return room
 
     def _want_whole(self, holder: Holder, key: str, name: str) -> torch.Tensor:
-        found = self._manifest.tensors["optimizer"][name]
+        found = self._catalog.tensors["optimizer"][name]
         if found.shape and holder.is_sharded:
             raise not_elementwise(holder.entry, key, found.shape)
-        room = torch.empty(found.shape, dtype=found.dtype, device="cpu")
-        self._reader.want(parts_of("optimizer", name, room))
-        return room
+        return self._reads.want_whole("optimizer", name)
 
 
 def _like(present: Any, value: Any) -> Any:

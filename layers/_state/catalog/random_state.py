@@ -18,11 +18,11 @@ def generator_states(index: ModelIndex) -> dict[str, torch.Tensor]:
 
 
 def describe_random(index: ModelIndex) -> dict[str, Any]:
-    """This rank's share of the manifest's "random"."""
+    """This rank's share of the catalog's "random"."""
     states = b"".join(state.numpy().tobytes() for state in generator_states(index).values())
     return {
         "seed": _dropout_seed(index),
-        "calls": stream.calls,
+        "calls": dict(stream.calls),
         "generators": zlib.crc32(states),
     }
 

@@ -1,4 +1,4 @@
-"""Describing optimisers for the manifest."""
+"""Describing optimisers for the catalog."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ Tensors = list[tuple[str, StateTensor]]  # with their names, which a stack's exp
 def describe_optimizers(
     index: ModelIndex, optimizers: Optimizers, stored_names: dict[str, str]
 ) -> tuple[dict[str, Any], Tensors]:
-    """This rank's share of the manifest's "optimizer", and the tensors that it names."""
+    """This rank's share of the catalog's "optimizer", and the tensors that it names."""
     groups: list[dict[str, Any]] = []
     parameters = {}
     tensors: Tensors = []

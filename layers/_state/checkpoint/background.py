@@ -1,0 +1,65 @@
+"""The one save that a process may have under way."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Callable
+
+
+class PendingSave:
+    """What `save_checkpoint(blocking=False)` returns."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work
+        self._failure: Exception | None = None
+        # Python waits for it before it exits, since it is no daemon.
+        self._thread = threading.Thread(target=self._run, name="save_checkpoint", daemon=False)
+        self._thread.start()
+        _unreported.append(self)
+
+    def done(self) -> bool:
+        """Whether `wait` would end at once. Other ranks may learn of it a moment later."""
+        return not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Return once the checkpoint is whole, or raise why it is not.
+
+        Every rank gets the same answer, and need not ask at the same time.
+        """
+        self._thread.join()
+        if self in _unreported:
+            _unreported.remove(self)
+        if self._failure is not None:
+            raise self._failure
+
+    def _run(self) -> None:
+        work = self._work
+        self._work = None  # so that the copy of the state goes with the thread
+        try:
+            if work is not None:
+                work()
+        except Exception as failure:
+            self._failure = _without_frames(failure)
+
+
+_unreported: list[PendingSave] = []
+
+
+def finish_pending_save() -> None:
+    """Raises its failure, unless its `wait` has."""
+    for save in _unreported[:]:
+        save.wait()
+
+
+def _without_frames(failure: Exception) -> Exception:
+    """They would keep the copy of the state alive."""
+    failure.__context__ = failure.__cause__ = None
+    return failure.with_traceback(None)
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    try:
+        finish_pending_save()
+    except Exception as failure:
+        print(f"parallel-state: the last save in the background failed: {failure}", file=sys.stderr)

@@ -1,0 +1,139 @@
+"""A rank's two parts in a reshard: it may hold some of the source, and some of the target."""
+
+import copy
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from parallel_state import ArgumentError
+from parallel_state._checks import name_ranks
+from parallel_state._runtime import ContextRanks, GroupRanks, dtype_name, dtype_named
+from parallel_state._sharding import Box
+
+from ..catalog import Catalog, Offer, Read, Restore
+from ..exchange import Exchange
+from ..index import Model, ModelIndex
+from ..optimizers import Optimizers
+from ..whole_tensors import gather_fp8_state, local_fp8_state, some_of
+
+
+class Role(NamedTuple):
+    """What a rank tells the others of a model that it has passed."""
+
+    context: str  # the same on all its ranks; empty for a model that is whole here
+    has_optimizer: bool
+    has_fp8_state: bool
+
+
+class Request(NamedTuple):
+    """For a box within a box that another rank holds."""
+
+    section: str
+    name: str
+    held: Box
+    within: Box
+    dtype: str  # on the wire
+
+
+Roles = list[Role | None]  # by rank
+
+
+class _Side:
+    _argument: str
+    _ranks: ContextRanks
+
+    def __init__(self, model: Model, optimizer: Optimizers | None) -> None:
+        self.index = ModelIndex(model)
+        self._optimizer = optimizer
+
+    def role(self) -> Role:
+        channel = self._ranks.participants().channel if self._ranks.count > 1 else ""
+        return Role(channel, self._optimizer is not None, bool(local_fp8_state(self.index)))
+
+    def _require_peers(self, ranks: GroupRanks, roles: Roles) -> None:
+        """All ranks of the model's context that are here raise, or none."""
+        context = self.role().context
+        pairs = zip(ranks.members, roles, strict=True)
+        present = {member for member, role in pairs if role and role.context == context}
+        if context and (absent := [one for one in self._ranks.members if one not in present]):
+            raise ArgumentError(
+                f"The {self._argument}'s context includes {name_ranks(absent)}, from which "
+                f"reshard() got no {self._argument} of that context. All its ranks must pass it, "
+                "and be in the group. For a module that is one rank's alone, call in use(None)."
+            )
+
+
+class Source(_Side):
+    _argument = "source"
+
+    def __init__(self, model: Model, optimizer: Optimizers | None) -> None:
+        super().__init__(model, optimizer)
+        self._ranks = self.index.ranks
+
+    def describe(self, ranks: GroupRanks, roles: Roles, *, with_optimizer: bool) -> dict[str, Any]:
+        """Every rank of its context calls this."""
+        self._require_peers(ranks, roles)
+        self.offer = offer = Offer(self.index)
+        has_fp8_state = any(role.has_fp8_state for role in roles if role)
+        offer.add_fp8_state(gather_fp8_state(self.index) if has_fp8_state else {})
+        offer.add_model(self._optimizer if with_optimizer else None, "reshard()")
+        if with_optimizer:
+            offer.add_random_state()
+        return offer.describe()
+
+    def add_sends(self, exchange: Exchange, requests: dict[int, list[Request]]) -> None:
+        views = {(section, name, box): view for section, name, box, view in self.offer.parts}
+        for peer, theirs in requests.items():
+            for section, name, held, within, dtype in theirs:
+                exchange.send(within.of(views[section, name, held]), peer, dtype_named(dtype))
+
+
+class Target(_Side):
+    _argument = "target"
+
+    def __init__(self, model: Model, optimizer: Optimizers | None) -> None:
+        super().__init__(model, optimizer)
+        self._ranks = self.index.loading_ranks
+        self.requests: dict[int, list[Request]] = defaultdict(list)  # by the rank to answer
+        self._rooms: dict[int, list[torch.Tensor]] = defaultdict(list)  # for the answers
+
+    def describe(
+        self, ranks: GroupRanks, roles: Roles, catalog: Catalog, holders: list[list[int]]
+    ) -> dict[str, Any]:
+        """Work out what this rank needs, and from whom. It changes nothing.
+
+        Args:
+            holders: The ranks of each of the catalog's places.
+        """
+        self._require_peers(ranks, roles)
+        # The optimiser keeps what it is given, and the catalog may serve again.
+        catalog = replace(catalog, optimizer=copy.deepcopy(catalog.optimizer))
+        self.restore = Restore(self.index, self._optimizer, catalog, misfit)
+        generators = None if self._optimizer is None else self.restore.want_random_state()
+        for place, reads in self.restore.reads.by_place.items():
+            replicas = holders[place]
+            peer = ranks.rank if ranks.rank in replicas else replicas[ranks.rank % len(replicas)]
+            self.requests[peer] += [_request(read, catalog) for read in reads]
+            self._rooms[peer] += [read.target for read in reads]
+        return {"names": [entry.name for entry in self.index.entries], "generators": generators}
+
+    def add_receives(self, exchange: Exchange) -> None:
+        for peer, requests in self.requests.items():
+            for request, room in zip(requests, self._rooms[peer], strict=True):
+                exchange.receive(room, peer, dtype_named(request.dtype))
+
+
+def misfit(problems: list[str]) -> ArgumentError:
+    return ArgumentError(
+        f"The source does not fit the target model: {some_of(problems)}. Build both with the same "
+        "sizes and names."
+    )
+
+
+def _request(read: Read, catalog: Catalog) -> Request:
+    """A dtype is narrowed before it travels, and widened after."""
+    dtypes = catalog.tensors[read.section][read.name].dtype, read.target.dtype
+    narrower = min(dtypes, key=lambda dtype: dtype.itemsize)
+    return Request(read.section, read.name, read.stored.box, read.in_stored, dtype_name(narrower))
