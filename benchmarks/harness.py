@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent import futures
 from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
@@ -111,13 +111,18 @@ def on_ranks(world_size: int | None, function: Callable[..., Any], *args: Any) -
     """Rank 0's result of `function` on new one-thread Gloo ranks. None is one plain process."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(world_size or 1, _SERVER) as pool,
+        futures.ProcessPoolExecutor(world_size or 1, _SERVER) as pool,
     ):
         calls = [
             pool.submit(_rank_main, rank, world_size, folder, function, args)
             for rank in range(world_size or 1)
         ]
-        return [call.result() for call in calls][0]  # noqa: RUF015  (every rank's error counts)
+        done, waiting = futures.wait(calls, return_when=futures.FIRST_EXCEPTION)
+        for process in multiprocessing.active_children() if waiting else []:
+            process.kill()  # it would wait for the rank that failed
+        for call in done:
+            call.result()
+        return calls[0].result()
 
 
 def _rank_main(

@@ -1,6 +1,6 @@
 """A GPT's weights from TP 2 to two whole copies, beside a gather and Megatron's refit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +45,8 @@ def _times() -> dict[str, float]:
     for model in (source, target):  # what Megatron asks of a model; our parameters have its marks
         model.config = SimpleNamespace(num_moe_experts=None)
         model.pg_collection = model._context.process_group_collection()
+    for shard, whole in zip(source.parameters(), target.parameters(), strict=True):
+        whole.partition_dim = shard.partition_dim  # Megatron's layers name it at TP 1 too
 
     def refit() -> None:
         megatron("resharding.refit").swap_model_weights(source, target, "gloo")
@@ -53,7 +55,7 @@ def _times() -> dict[str, float]:
         target._cached_reshard_plan = None
         refit()
 
-    contenders = {
+    contenders: dict[str, Callable[[], object]] = {
         "ours": layers.reshard(source, target),
         "first": lambda: layers.reshard(source, target),
         _GATHER: lambda: layers.load_full_state_dict(target, layers.full_state_dict(source)),

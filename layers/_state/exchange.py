@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,13 @@ from parallel_state._runtime import collective_device
 from parallel_state._sharding import Box
 
 _Views = dict[tuple[int, torch.dtype], list[torch.Tensor]]  # by peer and by dtype on the wire
+_WIDEST = torch.complex128.itemsize  # a bucket holds at least one element
+
+
+class _Bucket(NamedTuple):
+    peer: int
+    message: torch.Tensor
+    views: list[torch.Tensor]
 
 
 class Exchange:
@@ -63,19 +70,37 @@ class Exchange:
 
         In turn `n`, every rank sends to the one `n` further on, so none waits for a later turn.
         """
-        count = 1 if self._group is None else self._group.size()
         for (peer, dtype), views in self._receives.items():
             if peer == self._rank:
                 _copy(views, self._sends[peer, dtype])
+        if self._group is None:
+            return
+        count = self._group.size()
+        device = collective_device(self._group)
         sends = _by_turn(self._sends, self._rank, count, 1)
         receives = _by_turn(self._receives, self._rank, count, -1)
+        # The same two serve all buckets: fresh memory costs more than the copy into it.
+        outbox, inbox = (
+            torch.empty(min(size, max(bucket_bytes, _WIDEST)), dtype=torch.uint8, device=device)
+            for size in self.traffic()
+        )
         for turn in sorted((sends.keys() | receives.keys()) - {0}):
-            both = (_buckets(views.get(turn, {}), bucket_bytes) for views in (sends, receives))
-            for outgoing, incoming in zip_longest(*both):
-                bucket = Exchange(self._group)
-                bucket._sends = outgoing or {}
-                bucket._receives = incoming or {}
-                bucket.run()
+            outgoing = _buckets(sends.get(turn, {}), outbox, bucket_bytes)
+            incoming = _buckets(receives.get(turn, {}), inbox, bucket_bytes)
+            for sent, received in zip_longest(outgoing, incoming):
+                self._swap(sent, received)
+
+    def _swap(self, sent: _Bucket | None, received: _Bucket | None) -> None:
+        operations = []
+        if sent is not None:
+            _copy(_parts(sent.message, sent.views), sent.views)
+            operations.append(self._operation(dist.isend, sent.message, sent.peer))
+        if received is not None:
+            operations.append(self._operation(dist.irecv, received.message, received.peer))
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+        if received is not None:
+            _copy(received.views, _parts(received.message, received.views))
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that go to other ranks, and those that come from them."""
@@ -94,10 +119,9 @@ class Exchange:
         self, views: list[torch.Tensor], dtype: torch.dtype
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """A flat one, and its parts in the views' shapes."""
-        sizes = [view.numel() for view in views]
-        flat = torch.empty(sum(sizes), dtype=dtype, device=collective_device(self._group))
-        pairs = zip(flat.split(sizes), views, strict=True)
-        return flat, [part.view(view.shape) for part, view in pairs]
+        size = sum(view.numel() for view in views)
+        flat = torch.empty(size, dtype=dtype, device=collective_device(self._group))
+        return flat, _parts(flat, views)
 
     def _operation(self, function: Any, message: torch.Tensor, peer: int) -> dist.P2POp:
         return dist.P2POp(function, message.view(torch.uint8), group=self._group, group_peer=peer)
@@ -110,21 +134,33 @@ def _by_turn(listed: _Views, rank: int, count: int, direction: int) -> dict[int,
     return turns
 
 
-def _buckets(listed: _Views, bucket_bytes: int) -> Iterator[_Views]:
+def _buckets(listed: _Views, room: torch.Tensor, bucket_bytes: int) -> Iterator[_Bucket]:
     """Both ends cut alike, since only shapes and the wire's dtypes count."""
-    bucket: _Views = defaultdict(list)
-    size = 0
     for (peer, dtype), views in listed.items():
-        for view in views:
-            for block in Box.covering(view.shape).blocks(bucket_bytes // dtype.itemsize):
-                if bucket and size + block.numel * dtype.itemsize > bucket_bytes:
-                    yield bucket
-                    bucket = defaultdict(list)
-                    size = 0
-                bucket[peer, dtype].append(block.of(view))
-                size += block.numel * dtype.itemsize
-    if bucket:
-        yield bucket
+        for blocks in _in_groups(views, max(1, bucket_bytes // dtype.itemsize)):
+            size = sum(block.numel() for block in blocks) * dtype.itemsize
+            yield _Bucket(peer, room[:size].view(dtype), blocks)
+
+
+def _in_groups(views: list[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:
+    """Blocks of the views, with at most `limit` elements in each group."""
+    group: list[torch.Tensor] = []
+    size = 0
+    for view in views:
+        for block in Box.covering(view.shape).blocks(limit):
+            if size + block.numel > limit:
+                yield group
+                group = []
+                size = 0
+            group.append(block.of(view))
+            size += block.numel
+    if size:
+        yield group
+
+
+def _parts(flat: torch.Tensor, views: list[torch.Tensor]) -> list[torch.Tensor]:
+    pairs = zip(flat.split([view.numel() for view in views]), views, strict=True)
+    return [part.view(view.shape) for part, view in pairs]
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

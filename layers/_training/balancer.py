@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from parallel_state import ArgumentError, StateError
+from parallel_state import AgreementError, ArgumentError, StateError
 from parallel_state._runtime import all_gather_json, all_reduce_anywhere
 
 from .._modules import MoE, Tally
 from .._state import Model, ModelIndex
 
 _LOSSES = 2  # after a layer's counts in the table
+_ROUNDING = 1e-12  # of float64 sums over thousands of ranks
 
 
 class Balance(NamedTuple):
@@ -138,11 +139,14 @@ class Balancer:
         table = torch.zeros(self._size, dtype=torch.float64, device=device)
         for layer, tally in tallies.items():
             table[self._layers[layer]] = torch.cat([tally.counts.double(), tally.losses])
+        table = torch.cat([table, _moments_of_scale(tallies, device)])
         context = self._context
         with self._ranks.participants().step_call("Balancer.step()"):
             for name in ("tp_dp_cp", "pp"):
                 if context is not None and len(context._members[name]) > 1:
                     table = all_reduce_anywhere(table, dist.ReduceOp.SUM, context.group(name))
+        table, moments = table.split([self._size, len(table) - self._size])
+        _require_one_scale(moments, tallies)
         self._last_step = table
         self._since_update = table if self._since_update is None else self._since_update + table
 
@@ -151,3 +155,22 @@ def _new_tally(layer: MoE, tokens: float, loss_scale: float | torch.Tensor) -> T
     device = layer.router_weight.device
     counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
     return Tally(tokens, loss_scale, counts, counts.new_zeros(_LOSSES, dtype=torch.float64))
+
+
+def _moments_of_scale(tallies: dict[MoE, Tally], device: torch.device) -> torch.Tensor:
+    """Their sums over ranks show whether all weigh the losses alike. A rank with no layer may not."""
+    powers = torch.arange(3, dtype=torch.float64, device=device)
+    tally = next(iter(tallies.values()), None)
+    if tally is None:
+        return torch.zeros_like(powers)
+    return (torch.ones_like(powers) * tally.loss_scale / tally.tokens) ** powers
+
+
+def _require_one_scale(moments: torch.Tensor, tallies: dict[MoE, Tally]) -> None:
+    count, total, squares = moments.tolist()
+    if count * squares > total**2 * (1 + _ROUNDING):
+        here = next((f", where this rank has tokens={t.tokens:g}" for t in tallies.values()), "")
+        raise AgreementError(
+            f"Ranks passed different tokens or loss_scale to Balancer.step(){here}. Pass the "
+            "count of the global batch on all, and not each rank's own."
+        )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel_state import LayoutWarning, _torch_private
+from parallel_state import LayoutWarning, StateError, _torch_private
 from parallel_state._sharding import is_expert
 
 from .._state import ModelIndex
@@ -46,8 +46,8 @@ def wrappers_in(chunk: nn.Module) -> list[DistributedDataParallel]:
         if isinstance(module, DistributedDataParallel):
             wrappers.append(module)
         for hook in _torch_private.forward_hooks(module):
-            if isinstance(hook, _ExpertSums) and hook.wrapper is not None:
-                wrappers.append(hook.wrapper)
+            if isinstance(hook, _ExpertSums) and (wrapper := hook.wrapper()) is not None:
+                wrappers.append(wrapper)
     return wrappers
 
 
@@ -103,29 +103,44 @@ class _ExpertSums:
         self._stacks = _Stacks(parameters)
         self._group = group
         self._find_unused = find_unused
-        self.wrapper: DistributedDataParallel | None = None
+        self._wrapper: DistributedDataParallel | None = None
+        self._await_call(False)  # as an earlier wrapper may
         self._start(init_sync=True)
+        self._await_call(True)
+
+    def wrapper(self) -> DistributedDataParallel | None:
+        """None while all stacks are frozen."""
+        if self._wrapper is None and torch.is_grad_enabled():
+            self._start(init_sync=False)
+        return self._wrapper
 
     @_torch_private.never_compiled
     def __call__(self, model: nn.Module, _args: Any, output: Any) -> Any:
-        if self.wrapper is None and torch.is_grad_enabled():  # they may have been thawed
-            self._start(init_sync=False)
-        if self.wrapper is None:
+        wrapper = self.wrapper()
+        if wrapper is None:
             return output
+        if self._awaits_call and torch.is_grad_enabled():
+            self._await_call(False)
         reduces = vars(model).get("require_backward_grad_sync", True)  # false in its `no_sync`
-        with nullcontext() if reduces else self.wrapper.no_sync():
-            return self.wrapper(output)
+        with nullcontext() if reduces else wrapper.no_sync():
+            return wrapper(output)
+
+    def _await_call(self, awaits: bool) -> None:
+        self._awaits_call = awaits
+        for stack in self._stacks:
+            if stack.requires_grad:
+                _UndoAverage.of(_accumulator_of(stack)).awaits_call = awaits
 
     def _start(self, init_sync: bool) -> None:
         if self._group is not None:
-            self.wrapper = _wrapper_of(
+            self._wrapper = _wrapper_of(
                 self._stacks,
                 self._group,
                 find_unused_parameters=self._find_unused,
                 init_sync=init_sync,
             )
-        if self.wrapper is not None:
-            _Follower().attach(self.wrapper)
+        if self._wrapper is not None:
+            _Follower().attach(self._wrapper)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ([],)  # a copy of the model is not wrapped
@@ -182,6 +197,7 @@ class _UndoAverage:
     def __init__(self) -> None:
         self.wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self.is_left_out = False  # of DDP, having been frozen
+        self.awaits_call = False  # of the model, whose forward hook alone starts the experts' sums
 
     @classmethod
     def of(cls, node: Any) -> "_UndoAverage":
@@ -196,6 +212,11 @@ class _UndoAverage:
         wrapper = next(iter(self.wrappers), None)
         if wrapper is None or grad is None:
             return grads
+        if self.awaits_call:
+            raise StateError(
+                "Experts got a gradient, but what data_parallel() returned was never called, so "
+                "nothing would sum it. Call model(...), and not forward() or another method."
+            )
         if self.is_left_out:  # but a forward pass from before that has reached it
             total = grad.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(total, group=wrapper.process_group)

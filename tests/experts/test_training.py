@@ -280,3 +280,70 @@ def test_grouped_linear_numbers_its_experts_over_all_ranks(rank):
         assert {"up.weight3", "up.bias2", "1.weight3"} < found.keys()
         ps.manual_seed(0)
         torch.testing.assert_close(found, alone(results, False))
+
+
+@on_ranks(4)
+def test_the_first_step_after_thawing_is_right_on_every_stage(rank):
+    def run():
+        chunks = chunks_of_gpt(2, moe={"num_experts": 4})
+        stacks = [p for chunk in chunks for name, p in chunk.named_parameters() if ".fc" in name]
+        for stack in stacks:
+            stack.requires_grad_(False)
+        model = [layers.data_parallel(chunk) for chunk in chunks]
+        pipeline = layers.Pipeline(model, mean_loss, microbatches=2)
+        pipeline.step(*microbatches(0, 2))
+        for chunk in chunks:
+            chunk.zero_grad()
+        for stack in stacks:
+            stack.requires_grad_(True)
+        pipeline.step(*microbatches(1, 2))
+        return whole_gradients(model)
+
+    start(pp=2, tp=2, etp=1)
+    assert_as_alone(run)
+
+
+@on_ranks(2)
+def test_what_would_hang_or_depend_on_the_layout_is_refused_on_all(rank):
+    x = draw(8, 2, HIDDEN)
+    start(ep=2)
+    with pytest.raises(ps.AgreementError, match=r"needs a gradient on some .* not on rank 1"):
+        moe()(x.clone().requires_grad_(rank == 0))
+
+    layer = moe(aux_loss_coeff=0.1)
+    balancer = layers.Balancer(layer)
+    with pytest.raises(ps.AgreementError, match="different tokens"), balancer.step(16000 + rank):
+        layer(x)
+    with pytest.raises(ps.ArgumentError, match="Pass cu_seqlens"), balancer.step(16):
+        layer(x[:, 0])
+    with pytest.raises(ps.ArgumentError, match=r"shape \(2, 8\)"):
+        moe()(x, padding_mask=torch.zeros(2, 8, dtype=torch.bool))
+    with balancer.step(8):
+        layer(x[: 8 * rank, 0], cu_seqlens=torch.tensor([0, 8][: rank + 1]))
+    assert [one.load.sum() for one in balancer.report().values()] == [16]
+
+    start(tp=2, etp=1)
+    model = layers.data_parallel(layers.data_parallel(moe()))
+    with pytest.raises(ps.StateError, match="never called"):
+        model.forward(x).sum().backward()
+
+
+@on_ranks(2)
+def test_returned_biases_outlive_the_gathered_parameters(rank):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = layers.GroupedLinear(2, 4, 4, return_bias=True, name="linear", **DOUBLE)
+
+        def forward(self, x):
+            y, biases = self.linear(x, [len(x), 0])
+            return (y + biases[0] + 1).square().sum() + biases[1].sum() * len(x)
+
+    def run():
+        model = layers.data_parallel(Experts(), fsdp=True)
+        replica, replicas = place_in("dp")
+        model(draw(4, 4).chunk(replicas)[replica]).backward()
+        return whole_gradients(model)
+
+    start()
+    assert_as_alone(run)

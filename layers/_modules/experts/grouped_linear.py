@@ -123,7 +123,8 @@ class GroupedLinear(Layer):
         y = reshape_result(y, (*inp.shape[:-1], y.shape[1]))
         if not self.return_bias:
             return y
-        return y, [y.new_empty(0) if one is None else one.to(dtype) for one in biases]
+        # Copies, since FSDP2 frees the parameters when this returns.
+        return y, [y.new_empty(0) if one is None else one.to(dtype, copy=True) for one in biases]
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, name={self.name!r}"

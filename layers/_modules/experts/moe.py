@@ -169,7 +169,7 @@ class MoE(Layer):
             padding_mask: True for padding. It has the shape of `x` but for its features. Or it is
                 attention's mask of the keys, [batch, 1, 1, whole sequence].
             cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded: As for `DotProductAttention.forward`. For
-                the auxiliary loss, each document is a sequence.
+                the auxiliary loss, each document is a sequence, so packed tokens need them.
             options: Transformer Engine's keywords for an MLP, where they ask for nothing.
         """
         check_keywords(self.forward, options, known=["is_first_microbatch"])
@@ -240,8 +240,9 @@ class MoE(Layer):
         wide = at_least_float32(rows)
         logits = F.linear(wide, router.to(wide.dtype))
         scores = self._scoring.scores(logits)
+        needs_grad = torch.is_grad_enabled() and rows.requires_grad
         routing, is_recomputed = replayable(
-            self.experts, lambda: self._decide(rows.detach(), scores.detach(), tokens)
+            self.experts, lambda: self._decide(rows.detach(), scores.detach(), tokens, needs_grad)
         )
         weights = self._scoring.weights(scores, routing.experts)
         tally = routing.tally
@@ -263,7 +264,9 @@ class MoE(Layer):
         return with_loss(weights, losses.sum() * tally.loss_scale), routing.dispatch
 
     @_torch_private.works_in_place
-    def _decide(self, rows: torch.Tensor, scores: torch.Tensor, tokens: Tokens) -> _Routing:
+    def _decide(
+        self, rows: torch.Tensor, scores: torch.Tensor, tokens: Tokens, needs_grad: bool
+    ) -> _Routing:
         tally = self._tally_of_this_pass()
         if self.router_bias is not None:
             scores = scores + self.router_bias
@@ -281,7 +284,8 @@ class MoE(Layer):
             group = self._group("tp_cp", "tp", "cp")
             loads = relative_loads(routed, self.num_experts, tokens.sequences(), group)
             loads = loads.to(scores.dtype)
-        return _Routing(experts, Dispatch.of(routed, counts, self._peers()), tally, loads)
+        dispatch = Dispatch.of(routed, counts, self._peers(), needs_grad)
+        return _Routing(experts, dispatch, tally, loads)
 
     def _tally_of_this_pass(self) -> Tally | None:
         # A reentrant checkpoint turns gradients off during a forward pass that does train.

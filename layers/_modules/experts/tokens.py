@@ -75,6 +75,11 @@ class Tokens:
         """The sequence of each of `own_rows`, and how many there are. A document is one."""
         batch = self._batch
         sample = torch.arange(batch, device=self.x.device)[None]
+        if self._packing is None and self.x.dim() == 2 and len(self.x):
+            raise ArgumentError(
+                "The auxiliary loss balances each sequence, and [tokens, hidden] does not show "
+                "where they end. Pass cu_seqlens, or [sequence, batch, hidden]."
+            )
         if self._packing is None:
             return self._own_share(sample, filler=0), max(1, batch)
         document = self._packing.document_of(self._positions)[:, None]
@@ -114,6 +119,8 @@ class Tokens:
 
     @cached_property
     def _packing(self) -> Packing | None:
+        if not len(self.x):  # whose boundaries may be just [0]
+            return None
         cp = self.config.coordinates.sizes["cp"]
         both = self.boundaries.packing(self._scores, is_packed=self._is_packed, cp=cp)
         return None if both is None else both[0]
@@ -138,9 +145,8 @@ class Tokens:
         if mask.dtype == torch.bool and mask.device == x.device:
             if mask.shape == x.shape[: min(2, x.dim() - 1)]:
                 return mask.view(len(x), batch) if mask.dim() == 1 else mask
-            of_keys = mask[:, None, None] if mask.dim() == 2 else mask
-            if of_keys.shape in ((batch, 1, 1, length), (1, 1, 1, length)):
-                return of_keys[:, 0, 0].t()[self._positions]
+            if mask.shape in ((batch, 1, 1, length), (1, 1, 1, length)):
+                return mask[:, 0, 0].t()[self._positions]
         raise ArgumentError(
             f"padding_mask is {mask.dtype} of shape {tuple(mask.shape)} on {mask.device}. Pass "
             f"booleans on {x.device}, True for padding: one for each of this rank's tokens, "

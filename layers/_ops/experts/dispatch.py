@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
+from parallel_state import AgreementError
+from parallel_state._checks import name_ranks
 from parallel_state._torch_private import works_in_place
 
 from ..checks import refuse_second_derivative
@@ -53,18 +56,24 @@ class Dispatch:
     groups: Groups
 
     @classmethod
-    def of(cls, experts: torch.Tensor, counts: torch.Tensor, peers: Peers) -> Dispatch:
+    def of(
+        cls, experts: torch.Tensor, counts: torch.Tensor, peers: Peers, needs_grad: bool
+    ) -> Dispatch:
         """Every member of the group calls this. It is the layer's one wait for the device.
 
         Args:
             experts: [tokens, top_k]. A padding token has the number after the last expert's.
             counts: How many slots each expert has in it.
+            needs_grad: Whether the tokens do. If so, the backward pass sends rows too.
         """
         group = peers.group
-        by_member = counts[None] if group is None else all_gather(counts[None], group).wait()
-        by_holder = by_member.unflatten(1, (-1, peers.local_experts))
-        incoming = by_holder[:, peers.ep_rank]  # [member, local expert]
-        on_host = by_holder.cpu()
+        by_member = F.pad(counts, (0, 1), value=needs_grad)[None]
+        if group is not None:
+            by_member = all_gather(by_member, group).wait()
+        on_host = by_member.cpu()
+        _require_one_backward_pass(on_host[:, -1].tolist(), group)
+        on_host = on_host[:, :-1].unflatten(1, (-1, peers.local_experts))
+        incoming = by_member[:, :-1].unflatten(1, (-1, peers.local_experts))[:, peers.ep_rank]
         rows_by_ep_rank = on_host[0 if group is None else group.rank()].sum(1).tolist()
         received = on_host[:, peers.ep_rank].sum(1).tolist()
 
@@ -105,7 +114,7 @@ class Dispatch:
             members = sorted(range(len(parts)), key=self.peers.ep_ranks.__getitem__)
             shards = len(members) // len(self.rows_by_ep_rank)
             terms = [torch.cat([parts[i] for i in members[n::shards]]) for n in range(shards)]
-            rows = torch.stack(terms).sum(0)
+            rows = torch.stack(terms).sum(0, dtype=rows.dtype)
         return _WeightedSum.apply(rows, weights, self.slots)
 
     @property
@@ -115,6 +124,16 @@ class Dispatch:
     @property
     def _has_shards(self) -> bool:
         return len(self.peers.ep_ranks) > len(self.rows_by_ep_rank)
+
+
+def _require_one_backward_pass(need_grads: list[int], group: Any) -> None:
+    if len(set(need_grads)) > 1:
+        members = zip(dist.get_process_group_ranks(group), need_grads, strict=True)
+        without = [rank for rank, needs_grad in members if not needs_grad]
+        raise AgreementError(
+            f"The input of an MoE needs a gradient on some ranks, but not on {name_ranks(without)}, "
+            "for which the backward pass would wait. Call requires_grad_() on it, even if it is empty."
+        )
 
 
 def _by_slot(rows: torch.Tensor, slots: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

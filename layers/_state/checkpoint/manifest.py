@@ -54,7 +54,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         """One line for each field, so that `head` shows what a person looks for."""
-        fields = {
+        fields: dict[str, Any] = {
             "format": FORMAT,
             "version": VERSION,
             **self.extra_fields,

@@ -125,7 +125,7 @@ class ReshardPlan:
         self, ranks: GroupRanks, source: Source | None, target: Target | None
     ) -> tuple[Roles, Roles]:
         def roles() -> list[Role | None]:
-            return [side and side.role() for side in (source, target)]
+            return [side.role() if side else None for side in (source, target)]
 
         if self._roles.renew(ranks, roles, partial(_checked_roles, ranks)):
             self._holdings.forget()
@@ -136,10 +136,10 @@ class ReshardPlan:
         self, ranks: GroupRanks, source: Source | None, roles: Roles, with_optimizer: bool
     ) -> None:
         def look() -> dict[str, Any] | None:
-            return source and source.describe(ranks, roles, with_optimizer=with_optimizer)
+            return source.describe(ranks, roles, with_optimizer=with_optimizer) if source else None
 
         def with_samples(offer: dict[str, Any]) -> dict[str, Any] | None:
-            return source and {**offer, "samples": source.offer.samples()}
+            return {**offer, "samples": source.offer.samples()} if source else None
 
         if self._holdings.renew(ranks, look, partial(_catalog_of, ranks), with_samples):
             self._catalog = Catalog.from_json(self._holdings.answer.pop("catalog"))
@@ -154,7 +154,7 @@ class ReshardPlan:
 
         def decide(shares: list[Any]) -> bool:
             """Whether torch's generators are alike on all of the target's ranks."""
-            names = defaultdict(list)
+            names: dict[str, list[str]] = defaultdict(list)
             for role, share in zip(roles, shares, strict=True):
                 if role is not None and role.context:
                     names[role.context] += share["names"]
