@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import sys
@@ -22,6 +23,15 @@ class _Run(NamedTuple):
 
     indices: range
     local_start: int
+
+
+class _Cut(NamedTuple):
+    """What one dimension of a mesh does to a tensor."""
+
+    dim: int
+    ranks: int
+    rank: int
+    parts: int  # FSDP2 over DTensor's own tensor parallelism cuts each of several
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -58,37 +68,47 @@ def localize(tensor: Any, spec: ShardSpec | None) -> tuple[torch.Tensor, ShardSp
     if not is_dtensor(tensor):
         return held, spec
 
-    pieces = []
-    if tensor.device_mesh.get_coordinate() is not None:  # otherwise this rank holds nothing
-        for runs in itertools.product(*map(_laid_end_to_end, _held_indices(tensor))):
-            offsets = tuple(run.indices.start for run in runs)
-            sizes = tuple(len(run.indices) for run in runs)
-            for piece in narrow(spec, Box(offsets, sizes)).pieces:
-                placed = piece.local_box.shifted([run.local_start for run in runs])
-                pieces.append(replace(piece, local_offsets=placed.offsets))
-    return held, replace(spec, local_shape=tuple(held.shape), pieces=tuple(pieces))
-
-
-def _held_indices(tensor: Any) -> list[list[range]]:
-    """For each dimension, the indices that this rank holds."""
-    indices = [[range(size)] for size in tensor.shape]
     mesh = tensor.device_mesh
-    dimensions = zip(mesh.shape, mesh.get_coordinate(), tensor.placements, strict=True)
-    for ranks, rank, placement in dimensions:
-        if placement.is_replicate():
-            continue
-        if not hasattr(placement, "dim"):
-            raise ArgumentError(
-                f"The placement {placement} has no slice of the whole tensor. "
-                "Redistribute the DTensor to Shard or Replicate first."
-            )
-        # FSDP2 over DTensor's own tensor parallelism cuts each of `split_factor` parts.
-        parts = int(getattr(placement, "split_factor", 1))
+    if (coordinate := mesh.get_coordinate()) is None:  # this rank holds nothing
+        return held, replace(spec, local_shape=tuple(held.shape), pieces=())
+    cuts = tuple(
+        _cut(placement, ranks, rank)
+        for ranks, rank, placement in zip(mesh.shape, coordinate, tensor.placements, strict=True)
+        if not placement.is_replicate()
+    )
+    return held, _after_cuts(spec, cuts, tuple(held.shape))
+
+
+def _cut(placement: Any, ranks: int, rank: int) -> _Cut:
+    if not hasattr(placement, "dim"):
+        raise ArgumentError(
+            f"The placement {placement} has no slice of the whole tensor. "
+            "Redistribute the DTensor to Shard or Replicate first."
+        )
+    return _Cut(placement.dim, ranks, rank, int(getattr(placement, "split_factor", 1)))
+
+
+@functools.lru_cache(maxsize=1024)  # a model repeats a few shapes, in every layer and moment
+def _after_cuts(spec: ShardSpec, cuts: tuple[_Cut, ...], local_shape: tuple[int, ...]) -> ShardSpec:
+    pieces = []
+    for runs in itertools.product(*map(_laid_end_to_end, _held_indices(spec.local_shape, cuts))):
+        offsets = tuple(run.indices.start for run in runs)
+        sizes = tuple(len(run.indices) for run in runs)
+        for piece in narrow(spec, Box(offsets, sizes)).pieces:
+            placed = piece.local_box.shifted([run.local_start for run in runs])
+            pieces.append(replace(piece, local_offsets=placed.offsets))
+    return replace(spec, local_shape=local_shape, pieces=tuple(pieces))
+
+
+def _held_indices(shape: tuple[int, ...], cuts: tuple[_Cut, ...]) -> list[list[range]]:
+    """For each dimension, the indices that this rank holds."""
+    indices = [[range(size)] for size in shape]
+    for cut in cuts:
         held = []
-        for part in range(parts):
-            of_part = _chunk(indices[placement.dim], parts, part)
-            held += _chunk(of_part, ranks, rank)
-        indices[placement.dim] = held
+        for part in range(cut.parts):
+            of_part = _chunk(indices[cut.dim], cut.parts, part)
+            held += _chunk(of_part, cut.ranks, cut.rank)
+        indices[cut.dim] = held
     return indices
 
 

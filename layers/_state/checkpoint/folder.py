@@ -110,7 +110,8 @@ def replacing(path: Path, timeout: timedelta) -> Iterator[str]:
     """Give the name of a new subfolder. Afterwards only the one that the manifest names is left."""
     check_destination(path)
     with locked(path, to_write=True, timeout=timeout):
-        _sweep(path)  # what killed saves left may be the space that this one needs
+        if len(_subfolders(path)) > 1:
+            _sweep(path)  # what killed saves left may be the space that this one needs
         name = f"tensors-{secrets.token_hex(8)}"
         try:
             with writing(path):
@@ -148,9 +149,8 @@ def delete(path: Path) -> None:
     with suppress(OSError, ArgumentError), locked(path, to_write=True):
         check_destination(path)  # the manifest may be someone else's file
         (path / manifest.NAME).unlink(missing_ok=True)
-        for entry in list(path.iterdir()):
-            if FOLDER_NAME.fullmatch(entry.name):
-                _remove(entry)
+        for name in _subfolders(path):
+            _remove(path / name)
         (path / LOCK_NAME).unlink(missing_ok=True)
     with suppress(OSError):
         path.rmdir()  # after the lock's descriptor is closed, or NFS would leave a file in it
@@ -184,10 +184,7 @@ def sync(path: Path) -> None:
 def _sweep(path: Path, fresh: str | None = None) -> None:
     """Remove the subfolders of saves that were replaced or never finished."""
     try:
-        live = manifest.read_manifest(path).folder
-        stale = {entry.name for entry in path.iterdir() if FOLDER_NAME.fullmatch(entry.name)} - {
-            live
-        }
+        stale = _subfolders(path) - {manifest.read_manifest(path).folder}
     # With no manifest to say what is in use, older tensors may be all there is.
     except (ArgumentError, OSError):
         stale = set()
@@ -195,6 +192,10 @@ def _sweep(path: Path, fresh: str | None = None) -> None:
             stale = {fresh}
     for name in stale:
         _remove(path / name)
+
+
+def _subfolders(path: Path) -> set[str]:
+    return {entry.name for entry in path.iterdir() if FOLDER_NAME.fullmatch(entry.name)}
 
 
 def _may_name(file: Path, folder: str) -> bool:

@@ -1,11 +1,12 @@
 """Saving: ranks offer what they hold, rank 0 picks each box's writer, and the manifest is last."""
 
+import gc
 import itertools
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,18 @@ def save_checkpoint(
     return Save(path, model, optimizer, extra).run(blocking)
 
 
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """A plan's many small objects would set off a full collection, which can double the pause."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Save:
     """One rank's part in a save.
 
@@ -80,6 +93,7 @@ class Save:
         self._held = ExitStack()  # by rank 0: the lock, and the new folder
 
     @torch.no_grad()
+    @_without_gc()
     def run(self, blocking: bool) -> PendingSave | None:
         settings = {"blocking": bool(blocking), **self._settings}
         with self._ranks.participants().meeting("save_checkpoint()", settings):
@@ -98,7 +112,7 @@ class Save:
             if pending is None:
                 self._held.close()
         for warning in plan["warnings"]:
-            warnings.warn(warning, stacklevel=4)
+            warnings.warn(warning, stacklevel=5)
         return pending
 
     def _describe(self, offer: Offer, fp8_state: dict[str, torch.Tensor]) -> dict[str, Any]:
