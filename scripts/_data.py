@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from parallel_state import ArgumentError
 from parallel_state._checks import ceil_div
@@ -13,21 +14,30 @@ from parallel_state._checks import ceil_div
 VOCAB_SIZE = 256
 _BLOCK_BYTES = 1 << 20
 _MOST_BLOCKS = 16
+_HELD_OUT_SHARE = 20  # the last twentieth
+_LONGEST_STREAM = 1 << 30
+
+Bytes = NDArray[np.uint8]
 
 
 class Text:
     """Batches that depend on the seed and the step alone, so a resume needs only the step."""
 
-    def __init__(self, path: str | None, seq_len: int, seed: int) -> None:
+    def __init__(
+        self, path: str | None, seq_len: int, seed: int, *, hold_out: bool = False
+    ) -> None:
         self.name = path or "Python's help topics"
         self._seq_len = seq_len
         self._seed = seed
-        self.data = _read(path)
-        if len(self.data) <= seq_len:
+        whole = _read(path)
+        held_out = max(seq_len + 1, len(whole) // _HELD_OUT_SHARE) if hold_out else 0
+        if len(whole) - held_out <= seq_len:
+            also = ", and --eval-every as many again" if hold_out else ""
             raise ArgumentError(
-                f"{self.name} has {len(self.data)} bytes, but a sample needs {seq_len + 1}. "
+                f"{self.name} has {len(whole)} bytes, but a sample needs {seq_len + 1}{also}. "
                 "Use a longer file, or a smaller --seq-len."
             )
+        self.data, self.held_out = np.split(whole, [len(whole) - held_out])
 
     def fingerprint(self) -> str:
         """Tells this text from others, wherever it lies. A large one is only sampled."""
@@ -39,21 +49,35 @@ class Text:
 
     def samples(self, step: int, first: int, count: int) -> torch.Tensor:
         """Samples of that step's global batch, as [seq_len + 1, count]."""
-        generator = np.random.default_rng([self._seed, step])
-        starts = generator.integers(len(self.data) - self._seq_len, size=first + count)[first:]
+        return self._draw(self.data, [self._seed, step], first, count)
+
+    def held_out_samples(self, first: int, count: int) -> torch.Tensor:
+        """The same, of a batch that is the same at every step and for every seed."""
+        return self._draw(self.held_out, [0], first, count)
+
+    def _draw(self, text: Bytes, seed: list[int], first: int, count: int) -> torch.Tensor:
+        generator = np.random.default_rng(seed)
+        starts = generator.integers(len(text) - self._seq_len, size=first + count)[first:]
         places = np.arange(self._seq_len + 1)[:, None] + starts
-        return torch.from_numpy(self.data[places].astype(np.int64))
+        return torch.from_numpy(text[places].astype(np.int64))
 
 
-def _read(path: str | None) -> np.typing.NDArray[np.uint8]:
+def _read(path: str | None) -> Bytes:
     if path is None:
         return np.frombuffer("".join(topics[name] for name in sorted(topics)).encode(), np.uint8)
     try:
         file = Path(path)
         if file.is_file() and file.stat().st_size:
             return np.memmap(file, np.uint8, "r")  # ranks share the pages, however large it is
-        return np.frombuffer(file.read_bytes(), np.uint8)
+        with file.open("rb") as stream:
+            data = stream.read(_LONGEST_STREAM + 1)
     except OSError as error:
         raise ArgumentError(
             f"--data {path} cannot be read: {error.strerror}. Pass a text file."
         ) from error
+    if len(data) > _LONGEST_STREAM:
+        raise ArgumentError(
+            f"--data {path} is no regular file, so it is read into memory, but it gives more than "
+            f"{_LONGEST_STREAM >> 30} GiB. Write the text to a file, and pass that."
+        )
+    return np.frombuffer(data, np.uint8)

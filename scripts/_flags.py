@@ -12,6 +12,7 @@ from parallel_state import Layout, LayoutError
 RECIPES = ("off", "delayed", "current", "block", "mxfp8")
 BACKENDS = ("auto", "te", "triton", "apex", "torch")
 CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
+_LONGEST_TIMEOUT = 10**9  # torch counts it in nanoseconds, in 64 bits
 
 
 def bounded(
@@ -35,6 +36,10 @@ def bounded(
 
 
 size = bounded(int, 1)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -62,7 +67,7 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
 def add_timeout_flag(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--timeout",
-        type=bounded(float, 0.1),
+        type=bounded(float, 0.1, _LONGEST_TIMEOUT),
         default=600.0,
         metavar="SECONDS",
         help="longest wait for another rank (default: 600)",
@@ -182,7 +187,7 @@ def settle_expert_flags(flags: argparse.Namespace) -> None:
     for name in ("top_k", "balance", "ep", "etp"):
         if (value := getattr(flags, name)) is not None:
             raise LayoutError(
-                f"--{name.replace('_', '-')} {value} is for a mixture of experts, but the model "
+                f"{flag_of(name)} {value} is for a mixture of experts, but the model "
                 "has none. Pass --experts too."
             )
 

@@ -22,6 +22,7 @@ from parallel_state import ArgumentError, LaunchInfo
 from parallel_state._runtime import Report
 
 from ._failure import RankFailed, explain, show_cursor
+from ._host import check_local_ranks
 from ._watch import CommandWatch, message_of
 
 Worker = Callable[[torch.device], int]
@@ -45,6 +46,7 @@ class _LocalWatch(CommandWatch):
 
 def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
     """Run `worker` on each of `world_size` new processes, and return the highest status."""
+    check_local_ranks(world_size)
     # Forking spares each rank the import of torch. It is safe because this process has computed
     # nothing.
     starter: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -76,6 +78,15 @@ def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
 
 def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
     """A rank sends its status when all have finished, or what went wrong."""
+    signals: list[int] = []
+
+    def pass_on(number: int, _frame: object) -> None:
+        """The ranks may want to save first."""
+        signals.append(number)
+        for process, _ in ranks:
+            process.terminate()
+
+    signal.signal(signal.SIGTERM, pass_on)
     ready = wait([reader for _, reader in ranks])
     outcomes = []
     for rank, (process, reader) in enumerate(ranks):
@@ -84,6 +95,8 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
         try:
             outcomes.append(reader.recv())
         except EOFError:
+            if signals:
+                raise KeyboardInterrupt from None
             cause = _cause_of_death(process)
             raise RankFailed(f"rank {rank} {cause}; the others were stopped.") from None
     outcome = outcomes[0]

@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 for a failure, 2 for bad input, or 130 after Ctrl-C."""
+    """Returns 0, 1 for a failure, 2 for bad input, 130 after Ctrl-C or 143 after SIGTERM."""
     # Looked for first, since nothing else can be imported.
     if shadows := find_shadows(["parallel_state"], sys.path):
         print(f"parallel-state: error: {shadows[0]}", file=sys.stderr)

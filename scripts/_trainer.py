@@ -1,7 +1,8 @@
 """The reference GPT on one rank of a layout: its data, its passes and its optimiser."""
 
 import argparse
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,20 +27,7 @@ _BALANCING = {"aux": {"aux_loss_coeff": 0.01}, "bias": {"bias_update_rate": 0.00
 _WARM_UP_STEPS = 10
 _MAX_GRAD_NORM = 1.0
 
-
-def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
-    """Refuse a model or a batch that does not fit the layout. Needs no rank to be running."""
-    settle_expert_flags(flags)
-    micro_batch_size(flags, layout)
-    tp_pieces = layout.tp if flags.sequence_parallel else 1
-    cp_pieces = 2 * layout.cp if layout.cp > 1 else 1
-    for count in (cp_pieces, layout.cp * tp_pieces):
-        if flags.seq_len % count:
-            raise ps.LayoutError(
-                f"--seq-len {flags.seq_len} cannot be cut into the {count} equal pieces that this "
-                f"layout needs. Use a multiple of {count}."
-            )
-    _build_chunks(flags, ps.ParallelContext.offline(layout, 0), torch.device("meta"))
+Microbatches = tuple[torch.Tensor, ...]
 
 
 def dtype_of(flags: argparse.Namespace, device: torch.device) -> str:
@@ -86,7 +74,7 @@ class Trainer:
         self.dtype = dtype_of(flags, device)
 
         ps.manual_seed(flags.seed)
-        chunks = _build_chunks(flags, context, device)
+        chunks = build_chunks(flags, context, device)
         self.model = [layers.data_parallel(chunk, fsdp=flags.fsdp) for chunk in chunks]
         self.recipe = _RECIPES[flags.fp8]
         self.manager = fp8.Fp8Manager(self.model, self.recipe) if flags.fp8 == "delayed" else None
@@ -110,15 +98,17 @@ class Trainer:
 
     def compute_gradients(self, step: int) -> torch.Tensor:
         """Run that step's batch forward and backward, and return its loss."""
-        samples = self._text.samples(step, self._first_sample, self._samples).to(self._device)
-        inputs = self._microbatches_of(samples[:-1])
-        targets = self._microbatches_of(samples[1:])
-        with (
-            torch.autocast(self._device.type, torch.bfloat16, enabled=self.dtype == "bf16"),
-            fp8.autocast(self.recipe is not None, recipe=self.recipe),
-            nullcontext() if self.balancer is None else self.balancer.step(self._tokens),
-        ):
-            return self._pipeline.step(inputs, targets, step=step, first_sample=self._first_sample)
+        batch = self._batch_of(self._text.samples(step, self._first_sample, self._samples))
+        balancing = nullcontext() if self.balancer is None else self.balancer.step(self._tokens)
+        with self._precision(), balancing:
+            return self._pipeline.step(*batch, step=step, first_sample=self._first_sample)
+
+    def loss_on_batch(self, step: int) -> float:
+        """On that step's batch, without dropout. It changes nothing."""
+        return self._evaluate(self._text.samples(step, self._first_sample, self._samples))
+
+    def held_out_loss(self) -> float:
+        return self._evaluate(self._text.held_out_samples(self._first_sample, self._samples))
 
     def train(self, step: int, peak_rate: float) -> tuple[float, float]:
         """Take a step, and return its loss and its gradient norm before clipping."""
@@ -148,7 +138,24 @@ class Trainer:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
 
-    def _microbatches_of(self, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def _evaluate(self, samples: torch.Tensor) -> float:
+        with self._precision():
+            return self._pipeline.evaluate(*self._batch_of(samples)).item()
+
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        with (
+            torch.autocast(self._device.type, torch.bfloat16, enabled=self.dtype == "bf16"),
+            fp8.autocast(self.recipe is not None, recipe=self.recipe),
+        ):
+            yield
+
+    def _batch_of(self, samples: torch.Tensor) -> tuple[Microbatches, Microbatches]:
+        """This rank's inputs and targets."""
+        samples = samples.to(self._device)
+        return self._microbatches_of(samples[:-1]), self._microbatches_of(samples[1:])
+
+    def _microbatches_of(self, tokens: torch.Tensor) -> Microbatches:
         return layers.split_sequence(tokens, context=self._context).split(self.micro_batch, dim=1)
 
 
@@ -175,7 +182,7 @@ def _build_optimizers(name: str, chunks: list[layers.GPT]) -> list[torch.optim.O
     return [muon, adamw]
 
 
-def _build_chunks(
+def build_chunks(
     flags: argparse.Namespace, context: ps.ParallelContext, device: torch.device
 ) -> list[layers.GPT]:
     moe = None

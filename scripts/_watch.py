@@ -67,6 +67,28 @@ def message_of(report: Report) -> str:
     return f"error: {report.headline}"
 
 
+class SigtermNote:
+    """Inside its block, SIGTERM only sets `has_come`, and the command stops when it is ready."""
+
+    has_come = False
+
+    def __call__(self, *_: object) -> None:
+        self.has_come = True
+
+    def __enter__(self) -> "SigtermNote":
+        self._before = signal.signal(signal.SIGTERM, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Launchers repeat the signal, which must not cut short the end that it asked for.
+        if not self.has_come:
+            signal.signal(signal.SIGTERM, self._before)
+
+    @classmethod
+    def is_in_place(cls) -> bool:
+        return isinstance(signal.getsignal(signal.SIGTERM), cls)
+
+
 @contextmanager
 def stopping_on_signals(watch: Watch) -> Iterator[None]:
     """Have Ctrl-C and SIGTERM end the whole job, even while the main thread is in a collective."""
@@ -75,7 +97,7 @@ def stopping_on_signals(watch: Watch) -> Iterator[None]:
         while number := bell.recv(1):
             if number[0] == signal.SIGINT:
                 watch.stop(Report("stopped", "interrupted; every rank has been stopped.", "", 130))
-            elif number[0] == signal.SIGTERM:
+            elif number[0] == signal.SIGTERM and not SigtermNote.is_in_place():
                 cause = "was sent SIGTERM, by a user, the launcher or the scheduler"
                 headline = f"error: {watch.name} {cause}; the others were stopped."
                 watch.stop(Report("stopped", headline, exit_status=143))

@@ -180,6 +180,8 @@ class Fp8Meta:
         for scaling in self._scalings.values():
             scaling.ran = False
         self.scale_updates += 1
+        if self.weight_cache is not None:  # new weights come with this state
+            self.weight_cache = WeightCache(self.name)
 
     def _check_history_len(self, wanted: int, source: str) -> None:
         if self._scalings and (held := self["scaling_fwd"].amax_history.shape[0]) != wanted:

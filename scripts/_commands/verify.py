@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     from .._data import Text
     from .._job import launched_world_size, run_job
-    from .._trainer import check_fit
+    from .._limits import check_fit
 
     layout = _flags.layout_of(flags, launched_world_size())
     check_fit(flags, layout)

@@ -21,7 +21,7 @@ _STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 
 def show(report: dict[str, Any], layout: Layout) -> None:
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     console.print(
         _two_columns(
             [(Text(label, "bold"), text) for label, text in _facts(report, layout) if text]

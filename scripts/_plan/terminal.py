@@ -18,7 +18,7 @@ _GROUPS = ("tp", "cp", "dp", "pp", "dp_cp", "tp_pp", "embedding", "amax")
 
 
 def show(plan: Plan, svg_path: str | None) -> None:
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     console.print(plan.title, style="bold")
     for note in plan.notes:
         console.print(note)

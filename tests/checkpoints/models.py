@@ -66,6 +66,14 @@ def train(model, optimizer, steps):
     return losses
 
 
+def train_with_invariant_dropout(model, optimizer, steps):
+    losses = []
+    for step in steps:
+        with ps.rng.batch(step, first_sample=0):
+            losses += train(model, optimizer, [step])
+    return losses
+
+
 def adam(model, **settings):
     # A large epsilon, or Adam would turn the rounding error of a gradient that is truly zero into a
     # whole step.

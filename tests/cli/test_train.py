@@ -16,8 +16,8 @@ import parallel_state as ps
 from parallel_state_cli import _flags
 from parallel_state_cli._commands import train
 from parallel_state_cli._data import Text
+from parallel_state_cli._limits import check_fit
 from parallel_state_cli._main import build_parser, main
-from parallel_state_cli._trainer import check_fit
 from tests.cli.commands import COMMAND, ENVIRONMENT, INTERPRETED, TINY, read_log, run, torchrun
 from tests.ranks import on_ranks
 

@@ -49,13 +49,29 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 PartitionName=all Nodes={host} Default=YES State=UP
+PartitionName=urgent Nodes={host} PriorityTier=2 State=UP
 """
 
 
 def find_program(name, package):
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     return found or pytest.skip(f"needs {name}, from Debian's {package}")
+
+
+def open_mpi_environment():
+    """For the template, with two ranks. The address spares it mpi4py, which is built on MPICH."""
+    return {
+        **JOB_ENVIRONMENT,
+        "MPIRUN": find_program("mpirun.openmpi", "openmpi-bin"),
+        "RANKS_PER_HOST": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    }
 
 
 @pytest.fixture(scope="session")
@@ -109,5 +125,5 @@ def slurm():
         daemons = start(slurmctld, "-D", "-i"), start(slurmd, "-D", "-N", host)
         wait_until(lambda: ask("sinfo", "--noheader", "--format=%T") == "idle", *daemons)
         yield environment
-        ask("scancel", "--partition=all")
+        ask("scancel", "--me")
         wait_until(lambda: not ask("squeue", "--noheader"))

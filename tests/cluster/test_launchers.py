@@ -12,7 +12,7 @@ from torch.distributed.run import get_args_parser
 from parallel_state_cli._main import build_parser
 from tests.cli.commands import BIN, read_log, run, torchrun
 from tests.cluster import spinner
-from tests.cluster.conftest import TRAIN, find_program
+from tests.cluster.conftest import TRAIN, open_mpi_environment
 from tests.cluster.jobs import (
     JOB_ENVIRONMENT,
     PATIENCE,
@@ -175,17 +175,9 @@ def test_all_ranks_end_and_one_message_says_why(tmp_path, request, launcher, vic
     environment, command = JOB_ENVIRONMENT, torchrun(2) if launcher == "torchrun" else mpiexec(2)
     if launcher == "srun":  # without --kill-on-bad-exit, so Slurm would let the other rank run on
         environment, command = request.getfixturevalue("slurm"), ["srun", "-n2", sys.executable]
-    elif launcher == "open mpi":  # the address spares it mpi4py, which here is built on MPICH
+    elif launcher == "open mpi":
         command = ["bash", TEMPLATES / "mpirun.sh", sys.executable]
-        environment = {
-            **environment,
-            "MPIRUN": find_program("mpirun.openmpi", "openmpi-bin"),
-            "RANKS_PER_HOST": "2",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
-            "OMPI_ALLOW_RUN_AS_ROOT": "1",
-            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        }
+        environment = open_mpi_environment()
     with started([*command, SPINNER, tmp_path], env=environment) as job:
         ranks = spinning_ranks(tmp_path, 2, job)
         if victim == "terminal":

@@ -1,0 +1,93 @@
+"""A job that is told to stop saves first, and goes on along the same curve."""
+
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+import layers
+from tests.checkpoints.models import run_command
+from tests.cli.commands import BIN, TINY, read_log, run, torchrun
+from tests.cluster.conftest import open_mpi_environment
+from tests.cluster.jobs import (
+    JOB_ENVIRONMENT,
+    PATIENCE,
+    TEMPLATES,
+    needs_mpich,
+    our_messages,
+    started,
+    wait_until,
+)
+
+RUN = ["train", *TINY, "--tp", 2, "--dropout", 0.1, "--fp8", "delayed"]
+# No save is due, so the signal alone brings one about.
+LONG_RUN = [
+    *("-m", "parallel_state_cli", *RUN),
+    *("--steps", 10**6, "--save", "run", "--save-every", 10**6, "--log-file", "log"),
+]
+
+
+def logged_steps(folder):
+    return (folder / "log").read_text().count("\n") if (folder / "log").exists() else 0
+
+
+def assert_curve_is_unbroken(folder):
+    """Each step is in the log once, as in a run that nothing stopped."""
+    found = read_log(folder / "log")
+    assert run_command(*RUN, "--steps", len(found), "--log-file", folder / "whole")[0] == 0
+    expected = read_log(folder / "whole")
+    for key in ("step", "loss", "grad_norm"):
+        assert [row[key] for row in found] == [row[key] for row in expected]
+
+
+@pytest.mark.parametrize(
+    "launcher", ["local", "torchrun", pytest.param("mpich", marks=needs_mpich), "open mpi"]
+)
+def test_sigterm_has_all_ranks_save_one_step_from_which_the_run_goes_on(tmp_path, launcher):
+    command = ["bash", TEMPLATES / "mpirun.sh", sys.executable]
+    environment = {**JOB_ENVIRONMENT, "RANKS_PER_HOST": "2", "MPIRUN": str(BIN / "mpiexec")}
+    if launcher == "open mpi":
+        environment = open_mpi_environment()
+    elif launcher != "mpich":
+        command = torchrun(2) if launcher == "torchrun" else [sys.executable]
+    with started([*command, *LONG_RUN], env=environment, cwd=tmp_path) as job:
+        wait_until(lambda: logged_steps(tmp_path) >= 2, job)
+        os.kill(job.pid, signal.SIGTERM)
+        output = job.communicate(timeout=PATIENCE)[0]
+    last = logged_steps(tmp_path)
+    assert layers.Checkpoints(tmp_path / "run").steps() == [last], output
+    assert not our_messages(output) and job.returncode != 0, output
+    if launcher == "local":
+        assert f"Stopped by SIGTERM. Saved step {last} in run." in output
+        assert job.returncode == 143
+
+    again = ["--save", tmp_path / "run", "--save-every", 2, "--log-file", tmp_path / "log"]
+    assert run_command(*RUN, "--steps", last + 3, *again)[0] == 0
+    assert_curve_is_unbroken(tmp_path)
+
+
+def test_a_job_that_slurm_preempts_is_requeued_and_goes_on_by_itself(tmp_path, slurm):
+    def ask(*command, **options):
+        return run(*command[1:], command=command[:1], env=slurm, cwd=tmp_path, **options).stdout
+
+    def output():
+        return (tmp_path / f"parallel-state-{job}.log").read_text()
+
+    template = TEMPLATES / "slurm.sbatch"
+    job = ask("sbatch", "--parsable", "--ntasks-per-node=2", template, sys.executable, *LONG_RUN)
+    job = job.strip()
+    wait_until(lambda: logged_steps(tmp_path) >= 2)
+    ask("srun", "--partition=urgent", "--exclusive", "--ntasks=8", "true")
+    first = logged_steps(tmp_path)
+    assert layers.Checkpoints(tmp_path / "run").steps() == [first], output()
+    assert "Restarts=1" in ask("scontrol", "show", "job", job)
+
+    ask("scontrol", "update", f"job={job}", "StartTime=now")  # Slurm would wait two minutes
+    wait_until(lambda: logged_steps(tmp_path) >= first + 2)
+    ask("scancel", "--signal=TERM", job)  # as it does before the time limit
+    wait_until(lambda: job not in ask("squeue", "-ho", "%A").split())
+    saved = re.findall(r"Stopped by SIGTERM. Saved step (\d+)", output())
+    assert saved == [str(first), str(logged_steps(tmp_path))], output()
+    assert_curve_is_unbroken(tmp_path)
