@@ -68,7 +68,10 @@ def message_of(report: Report) -> str:
 
 
 class SigtermNote:
-    """Inside its block, SIGTERM only sets `has_come`, and the command stops when it is ready."""
+    """Inside its block, SIGTERM only sets `has_come`, and the command stops when it is ready.
+
+    So does SIGUSR1, the one that Open MPI passes on without killing the ranks a second later.
+    """
 
     has_come = False
 
@@ -76,13 +79,14 @@ class SigtermNote:
         self.has_come = True
 
     def __enter__(self) -> "SigtermNote":
-        self._before = signal.signal(signal.SIGTERM, self)
+        self._before = {n: signal.signal(n, self) for n in (signal.SIGTERM, signal.SIGUSR1)}
         return self
 
     def __exit__(self, *_: object) -> None:
         # Launchers repeat the signal, which must not cut short the end that it asked for.
         if not self.has_come:
-            signal.signal(signal.SIGTERM, self._before)
+            for number, handler in self._before.items():
+                signal.signal(number, handler)
 
     @classmethod
     def is_in_place(cls) -> bool:

@@ -52,6 +52,7 @@ class Decoder(nn.Module):
     outer_names: ClassVar[dict[str, Source]]
     block_names: ClassVar[dict[str, Source]]
     block_prefix: ClassVar[str]
+    body_prefix: ClassVar[str]  # of all keys but the head's
 
     def __init__(self, config: Config, hidden_size: int, tied_by_default: bool) -> None:
         super().__init__()
@@ -83,6 +84,7 @@ class Decoder(nn.Module):
 class GPT2(Decoder):
     """It stores linear layers as [in, out], and Q, K and V side by side in one matrix."""
 
+    body_prefix = "transformer"
     block_prefix = "h"
     outer_names: ClassVar = {
         "embedding.": Source(("wte",)),
@@ -132,6 +134,7 @@ class GPT2(Decoder):
 class Llama(Decoder):
     """Llama 1 to 3, and the models that share their architecture, such as Mistral and SmolLM2."""
 
+    body_prefix = "model"
     block_prefix = "layers"
     outer_names: ClassVar = {
         "embedding.": Source(("embed_tokens",)),

@@ -121,7 +121,9 @@ class Balancer:
                 layer.router_bias.add_(direction.float(), alpha=layer.bias_update_rate)
 
     def report(self) -> dict[str, Balance]:
-        """The last step's `load`, `aux_loss` and `z_loss`, by the name of each layer of any stage.
+        """The last step's `load`, `aux_loss` and `z_loss`, of each layer of any stage.
+
+        Its key is the layer's name in `full_state_dict`.
 
         It waits for the device, but for no other rank.
         """
@@ -158,7 +160,7 @@ def _new_tally(layer: MoE, tokens: float, loss_scale: float | torch.Tensor) -> T
 
 
 def _moments_of_scale(tallies: dict[MoE, Tally], device: torch.device) -> torch.Tensor:
-    """Their sums over ranks show whether all weigh the losses alike. A rank with no layer may not."""
+    """Their sums over ranks show whether all that have a layer weigh the losses alike."""
     powers = torch.arange(3, dtype=torch.float64, device=device)
     tally = next(iter(tallies.values()), None)
     if tally is None:

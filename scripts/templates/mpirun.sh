@@ -5,6 +5,7 @@
 #
 # Without HOSTS all ranks run here. init_distributed() learns the address of rank 0 through mpi4py; where that
 # is not installed, export MASTER_ADDR as the first host.
+# Under Open MPI, a SIGTERM for this script reaches the ranks as SIGUSR1.
 set -euo pipefail
 [ $# -gt 0 ] || { echo "usage: [HOSTS=a,b] [RANKS_PER_HOST=8] bash mpirun.sh COMMAND [ARGUMENT...]" >&2; exit 2; }
 
@@ -31,7 +32,12 @@ if [[ $("$mpirun" --version 2>&1) == *Open* ]]; then
         ;;
     esac
   done
+  # After SIGTERM it gives the ranks one second, too little for a save. SIGUSR1 it only passes on.
+  "$mpirun" "${options[@]}" "$@" <&0 &
+  trap 'kill -USR1 $!' TERM
+  trap 'kill -INT $!' INT
+  while kill -0 $! 2>/dev/null; do wait $! || true; done # a signal ends one wait
+  wait $!
 else
-  options+=(-hosts "${slots%,}")
+  exec "$mpirun" "${options[@]}" -hosts "${slots%,}" "$@"
 fi
-exec "$mpirun" "${options[@]}" "$@"

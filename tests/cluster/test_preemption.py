@@ -22,11 +22,25 @@ from tests.cluster.jobs import (
 )
 
 RUN = ["train", *TINY, "--tp", 2, "--dropout", 0.1, "--fp8", "delayed"]
+# A launcher that kills its ranks a second after the signal must not pass.
+WITH_A_SLOW_DISK = """
+import sys, time
+from layers._state.checkpoint import save
+from parallel_state_cli._main import main
+write_files = save.write_files
+save.write_files = lambda *arguments: time.sleep(3) or write_files(*arguments)
+sys.exit(main())
+"""
 # No save is due, so the signal alone brings one about.
 LONG_RUN = [
-    *("-m", "parallel_state_cli", *RUN),
+    *("command.py", *RUN),
     *("--steps", 10**6, "--save", "run", "--save-every", 10**6, "--log-file", "log"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def command_file(tmp_path):
+    (tmp_path / "command.py").write_text(WITH_A_SLOW_DISK)
 
 
 def logged_steps(folder):

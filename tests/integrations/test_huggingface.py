@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch.testing import assert_close
 
 import parallel_state as ps
-from examples.huggingface import checkpoint, models, perplexity
+from examples.huggingface import checkpoint, export, models, perplexity
 from layers.mappings import gather_from_tensor_model_parallel_region
 from tests.ranks import run_ranks
 
@@ -238,3 +238,30 @@ def test_each_rank_reads_only_its_experts_and_gives_transformers_logits(tmp_path
     tokens = torch.randint(37, (15, 2))
     found = torch.cat(run_ranks(4, logits_of_a_mixture, tmp_path, tokens)[::2], 1)
     assert_close(found, theirs(tokens.T).logits.transpose(0, 1), rtol=0, atol=1e-4)
+
+
+def halve_and_export(rank, original, folder, ep):
+    ps.initialize_model_parallel(2, expert_model_parallel_size=ep, expert_tensor_parallel_size=1)
+    model = models.load(original)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter /= 2
+    export.export(model, original, folder)
+    with pytest.raises(ps.ArgumentError, match="not empty"):
+        export.export(model, original, original)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", *MIXTURES])
+def test_transformers_loads_an_export_with_the_changed_weights(tmp_path, family):
+    from transformers import AutoModelForCausalLM
+
+    settings = SMALL.get(family) or LLAMA_3 | MIXTURES[family]
+    theirs = save_random(tmp_path / "original", family, **settings)
+    ep = 2 if family in MIXTURES else 1
+    run_ranks(2, halve_and_export, tmp_path / "original", tmp_path / "new", ep)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "new", output_loading_info=True
+    )
+    assert not any(report.values())
+    expected = {name: tensor / 2 for name, tensor in theirs.state_dict().items()}
+    assert_close(loaded.state_dict(), expected, rtol=0, atol=0)

@@ -131,8 +131,9 @@ def _require_one_backward_pass(need_grads: list[int], group: Any) -> None:
         members = zip(dist.get_process_group_ranks(group), need_grads, strict=True)
         without = [rank for rank, needs_grad in members if not needs_grad]
         raise AgreementError(
-            f"The input of an MoE needs a gradient on some ranks, but not on {name_ranks(without)}, "
-            "for which the backward pass would wait. Call requires_grad_() on it, even if it is empty."
+            "The input of an MoE needs a gradient on some ranks, but not on "
+            f"{name_ranks(without)}, for which the backward pass would wait. Call requires_grad_() "
+            "on it, even if it is empty."
         )
 
 

@@ -120,7 +120,9 @@ def _parse(fields: dict[str, Any]) -> Manifest:
             if any(box.place not in own for box in stored.boxes):
                 raise ValueError(f"the boxes of {name} are not in its files")
     decode_extra(fields)
-    extra_fields = {key: fields[key] for key in ("extra", "typed_extra") if key in fields}
+    extra_fields: dict[str, Any] = {
+        key: fields[key] for key in ("extra", "typed_extra") if key in fields
+    }
     return Manifest(extra_fields, fields["folder"], files, catalog)
 
 
