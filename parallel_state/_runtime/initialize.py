@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import torch.distributed as dist
 
@@ -164,6 +164,12 @@ def initialize_current(
     return context
 
 
+@overload
+def create_context(layout: Layout, *, ranks: None = None, **options: Any) -> ParallelContext: ...
+@overload
+def create_context(
+    layout: Layout, *, ranks: Iterable[int] | None, **options: Any
+) -> ParallelContext | None: ...
 def create_context(
     layout: Layout, *, ranks: Iterable[int] | None = None, **options: Any
 ) -> ParallelContext | None:
