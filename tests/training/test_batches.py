@@ -11,11 +11,13 @@ import layers
 import parallel_state as ps
 from layers._training.pipeline.schedule import Schedule
 from parallel_state._sharding import local
+from tests.layer_tests.cases import draw
 from tests.ranks import on_ranks
 from tests.training.common import (
     CLOSE,
     VOCAB,
     alone,
+    assert_as_alone,
     chunks_of_gpt,
     gpt,
     mean_loss,
@@ -130,11 +132,11 @@ def test_stages_pass_dictionaries_and_all_get_the_keywords(rank):
     def loss_fn(output, target):
         return (output["x"] * target["weight"]).sum() + output["extra"][0]
 
-    draw = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     inputs = [
         {
-            "x": torch.randn(rows, 1, 4, dtype=torch.float64, generator=draw),
-            "order": torch.randperm(rows, generator=draw),
+            "x": torch.randn(rows, 1, 4, dtype=torch.float64, generator=generator),
+            "order": torch.randperm(rows, generator=generator),
             "extra": (0.0,),
         }
         for rows in (3, 5, 2)
@@ -155,6 +157,41 @@ def test_stages_pass_dictionaries_and_all_get_the_keywords(rank):
     torch.testing.assert_close(block.linear.weight.grad, blocks[rank].linear.weight.grad)
     predicted = pipeline.predict(inputs, kwargs=kwargs)
     torch.testing.assert_close(predicted, outputs if rank == 2 else None)
+
+
+class InPlace(nn.Module):
+    """Its first operation overwrites its input, which may be in a dictionary."""
+
+    def __init__(self, number, in_dict):
+        super().__init__()
+        self.linear = layers.Linear(4, 4, name=f"blocks.{number}", params_dtype=torch.float64)
+        self.in_dict = in_dict
+
+    def forward(self, x):
+        y = self.linear((x["x"] if self.in_dict else x).relu_())
+        return {"x": y, "unused": y * 2} if self.in_dict else y
+
+
+@on_ranks(4)
+def test_a_stage_may_change_its_input_in_place(rank):
+    def gradients(in_dict, wrapper, options):
+        stage, stages = place_in("pp")
+        replica, replicas = place_in("dp")
+        blocks = (InPlace(number, in_dict) for number in range(stage, 2, stages))
+        model = layers.data_parallel(nn.Sequential(*blocks), **wrapper)
+        batch = draw(3, 4, 4).chunk(replicas, dim=1)[replica]
+        inputs = [{"x": x} if in_dict else x for x in map(torch.clone, batch.chunk(2, dim=1))]
+
+        def loss_fn(y, _):
+            return (y["x"] if in_dict else y).square().sum()
+
+        pipeline = layers.Pipeline(model, loss_fn, microbatches=2, **options)
+        return pipeline.step(inputs, [None] * 2), whole_gradients(model)
+
+    start(pp=2)
+    for wrapper in ({}, {"fsdp": True}):
+        assert_as_alone(gradients, False, wrapper, {"activation_shape": (3, 1, 4)})
+        assert_as_alone(gradients, True, wrapper, {})
 
 
 @on_ranks(2)

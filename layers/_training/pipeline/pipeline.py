@@ -25,8 +25,8 @@ from .schedule import check_microbatches
 class Pipeline:
     """Runs a rank's chunks through 1F1B, or through interleaved 1F1B under `vpp`.
 
-    With `pp=1` it accumulates gradients. They are summed over the microbatches, and complete when
-    `step` returns. Every rank makes one.
+    The gradients are summed over the microbatches, and complete when `step` returns. With `pp=1`
+    that is plain gradient accumulation. Every rank makes one.
 
     Example:
         pipeline = layers.Pipeline(model, loss_fn, microbatches=4)
@@ -37,11 +37,14 @@ class Pipeline:
         model: This rank's chunk, or its `vpp` chunks in order, each after `data_parallel`. Chunk
             `v` of pipeline rank `r` is stage `v * pp + r`. As in `nn.Sequential`, a chunk's one
             argument is what the one before returned: a tensor, or a tuple or dictionary of them.
-        loss_fn: From the last stage's output and a microbatch's target to its term of the loss.
-        microbatches: How many a step has on this rank: at least `pp`, and under `vpp` a multiple.
+            Each arrives as a separate copy, which the chunk may change in place.
+        loss_fn: Takes the last stage's output and a microbatch's target, and returns that
+            microbatch's term of the loss, as one number in a tensor.
+        microbatches: How many a step has on this rank: at least `pp`, and under `vpp` a multiple
+            of `pp`.
         activation_shape: If the stages always send one tensor of one shape, this spares them from
             describing each to the next, and a GPU from waiting for the host.
-        activation_dtype: Of that tensor. By default the one that the parameters compute in.
+        activation_dtype: That tensor's dtype. By default the one that the parameters compute in.
         deferred: As for `GradientSync`.
         cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up
             to two bytes for each element. See `fp8.cache_weights`.
@@ -105,14 +108,14 @@ class Pipeline:
             inputs: The first stage's argument for each microbatch.
             targets: What `loss_fn` gets for each microbatch.
             kwargs: For each microbatch, the keywords of every stage, such as `cu_seqlens`.
-            samples: How many each microbatch has. By default an input's first tensor says, as
-                [sequence, batch, ...].
+            samples: The number of samples in each microbatch. By default it is read from each
+                input's first tensor, as [sequence, batch, ...]. Used only with `step`.
             step: The optimiser step. With it, each microbatch runs inside `rng.batch`.
             first_sample: Where this rank's samples, which are consecutive, start in the global
-                batch.
+                batch. Used only with `step`.
 
         Returns:
-            The loss, summed over the microbatches and over DP x CP.
+            The loss, summed over the microbatches and over DP x CP: a float64 scalar, on all ranks.
         """
 
         def prepare() -> list[Microbatch]:
@@ -132,26 +135,29 @@ class Pipeline:
     def evaluate(
         self, inputs: Sequence[Any], targets: Sequence[Any], *, kwargs: Keywords | None = None
     ) -> torch.Tensor:
-        """The loss that `step` would give, in evaluation mode. It changes nothing.
+        """Run the microbatches forward in evaluation mode, and change nothing.
 
         Args:
             inputs: As for `step`.
             targets: As for `step`.
             kwargs: As for `step`.
+
+        Returns:
+            The loss, as for `step`.
         """
         prepare = partial(self._checked, inputs, targets, kwargs)
         with self._call_of_all("Pipeline.evaluate()", prepare) as microbatches, self._evaluating():
             return self._total(self._runner.forward(microbatches, self._loss_fn))
 
     def predict(self, inputs: Sequence[Any], *, kwargs: Keywords | None = None) -> list[Any] | None:
-        """The model's outputs, in evaluation mode. It changes nothing.
+        """Compute the model's outputs in evaluation mode, and change nothing.
 
         Args:
             inputs: As for `step`.
             kwargs: As for `step`.
 
         Returns:
-            On the last pipeline rank, one for each microbatch. On the others, None.
+            On the last pipeline rank, one output for each microbatch. On the others, None.
         """
 
         def prepare() -> list[Microbatch]:

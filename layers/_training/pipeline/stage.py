@@ -1,14 +1,17 @@
 """One chunk's forward and backward passes, in one run of a schedule."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from parallel_state import _torch_private
+
 from .accumulation import Accumulation
 from .microbatches import Microbatch
-from .values import tensors_in
+from .values import map_tensors, tensors_in
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 _Gradients = list[torch.Tensor | None]  # one for each tensor of a value
@@ -43,8 +46,15 @@ class TrainingStage(Stage):
         self._graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
 
     def forward(self, number: int, microbatch: Microbatch, x: Any, *, is_received: bool) -> Any:
-        inputs = list(tensors_in(x)) if is_received else []  # now, as the chunk may change a dict
-        with self._accumulation.forward_pass(number):
+        inputs: list[torch.Tensor] = []
+        hook: AbstractContextManager[Any] = nullcontext()
+        if is_received:
+            inputs = list(tensors_in(x))
+            x = _writable(x)
+            if units := _torch_private.fsdp_units([_torch_private.unwrapped(self._chunk)]):
+                # FSDP2's own hook, which runs first, makes the inputs read-only again.
+                hook = units[0].register_forward_pre_hook(_make_arguments_writable)
+        with hook, self._accumulation.forward_pass(number):
             result = super().forward(number, microbatch, x, is_received=is_received)
         self._graphs[number] = inputs, list(tensors_in(result))
         return result
@@ -58,6 +68,33 @@ class TrainingStage(Stage):
             if pairs:
                 torch.autograd.backward(roots, [grad for _, grad in pairs])
         return [tensor.grad for tensor in inputs]
+
+
+class _Writable(torch.autograd.Function):
+    """An identity whose result is neither a leaf nor a view, so it may be changed in place.
+
+    A `clone` would hold each received activation twice. This shares the memory, which is safe
+    because nothing reads the received tensor again, only its gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
+        return grad
+
+
+def _writable(received: Any) -> Any:
+    """In one process these are another module's results, which a chunk may change in place."""
+    return map_tensors(lambda x: _Writable.apply(x) if x.requires_grad else x, received)
+
+
+@_torch_private.never_compiled
+def _make_arguments_writable(_chunk: nn.Module, args: tuple[Any, ...]) -> Any:
+    return _writable(args)
 
 
 def _with_gradients(outputs: list[torch.Tensor], grads: _Gradients) -> list[Any]:

@@ -1,6 +1,6 @@
 """What a stage takes and returns: a tensor, or tuples, lists and dictionaries of tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,12 +12,23 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """In the order in which they are written."""
+    """The tensors in `value`, depth first."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, Mapping | tuple | list):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in its plain containers."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
 
 
 def describe(value: Any, stage: int) -> Any:
