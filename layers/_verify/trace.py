@@ -58,8 +58,8 @@ def record(
     """Call `run(model)` and watch it.
 
     Args:
-        reference: One process's step, unless this is it.
-        tolerance: For the routing of experts.
+        reference: One process's step, or None if this is that step.
+        tolerance: The relative difference in a router's scores that rounding may explain.
     """
     # A stage may hold a tied parameter under a later name only.
     aliases = {} if reference is None else reference.aliases
@@ -82,7 +82,7 @@ def record(
             if entry.tie in from_earlier_stages:
                 trace.borrowed.add(name)
             if entry.tensor.requires_grad:
-                note = partial(_note, trace, name)
+                note = partial(_note_finished, trace, name)
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
         trace.loss = _as_number(run(model))
     if not trace.follows_convention:  # they would be compared with the wrong tokens
@@ -160,11 +160,12 @@ def _gives_a_term(module: nn.Module) -> bool:
     return is_split and getattr(module.weight, "partition_dim", None) == summed_dims[type(module)]
 
 
-def _note(trace: Trace, name: str, _: torch.Tensor) -> None:
+def _note_finished(trace: Trace, name: str, _: torch.Tensor) -> None:
     trace.finished.pop(name, None)
     trace.finished[name] = None
 
 
 def copy_of(tensor: torch.Tensor, spec: ShardSpec) -> Shard:
+    """This rank's elements on the CPU. A sparse gradient is made dense, so it can be sliced."""
     held, spec = localize(tensor, spec)
-    return held.to("cpu", copy=True), spec
+    return held.to("cpu", copy=True).to_dense(), spec

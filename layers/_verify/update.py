@@ -36,7 +36,7 @@ def record_update(trace: Trace, optimizers: list[Optimizer], reference: Trace | 
 def _set_gradient(entry: Entry, of_one_process: Shard) -> None:
     whole, _ = of_one_process
     grad = gradient_of(entry.tensor)
-    if grad is None or grad.is_sparse or whole.is_sparse:
+    if grad is None or grad.is_sparse:
         return
     held, spec = localize(grad, entry.spec)
     if spec.global_shape == whole.shape:  # otherwise the comparison says so

@@ -109,6 +109,29 @@ def test_verify_passes_it_and_names_a_gradient_that_was_not_declared_partial(ran
 
 
 @on_ranks(2)
+def test_verify_compares_a_sparse_gradient(rank):
+    tokens = torch.arange(16).view(8, 2) % 11
+
+    def check(partial_grad):
+        def build():
+            table = nn.Embedding(11, 4, sparse=True)
+            layers.declare(table, "weight", partial_grad=partial_grad, init=INIT)
+            return table
+
+        def run(table):
+            table(mappings.scatter_to_sequence_parallel_region(tokens)).sum().backward()
+
+        return layers.verify(
+            build, run, optimizer=lambda table: torch.optim.SGD(table.parameters(), 0.1)
+        )
+
+    with start(ps.Layout(2, tp=2)):
+        assert "1 gradients, 1 updates" in check(partial_grad=True)
+        with pytest.raises(ps.AgreementError, match="the gradient of weight"):
+            check(partial_grad=False)
+
+
+@on_ranks(2)
 def test_fsdp2_can_shard_it_before_it_leaves_the_meta_device(rank):
     ps.manual_seed(0)
     with ps.use(ps.ParallelContext.offline(ps.Layout(1), 0)):
