@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from fp8._casts import is_capturing
 from parallel_state import ArgumentError, ParallelContext, current
 from parallel_state._checks import ceil_div
-from parallel_state._torch_private import are_plain_tensors, works_in_place
+from parallel_state._torch_private import are_plain_tensors, assert_on_device, works_in_place
 
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices
@@ -38,6 +39,7 @@ def vocab_parallel_cross_entropy(
         ignore_index: A target that gets a loss of zero.
         vocab_size: The true size. It keeps padding out of the loss, and lets the width be checked.
             Without it, label smoothing looks for padding of minus infinity, and a GPU waits.
+            A compiled or captured graph cannot, and refuses such padding.
         context: By default the current one.
         backend: As for the layers.
     """
@@ -79,14 +81,24 @@ def vocab_parallel_cross_entropy(
 
 
 def _padding_of(logits: torch.Tensor, group: dist.ProcessGroup) -> int:
-    """How many of the last columns, over all ranks, are all minus infinity. Graphs cannot ask."""
-    is_capturing = logits.is_cuda and torch.cuda.is_current_stream_capturing()
-    if is_capturing or not logits.numel() or logits.is_meta or not are_plain_tensors(logits):
+    """How many of the last columns, over all ranks, are all minus infinity.
+
+    A graph cannot read that number on the host, so it refuses any: the loss would be infinite.
+    """
+    if not logits.numel() or logits.is_meta:
         return 0
     most = group.size() - 1
     ends = logits.detach()[..., -most:]
-    is_padding = ends.isneginf().reshape(-1, ends.shape[-1]).all(0).int()
-    return int(all_gather(is_padding, group).wait()[-most:].flip(0).cumprod(0).sum())
+    own = ends.isneginf().reshape(-1, ends.shape[-1]).all(0).int()
+    is_padding = all_gather(own, group).wait()[-most:]
+    if are_plain_tensors(logits) and not is_capturing(logits.device):
+        return int(is_padding.flip(0).cumprod(0).sum())
+    assert_on_device(
+        is_padding[-1] == 0,
+        "The last column of the logits is minus infinity, as padding is, and in a compiled or "
+        "captured graph label smoothing cannot count the padding. Pass vocab_size.",
+    )
+    return 0
 
 
 @dataclass

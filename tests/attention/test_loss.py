@@ -1,4 +1,4 @@
-"""`linear_cross_entropy` beside torch's loss on the whole logits."""
+"""The losses over a split vocabulary, beside torch's loss on the whole logits."""
 
 import itertools
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import layers
 import parallel_state as ps
+from tests.kernels.common import on_each_device
 from tests.layer_tests.cases import TOLERANCE, assert_near, draw, own
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import (
@@ -71,11 +72,9 @@ def test_the_loss_and_both_gradients_match_the_unfused_ones(tp):
     run_ranks(tp, body)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_on_tritons_kernels(device, dtype):
-    if device == "cpu" and torch.cuda.is_available():
-        pytest.skip("needs Triton's interpreter")
     pytest.importorskip("triton")
     check_loss(101, 0.1, device=device, dtype=dtype, chunk_size=32, backend="triton")
 
@@ -109,6 +108,25 @@ def test_it_compiles_whole():
     for tokens in (3, 5):
         inputs = hidden[:tokens], weight, torch.arange(tokens)
         torch.testing.assert_close(compiled(*inputs), layers.linear_cross_entropy(*inputs))
+
+
+@on_ranks(2)
+def test_compiled_label_smoothing_refuses_padding_that_it_cannot_count(rank):
+    ps.initialize_model_parallel(2)
+    compiled = torch.compile(
+        layers.vocab_parallel_cross_entropy, backend="aot_eager", fullgraph=True
+    )
+    logits, target = draw(5, 8), torch.arange(5)
+
+    def expected(words):
+        return F.cross_entropy(logits[:, :words], target, reduction="none", label_smoothing=0.1)
+
+    torch.testing.assert_close(compiled(own(logits, 1), target, 0.1), expected(8))
+    logits[:, -1] = -torch.inf
+    padded = own(logits, 1)
+    torch.testing.assert_close(compiled(padded, target, 0.1, vocab_size=7), expected(7))
+    with pytest.raises(RuntimeError, match="cannot count the padding. Pass vocab_size"):
+        compiled(padded, target, 0.1)
 
 
 @on_ranks(2)
