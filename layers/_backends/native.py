@@ -182,7 +182,7 @@ class TorchBackend(Backend):
     def accumulate_weight_gradient(self, grad: Any, x: Operand, total: torch.Tensor) -> None:
         if isinstance(x, Quantized):
             total.add_(matmul(grad.t(), x, total.dtype))
-        elif total.is_cuda and total.dtype == torch.float32 and x.dtype.itemsize == 2:
+        elif total.dtype == torch.float32 and _has_float32_product(x):
             total.add_(torch.mm(grad.t(), x, out_dtype=torch.float32))
         else:
             total.addmm_(grad.t().to(total.dtype), x.to(total.dtype))
@@ -273,6 +273,13 @@ class TorchBackend(Backend):
 
 def at_least_float32(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _has_float32_product(x: torch.Tensor) -> bool:
+    """Whether `torch.mm` takes `out_dtype=torch.float32` for `x`. For bfloat16 it needs Ampere."""
+    if not x.is_cuda or x.dtype.itemsize != 2:
+        return False
+    return x.dtype == torch.float16 or torch.cuda.get_device_properties(x.device).major >= 8
 
 
 def _linear(

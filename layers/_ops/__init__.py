@@ -1,7 +1,8 @@
 """Differentiable operations and the collectives inside them."""
 
 from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
-from .chain import is_autocast_on, project, without_autocast
+from .autocast import is_autocast_on, without_autocast
+from .chain import project
 from .checks import require_all, require_indices
 from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy

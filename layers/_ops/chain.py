@@ -4,18 +4,17 @@ Gradients between two nodes must be ordinary tensors. So where an activation's b
 hand FP8 straight to the product before it, the two products share a node.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from fp8._casts import Quantized
 from parallel_state._torch_private import function_result, wanted_gradients, works_in_place
 
+from .autocast import without_autocast
 from .checks import refuse_second_derivative
 from .projection import Needs, Parameters, Projection, Saved
-
-_T = TypeVar("_T")
 
 
 class _Form(NamedTuple):
@@ -56,10 +55,6 @@ def project(x: torch.Tensor, products: Sequence[tuple[Projection, Parameters]]) 
             x = _apply(node, x)
             node = []
     return x
-
-
-def is_autocast_on(x: torch.Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _apply(node: list[tuple[Projection, Parameters, Needs]], x: torch.Tensor) -> torch.Tensor:
@@ -194,11 +189,3 @@ def _put_together(form: _Form, tensors: tuple[Any, ...]) -> tuple[Any, tuple[Any
     if form.kind == "quantized":
         return Quantized(own[0], own[1], form.block), rest
     return (own if form.kind == "stack" else own[0]), rest
-
-
-def without_autocast(x: torch.Tensor, function: Callable[..., _T], *args: Any) -> _T:
-    """The dtypes are settled, and autocast would round the float32 sums of emulated FP8."""
-    if not is_autocast_on(x):
-        return function(*args)
-    with torch.autocast(x.device.type, enabled=False):
-        return function(*args)

@@ -17,7 +17,7 @@ from parallel_state._sharding import is_dtensor
 from parallel_state._torch_private import function_result, reshape_result, works_in_place
 
 from .._backends import CrossEntropyRows, at_least_float32, choose
-from .chain import is_autocast_on, without_autocast
+from .autocast import is_autocast_on, without_autocast
 from .checks import refuse_second_derivative, require_all
 from .collectives import all_reduce_
 from .cross_entropy import Loss

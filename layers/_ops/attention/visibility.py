@@ -102,7 +102,7 @@ class Visibility:
         if hidden is not None and hidden.shape[1:3] == (1, 1) and keys > 0:
             # Lengths only spare work, unless each sample's diagonal depends on them.
             has_band = self.bottom_right and self.window != NO_WINDOW
-            if (has_band and self.padded_queries is not None) or not is_capturing(hidden.device):
+            if (has_band and self.padded_queries is not None) or not _is_capturing(hidden.device):
                 _refuse_capture(hidden.device)
                 return self._padded_documents(hidden[:, 0, 0], queries).cpu()
         diagonal = keys - queries if self.bottom_right else 0
@@ -150,8 +150,13 @@ class Visibility:
         return torch.stack(columns, 1)
 
 
+def _is_capturing(device: torch.device) -> bool:
+    """False while compiling, where asking CUDA would break the graph."""
+    return not torch.compiler.is_compiling() and is_capturing(device)
+
+
 def _refuse_capture(device: torch.device) -> None:
-    if is_capturing(device):
+    if _is_capturing(device):
         raise StateError(
             "This attention reads the lengths of its sequences on the host, so a CUDA graph cannot "
             "capture it. Leave the layer out of the graph."

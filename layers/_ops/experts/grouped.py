@@ -13,10 +13,11 @@ from fp8._casts import capability
 from parallel_state._torch_private import works_in_place
 
 from ..._backends import Backend
-from ..chain import without_autocast
+from ..autocast import without_autocast
 from ..checks import refuse_second_derivative
 
 _ALIGNMENT = 16  # bytes in a row, for the grouped product
+_MOST_GROUPS = 1023  # that its CUDA kernel takes
 
 
 @dataclass
@@ -47,20 +48,20 @@ def grouped_products(
     An empty group's weights get zero gradients.
     """
     weights = [weight.contiguous() for weight in weights]
-    widths = [width for weight in weights for width in weight.shape[1:]]
-    blocks = [_AllGroups(groups.ends)] if has_grouped_kernel(x, widths) else _one_by_one(groups)
+    blocks = [_AllGroups(groups.ends)] if _has_grouped_kernel(x, weights) else _one_by_one(groups)
     plan = _Plan(blocks, tuple(activations), groups, backend)
     return without_autocast(x, _Products.apply, plan, x.contiguous(), *weights)
 
 
-def has_grouped_kernel(x: torch.Tensor, widths: Sequence[int]) -> bool:
+def _has_grouped_kernel(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> bool:
     """Whether one launch does all groups.
 
     For other inputs `F.grouped_mm` would loop as well, after a wait for the sizes that we have.
     """
+    widths = [width for weight in weights for width in weight.shape[1:]]
     is_aligned = all(width * x.itemsize % _ALIGNMENT == 0 for width in widths)
     is_native = x.dtype == torch.bfloat16 and capability(x.device)[0] in (9, 10)
-    return is_native and is_aligned and len(x) > 0
+    return is_native and is_aligned and len(x) > 0 and len(weights[0]) <= _MOST_GROUPS
 
 
 @dataclass
