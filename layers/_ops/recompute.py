@@ -43,7 +43,10 @@ def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     if any(key in _TE_KEYWORDS for key in kwargs):
         kwargs = _own_keywords(function, kwargs)
     if torch.compiler.is_compiling():
-        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **kwargs)
+        # Torch would take keywords such as `debug` and `use_reentrant` for its own.
+        return torch.utils.checkpoint.checkpoint(
+            lambda *inputs: function(*inputs, **kwargs), *args, use_reentrant=False
+        )
     tape = Tape()
     region = thread.region
     context = current()

@@ -11,6 +11,7 @@ from parallel_state._runtime import Coordinates
 from parallel_state.rng._internal import MaskSource
 from tests.layer_tests.cases import assert_near, draw
 
+CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 HEADS = 12
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.bfloat16: 1e-2}
 

@@ -7,6 +7,7 @@ import layers
 import parallel_state as ps
 from layers._ops.attention import core, kernels
 from tests.attention.cases import (
+    CP_COMM_TYPES,
     HEADS,
     TOLERANCE,
     all_cases,
@@ -19,7 +20,6 @@ from tests.attention.flash import flash_on_a_cpu
 from tests.layer_tests.cases import assert_near, draw
 from tests.ranks import run_ranks
 
-CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 LEVELS = {2: [1, 2], 3: [3, 1], 4: [2, 2]}
 
 

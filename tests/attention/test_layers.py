@@ -19,13 +19,12 @@ import fp8
 import layers
 import parallel_state as ps
 from layers._ops.attention import tiled
-from tests.attention.cases import cp_part
+from tests.attention.cases import CP_COMM_TYPES, cp_part
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import assert_near, draw, own
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import alone, whole_gradients
 
-CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 LENGTH, HIDDEN = 48, 32
 TES = [0, 16, 40]
 # The constructor's options, the call's, and TE's cut if it applies.
@@ -136,6 +135,20 @@ def test_compiled_whole_and_under_a_selective_checkpoint(rank):
     for variant, kind in ((VARIANTS[0], "p2p"), (VARIANTS[1], "a2a")):
         assert_as_alone(variant, kind, through=compiled)
         assert_as_alone(variant, kind, through=selective)
+
+
+def test_a_compiled_checkpoint_hands_every_keyword_to_its_function():
+    def function(x, factor, debug=False, **options):
+        return x.sin() * factor * (2 if debug else 1)
+
+    def run(x, factor):
+        return layers.checkpoint(function, x, factor=factor, debug=True, use_reentrant=False)
+
+    inputs = draw(3).requires_grad_(), draw(3, seed=1).requires_grad_()
+    y = torch.compile(run, backend="aot_eager", fullgraph=True)(*inputs)
+    expected = function(*inputs, debug=True)
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), inputs) for z in (y, expected)))
 
 
 @on_ranks(2)
