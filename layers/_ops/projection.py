@@ -198,7 +198,8 @@ class Projection:
             )
         if self.activation is not None:
             return self.backend.activation(x, self.activation, cast), None, None
-        # As when blocks are cast after a gather in this dtype.
+        # Under sequence parallelism blocks are cast after a gather in this dtype. Rounding to it
+        # here too gives every layout the same bytes.
         if cast is None or cast.block is not None:
             x = x.to(self.dtype)
         return self._quantize(x, cast), None, None

@@ -114,7 +114,7 @@ def main(capability, folder):
             ),
         ):
             variant.run(
-                kernels, trials.Inputs(device), variant.cast and variant.cast.quantizer(device)
+                kernels, trials.Inputs(device), variant.cast and variant.cast.config(device)
             )
 
 

@@ -280,7 +280,12 @@ def test_the_check_of_a_cast_misses_nothing(flaw, monkeypatch):
 
     monkeypatch.setattr(kernels, "quantize", flawed)
     fault = trials.fault_of(trials.examples()[1], torch.device("cpu"))
-    assert ("RuntimeError: of an illegal instruction" if flaw == "a crash" else "torch") in fault
+    # In full, since a flaw that crashed by mistake would be reported too, and may name torch.
+    reports = {
+        "a crash": "RuntimeError: of an illegal instruction",
+        "a hidden NaN": "its NaNs and infinities are not where torch's are",
+    }
+    assert reports.get(flaw, "it differs from torch by") in fault
 
 
 @interpreted

@@ -12,6 +12,7 @@ import torch
 import layers
 import parallel_state as ps
 from layers._backends.select import TE_RELEASES
+from tests.kernels.common import interpreted
 from tests.ranks import on_ranks
 
 from .compare import assert_same, step
@@ -170,9 +171,6 @@ def test_a_named_vendor_needs_a_gpu_to_exist_at_construction_and_to_be_used_in_f
         layer(torch.ones(4))
     device.install()
     assert layer.backend == "apex" and not layer(torch.ones(4)).any()
-
-
-interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
 
 @interpreted

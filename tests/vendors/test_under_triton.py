@@ -14,12 +14,13 @@ from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
 
 pytest.importorskip("triton")
 
+# A process that sees a GPU compiles kernels, and cannot interpret them on a CPU.
+CPU_HOSTS = [] if torch.cuda.is_available() else TE[-1:] + APEX
+
 
 @pytest.mark.parametrize("name", ["off", "delayed", "block"])
-@on(TE[-1:] + APEX + TE_GPU + APEX_GPU)
+@on(CPU_HOSTS + TE_GPU + APEX_GPU)
 def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
-    if rank.device.type == "cpu" and torch.cuda.is_available():
-        return  # this process compiles kernels, and cannot interpret them
     select._LOADERS["triton"] = ("Triton", select._load_triton)
     select._probe.cache_clear()
     select._best.cache_clear()

@@ -41,20 +41,20 @@ class Cast(NamedTuple):
     columnwise: bool = False
 
     @classmethod
-    def of(cls, how: CastConfig | None) -> Cast | None:
-        if how is None:
+    def of(cls, config: CastConfig | None) -> Cast | None:
+        if config is None:
             return None
         return cls(
-            how.dtype,
-            is_delayed=how.scale is not None,
-            records=how.amax is not None,
-            block=how.block,
-            power_of_two=how.power_of_two,
-            microscaling=how.microscaling,
-            columnwise=how.columnwise,
+            config.dtype,
+            is_delayed=config.scale is not None,
+            records=config.amax is not None,
+            block=config.block,
+            power_of_two=config.power_of_two,
+            microscaling=config.microscaling,
+            columnwise=config.columnwise,
         )
 
-    def quantizer(self, device: torch.device) -> CastConfig:
+    def config(self, device: torch.device) -> CastConfig:
         scale = None
         if self.is_delayed:
             saturating = torch.finfo(self.dtype).max / 3.3
@@ -283,8 +283,8 @@ def _compare(trial: Trial, device: torch.device) -> str | None:
 
 def _compare_casts(trial: Trial, cast: Cast, device: torch.device, overflows: bool) -> str | None:
     """A fused cast must be exactly torch's cast of what the kernel gives without it."""
-    ours = cast.quantizer(device)
-    theirs = cast.quantizer(device)
+    ours = cast.config(device)
+    theirs = cast.config(device)
     found: Quantized = trial.run(kernels, Inputs(device, overflows), ours)[0]
     expected = _TORCH.quantize(trial.run(kernels, Inputs(device, overflows), None)[0], theirs)
     pairs = [(dequantize(found), dequantize(expected))]

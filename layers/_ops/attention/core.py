@@ -1,4 +1,4 @@
-"""The way that one attention takes: which ranks it talks to, and which kernel it calls."""
+"""Choosing, for one call of attention, which ranks it talks to and which kernel it runs."""
 
 from __future__ import annotations
 
@@ -120,6 +120,7 @@ class Attention:
     ) -> bool:
         """Whether FlashAttention can take the boundaries as they are, unread by the host."""
         visibility = self.visibility
+        # It aligns a window with each document's last key.
         has_its_diagonal = (
             queries is keys or visibility.bottom_right or visibility.window == NO_WINDOW
         )
@@ -159,14 +160,14 @@ class Attention:
             hidden=visibility.hidden,
             dropout_key=None if self.dropout is None else self.dropout.as_tensor(),
         )
-        is_by_place = self.is_dropout_invariant or self._dropout_probability == 1
+        needs_own_dropout = self.is_dropout_invariant or self._dropout_probability == 1
         flags = Flags(
             *visibility.window,
             is_ring=int(self.is_ring),
             cuts_each_document=int(
                 visibility.packing is not None and visibility.packing[0].cuts_each
             ),
-            uses_flash=int(not is_by_place and _torch_private.has_flash_attention(q, k, v)),
+            uses_flash=int(not needs_own_dropout and _torch_private.has_flash_attention(q, k, v)),
             first_head=self.first_head,
             total_heads=self.total_heads,
         )

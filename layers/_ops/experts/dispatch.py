@@ -34,7 +34,7 @@ class Peers(NamedTuple):
 
 @dataclass
 class Dispatch:
-    """The ways of one call's rows. A recomputation uses them again, and asks no other rank.
+    """Where one call's rows go. A recomputation uses it again, and asks no other rank.
 
     Under expert TP, a row goes to every rank that holds a part of its expert. Their results are
     terms of one sum, which the token's own rank makes.

@@ -29,9 +29,9 @@ def run(
 
 
 def options(warps: int) -> dict[str, Any]:
-    """A fused multiply-add rounds once where torch rounds twice.
+    """Fused multiply-adds are off, because they round once where torch rounds twice.
 
-    These kernels wait for memory, and can spare it.
+    These kernels are bound by memory, and do not need them.
     """
     return {"num_warps": warps, "enable_fp_fusion": False}
 

@@ -1,4 +1,4 @@
-"""From an amax to a scale, as `fp8._cast` does it. Amaxes come as the bits of a float32."""
+"""From an amax to a scale, as `fp8._casts` does it. Amaxes come as the bits of a float32."""
 
 import triton
 import triton.language as tl
