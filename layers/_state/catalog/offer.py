@@ -37,7 +37,7 @@ class Kind(NamedTuple):
 class Sample(NamedTuple):
     """What stands for a box when its copies are compared."""
 
-    checksum: int  # of the start of its first row
+    checksum: int
     values: list[float]  # from its diagonal
 
     def is_far_from(self, other: "Sample") -> bool:
@@ -138,13 +138,18 @@ class Offer:
         self._is_only_copy += [is_only_copy] * len(parts)
 
 
+def checksum_of(part: Part) -> int:
+    """Of the start of its first row."""
+    first_row = part.view[(0,) * (part.view.dim() - 1)].reshape(-1)
+    start = first_row[:_SAMPLE].cpu().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(start.view(torch.uint8).numpy().data)
+
+
 def _sample(part: Part) -> Sample:
     view = part.view
-    first_row = view[(0,) * (view.dim() - 1)].reshape(-1)
-    start = first_row[:_SAMPLE].cpu().clone(memory_format=torch.contiguous_format)
     values = []
     is_matrix = view.dim() > 1 and view.is_floating_point() and view.itemsize > 1
     if is_matrix and part.section == "model":  # only parameters are refused for their values
         diagonal = tuple([n * size // _VALUES for n in range(_VALUES)] for size in view.shape)
         values = [float(f"{value:.3g}") for value in view[diagonal].tolist()]
-    return Sample(zlib.crc32(start.view(torch.uint8).numpy().data), values)
+    return Sample(checksum_of(part), values)

@@ -92,7 +92,7 @@ class ReshardPlan:
         self.bytes_sent = self.bytes_received = 0
 
     def __call__(self) -> None:
-        """Move the state again. Ranks plan anew only if something but its values has changed."""
+        """Move the state again. Ranks plan anew only if the old plan no longer holds."""
         self._run()
 
     def _run(self) -> None:
@@ -105,7 +105,7 @@ class ReshardPlan:
             sources, targets = self._agree_on_roles(ranks, source, target)
             with_optimizer = any(role.has_optimizer for role in targets if role)
             self._agree_on_holdings(ranks, source, sources, with_optimizer)
-            self._agree_on_needs(ranks, target, targets)
+            self._agree_on_needs(ranks, source, target, targets)
             self._move(ranks, source, target)
             finish = partial(target.restore.finish, self._needs.answer) if target else lambda: None
             if with_optimizer:  # whose `load_state_dict` may raise
@@ -141,16 +141,36 @@ class ReshardPlan:
         def with_samples(offer: dict[str, Any]) -> dict[str, Any] | None:
             return {**offer, "samples": source.offer.samples()} if source else None
 
-        if self._holdings.renew(ranks, look, partial(_catalog_of, ranks), with_samples):
-            self._catalog = Catalog.from_json(self._holdings.answer.pop("catalog"))
-            self._needs.forget()
+        renew = partial(
+            self._holdings.renew, ranks, look, partial(_catalog_of, ranks), with_samples
+        )
+        if not renew():
+            if self._are_replicas_alike(ranks, source):
+                return
+            self._holdings.forget()
+            renew()
+        self._catalog = Catalog.from_json(self._holdings.answer.pop("catalog"))
+        self._needs.forget()
 
-    def _agree_on_needs(self, ranks: GroupRanks, target: Target | None, roles: Roles) -> None:
+    def _are_replicas_alike(self, ranks: GroupRanks, source: Source | None) -> bool:
+        """Those that were when the plan was made, and of which it therefore takes any."""
+        holders = self._holdings.answer["holders"]
+        if all(len(replicas) == 1 for replicas in holders):
+            return True
+        term = source.checksum_term(ranks.rank, self._catalog, holders) if source else 0
+        return not ranks.all_reduce(torch.tensor(term, device="cpu"))
+
+    def _agree_on_needs(
+        self, ranks: GroupRanks, source: Source | None, target: Target | None, roles: Roles
+    ) -> None:
         def look() -> tuple[Any, Any]:
             if target is None:
                 return None, {}
             holders = self._holdings.answer["holders"]
-            return target.describe(ranks, roles, self._catalog, holders), target.requests
+            share = target.describe(ranks, roles, self._catalog, holders)
+            if source is not None:
+                source.refuse_to_be_overwritten(target)
+            return share, target.requests
 
         def decide(shares: list[Any]) -> bool:
             """Whether torch's generators are alike on all of the target's ranks."""

@@ -12,7 +12,7 @@ from parallel_state._checks import name_ranks
 from parallel_state._runtime import ContextRanks, GroupRanks, dtype_name, dtype_named
 from parallel_state._sharding import Box
 
-from ..catalog import Catalog, Offer, Read, Restore
+from ..catalog import Catalog, Offer, Read, Restore, checksum_of
 from ..exchange import Exchange
 from ..index import Model, ModelIndex
 from ..optimizers import Optimizers
@@ -75,6 +75,7 @@ class Source(_Side):
     def describe(self, ranks: GroupRanks, roles: Roles, *, with_optimizer: bool) -> dict[str, Any]:
         """Every rank of its context calls this."""
         self._require_peers(ranks, roles)
+        self._refuse_other_sources(ranks, roles)
         self.offer = offer = Offer(self.index)
         has_fp8_state = any(role.has_fp8_state for role in roles if role)
         offer.add_fp8_state(gather_fp8_state(self.index) if has_fp8_state else {})
@@ -83,11 +84,53 @@ class Source(_Side):
             offer.add_random_state()
         return offer.describe()
 
+    def checksum_term(self, rank: int, catalog: Catalog, holders: list[list[int]]) -> int:
+        """All ranks' terms add up to zero as long as the holders of each box have equal samples.
+
+        The first holder adds its checksum once for each of the others, which subtract theirs.
+        """
+        term = 0
+        for part in self.offer.parts:
+            boxes = catalog.tensors[part.section][part.name].boxes
+            first, *others = next(holders[one.place] for one in boxes if one.box == part.box)
+            if rank in others:
+                term -= checksum_of(part)
+            elif rank == first and others:
+                term += len(others) * checksum_of(part)
+        return term
+
+    def refuse_to_be_overwritten(self, target: "Target") -> None:
+        """The two may share memory where it holds the same elements in both."""
+        starts = defaultdict(list)  # what begins at each address
+        for section, name, box, view in self.offer.parts:
+            starts[view.data_ptr()].append((section, name, box.offsets))
+        for reads in target.restore.reads.by_place.values():
+            for section, name, stored, in_stored, room in reads:
+                held = starts.get(room.data_ptr())
+                if held and (section, name, in_stored.shifted(stored.offsets).offsets) not in held:
+                    raise ArgumentError(
+                        f"The target's {name} lies in the memory of other elements, of the "
+                        f"source's {held[0][1]}, and would overwrite them. Give it a tensor of its "
+                        "own."
+                    )
+
     def add_sends(self, exchange: Exchange, requests: dict[int, list[Request]]) -> None:
         views = {(section, name, box): view for section, name, box, view in self.offer.parts}
         for peer, theirs in requests.items():
             for section, name, held, within, dtype in theirs:
                 exchange.send(within.of(views[section, name, held]), peer, dtype_named(dtype))
+
+    def _refuse_other_sources(self, ranks: GroupRanks, roles: Roles) -> None:
+        """Shards are not compared, so those of two models would be mixed in silence."""
+        if self._ranks.count == 1:
+            return
+        passed = {member for member, role in zip(ranks.members, roles, strict=True) if role}
+        if others := sorted(passed.difference(self._ranks.members)):
+            raise ArgumentError(
+                f"The source's context is {name_ranks(self._ranks.members)}, but reshard() got "
+                f"another source from {name_ranks(others)}. Pass None there, or give each source "
+                "and its target a group= of their own."
+            )
 
 
 class Target(_Side):
