@@ -1,6 +1,7 @@
 """A whole model's state: its index, its whole tensors and its checkpoints."""
 
 from .checkpoint import (
+    MANIFEST_NAME,
     Checkpoints,
     as_path,
     check_destination,
@@ -16,6 +17,7 @@ from .resharding import reshard
 from .whole_tensors import full_state_dict, load_full_state_dict
 
 __all__ = [
+    "MANIFEST_NAME",
     "Checkpoints",
     "Entry",
     "Exchange",

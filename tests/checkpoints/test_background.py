@@ -147,6 +147,21 @@ def test_a_process_finishes_its_save_before_it_exits_or_says_why_not(tmp_path):
     assert "the disk is gone" in run("fails").stderr
 
 
+@on_ranks(1)
+def test_a_wait_that_is_interrupted_does_not_pass_for_the_end_of_the_save(rank, tmp_path):
+    released = threading.Event()
+    before_writing(released.wait)
+    pending = layers.save_checkpoint(tmp_path, nn.Linear(2, 2), blocking=False)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(KeyboardInterrupt):
+        pending.wait()
+    assert not pending.done()
+    threading.Timer(0.2, released.set).start()
+    pending.wait()
+    assert (tmp_path / "manifest.json").exists()
+
+
 def filled(value=0):
     model = nn.Sequential(*(layers.Linear(256, 256, parallel_mode="column") for _ in range(4)))
     for parameter in model.parameters():

@@ -102,3 +102,32 @@ def test_bad_arguments_are_named(tmp_path):
     with_steps(tmp_path, [1])
     with pytest.raises(ps.ArgumentError, match=r"load_latest\(\)"):
         layers.load_checkpoint(tmp_path, nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: b"",
+        lambda text: bytes(len(text)),
+        lambda text: text.replace(b"state", b"stete"),
+    ],
+    ids=["empty", "zeros", "format"],
+)
+def test_a_step_whose_manifest_is_past_recognition_is_saved_again_or_deleted(tmp_path, spoil):
+    checkpoints = with_steps(tmp_path, [1, 2, 3], keep=3)
+    for step in (2, 3):
+        file = checkpoints.path(step) / "manifest.json"
+        file.write_bytes(spoil(file.read_bytes()))
+    with pytest.warns(match="Step 1 was loaded"):
+        checkpoints.load_latest(nn.Linear(2, 2))
+    checkpoints.save(3, nn.Linear(2, 2), extra="again")
+    assert checkpoints.load_latest(nn.Linear(2, 2)) == (3, "again")
+    assert sorted(os.listdir(tmp_path)) == ["step-00000001", "step-00000003"]
+
+
+@on_ranks(2)
+def test_a_folder_that_one_rank_cannot_read_is_an_error_on_all(rank, tmp_path):
+    (tmp_path / "1").touch()
+    ps.initialize_model_parallel(2, distributed_timeout_minutes=0.1)
+    with pytest.raises(ps.ParallelStateError, match=r"could not be saved.*rank 1"):
+        layers.Checkpoints(tmp_path / str(rank)).save(1, Block())

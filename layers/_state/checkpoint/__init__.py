@@ -2,11 +2,13 @@
 
 from .folder import as_path, check_destination
 from .load import load_checkpoint
+from .manifest import NAME as MANIFEST_NAME
 from .manifest import read_manifest
 from .save import save_checkpoint
 from .series import Checkpoints
 
 __all__ = [
+    "MANIFEST_NAME",
     "Checkpoints",
     "as_path",
     "check_destination",

@@ -1,6 +1,7 @@
 """The one save that a process may have under way."""
 
 import atexit
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -12,21 +13,22 @@ class PendingSave:
     def __init__(self, work: Callable[[], object]) -> None:
         self._work: Callable[[], object] | None = work
         self._failure: Exception | None = None
+        # Not `join`: once Ctrl-C has interrupted that, Python takes the thread for finished.
+        self._ended = threading.Event()
         # Python waits for it before it exits, since it is no daemon.
-        self._thread = threading.Thread(target=self._run, name="save_checkpoint", daemon=False)
-        self._thread.start()
+        threading.Thread(target=self._run, name="save_checkpoint", daemon=False).start()
         _unreported.append(self)
 
     def done(self) -> bool:
         """Whether `wait` would end at once. Other ranks may learn of it a moment later."""
-        return not self._thread.is_alive()
+        return self._ended.is_set()
 
     def wait(self) -> None:
         """Return once the checkpoint is whole, or raise why it is not.
 
         Every rank gets the same answer, and need not ask at the same time.
         """
-        self._thread.join()
+        self._ended.wait()
         if self in _unreported:
             _unreported.remove(self)
         if self._failure is not None:
@@ -40,9 +42,13 @@ class PendingSave:
                 work()
         except Exception as failure:
             self._failure = _without_frames(failure)
+        finally:
+            del work
+            self._ended.set()
 
 
 _unreported: list[PendingSave] = []
+os.register_at_fork(after_in_child=_unreported.clear)  # no thread there would end the save
 
 
 def finish_pending_save() -> None:

@@ -43,7 +43,7 @@ def check_destination(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-        is_free = not os.path.lexists(file) or manifest.FORMAT.encode() in file.read_bytes()
+        is_free = not os.path.lexists(file) or _is_our_manifest(file)
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise ArgumentError(
@@ -54,6 +54,17 @@ def check_destination(path: Path) -> None:
             f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or "
             "choose another folder."
         )
+
+
+def _is_our_manifest(file: Path) -> bool:
+    """Also if it is damaged past its format's name, or a run could never save that step again."""
+    text = file.read_bytes()
+    if manifest.FORMAT.encode() in text:
+        return True
+    subfolders = _subfolders(file.parent)
+    is_wiped = not text.strip(b"\0")  # as a crash or a full disk leaves a file
+    is_cut_short = manifest.START.startswith(text)
+    return any(is_wiped or is_cut_short or name.encode() in text for name in subfolders)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from .extra import decode_extra
 
 NAME = "manifest.json"
 FORMAT = "parallel-state checkpoint"
+START = f'{{"format": "{FORMAT}"'.encode()  # of the text
 VERSION = 1
 FOLDER_NAME = re.compile(r"tensors-[0-9a-f]{16}")
 FILE_NAME = re.compile(rf"({'|'.join(SECTIONS)})/\d+-\d+\.safetensors")

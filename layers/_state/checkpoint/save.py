@@ -71,6 +71,7 @@ class Save:
 
     Args:
         settings: What all ranks must have been given alike.
+        beforehand: Rank 0 calls it before any write. All ranks warn of what it returns.
         afterwards: Rank 0 calls it once the checkpoint is whole.
     """
 
@@ -81,6 +82,7 @@ class Save:
         optimizer: Optimizers | None,
         extra: Any,
         settings: Mapping[str, object] | None = None,
+        beforehand: Callable[[], list[str]] = list,
         afterwards: Callable[[], None] = lambda: None,
     ) -> None:
         self._given_path = path
@@ -89,6 +91,7 @@ class Save:
         self._optimizer = optimizer
         self._extra = extra
         self._settings = settings or {}
+        self._beforehand = beforehand
         self._afterwards = afterwards
         self._held = ExitStack()  # by rank 0: the lock, and the new folder
 
@@ -138,6 +141,7 @@ class Save:
                 f"extra differs on {self._ranks.name(others)}, and the checkpoint holds only the "
                 "first rank's. Pass the same value on all."
             )
+        holdings.warnings += self._beforehand()
         folder = self._held.enter_context(replacing(self._path, self._ranks.timeout))
         self._manifest = Manifest(json.loads(offers[0]["extra"]), folder, [], holdings.catalog)
         return {"folder": folder, "parts": list(map(sorted, parts)), "warnings": holdings.warnings}

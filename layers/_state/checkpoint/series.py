@@ -74,17 +74,10 @@ class Checkpoints:
             optimizer,
             extra,
             settings={"step": step, "keep": self.keep},
+            beforehand=partial(self._warnings_of_later_steps, step),
             afterwards=partial(self._delete_old_ones, step),
         )
-        later = [one for one in self.steps() if one > step and one not in self._damaged]
-        pending = save.run(blocking)
-        if later:
-            warnings.warn(
-                f"{self.folder} also holds step {later[-1]}, which load_latest() will take instead "
-                f"of step {step}. Delete it, or save in another folder.",
-                stacklevel=2,
-            )
-        return pending
+        return save.run(blocking)
 
     def load_latest(self, model: Model, optimizer: Optimizers | None = None) -> Loaded | None:
         """Load the latest step that is whole, and return its `step` and `extra`.
@@ -143,6 +136,15 @@ class Checkpoints:
                 f"{self.folder} cannot be read: {error.strerror}. Pass a folder."
             ) from error
         return sorted(int(match[1]) for match in map(_STEP.fullmatch, names) if match)
+
+    def _warnings_of_later_steps(self, saved: int) -> list[str]:
+        later = [step for step in self.steps() if step > saved and step not in self._damaged]
+        if not later:
+            return []
+        return [
+            f"{self.folder} also holds step {later[-1]}, which load_latest() will take instead "
+            f"of step {saved}. Delete it, or save in another folder."
+        ]
 
     def _delete_old_ones(self, saved: int) -> None:
         self._damaged.discard(saved)
