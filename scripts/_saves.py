@@ -4,14 +4,15 @@ import argparse
 import math
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import layers
 import parallel_state as ps
-from layers._state import as_path, check_destination, read_manifest
-from parallel_state._errors import DamagedError
+from layers._state import MANIFEST_NAME, as_path, check_destination, read_manifest
+from parallel_state._errors import DamagedError, StorageError
 
 from ._flags import flag_of
 from ._trainer import Trainer
@@ -33,6 +34,10 @@ class _Found(NamedTuple):
     extra: Any
     is_in_series: bool
 
+    @property
+    def step(self) -> int:
+        return _step_of(self.extra) or 0
+
 
 def check_folders(flags: argparse.Namespace) -> None:
     """Refuse what these flags cannot save in or go on from. It needs no rank to be running."""
@@ -48,17 +53,25 @@ def check_folders(flags: argparse.Namespace) -> None:
 class Saves:
     """Every rank makes one, and calls its methods.
 
+    Args:
+        warn: Shows a warning, once for the job.
+
     Attributes:
         source: The folder that the run goes on from, if any.
     """
 
     def __init__(
-        self, flags: argparse.Namespace, trainer: Trainer, settings: dict[str, Any]
+        self,
+        flags: argparse.Namespace,
+        trainer: Trainer,
+        settings: dict[str, Any],
+        warn: Callable[[str], None],
     ) -> None:
         self._flags = flags
         self._trainer = trainer
         self._state = trainer.model, trainer.optimizers
         self._settings = settings
+        self._warn = warn
         self._series = None
         if flags.save_every is not None:
             self._series = layers.Checkpoints(flags.save, keep=flags.keep or _KEEP)
@@ -74,37 +87,62 @@ class Saves:
                 extra = self._load(self.source)
             cautions += [str(warning.message) for warning in caught]
             step = extra["step"]
-            if changes := self._changes_since(extra):
+            saved = _saved_settings(extra)
+            if saved.get("seed") != self._flags.seed:  # the flags win, and the load has set it
+                ps.manual_seed(self._flags.seed)
+            if changes := _changes(saved, self._settings):
                 cautions.append(f"this is not the run that was saved: {'; '.join(changes)}.")
-        goes_on_there = self._series is not None and self.source == self._flags.save
-        if self._flags.save and not goes_on_there and (later := _step_in(self._flags.save)) > step:
-            cautions.append(
-                f"--save {self._flags.save} holds step {later}, but this run starts at step "
-                f"{step + 1}, and will save over it. To keep it, stop now."
-            )
-        return step, cautions
+        return step, cautions + self._cautions_of_later_step(step)
 
     def after(self, step: int) -> None:
         """Begin a save in the background, if one is due."""
         if self._series is not None and step % self._flags.save_every == 0:
-            self._series.save(step, *self._state, extra=self._extra(step), blocking=False)
-            self._saved_step = step
+            # A second failure in a row ends the job, and should not wait for the next save.
+            self._save_in_series(self._series, step, blocking=not self._last_save_succeeds())
 
     def finish(self, step: int) -> None:
         """Return once that step is stored."""
         if self._series is None:
             layers.save_checkpoint(self._flags.save, *self._state, extra=self._extra(step))
-        elif step != self._saved_step:
-            self._series.save(step, *self._state, extra=self._extra(step))
-        else:
-            self._series.wait()
+        elif not self._last_save_succeeds() or step != self._saved_step:
+            self._save_in_series(self._series, step, blocking=True)
+
+    def _last_save_succeeds(self) -> bool:
+        """Waits for it. Its failure is no reason to lose the present state too."""
+        try:
+            if self._series is not None:
+                self._series.wait()
+        except StorageError as failure:
+            self._warn(f"the save of step {self._saved_step} failed, so another begins. {failure}")
+            return False
+        return True
+
+    def _save_in_series(self, series: layers.Checkpoints, step: int, *, blocking: bool) -> None:
+        extra = self._extra(step)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* also holds step")  # `resume` has said so
+            series.save(step, *self._state, extra=extra, blocking=blocking)
+        self._saved_step = step
+
+    def _cautions_of_later_step(self, done: int) -> list[str]:
+        folder = self._flags.save
+        if folder is None or (self._series is not None and self.source == folder):
+            return []
+        with suppress(ps.ArgumentError):  # if it holds none
+            if (found := _latest_in(folder)).step > done:
+                outcome = "That stays the latest until this run gets there. Move it away."
+                if self._series is None and not found.is_in_series:
+                    outcome = "It will save over it. To keep it, stop now."
+                return [
+                    f"--save {folder} holds step {found.step}, but this run starts at step "
+                    f"{done + 1}. {outcome}"
+                ]
+        return []
 
     def _extra(self, step: int) -> dict[str, Any]:
         """Refuses a model that would take a good checkpoint's place for nothing."""
         # The step's own loss is from before its update.
         if not math.isfinite(loss := self._trainer.loss_on_batch(step + 1)):
-            if self._series is not None:
-                self._series.wait()
             raise Diverged(
                 f"After step {step} the loss is {loss}, so the model was not saved, and "
                 f"{self._flags.save} keeps what it held. Lower --lr."
@@ -113,30 +151,30 @@ class Saves:
 
     def _load(self, folder: str) -> dict[str, Any]:
         if _latest_in(folder).is_in_series:
-            is_own = self._series is not None and _is_within(self._flags.save, folder)
-            series = self._series if self._series and is_own else layers.Checkpoints(folder)
+            series = layers.Checkpoints(folder)
+            if self._series is not None and folder == self._flags.save:
+                series = self._series  # it must know which steps are damaged
             loaded = series.load_latest(*self._state)
             extra = loaded and loaded.extra
         else:
             extra = layers.load_checkpoint(folder, *self._state)
         return _check_resume(self._flags, folder, extra)  # another job may have replaced it
 
-    def _changes_since(self, extra: dict[str, Any]) -> list[str]:
-        """The flags win."""
-        saved = _saved_settings(extra)
-        now = self._settings
-        changed = [name for name in now if saved.get(name) != now[name]]
-        if "seed" in changed:
-            ps.manual_seed(self._flags.seed)
-        return [f"{flag_of(name)} was {saved.get(name)} and is {now[name]}" for name in changed]
-
 
 def _source(flags: argparse.Namespace) -> str | None:
     """A job that is started again goes on from its own saves, unless --load picks one of them."""
-    if flags.save_every is None or (flags.load and _is_within(flags.load, flags.save)):
+    if flags.save_every is None:
         return flags.load
-    has_saved = layers.Checkpoints(flags.save).steps() or _step_in(flags.save)
+    series = layers.Checkpoints(flags.save)
+    if flags.load and _is_step_of(flags.load, series):
+        return flags.load
+    has_saved = series.steps() or (series.folder / MANIFEST_NAME).exists()
     return flags.save if has_saved else flags.load
+
+
+def _is_step_of(path: str, series: layers.Checkpoints) -> bool:
+    folder = Path(path).resolve()
+    return folder.parent == series.folder.resolve() and folder.name.startswith("step-")
 
 
 def _latest_in(folder: str) -> _Found:
@@ -146,19 +184,16 @@ def _latest_in(folder: str) -> _Found:
     found = []
     failures = []
     for path in [*map(series.path, reversed(steps)), as_path(folder)]:
+        is_in_series = path != as_path(folder)
+        if found and is_in_series:  # an earlier step
+            continue
         try:
-            found.append(_Found(read_manifest(path).extra, path != as_path(folder)))
+            found.append(_Found(read_manifest(path).extra, is_in_series))
         except DamagedError as error:
             failures.append(error)
     if not found:
         raise failures[0]
-    return max(found, key=lambda one: _step_of(one.extra) or 0)
-
-
-def _step_in(folder: str) -> int:
-    with suppress(ps.ArgumentError):
-        return _step_of(_latest_in(folder).extra) or 0
-    return 0
+    return max(found, key=lambda one: one.step)
 
 
 def _step_of(extra: Any) -> int | None:
@@ -168,8 +203,9 @@ def _step_of(extra: Any) -> int | None:
     return fields["step"] if is_ours else None
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return Path(path).resolve().is_relative_to(Path(folder).resolve())
+def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    changed = [name for name in now if saved.get(name) != now[name]]
+    return [f"{flag_of(name)} was {saved.get(name)} and is {now[name]}" for name in changed]
 
 
 def _saved_settings(extra: dict[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,16 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TextIO
 
 from parallel_state import ArgumentError, LaunchInfo
 from parallel_state._runtime import Failure, Report, Watch, exit_now
 
 from ._failure import explain, show_cursor
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# The second is the one that Open MPI passes on without killing the ranks a second later.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class CommandWatch(Watch):
@@ -67,19 +69,38 @@ def message_of(report: Report) -> str:
     return f"error: {report.headline}"
 
 
-class SigtermNote:
-    """Inside its block, SIGTERM only sets `has_come`, and the command stops when it is ready.
+class _Forgiving:
+    """A stream whose reader may be gone: the signal for `train | tee` ends both."""
 
-    So does SIGUSR1, the one that Open MPI passes on without killing the ranks a second later.
-    """
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(BrokenPipeError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class SigtermNote:
+    """In its block, SIGTERM and SIGUSR1 only set `has_come`, and the command stops when ready."""
 
     has_come = False
 
     def __call__(self, *_: object) -> None:
+        if not self.has_come:
+            sys.stdout = _Forgiving(sys.stdout)
+            sys.stderr = _Forgiving(sys.stderr)
         self.has_come = True
 
     def __enter__(self) -> "SigtermNote":
-        self._before = {n: signal.signal(n, self) for n in (signal.SIGTERM, signal.SIGUSR1)}
+        self._before = {number: signal.signal(number, self) for number in _STOP_SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -101,8 +122,9 @@ def stopping_on_signals(watch: Watch) -> Iterator[None]:
         while number := bell.recv(1):
             if number[0] == signal.SIGINT:
                 watch.stop(Report("stopped", "interrupted; every rank has been stopped.", "", 130))
-            elif number[0] == signal.SIGTERM and not SigtermNote.is_in_place():
-                cause = "was sent SIGTERM, by a user, the launcher or the scheduler"
+            elif number[0] in _STOP_SIGNALS and not SigtermNote.is_in_place():
+                name = signal.Signals(number[0]).name
+                cause = f"was sent {name}, by a user, the launcher or the scheduler"
                 headline = f"error: {watch.name} {cause}; the others were stopped."
                 watch.stop(Report("stopped", headline, exit_status=143))
 
@@ -116,6 +138,6 @@ def stopping_on_signals(watch: Watch) -> Iterator[None]:
         # once.
         ringer.setblocking(False)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(ringer.fileno()))
-        for number in _SIGNALS:
+        for number in (signal.SIGINT, *_STOP_SIGNALS):
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
         yield

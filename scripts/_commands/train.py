@@ -98,7 +98,7 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     settings |= {"dtype": dtype_of(flags, job.device), "data": text.fingerprint()}
     ranks.participants().meet("train", _what_ranks_share(flags, settings))
     trainer = Trainer(flags, text, job.context, job.device)
-    saves = Saves(flags, trainer, settings)
+    saves = Saves(flags, trainer, settings, warn=_warn if speaks else lambda _: None)
     step, cautions = saves.resume()
     steps = range(step + 1, flags.steps + 1)
 

@@ -1,19 +1,21 @@
 """`train` saves as it goes, evaluates, and loses nothing to a bad flag."""
 
+import itertools
 import shutil
 
 import numpy as np
 import pytest
 
 import layers
+from layers._state.checkpoint import save
 from parallel_state_cli._data import Text
 from parallel_state_cli._main import main
 from tests.checkpoints.models import run_command
 from tests.cli.commands import TINY, read_log
 
 
-def train(*flags, status=0):
-    found, shown = run_command("train", *TINY, *flags)
+def train(*flags, status=0, prepare=None):
+    found, shown = run_command("train", *TINY, *flags, prepare=prepare)
     assert found == status, shown
     return shown
 
@@ -48,6 +50,55 @@ def test_load_is_for_the_first_start_unless_it_names_one_of_the_runs_steps(tmp_p
     shown = train("--load", run / "step-00000003", *saving, 4)
     assert "after step 3" in shown and "holds step 4" in shown
     assert "after step 4" in train("--load", run, "--steps", 5)
+
+
+def test_the_folders_of_load_and_save_may_lie_in_one_another(tmp_path):
+    run = tmp_path / "run"
+    train("--steps", 1, "--save", run / "base")
+    again = ["--load", run / "base", "--save", run, "--save-every", 1, "--steps"]
+    assert "base, after step 1" in train(*again, 2)
+    assert "run, after step 2" in train(*again, 3)
+    branch = ["--load", run, "--save", run / "branch", "--save-every", 1, "--steps", 4]
+    assert "run, after step 3" in train(*branch)
+
+
+def test_a_later_step_that_will_stay_the_latest_is_told_once(tmp_path):
+    saving = ["--save", tmp_path, "--save-every", 1]
+    train(*saving, "--steps", 4, "--keep", 4)
+    back = ["--load", tmp_path / "step-00000001", *saving, "--tp", 2]
+    for flags in (back, ["--save", tmp_path]):
+        shown = train(*flags, "--steps", 3)
+        assert shown.count("holds step 4") == 1 and "stays the latest" in shown
+
+
+def test_a_run_does_not_start_afresh_beside_a_damaged_checkpoint(tmp_path):
+    train("--steps", 1, "--save", tmp_path)
+    file = tmp_path / "manifest.json"
+    file.write_bytes(file.read_bytes()[:-9])
+    assert "cut short" in train("--steps", 2, "--save", tmp_path, "--save-every", 1, status=2)
+
+
+@pytest.mark.parametrize(
+    ("failing", "status", "kept"),
+    [({1}, 0, [4, 6]), ({3}, 0, [2, 4, 6]), ({2, 3}, 1, [2])],
+    ids=["once", "last", "twice"],
+)
+def test_a_failed_save_in_the_background_is_made_up_for_at_once(tmp_path, failing, status, kept):
+    def spoil_the_disk():
+        write_files = save.write_files
+        calls = itertools.count(1)
+
+        def write(folder, rank, files):
+            if next(calls) in failing and rank == 1:
+                raise OSError("the disk is gone")
+            return write_files(folder, rank, files)
+
+        save.write_files = write
+
+    flags = ["--tp", 2, "--steps", 6, "--save", tmp_path, "--save-every", 2, "--keep", 3]
+    shown = train(*flags, status=status, prepare=spoil_the_disk)
+    assert shown.count("the disk is gone") == len(failing)
+    assert layers.Checkpoints(tmp_path).steps() == kept
 
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])

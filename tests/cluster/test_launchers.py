@@ -218,6 +218,7 @@ def spin_as_rank(rank, port, folder):
         (signal.SIGKILL, 0, 1, r"rank 0 on \S+ died without a word"),
         (signal.SIGSTOP, 3, 1, r"rank 3 on \S+ gave no sign of life for 6 s"),
         (signal.SIGTERM, 1, 143, r"rank 1 on \S+ was sent SIGTERM"),
+        (signal.SIGUSR1, 1, 143, r"rank 1 on \S+ was sent SIGUSR1"),
         (signal.SIGINT, 2, 130, "interrupted"),
         ("exception", 3, 1, r"rank 3 on \S+ failed, so the others were stopped: Traceback"),
     ],

@@ -82,6 +82,17 @@ def test_sigterm_has_all_ranks_save_one_step_from_which_the_run_goes_on(tmp_path
     assert_curve_is_unbroken(tmp_path)
 
 
+def test_a_signal_that_also_ends_the_reader_of_the_output_does_not_cost_the_save(tmp_path):
+    # As when a scheduler signals the whole of `train | tee`. The shell stays, to give the status.
+    shell = ["bash", "-c", 'trap : TERM; "$@" 2>&1 | cat; exit ${PIPESTATUS[0]}', "bash"]
+    with started([*shell, sys.executable, *LONG_RUN], cwd=tmp_path) as job:
+        wait_until(lambda: logged_steps(tmp_path) >= 2, job)
+        os.killpg(job.pid, signal.SIGTERM)
+        job.communicate(timeout=PATIENCE)
+    assert layers.Checkpoints(tmp_path / "run").steps() == [logged_steps(tmp_path)]
+    assert job.returncode == 143
+
+
 def test_a_job_that_slurm_preempts_is_requeued_and_goes_on_by_itself(tmp_path, slurm):
     def ask(*command, **options):
         return run(*command[1:], command=command[:1], env=slurm, cwd=tmp_path, **options).stdout
