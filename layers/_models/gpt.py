@@ -56,7 +56,8 @@ class GPT(nn.Module):
         num_layers: The transformer layers of the whole model.
         num_attention_heads: The heads of each, over all ranks.
         ffn_hidden_size: The size inside each MLP; by default `4 * hidden_size`.
-        dropout: Its probability, after the embedding, in attention and before each residual add.
+        dropout: The probability of dropout after the embedding, in attention and before each
+            residual add.
         sequence_parallel: Split the sequence among the tensor-parallel ranks between the products.
         recompute: Keep only each layer's input for the backward pass.
         window_size, cp_comm_type: For attention: see `DotProductAttention`.

@@ -47,7 +47,7 @@ class Layer(_torch_private.ObservantModule):
 
     @property
     def backend_reason(self) -> str:
-        """Why it is that one."""
+        """Why that `backend` was chosen."""
         return choose(self._config.backend, self._device).reason
 
     def reset_parameters(self) -> None:

@@ -117,14 +117,16 @@ class LayerConfig:
     def child(self, name: str) -> LayerConfig:
         return replace(self, name=f"{self.name}.{name}")
 
-    def share(self, argument: str, total: int) -> int:
-        """One rank's share of `total`."""
-        if total % self.size:
+    def share(self, argument: str, total: int, axis: str | None = None) -> int:
+        """One rank's share of `total` along `axis`, which is by default the layer's own."""
+        axis = axis or self.axis
+        ranks = self.coordinates.sizes[axis]
+        if total % ranks:
             raise LayoutError(
-                f"{argument}={total} is not divisible by {self.axis}={self.size}, among which it "
-                f"is split. Use a multiple of {self.size}, or another {self.axis}."
+                f"{argument}={total} is not divisible by {axis}={ranks}, among which it is split. "
+                f"Use a multiple of {ranks}, or another {axis}."
             )
-        return total // self.size
+        return total // ranks
 
     def spans(self, length: int, parts: int = 1) -> list[Span]:
         """This rank's share, of `length`, in each of `parts` blocks."""

@@ -128,7 +128,7 @@ def own_shard_specs(module: nn.Module) -> dict[str, ShardSpec]:
 
 
 def declared_parameters(module: nn.Module) -> Iterator[tuple[Declaration, Any, ShardSpec]]:
-    """Those that the module still has."""
+    """The declared parameters that the module still has."""
     parameters = _torch_private.parameters_of(module)
     for name, declaration in declarations_of(module).items():
         if parameters.get(name) is not None:

@@ -1,4 +1,4 @@
-"""`declare`: the door for users' own modules."""
+"""`declare`: how users' own modules describe their parameters."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,9 +51,9 @@ def declare(
         declare(up, "weight", split_dim=0, global_name="mlp.up.weight", init=normal_init(0.02))
 
     Args:
-        module: It holds the parameter already, in this rank's shape.
+        module: The module that holds the parameter, already in this rank's shape.
         name: The parameter's attribute, such as "weight".
-        split_dim: It is this tensor-parallel rank's equal share of this dimension.
+        split_dim: The dimension of which each tensor-parallel rank holds an equal share.
         parts: That dimension is this many blocks, such as a gate and a value, and the parameter
             has its share of each.
         expert_dim: This dimension is split over the expert-parallel ranks. Expert TP then takes
@@ -126,7 +126,7 @@ def _why_settled(module: nn.Module, name: str, earlier: Declaration) -> str:
 def _labelled(
     declaration: Declaration, global_name: str | None, tie: str | None, init: InitMethod | None
 ) -> Declaration:
-    """With those of these that are given."""
+    """`declaration` with whichever of these arguments are not None."""
     global_name = global_name or declaration.global_name
     tie = tie or declaration.tie
     label = tie or global_name

@@ -84,7 +84,7 @@ class Dropout(nn.Module):
         split_features: Each tensor-parallel rank has its equal share of the last dimension.
         batch_first: It takes [batch, sequence, ..., features], or [batch, features].
         context: By default the current one.
-        backend: As for the other layers.
+        backend: As for `Linear`.
     """
 
     def __init__(
@@ -181,7 +181,7 @@ class Dropout(nn.Module):
 
 
 def mask_sources(module: nn.Module) -> Iterator[MaskSource]:
-    """Those that the module holds itself."""
+    """The module's own sources of dropout masks, without its children's."""
     for value in vars(module).values():
         if isinstance(value, ActivationDropout):
             yield value.masks

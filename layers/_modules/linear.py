@@ -51,7 +51,7 @@ class Linear(_SingleProduct):
     Args:
         in_features: The size of each input.
         out_features: The size of each output.
-        bias: Whether it has one.
+        bias: Whether to add a learned bias.
         parallel_mode: "column" gives each tensor-parallel rank its part of the output features.
             "row" takes its part of the input features, and sums the results. None leaves it whole.
         sequence_parallel: Outside a column-to-row pair, each rank holds its part of the first
@@ -73,8 +73,8 @@ class Linear(_SingleProduct):
         backend: "auto", "te", "triton", "apex" or "torch".
         generator: Draw initial values as torch would draw the whole tensors from it.
         expert_index: Makes it a layer of that expert, counted over all ranks, on the expert groups.
-        device: Of the parameters; by default torch's.
-        params_dtype: Of the parameters; by default torch's.
+        device: Where to make the parameters; by default torch's default device.
+        params_dtype: The parameters' dtype; by default torch's default dtype.
         tp_group, tp_size: Transformer Engine's. They are checked against the context, and a layer
             with no context is split over `tp_group`.
     """
@@ -114,7 +114,7 @@ class LayerNormLinear(_SingleProduct):
         eps: Added to the variance.
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norm's weight minus one.
-        bias: Whether the product has one.
+        bias: Whether the product adds a learned bias.
         parallel_mode: "column" gives each tensor-parallel rank its part of the output features.
             None leaves it whole. It cannot be "row", since a norm needs whole rows.
         sequence_parallel: It takes this rank's part of the first dimension.

@@ -28,7 +28,7 @@ class LayerNormMLP(ProjectingLayer):
             or "silu"; their gated forms "geglu", "qgeglu", "reglu", "sreglu" and "swiglu"; or
             "glu". With a gate, the whole `fc1_weight` is its rows and then the linear part's, and
             each rank holds a share of both.
-        bias: Whether the products have one.
+        bias: Whether the linear products add a learned bias.
         set_parallel_mode: Make `fc1` column-parallel and `fc2` row-parallel.
         sequence_parallel: It takes and returns this rank's part of the first dimension.
         return_bias: Return `fc2_bias` beside the result, and do not add it.

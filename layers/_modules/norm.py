@@ -88,7 +88,8 @@ class LayerNorm(_NormLayer):
         zero_centered_gamma: Store the weight minus one.
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
-        hidden_size, dtype: Transformer Engine's other names for that size and `params_dtype`.
+        hidden_size: Transformer Engine's other name for `normalized_shape`.
+        dtype: Its other name for `params_dtype`.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -104,7 +105,8 @@ class RMSNorm(_NormLayer):
         zero_centered_gamma: Store the weight minus one.
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
-        hidden_size, dtype: Transformer Engine's other names for that size and `params_dtype`.
+        hidden_size: Transformer Engine's other name for `normalized_shape`.
+        dtype: Its other name for `params_dtype`.
         options: The keywords of every layer: see `Linear`.
     """
 

@@ -79,14 +79,15 @@ class ProjectingLayer(Layer):
     ) -> Any:
         """Apply the layer.
 
-        With `return_bias`, the last bias is returned too, and not added. With
-        `return_layernorm_output`, the norm's result is returned last.
-
         Args:
             inp: [sequence, ..., features].
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
-            options: Transformer Engine's other keywords, where they ask for nothing.
+            options: Transformer Engine's other keywords. One that turns a feature on is refused.
+
+        Returns:
+            The output. Under `return_bias` or `return_layernorm_output` it is a tuple: the output,
+                then the bias that was not added, then the norm's result, as far as asked for.
         """
         if options:
             check_keywords(self.forward, options)

@@ -22,15 +22,15 @@ class RotaryPositionEmbedding(nn.Module):
     Args:
         dim: The size of an attention head.
         rotary_percent: The fraction of each head that is rotated.
-        rotary_base: Pair `i` turns by `rotary_base ** (-2 * i / dim)` from one position to the
-            next.
+        rotary_base: Of `n` rotated values, pair `i` turns by `rotary_base ** (-2 * i / n)` from one
+            position to the next.
         interleaved: A pair is two neighbours, and not values half a span apart. The layer must have
             `rotary_pos_interleaved` too.
         scaling: Slows the pairs, for a longer context. It is a Hugging Face configuration's
             `rope_parameters`, with a "rope_type" of "linear", "llama3" or "yarn".
         seq_len_interpolation_factor, pretrained_max_position_embeddings: Transformer Engine's
-            linear scaling, by the first. A sequence longer than their product is squeezed into the
-            second.
+            linear scaling. Positions are divided by the factor, or by more if they would still
+            exceed the pretrained length.
     """
 
     # For pickles of earlier releases.
@@ -73,15 +73,16 @@ class RotaryPositionEmbedding(nn.Module):
     def forward(
         self, max_seq_len: int, offset: int = 0, *, device: torch.device | None = None
     ) -> torch.Tensor:
-        """Float32 angles, [max_seq_len, 1, 1, dim].
-
-        YaRN also lengthens the vectors. Its result is [max_seq_len, 1, 2, dim]: the angles, and
-        then that factor.
+        """Compute the angles of consecutive positions.
 
         Args:
             max_seq_len: The length of the whole sequence, also under context parallelism.
             offset: The first position.
-            device: Of the result; by default torch's.
+            device: Where to make the result; by default torch's default device.
+
+        Returns:
+            Float32 angles, [max_seq_len, 1, 1, rotated values]. If YaRN also lengthens the vectors,
+                the third dimension has two entries: the angles, and that factor.
         """
         # Not a buffer, which `.bfloat16()` would round and `to_empty()` would lose.
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim

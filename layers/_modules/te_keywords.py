@@ -78,6 +78,18 @@ def check_keywords(
             )
 
 
+def without_idle_overlaps(options: Any) -> Any:
+    """Drop the `ub_` keywords that TE's `TransformerLayer` turns on by default.
+
+    It ignores them without `ub_tp_comm_overlap`, so alone they ask for nothing.
+    """
+    if options.get("ub_tp_comm_overlap"):
+        return options
+    overlaps = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
+    idle = (*overlaps, "ub_bulk_dgrad", "ub_bulk_wgrad")
+    return {key: value for key, value in options.items() if key not in idle}
+
+
 def _name_of(called: Any) -> str:
     if isinstance(called, type):
         return called.__name__

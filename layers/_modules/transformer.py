@@ -28,7 +28,7 @@ from .experts import MoE
 from .init import InitMethod
 from .mlp import LayerNormMLP
 from .norm import NORMALIZATIONS
-from .te_keywords import check_keywords
+from .te_keywords import check_keywords, without_idle_overlaps
 
 _WITHOUT_PADDING = {"padding": "no_mask", "padding_causal": "causal"}
 
@@ -47,17 +47,20 @@ class TransformerLayer(AttendingLayer):
         hidden_size: The size of each token's input and output.
         ffn_hidden_size: The size inside the MLP, over all ranks.
         num_attention_heads: The query heads, over all ranks.
-        num_gqa_groups, kv_channels, qk_norm_type, qk_norm_eps, qk_norm_before_rope,
-        rotary_pos_interleaved, fuse_qkv_params, qkv_weight_interleaved: As for
+        num_gqa_groups, kv_channels, fuse_qkv_params, qkv_weight_interleaved: As for
             `MultiheadAttention`.
-        attention_dropout, invariant_attention_dropout, window_size, bottom_right_diagonal,
-        softmax_scale, cp_comm_type: As for `DotProductAttention`.
-        self_attn_mask_type: Its `attn_mask_type`. A mask hides only keys here, so padded positions
-            still attend to the others.
+        qk_norm_type, qk_norm_eps, qk_norm_before_rope, rotary_pos_interleaved: As for
+            `MultiheadAttention`.
+        attention_dropout, invariant_attention_dropout: As for `DotProductAttention`.
+        window_size, bottom_right_diagonal, softmax_scale, cp_comm_type: As for
+            `DotProductAttention`.
+        self_attn_mask_type: As `attn_mask_type` of `DotProductAttention`, but a mask hides only
+            keys, so padded positions still attend to the others.
         hidden_dropout: The probability of dropout before each residual add.
         attn_input_format: "sbhd", "bshd" or "thd". An input of two dimensions is always packed.
         layer_type: "decoder" adds cross-attention to `encoder_output`, before the MLP.
-        enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: For that.
+        enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: The mask type,
+            window and alignment of that cross-attention.
         apply_residual_connection_post_layernorm: Each residual is its norm's result, not its input.
         output_layernorm: Move the first norm to the end of the layer, as in BERT.
         parallel_attention_mlp: Attention and the MLP take one input and share a residual add.
@@ -67,7 +70,7 @@ class TransformerLayer(AttendingLayer):
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norms' weights minus one.
         activation: As for `LayerNormMLP`.
-        bias: Whether the products have one.
+        bias: Whether the linear products add a learned bias.
         set_parallel_mode: Split the heads and the MLP among the tensor-parallel ranks.
         sequence_parallel: It takes and returns this rank's part of the sequence.
         init_method: Fills the whole QKV and `fc1` weights, of which each rank keeps its shard.
@@ -129,7 +132,7 @@ class TransformerLayer(AttendingLayer):
         layer_number: int | None = None,
         **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__(_without_idle_overlaps(options))
+        super().__init__(without_idle_overlaps(options))
         config = self._config
         self.attn_input_format = one_of("attn_input_format", attn_input_format, FORMATS)
         self.self_attn_mask_type = one_of("self_attn_mask_type", self_attn_mask_type, MASK_TYPES)
@@ -246,21 +249,22 @@ class TransformerLayer(AttendingLayer):
         Args:
             hidden_states: In the layer's `attn_input_format`.
             attention_mask: True where a key is hidden. It applies whatever the mask type is.
-            self_attn_mask_type, window_size, bottom_right_diagonal, enc_dec_attn_mask_type,
-            enc_dec_window_size, enc_dec_bottom_right_diagonal: For this call; by default the
+            self_attn_mask_type, window_size, bottom_right_diagonal: For this call; by default the
                 layer's.
+            enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: For this
+                call's cross-attention; by default the layer's.
             encoder_output, enc_dec_attn_mask: What a decoder's cross-attention sees, and its mask.
             rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives.
-            cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
-            checkpoint_core_attention: As for `DotProductAttention.forward`. Those of the keys
-                describe `encoder_output`.
+            cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, checkpoint_core_attention: As for
+                `DotProductAttention.forward`.
+            cu_seqlens_kv, cu_seqlens_kv_padded: The boundaries in `encoder_output`.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
-            options: TE's other keywords, where they ask for nothing.
+            options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
         check_keywords(self.forward, options)
         self._require_encoder_output(encoder_output)
-        x = self._taken(hidden_states)
+        x = self._sequence_first(hidden_states)
         boundaries = Boundaries(cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded=cu_seqlens_q_padded)
         cuts = self._cuts(x, boundaries)
         shared = {
@@ -285,7 +289,7 @@ class TransformerLayer(AttendingLayer):
             result = self.inter_attention(
                 x,
                 enc_dec_attn_mask,
-                self._taken(encoder_output),
+                self._sequence_first(encoder_output),
                 enc_dec_attn_mask_type,
                 window_size=enc_dec_window_size,
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
@@ -325,7 +329,7 @@ class TransformerLayer(AttendingLayer):
             y = self.mlp(normed)
         return (y, normed) if self.apply_residual_connection_post_layernorm else y
 
-    def _taken(self, x: torch.Tensor) -> torch.Tensor:
+    def _sequence_first(self, x: torch.Tensor) -> torch.Tensor:
         """An input as the parts take it: packed, or with the sequence first."""
         return x if x.dim() == 2 else to_sequence_first(x, self.attn_input_format, self._label)
 
@@ -386,12 +390,3 @@ def _padding_in(mask: AttentionMask) -> torch.Tensor | None:
         return None
     full = first[:, None, None] if first.dim() == 2 else first
     return full if full.shape[1:3] == (1, 1) else None
-
-
-def _without_idle_overlaps(options: Any) -> Any:
-    """TE turns several of this layer's `ub_` keywords on, and heeds them only under one more."""
-    if options.get("ub_tp_comm_overlap"):
-        return options
-    overlaps = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
-    idle = (*overlaps, "ub_bulk_dgrad", "ub_bulk_wgrad")
-    return {key: value for key, value in options.items() if key not in idle}

@@ -1,4 +1,4 @@
-"""Bringing the attributes of a layer that an earlier release pickled up to today's."""
+"""Bringing the attributes of a layer that an earlier release pickled up to date."""
 
 from dataclasses import replace
 from typing import Any

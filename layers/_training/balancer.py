@@ -15,7 +15,7 @@ from parallel_state._runtime import all_gather_json, all_reduce_anywhere
 from .._modules import MoE, Tally
 from .._state import Model, ModelIndex
 
-_LOSSES = 2  # after a layer's counts in the table
+_LOSSES = 2  # the auxiliary loss and the z-loss, which follow a layer's counts in the table
 _ROUNDING = 1e-12  # of float64 sums over thousands of ranks
 
 
@@ -24,7 +24,8 @@ class Balance(NamedTuple):
 
     Attributes:
         load: How many tokens each expert got, as int64 on the CPU.
-        aux_loss, z_loss: With their coefficients, as they add to the mean loss of a token.
+        aux_loss: The auxiliary loss times its coefficient, as it adds to a token's mean loss.
+        z_loss: The same for the z-loss.
     """
 
     load: torch.Tensor
@@ -78,10 +79,13 @@ class Balancer:
 
     @contextmanager
     def step(self, tokens: float, loss_scale: float | torch.Tensor = 1) -> Iterator[None]:
-        """Surrounds all forward passes of a step. Every rank enters it, and at its end they add up.
+        """A context manager around all forward passes of a step.
+
+        Every rank enters it. At its end, the ranks add up their loads and losses.
 
         Args:
-            tokens: Of the global batch, less padding: what your own loss is divided by.
+            tokens: The number of tokens in the global batch, without padding: what your own loss
+                is divided by.
             loss_scale: What your loss is multiplied by, as under a `GradScaler`.
         """
         count = tokens.item() if isinstance(tokens, torch.Tensor) else tokens
@@ -121,11 +125,12 @@ class Balancer:
                 layer.router_bias.add_(direction.float(), alpha=layer.bias_update_rate)
 
     def report(self) -> dict[str, Balance]:
-        """The last step's `load`, `aux_loss` and `z_loss`, of each layer of any stage.
+        """Say how the last step was balanced. It waits for the device, but for no other rank.
 
-        Its key is the layer's name in `full_state_dict`.
-
-        It waits for the device, but for no other rank.
+        Returns:
+            For each `MoE` of any stage, by its name in `full_state_dict`, a named tuple: `load` is
+                how many tokens each expert got, and `aux_loss` and `z_loss` include their
+                coefficients. It is empty before the first step.
         """
         if self._last_step is None:
             return {}

@@ -21,7 +21,7 @@ _Kind = tuple[float, torch.dtype]  # how many ranks of the whole model hold a pi
 @_torch_private.never_compiled
 @torch.no_grad()
 def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
-    """Scale the gradients to a 2-norm of at most `max_norm`, and return the norm before that.
+    """Scale the whole model's gradients to a 2-norm of at most `max_norm`.
 
     Each element of the whole model counts once, however many ranks or stages hold it. Every rank
     calls this after the gradients are reduced, and gets the same norm. If that is not finite, the
@@ -34,7 +34,10 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     Args:
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers. For a weight
             that accumulates in `main_grad`, that takes the place of `.grad`.
-        max_norm: Above 0. `math.inf` only measures.
+        max_norm: The largest norm allowed, above 0. `math.inf` only measures.
+
+    Returns:
+        The norm before clipping, as a scalar tensor.
     """
     if not max_norm > 0:
         raise ArgumentError(

@@ -43,7 +43,7 @@ def label_of(entry: Entry) -> str:
 def read_pieces(
     tensor: torch.Tensor, entry: Entry, measure: Callable[[torch.Tensor], Any]
 ) -> Readings:
-    """Of the entry's parameter, or of a `tensor` like it."""
+    """Measure each piece of `tensor`, which is the entry's parameter or its gradient."""
     held, spec = localize(tensor, entry.spec)
     return {f"{piece.offsets}{piece.sizes}": measure(held[piece.in_local]) for piece in spec.pieces}
 
@@ -82,7 +82,7 @@ def reports_of_peers(
 
 
 def _replicas_of_dtensors(index: ModelIndex) -> dict[tuple[int, ...], dist.ProcessGroup]:
-    """As under HSDP, whose mesh may be the user's own."""
+    """The groups over which DTensors are replicated, as under HSDP on a mesh of the user's."""
     tensors: list[Any] = [entry.tensor for entry in index.parameters if is_dtensor(entry.tensor)]
     placings = dict.fromkeys((tensor.device_mesh, tensor.placements) for tensor in tensors)
     groups = [

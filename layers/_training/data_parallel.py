@@ -20,7 +20,7 @@ def data_parallel(
     units: Units | None = None,
     find_unused_parameters: bool = False,
 ) -> nn.Module:
-    """Make `module` **sum** its gradients over DP x CP, and return the module to call in its place.
+    """Make `module` **sum** its gradients over DP x CP, with DDP or FSDP2.
 
     Divide each microbatch's loss by the token count of the global batch. Every token then has the
     gradient that it has in one process, which FP8 scales depend on. Make the optimiser afterwards.
@@ -43,6 +43,9 @@ def data_parallel(
             the `TransformerLayer`s. The rest of `module` is one more.
         find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.
             Under FSDP2, all replicas must leave out the same.
+
+    Returns:
+        The module to call from now on: a wrapper, or `module` itself.
     """
     index = ModelIndex(module)
     index.require_layout("data_parallel()")

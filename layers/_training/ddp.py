@@ -40,7 +40,7 @@ def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
 
 
 def wrappers_in(chunk: nn.Module) -> list[DistributedDataParallel]:
-    """Those of its experts too, which are none of its modules."""
+    """The chunk's DDP wrappers, including its experts', which are not among its modules."""
     wrappers = []
     for module in chunk.modules():
         if isinstance(module, DistributedDataParallel):
@@ -57,7 +57,7 @@ def sums_gradients(wrapper: DistributedDataParallel) -> bool:
 
 
 def forget_unwrapped(module: nn.Module) -> None:
-    """It is being wrapped after all."""
+    """Silence the warning of an earlier call that left the frozen `module` unwrapped."""
     for part in module.modules():
         for hook in _torch_private.forward_pre_hooks(part):
             if isinstance(hook, _Unwrapped):

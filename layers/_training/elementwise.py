@@ -23,7 +23,7 @@ _ELEMENTWISE = (
     optim.Rprop,
     optim.SparseAdam,
 )
-# For a class that cannot be tried out.
+# Optimisers that are known not to be element-wise, for a class that cannot be tried out.
 _NAMES_OF_OTHERS = re.compile("adafactor|lamb|lars|lbfgs|muon|novograd|shampoo|soap", re.IGNORECASE)
 
 
@@ -39,7 +39,10 @@ def is_elementwise(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
 
 
 def _corner(kind: Any, group: dict[str, Any], factor: float) -> torch.Tensor:
-    """Of a matrix after three steps, with its last row and column `factor` times as big."""
+    """Step a matrix whose last row and column are scaled by `factor`, and return the rest of it.
+
+    Under an element-wise optimiser, the result does not depend on `factor`.
+    """
     with (
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),

@@ -22,7 +22,7 @@ def in_stacks(index: ModelIndex) -> list[Entry]:
 
 
 def note_summed(parameters: list[torch.Tensor]) -> None:
-    """DDP sums them. FSDP2's show it by being DTensors."""
+    """Mark experts that DDP sums. Those that FSDP2 sums need no mark, as they are DTensors."""
     for parameter in parameters:
         vars(parameter)[_IS_SUMMED] = True
 
@@ -32,7 +32,7 @@ def is_summed(parameter: torch.Tensor) -> bool:
 
 
 def warn_of_repeated_tokens(index: ModelIndex, experts: list[Entry], stacklevel: int) -> None:
-    """For `experts` whose tokens the user dispatches."""
+    """Warn if TP peers may send the same tokens to `experts` that the user dispatches to."""
     context = index.context
     dense = [
         e.module for e in index.entries if isinstance(e.module, Layer) and not is_expert(e.spec)

@@ -16,7 +16,7 @@ from .._state import Entry, ModelIndex
 from .copies import Report, label_of
 from .ddp import sums_gradients
 
-# What the names of some settings are, or start with.
+# The name of one of a report's settings, and the prefixes of two families of them.
 SEED = "the seed"
 NUMBER = "the number of "
 USE = "the use of "

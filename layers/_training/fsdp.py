@@ -65,7 +65,9 @@ def _shard_unit(
         # FSDP2's own cast of all inputs would round rotary angles and loss weights.
         policy = MixedPrecisionPolicy(param_dtype, _widen(own), cast_forward_inputs=False)
     ranks = mesh.size(mesh.ndim - 1)
-    stacks = {p for key, p in unit.named_parameters(recurse=False) if _is_stack(unit, key)}
+    stacks = {
+        p for key, p in unit.named_parameters(recurse=False) if _has_experts_in_first_dim(unit, key)
+    }
 
     def placement(parameter: nn.Parameter) -> Shard | None:
         """Few experts on many ranks would be padded to one for each."""
@@ -88,13 +90,13 @@ def _shard_unit(
     note_unit(unit)
 
 
-def _is_stack(module: nn.Module, key: str) -> bool:
+def _has_experts_in_first_dim(module: nn.Module, key: str) -> bool:
     declaration = declarations_of(module).get(key)
     return declaration is not None and declaration.expert_dim == 0
 
 
 def param_dtype_of(index: ModelIndex) -> torch.dtype | None:
-    """The one that `data_parallel` was given."""
+    """The `param_dtype` that `data_parallel` was given, if any."""
     for _, module in index.modules_of(0):
         for hook in _torch_private.forward_pre_hooks(module):
             if isinstance(hook, _Gathered):
@@ -192,7 +194,7 @@ def _keep_megatron_marks(index: ModelIndex) -> None:
 
 
 def _widen(parameters: list[nn.Parameter]) -> torch.dtype:
-    """Make them fit to be the masters. Returns their dtype."""
+    """Cast the parameters to fp32, or fp64 if any is, to serve as masters. Returns that dtype."""
     floats = [parameter for parameter in parameters if parameter.is_floating_point()]
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in floats) else torch.float32
     for parameter in floats:
@@ -201,7 +203,7 @@ def _widen(parameters: list[nn.Parameter]) -> torch.dtype:
 
 
 def _mesh(context: ParallelContext | None, name: str, device: torch.device) -> DeviceMesh:
-    """Over the replicas in the group of that `name`."""
+    """The mesh over the replicas in the group of that `name`."""
     device_type = None if device.type == "meta" else device.type
     if context is None or len(context._members[name]) == 1:
         return _torch_private.lone_mesh(device_type or _default_device_type(context))

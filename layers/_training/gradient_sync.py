@@ -18,11 +18,11 @@ from .ties import refuse_one_tie_in_two_chunks, tied_bucket
 class GradientSync:
     """Sums the gradients of tied weights over their stages, and those of experts over `edp`.
 
-    It leaves out the experts that `data_parallel` sums.
+    Every rank makes one, after `data_parallel`, and it leaves out the experts that the latter sums.
+    A `Pipeline` has its own.
 
-    Weights are tied when several stages have the same `name=` or `tie=`; the copies are set to
-    the first that has a declared `init`, or else to the first. Every rank makes one, after
-    `data_parallel`. `Pipeline` has its own.
+    Weights are tied when several stages have the same `name=` or `tie=`. Making this object sets
+    their copies to the first that has a declared `init`, or else to the first.
 
     Example:
         sync = layers.GradientSync(model)

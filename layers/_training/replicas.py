@@ -15,7 +15,7 @@ from .._state import Entry, Model, ModelIndex
 from .copies import Report, label_of, read_pieces, reports_of_peers
 
 _MOST_LINES = 20
-_FLAGS = 2**16  # a parameter raises the one that its label's checksum picks
+_FLAGS = 2**16  # a parameter whose copies differ sets the flag that its label's checksum picks
 
 
 def check_replicas(model: Model) -> None:
@@ -56,7 +56,7 @@ def check_replicas(model: Model) -> None:
         if _flag_of(label) in shown
         for box, digest in digests[label].items()
     ]
-    lines = ranks.run_together(lambda: suspects, lambda by_rank: _camps(by_rank, ranks))
+    lines = ranks.run_together(lambda: suspects, lambda by_rank: _disagreements(by_rank, ranks))
     if len(raised) > len(shown):
         lines.append(f"  and {len(raised) - len(shown)} more")
     advice = (
@@ -77,7 +77,7 @@ def _name_of(entry: Entry, index: ModelIndex) -> tuple[str, str | None]:
     return entry.name, f"{index.coordinates.ranks['pp']}:{entry.chunk}"
 
 
-def _camps(by_rank: list[Any], ranks: ContextRanks) -> list[str]:
+def _disagreements(by_rank: list[Any], ranks: ContextRanks) -> list[str]:
     """A line for each parameter, with the ranks that hold each version of a piece."""
     versions: dict[Any, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, pieces in enumerate(by_rank):
@@ -86,8 +86,8 @@ def _camps(by_rank: list[Any], ranks: ContextRanks) -> list[str]:
     lines = []
     for (name, _, _), holders in versions.items():
         if len(holders) > 1:
-            camps = [ranks.name(camp) for camp in sorted(holders.values(), key=len)]
-            lines.append(f"  {name}: {' against '.join(camps)}")
+            sides = [ranks.name(side) for side in sorted(holders.values(), key=len)]
+            lines.append(f"  {name}: {' against '.join(sides)}")
     return list(dict.fromkeys(lines))
 
 

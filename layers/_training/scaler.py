@@ -18,7 +18,8 @@ class GradScaler(_torch_private.OpenGradScaler):
     """A `torch.amp.GradScaler` for a model on any layout: all ranks skip a step, or none does.
 
     Every rank makes one, and calls `unscale_`, `step` and `update` as often as the others. The
-    first two also take a list of optimisers, which get one verdict. A stage may pass an empty one.
+    first two also take a list of optimisers, which then all step or all skip. A stage with nothing
+    to train may pass an empty list.
 
     Example:
         scaler = layers.GradScaler(model)
@@ -33,7 +34,7 @@ class GradScaler(_torch_private.OpenGradScaler):
         init_scale: The first scale.
         growth_factor: The scale grows by it after `growth_interval` steps without an overflow.
         backoff_factor: The scale shrinks by it after an overflow.
-        growth_interval: A number of steps.
+        growth_interval: How many steps in a row must pass without an overflow before it grows.
         enabled: False scales nothing, and skips no step.
     """
 
@@ -66,7 +67,7 @@ class GradScaler(_torch_private.OpenGradScaler):
         """Divide the gradients by the scale, and learn whether any rank's have overflowed.
 
         Args:
-            optimizer: One, or a list.
+            optimizer: An optimiser, or a list of them.
         """
         if not self.is_enabled():
             return
@@ -83,9 +84,12 @@ class GradScaler(_torch_private.OpenGradScaler):
         """Unscale the gradients if that is still to do, and step unless they have overflowed.
 
         Args:
-            optimizer: One, or a list.
-            args: For its `step`.
-            kwargs: For its `step`.
+            optimizer: An optimiser, or a list of them.
+            args: Passed to each optimiser's `step`.
+            kwargs: Passed to each optimiser's `step`.
+
+        Returns:
+            What the last optimiser's `step` returned, or None if the step was skipped.
         """
         optimizers = optimizers_in(optimizer)
         if self.is_enabled():

@@ -13,7 +13,7 @@ from .._state import Entry, ModelIndex, Tie, different_tensors
 from .buckets import Bucket, Member, wire_dtype
 
 
-class _Kind(NamedTuple):
+class _Signature(NamedTuple):
     """What the copies of a tied weight must have in common."""
 
     dtype: str
@@ -22,7 +22,7 @@ class _Kind(NamedTuple):
     offsets: list[list[int]]  # of its pieces
 
     @classmethod
-    def of(cls, entry: Entry) -> "_Kind":
+    def of(cls, entry: Entry) -> "_Signature":
         held = local(entry.tensor)
         return cls(
             dtype=dtype_name(held.dtype),
@@ -39,7 +39,7 @@ class _Kind(NamedTuple):
 
 
 class _End(NamedTuple):
-    """One use of a tied weight. The least of them has the values that all start with."""
+    """One use of a tied weight. The one that sorts first has the values that all start with."""
 
     lacks_init: bool
     chunk: int
@@ -55,7 +55,7 @@ def tied_bucket(index: ModelIndex) -> Bucket | None:
         return None
     _refuse_ambiguous(ties)
     index.require_unique_names()
-    kinds, sources = _compare_ends(index, ties, context)
+    signatures, sources = _compare_ends(index, ties, context)
     group = _group_for(ties, context)
     if group not in context._members:
         return None
@@ -64,8 +64,8 @@ def tied_bucket(index: ModelIndex) -> Bucket | None:
         context,
         group,
         members=[mine.get(label) for label in ties],
-        sizes=[math.prod(kinds[label].shape) for label in ties],
-        dtype=wire_dtype(dtype_named(kind.dtype) for kind in kinds.values()),
+        sizes=[math.prod(signatures[label].shape) for label in ties],
+        dtype=wire_dtype(dtype_named(signature.dtype) for signature in signatures.values()),
     )
 
     # Only the source of each tie sends its values, so the sum is those.
@@ -99,27 +99,27 @@ def refuse_one_tie_in_two_chunks(index: ModelIndex) -> None:
 
 def _compare_ends(
     index: ModelIndex, ties: dict[str, Tie], context: ParallelContext
-) -> tuple[dict[str, _Kind], dict[str, int]]:
-    """Each tie's kind, and the pipeline rank whose values it starts with."""
+) -> tuple[dict[str, _Signature], dict[str, int]]:
+    """Each tie's signature, and the pipeline rank whose values it starts with."""
     rank = index.coordinates.ranks["pp"]
     mine = [
-        (entry.tie, _Kind.of(entry), _End(not entry.has_init, entry.chunk, rank))
+        (entry.tie, _Signature.of(entry), _End(not entry.has_init, entry.chunk, rank))
         for entry in index.entries
         if entry.is_parameter and entry.tie in ties
     ]
-    kinds: dict[str, _Kind] = {}
+    signatures: dict[str, _Signature] = {}
     ends: dict[str, list[_End]] = {label: [] for label in ties}
     for stage, theirs in enumerate(all_gather_json(mine, context.group("pp"))):
-        for label, kind_fields, end_fields in theirs:
-            kind = _Kind(*kind_fields)
-            if kinds.setdefault(label, kind) != kind:
+        for label, signature_fields, end_fields in theirs:
+            signature = _Signature(*signature_fields)
+            if signatures.setdefault(label, signature) != signature:
                 raise ArgumentError(
                     f"Stages {ties[label].stages[0]} and {stage} both have {label!r}, which ties "
-                    f"them, but as {kinds[label]} and {kind}. Build both alike, or give them "
-                    "different names."
+                    f"them, but as {signatures[label]} and {signature}. Build both alike, or give "
+                    "them different names."
                 )
             ends[label].append(_End(*end_fields))
-    return kinds, {label: min(found).pipeline_rank for label, found in ends.items()}
+    return signatures, {label: min(found).pipeline_rank for label, found in ends.items()}
 
 
 def _group_for(ties: dict[str, Tie], context: ParallelContext) -> str:

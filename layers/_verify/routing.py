@@ -16,7 +16,7 @@ class Routings:
     """The calls of one `MoE` in a step, as its routing hook.
 
     Attributes:
-        reference: Those of one process, unless these are.
+        reference: One process's calls, or None if these are one process's.
         tolerance: The relative difference that rounding may have made.
     """
 

@@ -63,7 +63,8 @@ def verify(
         run: Takes that model through one step's forward and backward passes, on this rank's part of
             a fixed batch, and leaves the gradients summed. Returns the loss of the whole batch, or
             None.
-        tolerance: For a tensor's relative error. By default it suits the dtypes in use, and FP8.
+        tolerance: The largest relative error that a tensor may have. By default it suits the dtypes
+            in use, and FP8.
         optimizer: Returns a new optimiser for that model, or a list. It steps after each `run`.
         steps: How often to `run` and step. More than one needs `optimizer`.
 
@@ -141,7 +142,7 @@ def _references(program: _Program, context: ParallelContext | None) -> list[Trac
 
 
 def _traces(program: _Program, seed: int, references: list[Trace], tolerance: float) -> list[Trace]:
-    """One for each step. One process has no `references`."""
+    """Build and run the model, and trace each step. For one process, `references` is empty."""
     manual_seed(seed)
     model = program.build()
     if ModelIndex(model).context is not current():

@@ -33,7 +33,7 @@ class AttendingLayer(Layer):
                 layer with no context takes it, and `split_sequence` then needs it too.
             cp_global_ranks, cp_stream: Unused.
             cp_comm_type: As for `DotProductAttention`.
-            options: TE's other keywords, where they ask for nothing.
+            options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
         strategy = options.pop("load_balancing_strategy", None)
         if getattr(strategy, "name", strategy) not in (None, "DUAL_CHUNK_SWAP"):

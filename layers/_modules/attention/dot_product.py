@@ -31,7 +31,7 @@ from .masks import MASK_TYPES, AttentionMask, Boundaries, Masking, Scores, check
 
 
 class DotProductAttention(AttendingLayer):
-    """`softmax(q @ k.T * softmax_scale) @ v`, in memory that grows with the length.
+    """`softmax(q @ k.T * softmax_scale) @ v`, in memory that is linear in the length.
 
     It takes all heads, or this tensor-parallel rank's share. Under context parallelism it takes
     this rank's part of the sequence, as `split_sequence` gives it.
@@ -46,11 +46,12 @@ class DotProductAttention(AttendingLayer):
         num_gqa_groups: The KV heads, over all ranks; by default one for each query head.
         attention_dropout: The probability of dropout on the attention weights.
         invariant_attention_dropout: True makes that mask independent of the layout, but no fused
-            kernel can draw it. None is True inside `rng.batch`.
+            kernel can draw it. None means True inside `rng.batch`, and False outside.
         qkv_format: The order of sequence, batch, heads and head size: "sbhd" or "bshd". "thd" is
             packed tokens, with no batch.
-        attn_mask_type: "causal", "causal_bottom_right" or "no_mask"; one of the first two after
-            "padding_"; "padding"; or "arbitrary". With padding, a padded query gets zeros.
+        attn_mask_type: "causal", "causal_bottom_right" or "no_mask"; the same with padding, which
+            are "padding_causal", "padding_causal_bottom_right" and "padding"; or "arbitrary". With
+            padding, a padded query gets zeros.
         window_size: How many keys before its own a query sees, and how many after. -1 is all.
         bottom_right_diagonal: Where the lengths differ and the mask type is not causal, False
             aligns the window with the first key, and not the last.
@@ -60,7 +61,7 @@ class DotProductAttention(AttendingLayer):
             a ring. "a2a" trades the sequence for heads. "a2a+p2p" does that within the first
             hierarchical group, with a ring over the second.
         cp_group: As for `set_context_parallel_group`.
-        sequence_parallel: Unused: the projections round it gather and split the sequence.
+        sequence_parallel: Unused: the projections around it gather and split the sequence.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -147,7 +148,7 @@ class DotProductAttention(AttendingLayer):
             cu_seqlens_q_padded, cu_seqlens_kv_padded: The boundaries in "thd", if each document is
                 followed by padding. The former two then give only the lengths.
             checkpoint_core_attention: Keep only the inputs for the backward pass.
-            options: TE's other keywords, where they ask for nothing.
+            options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
         check_keywords(self.forward, options)
         qkv_format = one_of("qkv_format", qkv_format or self.qkv_format, FORMATS)

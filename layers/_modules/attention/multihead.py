@@ -44,8 +44,10 @@ class MultiheadAttention(AttendingLayer):
         num_gqa_groups: The KV heads; by default one for each query head. If they are fewer than the
             tensor-parallel ranks, ranks hold copies.
         attention_type: "self", or "cross" for keys and values from `encoder_output`.
-        attention_dropout, invariant_attention_dropout, attn_mask_type, window_size,
-        bottom_right_diagonal, softmax_scale, cp_comm_type: As for `DotProductAttention`.
+        attention_dropout, invariant_attention_dropout, attn_mask_type: As for
+            `DotProductAttention`.
+        window_size, bottom_right_diagonal, softmax_scale, cp_comm_type: As for
+            `DotProductAttention`.
         qkv_format: "sbhd" takes [sequence, batch, hidden], "bshd" [batch, sequence, hidden], and
             "thd" packed [tokens, hidden]. An input of two dimensions is always packed.
         input_layernorm: Normalise the input of the queries' projection.
@@ -53,7 +55,7 @@ class MultiheadAttention(AttendingLayer):
         layernorm_epsilon: Added to the variance in that norm.
         normalization: "LayerNorm" or "RMSNorm".
         zero_centered_gamma: Store the norms' weights minus one.
-        bias: Whether the products have one.
+        bias: Whether the linear products add a learned bias.
         return_bias: Return the output's bias beside the result, and do not add it.
         qk_norm_type: None, "LayerNorm" or "RMSNorm", over each head of Q and K.
         qk_norm_eps: Added to the variance in those norms.
@@ -195,12 +197,18 @@ class MultiheadAttention(AttendingLayer):
             encoder_output: For cross-attention, in that format and split among ranks in that way.
             rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives, or a pair: those of
                 the queries and of the keys. Positions start again in each packed document.
-            attention_mask, attn_mask_type, window_size, bottom_right_diagonal, cu_seqlens,
-            cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
+            attention_mask, attn_mask_type, window_size, bottom_right_diagonal: As for
+                `DotProductAttention.forward`.
+            cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded: As
+                for `DotProductAttention.forward`.
             checkpoint_core_attention: As for `DotProductAttention.forward`.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
-            options: TE's other keywords, where they ask for nothing.
+            options: Transformer Engine's other keywords. One that turns a feature on is refused.
+
+        Returns:
+            The output, in the input's format. Under `return_bias` or `return_layernorm_output` it
+                is a tuple: the output, then the bias, then the norm's result, as far as asked for.
         """
         check_keywords(self.forward, options)
         boundaries = Boundaries(
@@ -231,7 +239,7 @@ class MultiheadAttention(AttendingLayer):
         return (y, *rest) if rest else y
 
     def _add_parts(self, core_attention: DotProductAttention) -> None:
-        """Under Transformer Engine's names."""
+        """Add the submodules, under Transformer Engine's names."""
         settings = self._settings
         config = self._config
         self.q_norm = self._head_norm("q_norm")
@@ -252,7 +260,7 @@ class MultiheadAttention(AttendingLayer):
         )
 
     def _projections(self) -> dict[str, tuple[str, ...]]:
-        """What each one gives, by its name."""
+        """Which of Q, K and V each projection gives, by its name."""
         has_norm = self._settings.input_layernorm
         if self._settings.attention_type == "self":
             return {"layernorm_qkv" if has_norm else "qkv": QKV}

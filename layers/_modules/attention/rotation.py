@@ -14,7 +14,7 @@ from ..._ops import Packing, positions, require_all
 def cos_and_sin(
     angles: torch.Tensor, x: torch.Tensor, coordinates: Coordinates, packing: Packing | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those of `angles` for the tokens of `x`, this rank's [sequence, batch, heads, head size]."""
+    """The cosines and sines for `x`, which is this rank's [sequence, batch, heads, head size]."""
     cp = coordinates.sizes["cp"]
     length = len(x) * cp
     _check_angles(angles, length, x.shape[3], is_packed=packing is not None)

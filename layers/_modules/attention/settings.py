@@ -9,7 +9,7 @@ from .heads import Heads
 
 @dataclass(frozen=True)
 class AttentionSettings:
-    """Named as there. `is_parallel` is its `set_parallel_mode`."""
+    """Fields have the arguments' names, but `is_parallel` is `set_parallel_mode`."""
 
     hidden_size: int
     heads: Heads

@@ -34,11 +34,11 @@ class GroupedLinear(Layer):
             `r * num_gemms` on.
         in_features: The size of each input, over all ranks.
         out_features: The size of each output, over all ranks.
-        bias: Whether the experts have one.
+        bias: Whether each expert adds a learned bias.
         return_bias: Return the list of biases beside the product, and do not add them.
         parallel_mode: "column" or "row" splits each weight over expert TP. As in Transformer
             Engine, the layer does not communicate: summing the terms is the caller's work.
-        sequence_parallel: Unused, for that reason.
+        sequence_parallel: Unused, as the layer does not communicate.
         init_method: Fills one expert's whole weight, of which each rank then keeps its shard.
         fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
         options: The keywords of every layer: see `Linear`. `tp_group` is the expert TP group.
@@ -106,7 +106,7 @@ class GroupedLinear(Layer):
             m_splits: How many rows each expert has. Reading a tensor on a GPU waits for it.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
-            options: Transformer Engine's other keywords, where they ask for nothing.
+            options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
         check_keywords(self.forward, options)
         self._config.coordinates.require_up_to_date("ep")

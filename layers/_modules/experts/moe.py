@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from typing_extensions import Unpack
 
-from parallel_state import ArgumentError, LayoutError, ShardSpec, StateError, _torch_private
+from parallel_state import ArgumentError, ShardSpec, StateError, _torch_private
 from parallel_state._checks import one_of, whole_number
 from parallel_state._runtime import replayable
 from parallel_state._sharding import whole
@@ -43,7 +43,8 @@ class MoE(Layer):
     """A router sends each token to `top_k` MLPs, and their results are added up by its scores.
 
     The experts are split over EP, and each one over expert TP. No token is dropped. Every rank of a
-    stage must call it, also with no tokens. It stands for a `LayerNormMLP`, but has no norm.
+    stage must call it, also with no tokens. It replaces a `LayerNormMLP`, but has no norm.
+    Training with either loss, or with a moving bias, needs a `Balancer`.
 
     Example:
         moe = layers.MoE(512, 1024, num_experts=8, aux_loss_coeff=0.01, name="layers.0.mlp")
@@ -52,22 +53,22 @@ class MoE(Layer):
     Args:
         hidden_size: The size of each input and output.
         ffn_hidden_size: The size inside each expert, over all ranks.
-        num_experts: Over all ranks.
-        top_k: The experts of each token. Of equal scores, the first expert's wins.
+        num_experts: The number of experts, over all ranks.
+        top_k: How many experts each token goes to. Among equal scores, the lowest index wins.
         score_function: "softmax" or "sigmoid", of logits that are computed in float32 or wider.
         normalize: Scale the chosen experts' scores so that they add up to one.
-        scaling_factor: Then multiply them by this.
+        scaling_factor: Multiplies those scores, after any normalising.
         num_groups, group_top_k: Cut the experts into consecutive groups, and choose only from a
             token's best `group_top_k` of them; by default from all.
         group_score_experts: A group's score is the sum of this many of its best. DeepSeek-V3 has 2,
             and Megatron `top_k // group_top_k`.
-        aux_loss_coeff: Of the auxiliary loss that balances the experts within each sequence.
-        z_loss_coeff: Of the loss on the square of each token's log-sum-exp.
+        aux_loss_coeff: The weight of the loss that balances the experts within each sequence.
+        z_loss_coeff: The weight of the loss on the square of each token's log-sum-exp.
         bias_update_rate: With a number, there is a float32 `router_bias`, which counts in the
             choice but not in the weights. `Balancer.update` moves it by this much in each step.
         shared_ffn_hidden_size: The size inside one more expert, which takes every token.
         activation: As for `LayerNormMLP`.
-        bias: Whether the experts' products have one.
+        bias: Whether the experts' products add a learned bias.
         sequence_parallel: It takes and returns this rank's part of the first dimension.
         init_method: Fills the router's weight, and each expert's whole `fc1` weight.
         output_layer_init_method: The same for `fc2`.
@@ -82,7 +83,7 @@ class MoE(Layer):
     fc2_bias: torch.Tensor | None
 
     _tally: Tally | None = None  # a `Balancer` sets it for a step
-    _routing_hook: RoutingHook | None = None  # and `verify` this
+    _routing_hook: RoutingHook | None = None  # `verify` sets it for a step
 
     def __init__(
         self,
@@ -170,7 +171,7 @@ class MoE(Layer):
                 attention's mask of the keys, [batch, 1, 1, whole sequence].
             cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded: As for `DotProductAttention.forward`. For
                 the auxiliary loss, each document is a sequence, so packed tokens need them.
-            options: Transformer Engine's keywords for an MLP, where they ask for nothing.
+            options: Transformer Engine's MLP keywords. One that turns a feature on is refused.
         """
         check_keywords(self.forward, options, known=["is_first_microbatch"])
         dtype = self._check_input(x, self.hidden_size, self.router_weight)
@@ -204,8 +205,8 @@ class MoE(Layer):
         self, has_bias: bool, fc1_init: InitMethod | None, fc2_init: InitMethod | None
     ) -> None:
         coordinates = self._config.coordinates
-        count = self._share("num_experts", self.num_experts, "ep")
-        inner = self._share("ffn_hidden_size", self.ffn_hidden_size, "etp")
+        count = self._config.share("num_experts", self.num_experts, "ep")
+        inner = self._config.share("ffn_hidden_size", self.ffn_hidden_size, "etp")
         parts = 2 if self.activation in GATED else 1
 
         def stack(*shape: int, split_dim: int | None, parts: int = 1) -> ShardSpec:
@@ -224,15 +225,6 @@ class MoE(Layer):
             else:
                 self.register_parameter(name, None)
         self.experts = Experts(self._config, count, (None, self.activation))
-
-    def _share(self, argument: str, total: int, axis: str) -> int:
-        ranks = self._config.coordinates.sizes[axis]
-        if total % ranks:
-            raise LayoutError(
-                f"{argument}={total} is not divisible by {axis}={ranks}, among which it is split. "
-                f"Use a multiple of {ranks}, or another {axis}."
-            )
-        return total // ranks
 
     def _route(self, rows: torch.Tensor, tokens: Tokens) -> tuple[torch.Tensor, Dispatch]:
         """Each slot's weight, which carries the balancing losses, and the way to the experts."""

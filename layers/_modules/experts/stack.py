@@ -19,7 +19,7 @@ Operands = tuple[Any, Any]
 
 
 class ExpertScales(ProjectingLayer):
-    """One expert's FP8 state. Its weights are in the layer round it."""
+    """One expert's FP8 state. Its weights are in the layer around it."""
 
     def __init__(self, config: LayerConfig, index: int, activations: Sequence[str | None]) -> None:
         super().__init__(

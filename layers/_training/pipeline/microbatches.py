@@ -51,7 +51,7 @@ def microbatches_of(
 def placed(
     microbatches: list[Microbatch], step: int, first_sample: int, samples: Sequence[int] | None
 ) -> list[Microbatch]:
-    """The same, with their places in the global batch."""
+    """`microbatches`, with their places in the global batch."""
     if samples is None:
         samples = [_count_samples(one.input) for one in microbatches]
     elif not _has_one_for_each(samples, len(microbatches)):
@@ -82,7 +82,7 @@ def require_shapes(microbatches: list[Microbatch], expected: Shapes | None) -> S
 
 
 def _contiguous(value: Any) -> Any:
-    """A slice of a batch is not, and a loss often takes `target.view(-1)`."""
+    """A slice of a batch is not contiguous, but a loss often takes `target.view(-1)`."""
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return value.contiguous() if is_dense else value
 

@@ -44,7 +44,9 @@ class _Batch:
 
 
 class Transfers:
-    """This rank's, in one run of a schedule. One tick's are in flight while the next computes.
+    """This rank's sends and receives in one run of a schedule.
+
+    Those of one tick are in flight while the next tick computes.
 
     Args:
         group: None without a pipeline, where nothing is sent.

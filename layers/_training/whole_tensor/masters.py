@@ -34,7 +34,7 @@ class Due(NamedTuple):
 
 
 class Masters:
-    """Every rank of the stage makes each call."""
+    """Moves gradients to the masters and weights back. Every rank of the stage makes each call."""
 
     def __init__(self, coordinates: Coordinates) -> None:
         self._coordinates = coordinates
@@ -43,7 +43,7 @@ class Masters:
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        """The stage's, or None if this rank is all of it."""
+        """The stage's process group, or None if this rank is the whole stage."""
         context = self._coordinates.context
         if context is None or len(context._members["tp_dp_cp"]) == 1:
             return None
@@ -52,7 +52,7 @@ class Masters:
     def add(
         self, buckets: list[list[Unit]], parameters: dict[str, torch.Tensor]
     ) -> list[tuple[Unit, Master]]:
-        """Make the masters that this rank owns, with today's weights, and return them."""
+        """Make the masters that this rank owns, with the current weights, and return them."""
         added = [[self._slot(unit, parameters.get(unit.label)) for unit in one] for one in buckets]
         self._buckets += added
         for bucket in self._due(added, dtype_of_gradient=lambda parameter: parameter.dtype):
@@ -80,7 +80,7 @@ class Masters:
             exchange.run()
 
     def highest(self, numbers: list[int]) -> list[int]:
-        """Each of them, over the stage."""
+        """The maximum of each number over the stage."""
         if self.group is None or not numbers:
             return numbers
         mine = torch.tensor(numbers, dtype=torch.uint8, device="cpu")

@@ -76,7 +76,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
             settings.update(self._shared_settings())
 
     def add_param_group(self, param_group: _Group) -> None:
-        """As for any optimiser. Every rank of the stage calls it.
+        """Add a group of parameters, as for any optimiser. Every rank of the stage calls it.
 
         Args:
             param_group: Its "params", and any settings of its own.
@@ -124,7 +124,10 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         warn_of(finding, stacklevel=_CALLER_OF_STEP)
 
     def state_dict(self) -> dict[str, Any]:
-        """What this rank owns, for the same layout. `save_checkpoint` stores it for any."""
+        """The masters and the state that this rank owns.
+
+        They fit only this rank of this layout. `save_checkpoint` stores them for any layout.
+        """
         _copy_settings(self, self._inner)
         return {**self._inner.state_dict(), "masters": self._named_masters()}
 
@@ -133,7 +136,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         """Restore what `state_dict` gave on this rank of this layout.
 
         Args:
-            state_dict: That.
+            state_dict: A result of `state_dict()`.
         """
         masters = self._named_masters()
         saved = state_dict.get("masters", {})
@@ -152,7 +155,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         return {key: value for key, value in vars(self).items() if key != "step"}
 
     def _entries(self, index: ModelIndex, first_group: int = 0) -> list[Entry]:
-        """Of the parameters in the groups, in order."""
+        """The entries of the parameters in the groups from `first_group` on, in order."""
         entries = {entry.tensor: entry for entry in index.parameters}
         parameters = [p for group in self.param_groups[first_group:] for p in group["params"]]
         for parameter in parameters:
@@ -166,7 +169,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         return [entries[parameter] for parameter in parameters]
 
     def _holdings(self, index: ModelIndex, first_group: int) -> dict[str, Holding]:
-        """Of all parameters, so that the others see which ones this rank leaves out."""
+        """One for every parameter, so that other ranks see which ones this one leaves out."""
         for entry in self._entries(index, first_group):
             if entry.tensor.dtype not in DTYPES and entry.tensor.requires_grad:
                 raise ArgumentError(
@@ -215,7 +218,10 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         return None
 
     def _shared_settings(self) -> dict[str, str]:
-        """Not of groups that this rank does not step, in which a counter would stand still."""
+        """The settings that all ranks must agree on.
+
+        A group of which this rank owns nothing is left out, as a counter in it would stand still.
+        """
         return {
             f"{key} of the optimiser's group {number}": str(value)
             for number, group in enumerate(self.param_groups)

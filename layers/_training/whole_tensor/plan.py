@@ -58,8 +58,8 @@ class Unit(NamedTuple):
     """What the inner optimiser takes for one parameter: a tensor, or one expert in a stack.
 
     Attributes:
-        label: The parameter's.
-        sizes: An expert's have a 1 where the stack has its experts.
+        label: The parameter's name in its stage.
+        sizes: Its shape. For an expert, that has a 1 where the stack has its experts.
     """
 
     label: str
@@ -71,7 +71,7 @@ class Unit(NamedTuple):
 
 
 class Planner:
-    """It remembers how much each rank owns, so that later groups keep the balance."""
+    """Chooses owners. It remembers how much each owns, so that later groups keep the balance."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -116,7 +116,8 @@ def _agreed(holdings: dict[int, Holding]) -> Holding:
     for other in others:
         if other.group != first.group:
             groups = [
-                f"in group {one.group}".replace("group None", "none") for one in (first, other)
+                "in none" if one.group is None else f"in group {one.group}"
+                for one in (first, other)
             ]
             raise AgreementError(
                 f"{first.name} is {groups[0]} on one rank and {groups[1]} on another. Pass the "
