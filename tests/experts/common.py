@@ -16,15 +16,7 @@ def moe(**options):
 
 
 def randomize(layer):
-    """As `cases.randomize`, for a layer that may have a router's bias."""
-    shapes = {key: spec.global_shape for key, _, spec in cases.parameters_of(layer)}
-    weights = {
-        name: cases.draw(*shape, seed=seed) / 2
-        for seed, (name, shape) in enumerate(shapes.items(), 10)
-    }
-    biases = {name: torch.zeros_like(b) for name, b in layer.named_buffers() if "router" in name}
-    layers.load_full_state_dict(layer, weights | biases)
-    return {name: weight.requires_grad_() for name, weight in weights.items()}
+    return cases.randomize(layer, scale=1 / 2)
 
 
 def dense_moe(x, weights, *, padding, bounds, top_k=2, aux_loss_coeff=0, z_loss_coeff=0, **options):

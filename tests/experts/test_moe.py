@@ -147,7 +147,8 @@ def test_idle_experts_and_a_rank_with_no_tokens(recipe):
             assert x.grad.isfinite().all()
             optimizer.step()
             optimizer.zero_grad()
-            manager and manager.update()
+            if manager is not None:
+                manager.update()
         return layers.full_state_dict(model)
 
     def body(rank):

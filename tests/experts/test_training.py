@@ -144,7 +144,10 @@ def test_a_checkpoint_with_fp8_goes_on_with_another_number_of_ranks(rank, tmp_pa
         for step in numbers:
             with balancer.step(LENGTH * SAMPLES), fp8.autocast(recipe=manager.recipe):
                 backward(model, step)
-            optimizer.step(), optimizer.zero_grad(), balancer.update(), manager.update()
+            optimizer.step()
+            optimizer.zero_grad()
+            balancer.update()
+            manager.update()
         if save:
             layers.save_checkpoint(save, model, optimizer)
         return loaded, layers.full_state_dict(model)

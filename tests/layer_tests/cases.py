@@ -34,13 +34,15 @@ def parameters_of(layer):
             yield f"{path}.{name}".lstrip("."), getattr(module, name), spec
 
 
-def randomize(layer):
+def randomize(layer, scale=1 / 8):
     """Give the layer weights under which no term is trivial, and return them whole."""
     shapes = {key: spec.global_shape for key, _, spec in parameters_of(layer)}
     weights = {
-        name: draw(*shape, seed=seed) / 8 for seed, (name, shape) in enumerate(shapes.items(), 10)
+        name: draw(*shape, seed=seed) * scale
+        for seed, (name, shape) in enumerate(shapes.items(), 10)
     }
-    layers.load_full_state_dict(layer, weights)
+    biases = {name: torch.zeros_like(b) for name, b in layer.named_buffers() if "router" in name}
+    layers.load_full_state_dict(layer, weights | biases)
     return {name: weight.requires_grad_() for name, weight in weights.items()}
 
 
@@ -119,10 +121,8 @@ def check_norms(common):
         layer = getattr(layers, kind)(
             HIDDEN, zero_centered_gamma=centred, sequence_parallel=split, **common
         )
-        formula, tokens = (
-            partial(dense.norm, normalization=kind, zero_centered_gamma=centred),
-            0 if split else None,
-        )
+        formula = partial(dense.norm, normalization=kind, zero_centered_gamma=centred)
+        tokens = 0 if split else None
         compare(
             layer, formula, HIDDEN, tokens, tokens, what=f"{kind} split={split} centred={centred}"
         )
@@ -207,10 +207,8 @@ def check_transformers(common):
         layer = build_transformer(
             set_parallel_mode=parallel, sequence_parallel=split, **options, **common
         )
-        formula, tokens = (
-            partial(dense.transformer, heads=HEADS, **options, **given),
-            0 if split else None,
-        )
+        formula = partial(dense.transformer, heads=HEADS, **options, **given)
+        tokens = 0 if split else None
         what = f"TransformerLayer {options} {list(given)} parallel={parallel} split={split}"
         compare(
             layer, formula, HIDDEN, tokens, tokens, what=what, call=call_transformer(layer, **given)
@@ -237,10 +235,8 @@ def check_vocabulary(common):
             mine, target.to(device), smoothing, vocab_size=size, backend=common["backend"]
         )
         found.backward(draw(LENGTH, BATCH).to(found))
-        what, tolerance = (
-            f"vocabulary {size} split={split} smoothing={smoothing}",
-            TOLERANCE[layer.weight.dtype],
-        )
+        what = f"vocabulary {size} split={split} smoothing={smoothing}"
+        tolerance = TOLERANCE[layer.weight.dtype]
         assert_near(found, expected.detach(), tolerance, what)
         assert_gradients(layer, weights, tolerance, what)
         real = sum(piece.sizes[0] for piece in layer.shard_specs["weight"].pieces)

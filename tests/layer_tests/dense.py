@@ -70,10 +70,8 @@ def project_qkv(x, weights, heads, groups, options):
 
 def transformer(x, weights, heads, *, mask=None, bounds=None, rotary_span=0, **options):
     length, groups = x.shape[0], options.get("num_gqa_groups", heads)
-    attention, qkv = (
-        under("self_attention.", weights),
-        under("self_attention.layernorm_qkv.", weights),
-    )
+    attention = under("self_attention.", weights)
+    qkv = under("self_attention.layernorm_qkv.", weights)
     q, k, v = project_qkv(norm(x, qkv, "layer_norm_", **options), qkv, heads, groups, options)
 
     bounds = bounds or [0, length]

@@ -102,9 +102,9 @@ def test_bad_input_is_refused_on_every_rank(rank):
         layers.VocabParallelEmbedding(11, 4)(torch.tensor([11]))
     with pytest.raises(ps.ArgumentError, match="multiple of 2 positions"):
         layers.Linear(8, 8, parallel_mode="row", sequence_parallel=True)(torch.ones(3, 2, 4))
-    assert layers.Linear(
-        8, 8, parallel_mode="row", tp_group=ps.get_tensor_model_parallel_group(), tp_size=2
-    ).name
+    group = ps.get_tensor_model_parallel_group()
+    accepted = layers.Linear(8, 8, parallel_mode="row", tp_group=group, tp_size=2)
+    assert accepted.weight.shape == (8, 4)
 
 
 def test_a_second_derivative_is_refused_rather_than_wrong():
@@ -131,11 +131,9 @@ def test_rotary_angles_and_flat_packed_input_match_the_formula():
 @on_ranks(2)
 def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
     ps.initialize_model_parallel(2)
-    layer, saved, events = (
-        layers.Linear(16, 8, parallel_mode="column", sequence_parallel=True),
-        [],
-        [],
-    )
+    layer = layers.Linear(16, 8, parallel_mode="column", sequence_parallel=True)
+    saved = []
+    events = []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.append(tuple(t.shape)) or t, lambda t: t
     ):
@@ -173,10 +171,8 @@ def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
 @on_ranks(2)
 def test_axes_of_size_one_do_not_communicate(rank):
     ps.initialize_model_parallel()
-    model, tokens = (
-        layers.GPT(11, 16, 1, 2, sequence_parallel=True, dropout=0.1),
-        torch.ones(4, 2).long(),
-    )
+    model = layers.GPT(11, 16, 1, 2, sequence_parallel=True, dropout=0.1)
+    tokens = torch.ones(4, 2).long()
     with torch.profiler.profile() as profile, fp8.autocast():
         model.loss(model(tokens), tokens).sum().backward()
     names = {event.name for event in profile.events()}

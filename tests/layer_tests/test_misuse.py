@@ -77,10 +77,8 @@ def test_a_main_grad_that_nothing_fills_does_not_hide_the_gradient():
         for fuse in (True, False)
     )
     for parameter in fused.parameters():
-        parameter.main_grad, parameter.grad = (
-            torch.zeros_like(parameter),
-            torch.zeros_like(parameter),
-        )
+        parameter.main_grad = torch.zeros_like(parameter)
+        parameter.grad = torch.zeros_like(parameter)
     for layer in (fused, plain):
         layer(draw(3, 4)).sum().backward()
     torch.testing.assert_close(
@@ -213,10 +211,8 @@ def test_compiled_dropout_draws_anew_for_each_call_and_one_graph_serves_all_laye
 
 def test_a_compiled_layer_is_recomputed_exactly_by_ours_and_refused_under_torchs():
     layer, x = layers.Linear(16, 16), draw(4, 16).requires_grad_()
-    eager, compiled = (
-        copy.deepcopy(layer),
-        torch.compile(layer, fullgraph=True, backend="aot_eager"),
-    )
+    eager = copy.deepcopy(layer)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with fp8.autocast():
         outputs = [
             eager(x),

@@ -30,10 +30,8 @@ class Job:
             ]
         self.model = [layers.data_parallel(chunk, fsdp=fsdp) for chunk in chunks]
         self.samples = SAMPLES // layout.dp
-        self.first, self.size = (
-            layout.index(context.rank if context else 0, "dp") * self.samples,
-            self.samples // microbatches,
-        )
+        self.first = layout.index(context.rank if context else 0, "dp") * self.samples
+        self.size = self.samples // microbatches
         self.pipeline = layers.Pipeline(
             self.model,
             lambda logits, target: chunks[-1].loss(logits, target).sum() / (LENGTH * SAMPLES),
@@ -206,9 +204,9 @@ class Mixture(nn.Module):
             8, 8, set_parallel_mode=True, sequence_parallel=True, name="dense", **DOUBLE
         )
         options = {"set_parallel_mode": True, "sequence_parallel": True, **DOUBLE}
-        self.held, self.experts = (
-            held,
-            nn.ModuleList(layers.LayerNormMLP(8, 8, expert_index=i, **options) for i in held),
+        self.held = held
+        self.experts = nn.ModuleList(
+            layers.LayerNormMLP(8, 8, expert_index=i, **options) for i in held
         )
 
     def forward(self, x, group=None):

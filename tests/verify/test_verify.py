@@ -28,15 +28,11 @@ class OwnMLP(nn.Module):
     def __init__(self):
         super().__init__()
         ranks, rank = ps.get_tensor_model_parallel_world_size(), ps.get_tensor_model_parallel_rank()
-        self.up, self.down = (
-            nn.Linear(8, 16 // ranks, bias=False),
-            nn.Linear(16 // ranks, 8, bias=False),
-        )
+        self.up = nn.Linear(8, 16 // ranks, bias=False)
+        self.down = nn.Linear(16 // ranks, 8, bias=False)
         for dim, (name, linear) in enumerate(self.named_children()):
-            shape, offsets = (
-                [(16, 8), (8, 16)][dim],
-                [(16 // ranks * rank, 0), (0, 16 // ranks * rank)][dim],
-            )
+            shape = [(16, 8), (8, 16)][dim]
+            offsets = [(16 // ranks * rank, 0), (0, 16 // ranks * rank)][dim]
             ps.rng.normal_(
                 linear.weight,
                 ps.ShardSpec.box(shape, offsets, linear.weight.shape),
