@@ -13,7 +13,15 @@ import torch.distributed as dist
 
 from parallel_state import ArgumentError, _torch_private
 
-from ._delayed import Fp8Meta, Group, PendingUpdate, amax_group, is_managed, require_same_layers
+from ._delayed import (
+    Fp8Meta,
+    Group,
+    PendingUpdate,
+    amax_group,
+    check_is_group,
+    is_managed,
+    require_same_layers,
+)
 from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
 
 
@@ -156,10 +164,7 @@ def _region(enabled: bool, calibrating: bool, recipe: Any, group: Group) -> Regi
         raise ArgumentError(f"enabled={enabled!r} is not True or False. Pass a recipe as recipe=.")
     if not (enabled or calibrating):
         return None
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise ArgumentError(
-            f"amax_reduction_group={group!r} is not a process group that this rank is in."
-        )
+    check_is_group(group)
     if recipe is None:
         recipe = DelayedScaling() if calibrating else Float8CurrentScaling()
     recipe = as_recipe(recipe)

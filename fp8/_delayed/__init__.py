@@ -1,7 +1,7 @@
 """Delayed scaling: each layer's state, its reduction over ranks, and its updates."""
 
 from .manager import Fp8Manager, is_managed
-from .reduction import Group, amax_group, require_same_layers
+from .reduction import Group, amax_group, check_is_group, require_same_layers
 from .state import COLUMNS_PER_PRODUCT, STATE_KEYS, Fp8Meta, fp8_layers, meta_of, root_of
 from .unmanaged import PendingUpdate, update_after_backward
 
@@ -13,6 +13,7 @@ __all__ = [
     "Group",
     "PendingUpdate",
     "amax_group",
+    "check_is_group",
     "fp8_layers",
     "is_managed",
     "meta_of",

@@ -12,7 +12,7 @@ from parallel_state import AgreementError, ArgumentError
 from parallel_state._runtime import Participants, all_gather_json, collective_device
 
 from .._recipes import DelayedScaling, Recipe, as_recipe
-from .reduction import Group, amax_group, reduce_max
+from .reduction import Group, amax_group, check_is_group, reduce_max
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
 from .state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
@@ -60,6 +60,7 @@ class Fp8Manager:
         amax_reduction_group: By default TP x CP x DP of the layers' context.
 
     Attributes:
+        recipe: The recipe, to pass to `autocast`.
         overflowed: What the last `update` returned.
     """
 
@@ -78,6 +79,7 @@ class Fp8Manager:
                 f"{type(recipe).__name__} has no state to manage. Pass a DelayedScaling, or use "
                 "this recipe with autocast() alone."
             )
+        check_is_group(amax_reduction_group)
         self.recipe: DelayedScaling = recipe
         found = fp8_layers(model)
         self._metas: list[Fp8Meta] = [module.fp8_meta for module in found.values()]
@@ -99,8 +101,11 @@ class Fp8Manager:
     def update(self) -> torch.Tensor:
         """Move both directions' scales, by one all-reduce of the amaxes since the last call.
 
-        Returns a boolean on the model's device: whether any rank of the group met a NaN or an
-        infinity. Those amaxes are dropped, and the caller should skip the step.
+        Every rank of the amax group calls this.
+
+        Returns:
+            A boolean tensor on the model's device, which is true if any rank of the group met a
+            NaN or an infinity. Those amaxes are dropped, and the caller should skip the step.
         """
         table = self._current_table()
         group = self._group()
@@ -123,10 +128,15 @@ class Fp8Manager:
         return self.overflowed
 
     def attach(self, optimizer: torch.optim.Optimizer) -> RemovableHandle:
-        """Call `update` after each step of an optimiser, until the returned handle is removed.
+        """Call `update` after each step of an optimiser, and leave its result in `overflowed`.
+
+        The step has been taken by then. To skip one that overflows, call `update` yourself.
 
         Args:
             optimizer: The one that trains the model.
+
+        Returns:
+            A handle whose `remove()` undoes this.
         """
 
         def after_step(*_: object) -> None:

@@ -9,6 +9,8 @@ from parallel_state import AgreementError, ArgumentError, ParallelContext, curre
 from parallel_state._checks import listed, name_ranks
 from parallel_state._runtime import Participants, all_reduce_anywhere, is_same_on_all, world_group
 
+from .registry import process_registry
+
 Group = dist.ProcessGroup | None  # None: this process alone
 _UNMANAGED = "The update of FP8 scales without an Fp8Manager"
 
@@ -20,7 +22,7 @@ def amax_group(
     context = context or current()
     if given is not None:
         if context is not None:
-            _check_members(set(dist.get_process_group_ranks(given)), context, axes)
+            _check_once(given, context, frozenset(filter(None, axes)))
         group = given
     elif context is not None and context.layout.world_size > context.layout.pp:
         group = context.group("amax")
@@ -31,9 +33,26 @@ def amax_group(
     return group if group.size() > 1 else None
 
 
-def _check_members(members: set[int], context: ParallelContext, axes: Iterable[str | None]) -> None:
+def check_is_group(given: object) -> None:
+    """Refuse an `amax_reduction_group` such as the number that `new_group` gives a non-member."""
+    if given is not None and not isinstance(given, dist.ProcessGroup):
+        raise ArgumentError(
+            f"amax_reduction_group={given!r} is not a process group that this rank is in. Pass "
+            "one, or leave it out."
+        )
+
+
+def _check_once(group: dist.ProcessGroup, context: ParallelContext, axes: frozenset[str]) -> None:
+    """The check takes time in proportion to the stage's size, and every layer's call asks."""
+    checked = process_registry.checked_groups.setdefault(context, set())
+    if (group.group_name, axes) not in checked:
+        _check_members(set(dist.get_process_group_ranks(group)), context, sorted(axes))
+        checked.add((group.group_name, axes))
+
+
+def _check_members(members: set[int], context: ParallelContext, axes: Iterable[str]) -> None:
     fix = "Leave the group out, or pass get_amax_reduction_group(with_context_parallel=True)."
-    for axis in filter(None, axes):
+    for axis in axes:
         if absent := set(context._members[axis]) - members:
             raise ArgumentError(
                 f"The amax reduction group ({name_ranks(members)}) omits {name_ranks(absent)}, "

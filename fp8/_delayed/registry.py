@@ -17,6 +17,8 @@ class Registry:
         self.pending_updates: WeakValueDictionary[int | None, Any] = WeakValueDictionary()
         # By the number in a layer's handle, which is all that a compiled graph can pass on.
         self.layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        # By context, the user's amax groups that have passed their check: each name, with the axes.
+        self.checked_groups: WeakKeyDictionary[ParallelContext, set[Any]] = WeakKeyDictionary()
         self._numbers = itertools.count()
         self._built: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()
 

@@ -17,7 +17,7 @@ import json
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -84,7 +84,7 @@ class RollCall:
     timeout_argument = "distributed_timeout_minutes"
 
     def __init__(
-        self, attendance: Attendance, ranks: int | Sequence[int], purpose: str, channel: str = ""
+        self, attendance: Attendance, ranks: int | Collection[int], purpose: str, channel: str = ""
     ) -> None:
         self.attendance = attendance
         self.store = attendance.store

@@ -39,7 +39,7 @@ class Meeting(NamedTuple):
 
     purpose: str
     channel: str
-    ranks: Sequence[int]
+    ranks: Collection[int]
     begun_at: float
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -24,20 +24,22 @@ class Participants:
     Attributes:
         channel: A name that no other set of ranks has in the store.
         ranks: Global ones.
-        need_store: If not, collectives follow each meeting, and it serves only to name ranks.
+        timeout: How long they wait for each other.
+        need_store: Fail if the store is lost. Otherwise a meeting without rank 0 is then skipped,
+            which is safe where collectives follow it and it serves only to name absent ranks.
     """
 
     channel: str = ""
-    ranks: Sequence[int] = ()
+    ranks: Collection[int] = ()
     timeout: timedelta = timedelta(0)
     need_store: bool = False
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> Participants:
-        """The members of any group. None is this rank alone."""
+        """The members of any group. None is this rank alone. It is cheap enough for every step."""
         if group is None or torch.compiler.is_compiling():
             return cls()
-        ranks = dist.get_process_group_ranks(group)
+        ranks = _torch_private.members_of(group)
         return cls(f"group {group.group_name}", ranks, _torch_private.timeout_of(group))
 
     def meet(

@@ -149,7 +149,8 @@ class GroupRanks(_CollectiveRanks):
         if group is None:
             super().__init__([0], 0, _DEFAULT_TIMEOUT)
         else:
-            super().__init__(self._participants.ranks, group.rank(), self._participants.timeout)
+            members = list(self._participants.ranks)
+            super().__init__(members, group.rank(), self._participants.timeout)
 
     def participants(self) -> Participants:
         return self._participants

@@ -12,7 +12,7 @@ import json
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -38,7 +38,7 @@ _SLICE = timedelta(seconds=1)
 class _Call:
     name: str
     meetings: str  # the channel of the same ranks' roll calls
-    ranks: Sequence[int]
+    ranks: Collection[int]
     timeout: timedelta
     attendance: Attendance
     is_among_meetings: bool  # its ranks make other calls, with a roll call
@@ -136,7 +136,7 @@ def rest() -> None:
 
 @contextmanager
 def step_call(
-    name: str, meetings: str, ranks: Sequence[int], timeout: timedelta, *, is_among_meetings: bool
+    name: str, meetings: str, ranks: Collection[int], timeout: timedelta, *, is_among_meetings: bool
 ) -> Iterator[None]:
     """Surrounds a call that all of `ranks` make. If it fails for want of some, they are named."""
     call = _Call(name, meetings, ranks, timeout, attendance(), is_among_meetings)

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, cast
@@ -75,6 +75,16 @@ def group_named(name: str) -> dist.ProcessGroup:
 def live_groups() -> list[dist.ProcessGroup]:
     """Every process group that this rank holds, oldest first; none if this torch hides them."""
     return list(getattr(getattr(dist.distributed_c10d, "_world", None), "pg_names", ()))
+
+
+def members_of(group: dist.ProcessGroup) -> Collection[int]:
+    """Its global ranks, in order, at a cost that does not grow with their number.
+
+    `get_process_group_ranks` copies torch's table, and this is a view of it. The view stays valid
+    after the group is destroyed.
+    """
+    tables = getattr(getattr(dist.distributed_c10d, "_world", None), "pg_group_ranks", {})
+    return tables[group].keys() if group in tables else dist.get_process_group_ranks(group)
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -131,7 +132,11 @@ def test_amaxes_never_cross_pipeline_stages(rank, managed):
         pipeline.step(batches, batches)
     if manager:
         manager.update()
-    assert history(model[0])[-1, 0] == 200 if stage == 0 else 0 < history(model[0])[-1, 0] < 100
+    amax = history(model[0])[-1, 0]
+    if stage == 0:
+        assert amax == 200
+    else:
+        assert 0 < amax < 100
     assert_same_on_all_ranks(fp8_state(model), ps.get_data_parallel_group())
     with pytest.raises(ps.ArgumentError, match="beyond this pipeline stage"):
         fp8.Fp8Manager(model, DELAYED, amax_reduction_group=dist.group.WORLD)
@@ -263,3 +268,47 @@ def test_uneven_token_counts_and_ddps_buffer_broadcast_touch_no_amax(rank):
 def test_managers_with_different_recipes_are_named(rank):
     with pytest.raises(ps.AgreementError, match="margin=0 and 1"):
         fp8.Fp8Manager(two_layers(), fp8.DelayedScaling(margin=rank))
+
+
+@pytest.mark.parametrize("gives_group", [False, True], ids=["default group", "given group"])
+@pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
+@on_ranks(2)
+def test_no_step_after_the_first_lists_the_ranks_of_the_amax_group(rank, managed, gives_group):
+    """Listing them takes time in proportion to their number."""
+    ps.initialize_model_parallel()
+    group = dist.new_group() if gives_group else None
+    model = two_layers()
+    manager = fp8.Fp8Manager(model, DELAYED, amax_reduction_group=group) if managed else None
+
+    def step():
+        with fp8.autocast(recipe=DELAYED, amax_reduction_group=group):
+            y = model(torch.full((4, 16), 1.0 + rank))
+        y.sum().backward()
+        if manager:
+            manager.update()
+
+    step()
+    with mock.patch.object(dist, "get_process_group_ranks", side_effect=AssertionError):
+        step()
+    assert history(model[0])[:, 0].tolist() == [0, 0, 2, 2]
+
+
+@on_ranks(2)
+def test_a_group_that_served_one_layer_is_still_refused_for_one_that_is_split(rank):
+    context = ps.initialize_model_parallel(2)
+    whole = layers.Linear(16, 16)
+    split = layers.Linear(16, 16, parallel_mode="column")
+    fp8.Fp8Manager(whole, DELAYED, amax_reduction_group=context.group("dp"))
+    with pytest.raises(ps.ArgumentError, match=f"omits rank {1 - rank}"):
+        fp8.Fp8Manager(split, DELAYED, amax_reduction_group=context.group("dp"))
+
+
+@on_ranks(2)
+def test_a_group_that_this_rank_is_not_in_is_refused(rank):
+    groups = [dist.new_group([member]) for member in range(2)]
+    foreign = groups[1 - rank]
+    refused = pytest.raises(ps.ArgumentError, match="not a process group that this rank is in")
+    with refused:
+        fp8.Fp8Manager(two_layers(), DELAYED, amax_reduction_group=foreign)
+    with refused, fp8.autocast(recipe=DELAYED, amax_reduction_group=foreign):
+        pass
