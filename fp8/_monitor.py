@@ -63,17 +63,18 @@ def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[Monitor]:
         model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. A layer is reported
             under its `name`, or under its path if it has none. Its operands are "input", "weight"
             and "gradient", which an MLP has twice, as "fc1_input" and so on.
+
+    Yields:
+        An object whose `report()` gives the casts so far, also after the scope has ended. The
+        report prints as a table. `report[layer][operand]` has the largest magnitude as `amax`, its
+        `scale`, and the shares of values that `saturated` and that `underflowed` to zero.
     """
-    metas: dict[str, Fp8Meta] = {}
-    for path, layer in fp8_layers(model).items():
-        meta = layer.fp8_meta
+    metas = _by_label(model)
+    for meta in metas.values():
         if meta.monitor is not None:
             raise StateError(
                 f"Layer {meta.name} is inside an fp8.monitor() already. Read that one's report."
             )
-        is_numbered = meta.name.startswith("#")
-        use_path = path and (is_numbered or meta.name in metas)
-        metas[path if use_path else meta.name] = meta
     layers = {name: LayerMonitor(meta.products) for name, meta in metas.items()}
     for name, meta in metas.items():
         meta.monitor = layers[name]
@@ -82,6 +83,20 @@ def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[Monitor]:
     finally:
         for meta in metas.values():
             meta.monitor = None
+
+
+def _by_label(model: nn.Module | Iterable[nn.Module]) -> dict[str, Fp8Meta]:
+    """Each layer's state, under a label that no other has."""
+    metas: dict[str, Fp8Meta] = {}
+    for path, layer in fp8_layers(model).items():
+        meta = layer.fp8_meta
+        is_numbered = meta.name.startswith("#")
+        use_path = path and (is_numbered or meta.name in metas)
+        label = path if use_path else meta.name
+        if label in metas:  # its path is another layer's name
+            label = f"{meta.name} at {path}"
+        metas[label] = meta
+    return metas
 
 
 def measured(

@@ -24,9 +24,9 @@ def test_a_spike_shows_as_saturation_in_its_layer_alone():
     assert amax == spiked.abs().max() and scale == pytest.approx(448 / x.abs().max())
     assert saturated == (spiked.abs() > x.abs().max()).sum() / x.numel() > 0.24 and underflowed == 0
     assert report["0"]["weight"].saturated == report["2"]["weight"].saturated == 0
-    assert str(report).splitlines()[1].split()[:2] == ["0", "input"] and f"{saturated:.2%}" in str(
-        report
-    )
+    first_row = str(report).splitlines()[1].split()
+    assert first_row[:2] == ["0", "input"]
+    assert f"{saturated:.2%}" in first_row
 
 
 @pytest.mark.parametrize(("name", "share"), [("current", 0.5), ("block", 0.25), ("mxfp8", 0.0)])
@@ -99,3 +99,12 @@ def test_unnamed_layers_go_by_their_path_and_scopes_do_not_nest():
         with pytest.raises(ps.StateError, match="already"), fp8.monitor(model["idle"]):
             pass
     assert list(monitor.report()) == ["used"]
+
+
+def test_a_layer_whose_path_is_anothers_name_does_not_replace_it():
+    model = torch.nn.Sequential(*(layers.Linear(16, 16, name="1") for _ in range(2)))
+    with fp8.monitor(model) as monitor:
+        train_once(model, torch.full((4, 16), 3.0), RECIPES["current"])
+    report = monitor.report()
+    assert list(report) == ["1", "1 at 1"]
+    assert report["1"]["input"].amax == 3
