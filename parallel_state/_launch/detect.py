@@ -82,6 +82,10 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
     Args:
         environ: The variables to read; by default this process's.
 
+    Returns:
+        The rank, the size of the job and the master's address, each with its source. The device
+        and the back end are None.
+
     Raises:
         LaunchError: The variables show that there are several ranks, but not which one this is, or
             how many. With `PARALLEL_STATE_LAUNCHER=local` the process runs alone regardless.
@@ -116,7 +120,7 @@ def is_launched_alone(environ: Mapping[str, str]) -> bool:
     """Whether no other rank has been started, nor is about to be."""
     size = job_size(environ)
     if size is None:
-        return CHOICE in environ or environ.get("WORLD_SIZE", "1") == "1"
+        return bool(environ.get(CHOICE)) or (environ.get("WORLD_SIZE") or "1") == "1"
     return size == 1
 
 

@@ -11,13 +11,10 @@ from tests.ranks import fake_world, on_ranks
 
 
 def test_a_lone_process_has_size_one_and_rank_zero():
-    for name in dir(ps):
-        if (
-            name.startswith("get_")
-            and name.endswith(("_world_size", "_rank"))
-            and "virtual" not in name
-        ):
-            assert getattr(ps, name)() == name.endswith("_world_size"), name
+    getters = [name for name in dir(ps) if name.startswith("get_") and "virtual" not in name]
+    for suffix, expected in (("_world_size", 1), ("_rank", 0)):
+        answers = {name: getattr(ps, name)() for name in getters if name.endswith(suffix)}
+        assert set(answers.values()) == {expected}, answers
     assert ps.is_pipeline_first_stage() and ps.is_pipeline_last_stage() and not ps.is_initialized()
 
 
@@ -66,6 +63,17 @@ def test_a_launched_rank_is_not_a_lone_process(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     with pytest.raises(ps.NotInitializedError):
         ps.get_data_parallel_rank()
+
+
+def test_an_empty_variable_counts_as_unset(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "")
+    assert ps.get_data_parallel_world_size() == 1
+    # A batch script's shell, which has announced ranks that it has not started yet.
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    monkeypatch.setenv("PARALLEL_STATE_LAUNCHER", "")
+    with pytest.raises(ps.NotInitializedError):
+        ps.get_data_parallel_world_size()
 
 
 def test_a_shard_can_be_built_offline_but_not_run():
