@@ -264,10 +264,16 @@ def update_pg_timeout(timeout: timedelta, pg: dist.ProcessGroup | None = None) -
         timeout: The new limit.
         pg: The group. By default the world group, and every group of the current context.
     """
+    # Torch also takes a float, as seconds. The context keeps the value, and computes with it.
+    limit: object = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
+    if not isinstance(limit, timedelta):
+        raise ArgumentError(
+            f"timeout={timeout!r} is not valid. Pass a timedelta, such as timedelta(minutes=10)."
+        )
     if pg is None:
-        require("timeout of the groups")._communicators.set_timeout(timeout)
+        require("timeout of the groups")._communicators.set_timeout(limit)
         pg = world_group()
-    pg.set_timeout(timeout)
+    pg.set_timeout(limit)
 
 
 def _part_of_world(offset: int, size: int | None) -> range | None:

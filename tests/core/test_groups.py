@@ -220,6 +220,17 @@ def test_the_timeout_can_be_shortened_later(rank):
     dist.barrier(other)
 
 
+@on_ranks(2)
+def test_a_timeout_that_is_no_timedelta_does_not_spoil_the_context(rank):
+    context = ps.initialize_model_parallel(2)
+    with pytest.raises(ps.ArgumentError, match="timeout=60 is not valid"):
+        ps.update_pg_timeout(60)
+    context.barrier("after a refusal")
+    ps.update_pg_timeout(60.0)
+    context.barrier("after seconds")
+    assert _torch_private.timeout_of(context.group("tp")) == timedelta(minutes=1)
+
+
 @on_ranks(4)
 def test_the_mesh_serves_dtensor_and_fsdp_in_each_life(rank):
     whole = torch.arange(32.0).view(4, 8)
@@ -249,6 +260,7 @@ def test_a_quick_rank_may_destroy_what_it_has_just_built(rank):
         context.restore()
         ps.destroy_model_parallel()
         ps.initialize_model_parallel().destroy()
+        assert groups_held() == 1
 
 
 @pytest.mark.parametrize("route", ["own groups", "init barrier"])
