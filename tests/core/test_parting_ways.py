@@ -177,6 +177,7 @@ def test_ranks_that_have_outlived_the_store_still_save(rank, tmp_path, port):
 
     attendance().store = types.SimpleNamespace(add=lost, multi_set=lost)
     layers.save_checkpoint(tmp_path, layers.Linear(4, 4, parallel_mode="row", context=context))
+    assert list(tmp_path.rglob("*.safetensors"))
     with pytest.raises(ps.AgreementError, match="lost the store"):
         context.barrier("saved")
 

@@ -98,11 +98,8 @@ def test_all_three_products_equal_the_reference(recipe, grad_kind, rule, x_block
 @pytest.mark.parametrize("name", RECIPES)
 def test_no_tokens_give_zero_gradients_and_leave_the_history(name):
     layer = layers.LayerNormMLP(16, 32)
-    assert train_once(layer, torch.empty(0, 2, 16, requires_grad=True), RECIPES[name]).shape == (
-        0,
-        2,
-        16,
-    )
+    y = train_once(layer, torch.empty(0, 2, 16, requires_grad=True), RECIPES[name])
+    assert y.shape == (0, 2, 16)
     assert not any(parameter.grad.any() for parameter in layer.parameters())
     assert name != "delayed" or not history(layer).any()
 

@@ -3,8 +3,8 @@
 import copy
 import gc
 import io
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -72,9 +72,8 @@ def test_scales_follow_the_window(managed, options, scales):
         assert [
             layer.fp8_meta[f"scaling_{way}"].scale[0] for way in ("fwd", "bwd")
         ] == pytest.approx([scale] * 2)
-    assert history(layer)[:, 0].tolist() == [0, 2, 3, 4] and history(layer, "bwd")[
-        :, 0
-    ].tolist() == [0, 256, 384, 512]
+    assert history(layer)[:, 0].tolist() == [0, 2, 3, 4]
+    assert history(layer, "bwd")[:, 0].tolist() == [0, 256, 384, 512]
 
 
 def test_without_a_manager_scales_move_on_tes_timing():
@@ -124,12 +123,10 @@ def raise_inside_a_region(run):
 
 
 def use_another_thread(run):
-    with fp8.autocast(recipe=DELAYED):
-        thread = threading.Thread(
-            target=lambda: (run.model(draw(8, 16) * 1e3), Run(False).train(7))
-        )
-        thread.start()
-        thread.join()
+    with fp8.autocast(recipe=DELAYED), ThreadPoolExecutor(1) as thread:
+        # `result` raises what the thread has raised.
+        thread.submit(run.model, draw(8, 16) * 1e3).result()
+        thread.submit(lambda: Run(False).train(7)).result()
 
 
 def run_other_recipes(run):
@@ -235,7 +232,8 @@ def test_a_resumed_run_is_bit_identical(managed, store, manager_first):
 @both_modes
 def test_a_state_dict_without_fp8_loads_strictly_as_fresh_state(managed):
     run = Run(managed)
-    trained = fp8_state(run.model) if run.train(5) else None
+    run.train(5)
+    trained = fp8_state(run.model)
     run.model.load_state_dict({}, strict=False)
     assert_equal(fp8_state(run.model), trained)
     run.model.load_state_dict(two_layers().state_dict())
