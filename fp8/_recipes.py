@@ -20,7 +20,10 @@ class _Limits(NamedTuple):
 class Format(Enum):
     """The FP8 types of a recipe.
 
-    HYBRID is E4M3 for activations and weights, and E5M2 for gradients.
+    Attributes:
+        E4M3: E4M3 for activations, weights and gradients.
+        E5M2: Every recipe refuses it, because the forward pass needs E4M3's precision.
+        HYBRID: E4M3 for activations and weights, and E5M2 for gradients.
     """
 
     E4M3 = _Limits(448.0, 448.0)
@@ -68,7 +71,9 @@ class DelayedScaling(_Recipe):
         scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives
             the scales.
         reduce_amax: Share amaxes, and so scales, over the amax group.
-        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
+        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
+        fp8_mha: It must be False too.
+        backward_override: Not implemented, so it must be None.
     """
 
     margin: int = 0
@@ -102,7 +107,9 @@ class Float8CurrentScaling(_Recipe):
     Args:
         use_power_2_scales: Round each scale down to a power of two.
         fp8_format: `Format.HYBRID` or `Format.E4M3`.
-        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
+        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
+        fp8_mha: It must be False too.
+        backward_override: Not implemented, so it must be None.
     """
 
     use_power_2_scales: bool = False
@@ -119,7 +126,9 @@ class Float8BlockScaling(_Recipe):
         x_block_scaling_dim: For inputs: 1 for runs of values, or 2 for tiles.
         w_block_scaling_dim: The same for weights. At most one of the three can have tiles.
         grad_block_scaling_dim: The same for gradients.
-        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
+        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
+        fp8_mha: It must be False too.
+        backward_override: Not implemented, so it must be None.
     """
 
     use_f32_scales: bool = False
@@ -147,7 +156,9 @@ class MXFP8BlockScaling(_Recipe):
         margin: Transformer Engine's. It must be 0.
         fp8_format: `Format.E4M3` or `Format.HYBRID`.
         enable_2d_quantization: Give weights one scale per tile of 32 x 32 instead.
-        fp8_dpa, fp8_mha, backward_override: Transformer Engine's, and refused unless left alone.
+        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
+        fp8_mha: It must be False too.
+        backward_override: Not implemented, so it must be None.
     """
 
     margin: int = 0

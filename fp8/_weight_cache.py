@@ -19,7 +19,7 @@ def cache_weights(model: nn.Module | Iterable[nn.Module]) -> Iterator[None]:
 
     Results and amaxes are those without the cache. It holds up to two bytes for each element of a
     weight. Weights that FSDP2 manages, stacks of experts, compiled layers, selective checkpoints
-    and delayed scaling without an `Fp8Manager` cast on every call as before.
+    and delayed scaling without an `Fp8Manager` are still cast on every call.
 
     Example:
         with fp8.cache_weights(model), fp8.autocast():

@@ -38,18 +38,18 @@ class CompiledDelayedCall(Call):
 
     def input(self, product: int, group: Group) -> CastConfig:
         check_shards_share_a_scale(self.recipe, group)
-        return _quantizer(
+        return _cast_config(
             FORWARD_DTYPE, self._forward_scales[column_of(product, "input")], self._records_forward
         )
 
     def weight(self, product: int) -> CastConfig:
-        return _quantizer(
+        return _cast_config(
             FORWARD_DTYPE, self._forward_scales[column_of(product, "weight")], self._records_forward
         )
 
     def gradient(self, product: int) -> CastConfig:
         scale = self._backward_scales[column_of(product, "gradient")]
-        return _quantizer(gradient_dtype(self.recipe), scale, self._records_backward)
+        return _cast_config(gradient_dtype(self.recipe), scale, self._records_backward)
 
     def finish(
         self, product: int, operand: str, cast: CastConfig, result: Quantized, source: Source
@@ -62,7 +62,7 @@ class CompiledDelayedCall(Call):
         return super().finish(product, operand, cast, result, source)
 
 
-def _quantizer(dtype: torch.dtype, scale: torch.Tensor, records: bool) -> CastConfig:
+def _cast_config(dtype: torch.dtype, scale: torch.Tensor, records: bool) -> CastConfig:
     return CastConfig(dtype, scale, torch.zeros_like(scale) if records else None)
 
 

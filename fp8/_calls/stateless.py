@@ -21,8 +21,8 @@ Source = Callable[[], torch.Tensor | Stack]
 class Call:
     """The casts of a stateless recipe. `product` counts the layer's matrix products from 0.
 
-    For each operand the layer asks for a quantizer, has a kernel cast with it, and hands the result
-    to `finish`.
+    For each operand the layer asks for a `CastConfig`, has a kernel cast with it, and hands the
+    result to `finish`.
     """
 
     casts = True

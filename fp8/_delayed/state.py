@@ -63,7 +63,7 @@ class Fp8Meta:
         return process_registry.new_identity(self.name, self.coordinates.context)
 
     def take_identity(self) -> None:
-        """Now, since ranks build their layers in one order, but may first run them in others."""
+        """Fix `identity` now: ranks build their layers in one order, but may run them in others."""
         self.identity = process_registry.new_identity(self.name, self.coordinates.context)
 
     def _start_unshared(self) -> None:

@@ -143,8 +143,11 @@ class ParallelContext:
     def restore(self) -> bool:
         """Bring the groups back after `release`, with the same timeout and options.
 
-        Our layers follow. Returns whether the old handles are still valid. If not, make again
-        whatever holds one: DDP, FSDP2, device meshes and pipeline stages.
+        Every rank of the context calls this. Our layers find the restored groups by themselves.
+
+        Returns:
+            Whether the old group objects are still valid. If not, make again whatever holds one,
+            such as DDP, FSDP2, device meshes and pipeline stages.
         """
         self._require_processes("restore()")
         if not self._released:

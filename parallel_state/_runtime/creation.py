@@ -61,7 +61,15 @@ def create(
     *,
     members_only: bool = False,
 ) -> ParallelContext | None:
-    """With `members_only`, the `ranks` are consecutive, and no other takes part."""
+    """A new context, or None on a rank that is not among `ranks`.
+
+    Args:
+        purpose: The public function that was called, for messages.
+        sizes: Keywords of `Layout`.
+        ranks: The layout's global ranks. None is all.
+        given: Keywords of `Options`.
+        members_only: Only the `ranks`, which are consecutive, take part.
+    """
     require_world(purpose)
     global_rank = dist.get_rank()
     world_size = dist.get_world_size()

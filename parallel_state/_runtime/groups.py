@@ -89,7 +89,7 @@ class Communicators:
             warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def roles_of(self, group: dist.ProcessGroup) -> list[str]:
-        """Those that it serves, and the one alias that users know better than its role."""
+        """The roles that `group` serves, and of the aliases "amax", which users know best."""
         return [name for name in (*self.members, "amax") if self.by_role.get(name) is group]
 
     def count(self) -> int:

@@ -59,6 +59,13 @@ def init_distributed(
         join_timeout_minutes: Bounds the wait for the other ranks. Those that stay away are named.
         bind_device: Pass `device_id` to torch, so that NCCL connects the world group at once,
             and splits the groups that you make from it. Ours are built as quickly either way.
+
+    Returns:
+        This process's rank, device and back end, each with the reason for it.
+
+    Raises:
+        LaunchError: The launcher's variables make no sense, or rank 0 cannot be reached.
+        AgreementError: A rank does not arrive, has other settings, or shares a GPU under NCCL.
     """
     timeout = minutes("timeout_minutes", timeout_minutes)
     deadline = Deadline(minutes("join_timeout_minutes", join_timeout_minutes))

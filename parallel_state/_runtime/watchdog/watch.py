@@ -53,7 +53,7 @@ def watchdog(seconds: float, *, abort: bool = True) -> AbstractContextManager[No
         seconds: How long a communication may wait. A group whose own timeout is too near gets
             three quarters of that instead, so that the report comes before NCCL kills the process.
         abort: End every rank with status 1. One that has raised ends by its exception, unless
-            that is only a failed communication.
+            that is only a failed communication. If false, the job goes on after the report.
     """
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds={seconds!r} is not valid: pass a finite number above 0.")
@@ -118,6 +118,7 @@ class Watch:
         self._observer = Observer(self._pace.seconds, present)
         with ExitStack() as stack:
             self._open_line(stack, address or master_address())
+            # The thread sleeps on sockets, so `_post` wakes it through a pair of them.
             self._bell, self._ringer = map(stack.enter_context, socket.socketpair())
             stack.enter_context(outlasting_mpiexec(FAREWELL_SECONDS))
             stack.enter_context(_torch_private.observing_sends(self._observer))
