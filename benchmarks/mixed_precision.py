@@ -16,6 +16,8 @@ from layers._training.audit import PERIOD, Audit
 from .harness import Row, deepspeed, duration, on_ranks, race, versus, with_peak_memory
 
 VOCAB = 256
+# Without AVX-512, torch's bf16 products are so slow that a step of 256 tokens takes a minute.
+_TOKENS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 _MMAP_THRESHOLD = -3  # of glibc's `mallopt`
 
 
@@ -27,7 +29,7 @@ def run() -> Iterator[Row]:
         yield Row(f"Peak bytes a parameter, DP {ranks}", f"{ours:.1f}", peer, formula / ours, 0.91)
     for microbatches in (16, 4):
         times = on_ranks(2, _time_steps, microbatches)
-        work = f"A bf16 step at DP 2, {microbatches} microbatches"
+        work = f"A bf16 step at DP 2, {microbatches} microbatches of {_TOKENS} tokens"
         yield versus(work, times, "DeepSpeed ZeRO-1", 0.91)
     audits = 2 * times["audit"] / PERIOD  # the pipeline's, and clipping's
     peer = f"the step: {duration(times['ours'])}"
@@ -104,8 +106,8 @@ def _time_steps(microbatches: int) -> dict[str, float]:
     ps.initialize_model_parallel()
     ours, theirs = (layers.GPT(VOCAB, 512, 8, 8) for _ in range(2))
     contenders: dict[str, Any] = {
-        "ours": _our_step(ours, microbatches, length=256),
-        "DeepSpeed ZeRO-1": _deepspeed_step(theirs, microbatches, length=256),
+        "ours": _our_step(ours, microbatches, length=_TOKENS),
+        "DeepSpeed ZeRO-1": _deepspeed_step(theirs, microbatches, length=_TOKENS),
         "audit": lambda: Audit().before_clipping(ModelIndex(ours)),
     }
     for _ in range(8):  # most of the first steps are audited, which has a row of its own

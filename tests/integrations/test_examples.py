@@ -8,11 +8,16 @@ import pytest
 from tests.cli.commands import run, torchrun
 
 
-def last_column(example, ranks, *arguments):
+def steps_of(example, ranks, *arguments):
+    """The words of each step's line."""
     command = torchrun(ranks) if ranks > 1 else [sys.executable]
     root = Path(__file__).parents[2]
     shown = run("-m", f"examples.{example}", *arguments, command=command, cwd=root).stdout
-    return [float(line.split()[-1]) for line in shown.splitlines() if line.startswith("step")]
+    return [line.split() for line in shown.splitlines() if line.startswith("step")]
+
+
+def last_column(example, ranks):
+    return [float(words[-1]) for words in steps_of(example, ranks)]
 
 
 def test_a_generator_that_is_refreshed_every_step_earns_more_and_more():
@@ -25,3 +30,21 @@ def test_a_job_that_changes_its_layout_keeps_its_curve():
     losses = last_column("change_layout", 2)
     assert len(losses) == 12 and losses[-1] < losses[0] - 0.3
     assert losses == pytest.approx(last_column("change_layout", 1), rel=1e-5)
+
+
+# Muon iterates in bf16, so even in fp32 only the first step is equal to the last digits.
+@pytest.mark.parametrize(
+    ("precision", "of_loss", "of_norm"), [([], 0.01, 0.15), (["--fp32"], 3e-4, 5e-3)], ids=str
+)
+def test_the_qwen3_trainer_resumes_on_another_layout_along_one_processs_curve(
+    tmp_path, precision, of_loss, of_norm
+):
+    layout = ["--tp", 2, "--cp", 2, "--pp", 2, "--ep", 2]
+    found = steps_of("qwen3_moe", 8, tmp_path / "run", *precision, *layout, "--steps", 5)
+    found += steps_of("qwen3_moe", 2, tmp_path / "run", *precision)
+    expected = steps_of("qwen3_moe", 1, tmp_path / "alone", *precision)
+    assert float(expected[-1][3]) < float(expected[0][3]) - 2
+    for column, tolerance in ((1, 0), (3, of_loss), (-1, of_norm)):
+        ours, alone = ([float(words[column]) for words in lines] for lines in (found, expected))
+        assert ours == pytest.approx(alone, rel=tolerance)
+        assert not precision or ours[0] == pytest.approx(alone[0], rel=1e-5)

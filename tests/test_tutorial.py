@@ -1,0 +1,27 @@
+"""The tutorial's commands print what it says."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.cli.commands import BIN, run
+
+PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
+
+
+def losses_in(text):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", text)}
+
+
+def test_each_step_prints_its_losses(tmp_path):
+    for name, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', PAGE, re.S | re.M):
+        (tmp_path / name).write_text(code)
+    steps = re.findall(r"^```console\n\$ (\S+) (.*?)\n(.*?)^```", PAGE, re.S | re.M)
+    assert len(steps) == 5
+    for program, arguments, expected in steps:
+        shown = run(*arguments.split(), command=[BIN / program], cwd=tmp_path).stdout
+        # Another CPU's last bits may round another way in FP8.
+        tolerance = 0.03 if "fp8" in arguments else 0.0015
+        assert losses_in(expected)
+        assert losses_in(shown) == pytest.approx(losses_in(expected), abs=tolerance), arguments
