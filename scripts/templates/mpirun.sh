@@ -35,7 +35,15 @@ if [[ $("$mpirun" --version 2>&1) == *Open* ]]; then
   # After SIGTERM it gives the ranks one second, too little for a save. SIGUSR1 it only passes on.
   "$mpirun" "${options[@]}" "$@" <&0 &
   trap 'kill -USR1 $!' TERM
-  trap 'kill -INT $!' INT
+  # Ctrl-C reaches it without us. On a second SIGINT within 5 s it would exit, and leave the ranks running.
+  interrupt_if_still_running() {
+    for _ in {1..60}; do
+      kill -0 $! 2>/dev/null || return 0
+      sleep 0.1
+    done
+    kill -INT $!
+  }
+  trap interrupt_if_still_running INT
   while kill -0 $! 2>/dev/null; do wait $! || true; done # a signal ends one wait
   wait $!
 else

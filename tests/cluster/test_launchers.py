@@ -193,6 +193,17 @@ def test_all_ranks_end_and_one_message_says_why(tmp_path, request, launcher, vic
     assert job.returncode != 0
 
 
+@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["terminal", "script"])
+def test_sigint_for_the_open_mpi_template_leaves_no_rank_running(tmp_path, send):
+    command = ["bash", TEMPLATES / "mpirun.sh", sys.executable, SPINNER, tmp_path]
+    with started(command, env=open_mpi_environment()) as job:
+        ranks = spinning_ranks(tmp_path, 2, job)
+        send(job.pid, signal.SIGINT)
+        output = job.communicate(timeout=PATIENCE / 2)[0]
+    wait_until(lambda: all(map(has_ended, ranks)))
+    assert len(our_messages(output)) == 1 and job.returncode != 0, output
+
+
 @needs_mpich
 def test_ranks_that_refuse_their_flags_say_so_once_and_end_the_job():
     patient = [":", "-n", 1, "sleep", 600]  # like a rank that waits for them in MPI_Init
