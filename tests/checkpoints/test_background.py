@@ -210,3 +210,20 @@ def test_twenty_kills_during_saves_each_leave_a_checkpoint_that_loads(rank, tmp_
         step = latest.step
         assert_same(snapshot(model), snapshot(filled(step)))
     assert unfinished, "no kill met a save"
+
+
+def test_saves_share_one_buffer_until_a_blocking_one(tmp_path):
+    from layers._state.checkpoint.snapshot import _buffers_by_model
+
+    model, loaded = filled(1), filled()
+    with torch.inference_mode():
+        layers.save_checkpoint(tmp_path / "first", model, blocking=False)
+    buffers = _buffers_by_model[model]
+    model.load_state_dict(filled(2).state_dict())
+    layers.save_checkpoint(tmp_path / "second", model, blocking=False)
+    assert _buffers_by_model[model] is buffers
+    for value, name in enumerate(["first", "second"], start=1):
+        layers.load_checkpoint(tmp_path / name, loaded)
+        assert_same(snapshot(loaded), snapshot(filled(value)))
+    layers.save_checkpoint(tmp_path / "third", model)
+    assert model not in _buffers_by_model

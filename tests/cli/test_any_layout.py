@@ -49,8 +49,8 @@ def train(arguments, steps):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_twenty_steps_with_dropout_match_one_process(layout):
     (found, _), (expected, _) = train(layout, 20), train("", 20)
-    torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0, atol=1e-4)
-    torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=1e-3, atol=0)
+    torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -65,13 +65,16 @@ def test_managed_delayed_scaling_matches_too(layout):
         (value > 1).any() for key, value in state.items() if key.endswith("scale")
     )
     torch.testing.assert_close(state, expected_state, rtol=1e-4, atol=0)
-    torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0.01, atol=0)
+    torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=1e-3, atol=0)
+    torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8"])
 def test_every_recipe_follows_the_curve_without_fp8(recipe):
-    found, expected = train(f"--fp8 {recipe}", 20)[0][:, 0], train("", 20)[0][:, 0]
-    assert 0 < ((found - expected).abs() / expected).max() < 0.02
+    found, expected = train(f"--fp8 {recipe}", 20)[0], train("", 20)[0]
+    of_loss, of_norm = ((found - expected) / expected).abs().T
+    assert 0 < of_loss.max() < 0.002
+    assert 0 < of_norm.max() < 0.03
 
 
 @pytest.mark.parametrize("kind", ["p2p", "a2a+p2p"])

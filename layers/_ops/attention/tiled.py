@@ -7,6 +7,7 @@ Both passes are custom operators. Their loops depend on the documents' boundarie
 must not see, and a selective checkpoint must keep their result whole or not at all.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -160,7 +161,7 @@ class _Walk:
         group = group_named(settings.group) if settings.group else None
         self._q = q
         self._window = flags.window_left, flags.window_right
-        self._documents = [Document(*row) for row in documents.tolist()]
+        self._documents = tuple(Document(*row) for row in documents.tolist())
         ranks = 1 if group is None else group.size()
         queries = len(q) * ranks
         keys = len(k) * ranks
@@ -170,7 +171,7 @@ class _Walk:
         if flags.cuts_each_document:
             query_cuts = [*(document.query_start for document in self._documents), queries]
             key_cuts = [*(document.key_start for document in self._documents), keys]
-        self._query_runs: list[Run] = runs_of(query_cuts, ranks, group.rank() if group else 0)
+        self._query_runs = tuple(runs_of(query_cuts, ranks, group.rank() if group else 0))
         self.exchange = Exchange(k, v)
         if group is not None:
             self.exchange = (Ring if flags.is_ring else AllGather)(k, v, group, key_cuts)
@@ -191,15 +192,29 @@ class _Walk:
     def calls(self, is_backward: bool) -> Iterator[tuple[Call, torch.Tensor, torch.Tensor]]:
         """Each call, with its keys and values."""
         for k, v, key_runs in self.exchange.visits(is_backward):
-            if self._q.numel():
-                for call in calls_for(self._tiles(key_runs), self._q, k, v, self._scoring):
-                    yield call, k[call.keys], v[call.keys]
-
-    def _tiles(self, key_runs: list[Run]) -> Iterator[Tile]:
-        for document in self._documents:
-            tiles = tiles_of(document, self._query_runs, key_runs, self._window)
+            if not self._q.numel():
+                continue
             # Dropout goes by position, which joined tiles lose.
-            yield from tiles if self._scoring.dropout or len(tiles) == 1 else joined(tiles)
+            may_join = self._scoring.dropout is None
+            runs = self._query_runs, tuple(key_runs)
+            tiles = _all_tiles(self._documents, *runs, self._window, may_join)
+            for call in calls_for(tiles, self._q, k, v, self._scoring):
+                yield call, k[call.keys], v[call.keys]
+
+
+@functools.lru_cache(maxsize=256)  # every layer asks for the same, in both passes
+def _all_tiles(
+    documents: tuple[Document, ...],
+    query_runs: tuple[Run, ...],
+    key_runs: tuple[Run, ...],
+    window: tuple[int, int],
+    may_join: bool,
+) -> tuple[Tile, ...]:
+    found: list[Tile] = []
+    for document in documents:
+        tiles = tiles_of(document, query_runs, key_runs, window)
+        found += joined(tiles) if may_join and len(tiles) > 1 else tiles
+    return tuple(found)
 
 
 def _with_dense_heads(x: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from parallel_state import ArgumentError
@@ -49,26 +48,6 @@ def pack(parts: Iterable[Part]) -> list[Contents]:
             file[block.name] = block
             filling[series] = file, size + block.view.nbytes
     return [sorted(file.values(), key=lambda part: -part.view.itemsize) for file in files]
-
-
-def snapshot(files: list[Contents]) -> list[Contents]:
-    """The same with copies on the CPU, in one buffer for each file."""
-    copies = []
-    gpus = {part.view.device for contents in files for part in contents if part.view.is_cuda}
-    for contents in files:
-        sizes = [part.view.nbytes for part in contents]
-        if gpus:
-            buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=True)
-        else:  # NumPy asks for huge pages, without which page faults take longer than the copy
-            buffer = torch.from_numpy(np.empty(sum(sizes), np.uint8))
-        rooms = (
-            room.view(part.view.dtype).view(part.box.sizes).copy_(part.view, non_blocking=True)
-            for part, room in zip(contents, buffer.split(sizes), strict=True)
-        )
-        copies.append([Part(*part[:3], room) for part, room in zip(contents, rooms, strict=True)])
-    for gpu in gpus:
-        torch.cuda.current_stream(gpu).synchronize()
-    return copies
 
 
 def write_files(folder: Path, rank: int, files: list[Contents]) -> list[tuple[File, list[Any]]]:

@@ -20,9 +20,10 @@ from ..optimizers import Optimizers
 from ..whole_tensors import gather_fp8_state
 from .background import PendingSave, finish_pending_save
 from .extra import encode_extra
-from .files import Contents, dtype_code, pack, snapshot, write_files
+from .files import Contents, dtype_code, pack, write_files
 from .folder import as_path, commit, replacing, writing
 from .manifest import File, Manifest
+from .snapshot import release_snapshot, snapshot
 
 
 def save_checkpoint(
@@ -108,6 +109,7 @@ class Save:
             plan = self._ranks.run_together(lambda: self._describe(offer, fp8_state), self._assign)
             files = pack(offer.parts[part] for part in plan["parts"][self._ranks.rank])
             if blocking:
+                release_snapshot(self._index.chunks[0])
                 self._write(self._ranks, plan["folder"], files)
             else:
                 pending = self._write_in_background(plan["folder"], files)
@@ -151,7 +153,7 @@ class Save:
         ranks = StoreRanks(self._ranks, folder, "the save in the background")
         copies: list[Contents] | Exception
         try:
-            copies = snapshot(files)
+            copies = snapshot(files, self._index.chunks[0])
         except (MemoryError, RuntimeError) as failure:  # the others must hear of it
             copies = failure
         return PendingSave(partial(self._write, ranks, folder, copies))
