@@ -16,8 +16,8 @@ from layers._training.audit import PERIOD, Audit
 from .harness import Row, deepspeed, duration, on_ranks, race, versus, with_peak_memory
 
 VOCAB = 256
-# Without AVX-512, torch's bf16 products are so slow that a step of 256 tokens takes a minute.
-_TOKENS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+# Without AVX-512, torch's bf16 products are so slow that a step of 256 tokens takes minutes.
+_TOKENS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 2
 _MMAP_THRESHOLD = -3  # of glibc's `mallopt`
 
 

@@ -225,7 +225,10 @@ class ModelIndex:
             return
 
     def _refuse_shards_of_other_ranks(self) -> None:
-        if self.context is None and any(one.has_own_group for one in _coordinates_in(self._walked)):
+        layers = (
+            module for chunk in self._walked for _, module in chunk if isinstance(module, Layer)
+        )
+        if self.context is None and any(one._config.coordinates.has_own_group for one in layers):
             raise NotInitializedError(
                 "The model is split over a tp_group or cp_group, but has no layout that knows its "
                 "other ranks. Call initialize_model_parallel() before you build it."
