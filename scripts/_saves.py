@@ -181,7 +181,7 @@ def _latest_in(folder: str) -> _Found:
     """It may hold a checkpoint of its own, one for each of several steps, or both."""
     series = layers.Checkpoints(folder)
     steps = series.steps() if os.path.isdir(folder) else []
-    found = []
+    found: list[_Found] = []
     failures = []
     for path in [*map(series.path, reversed(steps)), as_path(folder)]:
         is_in_series = path != as_path(folder)
