@@ -43,6 +43,5 @@ def _measure() -> tuple[dict[str, float], int]:
         }
         for name in names
     ]
-    return {who: statistics.geometric_mean(times[who] for times in each) for who in modules}, len(
-        names
-    )
+    means = {who: statistics.geometric_mean(times[who] for times in each) for who in modules}
+    return means, len(names)

@@ -31,6 +31,6 @@ def _count(depth: int) -> tuple[int, int]:
     with torch.profiler.profile() as profile:
         manager.update()
     names = [event.name for event in profile.events() or () if event.cpu_parent is None]
-    return sum(name.startswith("c10d::") for name in names), sum(
-        name.startswith("aten::") for name in names
-    )
+    collectives = sum(name.startswith("c10d::") for name in names)
+    operations = sum(name.startswith("aten::") for name in names)
+    return collectives, operations
