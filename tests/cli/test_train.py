@@ -56,7 +56,7 @@ def test_any_file_is_read_as_bytes(tmp_path):
         ("--dp 3", "--batch 16 is not divisible by dp=3"),
         ("--dp 8 --pp 4", "2 microbatches cannot keep pp=4 busy"),
         ("--cp 3", "--seq-len 64 cannot be cut into the 6"),
-        ("--hidden 24", "rotated in pairs"),
+        ("--hidden 24", "Make --hidden a multiple of 16"),
         ("--data /no/such/file", "cannot be read"),
         ("--data /dev/null", "has 0 bytes"),
         ("--log-file /no/such/folder/log", "cannot be written"),
