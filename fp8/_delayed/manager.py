@@ -1,5 +1,6 @@
 """Delayed scaling with fixed slots and one all-reduce a step."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -184,6 +185,12 @@ class Fp8Manager:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_table": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Fp8Manager":
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(self._given_group)] = self._given_group  # a group cannot be copied
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

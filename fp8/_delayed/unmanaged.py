@@ -39,8 +39,9 @@ class PendingUpdate:
             by_group[group].append(meta)
 
         direction = "backward" if self._backward else "forward"
-        for group, metas in by_group.items():
-            metas.sort(key=lambda meta: meta.identity)  # ranks may have run them in other orders
+        # Ranks may have come to the groups, and run the layers, in different orders.
+        for group in sorted(by_group, key=lambda group: "" if group is None else group.group_name):
+            metas = sorted(by_group[group], key=lambda meta: meta.identity)
             require_same_layers(direction, [meta.identity for meta in metas], group)
             for recipe, members in itertools.groupby(metas, key=lambda meta: layers[meta][0]):
                 self._advance(list(members), recipe, group)

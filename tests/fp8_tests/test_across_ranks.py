@@ -2,6 +2,7 @@
 
 import copy
 import math
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -206,6 +207,29 @@ def test_the_order_of_layers_may_differ(rank):
         for index in (rank, 1 - rank):
             pair[index](torch.full((4, 16), 10.0 * index + rank))
     assert [history(layer)[-1, 0] for layer in pair] == [1, 11]
+
+
+@on_ranks(2)
+def test_the_order_of_amax_groups_may_differ(rank):
+    pair = [layers.Linear(16, 16) for _ in range(2)]
+    groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in pair]
+    with fp8.autocast(recipe=DELAYED):
+        for index in (rank, 1 - rank):
+            with fp8.autocast(recipe=DELAYED, amax_reduction_group=groups[index]):
+                pair[index](torch.full((4, 16), 10.0 * index + rank))
+    assert [history(layer)[-1, 0] for layer in pair] == [1, 11]
+
+
+@on_ranks(2)
+def test_a_copy_of_a_manager_keeps_its_group(rank):
+    own = [dist.new_group([member]) for member in range(2)][rank]
+    model = two_layers()
+    original = fp8.Fp8Manager(model, DELAYED, amax_reduction_group=own)
+    twin, manager = copy.deepcopy((model, original))
+    train_once(twin, torch.full((2, 16), rank + 1.0))
+    manager.update()
+    assert history(twin[0])[-1, 0] == rank + 1
+    assert not history(model[0]).any()
 
 
 @pytest.mark.parametrize("reduce_amax", [True, False])
