@@ -147,7 +147,7 @@ class Saves:
                 f"After step {step} the loss is {loss}, so the model was not saved, and "
                 f"{self._flags.save} keeps what it held. Lower --lr."
             )
-        return {"step": step, "train": self._settings}
+        return {"step": step, "train": self._settings, "slurm_job": os.environ.get("SLURM_JOB_ID")}
 
     def _load(self, folder: str) -> dict[str, Any]:
         if _latest_in(folder).is_in_series:
@@ -167,9 +167,22 @@ def _source(flags: argparse.Namespace) -> str | None:
         return flags.load
     series = layers.Checkpoints(flags.save)
     if flags.load and _is_step_of(flags.load, series):
-        return flags.load
+        return _saved_before_requeue(series) or flags.load
     has_saved = series.steps() or (series.folder / MANIFEST_NAME).exists()
     return flags.save if has_saved else flags.load
+
+
+def _saved_before_requeue(series: layers.Checkpoints) -> str | None:
+    """The last step that this Slurm job saved. Later ones are of the run that it went back from."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if job is None or os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
+        return None
+    for path in map(series.path, reversed(series.steps())):
+        with suppress(DamagedError):
+            extra = read_manifest(path).extra
+            if isinstance(extra, dict) and extra.get("slurm_job") == job:
+                return str(path)
+    return None
 
 
 def _is_step_of(path: str, series: layers.Checkpoints) -> bool:

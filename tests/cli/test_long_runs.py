@@ -1,6 +1,7 @@
 """`train` saves as it goes, evaluates, and loses nothing to a bad flag."""
 
 import itertools
+import os
 import shutil
 
 import numpy as np
@@ -50,6 +51,21 @@ def test_load_is_for_the_first_start_unless_it_names_one_of_the_runs_steps(tmp_p
     shown = train("--load", run / "step-00000003", *saving, 4)
     assert "after step 3" in shown and "holds step 4" in shown
     assert "after step 4" in train("--load", run, "--steps", 5)
+
+
+def test_a_requeued_job_does_not_go_back_to_the_step_of_load_again(tmp_path):
+    def in_job(job, restarts, steps):
+        variables = {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": restarts}
+        return train(*back, "--steps", steps, prepare=lambda: os.environ.update(variables))
+
+    saving = ["--save", tmp_path, "--save-every", 1]
+    train(*saving, "--steps", 6, "--keep", 6)
+    back = ["--load", tmp_path / "step-00000002", *saving]
+    assert "after step 2" in in_job("7", "1", steps=3)  # it was pre-empted before its first save
+    assert "after step 2" in in_job("7", "0", steps=3)  # a second command in one allocation
+    assert "after step 3" in in_job("7", "2", steps=4)
+    assert layers.Checkpoints(tmp_path).steps() == [3, 4, 5, 6]
+    assert "after step 4" in in_job("7", "3", steps=5)
 
 
 def test_the_folders_of_load_and_save_may_lie_in_one_another(tmp_path):
