@@ -6,7 +6,7 @@ from .chain import project
 from .checks import require_all, require_indices
 from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy
-from .experts import Dispatch, Groups, Peers, Scoring, grouped_products, with_loss
+from .experts import Dispatch, Groups, Peers, RouterScoring, grouped_products, with_loss
 from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
@@ -35,7 +35,7 @@ __all__ = [
     "Parameters",
     "Peers",
     "Projection",
-    "Scoring",
+    "RouterScoring",
     "SumOverHolders",
     "Visibility",
     "all_to_all",

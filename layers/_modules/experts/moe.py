@@ -14,7 +14,7 @@ from parallel_state._runtime import replayable
 from parallel_state._sharding import whole
 
 from ..._backends import ACTIVATIONS, GATED, at_least_float32
-from ..._ops import Dispatch, Peers, Scoring, with_loss, without_autocast
+from ..._ops import Dispatch, Peers, RouterScoring, with_loss, without_autocast
 from ..attention import Boundaries
 from ..base import Layer
 from ..config import LayerOptions
@@ -124,7 +124,7 @@ class MoE(Layer):
         self.aux_loss_coeff = coefficient("aux_loss_coeff", aux_loss_coeff)
         self.z_loss_coeff = coefficient("z_loss_coeff", z_loss_coeff)
         self.bias_update_rate = coefficient("bias_update_rate", bias_update_rate or 0)
-        scoring = Scoring(
+        scoring = RouterScoring(
             top_k=top_k,
             score_function=score_function,
             normalize=normalize,

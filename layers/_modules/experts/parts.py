@@ -11,7 +11,7 @@ from parallel_state import ArgumentError
 from parallel_state._checks import one_of, whole_number
 
 from ..._backends import GATED
-from ..._ops import Scoring
+from ..._ops import RouterScoring
 from ..config import LayerConfig
 from ..init import InitMethod, Normal
 from ..projecting import Features, Product, ProjectingLayer
@@ -60,7 +60,7 @@ def for_each_expert(method: InitMethod | None) -> InitMethod | None:
     return method if method is None or isinstance(method, Normal) else _EachExpert(method)
 
 
-def checked_scoring(scoring: Scoring, num_experts: int) -> Scoring:
+def checked_scoring(scoring: RouterScoring, num_experts: int) -> RouterScoring:
     one_of("score_function", scoring.score_function, ("softmax", "sigmoid"))
     coefficient("scaling_factor", scoring.scaling_factor)
     groups = whole_number("num_groups", scoring.num_groups)

@@ -2,6 +2,6 @@
 
 from .dispatch import Dispatch, Peers
 from .grouped import Groups, grouped_products
-from .routing import Scoring, with_loss
+from .routing import RouterScoring, with_loss
 
-__all__ = ["Dispatch", "Groups", "Peers", "Scoring", "grouped_products", "with_loss"]
+__all__ = ["Dispatch", "Groups", "Peers", "RouterScoring", "grouped_products", "with_loss"]

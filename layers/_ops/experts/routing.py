@@ -9,7 +9,7 @@ _TINY = 1e-20  # keeps a sum of sigmoids that has underflowed from dividing by z
 
 
 @dataclass(frozen=True)
-class Scoring:
+class RouterScoring:
     """Its fields are `MoE`'s arguments. Tensors have a row for each token."""
 
     top_k: int
