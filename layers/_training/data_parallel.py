@@ -1,10 +1,13 @@
 """`data_parallel`: torch's DDP or FSDP2, set up on a model's own groups."""
 
+from itertools import groupby
+
 import torch
 from torch import nn
 
 from parallel_state import ArgumentError
 
+from .._modules import DotProductAttention
 from .._state import ModelIndex
 from .ddp import forget_unwrapped, replicate
 from .experts import in_stacks, warn_of_repeated_tokens
@@ -64,10 +67,23 @@ def data_parallel(
             "DDP and FSDP2 reduce .grad, so they would miss what fuse_wgrad_accumulation=True adds "
             "into main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
         )
+    _require_same_cp_comm_types(index)
     forget_unwrapped(module)
     if not fsdp:
         return replicate(index, find_unused_parameters)
     return shard(index, units, param_dtype, reshard_after_forward)
+
+
+def _require_same_cp_comm_types(index: ModelIndex) -> None:
+    """Otherwise each rank would wait, in its first forward pass, in a collective of its own."""
+    types = [
+        module.cp_comm_type or "all_gather"
+        for _, module in index.named_modules()
+        if isinstance(module, DotProductAttention)
+    ]
+    if types:
+        runs = ", ".join(f"{len(list(run))} x {name}" for name, run in groupby(types))
+        index.participants("cp").meet("data_parallel()", {"cp_comm_type of the layers": runs})
 
 
 def _check_options(fsdp: bool, param_dtype: object, reshards: object, units: object) -> None:

@@ -16,6 +16,9 @@ _aten = torch.ops.aten
 _LSE_ALIGNMENT = 32  # of the memory-efficient kernel
 _BIAS_ALIGNMENT = 16
 _HALVES = (torch.float16, torch.bfloat16)
+# On these GPUs, FlashAttention's backward pass refuses most larger heads, and all with dropout.
+_SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
+_LARGEST_HEAD_THERE = 192
 
 
 class Varlen(NamedTuple):
@@ -32,6 +35,11 @@ class Varlen(NamedTuple):
 def has_flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     """Whether `flash_attention` takes these. ROCm's has other shapes, and no windows."""
     if not q.is_cuda or torch.version.hip or q.dtype not in _HALVES or q.shape[3] % 8:
+        return False
+    # Torch checks this only if a gradient is needed. A pass and its recomputation could then get
+    # different kernels, and so different dropout masks.
+    is_large = q.shape[3] > _LARGEST_HEAD_THERE
+    if is_large and torch.cuda.get_device_capability(q.device) in _SMALL_SHARED_MEMORY:
         return False
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     params = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, k.shape[1] != q.shape[1])

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ import fp8
 import layers
 import parallel_state as ps
 from layers._ops.attention import tiled
+from parallel_state import _torch_private
 from tests.attention.cases import CP_COMM_TYPES, cp_part
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import assert_near, draw, own
@@ -376,3 +378,31 @@ def test_an_overflow_in_one_document_shows_there_alone(dtype, value):
     q[1] = value
     y = layers.DotProductAttention(1, 8)(q, k, k, cu_seqlens=torch.tensor([0, 32]))
     assert y[1].isnan().all() and y[2:].isfinite().all()
+
+
+@on_ranks(2)
+def test_ranks_that_would_communicate_in_different_ways_are_named(rank):
+    ps.initialize_model_parallel(context_parallel_size=2)
+    for fsdp in (False, True):
+        model = layers.GPT(16, 16, 2, 2, cp_comm_type=["p2p", "a2a"][rank])
+        with pytest.raises(ps.AgreementError, match="cp_comm_type") as raised:
+            layers.data_parallel(model, fsdp=fsdp)
+        assert "p2p" in str(raised.value) and "a2a" in str(raised.value)
+    layers.data_parallel(layers.GPT(16, 16, 2, 2, cp_comm_type=[None, "all_gather"][rank]))
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_size", "expected"),
+    [((8, 9), 192, True), ((8, 6), 256, False), ((12, 0), 200, False), ((9, 0), 256, True)],
+)
+def test_flash_attention_is_not_chosen_where_its_backward_pass_could_refuse(
+    capability, head_size, expected
+):
+    """Torch says yes to all of these for as long as no gradient is asked for."""
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=capability),
+        mock.patch("torch.backends.cuda.can_use_flash_attention", return_value=True),
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+    ):
+        q = torch.zeros(4, 1, 2, head_size, dtype=torch.bfloat16)
+        assert _torch_private.has_flash_attention(q, q, q) == expected
