@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from parallel_state import ArgumentError, ParallelContext, _torch_private
+from parallel_state._checks import major_and_minor
 from parallel_state._sharding import is_dtensor, is_expert
 
 from .._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
@@ -38,6 +39,7 @@ def shard(
     holders = list(dict.fromkeys(entry.module for entry in stacks))
     root = _torch_private.enclosed(module) if module in holders else module
     chosen = [unit for unit in _choose_units(root, units) if unit not in holders]
+    _refuse_containers([*chosen, *holders])
     _refuse_parameters_of_two_units(root, chosen, experts)
     _keep_megatron_marks(index)
     device = index.parameters[0].tensor.device
@@ -160,6 +162,24 @@ def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:
     classes = tuple(one for one in wanted if isinstance(one, type))
     inner = [one for one in modules[1:] if isinstance(one, classes) or one in wanted]
     return [*reversed(inner), module]
+
+
+def _refuse_containers(units: list[nn.Module]) -> None:
+    """FSDP2 would refuse them too, but only after it has sharded the units inside."""
+    for unit in units:
+        if not isinstance(unit, nn.ModuleList | nn.ModuleDict):
+            continue
+        name = type(unit).__name__
+        if type(unit).forward is nn.Module.forward:
+            raise ArgumentError(
+                f"A {name} has no forward, so FSDP2 would never gather it. Pass the modules in it, "
+                "or a module that calls them."
+            )
+        if major_and_minor(torch.__version__) < (2, 12):
+            raise ArgumentError(
+                f"{name} is a ModuleList or ModuleDict, which FSDP2 cannot take as a unit in torch "
+                f"{torch.__version__}. Derive it from nn.Module or nn.Sequential, or upgrade torch."
+            )
 
 
 def _refuse_parameters_of_two_units(

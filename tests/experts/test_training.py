@@ -264,13 +264,13 @@ def test_grouped_linear_numbers_its_experts_over_all_ranks(rank):
         up = layers.GroupedLinear(held, 6, 4, parallel_mode="column", name="up", **DOUBLE)
         down = layers.GroupedLinear(held, 4, 6, parallel_mode="row", bias=False, **DOUBLE)
 
-        class Pair(nn.ModuleList):
+        class Pair(nn.Sequential):
             def forward(self, x, sizes):
                 y = self[1](self[0](x, sizes).sin(), torch.tensor(sizes))
                 return mappings.reduce_from_tensor_model_parallel_region(y, group)
 
         group = ps.current().group("etp") if place_in("etp")[1] > 1 else None
-        model = layers.data_parallel(Pair([up, down]), fsdp=fsdp)
+        model = layers.data_parallel(Pair(up, down), fsdp=fsdp)
         replica, replicas = place_in("edp")
         rows = [draw(size, 6, seed=size).tensor_split(replicas)[replica] for size in (2, 0, 6, 4)]
         rows = rows[first : first + held]

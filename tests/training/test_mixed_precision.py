@@ -126,6 +126,31 @@ def test_units_are_the_users_choice(rank):
 
 
 @on_ranks(2)
+def test_a_container_that_fsdp2_cannot_take_is_refused_before_any_sharding(rank):
+    class Chain(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x)
+
+    def shard(model):
+        return layers.data_parallel(model, fsdp=True, units=layers.Linear)
+
+    def assert_refused(model, reason):
+        with pytest.raises(ps.ArgumentError, match=reason):
+            shard(model)
+        assert type(model[0]) is layers.Linear
+
+    start()
+    assert_refused(nn.ModuleList([layers.Linear(4, 4)]), "ModuleList has no forward")
+    chain = Chain([layers.Linear(4, 4)])
+    if torch.__version__ < "2.12":
+        assert_refused(chain, "Chain is a ModuleList or ModuleDict")
+    else:
+        x = torch.ones(2, 4)
+        expected = chain(x)
+        torch.testing.assert_close(shard(chain)(x), expected)
+
+
+@on_ranks(2)
 def test_mixed_precision_with_fp8_resumes_to_the_bit(rank, tmp_path):
     recipe = fp8.DelayedScaling(amax_history_len=4)
 
