@@ -152,6 +152,7 @@ def test_torchs_optimizers_and_modules_resume_exactly(tmp_path, kind, settings, 
     assert_same((train(*second, range(2, 5)), dict(second[0].state_dict())), expected)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_float32_state_of_bfloat16_weights_is_not_rounded(tmp_path):
     models = [nn.Linear(3, 3, dtype=torch.bfloat16) for _ in range(2)]
     first, second = (torch.optim.SGD(model.parameters()) for model in models)

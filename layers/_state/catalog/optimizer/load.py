@@ -1,6 +1,7 @@
 """Giving optimisers the state and the settings of a catalog."""
 
 import itertools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -57,7 +58,8 @@ class OptimizerLoad:
             for group, saved in zip(optimizer.param_groups, settings, strict=True)
         ]
         states = {n: state for n, tensor in enumerate(tensors) if (state := self._states[tensor])}
-        optimizer.load_state_dict({"state": states, "param_groups": groups})
+        with _casting_state():
+            optimizer.load_state_dict({"state": states, "param_groups": groups})
         # Torch has cast all state to its parameter's dtype, which would round float32 moments of
         # bfloat16 weights.
         for tensor in tensors:
@@ -156,6 +158,12 @@ class OptimizerLoad:
         if found.shape and holder.is_sharded:
             raise not_elementwise(holder.entry, key, found.shape)
         return self._reads.want_whole("optimizer", name)
+
+
+def _casting_state() -> AbstractContextManager[None]:
+    """Ask torch to cast state to its parameter's dtype. Unasked, newer releases warn of it."""
+    preserve = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return nullcontext() if preserve is None else preserve(False)
 
 
 def _like(present: Any, value: Any) -> Any:
