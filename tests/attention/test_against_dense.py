@@ -1,11 +1,14 @@
 """`DotProductAttention` under every mask, kernel and kind of context parallelism."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import layers
 import parallel_state as ps
 from layers._ops.attention import core, kernels
+from parallel_state import _torch_private
 from tests.attention.cases import (
     CP_COMM_TYPES,
     HEADS,
@@ -75,6 +78,32 @@ def test_the_calls_that_a_gpu_would_make_of_flash_attention(cp):
                     assert len(calls) == 1
 
     run_ranks(cp, body)
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_size", "expected"),
+    [((8, 9), 192, True), ((8, 6), 256, False), ((12, 0), 200, False), ((9, 0), 256, True)],
+)
+def test_flash_attention_is_not_chosen_where_its_backward_pass_could_refuse(
+    capability, head_size, expected
+):
+    """Torch says yes to all of these for as long as no gradient is asked for."""
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=capability),
+        mock.patch("torch.backends.cuda.can_use_flash_attention", return_value=True),
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+    ):
+        q = torch.zeros(4, 1, 2, head_size, dtype=torch.bfloat16)
+        assert _torch_private.has_flash_attention(q, q, q) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_overflow_in_one_document_shows_there_alone(dtype, value):
+    q, k = (draw(64, 1, 1, 8, seed=seed).to(dtype) for seed in range(2))
+    q[1] = value
+    y = layers.DotProductAttention(1, 8)(q, k, k, cu_seqlens=torch.tensor([0, 32]))
+    assert y[1].isnan().all() and y[2:].isfinite().all()
 
 
 @pytest.mark.gpu

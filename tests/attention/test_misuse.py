@@ -1,0 +1,62 @@
+"""Bad input to attention, and ranks that disagree, get a clear error."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import layers
+import parallel_state as ps
+from tests.ranks import on_ranks
+
+
+@on_ranks(2)
+def test_bad_input_is_refused_on_every_rank(rank):
+    ps.initialize_model_parallel(context_parallel_size=2)
+    x = torch.ones(4, 1, 3, 8)
+    flat, bounds = x[:, 0], torch.tensor([0, 3, 8])
+    attention = partial(layers.DotProductAttention, 3, 8)
+    packed = partial(attention(qkv_format="thd"), flat, flat, flat)
+    rotary = layers.RotaryPositionEmbedding
+    hidden = torch.ones(4, 1, 16)
+    for message, call in {
+        "3 attention heads among 2": lambda: attention(cp_comm_type="a2a")(x, x, x),
+        "Use cp_comm_type='p2p'": lambda: layers.TransformerLayer(6, 6, 3, cp_comm_type="a2a"),
+        "hierarchical_context": lambda: attention(cp_comm_type="a2a+p2p")(x, x, x),
+        "cp_comm_type='ring'": lambda: attention(cp_comm_type="ring"),
+        "window_size=4 is not valid": lambda: attention(window_size=4),
+        "cannot be balanced": lambda: attention(cp_comm_type="p2p")(x[:3], x[:3], x[:3]),
+        "must end in": lambda: attention()(x, x[..., :4], x),
+        "one floating dtype": lambda: attention()(x, x.double(), x),
+        "of 3 dimensions": lambda: attention(qkv_format="thd")(x, x, x),
+        "need the boundaries": packed,
+        "3 at index .* is not a multiple of 4": lambda: packed(cu_seqlens_q=bounds),
+        "Pass only one": lambda: packed(cu_seqlens=bounds, cu_seqlens_q=bounds),
+        "more than its room": lambda: packed(
+            cu_seqlens_q=bounds, cu_seqlens_q_padded=torch.tensor([0, 4, 8])
+        ),
+        "describes 2 sequences": lambda: attention()(x, x, x, cu_seqlens_q=bounds),
+        "needs attention_mask": lambda: attention(attn_mask_type="padding")(x, x, x),
+        "encoder_output": lambda: layers.TransformerLayer(16, 8, 2)(hidden, encoder_output=hidden),
+        "Give both the same": lambda: layers.TransformerLayer(16, 8, 2)(
+            hidden, rotary_pos_emb=rotary(8, interleaved=True)(8)
+        ),
+        "Transformer Engine ignores it": lambda: rotary(8, seq_len_interpolation_factor=2),
+        "Did you mean 'factor'": lambda: rotary(8, scaling={"rope_type": "linear", "facter": 2}),
+        "lacks .*low_freq_factor": lambda: rotary(8, scaling={"rope_type": "llama3", "factor": 2}),
+        "Pass rotary_base=5": lambda: rotary(8, scaling={"rope_theta": 5}),
+        "does not cut": lambda: layers.Linear(4, 5, parameters_split=("a", "b")),
+    }.items():
+        with pytest.raises(ps.ArgumentError, match=message):
+            call()
+
+
+@on_ranks(2)
+def test_ranks_that_would_communicate_in_different_ways_are_named(rank):
+    ps.initialize_model_parallel(context_parallel_size=2)
+    for fsdp in (False, True):
+        model = layers.GPT(16, 16, 2, 2, cp_comm_type=["p2p", "a2a"][rank])
+        with pytest.raises(ps.AgreementError, match="cp_comm_type") as raised:
+            layers.data_parallel(model, fsdp=fsdp)
+        assert "p2p" in str(raised.value) and "a2a" in str(raised.value)
+    layers.data_parallel(layers.GPT(16, 16, 2, 2, cp_comm_type=[None, "all_gather"][rank]))
