@@ -12,6 +12,7 @@ import pytest
 import parallel_state as ps
 from tests.architecture.sources import FOLDERS, PACKAGES, ROOT
 from tests.cli.commands import TINY, run
+from tests.marks import slow
 
 
 def test_the_version_is_that_of_the_installed_distribution():
@@ -24,7 +25,7 @@ def test_setup_cfg_lists_every_package():
     assert set(config["options"]["packages"].split()) == PACKAGES
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_an_installed_copy_trains_outside_the_checkout(tmp_path, source):
     copy, home = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(

@@ -21,6 +21,7 @@ from tests.attention.cases import (
 )
 from tests.attention.flash import flash_on_a_cpu
 from tests.layer_tests.cases import assert_near, draw
+from tests.marks import slow
 from tests.ranks import run_ranks
 
 LEVELS = {2: [1, 2], 3: [3, 1], 4: [2, 2]}
@@ -50,7 +51,7 @@ def test_one_process(small_blocks, options):
         check(name, case, **options)
 
 
-@pytest.mark.parametrize("cp", LEVELS)
+@pytest.mark.parametrize("cp", [slow(2), slow(3), 4])
 def test_context_parallelism(cp):
     def body(rank):
         ps.initialize_model_parallel(

@@ -18,6 +18,7 @@ import parallel_state as ps
 from tests.attention.cases import CP_COMM_TYPES, cp_part
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import assert_near, draw, own
+from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import alone, whole_gradients
 
@@ -96,7 +97,7 @@ def assert_as_alone(variant, kind, tolerance=1e-10, **options):
         assert_near(weights[name], expected[name].double(), tolerance, (what, name), floor=1.0)
 
 
-@pytest.mark.parametrize(("tp", "levels"), [(2, [2, 1]), (1, [2, 2])])
+@pytest.mark.parametrize(("tp", "levels"), [(2, [2, 1]), slow(1, [2, 2])])
 def test_a_layer_with_dropout_computes_what_one_process_does(tp, levels):
     def body(rank):
         ps.initialize_model_parallel(
@@ -113,6 +114,7 @@ def test_a_layer_with_dropout_computes_what_one_process_does(tp, levels):
     run_ranks(4, body, timeout=300)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_compiled_whole_and_under_a_selective_checkpoint(rank):
     ps.initialize_model_parallel(context_parallel_size=2)

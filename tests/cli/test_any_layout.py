@@ -15,6 +15,7 @@ from parallel_state_cli import _flags
 from parallel_state_cli._data import Text
 from parallel_state_cli._main import build_parser
 from parallel_state_cli._trainer import Trainer
+from tests.marks import slow
 from tests.ranks import run_ranks
 
 SMALL = "--layers 4 --hidden 16 --heads 4 --seq-len 16 --batch 8 --dropout 0.1"
@@ -96,7 +97,7 @@ EXPERT_LAYOUTS = (
 )
 
 
-@pytest.mark.parametrize("balance", ["aux", "bias", pytest.param("none", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("balance", ["aux", slow("bias"), slow("none")])
 @pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
 def test_experts_match_one_process(layout, balance):
     model = f"--experts 4 --balance {balance}"

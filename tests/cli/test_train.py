@@ -135,6 +135,7 @@ def test_every_rank_ends_and_one_message_says_why(tmp_path, victim, status, mess
     assert len(errors) <= 1 or (victim == "frozen rank" and "not entered" in errors[1]), errors
 
 
+@pytest.mark.slow
 def test_it_joins_torchrun_and_gives_the_same_losses(tmp_path):
     flags = [*TINY, "--tp", 2, "--steps", 3, "--log-file"]
     run("train", *flags, tmp_path / "joined", command=torchrun(4, "-m", "parallel_state_cli"))
@@ -144,6 +145,7 @@ def test_it_joins_torchrun_and_gives_the_same_losses(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_muon_resumes_on_another_layout(tmp_path):
     flags = ["train", *TINY, "--optimizer", "muon", "--steps"]
     run(*flags, 12, "--log-file", tmp_path / "alone")

@@ -57,7 +57,8 @@ def assert_curve_is_unbroken(folder):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["local", "torchrun", pytest.param("mpich", marks=needs_mpich), "open mpi"]
+    "launcher",
+    ["local", "torchrun", pytest.param("mpich", marks=[needs_mpich, pytest.mark.slow]), "open mpi"],
 )
 def test_sigterm_has_all_ranks_save_one_step_from_which_the_run_goes_on(tmp_path, launcher):
     command = ["bash", TEMPLATES / "mpirun.sh", sys.executable]

@@ -20,12 +20,14 @@ def last_column(example, ranks):
     return [float(words[-1]) for words in steps_of(example, ranks)]
 
 
+@pytest.mark.slow
 def test_a_generator_that_is_refreshed_every_step_earns_more_and_more():
     rewards = last_column("train_and_generate", 2)
     assert rewards[0] < 0.7 and rewards[-1] > 0.9
     assert rewards == pytest.approx(last_column("train_and_generate", 1), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_job_that_changes_its_layout_keeps_its_curve():
     losses = last_column("change_layout", 2)
     assert len(losses) == 12 and losses[-1] < losses[0] - 0.3

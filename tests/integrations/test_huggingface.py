@@ -70,6 +70,7 @@ def perplexities_on_ranks(rank, tp, folder, window):
 
 
 @pytest.mark.parametrize(("name", "tp"), [(GPT2, 2), (SMOLLM, 3)])
+@pytest.mark.slow
 def test_every_fp8_recipe_keeps_the_perplexity_close(name, tp):
     folder, window, _, expected = published(name)
     found, *others = run_ranks(tp, perplexities_on_ranks, tp, folder, window, timeout=600)

@@ -125,6 +125,7 @@ def test_sequence_parallel_linears_are_exactly_torchs(rank, name):
     assert_same(results("triton"), results("torch"), 1e-6)
 
 
+@pytest.mark.slow
 @interpreted
 @on_ranks(2, timeout=400)
 def test_every_layer_and_mode_matches_the_dense_model(rank):

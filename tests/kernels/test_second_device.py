@@ -21,6 +21,7 @@ from layers._backends import vendor
 from layers._backends.triton import backend as triton_backend
 from layers._backends.triton import trials
 from layers._backends.triton.kernels import launching
+from tests.marks import slow
 from tests.ranks import on_ranks
 
 from .common import RECIPES
@@ -83,7 +84,7 @@ def train(backend, recipe, managed, loss_hook=lambda loss: loss):
     assert {str(x.device) for x in (loss, norm, *(p.grad for p in model.parameters()))} == {DEVICE}
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", [slow("torch"), "triton"])
 @on_ranks(1, backend=None, timeout=300)
 def test_a_step_leaves_nothing_on_the_cpu_and_never_waits(rank, backend):
     launched = set()

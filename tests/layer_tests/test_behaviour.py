@@ -18,6 +18,7 @@ from parallel_state import _torch_private
 from tests.fp8_tests.common import assert_equal
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import BATCH, FFN, HEADS, HIDDEN, LENGTH, draw, own
+from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 
 PARALLEL = {"set_parallel_mode": True, "sequence_parallel": True}
@@ -179,7 +180,7 @@ def test_axes_of_size_one_do_not_communicate(rank):
     assert "aten::mm" in names and not [name for name in names if "c10d" in name or "gloo" in name]
 
 
-@pytest.mark.parametrize(("tp", "use_fp8"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("tp", "use_fp8"), [(1, False), slow(2, True)])
 def test_a_whole_model_compiles_into_one_graph(tp, use_fp8):
     def body(rank):
         ps.initialize_model_parallel(tp)

@@ -8,6 +8,7 @@ import layers
 import parallel_state as ps
 from layers._backends import select
 from tests.fp8_tests.common import RECIPES, draw
+from tests.marks import slow
 
 from .compare import allow_tf32, assert_same, randomize, step
 from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
@@ -18,7 +19,7 @@ pytest.importorskip("triton")
 CPU_HOSTS = [] if torch.cuda.is_available() else TE[-1:] + APEX
 
 
-@pytest.mark.parametrize("name", ["off", "delayed", "block"])
+@pytest.mark.parametrize("name", ["off", "delayed", slow("block")])
 @on(CPU_HOSTS + TE_GPU + APEX_GPU)
 def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
     select._LOADERS["triton"] = ("Triton", select._load_triton)
