@@ -55,7 +55,7 @@ def test_twenty_steps_with_dropout_match_one_process(layout):
 
 
 @pytest.mark.parametrize(
-    "layout", ["--tp 2 --sequence-parallel --cp 2", "--pp 2 --vpp 2 --dp 2 --recompute"]
+    "layout", [slow("--tp 2 --sequence-parallel --cp 2"), "--pp 2 --vpp 2 --dp 2 --recompute"]
 )
 def test_managed_delayed_scaling_matches_too(layout):
     (found, state), (expected, expected_state) = (
@@ -87,12 +87,12 @@ def test_a_window_trains_alike_on_a_ring(kind):
 
 EXPERT_LAYOUTS = (
     "--ep 4",
-    "--ep 2 --dp 4 --micro-batch 1",
+    slow("--ep 2 --dp 4 --micro-batch 1"),
     "--tp 2 --ep 2",
     "--tp 2 --sequence-parallel --ep 4 --etp 1",
     "--cp 2 --ep 2 --etp 2 --cp-comm p2p",
     "--pp 2 --vpp 2 --ep 2 --recompute",
-    "--ep 2 --dp 4 --fsdp",
+    slow("--ep 2 --dp 4 --fsdp"),
     "--tp 2 --cp 2 --pp 2 --ep 2 --etp 1 --fsdp",
 )
 

@@ -232,6 +232,7 @@ def test_lossy_casts_on_any_stage_get_a_warning():
     )
 
 
+@pytest.mark.slow
 def test_experts_saved_at_ep_4_go_on_at_ep_2(tmp_path):
     model = ["train", *TINY, "--experts", 4, "--balance", "bias", "--optimizer", "muon"]
     log, alone, saved = tmp_path / "log", tmp_path / "alone", tmp_path / "saved"

@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 CPU_HOSTS = [] if torch.cuda.is_available() else TE[-1:] + APEX
 
 
-@pytest.mark.parametrize("name", ["off", "delayed", slow("block")])
+@pytest.mark.parametrize("name", ["off", slow("delayed"), slow("block")])
 @on(CPU_HOSTS + TE_GPU + APEX_GPU)
 def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
     select._LOADERS["triton"] = ("Triton", select._load_triton)
