@@ -3,6 +3,6 @@
 import pytest
 
 
-def slow(*values, **options):
+def slow(*values):
     """A case that CI leaves to `./run matrix`."""
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+    return pytest.param(*values, marks=pytest.mark.slow)
