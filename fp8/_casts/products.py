@@ -2,7 +2,7 @@
 
 import torch
 
-from parallel_state import ArgumentError, _torch_private
+from parallel_state import _torch_private
 
 from . import block_products
 from .cast import Quantized, emulated_matmul, padded
@@ -48,7 +48,6 @@ def _per_tensor_matmul(
     columns = b.shape[1]
     left = aligned(a.data)
     right = aligned(b.data.t()).t()
-    check_cuda_rules(left, right)
     fuse_bias = bias is not None and dtype.itemsize == 2 and right.shape[1] == columns
     padded_product = _torch_private.scaled_mm()(  # type: ignore[misc]
         left,
@@ -68,23 +67,3 @@ def _per_tensor_matmul(
 def aligned(data: torch.Tensor) -> torch.Tensor:
     """An FP8 matrix in row-major order, padded with zeros to multiples of 16."""
     return padded(data, ALIGNMENT, ALIGNMENT)
-
-
-def check_cuda_rules(left: torch.Tensor, right: torch.Tensor) -> None:
-    """What cuBLASLt demands.
-
-    Torch's CPU kernel demands none of it, so tests there need these to fail.
-    """
-    rules = {
-        "the left operand must be row-major": left.is_contiguous(),
-        "the right operand must be column-major": right.t().is_contiguous(),
-        f"the right operand's sizes must be multiples of {ALIGNMENT}": not any(
-            n % ALIGNMENT for n in right.shape
-        ),
-        "at most one operand may be E5M2": not left.dtype == right.dtype == torch.float8_e5m2,
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise ArgumentError(
-                f"Cannot multiply FP8 {tuple(left.shape)} by {tuple(right.shape)}: {rule}."
-            )

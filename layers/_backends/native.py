@@ -200,10 +200,11 @@ class TorchBackend(Backend):
         if group_size > 1 and q.is_cuda and not _torch_private.has_flash_attention(q, k, v):
             # The other fused kernel has no grouped heads, and torch's fallback keeps every score.
             k, v = (x.repeat_interleave(group_size, 2) for x in (k, v))
-        q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-        y = F.scaled_dot_product_attention(
-            q, k, v, None, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
-        )
+        with _torch_private.cudnn_for_round_lengths(q, k):
+            q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+            y = F.scaled_dot_product_attention(
+                q, k, v, None, dropout, causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+            )
         return y.permute(2, 0, 1, 3)
 
     def rotate(

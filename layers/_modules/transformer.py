@@ -16,6 +16,7 @@ from .attention import (
     AttendingLayer,
     AttentionMask,
     Boundaries,
+    MaxSeqlen,
     MultiheadAttention,
     check_window,
     from_sequence_first,
@@ -240,6 +241,8 @@ class TransformerLayer(AttendingLayer):
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
+        max_seqlen_q: MaxSeqlen = None,
+        max_seqlen_kv: MaxSeqlen = None,
         checkpoint_core_attention: bool = False,
         is_first_microbatch: bool | None = None,
         **options: Any,
@@ -255,9 +258,9 @@ class TransformerLayer(AttendingLayer):
                 call's cross-attention; by default the layer's.
             encoder_output, enc_dec_attn_mask: What a decoder's cross-attention sees, and its mask.
             rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives.
-            cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, checkpoint_core_attention: As for
-                `DotProductAttention.forward`.
-            cu_seqlens_kv, cu_seqlens_kv_padded: The boundaries in `encoder_output`.
+            cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q, checkpoint_core_attention:
+                As for `DotProductAttention.forward`.
+            cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv: The same for `encoder_output`.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
@@ -272,6 +275,7 @@ class TransformerLayer(AttendingLayer):
             "cu_seqlens": cu_seqlens,
             "cu_seqlens_q": cu_seqlens_q,
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
+            "max_seqlen_q": max_seqlen_q,
             "checkpoint_core_attention": checkpoint_core_attention,
             "is_first_microbatch": is_first_microbatch,
         }
@@ -295,6 +299,7 @@ class TransformerLayer(AttendingLayer):
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 cu_seqlens_kv=cu_seqlens_kv,
                 cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+                max_seqlen_kv=max_seqlen_kv,
                 **shared,
             )
             x = self._add(x, result, self._after_inter_attention, cuts)

@@ -90,6 +90,18 @@ class Exchange:
             for sent, received in zip_longest(outgoing, incoming):
                 self._swap(sent, received)
 
+    def broadcast(
+        self, views: list[torch.Tensor], root: int, dtype: torch.dtype, bucket_elements: int
+    ) -> None:
+        """Copy the root's `views` into those of every other rank, one bucket at a time."""
+        for blocks in _in_groups(views, bucket_elements):
+            message, parts = self._buffer_for(blocks, dtype)
+            if self._rank == root:
+                _copy(parts, blocks)
+            dist.broadcast(message.view(torch.uint8), group=self._group, group_src=root)
+            if self._rank != root:
+                _copy(blocks, parts)
+
     def _swap(self, sent: _Bucket | None, received: _Bucket | None) -> None:
         operations = []
         if sent is not None:

@@ -11,7 +11,7 @@ from .detect import (
     with_job_port,
 )
 from .mpi import abort_mpiexec, outlasting_mpiexec
-from .sockets import is_loopback, listen
+from .sockets import is_loopback, listen, raise_open_files_limit
 
 __all__ = [
     "LaunchInfo",
@@ -24,6 +24,7 @@ __all__ = [
     "listen",
     "mpi",
     "outlasting_mpiexec",
+    "raise_open_files_limit",
     "step_hosts",
     "with_job_port",
 ]

@@ -1,6 +1,7 @@
-"""The addresses at which ranks reach each other."""
+"""The addresses and sockets by which ranks reach each other."""
 
 import ipaddress
+import resource
 import socket
 from contextlib import suppress
 
@@ -30,3 +31,14 @@ def listen(address: str, port: int) -> socket.socket:
             ("", port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
         )
     return socket.create_server(("", port), backlog=_BACKLOG)
+
+
+def raise_open_files_limit() -> None:
+    """Raise this process's soft limit on open files to the hard one.
+
+    The store, each Gloo group and the watchdog hold a socket for every peer, and the usual soft
+    limit is 1,024. NCCL raises it too, but only with its first communicator.
+    """
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own hard limit, which is infinite
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -16,6 +16,7 @@ from .collectives import (
 from .context import ParallelContext
 from .coordinates import Coordinates
 from .current_context import current, is_lone_process, require, state, use
+from .device import device_arguments
 from .initialize import (
     create_all_gather_groups,
     create_context,
@@ -57,6 +58,7 @@ __all__ = [
     "create_context",
     "current",
     "destroy_model_parallel",
+    "device_arguments",
     "dtype_name",
     "dtype_named",
     "exit_now",

@@ -27,6 +27,7 @@ import torch.distributed as dist
 
 from .._checks import name_ranks
 from .._errors import AgreementError
+from .._simulation import IS_SIMULATED
 from . import verdict as wording
 from .attendance import Attendance, Meeting, hosts_of, last_calls_of
 from .deadline import within
@@ -100,6 +101,10 @@ class RollCall:
 
     def hold(self, proposal: Proposal, timeout: timedelta) -> dict[str, int]:
         """`agree`, which would wait for ever for a store whose host is frozen."""
+        if IS_SIMULATED:
+            if proposal.failure:
+                raise proposal.failure
+            return {**proposal.numbers, "seed": proposal.seed}
         limit = timeout + 12 * self._grace
         try:
             return within(limit.total_seconds(), lambda: self.agree(proposal, timeout))

@@ -21,7 +21,7 @@ def world_group() -> dist.ProcessGroup:
 def collective_device(group: dist.ProcessGroup) -> torch.device:
     """Where a tensor must be for a collective on `group`."""
     if "nccl" in dist.get_backend_config(group):
-        return torch.device("cuda", torch.cuda.current_device())
+        return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 

@@ -17,6 +17,7 @@ from .._topology import Layout, Options, RoleTable
 from .agreement import Proposal, RollCall
 from .attendance import attendance
 from .context import ParallelContext
+from .device import check_world_device
 from .groups import NAMES_PER_RANK, Communicators, can_build_alone
 from .megatron_collection import require_served_by, stand_in_release
 from .tuning import Tunings
@@ -93,6 +94,7 @@ def create(
         settings |= tunings.settings()
         communicators = Communicators(table, options, rank, tunings)
         communicators.check_tunings()
+        check_world_device()
         if options._init_mpi_proc_group and not dist.is_mpi_available():
             mpi.require("init_mpi_proc_group=True")
         for name in ("embedding", "position_embedding"):

@@ -14,8 +14,10 @@ import torch.distributed as dist
 
 from .. import _torch_private
 from .._errors import StateError
+from .._launch import raise_open_files_limit
 from .._topology import Lane, Options, Ranks, Role, RoleTable, Tuning
 from . import step_calls
+from .device import device_arguments
 from .participants import Participants
 from .tuning import UCC_ENVIRONMENT, Tunings, check_environment, nccl_options, network_tuning
 
@@ -186,6 +188,7 @@ class Communicators:
 
     def _build(self, first_name: int, next_name: int | None) -> None:
         """Make the groups that are missing, and then set torch's counter to `next_name` or back."""
+        raise_open_files_limit()  # the program may have started torch.distributed itself
         counter = _torch_private.group_counter()
         if self.options.pipeline_model_parallel_comm_backend == "ucc":
             # UCC reads these at its first send, so they must stay for as long as the group does.
@@ -342,22 +345,19 @@ class Communicators:
         options = None
         if request.tuning:
             options = nccl_options(dict(request.tuning), self.timeout)
-        device = self._device if request.backend is None else None
-        placement: dict[str, Any] = {}
-        if device is not None and _torch_private.connects_when_made():
-            placement["device_id"] = device
+        backend = request.backend or dist.get_backend_config()
         group = dist.new_group(
             request.ranks,
             timeout=self.timeout,
             backend=request.backend,
             pg_options=options,
             group_desc=description,
-            **placement,
+            **device_arguments(backend, self._device or _torch_private.selected_gpu()),
         )
         if isinstance(group, dist.ProcessGroup):  # a rank outside the group gets a placeholder
             self._built[request] = group
-            if device is not None:
-                group.bound_device_id = device  # where its barriers run
+            if self._device is not None and request.backend is None:
+                group.bound_device_id = self._device  # where its barriers run
 
 
 def _is_gloo(request: _Request) -> bool:

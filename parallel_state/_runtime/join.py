@@ -13,11 +13,13 @@ import torch.distributed as dist
 
 from .._checks import listed, suggest
 from .._errors import ArgumentError, LaunchError, ParallelStateError, StateError
-from .._launch import LaunchInfo, detect_launch, is_loopback, step_hosts
+from .._launch import LaunchInfo, detect_launch, is_loopback, raise_open_files_limit, step_hosts
+from .._simulation import IS_SIMULATED
 from .._topology import minutes
 from .agreement import Proposal, RollCall, lost_store
 from .attendance import Attendance, adopt_fresh_world
 from .collectives import collective_device, world_group
+from .device import device_arguments
 from .rendezvous import Deadline, Rendezvous
 from .tuning import BLOCK_VARIABLE, check_environment, ib_block, nccl_options, network_tuning
 
@@ -59,6 +61,7 @@ def init_distributed(
         join_timeout_minutes: Bounds the wait for the other ranks. Those that stay away are named.
         bind_device: Pass `device_id` to torch, so that NCCL connects the world group at once,
             and splits the groups that you make from it. Ours are built as quickly either way.
+            On the NCCL back end of torch 2.16, the world is always bound.
 
     Returns:
         This process's rank, device and back end, each with the reason for it.
@@ -71,6 +74,7 @@ def init_distributed(
     deadline = Deadline(minutes("join_timeout_minutes", join_timeout_minutes))
     if dist.is_initialized():
         return _existing_world(backend)
+    raise_open_files_limit()
     info = _with_backend(_with_device(detect_launch()), backend)
     device = torch.device(cast(str, info.device))
     if device.type == "cuda":
@@ -83,7 +87,7 @@ def init_distributed(
         # Taken to the roll call, or the other ranks would wait for this one in vain.
         failure = error
 
-    if info.world_size > 1:
+    if info.world_size > 1 and not IS_SIMULATED:
         settings = {
             "world_size": str(info.world_size),
             "backend": str(info.backend),
@@ -94,6 +98,8 @@ def init_distributed(
         info, store = _meet(info, proposal, deadline)
     elif failure:
         raise failure
+    elif info.world_size > 1:  # a dry run adapts torch's rendezvous to the ranks that it runs
+        store, _, _ = next(dist.rendezvous("env://", info.rank, info.world_size))
     else:
         store = dist.HashStore()
     store.set_timeout(timeout)
@@ -205,9 +211,10 @@ def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) ->
         raise ArgumentError(
             f"{asked} needs a GPU, but torch sees none on {socket.gethostname()}. Leave it out."
         )
-    arguments: dict[str, Any] = {}
-    if bind_device:
-        arguments["device_id"] = torch.device(cast(str, info.device))
+    device = torch.device(cast(str, info.device))
+    arguments: dict[str, Any] = (
+        {"device_id": device} if bind_device else device_arguments(backend, device)
+    )
     tuning = network_tuning(range(info.world_size), ib_block())
     if tuning and "nccl" in backend:
         check_environment("world", tuning)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .. import _torch_private
 from .._errors import AgreementError
+from .._simulation import IS_SIMULATED
 from .agreement import Barrier, Proposal
 from .attendance import attendance
 from .step_calls import step_call
@@ -96,5 +97,6 @@ class Participants:
 
     @property
     def _is_alone(self) -> bool:
-        # On the fake back end, no other rank exists.
-        return len(self.ranks) <= 1 or not dist.is_initialized() or dist.get_backend() == "fake"
+        if len(self.ranks) <= 1 or not dist.is_initialized():
+            return True
+        return IS_SIMULATED or dist.get_backend() == "fake"  # the others may not exist

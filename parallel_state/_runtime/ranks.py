@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .._checks import name_ranks
 from .._errors import AgreementError, ArgumentError, DamagedError, ParallelStateError, StorageError
+from .._simulation import IS_SIMULATED
 from .._topology import Options
 from .collectives import (
     all_gather_json,
@@ -130,10 +131,11 @@ class _CollectiveRanks(Ranks):
         return bool(self.all_reduce(torch.tensor(int(is_true), device="cpu")))
 
     def _collect(self, outcome: Outcome) -> list[Outcome] | None:
-        return self.gather(outcome)
+        # In a dry run each rank decides for itself, as those that would pass it on may not exist.
+        return self.all_gather(outcome) if IS_SIMULATED else self.gather(outcome)
 
     def _announce(self, outcome: Outcome) -> Outcome:
-        return self.broadcast(outcome)
+        return outcome if IS_SIMULATED else self.broadcast(outcome)
 
     @abstractmethod
     def _groups(self) -> list[dist.ProcessGroup]:

@@ -6,19 +6,27 @@ than it is given, and its results are then these keys' terms of the gradients.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _aten = torch.ops.aten
 
 _LSE_ALIGNMENT = 32  # of the memory-efficient kernel
 _BIAS_ALIGNMENT = 16
 _HALVES = (torch.float16, torch.bfloat16)
+_IS_FLASH_BUILT = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
+_OLDEST_FLASH_GPU = (8, 0)
+_NEWEST_FLASH_GPU = (12, 1)
+_LARGEST_HEAD = 256
 # On these GPUs, FlashAttention's backward pass refuses most larger heads, and all with dropout.
 _SMALL_SHARED_MEMORY = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1))
 _LARGEST_HEAD_THERE = 192
+_ROUND_LENGTH = 512
+_ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Varlen(NamedTuple):
@@ -33,17 +41,48 @@ class Varlen(NamedTuple):
 
 
 def has_flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-    """Whether `flash_attention` takes these. ROCm's has other shapes, and no windows."""
-    if not q.is_cuda or torch.version.hip or q.dtype not in _HALVES or q.shape[3] % 8:
+    """Whether `flash_attention` takes these. ROCm's has other shapes, and no windows.
+
+    These are the conditions of torch's `can_use_flash_attention`, whose `SDPAParams` Dynamo cannot
+    trace on every release.
+    """
+    if not (q.is_cuda and _IS_FLASH_BUILT and torch._C._get_flash_sdp_enabled()):
         return False
-    # Torch checks this only if a gradient is needed. A pass and its recomputation could then get
-    # different kernels, and so different dropout masks.
-    is_large = q.shape[3] > _LARGEST_HEAD_THERE
-    if is_large and torch.cuda.get_device_capability(q.device) in _SMALL_SHARED_MEMORY:
-        return False
-    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-    params = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, k.shape[1] != q.shape[1])
-    return torch.backends.cuda.can_use_flash_attention(params)
+    gpu = torch.cuda.get_device_properties(q.device)
+    capability = gpu.major, gpu.minor
+    # Torch applies the lower limit only if a gradient is needed. A pass and its recomputation could
+    # then get different kernels, and so different dropout masks.
+    largest = _LARGEST_HEAD_THERE if capability in _SMALL_SHARED_MEMORY else _LARGEST_HEAD
+    size = q.shape[3]
+    return (
+        _OLDEST_FLASH_GPU <= capability <= _NEWEST_FLASH_GPU
+        and q.dtype in _HALVES
+        and size % 8 == 0
+        and size <= largest
+        and all(x.shape[3] == size and x.stride(3) == 1 and len(x) > 0 for x in (q, k, v))
+    )
+
+
+def cudnn_for_round_lengths(q: torch.Tensor, k: torch.Tensor) -> AbstractContextManager[object]:
+    """A region for `F.scaled_dot_product_attention`, in which only round lengths may go to cuDNN.
+
+    Torch prefers cuDNN on Hopper and Blackwell, and it builds a plan for each new shape. Round
+    lengths are few. The rule keeps no history, so a recomputation and a resumed run choose alike.
+    """
+    if not q.is_cuda or (len(q) % _ROUND_LENGTH == 0 and len(k) % _ROUND_LENGTH == 0):
+        return nullcontext()
+    return sdpa_kernel(_ALL_BUT_CUDNN) if _are_all_kernels_enabled() else nullcontext()
+
+
+def _are_all_kernels_enabled() -> bool:
+    """As they are until the user chooses, with `sdpa_kernel` or `enable_flash_sdp` and its like."""
+    return (
+        torch._C._get_cudnn_sdp_enabled()
+        and torch._C._get_flash_sdp_enabled()
+        and torch._C._get_mem_efficient_sdp_enabled()
+        and torch._C._get_math_sdp_enabled()
+        and torch._C._get_overrideable_sdp_enabled()
+    )
 
 
 def flash_attention(

@@ -1,6 +1,7 @@
 """Collectives and groups."""
 
 import itertools
+import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ _REDUCE_SCATTER = (
     "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 )
 _OLDEST_SUSPENDABLE_NCCL = (2, 29, 7)
+_GUESSING_CREATORS = ("_create_nccl2_process_group", "_create_nccl_lazy_process_group")
 _UNUSED_TAG = 2**30
 _MOMENT = timedelta(milliseconds=1)
 
@@ -117,11 +119,30 @@ def unbound_world() -> Iterator[torch.device | None]:
             world.bound_device_id = device
 
 
-def connects_when_made() -> bool:
-    """Whether the world's back end is the newer NCCL one, which guesses a device if given none."""
-    world: Any = dist.group.WORLD
-    kinds = {type(backend).__name__ for backend in backends_of(world)}
-    return bool(kinds & {"ProcessGroupNCCL2", "ProcessGroupNCCLLazy"})
+def guesses_device(backend: str) -> bool:
+    """Whether a group on `backend`, such as "cpu:gloo,cuda:nccl", needs a `device_id`.
+
+    Without one, the NCCL back end of torch 2.16 ignores the current device. It connects at once,
+    on the GPU of `LOCAL_RANK`, or else on the global rank modulo the number of GPUs.
+    """
+    c10d: Any = dist.distributed_c10d
+    if not hasattr(c10d, "_nccl2_device"):
+        return False
+    for name in re.findall(r"nccl[\w-]*", backend):
+        c10d.Backend._ensure_backend_registered(name)
+        plugin = c10d.Backend._plugins.get(name.upper())
+        if plugin is not None and plugin.creator_fn.__name__ in _GUESSING_CREATORS:
+            return True
+    return False
+
+
+def selected_gpu() -> torch.device | None:
+    """The current GPU, or None if this process has neither selected nor used it."""
+    if not torch.cuda.is_initialized():
+        return None
+    index = torch.cuda.current_device()
+    is_selected = index != 0 or cast(Any, torch._C)._cuda_hasPrimaryContext(index)
+    return torch.device("cuda", index) if is_selected else None
 
 
 def set_options_timeout(options: Any, timeout: object) -> None:

@@ -131,7 +131,8 @@ def _dumps(*, with_operations: bool) -> list[dict[str, Any]]:
     dumpers = [c10d._dump_fr_trace]
     if hasattr(c10d, "_dump_nccl_trace"):
         dumpers.append(c10d._dump_nccl_trace)
-    if hasattr(c10d, "FlightRecorderHook"):  # each back end then has a recorder, under its name
+    # Each back end then has a recorder, under its name. C++ gives a signature only in a docstring.
+    if "backend:" in c10d._dump_fr_trace.__doc__:
         names = {backend.name() for group in live_groups() for backend in backends_of(group)}
         for name in sorted(names - {"gloo"}):
             dumpers.append(functools.partial(c10d._dump_fr_trace, backend=name))

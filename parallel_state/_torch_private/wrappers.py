@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,23 +39,29 @@ def reduce_in_next_backward(wrapper: Any, outputs: list[torch.Tensor]) -> None:
 
 
 def reduce_now(wrapper: Any) -> None:
-    """Have a DDP wrapper reduce what has added up, by a backward pass that adds nothing."""
+    """Have a DDP wrapper reduce the gradients that have added up under `no_sync`.
+
+    It calls the reducer's hooks itself. A backward pass through the parameters would also call the
+    user's hooks, with None for a gradient.
+    """
     parameters = reduced_parameters(wrapper)
-    if parameters:
-        with torch.enable_grad():
-            output = _NoGradients.apply(*parameters)
-        reduce_in_next_backward(wrapper, [output])
-        output.backward()
+    if not parameters:
+        return
+    with torch.enable_grad():  # `find_unused_parameters` must find each in the graph
+        reduce_in_next_backward(wrapper, [one.view_as(one) for one in parameters])
+
+    def mark_all_ready() -> None:
+        for index in reversed(range(len(parameters))):
+            wrapper.reducer._autograd_hook(index)
+
+    _call_in_backward(mark_all_ready)
 
 
-class _NoGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
-        return parameters[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, _grad: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
+def _call_in_backward(function: Callable[[], None]) -> None:
+    """Call it inside an empty backward pass, which then runs the callbacks that it has queued."""
+    start = torch.zeros((), device="cpu", requires_grad=True)
+    start.register_hook(lambda _: function())
+    start.backward()
 
 
 def reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
@@ -83,9 +90,7 @@ def end_backward_pass(unit: Any) -> None:
     """If an FSDP2 unit is a root, reduce what it and the units in it hold, as a pass's end does."""
     state = unit._get_fsdp_state()
     if state._is_root:
-        start = torch.zeros((), device="cpu", requires_grad=True)
-        start.register_hook(lambda _: state._register_root_post_backward_final_callback())
-        start.backward()
+        _call_in_backward(state._register_root_post_backward_final_callback)
 
 
 def abandon_passes(unit: Any) -> None:

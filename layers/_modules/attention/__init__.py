@@ -4,7 +4,7 @@ from .context_parallel import AttendingLayer
 from .dot_product import DotProductAttention
 from .formats import FORMATS, from_sequence_first, is_packed_input, to_sequence_first
 from .heads import Heads
-from .masks import MASK_TYPES, AttentionMask, Boundaries, Scores, check_window
+from .masks import MASK_TYPES, AttentionMask, Boundaries, MaxSeqlen, Scores, check_window
 from .multihead import Angles, MultiheadAttention
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Boundaries",
     "DotProductAttention",
     "Heads",
+    "MaxSeqlen",
     "MultiheadAttention",
     "Scores",
     "check_window",

@@ -27,7 +27,7 @@ from ..te_keywords import check_keywords
 from .context_parallel import AttendingLayer, groups_for, require_heads_to_share, take_cp_group
 from .formats import FORMATS
 from .heads import Heads
-from .masks import MASK_TYPES, AttentionMask, Boundaries, Masking, Scores, check_window
+from .masks import MASK_TYPES, AttentionMask, Boundaries, Masking, MaxSeqlen, Scores, check_window
 
 
 class DotProductAttention(AttendingLayer):
@@ -126,6 +126,8 @@ class DotProductAttention(AttendingLayer):
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
+        max_seqlen_q: MaxSeqlen = None,
+        max_seqlen_kv: MaxSeqlen = None,
         checkpoint_core_attention: bool = False,
         **options: Any,
     ) -> torch.Tensor:
@@ -147,6 +149,9 @@ class DotProductAttention(AttendingLayer):
                 other formats they are the running sums of the samples' lengths.
             cu_seqlens_q_padded, cu_seqlens_kv_padded: The boundaries in "thd", if each document is
                 followed by padding. The former two then give only the lengths.
+            max_seqlen_q, max_seqlen_kv: At least the longest length in `cu_seqlens_q` and
+                `cu_seqlens_kv`. They save time where those are on a GPU, or the layer is compiled.
+                One that is too small is an error.
             checkpoint_core_attention: Keep only the inputs for the backward pass.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
@@ -163,6 +168,7 @@ class DotProductAttention(AttendingLayer):
             boundaries=Boundaries(
                 cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
             ),
+            max_seqlens=(max_seqlen_q, max_seqlen_kv),
         )
         cp = self._config.coordinates.sizes["cp"]
         visibility = masking.visibility(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parallel_state import ArgumentError
+from parallel_state._checks import whole_number
 
 from ..._ops import Packing, Visibility, checked_boundaries, require_all
 
@@ -21,6 +22,7 @@ MASK_TYPES = (
 )
 
 AttentionMask = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+MaxSeqlen = int | torch.Tensor | None
 
 
 class Scores(NamedTuple):
@@ -121,10 +123,15 @@ class Masking:
     bottom_right_diagonal: bool | None
     attention_mask: AttentionMask
     boundaries: Boundaries
+    max_seqlens: tuple[MaxSeqlen, MaxSeqlen]  # of the queries, and of the keys
 
     def visibility(self, scores: Scores, *, is_packed: bool, is_self: bool, cp: int) -> Visibility:
         visibility = Visibility(self._window(), self._is_bottom_right())
         visibility.packing = self.boundaries.packing(scores, is_packed=is_packed, cp=cp)
+        # Past our own `cu_seqlens` lies one more document, which the caller's bound may not cover.
+        if visibility.packing is not None and visibility.packing[0].cuts_each:
+            _apply_max_seqlen(visibility.packing[0], "max_seqlen_q", self.max_seqlens[0])
+            _apply_max_seqlen(visibility.packing[1], "max_seqlen_kv", self.max_seqlens[1])
         boundaries = self.boundaries
         lacks_keys = boundaries.cu_seqlens_q is not None and boundaries.cu_seqlens_kv is None
         if is_packed and lacks_keys and not is_self:
@@ -176,6 +183,18 @@ class Masking:
         if "causal" in self.mask_type:
             return self.mask_type.endswith("bottom_right")
         return self.bottom_right_diagonal is None or self.bottom_right_diagonal
+
+
+def _apply_max_seqlen(packing: Packing, argument: str, given: MaxSeqlen) -> None:
+    if isinstance(given, torch.Tensor):
+        if not given.is_cpu or torch.compiler.is_compiling():
+            return  # reading it would wait for the GPU, or break the graph
+        given = int(given)
+    if given is None:
+        return
+    # Checking a symbolic size in a graph would fix its value.
+    is_symbolic = torch.compiler.is_compiling()
+    packing.set_max_seqlen(argument, given if is_symbolic else whole_number(argument, given, 0))
 
 
 def _either(first: torch.Tensor | None, second: torch.Tensor) -> torch.Tensor:

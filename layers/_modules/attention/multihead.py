@@ -22,7 +22,7 @@ from .context_parallel import AttendingLayer, require_heads_to_share
 from .dot_product import DotProductAttention, scores_of
 from .formats import from_sequence_first, is_packed_input, to_sequence_first
 from .heads import heads_of_layer
-from .masks import AttentionMask, Boundaries, check_window
+from .masks import AttentionMask, Boundaries, MaxSeqlen, check_window
 from .qkv import QKV, QKVProjection
 from .rotation import cos_and_sin, require_pairing
 from .settings import AttentionSettings
@@ -186,6 +186,8 @@ class MultiheadAttention(AttendingLayer):
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
+        max_seqlen_q: MaxSeqlen = None,
+        max_seqlen_kv: MaxSeqlen = None,
         checkpoint_core_attention: bool = False,
         is_first_microbatch: bool | None = None,
         **options: Any,
@@ -201,7 +203,8 @@ class MultiheadAttention(AttendingLayer):
                 `DotProductAttention.forward`.
             cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded: As
                 for `DotProductAttention.forward`.
-            checkpoint_core_attention: As for `DotProductAttention.forward`.
+            max_seqlen_q, max_seqlen_kv, checkpoint_core_attention: As for
+                `DotProductAttention.forward`.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
@@ -229,6 +232,8 @@ class MultiheadAttention(AttendingLayer):
             cu_seqlens_kv=cu_seqlens_kv,
             cu_seqlens_q_padded=cu_seqlens_q_padded,
             cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_kv=max_seqlen_kv,
             checkpoint_core_attention=checkpoint_core_attention,
         )
         result = self.proj(attended.unsqueeze(1) if is_packed else attended, is_first_microbatch)

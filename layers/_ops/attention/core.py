@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import _torch_private
+from parallel_state._checks import ceil_div
 from parallel_state.rng._internal import Mask
 
 from ..._backends import Backend
@@ -135,18 +136,28 @@ class Attention:
     def _by_flash(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: Packing, keys: Packing
     ) -> torch.Tensor:
+        bounds_q = queries.bounds.to(q.device, torch.int32, non_blocking=True)
+        bounds_k = keys.bounds.to(q.device, torch.int32, non_blocking=True)
+        # The kernel launches blocks for this many rows of every document.
+        longest = max(queries.longest(len(q)), keys.longest(len(k)))
+        if queries.cuts_each:  # the tail is padding, which may hold anything, and gets zeros
+            q = _zeroed_from(q, bounds_q[-2])
+            k = _zeroed_from(k, bounds_k[-2])
+            v = _zeroed_from(v, bounds_k[-2])
+        if queries.max_seqlen is not None or keys.max_seqlen is not None:
+            # The caller's bound need not cover the tail. This one lets it fit in as many pieces as
+            # there are documents.
+            longest = max(longest, ceil_div(max(len(q), len(k)), len(bounds_q) - 2))
+            bounds_q = _with_tail_in_pieces(bounds_q, longest)
+            bounds_k = _with_tail_in_pieces(bounds_k, longest)
         call = _torch_private.Varlen(
-            cu_seqlens_q=queries.bounds.to(q.device, torch.int32, non_blocking=True),
-            cu_seqlens_k=keys.bounds.to(q.device, torch.int32, non_blocking=True),
-            longest=max(len(q), len(k)),
+            cu_seqlens_q=bounds_q,
+            cu_seqlens_k=bounds_k,
+            longest=longest,
             window=self.visibility.window,
             scale=self.scale,
             dropout=self._dropout_probability,
         )
-        if queries.cuts_each:  # the tail is padding, which may hold anything, and gets zeros
-            q = _zeroed_from(q, call.cu_seqlens_q[-2])
-            k = _zeroed_from(k, call.cu_seqlens_k[-2])
-            v = _zeroed_from(v, call.cu_seqlens_k[-2])
         with self._seeding_torch(q.device):
             out, _ = _torch_private.flash_attention(q, k, v, call)
         return out
@@ -188,3 +199,9 @@ class Attention:
 def _zeroed_from(x: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
     is_past = torch.arange(len(x), device=x.device) >= start
     return x.masked_fill(is_past[:, None, None, None], 0)
+
+
+def _with_tail_in_pieces(bounds: torch.Tensor, size: int) -> torch.Tensor:
+    """`bounds` with its last span cut into one piece for each other span. Some may be empty."""
+    ends = bounds[-2] + size * torch.arange(1, len(bounds) - 1, device=bounds.device)
+    return torch.cat([bounds[:-1], ends.minimum(bounds[-1]).to(bounds.dtype)])

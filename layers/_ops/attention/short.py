@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from parallel_state import _torch_private
 from parallel_state.rng._internal import Mask
 
 from ..context_parallel import positions
@@ -43,7 +44,10 @@ def attend_with_a_mask(
         keys = stop if visibility.window == CAUSAL else length
         mask = allowed[..., start:stop, :keys]
         query, key, value = (x.permute(1, 2, 0, 3) for x in (queries, k[:keys], v[:keys]))
-        with dropout.seeding_torch(q.device, first_head, start):
+        with (
+            dropout.seeding_torch(q.device, first_head, start),
+            _torch_private.cudnn_for_round_lengths(queries, k[:keys]),
+        ):
             y = F.scaled_dot_product_attention(query, key, value, mask, dropout.p, scale=scale)
         # cuDNN hides keys behind a finite number, so a query that sees none would attend to all.
         results.append(y.masked_fill(~mask.any(-1, keepdim=True), 0).permute(2, 0, 1, 3))

@@ -26,6 +26,7 @@ class Packing:
     stops: torch.Tensor  # where each one's padding begins
     has_gaps: bool  # whether any but the last may have padding
     cuts_each: bool  # each is cut over the ranks on its own, and the last is all padding
+    max_seqlen: int | None = None  # the caller's bound on the documents' lengths, without padding
 
     @classmethod
     def ours(cls, cu_seqlens: torch.Tensor, length: int, device: torch.device) -> Packing:
@@ -61,6 +62,21 @@ class Packing:
         starts = bounds[:-1]
         stops = starts + F.pad(sizes, (0, 1))  # the tail is all padding
         return cls(bounds, stops, has_gaps=padded is not None, cuts_each=True)
+
+    def set_max_seqlen(self, argument: str, max_seqlen: int) -> None:
+        """Take the caller's bound. FlashAttention would leave out whatever lies past it."""
+        sizes = self.stops - self.bounds[:-1]
+        # A value in the text would tie a compiled graph to it.
+        named = argument if torch.compiler.is_compiling() else f"{argument}={max_seqlen}"
+        rule = f"is more than {named}. Pass the longest document's length, or leave it out."
+        require_all(sizes <= max_seqlen, sizes, "document length", rule)
+        self.max_seqlen = max_seqlen
+
+    def longest(self, length: int) -> int:
+        """A bound on the documents' lengths that needs no wait. `length` is that of them all."""
+        if self.bounds.is_cpu and not torch.compiler.is_compiling():
+            length = int(self.bounds.diff().max())
+        return length if self.max_seqlen is None else min(length, self.max_seqlen)
 
     @property
     def cuts(self) -> torch.Tensor | None:

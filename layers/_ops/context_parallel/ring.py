@@ -1,11 +1,13 @@
 """Context parallelism in which keys and values go round a ring, one rank's at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from ..collectives import AsyncResult
+from parallel_state._runtime import collective_device
+
 from .exchange import Exchange, Visit, zero_gradients
 from .sequence import runs_of
 
@@ -27,13 +29,13 @@ class Ring(Exchange):
         self._group = group
         self._cuts = cuts
         self._sizes = [k.shape[3], v.shape[3]]  # the two travel side by side, as one message
-        self._sums = AsyncResult(k.new_empty(0))
+        self._sums = _Hop(k.new_empty(0))
 
     def visits(self, is_backward: bool) -> Iterator[Visit]:
         ranks = self._group.size()
         held = torch.cat(self._own, 3).contiguous()
         if is_backward:
-            self._sums = AsyncResult(zero_gradients([held])[0])
+            self._sums = _Hop(zero_gradients([held])[0])
         for step in range(ranks):
             owner = (self._group.rank() - step) % ranks
             hop = _hop(held, self._group) if step < ranks - 1 else None
@@ -42,28 +44,55 @@ class Ring(Exchange):
             if hop is not None:
                 held = hop.wait()
             if is_backward:
-                self._sums = _hop(self._arrived_sums(), self._group)
+                self._sums = _hop(self._sums.wait(), self._group)
 
     def gradients(self) -> Sequence[torch.Tensor]:
-        return self._arrived_sums().split(self._sizes, 3)
+        return self._sums.wait().split(self._sizes, 3)
 
     def own_gradients(self) -> Sequence[torch.Tensor]:
         return [x.clone(memory_format=torch.contiguous_format) for x in self.gradients()]
 
-    def _arrived_sums(self) -> torch.Tensor:
-        self._sums = AsyncResult(self._sums.wait())  # which lets go of what was sent
-        return self._sums.result
 
+@dataclass
+class _Hop:
+    """A tensor that is arriving from the previous rank.
 
-def _hop(x: torch.Tensor, group: dist.ProcessGroup) -> AsyncResult:
-    """Send `x` to the next rank, and receive the previous rank's.
-
-    It is an all-to-all whose other parts are empty. NCCL runs that as one send and one receive.
-    Gloo runs it in the background, and its flight recorder sees it, unlike a send.
+    Attributes:
+        sent: What goes to the next rank meanwhile. Its memory must not be reused before `wait`.
     """
-    ranks = range(group.size())
-    sent = [len(x) if rank == (group.rank() + 1) % len(ranks) else 0 for rank in ranks]
-    received = [len(x) if rank == (group.rank() - 1) % len(ranks) else 0 for rank in ranks]
-    result = torch.empty_like(x)
-    work = dist.all_to_all_single(result, x, received, sent, group, async_op=True)
-    return AsyncResult(result, work)
+
+    received: torch.Tensor
+    sent: torch.Tensor | None = None
+    works: list[dist.Work] = field(default_factory=list)
+
+    def wait(self) -> torch.Tensor:
+        while self.works:
+            self.works.pop().wait()
+        self.sent = None
+        return self.received
+
+
+def _hop(x: torch.Tensor, group: dist.ProcessGroup) -> _Hop:
+    """Start to send `x` to the next rank, and to receive the previous rank's."""
+    ranks = group.size()
+    following = (group.rank() + 1) % ranks
+    previous = (group.rank() - 1) % ranks
+    received = torch.empty_like(x)
+    if _runs_on_nccl(x, group):
+        # NCCL would also exchange an all-to-all's empty parts, and so wait for every rank. All
+        # ranks make every hop, as it requires of a group's first batch.
+        operations = [
+            dist.P2POp(dist.isend, x, group=group, group_peer=following),
+            dist.P2POp(dist.irecv, received, group=group, group_peer=previous),
+        ]
+        return _Hop(received, x, dist.batch_isend_irecv(operations))
+    # Gloo runs an all-to-all in the background, and its flight recorder sees it, unlike a send.
+    send_rows = [len(x) if rank == following else 0 for rank in range(ranks)]
+    receive_rows = [len(x) if rank == previous else 0 for rank in range(ranks)]
+    work = dist.all_to_all_single(received, x, receive_rows, send_rows, group, async_op=True)
+    return _Hop(received, x, [work])
+
+
+def _runs_on_nccl(x: torch.Tensor, group: dist.ProcessGroup) -> bool:
+    """A group may have NCCL for CUDA tensors and Gloo for the others."""
+    return x.is_cuda and collective_device(group).type == "cuda"

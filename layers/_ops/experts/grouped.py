@@ -33,7 +33,24 @@ class Groups:
 
     def of_each_row(self, values: torch.Tensor) -> torch.Tensor:
         """A row of `values` for each group, repeated for each of its rows. It is differentiable."""
-        return values.repeat_interleave(self.counts, 0, output_size=sum(self.sizes))
+        return _RepeatRows.apply(values, self)
+
+
+class _RepeatRows(torch.autograd.Function):
+    """`repeat_interleave`, with a gradient that is summed in a fixed order.
+
+    Torch's own uses atomics on CUDA. Expert-TP ranks each compute the gradient of their copy of a
+    bias, and the copies would drift apart.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, groups: Groups) -> torch.Tensor:
+        ctx.sizes = groups.sizes
+        return values.repeat_interleave(groups.counts, 0, output_size=sum(groups.sizes))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.stack([rows.sum(0) for rows in grad.split(ctx.sizes)]), None
 
 
 def grouped_products(

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from parallel_state._runtime import Ranks, StoreRanks, ranks_that_differ
+from parallel_state._simulation import IS_SIMULATED
 
 from ..catalog import Holdings, Offer, StoredBox
 from ..index import Model, ModelIndex
@@ -102,6 +103,8 @@ class Save:
         settings = {"blocking": bool(blocking), **self._settings}
         with self._ranks.participants().meeting("save_checkpoint()", settings):
             finish_pending_save()
+        if IS_SIMULATED:  # its weights mean nothing, and must not replace real ones
+            return None if blocking else PendingSave(lambda: None)
         offer = Offer(self._index)
         fp8_state = gather_fp8_state(self._index)
         pending = None

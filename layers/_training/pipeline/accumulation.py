@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from parallel_state import _torch_private
+from parallel_state import StateError, _torch_private
 from parallel_state._sharding import is_dtensor
 
 from ..ddp import wrappers_in
@@ -15,21 +15,27 @@ _SHORT_DTYPES = (torch.bfloat16, torch.float16)
 
 
 class Accumulation:
-    """Has DDP and FSDP2 reduce in the last backward pass, and adds up 16-bit gradients in fp32.
+    """Has DDP and FSDP2 reduce once a step, and adds up 16-bit gradients in fp32.
+
+    A backward pass that reduces ends by waiting for the reduction. On a later stage that would
+    delay the input's gradient, and the stages would reduce one after another. So only the first
+    stage reduces during its last backward pass, and the others do in `finish`.
 
     Args:
-        is_last_stage: If so, each backward pass follows its forward pass at once.
         has_other_stages: Without them, FSDP2 units that free their parameters after a forward pass
             reduce in every backward pass, which frees their gradients too.
     """
 
     def __init__(
-        self, chunk: nn.Module, microbatches: int, *, is_last_stage: bool, has_other_stages: bool
+        self, chunk: nn.Module, microbatches: int, *, is_first_stage: bool, has_other_stages: bool
     ) -> None:
         modules = list(chunk.modules())
         units = _torch_private.fsdp_units(modules)
+        self._chunk = chunk
         self._last = microbatches - 1
-        self._is_last_stage = is_last_stage
+        self._is_first_stage = is_first_stage
+        self._has_other_stages = has_other_stages
+        self._has_reduced = False
         self._ddp = wrappers_in(chunk)
         self._units = units
         saves_memory = not has_other_stages and any(map(_torch_private.asked_to_reshard, units))
@@ -58,30 +64,63 @@ class Accumulation:
     def forward_pass(self, microbatch: int) -> Iterator[None]:
         """DDP reduces in whichever backward pass comes next, unless it is told not to."""
         with ExitStack() as stack:
-            if microbatch < self._last or not self._is_last_stage:
+            if microbatch < self._last or self._has_other_stages:
                 for wrapper in self._ddp:
                     stack.enter_context(wrapper.no_sync())
             yield
 
     @contextmanager
     def backward_pass(self, microbatch: int, outputs: list[torch.Tensor]) -> Iterator[None]:
-        """Around a pass from `outputs`. With none there is no pass, but the last still reduces."""
-        if microbatch < self._last:
+        """Around a pass from `outputs`. With none there is no pass."""
+        if microbatch < self._last or not outputs:
             yield
             self._add_to_sums()
+        elif self._is_first_stage:
+            self._prepare_to_reduce()
+            if self._has_other_stages:  # the forward pass ran under `no_sync`
+                for wrapper in self._ddp:
+                    _torch_private.reduce_in_next_backward(wrapper, outputs)
+            yield
+        else:
+            with self._refusing_unused_parameters():
+                yield
+
+    def finish(self) -> None:
+        """Reduce, unless the last backward pass has. Call it after that pass's result is sent."""
+        if self._has_reduced:
             return
+        self._prepare_to_reduce()
+        for wrapper in self._ddp:
+            _torch_private.reduce_now(wrapper)
+        for unit in self._units:
+            _torch_private.end_backward_pass(unit)
+
+    def _prepare_to_reduce(self) -> None:
+        self._has_reduced = True
         self._set_units_reducing(True)
         if self._ddp:  # which reduces what is in `.grad`
             self._return_sums()
-        if outputs and not self._is_last_stage:
-            for wrapper in self._ddp:
-                _torch_private.reduce_in_next_backward(wrapper, outputs)
-        yield
-        if not outputs:
-            for wrapper in self._ddp:
-                _torch_private.reduce_now(wrapper)
-            for unit in self._units:
-                _torch_private.end_backward_pass(unit)
+
+    @contextmanager
+    def _refusing_unused_parameters(self) -> Iterator[None]:
+        """DDP cannot notice them in `finish`. It would give them zeros, and they would decay."""
+        unused = {
+            parameter
+            for wrapper in self._ddp
+            if not wrapper.find_unused_parameters
+            for parameter in _torch_private.reduced_parameters(wrapper)
+            if parameter.grad is None and parameter not in self._sums
+        }
+        with ExitStack() as hooks:
+            for one in unused:  # a pass may reach a parameter and still give it no gradient
+                hooks.enter_context(one.register_hook(lambda _, one=one: unused.discard(one)))
+            yield
+        if unused:
+            name = next(name for name, one in self._chunk.named_parameters() if one in unused)
+            raise StateError(
+                f"{name} got no gradient in this step, but DDP expects one for every parameter. "
+                "Freeze it, or call data_parallel() with find_unused_parameters=True."
+            )
 
     def _set_units_reducing(self, reduces: bool) -> None:
         for unit in self._held_units:

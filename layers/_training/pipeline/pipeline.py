@@ -42,8 +42,8 @@ class Pipeline:
             microbatch's term of the loss, as one number in a tensor.
         microbatches: How many a step has on this rank: at least `pp`, and under `vpp` a multiple
             of `pp`.
-        activation_shape: If the stages always send one tensor of one shape, this spares them from
-            describing each to the next, and a GPU from waiting for the host.
+        activation_shape: If the stages always send one tensor of one shape, this spares them a
+            header and two copies for each transfer, and a GPU from waiting for the host.
         activation_dtype: That tensor's dtype. By default the one that the parameters compute in.
         deferred: As for `GradientSync`.
         cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up

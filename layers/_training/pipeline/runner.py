@@ -11,14 +11,14 @@ from .accumulation import Accumulation
 from .microbatches import Microbatch
 from .schedule import Pass, Schedule, Tick
 from .stage import LossFn, Stage, TrainingStage
-from .transfers import Transfers
+from .transfers import DynamicShapeTransfers, FixedShapeTransfers, Transfers
 
 
 class Runner:
     """Its calls return each microbatch's result on the last stage, and nothing on other ranks.
 
     Args:
-        activation: As for `Transfers`.
+        activation: A meta tensor like every result. Without it, a header describes each.
     """
 
     def __init__(
@@ -43,14 +43,21 @@ class Runner:
         """Forward and backward passes."""
         with ExitStack() as stack:
             stages = {}
+            accumulations = []
             for number, chunk in self._chunks.items():
-                is_last = number == self._last
                 accumulation = Accumulation(
-                    chunk, len(microbatches), is_last_stage=is_last, has_other_stages=self._last > 0
+                    chunk,
+                    len(microbatches),
+                    is_first_stage=number == 0,
+                    has_other_stages=self._last > 0,
                 )
                 stack.enter_context(accumulation.step())
+                accumulations.append(accumulation)
+                is_last = number == self._last
                 stages[number] = TrainingStage(chunk, loss_fn if is_last else None, accumulation)
             losses = self._run(self._training_ticks, stages, microbatches)
+            for accumulation in accumulations:
+                accumulation.finish()
         return [loss.detach() for loss in losses]
 
     def forward(self, microbatches: list[Microbatch], loss_fn: LossFn | None) -> list[Any]:
@@ -64,10 +71,10 @@ class Runner:
     def _run(
         self, ticks: list[Tick], stages: Mapping[int, Stage], microbatches: list[Microbatch]
     ) -> list[Any]:
-        group = self._coordinates.group("pp")
-        transfers = Transfers(group, self._device, self._activation)
+        transfers = self._new_transfers()
         results = []
-        for own, arrivals in ticks:
+        for tick in ticks:
+            own = tick.own
             to_send = {}
             if own is not None:
                 result = self._compute(own, stages[own.stage], microbatches, transfers)
@@ -75,9 +82,15 @@ class Runner:
                     results.append(result)
                 elif own.next_stage >= 0:
                     to_send[own] = result
-            transfers.exchange(to_send, arrivals)
+            transfers.exchange(to_send, tick)
         transfers.finish()
         return results
+
+    def _new_transfers(self) -> Transfers:
+        group = self._coordinates.group("pp")
+        if self._activation is None:
+            return DynamicShapeTransfers(group, self._device)
+        return FixedShapeTransfers(group, self._device, self._activation)
 
     def _compute(
         self, own: Pass, stage: Stage, microbatches: list[Microbatch], transfers: Transfers

@@ -7,6 +7,7 @@ needs, and no rank can wait for one that waits for it.
 """
 
 from collections import deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from parallel_state import LayoutError
@@ -36,10 +37,13 @@ class Tick(NamedTuple):
     Attributes:
         own: The pass that it runs, if it is not idle.
         arrivals: Other ranks' passes whose results it then starts to receive.
+        due: The passes, its own or others', whose results it sends or receives, and which their
+            receivers use in the next tick.
     """
 
     own: Pass | None
     arrivals: list[Pass]
+    due: list[Pass]
 
 
 class Schedule(NamedTuple):
@@ -55,20 +59,15 @@ class Schedule(NamedTuple):
         return range(self.ranks * self.chunks)
 
     def ticks_of(self, rank: int) -> list[Tick]:
-        """Every rank runs its next pass in the first tick in which that can start."""
-        queues = [deque(self.order_of(each)) for each in range(self.ranks)]
-        done: set[Pass] = set()
+        """The ticks in which that rank has something to do."""
         ticks = []
-        while any(queues):
-            running = [
-                queue.popleft() if queue and self._can_start(queue[0], done) else None
-                for queue in queues
-            ]
-            passes = [one for one in running if one is not None]
-            done.update(passes)
-            arrivals = [one for one in passes if self._receiver_of(one) == rank]
-            if running[rank] is not None or arrivals:
-                ticks.append(Tick(running[rank], arrivals))
+        for passes, following in pairwise([*self._passes_by_tick(), []]):
+            own = next((one for one in passes if self._rank_of(one.stage) == rank), None)
+            arrivals = [one for one in passes if self._rank_of(one.next_stage) == rank]
+            sources = [one.source for one in following if one.source.stage in self.stages]
+            due = [one for one in sources if rank in self._ends_of(one)]
+            if own is not None or arrivals or due:
+                ticks.append(Tick(own, arrivals, due))
         return ticks
 
     def order_of(self, rank: int) -> list[Pass]:
@@ -83,6 +82,17 @@ class Schedule(NamedTuple):
         for forward, backward in zip(forwards[warm_up:], backwards, strict=False):
             order += forward, backward
         return order + backwards[count - warm_up :]
+
+    def _passes_by_tick(self) -> list[list[Pass]]:
+        """Every rank runs its next pass in the first tick in which that can start."""
+        queues = [deque(self.order_of(rank)) for rank in range(self.ranks)]
+        done: set[Pass] = set()
+        ticks = []
+        while any(queues):
+            ready = [queue for queue in queues if queue and self._can_start(queue[0], done)]
+            ticks.append([queue.popleft() for queue in ready])
+            done.update(ticks[-1])
+        return ticks
 
     def _warm_up_of(self, rank: int) -> int:
         later_ranks = self.ranks - 1 - rank
@@ -101,8 +111,12 @@ class Schedule(NamedTuple):
     def _can_start(self, one: Pass, done: set[Pass]) -> bool:
         return one.source.stage not in self.stages or one.source in done
 
-    def _receiver_of(self, one: Pass) -> int | None:
-        return one.next_stage % self.ranks if one.next_stage in self.stages else None
+    def _rank_of(self, stage: int) -> int | None:
+        return stage % self.ranks if stage in self.stages else None
+
+    def _ends_of(self, one: Pass) -> tuple[int | None, int | None]:
+        """The sender and the receiver of its result."""
+        return self._rank_of(one.stage), self._rank_of(one.next_stage)
 
 
 def check_microbatches(microbatches: int, ranks: int, chunks: int) -> None:

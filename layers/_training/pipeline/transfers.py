@@ -1,49 +1,23 @@
 """Sending the results of passes between the ranks of a pipeline."""
 
-import json
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError
-from parallel_state._runtime import as_bytes, collective_device, from_json_bytes
+from parallel_state._runtime import collective_device
 
-from .schedule import Pass
-from .values import allocate, describe, tensors_in
+from .messages import HEADER_BYTES, message_bytes, pack, read_header, unpack
+from .schedule import Pass, Tick
 
-_HEADER_BYTES = 8192  # enough for about 150 tensors
-
-
-@dataclass
-class _Batch:
-    """The sends and receives of one tick. NCCL runs them together, so neither holds up the other.
-
-    Attributes:
-        operations: They keep the tensors that are being sent alive.
-        copies: Where a tensor belongs, and where the back end receives it instead.
-    """
-
-    operations: list[dist.P2POp] = field(default_factory=list)
-    works: list[Any] = field(default_factory=list)
-    copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
-
-    def start(self, operations: list[dist.P2POp]) -> None:
-        if operations:
-            self.operations += operations
-            self.works += dist.batch_isend_irecv(operations)
-
-    def wait(self) -> None:
-        while self.works:  # Gloo would take a second wait for a second transfer
-            self.works.pop().wait()
-        for tensor, received in self.copies:
-            tensor.copy_(received)
-        self.operations.clear()
-        self.copies.clear()
+_Buffers = dict[Pass, torch.Tensor]  # by the pass whose result they hold
+_Link = tuple[int, bool]  # the sender's rank, and whether it sends forward
 
 
-class Transfers:
+class Transfers(ABC):
     """This rank's sends and receives in one run of a schedule.
 
     Those of one tick are in flight while the next tick computes.
@@ -51,69 +25,97 @@ class Transfers:
     Args:
         group: None without a pipeline, where nothing is sent.
         device: Where the stages compute.
-        activation: A meta tensor like every result. Without it, a header describes each.
     """
 
-    def __init__(
-        self, group: dist.ProcessGroup | None, device: torch.device, activation: torch.Tensor | None
-    ) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self._group: Any = group
         self._device = device
         self._wire_device = device if group is None else collective_device(group)
-        self._activation = activation
-        self._in_flight = _Batch()
-        self._arriving: list[Pass] = []
-        self._received: dict[Pass, Any] = {}
+        self._operations: list[dist.P2POp] = []  # they keep the tensors that are in flight alive
+        self._works: list[dist.Work] = []
+        self._arriving: set[Pass] = set()
+        self._received: dict[Pass, list[torch.Tensor]] = defaultdict(list)
 
-    def exchange(self, results: dict[Pass, Any], arrivals: list[Pass]) -> None:
-        """End a tick: start to send this rank's `results`, and to receive those of `arrivals`."""
-        if not results and not arrivals:
-            return
-        self.finish()
-        if self._activation is None:
-            values = self._exchange_headers(results, arrivals)
-        else:
-            results = {one: self._as_activation(one, value) for one, value in results.items()}
-            values = [self._empty_activation(one) for one in arrivals]
+    def exchange(self, results: dict[Pass, Any], tick: Tick) -> None:
+        """End a tick: start to send this rank's `results`, and to receive the tick's arrivals."""
+        if results or tick.arrivals:
+            self.finish()
+            sends = {one: self._send_buffer(one, value) for one, value in results.items()}
+            self._start(sends, {one: self._receive_buffer(one) for one in tick.arrivals})
 
-        operations = []
-        for one, value in results.items():
-            operations += [self._send(one, tensor) for tensor in _elements_of(value)]
-        for one, value in zip(arrivals, values, strict=True):
-            operations += [self._receive(one, tensor) for tensor in _elements_of(value)]
-            self._received[one] = value
-        self._in_flight.start(operations)
-        self._arriving = arrivals
-
+    @abstractmethod
     def take(self, source: Pass) -> Any:
         """The result of another rank's pass."""
-        if source in self._arriving:
-            self.finish()
-        return self._received.pop(source)
 
     def finish(self) -> None:
-        self._in_flight.wait()
-        self._arriving = []
+        """Wait for all that is in flight. On NCCL, the stream waits and the host does not."""
+        while self._works:  # Gloo would take a second wait for a second transfer
+            self._works.pop().wait()
+        self._operations.clear()
+        self._arriving.clear()
 
-    def _exchange_headers(self, results: dict[Pass, Any], arrivals: list[Pass]) -> list[Any]:
-        """Empty values like those that will arrive."""
-        headers = [
-            torch.empty(_HEADER_BYTES, dtype=torch.uint8, device=self._wire_device)
-            for _ in arrivals
-        ]
-        sends = [self._send(one, _header_of(one, value)) for one, value in results.items()]
-        self._in_flight.start([*sends, *map(self._receive, arrivals, headers)])
-        if arrivals:
-            self._in_flight.wait()
-        return [allocate(from_json_bytes(header), self._device) for header in headers]
+    @abstractmethod
+    def _send_buffer(self, one: Pass, value: Any) -> torch.Tensor:
+        """A contiguous tensor on the group's device, for the `value` that a pass returned."""
 
-    def _as_activation(self, one: Pass, value: Any) -> torch.Tensor:
+    @abstractmethod
+    def _receive_buffer(self, one: Pass) -> torch.Tensor:
+        """An empty tensor of the size that its sender's `_send_buffer` has."""
+
+    def _start(self, sends: _Buffers, receives: _Buffers) -> None:
+        """NCCL runs a batch's sends and receives together, so neither holds up the other."""
+        operations = [self._operation(dist.isend, x, one.next_stage) for one, x in sends.items()]
+        for one, buffer in receives.items():
+            operations.append(self._operation(dist.irecv, buffer, one.stage))
+            self._received[one].append(buffer)
+            self._arriving.add(one)
+        if operations := [operation for operation in operations if operation.tensor.numel()]:
+            self._operations += operations
+            self._works += dist.batch_isend_irecv(operations)
+
+    def _wait_for(self, source: Pass) -> None:
+        if source in self._arriving:
+            self.finish()
+
+    def _operation(self, function: Any, tensor: torch.Tensor, stage: int) -> dist.P2POp:
+        flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element may have any stride
+        raw = flat.view(torch.uint8)  # NCCL knows only some dtypes
+        return dist.P2POp(function, raw, group=self._group, group_peer=stage % self._group.size())
+
+
+class FixedShapeTransfers(Transfers):
+    """Every result is one tensor like `activation`, a meta tensor, and is sent as it is."""
+
+    def __init__(
+        self, group: dist.ProcessGroup | None, device: torch.device, activation: torch.Tensor
+    ) -> None:
+        super().__init__(group, device)
+        self._activation = activation
+
+    def take(self, source: Pass) -> Any:
+        self._wait_for(source)
+        (buffer,) = self._received.pop(source)
+        tensor = buffer.to(self._device)
+        if not source.is_forward:
+            return [tensor]
+        is_differentiable = tensor.is_floating_point() or tensor.is_complex()
+        return tensor.requires_grad_(is_differentiable and torch.is_grad_enabled())
+
+    def _send_buffer(self, one: Pass, value: Any) -> torch.Tensor:
+        if one.is_forward:
+            self._check(one, value)
+        else:
+            (value,) = value
+            if value is None:
+                return torch.zeros_like(self._activation, device=self._wire_device)
+        return value.detach().to(self._wire_device).contiguous()
+
+    def _receive_buffer(self, one: Pass) -> torch.Tensor:
+        return torch.empty_like(self._activation, device=self._wire_device)
+
+    def _check(self, one: Pass, value: Any) -> None:
         """A send of another size would fill a part of its buffer, in silence."""
-        like: Any = self._activation
-        if not one.is_forward:
-            (grad,) = value
-            return torch.zeros_like(like, device=self._device) if grad is None else grad
-        expected = tuple(like.shape), like.dtype
+        expected = tuple(self._activation.shape), self._activation.dtype
         found: object = type(value).__name__
         if isinstance(value, torch.Tensor):
             found = tuple(value.shape), value.dtype
@@ -122,42 +124,68 @@ class Transfers:
                 f"Stage {one.stage} returned {found}, but the next one receives {expected}. Leave "
                 "out activation_shape, or set it and activation_dtype to what the stages return."
             )
+
+
+class DynamicShapeTransfers(Transfers):
+    """Each result is a message whose header describes it.
+
+    A receive needs a size, but a rank that read each header on arrival would wait for its sender in
+    every tick. So both ends keep a capacity: the largest message so far from that rank in that
+    direction. A result's tick sends exactly so many bytes, with padding if need be. The header is
+    read when the result is due, and any overflow is sent then, in a second batch of that tick.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        super().__init__(group, device)
+        self._capacities: dict[_Link, int] = defaultdict(lambda: HEADER_BYTES)
+        self._overflows: dict[Pass, tuple[int, torch.Tensor]] = {}  # message size, and rest
+        self._values: dict[Pass, Any] = {}  # from their headers, not yet filled
+
+    def exchange(self, results: dict[Pass, Any], tick: Tick) -> None:
+        super().exchange(results, tick)
+        sends: _Buffers = {}
+        receives: _Buffers = {}
+        for one in tick.due:
+            if one in self._received:
+                size = self._read_header(one)
+                if (missing := size - len(self._received[one][0])) > 0:
+                    receives[one] = self._empty_bytes(missing)
+                self._raise_capacity(one, size)
+            elif one in self._overflows:
+                size, sends[one] = self._overflows.pop(one)
+                self._raise_capacity(one, size)
+        self._start(sends, receives)
+
+    def take(self, source: Pass) -> Any:
+        self._wait_for(source)
+        parts = self._received.pop(source)
+        value = self._values.pop(source)
+        unpack(parts[0] if len(parts) == 1 else torch.cat(parts), value)
         return value
 
-    def _empty_activation(self, one: Pass) -> Any:
-        like: Any = self._activation
-        empty = torch.empty_like(like, device=self._device)
-        if not one.is_forward:
-            return [empty]
-        is_differentiable = empty.is_floating_point() or empty.is_complex()
-        return empty.requires_grad_(is_differentiable and torch.is_grad_enabled())
+    def _send_buffer(self, one: Pass, value: Any) -> torch.Tensor:
+        capacity = self._capacities[self._link_of(one)]
+        message = pack(value, one.stage, capacity, self._wire_device)
+        if len(message) > capacity:
+            self._overflows[one] = len(message), message[capacity:]
+        return message[:capacity]
 
-    def _send(self, one: Pass, tensor: torch.Tensor) -> dist.P2POp:
-        wire = tensor.to(self._wire_device).contiguous()  # a send takes the memory as it lies
-        return self._operation(dist.isend, wire, one.next_stage)
+    def _receive_buffer(self, one: Pass) -> torch.Tensor:
+        return self._empty_bytes(self._capacities[self._link_of(one)])
 
-    def _receive(self, one: Pass, tensor: torch.Tensor) -> dist.P2POp:
-        wire = tensor
-        if tensor.device != self._wire_device:
-            wire = torch.empty_like(tensor, device=self._wire_device)
-            self._in_flight.copies.append((tensor, wire))
-        return self._operation(dist.irecv, wire, one.stage)
+    def _read_header(self, one: Pass) -> int:
+        """Allocate the value that it describes, and return the size of the whole message."""
+        self._wait_for(one)
+        self._values[one] = read_header(self._received[one][0], self._device)
+        return message_bytes(self._values[one])
 
-    def _operation(self, function: Any, tensor: torch.Tensor, stage: int) -> dist.P2POp:
-        flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element may have any stride
-        raw = flat.view(torch.uint8)  # NCCL knows only some dtypes
-        return dist.P2POp(function, raw, group=self._group, group_peer=stage % self._group.size())
+    def _raise_capacity(self, one: Pass, size: int) -> None:
+        """Both ends do so in the tick in which `one` is due. Until then, only the sender could."""
+        link = self._link_of(one)
+        self._capacities[link] = max(self._capacities[link], size)
 
+    def _link_of(self, one: Pass) -> _Link:
+        return one.stage % self._group.size(), one.is_forward
 
-def _elements_of(value: Any) -> list[torch.Tensor]:
-    return [tensor.detach() for tensor in tensors_in(value) if tensor.numel()]
-
-
-def _header_of(one: Pass, value: Any) -> torch.Tensor:
-    text = json.dumps(describe(value, one.stage), separators=(",", ":")).encode()
-    if len(text) > _HEADER_BYTES:
-        raise ArgumentError(
-            f"What stage {one.stage} returned takes {len(text)} bytes to describe, and the limit "
-            f"is {_HEADER_BYTES}. Stack its tensors, and put long lists of numbers into tensors."
-        )
-    return as_bytes(text.ljust(_HEADER_BYTES))
+    def _empty_bytes(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._wire_device)

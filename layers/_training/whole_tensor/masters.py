@@ -1,20 +1,24 @@
 """The whole tensors that a rank owns, and their traffic with the ranks that hold the shards."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from parallel_state import ParallelContext
 from parallel_state._runtime import Coordinates, all_reduce_anywhere
 from parallel_state._sharding import local
 
 from ..._ops import gradient_of
 from ..._state import Exchange, Master
-from .plan import Unit
+from .plan import BUCKET_ELEMENTS, Broadcast, Groups, Unit
 
 # Ranks agree on a dtype by its place here. None is a gradient that no rank has.
 DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The groups over which a shard may be replicated: the stage's, DDP's, HSDP's and TP's.
+_REPLICA_GROUPS = ("tp_dp_cp", "dp_cp", "edp", "inter_dp_cp", "inter_edp", "tp", "etp")
 
 
 class Slot(NamedTuple):
@@ -49,15 +53,35 @@ class Masters:
             return None
         return context.group("tp_dp_cp")
 
+    def replica_groups(self) -> Groups:
+        """All ranks' groups that may hold replicas, leaving out those of one rank."""
+        context = self._coordinates.context
+        if context is None:
+            return {}
+        table = context._table
+        in_stage = {rank: place for place, rank in enumerate(context._members["tp_dp_cp"])}
+        groups: Groups = defaultdict(dict)
+        for name in _REPLICA_GROUPS:
+            if len(context._members.get(name, ())) > 1:
+                for ranks in table.all(table.roles[table.resolve(name)]):
+                    if ranks[0] in in_stage:
+                        members = tuple(in_stage[rank] for rank in ranks)
+                        groups[name].update(dict.fromkeys(members, members))
+        return groups
+
     def add(
-        self, buckets: list[list[Unit]], parameters: dict[str, torch.Tensor]
+        self, units: list[Unit], parameters: dict[str, torch.Tensor]
     ) -> list[tuple[Unit, Master]]:
         """Make the masters that this rank owns, with the current weights, and return them."""
-        added = [[self._slot(unit, parameters.get(unit.label)) for unit in one] for one in buckets]
+        slots = [self._slot(unit, parameters.get(unit.label)) for unit in units]
+        by_bucket: dict[int, list[Slot]] = defaultdict(list)
+        for slot in slots:
+            by_bucket[slot.unit.bucket].append(slot)
+        added = list(by_bucket.values())
         self._buckets += added
         for bucket in self._due(added, dtype_of_gradient=lambda parameter: parameter.dtype):
             self._gather(bucket, with_gradients=False)
-        return [(unit, master) for bucket in added for unit, _, master in bucket if master]
+        return [(unit, master) for unit, _, master in slots if master]
 
     def gather(self) -> list[list[Due]]:
         """Give the masters their gradients, and any change that others have made to the weights."""
@@ -69,15 +93,9 @@ class Masters:
     def scatter(self, due: list[list[Due]]) -> None:
         """Give all holders the masters' values."""
         for bucket in due:
-            exchange = Exchange(self.group)
-            for (unit, parameter, master), dtype, _ in bucket:
-                for move in unit.moves:
-                    if master is not None:
-                        whole = master.tensor.view(unit.sizes)
-                        exchange.send(whole[move.in_whole.slices], move.rank, dtype)
-                    if move.rank == self.rank:
-                        exchange.receive(local(parameter)[move.in_local.slices], unit.owner, dtype)
-            exchange.run()
+            self._send_to_roots(bucket)
+        if (context := self._coordinates.context) is not None:
+            self._broadcast([one for bucket in due for one in bucket], context)
 
     def highest(self, numbers: list[int]) -> list[int]:
         """The maximum of each number over the stage."""
@@ -85,6 +103,30 @@ class Masters:
             return numbers
         mine = torch.tensor(numbers, dtype=torch.uint8, device="cpu")
         return all_reduce_anywhere(mine, dist.ReduceOp.MAX, self.group).tolist()
+
+    def _send_to_roots(self, bucket: list[Due]) -> None:
+        exchange = Exchange(self.group)
+        for (unit, parameter, master), dtype, _ in bucket:
+            for move in unit.moves:
+                if move.is_from_owner and master is not None:
+                    whole = master.tensor.view(unit.sizes)
+                    exchange.send(whole[move.in_whole.slices], move.rank, dtype)
+                if move.is_from_owner and move.rank == self.rank:
+                    exchange.receive(local(parameter)[move.in_local.slices], unit.owner, dtype)
+        exchange.run()
+
+    def _broadcast(self, due: list[Due], context: ParallelContext) -> None:
+        views: dict[tuple[Broadcast, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+        for (unit, parameter, _), dtype, _ in due:
+            for move in unit.moves:
+                if move.rank == self.rank:
+                    for broadcast in move.broadcasts:
+                        views[broadcast, dtype].append(local(parameter)[move.in_local.slices])
+
+        # NCCL needs one order on all ranks.
+        for broadcast, dtype in sorted(views, key=lambda key: (key[0], DTYPES.index(key[1]))):
+            exchange = Exchange(context.group(broadcast.group))
+            exchange.broadcast(views[broadcast, dtype], broadcast.root, dtype, BUCKET_ELEMENTS)
 
     def _slot(self, unit: Unit, parameter: torch.Tensor | None) -> Slot:
         if unit.owner != self.rank or parameter is None:

@@ -189,10 +189,11 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         self, index: ModelIndex, holdings: dict[str, Holding], first_group: int
     ) -> list[_Group]:
         """Returns the inner optimiser's groups."""
-        buckets = self._planner.plan(all_gather_json(holdings, self._traffic.group))
+        by_rank = all_gather_json(holdings, self._traffic.group)
+        units = self._planner.plan(by_rank, self._traffic.replica_groups())
         parameters = {entry.name_in_stage: entry.tensor for entry in index.parameters}
         groups = [{**_settings_in(group), "params": []} for group in self.param_groups]
-        for unit, master in self._traffic.add(buckets, parameters):
+        for unit, master in self._traffic.add(units, parameters):
             self._masters.setdefault(parameters[unit.label], []).append(master)
             groups[unit.group]["params"].append(master.tensor)
         self._planned = [set(group["params"]) for group in self.param_groups]

@@ -5,6 +5,7 @@ Every rank works out the same plan from what all have said of their parameters.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from parallel_state import AgreementError, ArgumentError
@@ -13,7 +14,10 @@ from parallel_state._sharding import Box, localize, plan_transfers, with_item
 from ..._modules import declarations_of
 from ..._state import Entry, Expert
 
-BUCKET_ELEMENTS = 2**24  # that a rank sends or receives at once, unless one tensor has more
+BUCKET_ELEMENTS = 2**24  # of each owner in a bucket, unless one tensor has more
+
+#: For each name of a process group, the members of each rank's. All are ranks within the stage.
+Groups = dict[str, dict[int, tuple[int, ...]]]
 
 
 class Holding(NamedTuple):
@@ -45,13 +49,35 @@ class Holding(NamedTuple):
         )
 
 
+class Broadcast(NamedTuple):
+    """One rank passes a box on to the other members of its process group of that name.
+
+    They run in sorted order, so those in smaller groups come first.
+
+    Attributes:
+        root: The sender's rank within that group.
+    """
+
+    group_size: int
+    group: str
+    root: int
+
+
 class Move(NamedTuple):
-    """A box that `rank` holds. All get the updated one, and one of each box's holders sends."""
+    """A box that `rank` holds.
+
+    Attributes:
+        is_source: Whether it is the one of the box's holders that sends the gradient.
+        is_from_owner: Whether the owner sends it the updated box. If not, a broadcast brings it.
+        broadcasts: Those of the updated box in which it takes part, as the root or not.
+    """
 
     rank: int
     in_local: Box
     in_whole: Box
     is_source: bool
+    is_from_owner: bool = True
+    broadcasts: tuple[Broadcast, ...] = ()
 
 
 class Unit(NamedTuple):
@@ -60,6 +86,7 @@ class Unit(NamedTuple):
     Attributes:
         label: The parameter's name in its stage.
         sizes: Its shape. For an expert, that has a 1 where the stack has its experts.
+        bucket: Units with the same number travel at the same time.
     """
 
     label: str
@@ -68,6 +95,7 @@ class Unit(NamedTuple):
     expert: Expert | None
     owner: int
     moves: list[Move]
+    bucket: int = 0
 
 
 class Planner:
@@ -77,8 +105,12 @@ class Planner:
         self._rank = rank
         self._owned: Counter[int] = Counter()  # elements, by rank
 
-    def plan(self, by_rank: list[dict[str, Any]]) -> list[list[Unit]]:
-        """Buckets of units, from each rank's holdings by label. Only this rank's moves are kept."""
+    def plan(self, by_rank: list[dict[str, Any]], groups: Groups) -> list[Unit]:
+        """The units, from each rank's holdings by label. Only this rank's moves are kept.
+
+        Args:
+            groups: Those that may broadcast to a box's replicas.
+        """
         holders: dict[str, dict[int, Holding]] = defaultdict(dict)
         for rank, said in enumerate(by_rank):
             for label, fields in said.items():
@@ -92,11 +124,14 @@ class Planner:
         wanted.sort(key=lambda unit: (unit[1].is_frozen, -unit[2].numel))
 
         units = []
+        buckets: list[_Bucket] = []
         for label, first, box, expert in wanted:
             owner = self._choose_owner(box, holders[label])
-            moves = _moves(box, owner, holders[label])
-            units.append(Unit(label, first.group or 0, box.sizes, expert, owner, moves))
-        return [list(map(self._with_own_moves, bucket)) for bucket in _buckets(units)]
+            moves = _moves(box, owner, holders[label], groups)
+            bucket = _add_to_bucket(buckets, owner, box.numel, moves)
+            own = [move for move in moves if self._takes_part(move, owner)]
+            units.append(Unit(label, first.group or 0, box.sizes, expert, owner, own, bucket))
+        return units
 
     def _choose_owner(self, box: Box, holdings: dict[int, Holding]) -> int:
         """A rank that has the parameter and owns least. A holder of `box` comes first."""
@@ -106,9 +141,8 @@ class Planner:
         self._owned[owner] += box.numel
         return owner
 
-    def _with_own_moves(self, unit: Unit) -> Unit:
-        own = [move for move in unit.moves if self._rank in (move.rank, unit.owner)]
-        return unit._replace(moves=own)
+    def _takes_part(self, move: Move, owner: int) -> bool:
+        return move.rank == self._rank or (owner == self._rank and move.is_from_owner)
 
 
 def _agreed(holdings: dict[int, Holding]) -> Holding:
@@ -149,34 +183,87 @@ def _overlaps(holding: Holding, box: Box) -> Iterator[tuple[Box, Box]]:
             yield transfer.in_source.shifted(local_offsets), transfer.in_target
 
 
-def _moves(box: Box, owner: int, holdings: dict[int, Holding]) -> list[Move]:
-    moves = []
-    sent: set[Box] = set()
-    for rank in sorted(holdings, key=lambda rank: abs(rank - owner)):  # the nearest copy sends
-        for in_local, in_whole in _overlaps(holdings[rank], box):
-            moves.append(Move(rank, in_local, in_whole, is_source=in_whole not in sent))
-            sent.add(in_whole)
-    if (held := sum(part.numel for part in sent)) != box.numel:
+def _moves(box: Box, owner: int, holdings: dict[int, Holding], groups: Groups) -> list[Move]:
+    copies: dict[Box, list[tuple[int, Box]]] = defaultdict(list)
+    for rank, holding in holdings.items():
+        for in_local, in_whole in _overlaps(holding, box):
+            copies[in_whole].append((rank, in_local))
+    if (held := sum(part.numel for part in copies)) != box.numel:
         raise ArgumentError(
             f"The ranks' shards of {holdings[owner].name} have {held} elements, but it has "
             f"{box.numel}. Shard all its copies alike, and only over the ranks of one stage."
         )
+
+    moves = []
+    for in_whole, places in copies.items():
+        holders = {rank for rank, _ in places}
+        # A rank with two copies of a box would expect more from a broadcast than the others.
+        roots, broadcasts = _plan_broadcasts(
+            holders, owner, groups if len(holders) == len(places) else {}
+        )
+        nearest = min(sorted(roots), key=lambda rank: abs(rank - owner))
+        source = next(place for place in places if place[0] == nearest)
+        for rank, in_local in places:
+            is_source = (rank, in_local) == source
+            moves.append(Move(rank, in_local, in_whole, is_source, rank in roots, broadcasts[rank]))
     return moves
 
 
-def _buckets(units: list[Unit]) -> list[list[Unit]]:
-    buckets: list[list[Unit]] = []
-    traffic: Counter[int] = Counter()  # of the last bucket, by rank
-    for unit in units:
-        more: Counter[int] = Counter()
-        for move in unit.moves:
-            if move.rank != unit.owner:
-                more[move.rank] += move.in_whole.numel
-            if move.is_source:
-                more[unit.owner] += move.in_whole.numel
-        if not buckets or any(traffic[rank] + more[rank] > BUCKET_ELEMENTS for rank in more):
-            buckets.append([])
-            traffic.clear()
-        buckets[-1].append(unit)
-        traffic.update(more)
-    return buckets
+def _plan_broadcasts(
+    holders: set[int], owner: int, groups: Groups
+) -> tuple[set[int], dict[int, tuple[Broadcast, ...]]]:
+    """The holders of a box to which the owner sends it, and each holder's broadcasts.
+
+    If the holders make up whole groups, only one root in each needs the box. Those roots may again
+    make up whole groups of a smaller size, whose broadcast comes before.
+    """
+    roots = holders
+    broadcasts: dict[int, tuple[Broadcast, ...]] = dict.fromkeys(holders, ())
+    for size, name in sorted(((len(groups[name][owner]), name) for name in groups), reverse=True):
+        members = groups[name]
+        if len(roots) % size:
+            continue
+        whole_groups = {members[rank][0]: members[rank] for rank in roots}.values()
+        if all(map(roots.issuperset, whole_groups)):
+            # With the owner's place in its group, a root is the owner or a near peer of it.
+            broadcast = Broadcast(size, name, root=members[owner].index(owner))
+            for rank in roots:
+                broadcasts[rank] += (broadcast,)
+            roots = {group[broadcast.root] for group in whole_groups}
+    return roots, broadcasts
+
+
+@dataclass
+class _Bucket:
+    """The elements that each rank needs buffers for, while some units travel.
+
+    Attributes:
+        owned: By owner.
+        held: By holder, of other ranks' units.
+        most_held: The limit of `held`.
+    """
+
+    most_held: int
+    owned: Counter[int] = field(default_factory=Counter)
+    held: Counter[int] = field(default_factory=Counter)
+
+    def has_room(self, owner: int, elements: int, held: Counter[int]) -> bool:
+        if self.owned[owner] and self.owned[owner] + elements > BUCKET_ELEMENTS:
+            return False
+        return all(self.held[rank] + more <= self.most_held for rank, more in held.items())
+
+
+def _add_to_bucket(buckets: list[_Bucket], owner: int, elements: int, moves: list[Move]) -> int:
+    """The number of the first bucket with room for a unit. Each has room for all the owners."""
+    held: Counter[int] = Counter()
+    for move in moves:
+        if move.is_from_owner and move.rank != owner:
+            held[move.rank] += move.in_whole.numel
+    with_room = (n for n, bucket in enumerate(buckets) if bucket.has_room(owner, elements, held))
+    number = next(with_room, len(buckets))
+    if number == len(buckets):
+        # An even shard of every owner's tensor adds up to one tensor. Uneven ones need some more.
+        buckets.append(_Bucket(most_held=2 * max(elements, BUCKET_ELEMENTS)))
+    buckets[number].owned[owner] += elements
+    buckets[number].held.update(held)
+    return number

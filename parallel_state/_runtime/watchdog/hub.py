@@ -1,7 +1,6 @@
 """The thread on rank 0 that hears from all ranks, and decides when something is wrong."""
 
 import math
-import resource
 import secrets
 import selectors
 import socket
@@ -11,6 +10,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..._launch import raise_open_files_limit
 from .lines import Line, Pace, await_hang_ups
 from .report import Diagnosis, Failure, Report, Trouble, died, fell_silent
 from .status import Status
@@ -67,10 +67,7 @@ class Hub:
         self._thread = threading.Thread(target=self._run, name="watchdog hub", daemon=True)
 
     def start(self) -> None:
-        # It holds a socket for every rank, and the usual soft limit is 1,024.
-        with suppress(ValueError, OSError):
-            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        raise_open_files_limit()  # the program may have started torch.distributed itself
         self._thread.start()
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from ... import _torch_private
 from ..._errors import ArgumentError, LaunchError, NotInitializedError, StateError
 from ..._launch import listen, outlasting_mpiexec
+from ..._simulation import IS_SIMULATED
 from ..attendance import attendance
 from ..collectives import world_group
 from ..current_context import is_lone_process
@@ -67,8 +68,8 @@ def _watching(seconds: float, abort: bool) -> Iterator[None]:
             "watchdog() needs torch.distributed, which is not initialized. Call "
             "init_distributed() first."
         )
-    if not dist.is_initialized() or dist.get_backend() == "fake":  # no other rank exists
-        yield
+    if not dist.is_initialized() or IS_SIMULATED or dist.get_backend() == "fake":
+        yield  # there may be no other rank to watch
         return
     watch = Watch(seconds, abort=abort)
     with watch.connected():
