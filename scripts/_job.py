@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import parallel_state as ps
 from parallel_state._launch import job_size
+from parallel_state._simulation import IS_SIMULATED
 
 from ._local import run_local_ranks
 from ._watch import CommandWatch, stopping_on_signals
@@ -47,7 +48,7 @@ def run_job(
         launch = ps.init_distributed(timeout_minutes=minutes, join_timeout_minutes=minutes)
         device = torch.device(launch.device or "cpu")
         work = partial(_in_context, layout, cp_levels, worker, timeout, launch.launcher, device)
-        status = watch.run(work, launch.master_addr)
+        status = work() if IS_SIMULATED else watch.run(work, launch.master_addr)
     ps.destroy_model_parallel()
     dist.destroy_process_group()
     return status

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, LaunchInfo
-from parallel_state._runtime import Report
+from parallel_state._runtime import Report, device_arguments
 
-from ._failure import RankFailed, explain, show_cursor
+from ._failure import RankFailed, cause_of_death, die_with_parent, explain, show_cursor
 from ._host import check_local_ranks
 from ._watch import CommandWatch, message_of
 
@@ -97,7 +97,7 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
         except EOFError:
             if signals:
                 raise KeyboardInterrupt from None
-            cause = _cause_of_death(process)
+            cause = cause_of_death(process)
             raise RankFailed(f"rank {rank} {cause}; the others were stopped.") from None
     outcome = outcomes[0]
     if isinstance(outcome, Report):
@@ -106,15 +106,6 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
-
-
-def _cause_of_death(process: BaseProcess) -> str:
-    process.join(5)
-    code = process.exitcode or 0
-    if code >= 0:
-        return f"exited with status {code} before it had finished"
-    hint = " (by a user, or for lack of memory)" if code == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{hint}"
 
 
 def _rank_main(
@@ -128,7 +119,7 @@ def _rank_main(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and speaks for all
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=die_with_parent, daemon=True).start()
     try:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
@@ -136,20 +127,16 @@ def _rank_main(
         device = torch.device("cuda", rank) if on_gpus else torch.device("cpu")
         if on_gpus:
             torch.cuda.set_device(device)
+        backend = "nccl" if on_gpus else "gloo"
         dist.init_process_group(
-            "nccl" if on_gpus else "gloo",
+            backend,
             store=dist.FileStore(store, world_size),
             rank=rank,
             world_size=world_size,
             timeout=timeout,
+            **device_arguments(backend, device),
         )
         report.send(_LocalWatch(rank, timeout, report).run(partial(worker, device), "127.0.0.1"))
     except Exception as error:  # before the watchdog ran
         report.send(explain(f"rank {rank}", error))
     threading.Event().wait()  # until the parent ends us, so that no peer fails of our leaving
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -26,7 +26,10 @@ def build_parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(_commands.__path__):
         module = importlib.import_module(f"{_commands.__name__}.{found.name}")
         command = commands.add_parser(
-            found.name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+            found.name.replace("_", "-"),
+            help=module.__doc__,
+            description=module.__doc__,
+            allow_abbrev=False,
         )
         command.set_defaults(run=module.run)
         module.add_arguments(command)

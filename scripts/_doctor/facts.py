@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import re
 import socket
 import sys
 import warnings
@@ -48,6 +49,8 @@ _VARIABLES = (
     "UCX_",
 )
 _PER_RANK = ("CUDA_VISIBLE_DEVICES",)
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_FILE_SYSTEMS = ("beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "wekafs")
 
 
 def gather_facts(device: torch.device) -> dict[str, Any]:
@@ -63,6 +66,7 @@ def gather_facts(device: torch.device) -> dict[str, Any]:
         "device": _device(device),
         "visible_gpus": torch.cuda.device_count(),
         "gpu_binding": _gpu_binding(),
+        "shared_triton_cache": _shared_triton_cache() if device.type == "cuda" else None,
         "environment": {
             name: value
             for name, value in sorted(os.environ.items())
@@ -82,6 +86,25 @@ def _gpu_binding() -> str | None:
     if count := os.environ.get("SLURM_GPUS_PER_TASK"):
         return f"SLURM_GPUS_PER_TASK={count}"
     return None
+
+
+def _shared_triton_cache() -> str | None:
+    """Triton's cache folder with its file system's type, if that is a network file system."""
+    home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
+    folder = os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache")
+    kind = _file_system_type(Path(os.path.realpath(folder)))
+    return f"{folder} ({kind})" if kind in _NETWORK_FILE_SYSTEMS else None
+
+
+def _file_system_type(path: Path) -> str | None:
+    """That of the innermost mount above `path`, which need not exist."""
+    kinds = {}  # a later mount hides an earlier one at the same point
+    with suppress(OSError):
+        for line in os.fsdecode(_MOUNTS.read_bytes()).split("\n")[:-1]:
+            _, escaped, kind, *_ = line.split(" ")
+            point = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), escaped)
+            kinds[Path(point)] = kind
+    return next((kinds[point] for point in (path, *path.parents) if point in kinds), None)
 
 
 def _versions() -> dict[str, str | None]:

@@ -42,6 +42,7 @@ def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[s
         job.differences,
         job.placement,
         job.hidden_gpus,
+        job.shared_triton_caches,
         job.slowness,
     )
     findings = [finding for check in checks for finding in check()]
@@ -184,6 +185,16 @@ class _Job:
                     "Ask for --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
                 )
                 yield self._finding("warning", "hidden GPUs", ranks, text)
+
+    def shared_triton_caches(self) -> Iterator[Record]:
+        for cache, ranks in self._by_value("shared_triton_cache").items():
+            if cache is not None:
+                text = (
+                    f"On {self._who(ranks)}, Triton's cache is {cache}. Hosts that compile into "
+                    'one folder at once can fail with "Stale file handle". Set TRITON_CACHE_DIR '
+                    "to a folder on each host's own disk."
+                )
+                yield self._finding("warning", "Triton cache", ranks, text)
 
     def slowness(self) -> Iterator[Record]:
         speeds = [record["gflops"] for record in self.records]

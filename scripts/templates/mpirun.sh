@@ -16,6 +16,8 @@ slots=$(printf "%s:$per_host," "${hosts[@]}")
 
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 export PYTHONUNBUFFERED=1
+# Triton's default cache is in the home folder. Hosts that share it over NFS fail with "Stale file handle".
+[ -n "${TRITON_HOME:-}" ] || export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-/tmp/triton-cache-$UID}"
 
 options=(-n $((${#hosts[@]} * per_host)))
 if [[ $("$mpirun" --version 2>&1) == *Open* ]]; then

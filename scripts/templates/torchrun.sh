@@ -10,6 +10,8 @@ set -euo pipefail
 [ $# -gt 0 ] || { echo "usage: HEAD=host NODES=n bash torchrun.sh SCRIPT [ARGUMENT...]" >&2; exit 2; }
 
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# Triton's default cache is in the home folder. Hosts that share it over NFS fail with "Stale file handle".
+[ -n "${TRITON_HOME:-}" ] || export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-/tmp/triton-cache-$UID}"
 # If the hosts have several networks, name the one that joins them:
 # export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0
 

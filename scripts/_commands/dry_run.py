@@ -1,0 +1,84 @@
+"""Run a GPU job's script with no GPU, and say whether it would hang."""
+
+import argparse
+import os
+
+from parallel_state import ArgumentError
+
+from .. import _flags
+from .._dry_run import VALUES, BuildError, Options, start
+from .._host import check_local_ranks
+
+_MOST_RANKS = 2**20
+_BYTES_OF_A_RANK = 2**28  # an estimate, beside what it shares with the others
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 1 if the job hangs, its ranks disagree or one of them fails."
+    parser.add_argument(
+        "--world",
+        type=_flags.bounded(int, 1, _MOST_RANKS),
+        required=True,
+        metavar="N",
+        help="the job's number of ranks, at 8 to a host",
+    )
+    parser.add_argument(
+        "--ranks", type=_ranks, metavar="0,8", help="the ranks to run (default: all)"
+    )
+    parser.add_argument(
+        "--values",
+        choices=VALUES,
+        default="small",
+        help="which results to compute, on the CPU (default: those of small tensors)",
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the report there")
+    parser.add_argument(
+        "--allow-writes",
+        action="store_true",
+        help="let the script change files and use the network",
+    )
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m"
+    )
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+
+
+def run(flags: argparse.Namespace) -> int:
+    ranks = flags.ranks or range(flags.world)
+    if ranks[-1] >= flags.world:
+        raise ArgumentError(
+            f"--ranks has rank {ranks[-1]}, but --world {flags.world} has ranks 0 to "
+            f"{flags.world - 1}. Leave it out, or raise --world."
+        )
+    if flags.values == "all" and len(ranks) < flags.world:
+        raise ArgumentError(
+            f"--values all needs the values of all {flags.world} ranks, but --ranks runs only "
+            f"{len(ranks)}. Leave out one of the two."
+        )
+    check_local_ranks(len(ranks), _BYTES_OF_A_RANK, "Choose some with --ranks.")
+    if not flags.is_module and not os.path.exists(flags.script):
+        raise ArgumentError(f"There is no script {flags.script}. For a module, put -m before it.")
+    command = [flags.script, *flags.arguments]
+    descriptor = None if flags.json is None else _open_report(flags.json, flags.script)
+    options = Options(flags.world, list(ranks), flags.values, command, flags.is_module, descriptor)
+    try:
+        start(options, allow_writes=flags.allow_writes)
+    except BuildError as error:
+        raise ArgumentError(str(error)) from error
+
+
+def _ranks(text: str) -> list[int]:
+    return sorted({int(_flags.bounded(int, 0)(rank)) for rank in text.split(",")})
+
+
+def _open_report(path: str, script: str) -> int:
+    """Now, since the job's process can write no file. That process replaces the contents."""
+    if os.path.realpath(path) == os.path.realpath(script):
+        raise ArgumentError(f"--json {path} is the script. Name another file.")
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise ArgumentError(
+            f"--json {path} cannot be written: {error.strerror}. Choose another path."
+        ) from error

@@ -1,0 +1,20 @@
+"""Running a GPU job with no GPU, over a stub of CUDA and NCCL.
+
+    launch.py       checks what is needed, and starts `job` in `sandbox` with the stub preloaded
+    build.py        compiles `null_gpu.c`, the stub; `stub.py` is its interface in Python
+    job.py          forks the ranks, and prints the `report`
+    device.py       one process's null GPU, which takes the stub's calls
+    operators.py    computes torch's operators on the CPU, with `counterparts` and `attention`
+    interpreter.py  computes our Triton kernels
+    nccl.py         turns NCCL's calls into `collectives`, as `gloo.py` does Gloo's
+    groups.py       finds out which group a communicator belongs to
+    matcher.py      pairs up the ranks' operations, which reach it through `client`
+
+This folder is built on private interfaces of torch and Triton. Importing it loads neither.
+"""
+
+from .build import BuildError
+from .launch import start
+from .options import VALUES, Options
+
+__all__ = ["VALUES", "BuildError", "Options", "start"]

@@ -1,0 +1,165 @@
+"""What each collective sends where, for NCCL and Gloo alike.
+
+A rank that does not run is taken to hold what the asking rank holds.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from parallel_state._checks import name_ranks
+
+from .client import Client
+from .messages import Incoming, Operation
+from .source_lines import current_line
+
+FROM_ROOT = ("broadcast", "scatter")
+TO_ROOT = ("reduce", "gather")
+TRANSFERS = ("send", "recv")
+_POISON = 0xFF  # a NaN in every floating-point format, and -1 as an integer
+_REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    "sum": torch.sum,
+    "product": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+    "avg": torch.sum,
+}
+
+
+class Communicator(NamedTuple):
+    """A set of ranks whose operations pair up by their order.
+
+    Attributes:
+        name: The same on all members. Disjoint groups may share one.
+        role: The group's description, such as "tp".
+        members: Global ranks.
+    """
+
+    name: str
+    role: str
+    members: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"the {self.role!r} group of {name_ranks(self.members)}"
+
+
+@dataclass
+class Collective:
+    """One rank's part in a collective, a send or a receive.
+
+    Attributes:
+        size: Its count and dtype, in words, if all members must agree on them.
+        sources: One CPU tensor for all receivers or one for each. Empty if it is not computed.
+        targets: Likewise, by sender. A reduction has one.
+        peer: The global rank of the root, or of the other end.
+        tag: Gloo's. NCCL has none.
+        own_part: The bytes that stand for those of a sender that does not run.
+    """
+
+    client: Client
+    communicator: Communicator
+    kind: str
+    size: str = ""
+    sources: Sequence[torch.Tensor] = ()
+    targets: Sequence[torch.Tensor] = ()
+    reduction: str | None = None
+    peer: int | None = None
+    tag: int = 0
+
+    def __post_init__(self) -> None:
+        rank = self.client.rank
+        peer: tuple[int, ...] = () if self.peer is None else (self.peer,)
+        everyone = (rank,) if self.kind in TRANSFERS else self.communicator.members
+        self._senders = peer if self.kind in (*FROM_ROOT, "recv") else everyone
+        self._receivers = peer if self.kind in (*TO_ROOT, "send") else everyone
+        if rank not in self._senders:
+            self.sources = ()
+        if rank not in self._receivers:
+            self.targets = ()
+        # NCCL's caller may change its input once its stream has waited, before the result is read.
+        sent = [_as_bytes(source) for source in self.sources]
+        self._outgoing = dict(zip(self._receivers, itertools.cycle(sent)))
+        self.own_part = self._outgoing.get(rank, sent[0] if sent else None)
+
+    def operation(self) -> Operation:
+        """Count it on its communicator, and describe it to the matcher."""
+        name, _, members = self.communicator
+        if self.kind in TRANSFERS:
+            parties = (*self._senders, *self._receivers)
+            channel: tuple[object, ...] = (name, parties, self.tag)
+            number = self.client.next_number((channel, self.kind))
+            signature = "a send from rank {} to rank {}".format(*parties)
+        else:
+            parties = members
+            channel = (name, hash(members))
+            number = self.client.next_number(channel)
+            root = None if self.peer is None else f"root {self.peer}"
+            details = ", ".join(filter(None, [self.reduction, root]))
+            signature = f"{self.kind}({details})" if details else self.kind
+        running = self.client.running
+        return Operation(
+            key=(channel, number),
+            parties=tuple(rank for rank in parties if rank in running),
+            signature=f"{signature} of {self.size}" if self.size else signature,
+            group=str(self.communicator),
+            source_line=str(current_line()),
+            outgoing={rank: data for rank, data in self._outgoing.items() if rank in running},
+        )
+
+    def begin(self, *, poison: bool) -> None:
+        """With `poison`, fill what other ranks will write with NaN, for whoever reads it early."""
+        if poison:
+            for target in self._from_others():
+                target.view(torch.uint8).fill_(_POISON)
+        self._at_start = list(map(_as_bytes, self.targets))
+
+    def was_overwritten(self) -> bool:
+        """As when its memory has been freed and used again, by a program that never waited."""
+        return list(map(_as_bytes, self.targets)) != self._at_start
+
+    def complete(self, incoming: Incoming) -> None:
+        """Write the result."""
+        if not self.targets:
+            return
+        parts = [incoming.get(sender, self.own_part) for sender in self._senders]
+        if self.reduction is None:
+            for sender, target, part in zip(self._senders, self.targets, parts, strict=True):
+                if part is not None and len(part) == target.nbytes:
+                    target.copy_(_like(target, part))
+                elif sender in incoming:
+                    raise RuntimeError(
+                        f"In {self.kind} on {self.communicator}, rank {self.client.rank} expects "
+                        f"{target.nbytes} bytes of rank {sender}, which sends "
+                        f"{len(incoming[sender])}."
+                    )
+                elif self.kind == "recv":
+                    target.zero_()
+            return
+        (target,) = self.targets
+        terms = torch.stack([_like(target, part or b"") for part in parts])
+        total = _REDUCTIONS[self.reduction](terms, 0)
+        target.copy_(total / len(terms) if self.reduction == "avg" else total)
+
+    def _from_others(self) -> list[torch.Tensor]:
+        if self.reduction is not None or self.kind == "recv":
+            return list(self.targets)
+        pairs = zip(self._senders, self.targets, strict=False)
+        return [target for sender, target in pairs if sender != self.client.rank]
+
+
+def size_of(count: int, dtype: torch.dtype) -> str:
+    return f"{count:,} {str(dtype).removeprefix('torch.')}"
+
+
+def _as_bytes(tensor: torch.Tensor) -> bytes:
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))  # one element has any stride
+    return flat.view(torch.uint8).numpy().tobytes()
+
+
+def _like(tensor: torch.Tensor, data: bytes) -> torch.Tensor:
+    if not data:
+        return torch.empty_like(tensor)
+    return torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(tensor.shape)

@@ -1,0 +1,144 @@
+"""Operators that torch has only for CUDA, or whose CPU kernels take other arguments.
+
+Each takes CPU tensors, and may give its results in any dtype, or None to leave one as it is.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import attention
+
+_BLOCK = 128  # of the scales that Hopper has
+
+
+def _widened(value: Any) -> Any:
+    """In float32 at least, in which CUDA's kernels compute."""
+    if isinstance(value, Tensor) and value.is_floating_point() and value.dtype.itemsize < 4:
+        return value.float()
+    return value
+
+
+def _in_float32(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """For norms, whose statistics CUDA keeps in float32."""
+    return lambda *args: operator(*map(_widened, args))
+
+
+def _product(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Only CUDA's take an `out_dtype`, and many CPUs multiply 16-bit numbers very slowly."""
+
+    def run(*args: Any, out: Tensor | None = None, **factors: float) -> Tensor:
+        return operator(*(_widened(x) for x in args if isinstance(x, Tensor)), **factors)
+
+    return run
+
+
+def _softmax(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, dim, _half_to_float: operator(_widened(x), dim, False)
+
+
+def _softmax_backward(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(grad: Tensor, output: Tensor, dim: int, _input_dtype: torch.dtype) -> Tensor:
+        return operator(_widened(grad), _widened(output), dim, _widened(grad).dtype)
+
+    return run
+
+
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    x = _widened(x)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    rstd = (x.square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return x * rstd if weight is None else x * rstd * weight, rstd
+
+
+def _rms_norm_backward(
+    grad: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, _mask: Any
+) -> tuple[Tensor, Tensor]:
+    grad, x = (_widened(one).reshape(rstd.numel(), -1) for one in (grad, x))
+    rstd = rstd.reshape(-1, 1)
+    normalized = x * rstd
+    weighted = grad if weight is None else grad * weight.flatten()
+    along = (weighted * normalized).mean(1, keepdim=True)
+    return (weighted - normalized * along) * rstd, (grad * normalized).sum(0)
+
+
+def _dequantized(data: Tensor, scales: Tensor) -> Tensor:
+    """Along each dimension there is one scale, one for each element or one for each block."""
+    scales = scales.reshape(1, 1) if scales.numel() == 1 else scales
+    for dim, size in enumerate(data.shape):
+        if scales.shape[dim] not in (1, size):
+            scales = scales.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
+    return data.float() * scales
+
+
+def _scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *_options: Any,
+    out: Tensor | None = None,
+) -> Tensor:
+    product = _dequantized(a, scale_a) @ _dequantized(b, scale_b)
+    return product if bias is None else product + bias
+
+
+def _scaled_mm_v2(
+    a: Tensor,
+    b: Tensor,
+    scale_a: list[Tensor],
+    recipe_a: list[int],
+    _swizzle_a: list[int],
+    scale_b: list[Tensor],
+    recipe_b: list[int],
+    _swizzle_b: list[int],
+    bias: Tensor | None,
+    *_options: Any,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Here cuBLAS's layouts of block scales are those of [rows or columns, summed dimension]."""
+    blocks = -(-a.shape[1] // _BLOCK)
+    by_row = F.ScalingType.BlockWise1x128.value
+    by_tile = F.ScalingType.BlockWise128x128.value  # transposed, and padded to four blocks
+    (of_a,), (of_b,) = scale_a, scale_b
+    if recipe_a == [by_tile]:
+        of_a = of_a[:blocks].t()
+    if recipe_b == [by_tile]:
+        of_b = of_b[:blocks]
+    elif recipe_b == [by_row]:
+        of_b = of_b.t()
+    return _scaled_mm(a, b, of_a, of_b, bias)
+
+
+def _counterparts() -> dict[Any, Callable[..., Any]]:
+    aten = torch.ops.aten
+    found: dict[Any, Callable[..., Any]] = {
+        aten._flash_attention_forward.default: attention.flash_forward,
+        aten._flash_attention_backward.default: attention.flash_backward,
+        aten._efficient_attention_forward.default: attention.efficient_forward,
+        aten._efficient_attention_backward.default: attention.efficient_backward,
+        aten._fused_rms_norm.default: _rms_norm,
+        aten._fused_rms_norm_backward.default: _rms_norm_backward,
+        aten.log_sigmoid_backward.default: lambda grad, x, _buffer: grad * _widened(-x).sigmoid(),
+    }
+    for packet in (aten.native_layer_norm, aten.native_layer_norm_backward):
+        found[packet.default] = _in_float32(packet.default)
+    for packet in (aten._softmax, aten._log_softmax):
+        found[packet.default] = _softmax(packet.default)
+    for packet in (aten._softmax_backward_data, aten._log_softmax_backward_data):
+        found[packet.default] = _softmax_backward(packet.default)
+    for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm):
+        overloads = packet.default, packet.out, packet.dtype, packet.dtype_out
+        found |= dict.fromkeys(overloads, _product(packet.default))
+    for packet, function in ((aten._scaled_mm, _scaled_mm), (aten._scaled_mm_v2, _scaled_mm_v2)):
+        found[packet.default] = found[packet.out] = function
+    return found
+
+
+COUNTERPARTS = _counterparts()

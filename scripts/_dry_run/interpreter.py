@@ -1,0 +1,78 @@
+"""The values of our Triton kernels.
+
+Each is compiled and launched as on a GPU, and then run in Triton's interpreter over the same bytes.
+Other kernels are only launched: the interpreter's bfloat16 arithmetic, which ours avoid, is wrong.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import JITFunction, interpreter
+
+from . import stub
+
+_OURS = "layers._backends.triton.kernels."
+_DTYPES = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+}
+
+
+def interpret_our_kernels(
+    are_computed: Callable[[Any], bool], before_use: Callable[[], None]
+) -> None:
+    """From now on, those whose arguments `are_computed`."""
+    launch = JITFunction.run
+    lock = threading.Lock()  # the interpreter changes `triton.language` while it runs
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup or not kernel.fn.__module__.startswith(_OURS) or not are_computed(args):
+            return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        before_use()
+        with lock:
+            with stub.in_operator():
+                compiled = launch(kernel, *args, grid=grid, warmup=False, **kwargs)
+            with _interpreting():
+                interpreted = interpreter.InterpretedFunction(kernel.fn)
+                interpreted.run(*stub.on_cpu(args), grid=grid, warmup=False, **kwargs)
+        return compiled
+
+    JITFunction.run = run
+
+
+@contextmanager
+def _interpreting() -> Iterator[None]:
+    """Have functions that were decorated for the compiler, Triton's own among them, interpreted."""
+    with ExitStack() as stack:
+        stack.enter_context(stub.plain_torch())
+        stack.enter_context(np.errstate(all="ignore"))  # a GPU overflows without a word, too
+        stack.enter_context(mock.patch.object(JITFunction, "__call__", _call_interpreted))
+        stack.enter_context(mock.patch.object(interpreter, "_convert_float", _convert))
+        # A launch does this for the names that its kernel sees, and Triton's functions see others.
+        stack.callback(interpreter._patch_lang(tl.max.fn).restore)
+        yield
+
+
+def _call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
+    rewritten = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
+    return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
+
+
+def _convert(data: Any, source: Any, target: Any, _rounding: object) -> Any:
+    """As Hopper does: to nearest even, and FP8 saturates. The interpreter's own rounds wrongly."""
+    raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    values = torch.from_numpy(raw.copy()).view(_DTYPES[source.name]).float()
+    dtype = _DTYPES[target.name]
+    if dtype.itemsize == 1:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    converted = values.to(dtype).view(torch.uint8).numpy()
+    return converted.view(f"u{dtype.itemsize}").reshape(data.shape)

@@ -1,0 +1,209 @@
+"""Pairing up the ranks' operations by NCCL's rules, and finding hangs and mismatches.
+
+A launch starts when those before it, on its stream and on its communicator, have finished. It
+finishes when all its operations have met their peers'. No send is buffered, which is stricter than
+NCCL may be for small ones. A rank that does not run is never late.
+"""
+
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from parallel_state._checks import name_ranks
+
+from . import messages
+from .messages import Incoming, Launch, Operation, Problem, Wait
+
+# While some rank has a thread that does not wait, that may yet release the others.
+_PATIENCE_SECONDS = 30.0
+
+
+class JobFailed(Exception):
+    """The ranks hang or disagree, or one has met a problem. Its arguments are sentences."""
+
+
+@dataclass
+class _Progress:
+    """A launch that has not finished, or whose results have not been asked for."""
+
+    launch: Launch
+    earlier: int  # how many of the launches before it have not finished
+    incoming: dict[int, Incoming] = field(default_factory=dict)  # by the index of an operation
+    followers: list["_Progress"] = field(default_factory=list)
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.incoming) == len(self.launch.operations)
+
+
+class _Arrival(NamedTuple):
+    progress: _Progress
+    position: int
+
+    @property
+    def rank(self) -> int:
+        return self.progress.launch.rank
+
+    @property
+    def operation(self) -> Operation:
+        return self.progress.launch.operations[self.position]
+
+
+class Matcher:
+    """Serves the ranks that run, through a socket in `folder`, whenever its owner calls `wait`."""
+
+    def __init__(self, folder: Path, ranks: Collection[int]) -> None:
+        self._running = set(ranks)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(folder / messages.SOCKET))
+        self._listener.listen(socket.SOMAXCONN)
+        self._connections: list[Connection] = []
+        self._flags = {}
+        for rank in ranks:
+            self._flags[rank] = (folder / messages.finished_flags_name(rank)).open("wb")
+            self._flags[rank].truncate(messages.MOST_LAUNCHES)  # it takes no room until written
+        self._launches: dict[tuple[int, int], _Progress] = {}
+        self._latest = dict.fromkeys(ranks, 0)  # the number of each rank's last launch
+        self._meetings: dict[object, list[_Arrival]] = defaultdict(list)
+        self._waits: dict[Connection, Wait] = {}
+
+    def close(self) -> None:
+        self._listener.close()
+        for connection in self._connections:
+            connection.close()
+        for file in self._flags.values():
+            file.close()
+
+    def rank_has_ended(self, rank: int) -> None:
+        self._running.discard(rank)
+
+    def wait(self, others: Sequence[Any], timeout: float | None = None) -> list[Any]:
+        """`multiprocessing.connection.wait` for `others`, which serves the ranks meanwhile.
+
+        Raises:
+            JobFailed: The ranks can never finish.
+        """
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            patience = self._patience()
+            is_last_chance = patience is not None and (left is None or patience <= left)
+            sources = [*others, self._listener, *self._connections]
+            ready: list[Any] = wait(sources, patience if is_last_chance else left)
+            if not ready and is_last_chance:
+                raise JobFailed(*self._hangs())
+            for source in ready:
+                if source is self._listener:
+                    self._connections.append(Connection(self._listener.accept()[0].detach()))
+                elif source not in others:
+                    self._receive(source)
+            theirs = [source for source in ready if source in others]
+            if theirs or left == 0:
+                return theirs
+
+    def _patience(self) -> float | None:
+        """How long a silence proves a hang, or None while some rank is at work."""
+        if not self._running or not self._running <= {one.rank for one in self._waits.values()}:
+            return None
+        held_up = {one.rank for one in self._waits.values() if one.holds_up_rank}
+        return 0.0 if self._running <= held_up else _PATIENCE_SECONDS
+
+    def _receive(self, connection: Connection) -> None:
+        try:
+            message = connection.recv()
+        except (EOFError, OSError):
+            self._connections.remove(connection)
+            self._waits.pop(connection, None)
+            connection.close()
+            return
+        if isinstance(message, Problem):
+            raise JobFailed(message.text)
+        if isinstance(message, Launch):
+            self._add(message)
+        else:
+            self._waits[connection] = message
+        self._answer_waits()
+
+    def _add(self, launch: Launch) -> None:
+        self._latest[launch.rank] = launch.number
+        earlier = self._unfinished(launch.rank, launch.after)
+        progress = self._launches[launch.rank, launch.number] = _Progress(launch, len(earlier))
+        for one in earlier:
+            one.followers.append(progress)
+        startable = [] if earlier else [progress]
+        while startable:
+            for finished in self._start(startable.pop()):
+                for follower in finished.followers:
+                    follower.earlier -= 1
+                    if not follower.earlier:
+                        startable.append(follower)
+
+    def _start(self, progress: _Progress) -> list[_Progress]:
+        """Returns the launches, of any rank, that have finished as a result."""
+        finished = []
+        for position, operation in enumerate(progress.launch.operations):
+            arrivals = self._meetings[operation.key]
+            arrivals.append(_Arrival(progress, position))
+            if operation.signature != arrivals[0].operation.signature:
+                raise JobFailed(_mismatch(arrivals[0], arrivals[-1]))
+            if len(arrivals) < len(operation.parties):
+                continue
+            del self._meetings[operation.key]
+            for arrival in arrivals:
+                arrival.progress.incoming[arrival.position] = {
+                    other.rank: other.operation.outgoing[arrival.rank]
+                    for other in arrivals
+                    if arrival.rank in other.operation.outgoing
+                }
+                if arrival.progress.is_finished:
+                    self._finish(arrival.progress)
+                    finished.append(arrival.progress)
+        return finished
+
+    def _finish(self, progress: _Progress) -> None:
+        rank, number = progress.launch.rank, progress.launch.number
+        os.pwrite(self._flags[rank].fileno(), b"\1", number)
+        if not any(progress.incoming.values()):
+            del self._launches[rank, number]
+
+    def _unfinished(self, rank: int, numbers: list[int]) -> list[_Progress]:
+        known = (self._launches.get((rank, number)) for number in numbers)
+        return [progress for progress in known if progress and not progress.is_finished]
+
+    def _answer_waits(self) -> None:
+        for connection, (rank, numbers, _) in list(self._waits.items()):
+            # A wait has a connection of its own, on which it can overtake its launches.
+            if max(numbers) <= self._latest[rank] and not self._unfinished(rank, numbers):
+                del self._waits[connection]
+                found = {number: self._launches.pop((rank, number), None) for number in numbers}
+                connection.send({number: one.incoming for number, one in found.items() if one})
+
+    def _hangs(self) -> list[str]:
+        """A sentence for each operation that has started, and lacks a peer."""
+        sentences = []
+        for arrivals in self._meetings.values():
+            operation = arrivals[0].operation
+            here = sorted({arrival.rank for arrival in arrivals})
+            late = sorted(set(operation.parties) - set(here)) or here
+            sentence = (
+                f"Hang: {operation.signature} on {operation.group}, which {name_ranks(here)} began "
+                f"at {operation.source_line}, waits for {name_ranks(late)}."
+            )
+            if ended := [rank for rank in late if rank not in self._running]:
+                sentence += f" The program has ended on {name_ranks(ended)}."
+            sentences.append(sentence)
+        return sentences
+
+
+def _mismatch(*arrivals: _Arrival) -> str:
+    first, second = (
+        f"rank {one.rank} calls {one.operation.signature} at {one.operation.source_line}"
+        for one in sorted(arrivals, key=lambda one: one.rank)
+    )
+    return f"Mismatch on {arrivals[0].operation.group}: {first}, but {second}."

@@ -1,0 +1,229 @@
+"""NCCL's calls on one rank.
+
+An operation reads its input when it is called. Its result is written as late as CUDA allows: when
+the host has waited for it, or when a stream that has waited for it next uses memory.
+"""
+
+import ctypes
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from . import stub
+from .client import Client
+from .collectives import FROM_ROOT, TO_ROOT, TRANSFERS, Collective, Communicator, size_of
+from .groups import Groups
+from .messages import Operation
+
+# In the order of ncclDataType_t and ncclRedOp_t.
+_DTYPES = (
+    *(torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64),
+    *(torch.float16, torch.float32, torch.float64, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+)
+_REDUCTIONS = ("sum", "product", "max", "min", "avg")
+_HEADER_BYTES = 2**16  # of a large message of bytes, whose start may say what the rest is
+_SENDS_A_PART_TO_EACH = ("reduce_scatter", "all_to_all", "scatter")
+_GETS_A_PART_FROM_EACH = ("all_gather", "all_to_all", "gather")
+
+
+class _Posted(NamedTuple):
+    """An operation in a batch that has not been launched."""
+
+    collective: Collective
+    operation: Operation
+    communicator: int  # its address
+
+
+class _Launched(NamedTuple):
+    """A launch whose results have not been written."""
+
+    stream: int  # the address of its clock
+    collectives: list[Collective]
+
+
+class _Batch(threading.local):
+    """What a thread has posted between `ncclGroupStart` and `ncclGroupEnd`, by stream."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.posted: dict[int, list[_Posted]] = defaultdict(list)
+
+
+class Nccl:
+    """Its public methods that take a call are named as the stub names its calls.
+
+    Args:
+        is_computed: Whether the values of so many elements of a dtype are.
+
+    Attributes:
+        sent_bytes: What this rank would have sent, with each collective as a ring.
+    """
+
+    def __init__(
+        self, client: Client, groups: Groups, is_computed: Callable[[torch.dtype, int], bool]
+    ) -> None:
+        self.sent_bytes = 0
+        self._client = client
+        self._groups = groups
+        self._is_computed = is_computed
+        self._communicators: dict[int, Communicator] = {}
+        self._factors: list[float] = []  # of scaled sums, whose numbers follow NCCL's reductions
+        self._batch = _Batch()
+        self._streams: dict[int, int] = {}  # by the number of a launch
+        self._undelivered: dict[int, _Launched] = {}  # likewise
+        self._delivering = threading.Lock()
+
+    def connect(self, call: stub.Call) -> None:
+        self._communicators[call.communicator] = self._groups.being_connected()
+        self._meet("connecting", self._communicators[call.communicator])
+
+    def split(self, call: stub.Call) -> None:
+        self._meet("splitting", self._communicators[call.communicator])
+        if call.target:
+            new = self._communicators[call.target] = self._groups.being_split_off()
+            handle = stub.CommunicatorHandle.from_address(call.target)
+            handle.size, handle.rank = len(new.members), new.members.index(self._client.rank)
+
+    def scaled_sum(self, call: stub.Call) -> None:
+        dtype = _DTYPES[call.dtype]
+        factor = stub.memory_at(call.source, dtype.itemsize).view(dtype).item()
+        if factor not in self._factors:
+            self._factors.append(factor)
+        number = len(_REDUCTIONS) + self._factors.index(factor)
+        ctypes.c_int.from_address(call.target).value = number
+
+    def group_start(self, _call: stub.Call) -> None:
+        self._batch.depth += 1
+
+    def group_end(self, _call: stub.Call) -> None:
+        self._batch.depth -= 1
+        self._launch_batch()
+
+    def post(self, call: stub.Call) -> None:
+        collective = self._collective(call)
+        posted = _Posted(collective, collective.operation(), call.communicator)
+        self._batch.posted[ctypes.addressof(call.clock.contents)].append(posted)
+        self._launch_batch()
+
+    def wait_for(self, clock: stub.Clock) -> None:
+        """Have the host wait for all that comes before `clock`."""
+        self.deliver(clock)
+        if unfinished := [one for one in clock.launches() if not self._client.is_finished(one)]:
+            self._client.wait(unfinished)
+
+    def deliver(self, clock: stub.Clock, buffers: list[torch.Tensor] | None = None) -> None:
+        """Write the results that come before `clock`: all, or those that lie in `buffers`."""
+        if not self._undelivered:
+            return
+        earlier = sorted(clock.launches() + stub.POLLED.launches())
+        latest = {self._streams[number]: number for number in earlier}
+        due = [
+            number
+            for number, launch in list(self._undelivered.items())
+            if number <= latest.get(launch.stream, 0)
+            and (buffers is None or any(_writes_to(one, buffers) for one in launch.collectives))
+        ]
+        if not due:
+            return
+        with self._delivering:  # the matcher gives each result once, to whichever thread asks first
+            results = self._client.wait(due)
+            for number in filter(self._undelivered.__contains__, due):
+                for position, collective in enumerate(self._undelivered[number].collectives):
+                    if not collective.was_overwritten():
+                        collective.complete(results.get(number, {}).get(position, {}))
+                del self._undelivered[number]
+            stub.UNDELIVERED.value = min(self._undelivered, default=0)
+
+    def _meet(self, purpose: str, communicator: Communicator) -> None:
+        """Making a communicator blocks the host until all members have come."""
+        operation = Collective(self._client, communicator, purpose).operation()
+        self._client.wait([self._client.launch([operation])])
+
+    def _collective(self, call: stub.Call) -> Collective:
+        kind, dtype = call.name.decode(), _DTYPES[call.dtype]
+        communicator = self._communicators[call.communicator]
+        members = len(communicator.members)
+        has_peer = kind in (*FROM_ROOT, *TO_ROOT, *TRANSFERS)
+        peer = communicator.members[call.peer] if has_peer else None
+        is_peer = peer == self._client.rank
+        self.sent_bytes += _sent_bytes(kind, call.count * dtype.itemsize, members, is_peer)
+
+        sources = self._parts(call, call.source, members if kind in _SENDS_A_PART_TO_EACH else 1)
+        targets = self._parts(call, call.target, members if kind in _GETS_A_PART_FROM_EACH else 1)
+        # Waiting for results elsewhere too would block the host where CUDA does not.
+        self.deliver(call.clock.contents, sources + targets)
+        self._drop_results_in(targets)
+        reduction = None
+        if "reduce" in kind and call.reduction < len(_REDUCTIONS):
+            reduction = _REDUCTIONS[call.reduction]
+        elif "reduce" in kind:
+            reduction = "sum"
+            sources = [x * self._factors[call.reduction - len(_REDUCTIONS)] for x in sources]
+        size = size_of(call.count, dtype)
+        return Collective(self._client, communicator, kind, size, sources, targets, reduction, peer)
+
+    def _parts(self, call: stub.Call, address: int | None, count: int) -> list[torch.Tensor]:
+        """One of the call's buffers, as `count` CPU tensors, if its values are computed."""
+        dtype = _DTYPES[call.dtype]
+        part_bytes = call.count * dtype.itemsize
+        if not self._is_computed(dtype, call.count):
+            is_message = call.name.decode() in TRANSFERS and dtype == torch.uint8
+            part_bytes = _HEADER_BYTES if is_message else 0
+        if not address or not part_bytes:
+            return []
+        return list(stub.memory_at(address, part_bytes * count).view(dtype).chunk(count))
+
+    def _drop_results_in(self, buffers: list[torch.Tensor]) -> None:
+        """Nothing has waited for those, and their memory is being used again."""
+        for launch in list(self._undelivered.values()):
+            for collective in launch.collectives:
+                if _writes_to(collective, buffers):
+                    collective.targets = ()
+
+    def _launch_batch(self) -> None:
+        while self._batch.posted and not self._batch.depth:
+            stream, batch = self._batch.posted.popitem()
+            after = stub.Clock.from_address(stream).launches()
+            number = self._client.launch([posted.operation for posted in batch], after)
+            self._streams[number] = stream
+            _share_own_parts([posted.collective for posted in batch])
+            for posted in batch:
+                stub.add_launch(stream, posted.communicator, number)
+                posted.collective.begin(poison=bool(stub.COMPUTES_ALL))
+            if any(posted.collective.targets for posted in batch):
+                self._undelivered[number] = _Launched(stream, [one.collective for one in batch])
+                stub.UNDELIVERED.value = min(self._undelivered, default=0)
+
+
+def _share_own_parts(batch: list[Collective]) -> None:
+    """Torch may make a gather of broadcasts, or an all-to-all of sends, of which one is ours."""
+    by_size = {one.size: one.own_part for one in batch if one.own_part}
+    for one in batch:
+        one.own_part = one.own_part or by_size.get(one.size)
+
+
+def _writes_to(collective: Collective, buffers: list[torch.Tensor]) -> bool:
+    """Each buffer is a part of a storage that is just the memory that NCCL was given."""
+    if not collective.targets:
+        return False
+    written = collective.targets[0].untyped_storage()
+    return any(
+        other.data_ptr() < written.data_ptr() + written.nbytes()
+        and written.data_ptr() < other.data_ptr() + other.nbytes()
+        for other in (x.untyped_storage() for x in buffers[:1] + buffers[-1:])
+    )
+
+
+def _sent_bytes(kind: str, part_bytes: int, members: int, is_peer: bool) -> int:
+    """`is_peer` is whether this rank is the root, or sends to itself."""
+    if kind in TRANSFERS:
+        return part_bytes if kind == "send" and not is_peer else 0
+    if kind == "all_reduce":
+        return 2 * part_bytes * (members - 1) // members
+    if kind in ("broadcast", "reduce", "gather"):
+        return part_bytes if members > 1 else 0
+    return part_bytes * (members - 1) if kind != "scatter" or is_peer else 0

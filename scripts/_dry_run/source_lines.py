@@ -1,0 +1,54 @@
+"""Which line of the program has made a call."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+_HIDDEN = {"torch", "triton", *sys.stdlib_module_names}
+_LIBRARY = {"parallel_state", "fp8", "layers"}
+
+
+class SourceLine(NamedTuple):
+    """The innermost line outside torch.
+
+    Attributes:
+        caller: If that is in our library, the program's own line that led there.
+    """
+
+    file: str
+    line: int
+    function: str
+    caller: "SourceLine | None" = None
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}"
+        return f"{self.caller} (in {place})" if self.caller else place
+
+
+def current_line() -> SourceLine:
+    in_library = None
+    for frame in _frames():
+        module = frame.f_globals.get("__name__") or ""
+        package = module.partition(".")[0]
+        if package in _HIDDEN or frame.f_globals.get("__package__") == __package__:
+            continue
+        code = frame.f_code
+        line = SourceLine(os.path.basename(code.co_filename), frame.f_lineno, code.co_name)
+        if package not in _LIBRARY:
+            return in_library._replace(caller=line) if in_library else line
+        in_library = in_library or line
+    return in_library or SourceLine("the program's end", 0, "")
+
+
+def _frames() -> Iterator[FrameType]:
+    """This thread's, and then the main thread's, on whose behalf autograd's thread works."""
+    # Not the frames of this module: one that held itself would keep every caller's tensors alive.
+    innermost = [sys._getframe(2)]
+    if threading.current_thread() is not threading.main_thread():
+        innermost.append(sys._current_frames()[threading.main_thread().ident or 0])
+    for start in innermost:
+        yield from (frame for frame, _ in traceback.walk_stack(start))

@@ -1,0 +1,133 @@
+"""The functions and variables of null_gpu.c, and the CPU's view of its memory."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+import torch
+
+from .build import LIBRARY
+
+_MOST_STREAMS = 512
+_CPU = torch.device("cpu")
+
+
+class Clock(ctypes.Structure):
+    """For each stream, its latest NCCL launch that comes before a stream's or an event's work."""
+
+    _fields_ = (("latest", c_uint32 * _MOST_STREAMS),)
+
+    def launches(self) -> list[int]:
+        return list(filter(None, self.latest[:]))
+
+
+class CommunicatorHandle(ctypes.Structure):
+    _fields_ = (("size", c_int), ("rank", c_int))
+
+
+class Call(ctypes.Structure):
+    """What the stub passes to its hook. Which fields are set depends on `what`."""
+
+    _fields_ = (
+        ("what", c_char_p),
+        ("name", c_char_p),
+        ("clock", POINTER(Clock)),
+        ("communicator", c_void_p),
+        ("source", c_void_p),
+        ("target", c_void_p),
+        ("count", c_size_t),
+        ("dtype", c_int),
+        ("reduction", c_int),
+        ("peer", c_int),
+    )
+
+
+Hook = ctypes.CFUNCTYPE(c_int, POINTER(Call))
+
+LIBRARY_HANDLE = ctypes.PyDLL(LIBRARY)
+HOOK = c_void_p.in_dll(LIBRARY_HANDLE, "null_hook")
+COMPUTES_ALL = c_bool.in_dll(LIBRARY_HANDLE, "null_computes_all")
+UNDELIVERED = c_uint32.in_dll(LIBRARY_HANDLE, "null_undelivered")
+POLLED = Clock.in_dll(LIBRARY_HANDLE, "null_polled")
+IS_FINISHED = c_void_p.in_dll(LIBRARY_HANDLE, "null_is_finished")
+
+LIBRARY_HANDLE.null_set_in_operator.argtypes = [c_bool]
+LIBRARY_HANDLE.null_set_in_operator.restype = c_bool
+LIBRARY_HANDLE.null_clock_of.argtypes = [c_void_p]
+LIBRARY_HANDLE.null_clock_of.restype = POINTER(Clock)
+LIBRARY_HANDLE.null_add_launch.argtypes = [c_void_p, c_void_p, c_uint32]
+
+
+def current_clock() -> Clock:
+    """That of the current stream."""
+    stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+    return LIBRARY_HANDLE.null_clock_of(stream).contents
+
+
+def add_launch(stream: int, communicator: int, number: int) -> None:
+    """Put a launch on the stream whose clock is at the address `stream`."""
+    LIBRARY_HANDLE.null_add_launch(stream, communicator, number)
+
+
+@contextmanager
+def in_operator() -> Iterator[bool]:
+    """Have the stub accept kernels and skip copies, since the caller will write the results.
+
+    Gives whether this thread was in an operator already.
+    """
+    was_inside = LIBRARY_HANDLE.null_set_in_operator(True)
+    try:
+        yield was_inside
+    finally:
+        LIBRARY_HANDLE.null_set_in_operator(was_inside)
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Hide our own work on the CPU from the script's modes, autocast and autograd."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def memory_at(address: int, size: int) -> torch.Tensor:
+    """A CPU tensor over those bytes."""
+    storage = torch._C._construct_storage_from_data_pointer(address, _CPU, size)
+    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage)
+
+
+def on_cpu(value: Any) -> Any:
+    """An argument, with each CUDA tensor replaced by a CPU tensor over the same bytes."""
+    if isinstance(value, torch.Tensor):
+        return _view_on_cpu(value) if value.is_cuda else value
+    if isinstance(value, list | tuple):
+        make = getattr(value, "_make", type(value))  # Triton's kernels take named tuples
+        return make(map(on_cpu, value))
+    if isinstance(value, torch.Generator):
+        return None
+    return _CPU if isinstance(value, torch.device) else value
+
+
+def _view_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    storage = tensor.untyped_storage()
+    same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
+    view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    view.set_(same, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(view, tensor.is_conj())
+    torch._C._set_neg(view, tensor.is_neg())
+    return view
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those in nested lists and tuples."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
