@@ -17,9 +17,9 @@ from torch import nn
 import fp8
 import layers
 
+from . import WRONG
 from .harness import Row, race, versus
 
-WRONG = "**not timed**"
 # Relative L2 errors from bf16. One product of E5M2 by E4M3 is off by 0.06, and a block's deepest
 # gradient by 0.2.
 _BF16_TOLERANCE = 0.05
@@ -84,15 +84,15 @@ def run(
 
     def block(library: Any, **options: Any) -> Any:
         width = hidden // 2
+        heads = max(4, width // 128)
         shape = {
+            "num_gqa_groups": heads // 4,
             "normalization": "RMSNorm",
             "activation": "swiglu",
             "hidden_dropout": 0,
             "attention_dropout": 0,
         }
-        return library.TransformerLayer(
-            width, width * 7 // 2, max(1, width // 128), **shape, **on, **options
-        )
+        return library.TransformerLayer(width, width * 7 // 2, heads, **shape, **on, **options)
 
     yield from _contest(
         f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}", linear, draw(hidden), backend, _RECIPES

@@ -1,7 +1,8 @@
-"""Run the GPU tests and the GPU benchmark within ten minutes, and write a report.
+"""Run the GPU tests and the GPU benchmark within eight and a half minutes, and write a report.
 
 It needs torch, Triton, numpy and pytest, and neither an installation nor a network. A part that
-runs out of time is stopped, and the report keeps what it had printed.
+runs out of time is stopped, and the report keeps what it had printed. The report is written anew
+after each part, in case the whole command is killed.
 """
 
 import argparse
@@ -9,21 +10,22 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from .gpu import WRONG
+from . import WRONG
 
 _ROOT = Path(__file__).parent.parent
 # Seconds from the start by which each part must end. What one leaves over goes to the next.
-_TESTS_END = 270
-_LONE_TESTS_END = 330
-_BENCHMARK_END = 570
+_TESTS_END = 250
+_LONE_TESTS_END = 300
+_BENCHMARK_END = 505
+_LAST_PART = "Benchmark"
 _MOST_PROCESSES = 8
 # They measure or fill a GPU's memory.
 _LONE_TESTS = ("tests/cluster/", "tests/kernels/test_large.py")
@@ -47,6 +49,9 @@ class Part(NamedTuple):
 
 
 def main() -> int:
+    started = time.monotonic()
+    import torch  # only now, since on a new machine that takes a good part of a minute
+
     parser = argparse.ArgumentParser(prog="./run gpu", description=__doc__)
     parser.add_argument(
         "--report", type=Path, default=Path("gpu-report.md"), metavar="FILE", help="(%(default)s)"
@@ -69,20 +74,29 @@ def main() -> int:
     if flags.rehearse:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
-    started = time.monotonic()
-    parts = _tests(started)
-    benchmark = ["-c", _REHEARSAL] if flags.rehearse else ["-m", "benchmarks", "gpu"]
-    parts.append(_run("Benchmark", benchmark, started + _BENCHMARK_END))
-    flags.report.write_text(_report(parts, time.monotonic() - started, flags.rehearse))
+    machine = _machine(flags.rehearse)
+    parts = []
+    for part in _parts(started, flags.rehearse):
+        parts.append(part)
+        flags.report.write_text(_report(machine, parts, time.monotonic() - started))
+        print(f"{part.title}: {part.verdict}", flush=True)
     print(f"\n{parts[-1].output}\nThe report is in {flags.report}.")
     return 0 if all(part.verdict == "passed" for part in parts) else 1
 
 
-def _tests(started: float) -> list[Part]:
+def _parts(started: float, is_rehearsal: bool) -> Iterator[Part]:
+    """Each as soon as it has ended."""
+    yield from _tests(started)
+    benchmark = ["-c", _REHEARSAL] if is_rehearsal else ["-m", "benchmarks", "gpu"]
+    yield _run(_LAST_PART, benchmark, started + _BENCHMARK_END)
+
+
+def _tests(started: float) -> Iterator[Part]:
     """Most of the time goes into compiling kernels, so several processes share the tests."""
     listing = _run("Finding the tests", [*_PYTEST, "--collect-only"], started + _TESTS_END)
     if listing.verdict != "passed":
-        return [listing]
+        yield listing
+        return
     tests = [line for line in listing.output.splitlines() if "::" in line]
     lone = [test for test in tests if test.startswith(_LONE_TESTS)]
     others = [test for test in tests if test not in lone]
@@ -97,43 +111,47 @@ def _tests(started: float) -> list[Part]:
         )
 
     with ThreadPoolExecutor(processes) as threads:
-        parts = list(threads.map(run_share, range(processes)))
-    return [
-        *parts,
-        _run("Tests that run alone", [*_PYTEST, "--tb=short", *lone], started + _LONE_TESTS_END),
-    ]
+        shares = [threads.submit(run_share, index) for index in range(processes)]
+        yield from (share.result() for share in as_completed(shares))
+    yield _run("Tests that run alone", [*_PYTEST, "--tb=short", *lone], started + _LONE_TESTS_END)
 
 
 def _run(title: str, arguments: list[str], deadline: float) -> Part:
     command = [sys.executable, "-u", *arguments]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, cwd=_ROOT, stdout=pipe, stderr=pipe, text=True, start_new_session=True
-    ) as process:
+    # Not pipes, which a process that has left the session could hold open past the deadline.
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+        subprocess.Popen(
+            command, cwd=_ROOT, stdout=output, stderr=errors, start_new_session=True
+        ) as process,
+    ):
         status = None
         try:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=max(0, deadline - time.monotonic()))
-                status = process.returncode
+                status = process.wait(max(0, deadline - time.monotonic()))
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # its ranks and compilers too
-        output, errors = process.communicate()
-    part = Part(title, output, errors, status)
-    print(f"{title}: {part.verdict}", flush=True)
-    return part
+        output.seek(0)
+        errors.seek(0)
+        return Part(title, output.read(), errors.read(), status)
 
 
-def _report(parts: list[Part], seconds: float, is_rehearsal: bool) -> str:
+def _machine(is_rehearsal: bool) -> str:
+    import torch
     import triton
 
     device = "No GPU: a rehearsal, whose times mean nothing"
     if not is_rehearsal:
         device = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    versions = (
-        f"torch {torch.__version__}, Triton {triton.__version__}, Python {sys.version.split()[0]}"
-    )
-    sections = ["# GPU report", f"{device}. {versions}. It took {seconds:.0f} s."]
+    python = sys.version.split()[0]
+    return f"{device}. torch {torch.__version__}, Triton {triton.__version__}, Python {python}."
+
+
+def _report(machine: str, parts: list[Part], seconds: float) -> str:
+    progress = "It took" if parts[-1].title == _LAST_PART else "It is unfinished, as of"
+    sections = ["# GPU report", f"{machine} {progress} {seconds:.0f} s."]
     for part in parts:
         is_table = part.output.startswith("|")
         sections += [

@@ -4,5 +4,5 @@ import pytest
 
 
 def slow(*values):
-    """A case that CI leaves to `./run matrix`."""
+    """A case for `./run test --slow`."""
     return pytest.param(*values, marks=pytest.mark.slow)

@@ -11,7 +11,6 @@ import time
 import traceback
 import warnings
 from datetime import timedelta
-from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import LayoutWarning
-from tests import pickling
+from tests import null_gpu, pickling
 
 # Asking CUDA itself whether there is a GPU would leave it unusable in a fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -44,7 +43,7 @@ def run_ranks(world_size, function, *args, timeout=120, backend="gloo", fork=Fal
     """
     starter = multiprocessing.get_context("fork") if fork else _SERVER
     job = pickling.dumps((function, args))
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, null_gpu.job(Path(name), world_size) as network:
         folder, pipes = Path(name), [_SERVER.Pipe(duplex=False) for _ in range(world_size)]
         processes = [
             starter.Process(
@@ -56,7 +55,7 @@ def run_ranks(world_size, function, *args, timeout=120, backend="gloo", fork=Fal
             for process, (_, writer) in zip(processes, pipes, strict=True):
                 process.start()
                 writer.close()
-            results, problems = _collect([reader for reader, _ in pipes], timeout)
+            results, problems = _collect([reader for reader, _ in pipes], timeout, network)
             for rank in set(range(world_size)) - results.keys() - problems.keys():
                 problems[rank] = (
                     f"was still running:\n{_stack(processes[rank], folder / f'stack{rank}')}"
@@ -111,18 +110,20 @@ def fake_world(rank, world_size):
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
-def _collect(readers, timeout):
+def _collect(readers, timeout, network):
     results, problems = {}, {}
     waiting, deadline = (
         {reader: rank for rank, reader in enumerate(readers)},
         time.monotonic() + timeout,
     )
-    while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
+    while waiting and (ready := network.wait(list(waiting), max(0, deadline - time.monotonic()))):
         for reader in ready:
             try:
                 passed, value = pickling.loads(reader.recv_bytes())
             except EOFError:
                 passed, value = False, "died"
+            if passed:  # otherwise the others' hang would hide its error
+                network.rank_has_ended(waiting[reader])
             (results if passed else problems)[waiting.pop(reader)] = value
             if not passed:
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
@@ -145,6 +146,7 @@ def _rank_main(rank, world_size, backend, folder, job, writer):
             # Megatron-core 0.16.1 reads it, only to replace it.
             if not hasattr(torch.jit, "script"):
                 torch.jit.script = None
+            null_gpu.join(folder, rank, world_size)
             if backend == "nccl":
                 take_a_gpu(rank, world_size)
             if backend is not None:
@@ -153,7 +155,9 @@ def _rank_main(rank, world_size, backend, folder, job, writer):
                     backend, None, timedelta(minutes=5), world_size, rank, store
                 )
             function, args = pickling.loads(job)
-            outcome = pickling.dumps((True, function(rank, *args)))
+            result = function(rank, *args)
+            null_gpu.finish()
+            outcome = pickling.dumps((True, result))
         except BaseException:  # pytest's own failures are not Exceptions
             outcome = pickling.dumps((False, f"failed:\n{traceback.format_exc()}"))
         writer.send_bytes(outcome)

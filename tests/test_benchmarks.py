@@ -51,6 +51,7 @@ def environment(tmp_path):
     return {**environment, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
+@pytest.mark.slow
 def test_the_gpu_tests_are_found_with_no_other_package(environment, request):
     arguments = ["-m", "pytest", "-m", "gpu", "--collect-only", "-q"]
     found = run(*arguments, command=[sys.executable], env=environment, cwd=request.config.rootpath)

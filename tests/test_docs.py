@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.jobs import pose_as_rank
 from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
@@ -19,14 +20,30 @@ EXAMPLES = [
 ]
 
 
+def ranks_of(code):
+    """None for an example that needs no launcher."""
+    found = re.match(r"# ranks: (\d+)", code)
+    return found and int(found[1])
+
+
+def run_example(rank, code, folder, port):
+    os.chdir(folder)
+    if port is not None and ranks_of(code):
+        pose_as_rank(rank, ranks_of(code), port)
+    exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+
+
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code, tmp_path):
-    def body(rank):
-        os.chdir(tmp_path)
-        exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+    backend = ranks_of(code) and "gloo"
+    run_ranks(ranks_of(code) or 1, run_example, code, tmp_path, None, backend=backend)
 
-    ranks = re.match(r"# ranks: (\d+)", code)
-    run_ranks(int(ranks[1]) if ranks else 1, body, backend="gloo" if ranks else None)
+
+@pytest.mark.gpu(only="null")
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example_runs_on_a_host_with_gpus(code, tmp_path, port):
+    """There `init_distributed()` chooses NCCL, which takes no tensor on a CPU."""
+    run_ranks(ranks_of(code) or 1, run_example, code, tmp_path, port, backend=None)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

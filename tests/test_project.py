@@ -12,7 +12,6 @@ import pytest
 import parallel_state as ps
 from tests.architecture.sources import FOLDERS, PACKAGES, ROOT
 from tests.cli.commands import TINY, run
-from tests.marks import slow
 
 
 def test_the_version_is_that_of_the_installed_distribution():
@@ -25,7 +24,8 @@ def test_setup_cfg_lists_every_package():
     assert set(config["options"]["packages"].split()) == PACKAGES
 
 
-@pytest.mark.parametrize("source", ["wheel", slow("git")])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_outside_the_checkout(tmp_path, source):
     copy, home = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(
@@ -62,6 +62,7 @@ def test_an_installed_copy_trains_outside_the_checkout(tmp_path, source):
     shutil.rmtree(copy)
 
     assert all((packages / package / "py.typed").exists() for package in FOLDERS)
+    assert (packages / "parallel_state_cli/_dry_run/null_gpu.c").exists()
     shown = run(
         "train", *TINY, "--tp", 2, "--steps", 2, command=[home / "bin/parallel-state"], cwd=tmp_path
     ).stdout

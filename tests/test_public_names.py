@@ -60,9 +60,8 @@ def public_names():
         if isinstance(action, argparse._SubParsersAction)
     )
     for command, parser in commands.choices.items():
-        lines += [
-            f"parallel-state {command} {action.option_strings[-1]}" for action in parser._actions
-        ]
+        names = ((action.option_strings or [action.metavar])[-1] for action in parser._actions)
+        lines += [f"parallel-state {command} {name}" for name in names]
     return sorted(lines)
 
 

@@ -13,6 +13,7 @@ def test_results_come_back_by_rank():
     assert run_ranks(3, lambda rank, base: base + dist.get_rank(), 10) == [10, 11, 12]
 
 
+@pytest.mark.slow
 def test_a_hang_fails_with_each_ranks_stack():
     def waits_for_the_other(rank):
         dist.recv(torch.zeros(1), 1 - rank)

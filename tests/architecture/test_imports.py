@@ -8,7 +8,7 @@ from .sources import PACKAGES, SOURCES, imports_of, is_inside, is_ours, offered_
 
 # From the ground up. A room imports only from the floors below its own.
 FLOORS = [
-    ["parallel_state._errors", "parallel_state._old_pickles"],
+    ["parallel_state._errors", "parallel_state._old_pickles", "parallel_state._simulation"],
     ["parallel_state._checks"],
     ["parallel_state._torch_private"],
     ["parallel_state._topology"],

@@ -9,6 +9,7 @@ import torch
 from .sources import EXAMPLES, SOURCES, imports_of, is_inside, is_ours, is_private, tree_of
 
 TORCH_PRIVATE = "parallel_state._torch_private"
+NULL_GPU = "parallel_state_cli._dry_run"  # it is outside the library, and replaces parts of torch
 # Of the standard library, Megatron and Transformer Engine.
 NOT_TORCHS = {
     "_ActionsContainer",
@@ -60,7 +61,8 @@ def test_the_reference_model_and_the_examples_use_public_names_alone(module):
 
 
 def test_one_folder_has_every_use_of_torchs_private_names():
-    others = [module for module in SOURCES if not is_inside(module, TORCH_PRIVATE)]
+    exempt = TORCH_PRIVATE, NULL_GPU
+    others = [one for one in SOURCES if not any(is_inside(one, folder) for folder in exempt)]
     ours = set().union(*map(names_defined_in, SOURCES), *(m.split(".") for m in SOURCES))
     # Some of our classes happen to have attributes of the same names as these.
     of_torch = {*dir(torch.nn.Module()), *dir(torch.Tensor)}

@@ -9,6 +9,7 @@ import layers
 import parallel_state as ps
 from layers._ops.attention import core, kernels
 from parallel_state import _torch_private
+from tests import null_gpu
 from tests.attention.cases import (
     CP_COMM_TYPES,
     HEADS,
@@ -19,9 +20,7 @@ from tests.attention.cases import (
     dense_attention,
     on_device,
 )
-from tests.attention.flash import flash_on_a_cpu
 from tests.layer_tests.cases import assert_near, draw
-from tests.marks import slow
 from tests.ranks import run_ranks
 
 LEVELS = {2: [1, 2], 3: [3, 1], 4: [2, 2]}
@@ -51,7 +50,8 @@ def test_one_process(small_blocks, options):
         check(name, case, **options)
 
 
-@pytest.mark.parametrize("cp", [slow(2), slow(3), 4])
+@pytest.mark.slow
+@pytest.mark.parametrize("cp", [2, 3, 4])
 def test_context_parallelism(cp):
     def body(rank):
         ps.initialize_model_parallel(
@@ -65,20 +65,23 @@ def test_context_parallelism(cp):
     run_ranks(cp, body, timeout=300)
 
 
-@pytest.mark.parametrize("cp", [1, 3])
-def test_the_calls_that_a_gpu_would_make_of_flash_attention(cp):
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cp", "names"),
+    [(1, ["packed", "packed window", "padding", "left padding"]), (3, ["causal", "TE's cut"])],
+)
+def test_flash_attention_is_called_once_for_each_ranks_keys_whatever_the_documents(cp, names):
     def body(rank):
         ps.initialize_model_parallel(context_parallel_size=cp)
-        with flash_on_a_cpu() as calls:
-            for name, case in all_cases().items():
-                calls.clear()
-                check(name, case, cp_comm_type="p2p", dtype=torch.float32)
-                if name in ("causal", "TE's cut") and cp > 1:
-                    assert len(calls) == cp  # however many documents there are
-                if name in ("packed", "packed window", "padding", "left padding") and cp == 1:
-                    assert len(calls) == 1
+        options = {"device": "cuda", "dtype": torch.bfloat16, "cp_comm_type": "p2p"}
+        for name in names:
+            with mock.patch.object(
+                _torch_private, "flash_attention", wraps=_torch_private.flash_attention
+            ) as kernel:
+                check(name, all_cases()[name], **options)
+            assert kernel.call_count == cp, name
 
-    run_ranks(cp, body)
+    run_ranks(cp, body, backend="nccl")
 
 
 @pytest.mark.parametrize(
@@ -89,9 +92,10 @@ def test_flash_attention_is_not_chosen_where_its_backward_pass_could_refuse(
     capability, head_size, expected
 ):
     """Torch says yes to all of these for as long as no gradient is asked for."""
+    gpu = mock.Mock(major=capability[0], minor=capability[1])
     with (
-        mock.patch("torch.cuda.get_device_capability", return_value=capability),
-        mock.patch("torch.backends.cuda.can_use_flash_attention", return_value=True),
+        mock.patch("torch.cuda.get_device_properties", return_value=gpu),
+        mock.patch("parallel_state._torch_private.attention._IS_FLASH_BUILT", True),
         mock.patch.object(torch.Tensor, "is_cuda", True),
     ):
         q = torch.zeros(4, 1, 2, head_size, dtype=torch.bfloat16)
@@ -121,7 +125,7 @@ def test_an_overflow_in_one_document_shows_there_alone(dtype, value):
 )
 def test_one_gpu(options):
     failures = []
-    for unit in (1, 13):
+    for unit in (1,) if null_gpu.GPU else (1, 13):  # only real kernels have blocks to cross
         for name, case in all_cases(unit).items():
             try:
                 check(name, case, device="cuda", **options)

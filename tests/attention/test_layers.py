@@ -97,6 +97,7 @@ def assert_as_alone(variant, kind, tolerance=1e-10, **options):
         assert_near(weights[name], expected[name].double(), tolerance, (what, name), floor=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "levels"), [(2, [2, 1]), slow(1, [2, 2])])
 def test_a_layer_with_dropout_computes_what_one_process_does(tp, levels):
     def body(rank):

@@ -1,9 +1,6 @@
 """Small models, and ways to run them, that the checkpoint tests share."""
 
 import contextlib
-import os
-import sys
-import tempfile
 
 import torch
 import torch.distributed as dist
@@ -11,8 +8,6 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from parallel_state_cli._main import main
-from tests.ranks import run_ranks
 
 
 @contextlib.contextmanager
@@ -86,24 +81,3 @@ def snapshot(model):
 
 def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-def run_command(*arguments, prepare=None):
-    """The command's status and all that it printed.
-
-    It starts its own ranks, from a process with torch imported.
-    """
-
-    def start(_):
-        with tempfile.TemporaryFile("w+") as output:
-            for stream in (sys.stdout, sys.stderr):
-                os.dup2(output.fileno(), stream.fileno())
-            os.environ["COLUMNS"] = "200"
-            if prepare is not None:
-                prepare()
-            status = main(list(map(str, arguments)))
-            sys.stdout.flush()
-            output.seek(0)
-            return status, output.read()
-
-    return run_ranks(1, start, backend=None, timeout=240)[0]

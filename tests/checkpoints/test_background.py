@@ -137,6 +137,7 @@ layers.save_checkpoint(sys.argv[1], torch.nn.Linear(2, 2), extra="whole", blocki
 """
 
 
+@pytest.mark.slow
 def test_a_process_finishes_its_save_before_it_exits_or_says_why_not(tmp_path):
     def run(outcome):
         command = [sys.executable, "-c", SLOW_WRITER, tmp_path, outcome]
@@ -177,6 +178,7 @@ def save_for_ever(rank, store, folder, first_step):
         checkpoints.save(step, filled(step), blocking=False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Step .* was loaded")
 @on_ranks(1, backend=None, timeout=300)
 def test_twenty_kills_during_saves_each_leave_a_checkpoint_that_loads(rank, tmp_path):

@@ -22,7 +22,6 @@ from tests.checkpoints.models import (
     train,
     train_with_invariant_dropout,
 )
-from tests.marks import slow
 from tests.ranks import on_ranks
 
 RECIPE = fp8.DelayedScaling(amax_history_len=4)
@@ -91,7 +90,8 @@ def random_side(draw, experts):
     return sorted(draw.sample(range(4), size)), sizes, draw.random() < 0.4
 
 
-@pytest.mark.parametrize("seeds", [range(7), slow(range(7, 14))], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [range(7), range(7, 14)], ids=str)
 @on_ranks(4, timeout=300)
 def test_between_random_layouts_it_equals_a_save_and_a_load_to_the_bit(rank, tmp_path, seeds):
     for seed in seeds:

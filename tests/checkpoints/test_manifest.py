@@ -78,6 +78,7 @@ def test_a_schedulers_state_comes_back_as_it_was(tmp_path):
         assert list(map(type, found.values())) == list(map(type, state.values()))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_lock_that_a_frozen_job_holds_is_an_error_on_all_within_the_timeout(rank, tmp_path):
     ps.initialize_model_parallel(distributed_timeout_minutes=4 / 60)

@@ -11,8 +11,8 @@ import parallel_state as ps
 from parallel_state_cli._data import Text
 from parallel_state_cli._main import build_parser, main
 from parallel_state_cli._trainer import Trainer
-from tests.checkpoints.models import Block, adam, assert_same, layout, run_command, train
-from tests.cli.commands import TINY, read_log
+from tests.checkpoints.models import Block, adam, assert_same, layout, train
+from tests.cli.commands import TINY, read_log, run
 from tests.ranks import on_ranks
 
 
@@ -53,6 +53,7 @@ def test_a_resume_on_the_same_layout_is_bit_identical_with_dropout_and_in_fp8(
         assert_same((take(second, [3, 4]), layers.full_state_dict(second.model)), expected)
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=400)
 def test_a_run_handed_from_layout_to_layout_stays_within_1e_4_of_one_process(rank, tmp_path):
     with layout(1) as context:
@@ -168,40 +169,24 @@ def test_float32_state_of_bfloat16_weights_is_not_rounded(tmp_path):
     assert (found["phase"], found["count"]) == ("warm", 3)
 
 
+@pytest.mark.slow
 def test_the_command_resumes_exactly_and_says_when_the_run_is_another(tmp_path):
     flags, saved = (
         [*TINY, "--fp8", "delayed", "--dropout", 0.1, "--tp", 2, "--seed", 3],
         tmp_path / "new" / "saved",
     )
-    assert run_command("train", *flags, "--steps", 4, "--log-file", tmp_path / "whole")[0] == 0
-    assert (
-        run_command(
-            "train", *flags, "--steps", 2, "--log-file", tmp_path / "halves", "--save", saved
-        )[0]
-        == 0
-    )
-    status, shown = run_command(
-        "train",
-        *flags,
-        "--steps",
-        4,
-        "--log-file",
-        tmp_path / "halves",
-        "--load",
-        saved,
-        "--save",
-        saved,
-    )
-    assert status == 0 and "after step 2" in shown and "warning" not in shown
+    halves = ["--log-file", tmp_path / "halves", "--save", saved]
+    run("train", *flags, "--steps", 4, "--log-file", tmp_path / "whole")
+    run("train", *flags, "--steps", 2, *halves)
+    resumed = run("train", *flags, "--steps", 4, "--load", saved, *halves)
+    assert "after step 2" in resumed.stdout and "warning" not in resumed.stderr
     assert read_log(tmp_path / "halves") == read_log(tmp_path / "whole")
 
     moved = shutil.move(saved, tmp_path / "moved")
-    status, shown = run_command(
-        "train", *TINY, "--batch", 4, "--data", __file__, "--steps", 5, "--load", moved
-    )
-    assert status == 0 and "step 5/5" in shown
+    changed = run("train", *TINY, "--batch", 4, "--data", __file__, "--steps", 5, "--load", moved)
+    assert "step 5/5" in changed.stdout
     assert all(
-        change in shown
+        change in changed.stderr
         for change in ("--seed was 3 and is 0", "--batch was 8 and is 4", "--data was ")
     )
 

@@ -47,15 +47,19 @@ def train(arguments, steps):
     return run_ranks(layout.world_size, body, timeout=300)[0]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+QUICK = ("--tp 2", "--pp 2 --vpp 2")
+
+
+@pytest.mark.parametrize("layout", [one if one in QUICK else slow(one) for one in LAYOUTS])
 def test_twenty_steps_with_dropout_match_one_process(layout):
     (found, _), (expected, _) = train(layout, 20), train("", 20)
     torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=0, atol=1e-5)
     torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout", [slow("--tp 2 --sequence-parallel --cp 2"), "--pp 2 --vpp 2 --dp 2 --recompute"]
+    "layout", ["--tp 2 --sequence-parallel --cp 2", "--pp 2 --vpp 2 --dp 2 --recompute"]
 )
 def test_managed_delayed_scaling_matches_too(layout):
     (found, state), (expected, expected_state) = (
@@ -70,6 +74,7 @@ def test_managed_delayed_scaling_matches_too(layout):
     torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=0.01, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed", "current", "block", "mxfp8"])
 def test_every_recipe_follows_the_curve_without_fp8(recipe):
     found, expected = train(f"--fp8 {recipe}", 20)[0], train("", 20)[0]
@@ -78,6 +83,7 @@ def test_every_recipe_follows_the_curve_without_fp8(recipe):
     assert 0 < of_norm.max() < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["p2p", "a2a+p2p"])
 def test_a_window_trains_alike_on_a_ring(kind):
     found, expected = train(f"--window 5 --cp 4 --cp-comm {kind}", 4)[0], train("--window 5", 4)[0]
@@ -87,17 +93,18 @@ def test_a_window_trains_alike_on_a_ring(kind):
 
 EXPERT_LAYOUTS = (
     "--ep 4",
-    slow("--ep 2 --dp 4 --micro-batch 1"),
+    "--ep 2 --dp 4 --micro-batch 1",
     "--tp 2 --ep 2",
     "--tp 2 --sequence-parallel --ep 4 --etp 1",
     "--cp 2 --ep 2 --etp 2 --cp-comm p2p",
     "--pp 2 --vpp 2 --ep 2 --recompute",
-    slow("--ep 2 --dp 4 --fsdp"),
+    "--ep 2 --dp 4 --fsdp",
     "--tp 2 --cp 2 --pp 2 --ep 2 --etp 1 --fsdp",
 )
 
 
-@pytest.mark.parametrize("balance", ["aux", slow("bias"), slow("none")])
+@pytest.mark.slow
+@pytest.mark.parametrize("balance", ["aux", "bias", "none"])
 @pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
 def test_experts_match_one_process(layout, balance):
     model = f"--experts 4 --balance {balance}"

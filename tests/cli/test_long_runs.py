@@ -11,14 +11,13 @@ import layers
 from layers._state.checkpoint import save
 from parallel_state_cli._data import Text
 from parallel_state_cli._main import main
-from tests.checkpoints.models import run_command
 from tests.cli.commands import TINY, read_log
+from tests.cli.commands import run as run_command
 
 
 def train(*flags, status=0, prepare=None):
-    found, shown = run_command("train", *TINY, *flags, prepare=prepare)
-    assert found == status, shown
-    return shown
+    result = run_command("train", *TINY, *flags, status=status, prepare=prepare)
+    return result.stderr + result.stdout
 
 
 def column(log, key):

@@ -18,10 +18,20 @@ from parallel_state_cli._commands import train
 from parallel_state_cli._data import Text
 from parallel_state_cli._limits import check_fit
 from parallel_state_cli._main import build_parser, main
-from tests.cli.commands import COMMAND, ENVIRONMENT, INTERPRETED, TINY, read_log, run, torchrun
+from tests.cli.commands import (
+    COMMAND,
+    ENVIRONMENT,
+    INTERPRETED,
+    TINY,
+    read_log,
+    run,
+    run_script,
+    torchrun,
+)
 from tests.ranks import on_ranks
 
 
+@pytest.mark.slow
 def test_fp8_training_over_three_axes_learns(tmp_path):
     flags = ["--tp", 2, "--pp", 2, "--dp", 2, "--fp8", "delayed", "--steps", 30]
     shown = run("train", *flags, "--log-file", tmp_path / "log").stdout
@@ -75,6 +85,7 @@ def is_running(pid):
     return stat.exists() and stat.read_text().rpartition(") ")[2][0] != "Z"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "status", "message"),
     [
@@ -201,9 +212,10 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_second_life_under_torchrun_needs_no_sleep(tmp_path):
     (tmp_path / "script.py").write_text(SECOND_LIFE)
-    assert run(tmp_path / "script.py", command=torchrun(2)).stdout.count("sum") == 4
+    assert run_script(tmp_path / "script.py", world_size=2).count("sum") == 4
 
 
 @pytest.mark.slow
@@ -219,9 +231,11 @@ def test_the_triton_back_end_follows_torchs_curve(tmp_path):
 
     found = losses("triton")
     assert found == pytest.approx(losses("torch"), rel=2e-3) and found[-1] < 0.97 * found[0]
-    assert "TRITON_INTERPRET=1" in run("train", "--backend", "triton", status=2).stderr
+    refused = run("train", "--backend", "triton", command=COMMAND, status=2)
+    assert "TRITON_INTERPRET=1" in refused.stderr
 
 
+@pytest.mark.slow
 def test_lossy_casts_on_any_stage_get_a_warning():
     flags = [*TINY, "--pp", 2, "--fp8", "delayed", "--steps", 8]
     assert "warning" not in run("train", *flags).stderr

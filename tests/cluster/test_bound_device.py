@@ -92,7 +92,7 @@ def test_a_rank_of_a_large_bound_world_still_makes_only_its_own_groups(rank):
     ps.initialize_model_parallel(8, 16, context_parallel_size=2)
     assert world.splits == [] and 10 < len(world.made) < 25 and set(world.made) == {None}
 
-    _torch_private.connects_when_made = lambda: True  # and would otherwise guess its device
+    _torch_private.guesses_device = lambda backend: True
     world.made.clear()
     ps.create_context(ps.Layout(1024, tp=8))
     assert world.splits == [] and set(world.made) == {DEVICE}

@@ -60,6 +60,7 @@ def test_barriers_hold_ranks_back_and_leave_no_keys():
     run_ranks(3, body, free_port(), backend=None)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_release_frees_every_group_and_the_same_layers_train_on(rank):
     def train(pause):
@@ -130,6 +131,7 @@ def test_a_rebuild_disturbs_no_other_group(rank, route):
     assert reached(users) == reached(dist.new_group(timeout=timedelta(seconds=60))) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_timeout_survives_a_rebuild_and_a_missing_rank_is_named(rank):
     context = ps.initialize_model_parallel(2, distributed_timeout_minutes=4 / 60)
@@ -208,7 +210,7 @@ def test_suspending_needs_nccl_2_29_7_when_built_and_when_run(monkeypatch, built
     ) == can
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(only="real")  # NCCL takes no memory of the null GPU
 @on_ranks(2, backend="nccl")
 def test_release_gives_gpu_memory_back(rank):
     context, total = ps.initialize_model_parallel(2), torch.ones(2**20, device="cuda")

@@ -13,7 +13,7 @@ import parallel_state as ps
 from parallel_state_cli._commands import doctor
 from parallel_state_cli._doctor import facts, findings
 from parallel_state_cli._job import Job
-from tests.cli.commands import BIN, run
+from tests.cli.commands import BIN, COMMAND, run
 from tests.ranks import on_ranks
 
 
@@ -29,8 +29,11 @@ def by_kind(report):
     return {finding["kind"]: finding for finding in report["findings"]}
 
 
+@pytest.mark.slow
 def test_a_healthy_layout_passes(tmp_path):
-    report = json.loads(run("doctor", "--tp", 2, "--pp", 2, "--json", cwd=tmp_path).stdout)
+    report = json.loads(
+        run("doctor", "--tp", 2, "--pp", 2, "--json", command=COMMAND, cwd=tmp_path).stdout
+    )
     # This machine may be busy.
     assert report["ok"] and {"slow rank", "slow group"} >= set(by_kind(report))
     assert (report["launch"]["launcher"], report["versions"]["torch"]) == (
@@ -49,6 +52,7 @@ def test_a_healthy_layout_passes(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_module_that_shadows_ours_is_named(tmp_path):
     (tmp_path / "layers.py").write_text("raise SystemError('not ours')")
     shown = run("doctor", command=[BIN / "parallel-state"], cwd=tmp_path, status=1).stdout
@@ -57,7 +61,8 @@ def test_a_module_that_shadows_ours_is_named(tmp_path):
         and "1 error" in shown
     )
     (tmp_path / "parallel_state.py").write_text("raise SystemError('not ours')")
-    assert f"finds {tmp_path}/parallel_state.py" in run("doctor", cwd=tmp_path, status=1).stderr
+    refused = run("doctor", command=COMMAND, cwd=tmp_path, status=1)
+    assert f"finds {tmp_path}/parallel_state.py" in refused.stderr
 
 
 @on_ranks(4)
@@ -133,6 +138,7 @@ def record(rank):
         "device": "GPU",
         "visible_gpus": 2,
         "gpu_binding": None,
+        "shared_triton_cache": None,
         "fp8": "native",
         "import_error": None,
         "gflops": 1000,
@@ -170,3 +176,30 @@ def test_gpus_that_slurm_hides_from_nccl_are_named(monkeypatch, variables, visib
     monkeypatch.undo()
     report = findings.report([record(rank) | seen for rank in range(3)], ps.Layout(3), strict=False)
     assert by_kind(report).get("hidden GPUs", {}).get("ranks") == ranks
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ({}, "/net/my home/.triton/cache (nfs4)"),
+        ({"TRITON_HOME": "/net/my home/local"}, None),
+        ({"TRITON_CACHE_DIR": "/net/my home2"}, None),
+        ({"TRITON_CACHE_DIR": "/lus/cache", "TRITON_HOME": "/var"}, "/lus/cache (lustre)"),
+    ],
+)
+def test_a_triton_cache_on_a_network_file_system_is_named(monkeypatch, tmp_path, variables, shown):
+    mounts = [
+        "/ ext4",
+        r"/net/my\040home autofs",
+        r"/net/my\040home nfs4",
+        r"/net/my\040home/local xfs",
+        "/lus lustre",
+    ]
+    (tmp_path / "mounts").write_text("".join(f"source {mount} rw 0 0\n" for mount in mounts))
+    monkeypatch.setattr(facts, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(os, "environ", {"HOME": "/net/my home", **variables})
+    seen = {"shared_triton_cache": facts._shared_triton_cache()}
+    monkeypatch.undo()
+    report = findings.report([record(0), record(1) | seen], ps.Layout(2), strict=False)
+    finding = by_kind(report).get("Triton cache")
+    assert finding is None if shown is None else shown in finding["message"]

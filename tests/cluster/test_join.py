@@ -158,6 +158,7 @@ def test_an_unreachable_master_is_a_warning_and_then_an_error(rank):
             ps.init_distributed(join_timeout_minutes=60)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_ranks_that_never_join_are_named_with_their_host(rank, port):
     dist.barrier()
@@ -205,7 +206,8 @@ def test_the_local_rank_is_not_the_device_index(rank, port, visible, index):
     info = ps.init_distributed()
     assert (info.local_rank, info.backend, selected) == (rank, "nccl", [torch.device(info.device)])
     assert rank != 3 or info.device == f"cuda:{index}"
-    assert "device_id" not in arguments
+    would_guess = torch.__version__ >= "2.16"  # its NCCL back end ignores the current device
+    assert arguments.get("device_id") == (selected[0] if would_guess else None)
 
 
 @on_ranks(3, backend=None)

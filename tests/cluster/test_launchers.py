@@ -30,6 +30,8 @@ from tests.cluster.jobs import (
 )
 from tests.ranks import _SERVER
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_flag_passes_through_torchrun():
     (commands,) = (

@@ -4,6 +4,7 @@ Without a GPU, Gloo runs the groups and a stand-in records what NCCL would be gi
 """
 
 import importlib.util
+import operator
 import os
 import warnings
 from types import SimpleNamespace
@@ -349,4 +350,5 @@ def test_nccl_takes_the_options(rank, path):
     )
     total = torch.ones(1, device="cuda")
     dist.all_reduce(total, group=group)
-    assert total.item() == 2 and group._get_backend(total.device).options.config.max_ctas == 8
+    most_ctas = operator.attrgetter("options.config.max_ctas")  # cloudpickle trips over `.config`
+    assert total.item() == 2 and most_ctas(group._get_backend(total.device)) == 8

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import layers
-from tests.checkpoints.models import run_command
 from tests.cli.commands import BIN, TINY, read_log, run, torchrun
 from tests.cluster.conftest import open_mpi_environment
 from tests.cluster.jobs import (
@@ -20,6 +19,8 @@ from tests.cluster.jobs import (
     started,
     wait_until,
 )
+
+pytestmark = pytest.mark.slow
 
 RUN = ["train", *TINY, "--tp", 2, "--dropout", 0.1, "--fp8", "delayed"]
 # A launcher that kills its ranks a second after the signal must not pass.
@@ -50,7 +51,7 @@ def logged_steps(folder):
 def assert_curve_is_unbroken(folder):
     """Each step is in the log once, as in a run that nothing stopped."""
     found = read_log(folder / "log")
-    assert run_command(*RUN, "--steps", len(found), "--log-file", folder / "whole")[0] == 0
+    run(*RUN, "--steps", len(found), "--log-file", folder / "whole")
     expected = read_log(folder / "whole")
     for key in ("step", "loss", "grad_norm"):
         assert [row[key] for row in found] == [row[key] for row in expected]
@@ -58,7 +59,7 @@ def assert_curve_is_unbroken(folder):
 
 @pytest.mark.parametrize(
     "launcher",
-    ["local", "torchrun", pytest.param("mpich", marks=[needs_mpich, pytest.mark.slow]), "open mpi"],
+    ["local", "torchrun", pytest.param("mpich", marks=needs_mpich), "open mpi"],
 )
 def test_sigterm_has_all_ranks_save_one_step_from_which_the_run_goes_on(tmp_path, launcher):
     command = ["bash", TEMPLATES / "mpirun.sh", sys.executable]
@@ -79,7 +80,7 @@ def test_sigterm_has_all_ranks_save_one_step_from_which_the_run_goes_on(tmp_path
         assert job.returncode == 143
 
     again = ["--save", tmp_path / "run", "--save-every", 2, "--log-file", tmp_path / "log"]
-    assert run_command(*RUN, "--steps", last + 3, *again)[0] == 0
+    run(*RUN, "--steps", last + 3, *again)
     assert_curve_is_unbroken(tmp_path)
 
 

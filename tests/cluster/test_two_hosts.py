@@ -25,6 +25,8 @@ from tests.cluster.jobs import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = {"node-a": "10.77.0.1", "node-b": "10.77.0.2"}
 
 

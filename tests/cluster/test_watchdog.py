@@ -98,6 +98,7 @@ def test_a_stall_is_named_with_its_group_operation_host_and_stack(run):
     assert "Behind them" in report
 
 
+@pytest.mark.slow
 def test_a_crash_is_named(run):
     statuses, errors = run(8, eight_ranks(lambda rank, _: rank == 6 and os._exit(9)))
     report = the_report(errors)
@@ -106,6 +107,7 @@ def test_a_crash_is_named(run):
     assert "rank 6 on host1 is at" not in report and statuses == [1] * 6 + [9, 1]
 
 
+@pytest.mark.slow
 def test_two_groups_entered_in_opposite_orders_are_both_named(run):
     def in_a_hurry(rank, context):
         reduce(context, *(["tp", "amax"] if rank == 3 else ["amax", "tp"]))
@@ -156,6 +158,7 @@ def test_a_pipeline_names_the_stage_that_does_not_send(run):
     assert "in read_the_next_batch" in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_frozen_rank_is_named_by_one_or_if_it_hosts_the_store_by_each(run, victim):
     def job(rank):
@@ -175,6 +178,7 @@ def test_a_frozen_rank_is_named_by_one_or_if_it_hosts_the_store_by_each(run, vic
         assert f"rank {victim} on host0 is at" not in errors[rank]
 
 
+@pytest.mark.slow
 def test_it_speaks_before_the_groups_timeout_and_can_let_the_job_go_on(run):
     def job(rank):
         context = ps.initialize_model_parallel(2, distributed_timeout_minutes=6 / 60)
@@ -186,6 +190,7 @@ def test_it_speaks_before_the_groups_timeout_and_can_let_the_job_go_on(run):
     assert statuses == [0, 0] and "rank 1 on host0 has not entered it" in the_report(errors)
 
 
+@pytest.mark.slow
 def test_without_abort_each_hang_is_reported_once(run):
     def job(rank):
         context = ps.initialize_model_parallel(2)

@@ -112,6 +112,7 @@ def test_a_layer_from_before_initialisation_refuses_to_run_under_tp(rank):
         assert parallel(torch.ones(1, 4)).shape == (1, 8)
 
 
+@pytest.mark.slow
 def test_accessors_compile_and_follow_the_context():
     @torch.compile(fullgraph=True, backend="eager")
     def describe(x):

@@ -90,6 +90,7 @@ def test_optional_groups_reach_their_members(rank):
     ) is not ps.get_data_parallel_group(True)
 
 
+@pytest.mark.slow
 @on_ranks(8, timeout=240)
 def test_twenty_lives_leak_nothing_and_spare_the_users_group(rank):
     users = dist.new_group()
@@ -138,6 +139,7 @@ def test_only_roles_of_one_lane_share_a_communicator(rank):
     assert len({context.group(name) for name in context._table.roles}) == len(context._table.roles)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["own groups", "init barrier", "no counter"])
 @on_ranks(4)
 def test_the_users_later_groups_still_work(rank, route):
@@ -191,6 +193,7 @@ def test_two_contexts_side_by_side(rank):
     check_every_role(second)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_timeout_reaches_every_group_also_after_a_rebuild(rank):
     for layout in (ps.Layout(2, tp=2), ps.Layout(2, pp=2), ps.Layout(2)):
@@ -252,6 +255,7 @@ def test_the_mesh_serves_dtensor_and_fsdp_in_each_life(rank):
         ps.destroy_model_parallel()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_quick_rank_may_destroy_what_it_has_just_built(rank):
     for _ in range(5):
@@ -288,6 +292,7 @@ def test_parts_of_the_world_initialize_side_by_side_or_alone(rank):
         ps.initialize_model_parallel(rank_offset=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["own groups", "init barrier"])
 @on_ranks(4)
 def test_all_gather_groups_can_be_added_and_belong_to_the_context(rank, route):

@@ -51,6 +51,7 @@ def test_every_whole_model_call_names_the_rank_that_stays_away(rank, tmp_path):
     dist.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 3])
 @on_ranks(2)
 def test_clipping_on_one_rank_and_checking_on_another_names_both(rank, steps):
@@ -62,6 +63,7 @@ def test_clipping_on_one_rank_and_checking_on_another_names_both(rank, steps):
     assert "clip_grad_norm_()" in str(raised.value) and "check_replicas()" in str(raised.value)
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_step_that_one_rank_skips_is_warned_of_and_then_named(rank):
     model = trained()
@@ -100,6 +102,7 @@ def test_stages_that_differ_are_refused_with_both_values(rank):
     build()
 
 
+@pytest.mark.slow
 @on_ranks(3)
 def test_a_rank_that_is_lost_while_groups_are_built_is_named(rank):
     socket.gethostname = lambda: f"host{rank}"
@@ -191,6 +194,7 @@ def test_a_store_that_never_answers_is_an_error_not_a_hang(rank):
         layers.check_replicas(model)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_function_may_clip_and_update_scales(rank):
     model = trained(2)

@@ -25,7 +25,7 @@ def test_a_gpu_draws_the_cpus_values_and_honours_its_own_generator():
     torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(only="real")
 def test_dropout_refuses_to_be_captured():
     layer, x = (
         layers.TransformerLayer(16, 32, 2, device="cuda"),

@@ -76,12 +76,14 @@ def test_two_steps_match_one_process(rank, sizes, wrapping, options):
     assert_as_alone(lambda: train(wrapping=wrapping, options=options))
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_an_optimizer_of_whole_tensors_takes_each_expert_as_a_matrix(rank):
     start(tp=2, ep=2)
     assert_as_alone(lambda: train(torch.optim.Adafactor, {"fsdp": True}), rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_mixed_precision(rank):
     def state():
@@ -94,6 +96,7 @@ def test_mixed_precision(rank):
     assert relative_error(found, alone(state)) < 0.01
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_experts_are_summed_during_the_backward_pass_and_follow_freezing(rank):
     def gradients(model, inner):
@@ -131,6 +134,7 @@ def test_experts_are_summed_during_the_backward_pass_and_follow_freezing(rank):
     torch.testing.assert_close(whole_gradients(twin), whole_gradients(model))
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_checkpoint_with_fp8_goes_on_with_another_number_of_ranks(rank, tmp_path):
     def steps(numbers, load=None, save=None):

@@ -64,6 +64,7 @@ def mlp(**options):
     )
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("name", RECIPES)
 def test_inductor_makes_one_graph_with_eager_modes_numbers_and_shows_an_overflow(device, name):
@@ -81,6 +82,7 @@ def test_inductor_makes_one_graph_with_eager_modes_numbers_and_shows_an_overflow
     assert name != "delayed" or spoiled["0 overflowed"]
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_inductor_compiles_a_parallel_block_under_managed_delayed_scaling(rank):
     ps.initialize_model_parallel(2, use_fp8=True)
@@ -123,6 +125,7 @@ def test_a_graph_keeps_the_books_of_eager_mode(way):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["delayed", "current"])
 def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch):
     ours, theirs = (layers.Linear(24, 40, name="a") for _ in range(2))
@@ -134,6 +137,7 @@ def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["block", "mxfp8"])
 def test_native_block_products_are_traced_into_one_graph(name, monkeypatch):
     monkeypatch.setattr("fp8._casts.block_products.has_block_cores", lambda *_: True)
@@ -161,6 +165,7 @@ def test_one_graph_serves_every_layer_and_a_layer_may_run_twice():
     assert_equal(results(traced), results(lambda function: function))
 
 
+@pytest.mark.slow
 def test_evaluation_records_nothing_and_a_failed_region_is_undone():
     model = two_layers()
     manager, compiled = fp8.Fp8Manager(model, DELAYED), traced(model)
@@ -174,6 +179,7 @@ def test_evaluation_records_nothing_and_a_failed_region_is_undone():
     assert not history(model[0]).any() and not history(model[0], "bwd").any()
 
 
+@pytest.mark.slow
 def test_without_a_manager_the_graph_breaks_and_the_numbers_hold():
     ours, theirs = two_layers(), two_layers()
     compiled = torch.compile(ours, backend="aot_eager")
@@ -187,6 +193,7 @@ def test_without_a_manager_the_graph_breaks_and_the_numbers_hold():
         train_once(traced(ours), draw(4, 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["delayed", "block"])
 def test_the_monitor_and_the_cache_work_around_a_graph(name):
     def report(wrap):

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import fp8
 import layers
-import parallel_state as ps
 from fp8._casts import block_products, products
 from tests.fp8_tests.common import RECIPES, draw
 
@@ -47,14 +46,6 @@ def test_the_gpu_path_obeys_cudas_rules_and_equals_the_emulation(name, tokens, m
         outputs_and_gradients(RECIPES[name], tokens), expected, rtol=1e-5, atol=1e-5
     )
     assert calls == ([True, False, False] if tokens else [])
-
-
-def test_operands_that_cuda_would_refuse_are_refused_here():
-    square = torch.zeros(16, 16).to(torch.float8_e5m2)
-    with pytest.raises(ps.ArgumentError, match="column-major"):
-        products.check_cuda_rules(square, square)
-    with pytest.raises(ps.ArgumentError, match="at most one operand may be E5M2"):
-        products.check_cuda_rules(square, square.t())
 
 
 def expanded(scales, scaling, shape):

@@ -72,6 +72,7 @@ def test_the_region_may_be_inside_the_checkpoint(kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("outer", CHECKPOINTS)
 @pytest.mark.parametrize("inner", CHECKPOINTS)

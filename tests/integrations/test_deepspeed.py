@@ -12,6 +12,8 @@ import parallel_state as ps
 from tests.integrations import toy
 from tests.ranks import fake_world, on_ranks, run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def load_deepspeed(rank):
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank))

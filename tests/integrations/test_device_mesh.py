@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -71,5 +72,6 @@ def shard_our_gpt(rank, expected):
         ps.destroy_model_parallel()
 
 
+@pytest.mark.slow
 def test_fsdp2_trains_our_layers_as_one_process():
     run_ranks(4, shard_our_gpt, toy.train_in_one_process(), timeout=300)

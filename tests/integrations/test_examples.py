@@ -1,18 +1,18 @@
 """The example programs print on several ranks what they do in one process."""
 
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import run, torchrun
+from tests.cli.commands import run_script
+
+pytestmark = pytest.mark.slow
 
 
 def steps_of(example, ranks, *arguments):
     """The words of each step's line."""
-    command = torchrun(ranks) if ranks > 1 else [sys.executable]
-    root = Path(__file__).parents[2]
-    shown = run("-m", f"examples.{example}", *arguments, command=command, cwd=root).stdout
+    script = Path(__file__).parents[2] / "examples" / f"{example}.py"
+    shown = run_script(script, *arguments, world_size=ranks)
     return [line.split() for line in shown.splitlines() if line.startswith("step")]
 
 
@@ -20,23 +20,22 @@ def last_column(example, ranks):
     return [float(words[-1]) for words in steps_of(example, ranks)]
 
 
-@pytest.mark.slow
 def test_a_generator_that_is_refreshed_every_step_earns_more_and_more():
     rewards = last_column("train_and_generate", 2)
     assert rewards[0] < 0.7 and rewards[-1] > 0.9
     assert rewards == pytest.approx(last_column("train_and_generate", 1), abs=0.01)
 
 
-@pytest.mark.slow
 def test_a_job_that_changes_its_layout_keeps_its_curve():
     losses = last_column("change_layout", 2)
     assert len(losses) == 12 and losses[-1] < losses[0] - 0.3
     assert losses == pytest.approx(last_column("change_layout", 1), rel=1e-5)
 
 
-# Muon iterates in bf16, so even in fp32 only the first step is equal to the last digits.
+# Muon iterates in bf16, so even in fp32 only the first step is equal to the last digits. One
+# process's last norm moves by 0.6% with its number of threads.
 @pytest.mark.parametrize(
-    ("precision", "of_loss", "of_norm"), [([], 0.01, 0.15), (["--fp32"], 3e-4, 5e-3)], ids=str
+    ("precision", "of_loss", "of_norm"), [([], 0.01, 0.15), (["--fp32"], 3e-4, 0.02)], ids=str
 )
 def test_the_qwen3_trainer_resumes_on_another_layout_along_one_processs_curve(
     tmp_path, precision, of_loss, of_norm

@@ -48,6 +48,7 @@ def logits_on_ranks(rank, tp, folder, tokens):
     return logits.numpy() if rank == 0 else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "tp"), [(GPT2, 2), (GPT2, 4), (SMOLLM, 3)])
 def test_published_weights_give_transformers_logits(name, tp):
     folder, window, expected, _ = published(name)
@@ -233,6 +234,7 @@ def logits_of_a_mixture(rank, folder, tokens):
     return whole_logits(model, tokens[:, rank // 2 :: 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MIXTURES)
 def test_each_rank_reads_only_its_experts_and_gives_transformers_logits(tmp_path, family):
     theirs = save_random(tmp_path, family, **LLAMA_3 | MIXTURES[family])

@@ -72,6 +72,7 @@ def names_defined_by(source):
             yield node.targets[0].id
 
 
+@pytest.mark.slow
 @on_ranks(1, backend=None)
 def test_the_stand_in_serves_every_name_that_megatron_defines_or_uses(rank):
     # As under a launcher, where a size accessor called by an import would raise.

@@ -9,6 +9,8 @@ import parallel_state as ps
 from tests.integrations.megatron_training import Run, import_megatron, put_megatron_on_the_cpu
 from tests.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 # TP, PP and whether the optimiser is sharded. On four ranks, each has DP 2.
 LAYOUTS = [(2, 1, True), (1, 2, True), (1, 2, False)]
 

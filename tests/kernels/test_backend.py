@@ -73,6 +73,7 @@ def launches(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize(
     ("style", "name"),
@@ -103,6 +104,7 @@ def test_under_autocast(device, name):
     assert_same(found, expected, 0.02 if name == "off" else 0.12)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "off"])
 @on_ranks(2)
@@ -206,6 +208,7 @@ def test_an_activations_gradient_is_written_in_fp8_unless_a_bias_needs_it(launch
         assert launches["_cast"] == casts
 
 
+@pytest.mark.slow
 @on_each_device
 def test_every_kernel_passes_its_check(device):
     faults = check_kernels(torch.device(device))

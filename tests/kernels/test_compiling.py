@@ -11,7 +11,6 @@ import torch
 
 import layers
 from tests.cli.commands import run
-from tests.marks import slow
 
 # They write one number for each row.
 REDUCTIONS = ("_statistics", "_backward_means", "_sums")
@@ -29,10 +28,11 @@ def launched_kernels():
     } - {"own_tile"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     torch.cuda.is_available(), reason="its stand-in for the driver would meet the real one"
 )
-@pytest.mark.parametrize("capability", [slow(89), 90, slow(100)])
+@pytest.mark.parametrize("capability", [89, 90, 100])
 def test_kernels_compile_without_spills_and_with_wide_accesses(capability, request):
     command = [sys.executable, "-m", "tests.kernels.compile_ahead"]
     shown = run(capability, command=command, cwd=request.config.rootpath, timeout=600).stdout

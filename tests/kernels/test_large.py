@@ -13,6 +13,7 @@ from layers._backends.interface import CrossEntropyRows, Norm
 from layers._backends.triton import kernels
 from layers._backends.triton.kernels import launching
 from parallel_state.rng._dropout import Mask
+from tests import null_gpu
 
 from .common import (
     BF16,
@@ -35,6 +36,8 @@ ROWS = 2**31 // COLUMNS + 128
 def large(device, monkeypatch):
     """A matrix that ends in random rows."""
     if device == "cuda":
+        if null_gpu.GPU:
+            pytest.skip("needs a real GPU")
         if torch.cuda.mem_get_info()[0] < 20 * 2**30:
             pytest.skip("needs 20 GiB of free GPU memory")
         x = torch.zeros(ROWS, COLUMNS, dtype=BF16, device=device)

@@ -116,6 +116,7 @@ def test_bf16_autocast_keeps_float32_parameters(rank):
     assert {parameter.grad.dtype for parameter in layer.parameters()} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 @on_ranks(4)
 def test_models_at_two_tp_sizes_train_side_by_side(rank, sequence_parallel):

@@ -180,6 +180,7 @@ def test_axes_of_size_one_do_not_communicate(rank):
     assert "aten::mm" in names and not [name for name in names if "c10d" in name or "gloo" in name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tp", "use_fp8"), [(1, False), slow(2, True)])
 def test_a_whole_model_compiles_into_one_graph(tp, use_fp8):
     def body(rank):

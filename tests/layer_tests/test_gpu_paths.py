@@ -1,4 +1,4 @@
-"""What layers ask of a GPU: the operations' names on meta tensors, and their values on one."""
+"""Which operations the layers ask of torch."""
 
 from functools import partial
 from unittest import mock
@@ -65,14 +65,15 @@ def test_torchs_tools_see_each_product_of_q_k_and_v():
     torch.testing.assert_close(torch.autograd.grad(loss, x)[0], x.grad)
 
 
+@pytest.mark.gpu
 def test_rms_norm_takes_torchs_fused_kernel():
-    layer = layers.RMSNorm(16, device="meta", params_dtype=torch.bfloat16)
+    layer = layers.RMSNorm(16, device="cuda", params_dtype=torch.bfloat16, backend="torch")
     with mock.patch.object(
         torch.ops.aten, "_fused_rms_norm", wraps=torch.ops.aten._fused_rms_norm
     ) as forward:
-        y = layer(torch.empty(4, 16, dtype=torch.bfloat16, device="meta"))
+        y = layer(torch.ones(4, 16, dtype=torch.bfloat16, device="cuda"))
     with Operations() as backward:
-        y.backward(torch.empty_like(y))
+        y.backward(torch.ones_like(y))
     assert forward.call_args.args[0].dtype == torch.bfloat16
     assert backward.named("_fused_rms_norm_backward") and not backward.named("mul")
 

@@ -209,6 +209,7 @@ def test_compiled_dropout_draws_anew_for_each_call_and_one_graph_serves_all_laye
         assert not torch.equal(*found)
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_is_recomputed_exactly_by_ours_and_refused_under_torchs():
     layer, x = layers.Linear(16, 16), draw(4, 16).requires_grad_()
     eager = copy.deepcopy(layer)

@@ -39,6 +39,7 @@ BUILDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
@@ -211,6 +212,7 @@ def compile_with_a_detached_weight(norm, x):
     return torch.compile(lambda: x * norm.weight.detach() + norm.bias, backend="aot_eager")()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_partial_gradient_is_summed_once_however_it_arrives(rank):
     def gradients(x):

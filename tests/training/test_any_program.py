@@ -266,6 +266,7 @@ def outcomes(rank, seeds, folder):
 FIRST, END = map(int, os.environ.get("PROGRAMS", "0-6").split("-"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(FIRST, END, BATCH))
 def test_a_program_trains_the_model_of_one_process_or_is_told_why_not(first, tmp_path):
     seeds = range(first, min(END, first + BATCH))

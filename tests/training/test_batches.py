@@ -100,6 +100,7 @@ def plain_passes_on(shapes):
     return loss.detach(), loss.detach(), whole_gradients(model)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_shapes_differ_between_microbatches_and_replicas(rank):
     smaller_last = [(8, 3), (8, 3), (8, 3), (8, 3), (8, 2), (8, 2)]
@@ -233,6 +234,7 @@ def test_stages_of_different_models_are_refused(rank):
         layers.Pipeline(gpt(4 + rank), mean_loss, microbatches=2)
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_evaluate_and_predict_change_nothing(rank):
     def train(options, evaluates):

@@ -40,6 +40,7 @@ def gradients_by_hand():
     return sums
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_mixed_precision_on_any_layout(rank):
     # Where no product is split, only the order of fp32 sums differs.
@@ -248,6 +249,7 @@ def unscaled_run(steps):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_an_overflow_on_one_rank_skips_the_step_on_all(rank):
     def scaler_of(model):

@@ -115,6 +115,7 @@ def test_three_equal_matrices_on_two_replicas(rank):
     assert owned == [2, 1][rank]
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_state_loads_on_any_layout_and_in_the_plain_optimiser(rank, tmp_path):
     def resumed(make, kind, **options):

@@ -43,7 +43,7 @@ def on(hosts, world_size=1, gpus=None):
         signature = inspect.signature(test)
         first, *others = signature.parameters.values()
         wrapper.__signature__ = signature.replace(parameters=[first.replace(name="host"), *others])
-        gpu = pytest.mark.gpu(count=gpus or world_size)
+        gpu = pytest.mark.gpu(count=gpus or world_size, only="real")
         cases = [pytest.param(name, marks=[gpu] if name.endswith("gpu") else []) for name in hosts]
         return pytest.mark.parametrize("host", cases, indirect=True)(wrapper)
 

@@ -6,7 +6,6 @@ import torch.distributed as dist
 
 import parallel_state as ps
 from tests.layer_tests.cases import check_all
-from tests.marks import slow
 
 from .compare import allow_tf32
 from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
@@ -39,12 +38,14 @@ def check(rank, dtype):
     assert expected <= rank.calls.keys()
 
 
-@pytest.mark.parametrize("tp", [1, 2, slow(3), slow(4)])
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [1, 2, 3, 4])
 @pytest.mark.parametrize("host", TE + APEX, indirect=True)
 def test_every_layer_and_mode_matches_in_float32(host, tp):
     host.run(tp, check, dtype=torch.float32)
 
 
+@pytest.mark.slow
 @on(TE + APEX + TE_GPU + APEX_GPU, world_size=2)
 def test_every_layer_and_mode_matches_in_bfloat16(rank):
     check(rank, torch.bfloat16)

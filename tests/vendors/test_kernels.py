@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import pytest
 import torch
 
 import fp8
@@ -202,6 +203,7 @@ def test_fp8_under_sequence_parallelism_shares_one_scale(rank):
             assert_same(*results, 1e-3 if x.is_cuda else 1e-5)
 
 
+@pytest.mark.slow
 @on(TE[-1:] + APEX + TE_GPU + APEX_GPU)
 def test_torch_compile_traces_torchs_kernels_unless_a_vendor_is_named(rank):
     x = data(rank, 4, 16)

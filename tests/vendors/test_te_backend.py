@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import warnings
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,6 +41,7 @@ def launches(rank):
     return counts
 
 
+@pytest.mark.slow
 @on(TE)
 def test_norms_and_activations_write_fp8_directly_under_delayed_scaling(rank):
     layer = layers.LayerNormMLP(32, 64, activation="swiglu")

@@ -67,6 +67,7 @@ def follow_te(rank, draw, kind, backend, recipe, scale_tolerance):
     rank.te.quantization.FP8GlobalStateManager.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("update", ["python", "fused"])
 @on(TE)
 def test_delayed_scaling_keeps_tes_histories_and_scales(rank, update):

@@ -14,8 +14,8 @@ import layers
 import parallel_state as ps
 from layers import mappings
 from layers._verify.compare import coarsest_dtype
-from tests.checkpoints.models import Block, layout, run_command
-from tests.cli.commands import TINY
+from tests.checkpoints.models import Block, layout
+from tests.cli.commands import TINY, run
 from tests.ranks import on_ranks
 from tests.vendors.compare import allow_tf32
 
@@ -208,6 +208,7 @@ def gpt_step(chunks):
     return pipeline.step(inputs, targets, step=1, first_sample=rank * len(inputs))
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=400)
 def test_faults_planted_in_a_pipeline_are_named_with_their_stages_ranks(rank):
     def equal_masks_on_sequence_shards():
@@ -358,9 +359,10 @@ def test_a_check_that_could_not_fail_is_refused():
             layers.verify(*arguments, **options)
 
 
+@pytest.mark.slow
 def test_the_command_checks_with_dropout_and_then_in_fp8():
-    status, shown = run_command("verify", *TINY, "--tp", 2, "--dp", 2, "--fsdp", "--fp8", "delayed")
-    assert status == 0 and "dropout 0.1" in shown and shown.count("This layout matches") == 2, shown
+    shown = run("verify", *TINY, "--tp", 2, "--dp", 2, "--fsdp", "--fp8", "delayed").stdout
+    assert "dropout 0.1" in shown and shown.count("This layout matches") == 2, shown
     assert "(tolerance 0.0001)" in shown and "only statistically: the scales are the same" in shown
 
 
@@ -370,9 +372,9 @@ def test_the_command_fails_on_a_dropped_all_reduce():
             "layers._modules.embedding.reduce_from_tensor_model_parallel_region", lambda x, _: x
         ).start()
 
-    status, shown = run_command("verify", *TINY, "--tp", 2, "--pp", 2, prepare=drop)
+    shown = run("verify", *TINY, "--tp", 2, "--pp", 2, prepare=drop, status=1).stdout
     # The text is ASCII, so rank 0 holds every token's row and needs nothing from the sum.
-    assert status == 1 and re.search(
+    assert re.search(
         r"the output of embedding\n +where: +rank 1 \(it is right on rank 0\)", shown
     ), shown
 
