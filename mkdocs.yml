@@ -44,7 +44,7 @@ nav:
   - Start: [tutorial.md, concepts.md, migration.md, integrations.md]
   - Build a model: [layers.md, attention.md, experts.md, your-own-layer.md, fp8.md]
   - Train it: [training.md, optimizers.md, checkpoints.md, resharding.md]
-  - Trust it: [reproducibility.md, verify.md, audit.md]
+  - Trust it: [reproducibility.md, verify.md, audit.md, dry-run.md]
   - Run it: [launching.md, clusters.md, hangs.md, diagnosis.md, errors.md]
   - Look up: [backends.md, kernels.md, benchmarks.md, limits.md]
   - API: [api/parallel_state.md, api/fp8.md, api/layers.md]
