@@ -7,6 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _old_pickles
+from ._allow import allow as allow
 from ._errors import AgreementError as AgreementError
 from ._errors import ArgumentError as ArgumentError
 from ._errors import LaunchError as LaunchError

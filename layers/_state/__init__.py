@@ -9,6 +9,7 @@ from .checkpoint import (
     read_manifest,
     save_checkpoint,
 )
+from .discovery import holders_of, live_modules
 from .entries import Entry
 from .exchange import Exchange
 from .index import Model, ModelIndex, Tie, different_tensors
@@ -32,6 +33,8 @@ __all__ = [
     "check_destination",
     "different_tensors",
     "full_state_dict",
+    "holders_of",
+    "live_modules",
     "load_checkpoint",
     "load_full_state_dict",
     "optimizers_in",

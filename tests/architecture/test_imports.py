@@ -10,6 +10,7 @@ from .sources import PACKAGES, SOURCES, imports_of, is_inside, is_ours, offered_
 FLOORS = [
     ["parallel_state._errors", "parallel_state._old_pickles", "parallel_state._simulation"],
     ["parallel_state._checks"],
+    ["parallel_state._allow"],
     ["parallel_state._torch_private"],
     ["parallel_state._topology"],
     ["parallel_state._sharding"],

@@ -1,0 +1,56 @@
+"""`allow`: turning off checks, for a program that means to differ from one process."""
+
+from collections import Counter
+
+from ._checks import one_of
+
+CHECKS = (
+    "inputs",
+    "settings",
+    "weights",
+    "buffers",
+    "gradients",
+    "rescaling",
+    "equal_shards",
+    "optimizer",
+    "scaler",
+    "ties",
+    "repeated_tokens",
+    "positions",
+)
+
+_allowed: Counter[str] = Counter()  # how many calls of `allow` are in force for each check
+
+
+class allow:
+    """Turn checks off in this process: from now on, or until the end of a `with` block.
+
+    Each check raises when a program would train another model than one process does. Its error
+    gives its name. Call this on every rank.
+
+    Example:
+        parallel_state.allow("gradients", "weights")  # replicas take local steps, on purpose
+
+    Args:
+        checks: The names of the checks. An unknown name is an error, which lists them all.
+    """
+
+    def __init__(self, *checks: str) -> None:
+        self._checks = [one_of("check", check, CHECKS) for check in checks]
+        _allowed.update(self._checks)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _allowed.subtract(self._checks)
+
+
+def is_allowed(check: str) -> bool:
+    """Whether the user has turned that check off."""
+    return _allowed[check] > 0
+
+
+def how_to_allow(check: str) -> str:
+    """The last sentence of a check's error."""
+    return f'If this is meant, call parallel_state.allow("{check}").'
