@@ -3,6 +3,7 @@
 from fp8 import autocast, fp8_autocast
 
 from . import _old_pickles, mappings
+from ._checks import check_replicas
 from ._models import GPT
 from ._modules import (
     DotProductAttention,
@@ -36,7 +37,6 @@ from ._training import (
     GradScaler,
     Pipeline,
     WholeTensorOptimizer,
-    check_replicas,
     clip_grad_norm_,
     data_parallel,
 )

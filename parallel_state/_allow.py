@@ -4,18 +4,19 @@ from collections import Counter
 
 from ._checks import one_of
 
+#: If the audit finds several faults, it names the earliest of these, which may cause the others.
 CHECKS = (
-    "inputs",
-    "settings",
-    "weights",
-    "buffers",
-    "gradients",
-    "rescaling",
-    "equal_shards",
+    "wrapper",
     "optimizer",
     "scaler",
     "ties",
-    "repeated_tokens",
+    "settings",
+    "equal_shards",
+    "rescaling",
+    "inputs",
+    "gradients",
+    "weights",
+    "buffers",
     "positions",
 )
 

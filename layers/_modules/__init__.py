@@ -3,7 +3,15 @@
 from .attention import DotProductAttention, Heads, MultiheadAttention
 from .base import Layer, drop_extra_state
 from .config import LayerConfig
-from .declaration import Declaration, declarations_of, is_shard, own_shard_specs, shard_specs_of
+from .declaration import (
+    Declaration,
+    declarations_of,
+    has_random_values,
+    note_loaded,
+    on_parallel_declaration,
+    own_shard_specs,
+    shard_specs_of,
+)
 from .declare import declare, equal_share_spec
 from .dropout import ActivationDropout, Dropout, mask_sources
 from .embedding import VocabParallelEmbedding
@@ -44,9 +52,11 @@ __all__ = [
     "declare",
     "drop_extra_state",
     "equal_share_spec",
-    "is_shard",
+    "has_random_values",
     "mask_sources",
     "normal_init",
+    "note_loaded",
+    "on_parallel_declaration",
     "own_shard_specs",
     "pop_fp8_state",
     "shard_specs_of",

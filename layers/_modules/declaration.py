@@ -5,7 +5,7 @@ are on the module because FSDP2, `deepcopy` and `to_empty` replace the parameter
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,18 +13,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from parallel_state import ShardSpec, _torch_private, current
+from parallel_state import ShardSpec, _torch_private
 from parallel_state._runtime import Coordinates
-from parallel_state._sharding import is_dtensor, is_expert, is_whole, tensor_axis
+from parallel_state._sharding import is_dtensor, is_expert, tensor_axis
 
-from .init import Initializer
+from .init import Initializer, Normal
 from .partial_sum import PartialSum
 
 # The `end` and `has_init` of what gave a parameter its values. They are kept on the parameter,
 # since modules that share it know nothing else of each other, and as plain values, since
 # `torch.save` stores them.
 _FILLED_BY = "_filled_by"
-_IS_SHARD = "_is_shard"  # an optimiser sees only the parameter
+_WAS_LOADED = "_was_loaded"  # an attribute of a module
+
+#: Called whenever a parameter is declared on several ranks. The audit, further up, starts then.
+on_parallel_declaration: list[Callable[[], None]] = []
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,12 @@ class Declaration:
     end: str = field(default_factory=lambda: uuid.uuid4().hex)
     identity: object = field(default_factory=object, init=False)
 
+    def __post_init__(self) -> None:
+        context = self.coordinates.context
+        if context is not None and context.layout.world_size > 1:
+            for callback in on_parallel_declaration:
+                callback()
+
     @classmethod
     def of_layer(
         cls, spec: ShardSpec, coordinates: Coordinates, initializer: Initializer
@@ -79,7 +88,6 @@ class Declaration:
         parameter.partition_dim = self.partition_dim
         parameter.partition_stride = max(1, len(spec.pieces))
         parameter.allreduce = not is_expert(spec)
-        vars(parameter)[_IS_SHARD] = not is_whole(spec)
         # Under FSDP2, gradients arrive at the gathered tensor, which is equipped in its turn.
         if self.partial_sum is not None and self.partial_sum.is_hook and not is_dtensor(parameter):
             self.partial_sum.attach(parameter)
@@ -103,13 +111,18 @@ class Declaration:
         vars(parameter)[_FILLED_BY] = self.end, self.has_init
 
 
-def is_shard(parameter: torch.Tensor) -> bool:
-    """Whether other ranks hold other parts of its whole tensor, FSDP2 aside."""
-    if _IS_SHARD in vars(parameter):
-        return vars(parameter)[_IS_SHARD]
-    context = current()
-    is_marked = getattr(parameter, "tensor_model_parallel", False)
-    return is_marked and context is not None and context.layout.tp > 1
+def has_random_values(module: nn.Module, key: str) -> bool:
+    """Whether all that we gave that parameter is our own noise, in which no two shards are equal."""
+    declaration = declarations_of(module).get(key)
+    if declaration is None or declaration.initializer is None or _WAS_LOADED in vars(module):
+        return False
+    is_dense = not is_expert(shard_specs_of(module)[key])  # experts may start as copies
+    return is_dense and isinstance(declaration.initializer.method, Normal)
+
+
+def note_loaded(module: nn.Module) -> None:
+    """Its parameters have been filled from whole tensors, which may repeat their rows."""
+    vars(module)[_WAS_LOADED] = True
 
 
 def declarations_of(module: nn.Module) -> dict[str, Declaration]:

@@ -18,6 +18,7 @@ from .._ops import (
     reduce_scatter_to_sequence_parallel_region,
     require_all,
     require_indices,
+    shared_input,
 )
 from .base import Layer
 from .config import LayerOptions
@@ -77,6 +78,7 @@ class VocabParallelEmbedding(Layer):
         require_all((tokens >= 0) & (tokens < size), tokens, "token", rule)
         if group is None:
             return F.embedding(tokens, self.weight)
+        tokens = shared_input(tokens, group, "tokens", f"The input of {self._label}")
         rows = tokens - self._config.rank * self._rows
         elsewhere = (rows < 0) | (rows >= self._rows)
         found = F.embedding(rows.masked_fill(elsewhere, 0), self.weight)

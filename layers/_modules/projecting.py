@@ -14,7 +14,7 @@ from parallel_state._sharding import Span, cut, whole
 from parallel_state._torch_private import reshape_result
 
 from .._backends import Norm
-from .._ops import IntoMainGrad, MainGrad, Normalize, Parameters, Projection, project
+from .._ops import IntoMainGrad, MainGrad, Normalize, Parameters, Projection, project, shared_input
 from .base import Layer
 from .config import LayerOptions
 from .init import InitMethod
@@ -94,6 +94,8 @@ class ProjectingLayer(Layer):
         weight = self._first_weight()
         dtype = self._check_input(inp, weight.shape[1], weight)
         group = self._config.group() if self._is_parallel else None
+        if group is not None and self._takes_copies:
+            shared_input(inp, group, "activations", f"The input of {self._label}")
         leading = self._leading_shape(inp, self._products[0].mode, self._products[-1].mode)
         common = Projection(
             self._kernels(inp),
@@ -221,6 +223,12 @@ class ProjectingLayer(Layer):
         if last_mode == "row":
             length //= ranks
         return length, *x.shape[1:-1]
+
+    @property
+    def _takes_copies(self) -> bool:
+        """Whether all tensor-parallel ranks must be given the same input."""
+        is_dense = self._config.expert_index is None
+        return is_dense and self._products[0].mode == "column" and not self.sequence_parallel
 
     def _first_weight(self) -> torch.Tensor:
         return getattr(self, self._products[0].weights[0])

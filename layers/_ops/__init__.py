@@ -7,6 +7,7 @@ from .checks import require_all, require_indices
 from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
 from .cross_entropy import vocab_parallel_cross_entropy
 from .experts import Dispatch, Groups, Peers, RouterScoring, grouped_products, with_loss
+from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for
 from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
@@ -22,12 +23,15 @@ from .mappings import (
 from .norm import Normalize
 from .projection import Parameters, Projection
 from .recompute import checkpoint
+from .shared_inputs import InputSample, shared_input, take_input_samples
 
 __all__ = [
     "CP_COMM_TYPES",
     "Attention",
     "Dispatch",
+    "Fingerprint",
     "Groups",
+    "InputSample",
     "IntoMainGrad",
     "MainGrad",
     "Normalize",
@@ -41,6 +45,7 @@ __all__ = [
     "all_to_all",
     "checked_boundaries",
     "checkpoint",
+    "checksum",
     "copy_to_tensor_model_parallel_region",
     "gather_from_sequence_parallel_region",
     "gather_from_tensor_model_parallel_region",
@@ -48,8 +53,10 @@ __all__ = [
     "grouped_products",
     "is_autocast_on",
     "linear_cross_entropy",
+    "measure",
     "positions",
     "project",
+    "read",
     "reduce_from_tensor_model_parallel_region",
     "reduce_scatter_to_sequence_parallel_region",
     "require_all",
@@ -57,7 +64,10 @@ __all__ = [
     "require_indices",
     "scatter_to_sequence_parallel_region",
     "scatter_to_tensor_model_parallel_region",
+    "shared_input",
     "split_sequence",
+    "take_input_samples",
+    "tolerance_for",
     "vocab_parallel_cross_entropy",
     "with_loss",
     "without_autocast",

@@ -15,6 +15,7 @@ from parallel_state._torch_private import are_plain_tensors, assert_on_device, w
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices
 from .collectives import all_gather, all_reduce_
+from .shared_inputs import shared_input
 
 
 def vocab_parallel_cross_entropy(
@@ -118,6 +119,7 @@ class Loss:
                 f"label_smoothing={self.smoothing!r} is not valid. Pass a number from 0 to 1."
             )
         require_indices("target", target, device)
+        target = shared_input(target, self.group, "targets", "The target of the loss")
         size = self.vocab_size
         counted = target != self.ignore_index
         rule = (

@@ -14,6 +14,7 @@ from parallel_state import (
 from parallel_state._torch_private import function_result, works_in_place
 
 from . import collectives
+from .shared_inputs import shared_input
 
 _Group = dist.ProcessGroup | None
 _Step = Callable[[torch.Tensor, dist.ProcessGroup], torch.Tensor]
@@ -183,6 +184,8 @@ def _apply(x: torch.Tensor, group: _Group, forward: _Step, backward: _Step) -> t
         group = get_tensor_model_parallel_group()
     if group is None or group.size() == 1:
         return x
+    if forward is collectives.own_part:
+        x = shared_input(x, group, "activations", "The sequence that is scattered")
     return _Paired.apply(x, group, forward, backward)
 
 

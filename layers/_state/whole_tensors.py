@@ -12,7 +12,7 @@ from parallel_state import ArgumentError
 from parallel_state._runtime import dtype_name, dtype_named
 from parallel_state._sharding import Box, localize, plan_transfers
 
-from .._modules import drop_extra_state, pop_fp8_state
+from .._modules import drop_extra_state, note_loaded, pop_fp8_state
 from .index import Model, ModelIndex
 
 _MOST_PROBLEMS = 8
@@ -41,7 +41,7 @@ def full_state_dict(model: Model) -> dict[str, torch.Tensor]:
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
     """
     index = ModelIndex(model)
-    with index.participants().meeting("full_state_dict()"):
+    with index.ranks.settling_meeting("full_state_dict()"):
         index.require_unique_names()
     return _gather_whole(index) | gather_fp8_state(index)
 
@@ -73,6 +73,7 @@ def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> Non
 
     for entry in index.entries:
         if entry.name in state:
+            note_loaded(entry.module)
             held, spec = localize(entry.tensor, entry.spec)
             for piece in spec.pieces:
                 held[piece.in_local].copy_(state[entry.name][piece.in_whole])

@@ -5,7 +5,6 @@ from .clipping import clip_grad_norm_
 from .data_parallel import data_parallel
 from .gradient_sync import GradientSync
 from .pipeline import Pipeline, check_microbatches
-from .replicas import check_replicas
 from .scaler import GradScaler
 from .whole_tensor import WholeTensorOptimizer
 
@@ -16,7 +15,6 @@ __all__ = [
     "Pipeline",
     "WholeTensorOptimizer",
     "check_microbatches",
-    "check_replicas",
     "clip_grad_norm_",
     "data_parallel",
 ]

@@ -1,6 +1,5 @@
 """Gradients that one all-reduce sums."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from parallel_state import LayoutWarning, ParallelContext, StateError
-from parallel_state._runtime import ContextRanks, collective_device
+from parallel_state import ParallelContext, StateError
+from parallel_state._runtime import ContextRanks, Finding, collective_device
 from parallel_state._sharding import is_dtensor, local
 
 from .._ops import gradient_of
@@ -61,7 +60,7 @@ class Bucket:
             member.require_in_place()
             # An expert that ran nowhere keeps no gradient, so optimisers skip it as in one process.
             if gradient_of(member.tensor) is None and count > 0:
-                _start_gradient(member)
+                _start_gradient(member, self.context)
             if (grad := local_gradient(member.tensor)) is not None:
                 grad.copy_(total.view(grad.shape))
 
@@ -95,14 +94,14 @@ def wire_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def _start_gradient(member: Member) -> None:
+def _start_gradient(member: Member, context: ParallelContext) -> None:
     """For a parameter that has a gradient only on other ranks."""
     if member.tensor.requires_grad:
         member.tensor.grad = torch.zeros_like(member.tensor)
-        return
-    warnings.warn(
-        f"{member.name} is frozen on this rank, but its copy on another has a gradient, so the two "
-        "will drift apart. In one process they are one tensor: freeze every copy, or none.",
-        LayoutWarning,
-        stacklevel=2,
-    )
+    elif (channel := context._audit_channel()) is not None:
+        message = (
+            f"{member.name} is frozen on rank {dist.get_rank()}, but its copy on another has a "
+            "gradient, so the two drift apart. In one process they are one tensor: freeze every "
+            "copy, or none."
+        )
+        channel.report(Finding("ties", message))

@@ -8,10 +8,12 @@ import torch
 from parallel_state import ArgumentError, _torch_private
 from parallel_state._sharding import count_copies, local, localize, shard_count
 
+from .._checks import audited_call
 from .._ops import gradient_of
 from .._state import Entry, Model, ModelIndex, Tie
-from .audit import Audit, warn_of
+from .averaging import warn_of_averaging
 
+_CALL = "clip_grad_norm_()"
 _EPSILON = 1e-6  # torch's
 
 _Tensors = list[torch.Tensor]
@@ -51,11 +53,13 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
         for entry in index.parameters
         if (grad := gradient_of(entry.tensor)) is not None
     ]
-    with index.participants().step_call("clip_grad_norm_()", meet_first=True):
-        finding = Audit.of_clipping(index).before_clipping(index)
+    with (
+        index.participants().step_call(_CALL, meet_first=True),
+        audited_call(index.chunks, index.context, _CALL, is_backward=False),
+    ):
         squares = index.sum_over_stages(partial(_share_of_squares, index, gradients))
         norm = index.ranks.sum_in_stage(squares).sqrt()
-    warn_of(finding, stacklevel=4)
+    warn_of_averaging(index.chunks, with_ddp=False, stacklevel=4)
 
     by_dtype: dict[torch.dtype, _Tensors] = defaultdict(list)
     for _, grad in gradients:

@@ -7,6 +7,7 @@ from torch import nn
 
 from parallel_state import ArgumentError
 
+from .._checks import register_model
 from .._modules import DotProductAttention
 from .._state import ModelIndex
 from .ddp import forget_unwrapped, replicate
@@ -54,6 +55,7 @@ def data_parallel(
     index.require_layout("data_parallel()")
     fsdp = fsdp or param_dtype is not None
     _check_options(fsdp, param_dtype, reshard_after_forward, units)
+    register_model(index)
     context = index.context
     stacks = in_stacks(index)
     sizes = index.coordinates.sizes

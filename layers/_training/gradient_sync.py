@@ -8,6 +8,7 @@ import torch
 from parallel_state import StateError, current
 from parallel_state._sharding import local, tensor_axis
 
+from .._checks import register_model
 from .._state import Entry, Model, ModelIndex
 from .buckets import Bucket, Member, local_gradient, wire_dtype
 from .experts import is_summed, warn_of_repeated_tokens
@@ -45,6 +46,7 @@ class GradientSync:
         with index.participants("pp").meeting("GradientSync()"):
             refuse_one_tie_in_two_chunks(index)
         require_one_model(index)
+        register_model(index, on_all_stages=True)
         index.warn_of_unshared_ties()
         self._defers = deferred
         deferrable = list(filter(_is_deferrable, index.parameters))

@@ -1,6 +1,7 @@
 """Live contexts: joining the world, agreeing, building groups, and acting on all their ranks."""
 
 from .alarm import failing_together
+from .audit_channel import AuditChannel, Finding, is_audited
 from .collectives import (
     all_gather_json,
     all_reduce_anywhere,
@@ -37,9 +38,11 @@ from .tuning import get_nccl_options
 from .watchdog import Failure, Report, Watch, exit_now, watchdog
 
 __all__ = [
+    "AuditChannel",
     "ContextRanks",
     "Coordinates",
     "Failure",
+    "Finding",
     "GroupRanks",
     "ParallelContext",
     "Participants",
@@ -68,6 +71,7 @@ __all__ = [
     "init_distributed",
     "initialize_current",
     "initialize_model_parallel",
+    "is_audited",
     "is_lone_process",
     "is_same_on_all",
     "numbered",

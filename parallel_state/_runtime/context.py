@@ -14,6 +14,7 @@ from .._checks import one_of, suggest
 from .._errors import ArgumentError, NotInitializedError, ParallelStateError, StateError
 from .._launch import mpi
 from .._topology import BUILT_BY, PLAIN_ROLES, Layout, Options, RoleTable, Tuning, minutes
+from .audit_channel import AuditChannel
 from .groups import Communicators, can_build_alone
 from .megatron_collection import collection_of
 from .mesh import build_hybrid_mesh, build_mesh
@@ -48,6 +49,7 @@ class ParallelContext:
         self._mpi_communicators: dict[str, Any] = {}
         self._userbuffers: Userbuffers | None = None
         self._buffers: dict[str, Any] = {}
+        self._audit: AuditChannel | None = None
 
         self._members = self._members_by_name()
         # What the accessors answer. Megatron's setters overwrite entries, and `destroy` removes
@@ -215,6 +217,9 @@ class ParallelContext:
         """Destroy this context's groups and no others. Calling it again does nothing.
 
         If `release` has suspended them in place, every rank of the context must call this.
+
+        Raises:
+            AgreementError: The audit found a fault in the last steps. The groups are gone even so.
         """
         if not self._destroyed:
             self._destroyed = True
@@ -224,6 +229,9 @@ class ParallelContext:
             self._communicators.destroy()
             while self._mpi_communicators:
                 self._mpi_communicators.popitem()[1].free()  # does nothing once MPI has ended
+            if self._audit is not None:
+                audit, self._audit = self._audit, None
+                audit.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelContext:
         return self  # a copy of a model stays on the same groups
@@ -309,6 +317,14 @@ class ParallelContext:
             ranks = self._members[group]
             channel += f" {group} {ranks[0]}"
         return Participants(channel, ranks, self._communicators.timeout)
+
+    def _audit_channel(self) -> AuditChannel | None:
+        """None unless this is one of several ranks, and its groups are there."""
+        has_groups = bool(self._communicators.by_role) and dist.is_initialized()
+        if self._destroyed or self._released or not has_groups or self.layout.world_size == 1:
+            return None
+        self._audit = self._audit or AuditChannel(self._participants())
+        return self._audit
 
     def _true_position(self) -> tuple[dict[str, int], dict[str, int]]:
         """Each group's size, and this rank's place in it, whatever the setters have said."""

@@ -219,10 +219,10 @@ def destroy_model_parallel() -> None:
     destroys nothing if one of them raises.
     """
     run_teardown_callbacks()
-    if state.context is not None:
-        state.context.destroy()
     state.sizes.clear()
     state.ranks.clear()
+    if state.context is not None:
+        state.context.destroy()
 
 
 def create_all_gather_groups(

@@ -56,7 +56,7 @@ class Participants:
         Args:
             failure: Why this rank cannot go on. It raises that, and the others are told.
         """
-        if self._is_alone:
+        if self.is_alone:
             if failure is not None:
                 raise failure
             return
@@ -89,14 +89,15 @@ class Participants:
         Args:
             meet_first: Hold a roll call before the first such call.
         """
-        if torch.compiler.is_compiling() or self._is_alone:
+        if torch.compiler.is_compiling() or self.is_alone:
             return nullcontext()
         if meet_first and f"{self.channel}:{name}" not in attendance().counts:
             self.meet(name)
         return step_call(name, self.channel, self.ranks, self.timeout, is_among_meetings=meet_first)
 
     @property
-    def _is_alone(self) -> bool:
+    def is_alone(self) -> bool:
+        """Whether there is no other rank to wait for."""
         if len(self.ranks) <= 1 or not dist.is_initialized():
             return True
         return IS_SIMULATED or dist.get_backend() == "fake"  # the others may not exist

@@ -3,7 +3,8 @@
 import itertools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -181,6 +182,16 @@ class ContextRanks(_CollectiveRanks):
         if context is None or not context._communicators.by_role:  # asking for a group says why
             return Participants()
         return context._participants(group)
+
+    @contextmanager
+    def settling_meeting(
+        self, purpose: str, settings: Mapping[str, object] | None = None
+    ) -> Iterator[None]:
+        """A `Participants.meeting` of all, at which they also raise what the audit has found."""
+        channel = None if self.context is None else self.context._audit_channel()
+        settling = nullcontext() if channel is None else channel.meeting()
+        with settling, self.participants().meeting(purpose, settings):
+            yield
 
     def sum_in_stage(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` summed over the ranks of this pipeline stage. May overwrite it."""

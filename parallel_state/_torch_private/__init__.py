@@ -78,7 +78,12 @@ from .modules import (
     unwrapped,
     wrapped_key,
 )
-from .optimizers import OpenGradScaler, is_stepped_by_torchs_scaler, refusing_collectives
+from .optimizers import (
+    OpenGradScaler,
+    has_step_pre_hooks,
+    is_stepped_by_torchs_scaler,
+    refusing_collectives,
+)
 from .releases import why_untested
 from .selective import in_selective_checkpoint, works_in_place
 from .wrappers import (
@@ -144,6 +149,7 @@ __all__ = [
     "has_biased_attention",
     "has_flash_attention",
     "has_fused_rms_norm",
+    "has_step_pre_hooks",
     "hide_from_ddp",
     "in_selective_checkpoint",
     "inside_autograd_function",

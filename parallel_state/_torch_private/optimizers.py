@@ -74,6 +74,11 @@ def is_stepped_by_torchs_scaler(optimizer: Optimizer) -> bool:
     return False
 
 
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    """Whether it has hooks of its own, which run after those of all optimisers."""
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
 def refusing_collectives() -> AbstractContextManager[Any]:
     """Within it, a collective raises instead of waiting for other ranks."""
     return _NoCollectives()

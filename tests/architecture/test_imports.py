@@ -31,6 +31,7 @@ FLOORS = [
     ["layers._ops"],
     ["layers._modules", "layers.mappings"],
     ["layers._state"],
+    ["layers._checks"],
     ["layers._training"],
     ["layers._verify"],
     ["layers._models"],

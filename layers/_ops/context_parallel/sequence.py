@@ -17,6 +17,7 @@ import torch.distributed as dist
 from parallel_state import ArgumentError, ParallelContext, current
 
 from ..checks import require_all, require_indices
+from ..shared_inputs import shared_input
 
 
 class Run(NamedTuple):
@@ -69,6 +70,9 @@ def split_sequence(
         return x
     if ranks == 1:
         return x
+    if cp_group is None and context is not None:
+        cp_group = context._communicators.by_role.get("cp")  # an offline context has none
+    x = shared_input(x, cp_group, "sequences", "The input of split_sequence()")
     length = x.shape[dim]
     if cu_seqlens_q is None:
         return torch.cat([x.narrow(dim, *chunk) for chunk in _chunks(length, ranks, rank)], dim)

@@ -101,7 +101,7 @@ class Save:
     @_without_gc()
     def run(self, blocking: bool) -> PendingSave | None:
         settings = {"blocking": bool(blocking), **self._settings}
-        with self._ranks.participants().meeting("save_checkpoint()", settings):
+        with self._ranks.settling_meeting("save_checkpoint()", settings):
             finish_pending_save()
         if IS_SIMULATED:  # its weights mean nothing, and must not replace real ones
             return None if blocking else PendingSave(lambda: None)

@@ -13,13 +13,18 @@ from parallel_state import LayoutError, _torch_private
 from parallel_state._checks import whole_number
 from parallel_state._runtime import ContextRanks, failing_together
 
+from ..._checks import audited_call
+from ..._ops import shared_input
 from ..._state import Model, ModelIndex
-from ..audit import Audit, warn_of
+from ..averaging import warn_of_averaging
 from ..fsdp import param_dtype_of
 from ..gradient_sync import StepSync
 from .microbatches import Keywords, Microbatch, Shapes, microbatches_of, placed, require_shapes
 from .runner import Runner
 from .schedule import check_microbatches
+from .values import tensors_in
+
+_STEP = "Pipeline.step()"
 
 
 class Pipeline:
@@ -87,7 +92,6 @@ class Pipeline:
         self._device = index.device
         self._runner = Runner(index, self._microbatches, index.device, activation)
         self._sync = StepSync(self._chunks, deferred=deferred)
-        self._audit = Audit()
 
     def step(
         self,
@@ -124,12 +128,15 @@ class Pipeline:
                 return microbatches
             return placed(microbatches, step, first_sample, samples)
 
-        with self._call_of_all("Pipeline.step()", prepare) as microbatches:
+        with (
+            audited_call(self._chunks, self._context, _STEP, is_backward=True),
+            self._call_of_all(_STEP, prepare) as microbatches,
+        ):
+            self._sample_batch(microbatches[0])
             with self._sync.step(), self._weight_cache():
                 losses = self._runner.train(microbatches, self._loss_fn)
             total = self._total(losses)
-            finding = self._audit.after_passes(self._chunks, self._context)
-        warn_of(finding, stacklevel=2)
+        warn_of_averaging(self._chunks, with_ddp=True, stacklevel=2)
         return total
 
     def evaluate(
@@ -193,6 +200,16 @@ class Pipeline:
             # FSDP2 leaves parameters gathered for a backward pass, and none will come.
             for unit in _torch_private.fsdp_units(modes):
                 _torch_private.reshard(unit)
+
+    def _sample_batch(self, microbatch: Microbatch) -> None:
+        """For the audit: the last stage's targets must belong to the first stage's inputs."""
+        if self._context is None or not self._is_split:
+            return
+        group = self._context.group("pp")
+        if group.rank() in (0, group.size() - 1):
+            for kind, value in (("inputs", microbatch.input), ("targets", microbatch.target)):
+                if (first := next(tensors_in(value), None)) is not None:
+                    shared_input(first, group, kind, _STEP)
 
     def _weight_cache(self) -> AbstractContextManager[None]:
         return fp8.cache_weights(self._chunks) if self._caches_weights else nullcontext()

@@ -9,14 +9,13 @@ from torch.optim import Optimizer
 from parallel_state import ArgumentError, StateError, _torch_private
 from parallel_state._runtime import all_gather_json
 
+from ..._checks import register_model
 from ..._state import Entry, Model, ModelIndex, OptimizerOfMasters, settings_of
-from ..audit import Audit, warn_of
 from .masters import DTYPES, Masters
 from .plan import Holding, Planner
 
 _STAGE = "tp_dp_cp"
 _STEP = "WholeTensorOptimizer.step()"
-_CALLER_OF_STEP = 5  # as a stack level, past two decorators and torch's wrapper
 _NOT_SETTINGS = ("params", "param_names")
 
 _Group = dict[str, Any]
@@ -53,7 +52,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         self._chunks = index.chunks
         self._masters = {}
         self._planned: list[set[torch.Tensor]] = []  # the parameters of each group
-        self._audit = Audit()
+        register_model(index)
         self._traffic = Masters(index.coordinates)
         self._planner = Planner(self._traffic.rank)
 
@@ -113,7 +112,6 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         index = ModelIndex(self._chunks)
         stage = index.participants(_STAGE)
         with stage.step_call(_STEP, meet_first=True):
-            finding = self._audit.before_update(index, self._entries(index), self._shared_settings)
             _copy_settings(self, self._inner)
             due = self._traffic.gather()
             failure = self._step_masters()
@@ -121,7 +119,6 @@ class WholeTensorOptimizer(OptimizerOfMasters):
                 stage.meet(_STEP, failure=failure)
             _copy_settings(self._inner, self)
             self._traffic.scatter(due)
-        warn_of(finding, stacklevel=_CALLER_OF_STEP)
 
     def state_dict(self) -> dict[str, Any]:
         """The masters and the state that this rank owns.

@@ -1,6 +1,5 @@
 """Finding parameters whose copies have drifted apart."""
 
-import hashlib
 import zlib
 from collections import defaultdict
 from typing import Any
@@ -11,8 +10,9 @@ import torch.distributed as dist
 from parallel_state import AgreementError
 from parallel_state._runtime import ContextRanks
 
+from .._ops import checksum
 from .._state import Entry, Model, ModelIndex
-from .copies import Report, label_of, read_pieces, reports_of_peers
+from .digest import Digest, Pieces, exchange_across_stages, exchange_in_stage, label_of, read_pieces
 
 _MOST_LINES = 20
 _FLAGS = 2**16  # a parameter whose copies differ sets the flag that its label's checksum picks
@@ -34,12 +34,12 @@ def check_replicas(model: Model) -> None:
     index = ModelIndex(model)
     index.require_layout("check_replicas()")
     ranks = index.ranks
-    ranks.participants().meet("check_replicas()")
-    entries = {label_of(entry): entry for entry in index.parameters}
-    digests = {label: read_pieces(entry.tensor, entry, _digest) for label, entry in entries.items()}
+    with ranks.settling_meeting("check_replicas()"):
+        entries = {label_of(entry): entry for entry in index.parameters}
+        digests = {label: read_pieces(e.tensor, e, checksum) for label, e in entries.items()}
 
     flags = torch.zeros(_FLAGS, dtype=torch.uint8, device="cpu")
-    for peer in reports_of_peers(index, Report(index.rank, digests, settings={})):
+    for peer in _digests_of_peers(index, digests):
         for label in digests.keys() & peer.tensors.keys():
             theirs = peer.tensors[label]
             if any(theirs.get(box, digest) != digest for box, digest in digests[label].items()):
@@ -66,6 +66,18 @@ def check_replicas(model: Model) -> None:
     raise AgreementError("\n".join(["Copies of these parameters differ:", *lines, advice]))
 
 
+def _digests_of_peers(index: ModelIndex, tensors: dict[str, Pieces]) -> list[Digest]:
+    """Of any two ranks that hold copies, at least one gets the other's."""
+    context = index.context
+    if context is None or (channel := context._audit_channel()) is None or not channel.has_peers:
+        return []
+    mine = Digest(context.rank, channel.calls, channel.calls, tensors)
+    exchanges = exchange_in_stage, exchange_across_stages
+    return [
+        one for exchange in exchanges for one in exchange(channel, context, index, "exact", mine)
+    ]
+
+
 def _flag_of(label: str) -> int:
     return zlib.crc32(label.encode()) % _FLAGS
 
@@ -89,9 +101,3 @@ def _disagreements(by_rank: list[Any], ranks: ContextRanks) -> list[str]:
             sides = [ranks.name(side) for side in sorted(holders.values(), key=len)]
             lines.append(f"  {name}: {' against '.join(sides)}")
     return list(dict.fromkeys(lines))
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    # A copy, because memory that NumPy has seen can no longer be freed by FSDP2.
-    data = tensor.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8)
-    return hashlib.blake2b(data.numpy().data, digest_size=8).hexdigest()

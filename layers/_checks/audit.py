@@ -1,0 +1,244 @@
+"""The audit: now and then, a comparison of all that the ranks of a model must have in common.
+
+It runs before the step of any torch optimiser, which every training loop reaches. Where no
+optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from parallel_state import ArgumentError, ParallelContext, _torch_private
+from parallel_state._allow import is_allowed
+from parallel_state._runtime import AuditChannel, Finding, is_audited
+from parallel_state._sharding import is_dtensor
+
+from .._modules import on_parallel_declaration
+from .._ops import gradient_of
+from .._state import ModelIndex, OptimizerOfMasters, live_modules, settings_of
+from .models import (
+    AuditedModel,
+    Steps,
+    has_stepped,
+    known_holders,
+    known_model,
+    model_of,
+    parallel_holders,
+)
+from .reading import Subject, compare_with_peers
+from .rescaling import Rescaling
+from .shard_users import findings_of_tools
+
+# Other settings may be an optimiser's own state, such as its rank or a count.
+_SHARED_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
+
+_optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[AuditedModel, Steps] | None] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def register_model(index: ModelIndex, *, on_all_stages: bool = False) -> None:
+    """Have these chunks audited as one model, even if they hold no layer of ours."""
+    if index.context is None or (channel := index.context._audit_channel()) is None:
+        return
+    _hook_optimizers()
+    model = model_of(index, index.context)
+    model.is_registered = True
+    if on_all_stages:
+        channel.counts["pipelines"] += 1
+        model.pipeline = model.pipeline or channel.counts["pipelines"]
+
+
+@contextmanager
+def audited_call(
+    chunks: list[nn.Module], context: ParallelContext | None, name: str, *, is_backward: bool
+) -> Iterator[Callable[[], None]]:
+    """Surrounds a call of every step. At its end, all ranks raise what the audit has found.
+
+    It gives a function to call once the gradients are there, and before a collective of all ranks.
+
+    Args:
+        is_backward: The call makes the gradients, which its caller may still sum. Otherwise it
+            reads them.
+    """
+    channel = None if context is None else context._audit_channel()
+    if context is None or channel is None or _is_capturing():
+        yield lambda: None
+        return
+    if (model := known_model(chunks[0], context)) is None or not model.is_registered:
+        register_model(index := ModelIndex(chunks))
+        model = model_of(index, context)
+    number = channel.counts[name] + 1
+    stands_in = channel.has_peers and is_audited(number) and not model.steps
+
+    def audit() -> None:
+        if stands_in:
+            index = ModelIndex(chunks)
+            gradient = gradient_of if is_backward else _gradient_or_zeros
+            subject = Subject(name, name, number, index.parameters, gradient, not is_backward)
+            for check, message in compare_with_peers(channel, model, index, subject):
+                channel.report(Finding(check, f"Call {number} of {name}: {message}"))
+            if is_backward:  # an optimiser's first step may follow
+                model.rescaling = _rescaling_for(index, context)
+        if is_backward and model.rescaling is not None and (stands_in or model.steps):
+            model.rescaling.measure_now()
+
+    with channel.step_call(name):
+        yield audit
+        if stands_in and torch.cuda.is_initialized():
+            torch.cuda.current_stream().synchronize()  # then every rank has compared
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    """Torch has one hook for all optimisers. It waits until there is a model on several ranks."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+on_parallel_declaration.append(_hook_optimizers)
+
+
+@_torch_private.never_compiled
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # Inside a backward pass each parameter has its own optimiser, and most have no gradient yet.
+    if _torch_private.backward_pass_id() is not None or _is_capturing():
+        return
+    if optimizer not in _optimizers:
+        _optimizers[optimizer] = _find_model(optimizer)
+    if (found := _optimizers[optimizer]) is None:
+        return
+    model, steps = found
+    channel = model.context._audit_channel()
+    if channel is None or steps.is_stepping:
+        return
+    channel.before_step(steps.count + 1)
+    steps.count += 1
+    steps.is_stepping = True
+    if not (channel.has_peers and model.chunks):
+        return
+
+    # The model's other optimisers find some of its gradients cleared.
+    is_first = steps is next(iter(model.steps.values()))
+    if is_audited(steps.count):
+        factor = None
+        if is_first and model.rescaling is not None:
+            factor, model.rescaling = model.rescaling.factor(), None
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        _audit_step(channel, model, steps, optimizer, has_closure, factor)
+    if is_first and is_audited(steps.count + 1):
+        model.rescaling = _rescaling_for(ModelIndex(model.chunks), model.context)
+        if model.rescaling is not None:
+            model.rescaling.follow_backward_passes()
+
+
+@_torch_private.never_compiled
+def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    if (found := _optimizers.get(optimizer)) is not None:
+        _, steps = found
+        steps.is_stepping = False
+
+
+def _find_model(optimizer: Optimizer) -> tuple[AuditedModel, Steps] | None:
+    """Find its model, and check the tools that train it. None if no other rank has a part in it."""
+    parameters = _parameters_of(optimizer)
+    chunks, others = known_holders(parameters)
+    # A program may make a new optimiser for every step.
+    modules = live_modules() if others or not all(map(has_stepped, chunks)) else []
+    chunks += parallel_holders(others, modules)
+    try:
+        index = ModelIndex(chunks)
+    except ArgumentError:  # there is no model, or it has parts of several contexts
+        return None
+    context = index.context
+    if context is None or (channel := context._audit_channel()) is None:
+        return None
+    for finding in findings_of_tools(context, index, optimizer, modules):
+        if context.layout.pp > 1:  # other stages may not see it
+            channel.report(finding, step=1)
+        elif not is_allowed(finding.check):
+            raise finding.error()
+    model = model_of(index, context)
+    return model, model.steps_on(parameters, ModelIndex(model.chunks), channel)
+
+
+def _audit_step(
+    channel: AuditChannel,
+    model: AuditedModel,
+    steps: Steps,
+    optimizer: Optimizer,
+    has_closure: bool,
+    factor: float | None,
+) -> None:
+    index = ModelIndex(model.chunks)
+    places = {parameter: place for place, parameter in enumerate(_parameters_of(optimizer))}
+    entries = {entry.tensor: entry for entry in index.parameters}
+    subject = Subject(
+        steps.scope,
+        steps.pipeline_scope,
+        steps.count,
+        # Another optimiser may have stepped its parameters, and not yet sent them round.
+        parameters=[entries[one] for one in entries if one in places or not one.requires_grad],
+        gradient_of=_gradient_unless_fused,
+        are_gradients_final=not has_closure and _uses_gradients_as_they_are(optimizer),
+        outsiders={
+            f"the optimiser's parameter {place}": parameter
+            for parameter, place in places.items()
+            if parameter not in entries and type(parameter) is nn.Parameter and not vars(parameter)
+        },
+        settings={
+            f"The optimiser's {key} for {first.name}": value
+            for group in optimizer.param_groups
+            if (first := next(filter(None, map(entries.get, group["params"])), None))
+            for key, value in settings_of(group).items()
+            if key in _SHARED_SETTINGS
+        },
+        factor=factor,
+    )
+    for check, message in compare_with_peers(channel, model, index, subject):
+        channel.report(Finding(check, f"Step {steps.count}: {message}"), steps.count)
+
+
+def _rescaling_for(index: ModelIndex, context: ParallelContext) -> Rescaling | None:
+    """None if every rank holds the whole model, since the gradients themselves are compared."""
+    parameters = [entry.tensor for entry in index.parameters]
+    is_split = max(map(context.layout.size, ("tp", "pp", "ep", "etp"))) > 1
+    return Rescaling(parameters) if is_split or any(map(is_dtensor, parameters)) else None
+
+
+def _uses_gradients_as_they_are(optimizer: Optimizer) -> bool:
+    """Another library's optimiser may sum them in its step, and so may a hook of the user's."""
+    if _torch_private.has_step_pre_hooks(optimizer):
+        return False
+    is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+    return is_torchs or isinstance(optimizer, OptimizerOfMasters)
+
+
+def _gradient_unless_fused(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Whoever made a `main_grad` sums it, and may hand the optimiser a copy."""
+    return None if hasattr(parameter, "main_grad") else parameter.grad
+
+
+def _gradient_or_zeros(parameter: torch.Tensor) -> torch.Tensor | None:
+    grad = gradient_of(parameter)
+    if grad is None and not is_dtensor(parameter):
+        return parameter.new_zeros(()).expand_as(parameter)
+    return grad
+
+
+def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,98 @@
+"""Fingerprints: a few numbers that stand for a tensor when ranks compare their copies of it."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from parallel_state._checks import ceil_div
+
+from .autocast import without_autocast
+
+_CHUNK_ELEMENTS = 2**24  # that are in float32 at one time
+_CPU_TOLERANCE = 1e-4
+# A GPU's kernels may add in any order, so copies that are computed apart differ in their last bits.
+_GPU_WEIGHT_TOLERANCE = 2.0**-8
+_GPU_RESULT_TOLERANCE = 2.0**-5
+
+
+class Fingerprint(NamedTuple):
+    """Unlike a hash, it moves little when only the tensor's last bits differ.
+
+    Attributes:
+        projection: On a fixed pseudo-random direction. It is about as large as the norm.
+        spread: The largest element less the smallest.
+    """
+
+    norm: float
+    projection: float
+    spread: float
+
+    def is_far_from(self, other: "Fingerprint", tolerance: float, least_norm: float = 0.0) -> bool:
+        """Whether they differ by more than `tolerance` of the larger norm, or of `least_norm`.
+
+        An overflow is no difference, since a training loop skips that step.
+        """
+        if not all(map(math.isfinite, (*self, *other))):
+            return False
+        gap = max(abs(self.norm - other.norm), abs(self.projection - other.projection))
+        return gap > tolerance * max(self.norm, other.norm, least_norm)
+
+    def scaled(self, factor: float) -> "Fingerprint":
+        return Fingerprint(*(factor * number for number in self))
+
+
+def tolerance_for(tensor: torch.Tensor, *, is_weight: bool) -> float:
+    """By which share of their norm rounding may part two copies of a weight, or of a result."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return _CPU_TOLERANCE
+    on_gpu = _GPU_WEIGHT_TOLERANCE if is_weight else _GPU_RESULT_TOLERANCE
+    return max(_CPU_TOLERANCE if tensor.is_cpu else on_gpu, 4 * torch.finfo(tensor.dtype).eps)
+
+
+@torch.no_grad()
+def measure(tensor: torch.Tensor) -> torch.Tensor:
+    """The numbers of its `Fingerprint`, on its device. The host does not wait for them."""
+    if not tensor.numel():
+        return torch.zeros(3, dtype=torch.float32, device=tensor.device)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    matrix = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
+    return without_autocast(matrix, _measure_matrix, matrix)
+
+
+def read(measures: Sequence[torch.Tensor]) -> list[Fingerprint]:
+    """Bring results of `measure` to the host, in one transfer from each device."""
+    numbers = {
+        device: iter(torch.stack([one for one in measures if one.device == device]).tolist())
+        for device in {one.device for one in measures}
+    }
+    return [Fingerprint(*next(numbers[one.device])) for one in measures]
+
+
+def checksum(tensor: torch.Tensor) -> str:
+    """A hash of its bits, for where copies must be exactly equal. It is computed on the host."""
+    # A copy, because memory that NumPy has seen can no longer be freed by FSDP2.
+    data = tensor.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8)
+    return hashlib.blake2b(data.numpy().data, digest_size=8).hexdigest()
+
+
+def _measure_matrix(matrix: torch.Tensor) -> torch.Tensor:
+    rows, columns = matrix.shape
+    right = _direction(columns, matrix.device, phase=1)
+    by_row = []  # one long sum in float32 would depend on the number of threads
+    for chunk in map(torch.Tensor.float, matrix.split(ceil_div(_CHUNK_ELEMENTS, columns))):
+        by_row.append(torch.stack([chunk.norm(dim=1), chunk @ right, chunk.amin(1), chunk.amax(1)]))
+    norms, projections, lows, highs = torch.cat(by_row, dim=1)
+    left = _direction(rows, matrix.device, phase=2)
+    return torch.stack([norms.norm(), left @ projections, highs.max() - lows.min()])
+
+
+@functools.lru_cache(maxsize=64)
+def _direction(length: int, device: torch.device, phase: int) -> torch.Tensor:
+    """Pseudo-random numbers that are equal on all ranks, and leave torch's generators alone."""
+    noise = (torch.arange(length, dtype=torch.float64, device=device).square() + phase).sin()
+    return (0.7 * noise + 0.5 * noise.sign()).float()  # so that no element counts for nothing
