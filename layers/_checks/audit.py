@@ -122,8 +122,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     channel = model.context._audit_channel()
     if channel is None or steps.is_stepping:
         return
-    channel.before_step(steps.count + 1)
+    channel.before_step(steps.count + 1, steps.calls)
     steps.count += 1
+    steps.calls = channel.calls
     steps.is_stepping = True
     if not (channel.has_peers and model.chunks):
         return

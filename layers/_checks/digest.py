@@ -46,7 +46,7 @@ class Digest:
     tensors: dict[str, Pieces]
     gradients: dict[str, Pieces] = field(default_factory=dict)
     changed_buffers: list[str] = field(default_factory=list)
-    settings: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     factor: float | None = None
 

@@ -52,10 +52,15 @@ def is_known_to_need_whole_tensors(optimizer: optim.Optimizer) -> bool:
     return _NAMES_OF_OTHERS.search(type(optimizer).__name__) is not None
 
 
+def split_dims(shard: Entry) -> tuple[bool, ...]:
+    """For each dimension, whether other ranks hold a part of it."""
+    sizes = zip(shard.spec.local_shape, shard.spec.global_shape, strict=True)
+    return tuple(local < whole for local, whole in sizes)
+
+
 def _corner(kind: Any, group: dict[str, Any], shard: Entry, factor: float) -> torch.Tensor:
     """Step a tensor whose other shard is scaled by `factor`, and return the first shard."""
-    sizes = zip(shard.spec.local_shape, shard.spec.global_shape, strict=True)
-    own = tuple(slice(_SIZE // 2 if local < whole else _SIZE) for local, whole in sizes)
+    own = tuple(slice(_SIZE // 2 if is_split else _SIZE) for is_split in split_dims(shard))
     with (
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),

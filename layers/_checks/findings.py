@@ -19,6 +19,7 @@ from .digest import SEED, Digest, Pieces, label_of
 NUMBER_OF_LAYER = "the number of "  # a prefix of settings
 
 _NOISE = 1e-3  # a tensor that is this much smaller than the largest may be all rounding error
+_LAST_BITS = 1e-5  # in which an adaptive learning rate may differ
 _LIKE_BATCHES = 4.0  # the norms of two real batches are within this factor; a placeholder's is not
 
 _SAME_BATCH = (
@@ -26,6 +27,7 @@ _SAME_BATCH = (
     "get_data_parallel_world_size(), and pass those to a DistributedSampler as rank= and "
     "num_replicas=."
 )
+_EVERY_STEP = "Take or skip each step on all ranks."
 _GRADIENT_CAUSES = {
     "dp": "Call the model through what data_parallel() returns, outside no_sync().",
     "edp": "Call the model through what data_parallel() returns, or GradientSync.finish().",
@@ -52,7 +54,7 @@ class Comparison:
 
     Attributes:
         entries: The tensors that `mine` describes.
-        outsiders: Those among them that are the optimiser's, but not the model's.
+        outsiders: The same, for parameters that are the optimiser's but not the model's.
         samples: By group and key, the inputs that it describes.
         are_gradients_final: False if something may still sum them, such as the optimiser. They
             are then a finding only if the weights have parted too.
@@ -66,12 +68,13 @@ class Comparison:
     mine: Digest
     theirs: Digest
 
-    def all(self) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         weights, gradients = list(self._weights()), list(self._gradients())
         if weights and self.mine.step == 1:  # no gradient can have parted them yet
             gradients = []
         return [
             *self._settings(),
+            *self._skipped_steps(),
             *self._inputs(),
             *self._pipeline_inputs(),
             *self._equal_shards(),
@@ -84,7 +87,9 @@ class Comparison:
 
     def _settings(self) -> Iterator[Finding]:
         for name, value in self.mine.settings.items():
-            if (other := self.theirs.settings.get(name, value)) == value:
+            other = self.theirs.settings.get(name, value)
+            are_floats = isinstance(value, float) and isinstance(other, float)
+            if value == other or (are_floats and math.isclose(value, other, rel_tol=_LAST_BITS)):
                 continue
             found = self._on_ranks(value, other)
             if name == SEED:
@@ -100,9 +105,16 @@ class Comparison:
                 )
             else:
                 message = (
-                    f"{name} is {found}. Give all ranks the same, and step a scheduler on all."
+                    f"{name} is {found}. Give all ranks the same, and step a scheduler on all, "
+                    "with the same arguments."
                 )
             yield Finding("settings", message)
+
+    def _skipped_steps(self) -> Iterator[Finding]:
+        """FSDP2's shards have no copies in which that would show."""
+        is_sharded = any(is_dtensor(entry.tensor) for entry in self.entries)
+        if is_sharded and self.mine.calls != self.theirs.calls:
+            yield Finding("settings", f"One of {self._ranks} has skipped a step. {_EVERY_STEP}")
 
     def _inputs(self) -> Iterator[Finding]:
         for axis in ("tp", "cp"):
@@ -137,11 +149,8 @@ class Comparison:
 
     def _equal_shards(self) -> Iterator[Finding]:
         for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
-            if (
-                not own
-                or own.keys() & theirs.keys()
-                or not has_random_values(entry.module, entry.key)
-            ):
+            are_other_shards = own and not own.keys() & theirs.keys()
+            if not (are_other_shards and has_random_values(entry.module, entry.key)):
                 continue
             ours = [Fingerprint(*numbers) for numbers in own.values()]
             is_varied = all(one.spread > 0 for one in ours)  # constants are equal by right
@@ -175,14 +184,13 @@ class Comparison:
             )
 
     def _gradients(self) -> Iterator[Finding]:
-        noise = _noise_among(self.mine.gradients)
+        noise = self._noise_among(self.mine.gradients)
         for entry, own, theirs in self._shared(self.mine.gradients, self.theirs.gradients):
-            label = label_of(entry)
-            weights = self.mine.tensors[label], self.theirs.tensors.get(label, {})
-            if not (self.are_gradients_final or _differ(*weights, tolerance=0.0)):
+            if not (self.are_gradients_final or self._have_weights_parted(label_of(entry))):
                 continue
             if _differ(own, theirs, tolerance_for(entry.tensor, is_weight=False), noise):
-                yield self._of("gradients", "The gradient of {} differs", entry, _GRADIENT_CAUSES)
+                what = f"The gradient of {_name(entry)} differs"
+                yield self._of("gradients", what, entry, _GRADIENT_CAUSES)
         if self._axis(("pp",)) == "pp":
             return
         for entry, _, _ in self._shared(self.mine.tensors, self.theirs.tensors):
@@ -199,16 +207,13 @@ class Comparison:
     def _outsiders(self) -> Iterator[Finding]:
         """Each rank may have its own, as in a sharded classifier, so only equal ones are copies."""
         axis = self._axis(("pp", "dp", "cp", "tp"))
-        for entry in self.outsiders if axis in ("dp", "cp") and self.are_gradients_final else ():
-            weights, gradients = (
-                [table.get(label_of(entry), {}) for table in tables]
-                for tables in (
-                    (self.mine.tensors, self.theirs.tensors),
-                    (self.mine.gradients, self.theirs.gradients),
-                )
-            )
+        if axis not in ("dp", "cp") or not self.are_gradients_final:
+            return
+        for entry in self.outsiders:
+            label = label_of(entry)
             tolerance = tolerance_for(entry.tensor, is_weight=False)
-            if not _differ(weights[0], weights[1], 0.0) and _differ(*gradients, tolerance):
+            own, theirs = (one.gradients.get(label, {}) for one in (self.mine, self.theirs))
+            if not self._have_weights_parted(label) and _differ(own, theirs, tolerance):
                 yield Finding(
                     "gradients",
                     f"The gradient of {entry.name}, of shape {tuple(entry.tensor.shape)}, differs "
@@ -217,11 +222,11 @@ class Comparison:
                 )
 
     def _weights(self) -> Iterator[Finding]:
-        noise = _noise_among(self.mine.tensors)
+        noise = self._noise_among(self.mine.tensors)
         for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
             tolerance = tolerance_for(entry.tensor, is_weight=True)
             if entry.is_parameter and _differ(own, theirs, tolerance, noise):
-                yield self._of("weights", "Copies of {} differ", entry, _WEIGHT_CAUSES)
+                yield self._of("weights", f"Copies of {_name(entry)} differ", entry, _WEIGHT_CAUSES)
 
     def _buffers(self) -> Iterator[Finding]:
         changed = {*self.mine.changed_buffers, *self.theirs.changed_buffers}
@@ -231,11 +236,8 @@ class Comparison:
                 continue
             axis = self._axis_for(entry)
             # A user's constant may be this rank's part of a table, such as its heads' slopes.
-            if (
-                axis in ("dp", "edp")
-                or isinstance(entry.module, Layer)
-                or label_of(entry) in changed
-            ):
+            is_constant = not (isinstance(entry.module, Layer) or label_of(entry) in changed)
+            if axis in ("dp", "edp") or not is_constant:
                 yield Finding(
                     "buffers",
                     f"Copies of the buffer {_name(entry)} differ along {axis}, on {self._ranks}. "
@@ -249,6 +251,16 @@ class Comparison:
             if (label := label_of(entry)) in own and label in theirs:
                 yield entry, own[label], theirs[label]
 
+    def _have_weights_parted(self, label: str) -> bool:
+        """By however little."""
+        return _differ(self.mine.tensors.get(label, {}), self.theirs.tensors.get(label, {}), 0.0)
+
+    def _noise_among(self, tensors: dict[str, Pieces]) -> float:
+        labels = (label_of(entry) for entry in self.entries if entry.is_parameter)
+        pieces = (numbers for label in labels for numbers in tensors.get(label, {}).values())
+        norms = (Fingerprint(*numbers).norm for numbers in pieces)
+        return _NOISE * max(filter(math.isfinite, norms), default=0.0)
+
     def _input(self, group: str, key: str) -> tuple[Fingerprint, Fingerprint] | None:
         own, theirs = (one.inputs.get(group, {}).get(key) for one in (self.mine, self.theirs))
         return (Fingerprint(*own), Fingerprint(*theirs)) if own and theirs else None
@@ -257,10 +269,8 @@ class Comparison:
         axis = self._axis_for(entry)
         cause = causes.get({"etp": "tp"}.get(axis, axis), causes["dp"])
         if self.mine.calls != self.theirs.calls:
-            cause = "One of them has skipped a step. Take or skip each step on all ranks."
-        return Finding(
-            check, f"{what.format(_name(entry))} along {axis}, on {self._ranks}. {cause}"
-        )
+            cause = f"One of them has skipped a step. {_EVERY_STEP}"
+        return Finding(check, f"{what} along {axis}, on {self._ranks}. {cause}")
 
     def _axis_for(self, entry: Entry) -> str:
         axes = ("pp", "edp", "etp") if is_expert(entry.spec) else ("pp", "dp", "cp", "tp")
@@ -274,18 +284,18 @@ class Comparison:
 
     @property
     def _ranks(self) -> str:
-        return name_ranks(
-            [self.context._table.members[one.rank] for one in (self.mine, self.theirs)]
-        )
+        members = self.context._table.members
+        return name_ranks([members[self.mine.rank], members[self.theirs.rank]])
 
-    def _on_ranks(self, own: str, theirs: str) -> str:
+    def _on_ranks(self, own: object, theirs: object) -> str:
         first, second = (own, theirs) if self.mine.rank < self.theirs.rank else (theirs, own)
         return f"{first} and {second} on {self._ranks}"
 
 
 def _name(entry: Entry) -> str:
     """With its layer's name, even if that layer is the whole model."""
-    return entry.tie if entry.tie and entry.tie.endswith(entry.name) else entry.name
+    is_root = isinstance(entry.module, Layer) and entry.is_named and entry.name == entry.key
+    return f"{entry.module.name}.{entry.key}" if is_root else entry.name
 
 
 def _differ(own: Pieces, theirs: Pieces, tolerance: float, noise: float = 0.0) -> bool:
@@ -293,11 +303,6 @@ def _differ(own: Pieces, theirs: Pieces, tolerance: float, noise: float = 0.0) -
         Fingerprint(*own[box]).is_far_from(Fingerprint(*theirs[box]), tolerance, noise)
         for box in own.keys() & theirs.keys()
     )
-
-
-def _noise_among(tensors: dict[str, Pieces]) -> float:
-    norms = (Fingerprint(*one).norm for pieces in tensors.values() for one in pieces.values())
-    return _NOISE * max(filter(math.isfinite, norms), default=0.0)
 
 
 def _are_unlike_batches(one: Fingerprint, other: Fingerprint, tolerance: float) -> bool:

@@ -29,6 +29,7 @@ class Steps:
     scope: str
     pipeline_scope: str
     count: int = 0
+    calls: int = 0  # the channel's, at the last step
     is_stepping: bool = False  # a subclass's `step` may call its base's, which has the hooks too
 
 

@@ -72,10 +72,8 @@ def _digests_of_peers(index: ModelIndex, tensors: dict[str, Pieces]) -> list[Dig
     if context is None or (channel := context._audit_channel()) is None or not channel.has_peers:
         return []
     mine = Digest(context.rank, channel.calls, channel.calls, tensors)
-    exchanges = exchange_in_stage, exchange_across_stages
-    return [
-        one for exchange in exchanges for one in exchange(channel, context, index, "exact", mine)
-    ]
+    arguments = channel, context, index, "check_replicas()", mine
+    return exchange_in_stage(*arguments) + exchange_across_stages(*arguments)
 
 
 def _flag_of(label: str) -> int:

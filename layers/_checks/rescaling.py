@@ -4,6 +4,7 @@ Clipping by one rank's norm leaves no two copies that differ. It shows only in t
 """
 
 import math
+import weakref
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -28,8 +29,14 @@ class Rescaling:
         self._hooks: list[RemovableHandle] = []
 
     def follow_backward_passes(self) -> None:
-        for parameter in self._parameters:
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+        """Call `measure_now` after each."""
+        reference = weakref.ref(self)  # a cycle would keep the parameters' memory in use
+
+        def hook(_parameter: torch.Tensor) -> None:
+            if (rescaling := reference()) is not None:
+                rescaling._measure_after_this_pass()
+
+        self._hooks = [one.register_post_accumulate_grad_hook(hook) for one in self._parameters]
 
     def measure_now(self) -> None:
         """The gradients are complete."""
@@ -53,7 +60,7 @@ class Rescaling:
         return factor if len(pairs) > 1 or factor == 1 else None
 
     @_torch_private.never_compiled
-    def _on_gradient(self, _parameter: torch.Tensor) -> None:
+    def _measure_after_this_pass(self) -> None:
         running = _torch_private.backward_pass_id()
         if running not in (None, self._measured_pass):
             self._measured_pass = running

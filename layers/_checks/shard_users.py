@@ -18,7 +18,7 @@ from parallel_state._runtime import Finding
 from parallel_state._sharding import is_dtensor, is_whole
 
 from .._state import Entry, ModelIndex, OptimizerOfMasters
-from .elementwise import is_elementwise, is_known_to_need_whole_tensors
+from .elementwise import is_elementwise, is_known_to_need_whole_tensors, split_dims
 
 
 def findings_of_tools(
@@ -77,8 +77,7 @@ def _of_optimizer(index: ModelIndex, optimizer: Optimizer) -> Iterator[Finding]:
     name = type(optimizer).__name__
     for group in optimizer.param_groups:
         entries = [shards[parameter] for parameter in group["params"] if parameter in shards]
-        # Some optimisers treat vectors, matrices and stacks differently.
-        for entry in {len(one.spec.local_shape): one for one in reversed(entries)}.values():
+        for entry in {split_dims(one): one for one in reversed(entries)}.values():  # one of each
             verdict = is_elementwise(optimizer, group, entry)
             message = (
                 f"{name} updates an element by others of its tensor, but this rank has only a "

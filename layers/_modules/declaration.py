@@ -112,7 +112,7 @@ class Declaration:
 
 
 def has_random_values(module: nn.Module, key: str) -> bool:
-    """Whether all that we gave that parameter is our own noise, in which no two shards are equal."""
+    """Whether we have given that parameter only random values, so that its shards differ."""
     declaration = declarations_of(module).get(key)
     if declaration is None or declaration.initializer is None or _WAS_LOADED in vars(module):
         return False

@@ -55,8 +55,9 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     ]
     with (
         index.participants().step_call(_CALL, meet_first=True),
-        audited_call(index.chunks, index.context, _CALL, is_backward=False),
+        audited_call(index.chunks, index.context, _CALL, is_backward=False) as audit,
     ):
+        audit()
         squares = index.sum_over_stages(partial(_share_of_squares, index, gradients))
         norm = index.ranks.sum_in_stage(squares).sqrt()
     warn_of_averaging(index.chunks, with_ddp=False, stacklevel=4)

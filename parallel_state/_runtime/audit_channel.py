@@ -24,7 +24,7 @@ from .participants import Participants
 
 _FIRST_STEPS = 4
 _PERIOD = 251  # a prime, so that models or layers which take turns are all audited
-_LOOKS = 2  # after an audit. A GPU's host runs ahead of its peers, so the first may be too early.
+_LOOKS = 8  # for findings, after an audit: a peer may be some steps behind
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
 
@@ -60,7 +60,7 @@ class AuditChannel:
 
     Attributes:
         has_peers: False if the other ranks are not real, as in a dry run.
-        calls: How many calls this rank has begun that all ranks make, such as clipping or a save.
+        calls: How many calls this rank has made that all ranks make, such as clipping or a save.
         counts: Numbers that all ranks assign in the same order: of calls by name, and of models.
     """
 
@@ -103,9 +103,9 @@ class AuditChannel:
             self._store.compare_set(self._key(finding.check), "", json.dumps(posted))
             self._store.add(self._key("any"), 1)
 
-    def before_step(self, step: int) -> None:
-        """Raise what was found at an earlier step, for a loop with no call that all ranks make."""
-        if self._looks_left:
+    def before_step(self, step: int, calls_at_last_step: int) -> None:
+        """Raise what was found at an earlier step, if the loop has no call that all ranks make."""
+        if self._looks_left and self.calls == calls_at_last_step:
             self._looks_left -= 1
             self._raise_first(one for one in self._findings() if one.step < step)
 
@@ -115,9 +115,9 @@ class AuditChannel:
 
         It asks the store only after an audit, or where other ranks will have had one.
         """
-        self.calls += 1
         self.counts[name] += 1
         yield
+        self.calls += 1
         if self._looks_left or is_audited(self.counts[name] - 1):
             self._looks_left = max(self._looks_left - 1, 0)
             self._raise_earlier()

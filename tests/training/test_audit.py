@@ -1,5 +1,9 @@
-"""The audit: what it finds, what it lets pass, and what it costs."""
+"""The audit: what it finds, when all ranks raise it, and what it costs."""
 
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -7,13 +11,52 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.optim import SGD
+from torch.utils.data import DistributedSampler
 
 import layers
 import parallel_state as ps
-from layers._training import audit, copies
+from layers._checks import audit
+from parallel_state._runtime import AuditChannel
 from tests.ranks import on_ranks
-from tests.training.common import backward, gpt, mean_loss, microbatches, norm_of, start
+from tests.training.common import (
+    backward,
+    gpt,
+    mean_loss,
+    microbatches,
+    norm_of,
+    start,
+    tokens_of,
+)
+
+
+@contextmanager
+def finding(check, pattern):
+    """The block raises the audit's error, with the same text on every rank."""
+    with pytest.raises(ps.AgreementError, match=pattern) as caught:
+        yield
+    assert f'parallel_state.allow("{check}")' in str(caught.value)
+    texts = [None] * dist.get_world_size()
+    dist.all_gather_object(texts, str(caught.value))
+    assert len(set(texts)) == 1
+
+
+def train(model, passes=None, steps=4, optimizer=None):
+    """A loop with no call that all ranks make."""
+    optimizer = optimizer or SGD(model.parameters(), 0.1)
+    for step in range(steps):
+        (passes or backward_of(model))(step)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def backward_of(model):
+    return lambda step: backward(model, step)
+
+
+def pipeline_of(model):
+    pipeline = layers.Pipeline(model, mean_loss, microbatches=2)
+    return lambda step: pipeline.step(*microbatches(step, 2))
 
 
 def with_gradients(model):
@@ -22,65 +65,328 @@ def with_gradients(model):
     return model
 
 
+def randn(*shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def mlp(name="mlp", **options):
+    return layers.LayerNormMLP(8, 16, set_parallel_mode=True, name=name, **options)
+
+
 @on_ranks(4)
-def test_it_names_the_parameter_and_the_axis_on_every_rank(rank):
-    for sizes, axis, culprits in [
-        ({"tp": 2}, "tp", (1, 3)),
-        ({"tp": 2}, "dp", (2, 3)),
-        ({"cp": 2}, "cp", (1, 3)),
-        ({}, "dp", (3,)),
+def test_it_names_the_tensor_the_axis_and_the_ranks(rank):
+    for sizes, axis, culprits, ranks in [
+        ({"tp": 2}, "tp", (1, 3), "(0-1|2-3)"),
+        ({"tp": 2}, "dp", (2, 3), "(0, 2|1, 3)"),
+        ({"cp": 2}, "cp", (1, 3), "(0-1|2-3)"),
+        ({}, "dp", (3,), "2-3"),
     ]:
-        for what, said in [
-            ("data", "Copies of final_norm.bias differ"),
-            ("grad", "The gradient of final_norm.bias differs"),
+        for check, what, said in [
+            ("weights", "data", "Copies of final_norm.bias differ"),
+            ("gradients", "grad", "The gradient of final_norm.bias differs"),
         ]:
             start(**sizes)
             model = with_gradients(gpt(1))
             if rank in culprits:
                 getattr(model.final_norm.bias, what)[3] += 0.1
-            with pytest.warns(ps.LayoutWarning, match=f"{said} along {axis},") as caught:
-                norm_of(model)
-            norm_of(model)  # says nothing more
-            assert caught[0].filename.endswith("common.py")
+            SGD(model.parameters(), 0.1).step()
+            with finding(check, f"Step 1: {said} along {axis}, on ranks {ranks}"):
+                layers.full_state_dict(model)
 
 
 @on_ranks(2)
-def test_a_tied_weight_whose_gradient_nobody_summed(rank):
+def test_each_call_of_all_ranks_settles_the_step_before_it(rank, tmp_path):
+    for call in [
+        norm_of,
+        layers.full_state_dict,
+        layers.check_replicas,
+        lambda model: layers.save_checkpoint(tmp_path, model),
+        lambda model: layers.Checkpoints(tmp_path).save(1, model, blocking=False),
+        lambda model: pipeline_of(model)(1),
+        lambda _: ps.destroy_model_parallel(),
+    ]:
+        start()
+        model = gpt(1)
+        time.sleep(0.1 * rank)  # the first rank has no digest to compare with
+        train(model, steps=1)
+        with finding("gradients", r"differs along dp.*data_parallel\(\)"):
+            call(model)
+    assert not list(tmp_path.iterdir())
+    assert ps.current() is None
+
+
+@on_ranks(2)
+def test_a_loop_with_no_such_call_stops_at_its_next_step(rank):
+    start()
+    model = layers.data_parallel(gpt(1))
+    steps = []
+
+    def passes(step):
+        steps.append(step + 1)
+        backward(model, step)
+        if step + 1 == 6 and rank == 1:
+            model.module.final_norm.weight.data += 0.1
+
+    with finding("weights", "Step 8: Copies of final_norm.weight differ"):
+        train(model, passes, steps=20)
+    assert steps[-1] == 9
+
+
+@on_ranks(2)
+def test_a_rank_that_ran_ahead_hears_why_the_other_stopped(rank):
+    start()
+    model = gpt(1)
+    time.sleep(0.5 * rank)
+    with finding("gradients", "differs along dp"):
+        train(model, steps=4 + 2 * rank)
+        layers.full_state_dict(model)
+
+
+@on_ranks(2)
+def test_ranks_of_a_replica_that_read_different_batches(rank):
+    def own_tokens(step):
+        (number, *_) = DistributedSampler(range(8), seed=step)
+        return tokens_of(number)
+
+    start(tp=2)
+    model = gpt(1, sequence_parallel=True)
+    with finding("inputs", "The input of VocabParallelEmbedding.* along tp.*DistributedSampler"):
+        train(model, lambda step: model(own_tokens(step)[1:]).sum().backward())
+    start(tp=2)
+    model = gpt(1)
+    with finding("inputs", "The target of the loss differs along tp"):
+        train(model, lambda n: mean_loss(model(tokens_of(n)[1:]), own_tokens(n)[1:]).backward())
+    start(tp=2)
+    layer = mlp()
+    with finding("inputs", "The input of LayerNormMLP mlp differs along tp"):
+        train(layer, lambda _: layer(randn(4, 2, 8, seed=rank)).sum().backward())
+    start(tp=2)
+    layer = mlp("scattered", sequence_parallel=True)
+    scatter = layers.mappings.scatter_to_sequence_parallel_region
+    with finding("inputs", "The sequence that is scattered differs along tp"):
+        train(layer, lambda _: layer(scatter(randn(4, 2, 8, seed=rank))).sum().backward())
+
+    start(cp=2)
+    model = layers.data_parallel(gpt(1))
+    with finding("inputs", r"split_sequence\(\) differs along cp"):
+        train(model, lambda n: model(layers.split_sequence(own_tokens(n)[1:])).sum().backward())
+
+    start(pp=2)
+    model = gpt()
+    pipeline = layers.Pipeline(model, mean_loss, microbatches=2)
+
+    def passes(step):
+        tokens = own_tokens(step)
+        pipeline.step(tokens[:-1].chunk(2, 1), tokens[1:].chunk(2, 1))
+
+    with finding("inputs", r"Pipeline.step\(\) differ along pp"):
+        train(model, passes)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_compiled_model_that_reads_different_tokens(rank):
+    start(tp=2)
+    embedding = layers.VocabParallelEmbedding(11, 4, name="words")
+    model = torch.compile(embedding, backend="aot_eager", fullgraph=True)
+    optimizer = SGD(model.parameters(), 0.1)
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    with finding("inputs", "The input of VocabParallelEmbedding words differs along tp"):
+        train(model, lambda _: model(tokens_of(rank)).sum().backward(), optimizer=optimizer)
+
+
+@on_ranks(2)
+def test_gradients_that_each_rank_rescales_by_its_own_norm(rank):
+    def clipped(model, passes):
+        return lambda step: (passes(step), nn.utils.clip_grad_norm_(model.parameters(), 1e-3))
+
+    start(pp=2)
+    model = gpt()
+    with finding("rescaling", r"Step 1: .* along pp.*layers.clip_grad_norm_\(\)"):
+        train(model, clipped(model, pipeline_of(model)))
+
+    start(tp=2)  # in which no gradient has a copy
+    model = layers.Linear(8, 8, parallel_mode="column", name="linear")
+    passes = clipped(model, lambda n: model(randn(4, 8, seed=n)).square().sum().backward())
+    with finding("rescaling", "along tp"):
+        train(model, passes)
+        layers.full_state_dict(model)
+
+    start()
+    model = layers.data_parallel(gpt(1), fsdp=True)
+
+    def passes(step):
+        backward(model, step)
+        for parameter in model.parameters():
+            parameter.grad.to_local().div_(3 + rank)
+
+    with finding("rescaling", "multiplied by 0.3333 and 0.25 on ranks 0-1, along dp"):
+        train(model, passes)
+
+
+@on_ranks(2)
+def test_settings_that_differ(rank):
+    for sizes in ({"tp": 2}, {"pp": 2}, {}):
+        start(**sizes)
+        ps.manual_seed(rank)
+        with finding("settings", "The seed is 0 and 1 on ranks 0-1"):
+            norm_of(with_gradients(gpt()))
+
+    start()
+    for make in (
+        lambda m: SGD(m.parameters(), 0.5),
+        lambda m: layers.WholeTensorOptimizer(m, SGD, lr=0.5),
+    ):
+        model = layers.data_parallel(gpt(1), fsdp=True)
+        optimizer = make(model)
+        optimizer.param_groups[0]["lr"] /= 1 + rank
+        with finding("settings", "lr for embedding.weight is 0.5 and 0.25"):
+            train(model, optimizer=optimizer)
+
+    model = layers.data_parallel(gpt(1), fsdp=True)
+    optimizer = SGD(model.parameters(), 0.1)
+    with finding("settings", "One of ranks 0-1 has skipped a step"):
+        for step in range(8):
+            backward(model, step)
+            norm_of(model)
+            if (step, rank) != (1, 1):
+                optimizer.step()
+
+
+@on_ranks(2)
+def test_buffers_that_each_rank_updates_alone(rank):
+    start()
+    parts = layers.Linear(8, 8, name="linear"), nn.BatchNorm1d(8)
+    model = layers.data_parallel(nn.Sequential(*parts))
+    with finding("buffers", "buffer 1.running_mean differ along dp.*SyncBatchNorm"):
+        train(model, lambda _: model(randn(4, 8, seed=rank)).square().sum().backward())
+
+    moe = layers.MoE(8, 8, 4, bias_update_rate=0.1, name="moe")
+    model = layers.data_parallel(moe)
+    balancer = layers.Balancer(model)
+
+    def passes(step):
+        with balancer.step(16):
+            model(randn(8, 1, 8, seed=2 * step + rank)).square().sum().backward()
+        if rank == 0:
+            balancer.update()
+
+    with finding("buffers", r"moe.router_bias differ along dp.*Balancer.update\(\)"):
+        train(model, passes)
+
+
+@on_ranks(2)
+def test_parameters_whose_gradients_nobody_sums(rank):
     start(pp=2)
     model = with_gradients(gpt())
     model.embedding.weight.grad *= 1 + rank
-    with pytest.warns(ps.LayoutWarning, match="embedding.weight differs along pp.*GradientSync"):
+    with finding("gradients", "embedding.weight differs along pp.*GradientSync"):
         norm_of(model)
 
-
-@on_ranks(2)
-def test_a_parameter_of_the_users_under_sequence_parallelism(rank):
     start(tp=2)
     model = gpt(sequence_parallel=True)
     model.gain = nn.Parameter(torch.ones((), dtype=torch.float64))
     model.final_norm.register_forward_hook(lambda _, args, y: y * model.gain)
-    with pytest.warns(ps.LayoutWarning, match="gain differs along tp.*partial_grad=True"):
-        layers.Pipeline(model, mean_loss, microbatches=1).step(*microbatches(0, 1))
+    with finding("gradients", "gain differs along tp.*partial_grad=True"):
+        train(model)
+
+    start()
+    model = layers.data_parallel(mlp())
+    weight = nn.Parameter(torch.ones(3))
+    optimizer = SGD([*model.parameters(), weight], 0.1)
+    with finding("gradients", r"parameter 6, of shape \(3,\), differs along dp.*not in the model"):
+        train(
+            model,
+            lambda _: (weight.sum() * model(randn(4, 8, seed=rank)).sum()).backward(),
+            optimizer=optimizer,
+        )
+
+
+class Sign(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 1e-9})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= self.param_groups[0]["lr"] * parameter.grad.sign()
 
 
 @on_ranks(2)
-def test_a_seed_for_each_rank(rank):
-    for sizes in ({"tp": 2}, {"pp": 2}, {}):
-        start(**sizes)
-        ps.manual_seed(rank)
-        with pytest.warns(ps.LayoutWarning, match="The seed is 0 and 1 on ranks 0-1"):
-            norm_of(with_gradients(gpt()))
+def test_another_librarys_optimiser_is_audited_once_the_weights_part(rank):
+    start()
+    model = gpt(1)
+    with finding("gradients", "Step [2-4]: The gradient of .* differs along dp"):
+        train(model, optimizer=Sign(model.parameters()))
+        layers.full_state_dict(model)
 
 
 @on_ranks(2)
-def test_a_schedule_that_one_rank_steps(rank):
+def test_master_copies_are_audited_from_the_pipeline(rank):
+    start()
+    model = gpt(1)
+    masters = [nn.Parameter(parameter.detach()) for parameter in model.parameters()]
+    step = pipeline_of(model)
+
+    def passes(number):
+        step(number)
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad, parameter.grad = parameter.grad, None
+
+    with finding("gradients", r"Call 2 of Pipeline.step\(\): The gradient of .* along dp"):
+        train(model, passes, optimizer=SGD(masters, 0.1))
+
+
+@on_ranks(2)
+def test_tools_that_take_a_shard_for_the_whole(rank):
     start(tp=2)
-    model = with_gradients(gpt())
-    optimizer = layers.WholeTensorOptimizer(model, torch.optim.SGD, lr=0.5)
-    optimizer.param_groups[0]["lr"] /= 1 + rank
-    with pytest.warns(ps.LayoutWarning, match="lr of the optimiser's group 0 is 0.5 and 0.25") as w:
-        optimizer.step()
-    assert "torch" not in w[0].filename and "layers" not in w[0].filename
+    model = gpt(1)
+    torch.manual_seed(0)
+    nn.init.normal_(model.embedding.weight)
+    model.layers["0"].layernorm_mlp.fc1_weight.data.normal_()
+    with finding("equal_shards", "shards of layers.0.layernorm_mlp.fc1_weight.*torch.nn.init"):
+        train(model)
+
+    world = dist.init_device_mesh("cpu", (2,))
+    for wrap in (nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=world)):
+        with finding("wrapper", r"same tensor on ranks 0-1.*along tp.*data_parallel\(\)"):
+            train(with_gradients(wrap(mlp())), lambda _: None)
+
+    layer = with_gradients(mlp())
+    before = layer.fc1_weight.clone()
+    with finding("optimizer", r"only a shard of fc._weight.*WholeTensorOptimizer\(model, Muon"):
+        torch.optim.Muon([layer.fc1_weight, layer.fc2_weight]).step()
+    assert torch.equal(layer.fc1_weight, before)
+
+    start(pp=2)
+    stage = nn.parallel.DistributedDataParallel(mlp(f"stage{rank}"))
+    train(with_gradients(stage), lambda _: None, steps=1)
+    with finding("wrapper", "along pp"):
+        layers.full_state_dict(stage)
+
+
+@on_ranks(2)
+def test_allow_turns_a_check_off(rank):
+    start()
+    model = gpt(1)
+    with ps.allow("gradients", "weights"):
+        train(model)
+        layers.full_state_dict(model)
+    with ps.allow("gradients"), finding("weights", "Step 8: Copies of"):
+        train(model)
+        layers.full_state_dict(model)
+    with finding("gradients", "Step 16"):
+        train(model, steps=8)
+        layers.full_state_dict(model)
+    ps.allow("gradients", "weights")
+    train(gpt(1))
+    ps.destroy_model_parallel()
+
+
+def test_allow_refuses_an_unknown_name():
+    with pytest.raises(ps.ArgumentError, match="check='gradient' .*Did you mean 'gradients'"):
+        ps.allow("inputs", "gradient")
+    assert not ps._allow.is_allowed("inputs")
 
 
 @on_ranks(2)
@@ -97,37 +403,34 @@ def test_last_bits_and_overflows_pass(rank):
 
 
 @on_ranks(2)
-def test_it_runs_on_the_first_calls_and_then_seldom(rank):
+def test_it_runs_on_the_first_steps_and_then_seldom(rank):
     start()
     model = with_gradients(layers.Linear(2, 2))
-    audited = []
-    with mock.patch.object(audit, "_run", return_value=None) as run:
-        for call in range(1, 800):
-            norm_of(model)
-            if run.call_count > len(audited):
-                audited.append(call)
-    assert audited == [1, 2, 3, 4, 8, 16, 32, 64, 128, 251, 502, 753]
+    with mock.patch.object(audit, "compare_with_peers", return_value=[]) as compare:
+        for _ in range(800):
+            SGD(model.parameters(), 0.1).step()  # a new optimiser goes on with the count
+    steps = [call.args[-1].step for call in compare.call_args_list]
+    assert steps == [1, 2, 3, 4, 8, 16, 32, 64, 128, 251, 502, 753]
 
 
 @on_ranks(4)
-def test_what_a_rank_hears_does_not_grow_with_the_replicas(rank):
-    def heard(tool):
-        model = with_gradients(gpt(1))
-        with mock.patch.object(copies, "Report", wraps=copies.Report) as report:
-            tool(model)
-        return report.call_count
-
+def test_a_rank_hears_only_from_its_neighbours(rank):
     start()
-    assert heard(norm_of) == heard(layers.check_replicas) == 1
+    model = with_gradients(gpt(1))
+    with mock.patch.object(AuditChannel, "exchange", autospec=True, return_value=[]) as exchange:
+        SGD(model.parameters(), 0.1).step()
+        layers.check_replicas(model)
+    neighbours = [peer for peer in (rank - 1, rank + 1) if 0 <= peer < 4]
+    assert [call.args[-1] for call in exchange.call_args_list] == [neighbours] * 2
 
 
-@on_ranks(2)
-def test_ranks_may_clip_different_experts(rank):
-    start(ep=2)
-    experts = [with_gradients(layers.Linear(1, 1, expert_index=2 * rank + n)) for n in range(2)]
-    for step in range(8):
-        idle = int(step == 4 and rank == 0)
-        assert norm_of(experts[idle:]).item() == pytest.approx((6 if step == 4 else 8) ** 0.5)
+@pytest.mark.slow
+def test_neither_an_import_nor_a_lone_model_hooks_the_optimisers():
+    program = (
+        "import layers; from torch.optim import optimizer as o; layers.Linear(2, 2); "
+        "assert not o._global_optimizer_pre_hooks and not o._global_optimizer_post_hooks"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @on_ranks(4)
@@ -142,34 +445,18 @@ def test_copies_on_a_mesh_of_the_users_are_compared(rank):
 
 
 class Choice(nn.Module):
-    def __init__(self, tensors):
+    def __init__(self):
         super().__init__()
-        self.weights = nn.ParameterList(tensors)
+        self.weights = nn.ParameterList([torch.ones(2), torch.ones(2)])
 
-    def forward(self, x, *, number):
-        return x * self.weights[number]
-
-
-@on_ranks(2)
-def test_replicas_that_use_different_parameters_under_fsdp2(rank):
-    start()
-    model = layers.data_parallel(Choice([torch.ones(2), torch.ones(2)]), fsdp=True)
-    pipeline = layers.Pipeline(model, lambda y, _: y.sum(), microbatches=1)
-    with pytest.warns(ps.LayoutWarning, match="0 has a gradient on only one of ranks 0-1"):
-        pipeline.step([torch.ones(2)], [None], kwargs=[{"number": rank}])
+    def forward(self, number):
+        return self.weights[number].sum()
 
 
 @on_ranks(2)
-def test_what_is_meant_raises_no_alarm(rank):
-    context = start(tp=2)
-    norm = parallelize_module(nn.LayerNorm(2), context.device_mesh("tp"), SequenceParallel())
-    pipeline = layers.Pipeline(norm, lambda y, _: y.to_local().sum(), microbatches=1)
-    pipeline.step([torch.ones(1, 3, 2)], [None])
-    assert norm.bias.grad.placements[0].is_partial()
-
-    start()
-    model = layers.data_parallel(gpt())
-    with model.no_sync():
-        layers.Pipeline(model, mean_loss, microbatches=2).step(*microbatches(0, 2))
-    equal_rows = layers.data_parallel(Choice([torch.arange(3.0).repeat(4, 1)]), fsdp=True)
-    assert norm_of(with_gradients(equal_rows)).item() == pytest.approx(12**0.5)
+def test_replicas_that_use_different_parameters_under_torchs_fully_shard(rank):
+    context = start()
+    model = fully_shard(Choice(), mesh=context.device_mesh("dp_cp"))
+    model(rank).backward()
+    with finding("gradients", "weights.0 has a gradient on only one of ranks 0-1"):
+        norm_of(model)

@@ -129,12 +129,13 @@ class Pipeline:
             return placed(microbatches, step, first_sample, samples)
 
         with (
-            audited_call(self._chunks, self._context, _STEP, is_backward=True),
+            audited_call(self._chunks, self._context, _STEP, is_backward=True) as audit,
             self._call_of_all(_STEP, prepare) as microbatches,
         ):
             self._sample_batch(microbatches[0])
             with self._sync.step(), self._weight_cache():
                 losses = self._runner.train(microbatches, self._loss_fn)
+            audit()
             total = self._total(losses)
         warn_of_averaging(self._chunks, with_ddp=True, stacklevel=2)
         return total
