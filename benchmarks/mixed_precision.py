@@ -4,14 +4,15 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import layers
 import parallel_state as ps
-from layers._state import ModelIndex
-from layers._training.audit import PERIOD, Audit
+from layers._checks import audit
+from parallel_state._runtime.audit_channel import PERIOD
 
 from .harness import Row, deepspeed, duration, on_ranks, race, versus, with_peak_memory
 
@@ -31,7 +32,7 @@ def run() -> Iterator[Row]:
         times = on_ranks(2, _time_steps, microbatches)
         work = f"A bf16 step at DP 2, {microbatches} microbatches of {_TOKENS} tokens"
         yield versus(work, times, "DeepSpeed ZeRO-1", 0.91)
-    audits = 2 * times["audit"] / PERIOD  # the pipeline's, and clipping's
+    audits = times["audit"] / PERIOD
     peer = f"the step: {duration(times['ours'])}"
     yield Row("... the audit, on average", duration(audits), peer, times["ours"] / audits, 100)
 
@@ -52,6 +53,22 @@ def _our_step(model: layers.GPT, microbatches: int, length: int) -> Callable[[],
         pipeline.step([batch[:-1] for batch in batches], [batch[1:] for batch in batches])
         layers.clip_grad_norm_(model, 1.0)
         optimizer.step()
+
+    return step
+
+
+def _audited_step(model: layers.GPT) -> Callable[[], None]:
+    """The audit alone: a step of an optimiser that does nothing, and is audited every time."""
+
+    class Idle(torch.optim.Optimizer):
+        def step(self, closure: Any = None) -> Any:
+            pass
+
+    optimizer = Idle(model.parameters(), {})
+
+    def step() -> None:
+        with mock.patch.object(audit, "is_audited", return_value=True):
+            optimizer.step()
 
     return step
 
@@ -108,7 +125,7 @@ def _time_steps(microbatches: int) -> dict[str, float]:
     contenders: dict[str, Any] = {
         "ours": _our_step(ours, microbatches, length=_TOKENS),
         "DeepSpeed ZeRO-1": _deepspeed_step(theirs, microbatches, length=_TOKENS),
-        "audit": lambda: Audit().before_clipping(ModelIndex(ours)),
+        "audit": _audited_step(ours),
     }
     for _ in range(8):  # most of the first steps are audited, which has a row of its own
         contenders["ours"]()

@@ -23,7 +23,7 @@ from .deadline import within
 from .participants import Participants
 
 _FIRST_STEPS = 4
-_PERIOD = 251  # a prime, so that models or layers which take turns are all audited
+PERIOD = 251  # a prime, so that models or layers which take turns are all audited
 _LOOKS = 8  # for findings, after an audit: a peer may be some steps behind
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
@@ -31,9 +31,9 @@ _POLL_SECONDS = 0.01
 
 def is_audited(number: int) -> bool:
     """Whether that step or call is audited: 1, 2, 3, 4, 8, 16, ... 128, and then every 251st."""
-    if number < _PERIOD:
+    if number < PERIOD:
         return 0 < number <= _FIRST_STEPS or number.bit_count() == 1
-    return number % _PERIOD == 0
+    return number % PERIOD == 0
 
 
 class Finding(NamedTuple):
