@@ -5,6 +5,8 @@ cannot see into: one reads a layer's scales, and one records an amax. They run w
 they keep the same books as an eager call, and a checkpoint's tape replays them.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from parallel_state import StateError, _torch_private
@@ -14,7 +16,14 @@ from .._autocast import Region, Scope, thread
 from .._casts import CastConfig, Quantized
 from .._delayed import COLUMNS_PER_PRODUCT, Fp8Meta, Group, meta_of
 from .._recipes import DelayedScaling, gradient_dtype
-from .delayed import DelayedCall, check_recipe, check_shards_share_a_scale, column_of
+from .delayed import (
+    DelayedCall,
+    cast_without_history,
+    check_recipe,
+    check_shards_share_a_scale,
+    column_of,
+    scale_or_own,
+)
 from .stateless import FORWARD_DTYPE, Call, Source
 
 
@@ -47,9 +56,13 @@ class CompiledDelayedCall(Call):
             FORWARD_DTYPE, self._forward_scales[column_of(product, "weight")], self._records_forward
         )
 
-    def gradient(self, product: int) -> CastConfig:
+    def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
+        if not self._records_backward:
+            return cast_without_history(self.recipe)
+        # The choice stays in the graph, which would otherwise be compiled again after a step.
         scale = self._backward_scales[column_of(product, "gradient")]
-        return _cast_config(gradient_dtype(self.recipe), scale, self._records_backward)
+        scale = scale_or_own(scale, values(), self.recipe)
+        return _cast_config(gradient_dtype(self.recipe), scale, records=True)
 
     def finish(
         self, product: int, operand: str, cast: CastConfig, result: Quantized, source: Source
@@ -72,7 +85,7 @@ def _cast_config(dtype: torch.dtype, scale: torch.Tensor, records: bool) -> Cast
 def _read_scales(
     handle: torch.Tensor, products: int, records: bool, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Copies of a layer's forward and backward scales."""
+    """Copies of a layer's forward scales and of its `gradient_scales`."""
     meta = meta_of(handle)
     if meta is None or meta.manager is None:
         raise StateError(
@@ -97,7 +110,7 @@ def _read_scales(
 
     forward_scales, _ = replayable((meta, "compiled"), first_run)
     # The graph may overwrite what it is given.
-    return forward_scales.clone(), meta["scaling_bwd"].scale.clone()
+    return forward_scales.clone(), meta.gradient_scales()
 
 
 @_read_scales.register_fake

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from parallel_state import ArgumentError, _torch_private
 
 from .._autocast import Region, Scope
-from .._casts import CastConfig, Stack, amax_of, amax_of_stack
+from .._casts import CastConfig, Stack, amax_of, amax_of_stack, scale_for
 from .._delayed import (
     COLUMNS_PER_PRODUCT,
     Fp8Meta,
@@ -29,6 +29,22 @@ def column_of(product: int, operand: str) -> int:
     if operand == "gradient":
         return product * COLUMNS_PER_PRODUCT["scaling_bwd"]
     return product * COLUMNS_PER_PRODUCT["scaling_fwd"] + ("input", "weight").index(operand)
+
+
+def cast_without_history(recipe: DelayedScaling) -> CastConfig:
+    """A gradient's cast, with a scale from the gradient itself.
+
+    A scale of 1 would round the gradients of a large batch's mean loss to zero. Under a power of
+    two, a value rounds alike whichever other values its rank has.
+    """
+    return CastConfig(gradient_dtype(recipe), power_of_two=True)
+
+
+def scale_or_own(
+    scale: torch.Tensor, gradient: torch.Tensor, recipe: DelayedScaling
+) -> torch.Tensor:
+    """One of a layer's `gradient_scales`, or in place of a 0 the gradient's own."""
+    return torch.where(scale > 0, scale, scale_for(amax_of(gradient), cast_without_history(recipe)))
 
 
 class DelayedCall(Call):
@@ -84,14 +100,19 @@ class DelayedCall(Call):
     def weight(self, product: int) -> CastConfig:
         return self._forward(column_of(product, "weight"))
 
-    def gradient(self, product: int) -> CastConfig:
+    def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
+        if not self._training:  # it records no amax, so no history follows these gradients
+            return cast_without_history(self.recipe)
         backward = self._meta["scaling_bwd"]
         column = column_of(product, "gradient")
         cast = CastConfig(gradient_dtype(self.recipe), backward.scale[column])
-        if self._training and not self._managed:
+        if not self._managed:
             update = self._backward_update or update_after_backward()
             update.add(self._meta, self.recipe, self._group)
-        if self._training and self._has_tokens:
+        if self._has_tokens:
+            if self._meta.may_lack_gradient_history(product):
+                scale = self._meta.gradient_scales()[column]
+                cast.scale = scale_or_own(scale, values(), self.recipe)
             cast.amax = backward.amax_history[0, column]
             backward.ran = True
         return cast

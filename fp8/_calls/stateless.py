@@ -39,8 +39,11 @@ class Call:
     def weight(self, product: int) -> CastConfig:
         return self._stateless("w", FORWARD_DTYPE, None)
 
-    def gradient(self, product: int) -> CastConfig:
-        """Only during the backward pass."""
+    def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
+        """Only during the backward pass. `values` gives the gradient, and may have to compute it.
+
+        Ranks gather a gradient before they cast it, so they never have to agree on its scale.
+        """
         return self._stateless("grad", gradient_dtype(self.recipe), None)
 
     def finish(

@@ -34,6 +34,10 @@ class Scaling:
             history = torch.zeros(history_len, columns, dtype=torch.float32, device=device)
             return cls(history, history.new_ones(columns))
 
+    def has_history(self) -> torch.Tensor:
+        """For each column, whether an amax has set its scale. One of zero or infinity does not."""
+        return (self.scale != 1) | self.amax_history[1:].any(0)
+
 
 class ScalingTable:
     """Several layers' state side by side, so that a few operations update any number of them."""

@@ -16,6 +16,7 @@ from parallel_state._runtime import Coordinates
 
 from .._casts import LayerMonitor, WeightCache
 from .._recipes import DelayedScaling
+from .host_flags import HostFlags
 from .registry import process_registry
 from .scaling import Scaling
 
@@ -69,11 +70,15 @@ class Fp8Meta:
     def _start_unshared(self) -> None:
         """Set what a copy or a pickle does not take along."""
         self.scale_updates = 0
+        self._forget_gradient_history()
         self.weight_cache: WeightCache | None = None
         self.monitor: LayerMonitor | None = None
         number = process_registry.add_layer(self)
         with torch.inference_mode(False):  # compiled backward passes save it
             self.handle = torch.tensor([number], device="cpu")
+
+    def _forget_gradient_history(self) -> None:
+        self._has_gradient_history = HostFlags(self.products)
 
     def __getitem__(self, direction: str) -> Scaling:
         if direction not in self._scalings:
@@ -124,6 +129,22 @@ class Fp8Meta:
                     moved.scale.copy_(scaling.scale)
                 scaling.amax_history = moved.amax_history
                 scaling.scale = moved.scale
+                self._forget_gradient_history()
+
+    def may_lack_gradient_history(self, product: int) -> bool:
+        """False once the host has learned that this product's gradient has a scale."""
+        known = self._has_gradient_history
+        if not known.values[product]:
+            columns = self["scaling_bwd"].has_history()
+            known.refresh(columns[:: COLUMNS_PER_PRODUCT["scaling_bwd"]])
+        return not known.values[product]
+
+    def gradient_scales(self) -> torch.Tensor:
+        """A copy of the backward scales, with 0 for a gradient that has no history."""
+        backward = self["scaling_bwd"]
+        if any(map(self.may_lack_gradient_history, range(self.products))):
+            return backward.scale * backward.has_history()
+        return backward.scale.clone()
 
     def scalings(self) -> list[Scaling]:
         """The forward and the backward state, once there is any."""
@@ -180,6 +201,7 @@ class Fp8Meta:
         for scaling in self._scalings.values():
             scaling.ran = False
         self.scale_updates += 1
+        self._forget_gradient_history()
         if self.weight_cache is not None:  # new weights come with this state
             self.weight_cache = WeightCache(self.name)
 

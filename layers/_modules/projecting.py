@@ -225,6 +225,9 @@ class ProjectingLayer(Layer):
     def _first_weight(self) -> torch.Tensor:
         return getattr(self, self._products[0].weights[0])
 
+    def _reset_buffers(self) -> None:
+        self.fp8_meta.load({}, self._first_weight().device)  # the history was of other weights
+
     @contextmanager
     def _converting(self) -> Iterator[None]:
         with super()._converting():

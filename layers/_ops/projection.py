@@ -218,7 +218,7 @@ class Projection:
         self, compute: Callable[[CastConfig | None], Any], needs: Needs
     ) -> Quantized:
         casts: Any = self._casts
-        cast = casts.gradient(self.product)
+        cast = casts.gradient(self.product, lambda: compute(None))
         cast.columnwise = needs.weight
         return casts.finish(self.product, "gradient", cast, compute(cast), lambda: compute(None))
 
