@@ -102,6 +102,19 @@ def test_fp8_passes_never_wait_on_the_host(rank):
 
 
 @on(TE + TE_GPU)
+def test_a_gradient_with_no_history_is_not_lost(rank):
+    layer = layers.LayerNormMLP(32, 64, bias=False, device=rank.device, backend="te")
+    x = tokens(rank).float().requires_grad_()
+    (expected,) = torch.autograd.grad(layer(x).square().sum() * 1e-9, x)
+    for training in (True, False):
+        with fp8.autocast(recipe=fp8.DelayedScaling()):
+            y = layer.train(training)(x)
+        (found,) = torch.autograd.grad(y.square().sum() * 1e-9, x)
+        assert (found - expected).norm() < 0.2 * expected.norm()
+    assert rank.calls["quantize"]
+
+
+@on(TE + TE_GPU)
 def test_a_surrounding_te_autocast_changes_nothing_and_learns_nothing(rank):
     state = rank.te.quantization.FP8GlobalStateManager.quantization_state
     theirs, x = rank.recipes.DelayedScaling(fp8_dpa=True), tokens(rank)

@@ -84,7 +84,8 @@ def test_every_layer_computes_what_te_does_in_fp8(rank):
     for case, recipe in itertools.product(PROJECTIONS, recipes):
         with rank.as_current_device():
             ours, theirs = twins(rank, *case, torch.float32)
-        for _ in range(2):
+        # TE's first gradient has a scale of 1, and so loses its smallest values.
+        for tolerance in (1e-4 if recipe is recipes[1] else 1e-6, 1e-6):
             with rank.as_current_device():
                 expected = step(
                     theirs,
@@ -93,9 +94,8 @@ def test_every_layer_computes_what_te_does_in_fp8(rank):
                 )
             # FP8 itself is off by 0.03 or more. On a GPU, a last bit can round a value the other
             # way.
-            assert_same(
-                step(ours, x, fp8.autocast(recipe=recipe)), expected, 1e-2 if x.is_cuda else 1e-6
-            )
+            found = step(ours, x, fp8.autocast(recipe=recipe))
+            assert_same(found, expected, 1e-2 if x.is_cuda else tolerance)
         rank.te.quantization.FP8GlobalStateManager.reset()
 
 

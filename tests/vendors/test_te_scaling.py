@@ -40,6 +40,9 @@ def random_recipe(rank, draw, with_functions):
 def train(module, region, x, grad):
     with region:
         y = module(x.clone().requires_grad_())
+    # TE casts a first gradient at a scale of 1, and we take one from the gradient. So give one.
+    scale = module.fp8_meta["scaling_bwd"].scale
+    scale.masked_fill_(scale == 1, 2)
     y.backward(grad)
 
 
