@@ -14,9 +14,17 @@ from parallel_state._runtime import all_gather_json, all_reduce_anywhere
 
 from .._modules import MoE, Tally
 from .._state import Model, ModelIndex
+from .loss_scale import LossScale
 
 _LOSSES = 2  # the auxiliary loss and the z-loss, which follow a layer's counts in the table
 _ROUNDING = 1e-12  # of float64 sums over thousands of ranks
+
+
+class _Default(int):
+    """A default that can be told from the same number, passed on purpose."""
+
+
+_NOT_GIVEN = _Default(1)
 
 
 class Balance(NamedTuple):
@@ -59,26 +67,30 @@ class Balancer:
         self._context = index.context
         names = {m: name for name, m in reversed(index.named_modules()) if isinstance(m, MoE)}
         own = list(reversed(names))
-        mine = [(names[layer], layer.num_experts) for layer in own]
+        mine = [(names[layer], layer.num_experts, layer._config.is_named) for layer in own]
 
         # Every layer of the model has a place in one table, so that one sum serves all.
         self._places: dict[str, slice] = {}
         self._layers: dict[MoE, slice] = {}
         self._size = 0
+        named: dict[tuple[str, int], slice] = {}
         for stage, theirs in enumerate(all_gather_json(mine, index.coordinates.group("pp"))):
-            for number, (name, experts) in enumerate(theirs):
-                place = slice(self._size, self._size + experts + _LOSSES)
-                self._size = place.stop
-                if name in self._places:  # a path, which may be another layer's on another stage
-                    name = f"{name} ({len(self._places)})"
-                self._places[name] = place
+            # A name that the user gave means one layer on all stages, so its loads add up.
+            earlier = dict(named)
+            for number, (name, experts, is_named) in enumerate(theirs):
+                place = earlier.get((name, experts)) if is_named else None
+                if place is None:
+                    place = self._add_place(name, experts)
+                if is_named:
+                    named[name, experts] = place
                 if stage == index.coordinates.ranks["pp"]:
                     self._layers[own[number]] = place
+        self._loss_scale = LossScale(index)
         self._last_step: torch.Tensor | None = None
         self._since_update: torch.Tensor | None = None
 
     @contextmanager
-    def step(self, tokens: float, loss_scale: float | torch.Tensor = 1) -> Iterator[None]:
+    def step(self, tokens: float, loss_scale: float | torch.Tensor = _NOT_GIVEN) -> Iterator[None]:
         """A context manager around all forward passes of a step.
 
         Every rank enters it. At its end, the ranks add up their loads and losses.
@@ -86,7 +98,8 @@ class Balancer:
         Args:
             tokens: The number of tokens in the global batch, without padding: what your own loss
                 is divided by.
-            loss_scale: What your loss is multiplied by, as under a `GradScaler`.
+            loss_scale: What your loss is multiplied by. Left out, it is the scale of the model's
+                `layers.GradScaler`, if that scales the loss.
         """
         count = tokens.item() if isinstance(tokens, torch.Tensor) else tokens
         if (
@@ -99,7 +112,8 @@ class Balancer:
             )
         if any(layer._tally is not None for layer in self._layers):
             raise StateError("The model is inside a Balancer's step() already. Enter only one.")
-        tallies = {layer: _new_tally(layer, float(count), loss_scale) for layer in self._layers}
+        self._loss_scale.begin_step(None if loss_scale is _NOT_GIVEN else loss_scale)
+        tallies = {layer: self._new_tally(layer, float(count)) for layer in self._layers}
         try:
             for layer, tally in tallies.items():
                 layer._tally = tally
@@ -108,18 +122,19 @@ class Balancer:
             for layer in tallies:
                 layer._tally = None
         if self._size:
-            self._add_up(tallies)
+            self._add_up(tallies, loss_scale)
 
     @torch.no_grad()
     def update(self) -> None:
         """Move each bias towards the experts that got less than their share since the last call.
 
-        Call it once for each step of the optimiser. It needs no other rank.
+        Call it once for each step of the optimiser. It needs no other rank. The bias of a router
+        whose weight is frozen stays as it is.
         """
         table = self._since_update
         self._since_update = None
         for layer, place in self._layers.items():
-            if table is not None and layer.router_bias is not None:
+            if table is not None and layer.router_bias is not None and layer._moves_bias:
                 counts = table[place][:-_LOSSES].to(layer.router_bias.device)
                 direction = torch.sign(counts.sum() - len(counts) * counts)
                 layer.router_bias.add_(direction.float(), alpha=layer.bias_update_rate)
@@ -140,41 +155,59 @@ class Balancer:
             for name, place in self._places.items()
         }
 
-    def _add_up(self, tallies: dict[MoE, Tally]) -> None:
+    def _add_place(self, name: str, experts: int) -> slice:
+        place = slice(self._size, self._size + experts + _LOSSES)
+        self._size = place.stop
+        if name in self._places:  # a path, which may be another layer's on another stage
+            name = f"{name} ({len(self._places)})"
+        self._places[name] = place
+        return place
+
+    def _new_tally(self, layer: MoE, tokens: float) -> Tally:
+        device = layer.router_weight.device
+        counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
+        losses = counts.new_zeros(_LOSSES, dtype=torch.float64)
+        return Tally(tokens, self._loss_scale.apply, counts, losses)
+
+    def _add_up(self, tallies: dict[MoE, Tally], loss_scale: float | torch.Tensor) -> None:
         """In float64, which holds any count exactly."""
         device = next((tally.counts.device for tally in tallies.values()), torch.device("cpu"))
         table = torch.zeros(self._size, dtype=torch.float64, device=device)
         for layer, tally in tallies.items():
             table[self._layers[layer]] = torch.cat([tally.counts.double(), tally.losses])
-        table = torch.cat([table, _moments_of_scale(tallies, device)])
+        uses = [self._loss_scale.is_assumed, self._loss_scale.scaler_in_use() is not None]
+        scaler_uses = torch.tensor(uses, device="cpu").to(table, non_blocking=True)
+        table = torch.cat([table, _moments_of_scale(tallies, loss_scale, device), scaler_uses])
         context = self._context
         with self._ranks.participants().step_call("Balancer.step()"):
             for name in ("tp_dp_cp", "pp"):
                 if context is not None and len(context._members[name]) > 1:
                     table = all_reduce_anywhere(table, dist.ReduceOp.SUM, context.group(name))
-        table, moments = table.split([self._size, len(table) - self._size])
-        _require_one_scale(moments, tallies)
+        table, sums = table.split([self._size, len(table) - self._size])
+        _require_one_scale(sums, tallies)
         self._last_step = table
         self._since_update = table if self._since_update is None else self._since_update + table
 
 
-def _new_tally(layer: MoE, tokens: float, loss_scale: float | torch.Tensor) -> Tally:
-    device = layer.router_weight.device
-    counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
-    return Tally(tokens, loss_scale, counts, counts.new_zeros(_LOSSES, dtype=torch.float64))
-
-
-def _moments_of_scale(tallies: dict[MoE, Tally], device: torch.device) -> torch.Tensor:
+def _moments_of_scale(
+    tallies: dict[MoE, Tally], loss_scale: float | torch.Tensor, device: torch.device
+) -> torch.Tensor:
     """Their sums over ranks show whether all that have a layer weigh the losses alike."""
     powers = torch.arange(3, dtype=torch.float64, device=device)
     tally = next(iter(tallies.values()), None)
     if tally is None:
         return torch.zeros_like(powers)
-    return (torch.ones_like(powers) * tally.loss_scale / tally.tokens) ** powers
+    return (torch.ones_like(powers) * loss_scale / tally.tokens) ** powers
 
 
-def _require_one_scale(moments: torch.Tensor, tallies: dict[MoE, Tally]) -> None:
-    count, total, squares = moments.tolist()
+def _require_one_scale(sums: torch.Tensor, tallies: dict[MoE, Tally]) -> None:
+    count, total, squares, assumed_scaler, used_scaler = sums.tolist()
+    if assumed_scaler and not used_scaler:
+        raise StateError(
+            "The model has a layers.GradScaler, so earlier stages have scaled their balancing "
+            "losses, but the last stage did not call its scale(). Call it in loss_fn, make the "
+            "scaler with enabled=False, or pass your own factor to Balancer.step() as loss_scale=."
+        )
     if count * squares > total**2 * (1 + _ROUNDING):
         here = next((f", where this rank has tokens={t.tokens:g}" for t in tallies.values()), "")
         raise AgreementError(

@@ -1,9 +1,12 @@
 """Loss scaling for fp16, with one verdict on all ranks."""
 
+from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 
 from parallel_state import ArgumentError, _torch_private
@@ -13,13 +16,16 @@ from parallel_state._sharding import local
 from .._ops import gradient_of
 from .._state import Model, ModelIndex, Optimizers, optimizers_in
 
+# Each enabled scaler's model. On the modules, a scaler would be copied and pickled with them.
+_modules_by_scaler: WeakKeyDictionary["GradScaler", WeakSet[nn.Module]] = WeakKeyDictionary()
+
 
 class GradScaler(_torch_private.OpenGradScaler):
     """A `torch.amp.GradScaler` for a model on any layout: all ranks skip a step, or none does.
 
     Every rank makes one, and calls `unscale_`, `step` and `update` as often as the others. The
     first two also take a list of optimisers, which then all step or all skip. A stage with nothing
-    to train may pass an empty list.
+    to train may pass an empty list. The balancing losses of the model's experts are scaled too.
 
     Example:
         scaler = layers.GradScaler(model)
@@ -37,6 +43,8 @@ class GradScaler(_torch_private.OpenGradScaler):
         growth_interval: How many steps in a row must pass without an overflow before it grows.
         enabled: False scales nothing, and skips no step.
     """
+
+    _is_in_use = False  # between `scale` and `unscale_`
 
     def __init__(
         self,
@@ -62,6 +70,17 @@ class GradScaler(_torch_private.OpenGradScaler):
         with index.participants().meeting("GradScaler()", settings):
             index.require_memory("GradScaler()")
             super().__init__(index.device.type, **settings)
+        if self.is_enabled():
+            _modules_by_scaler[self] = WeakSet(module for _, module in index.named_modules())
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiply a loss by the scale. Under a pipeline, only the last stage does.
+
+        Args:
+            outputs: A tensor, or an iterable of them.
+        """
+        self._is_in_use = True
+        return super().scale(outputs)
 
     def unscale_(self, optimizer: Optimizers) -> None:
         """Divide the gradients by the scale, and learn whether any rank's have overflowed.
@@ -72,6 +91,7 @@ class GradScaler(_torch_private.OpenGradScaler):
         if not self.is_enabled():
             return
         optimizers = optimizers_in(optimizer)
+        self._is_in_use = False
         self._start_on(self._model_device)
         for one in optimizers:
             super().unscale_(one)
@@ -118,3 +138,10 @@ class GradScaler(_torch_private.OpenGradScaler):
                     gradient = parameter.grad.values()
                 gradients.append(local(gradient))
         return gradients
+
+
+def scalers_of(modules: WeakSet[nn.Module]) -> Iterator[GradScaler]:
+    """The enabled scalers of a model that has any of `modules`, the latest first."""
+    for scaler, theirs in reversed(list(_modules_by_scaler.items())):
+        if any(module in theirs for module in modules):
+            yield scaler

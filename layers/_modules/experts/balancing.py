@@ -4,10 +4,15 @@ Each loss is a sum over tokens of a term that depends only on the token and its 
 does not depend on how the batch is split.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.function import FunctionCtx
+
+from parallel_state import _torch_private
 
 
 @dataclass
@@ -16,14 +21,27 @@ class Tally:
 
     Attributes:
         tokens: Of the global batch, by which each loss is divided.
+        scale_gradient: Multiplies the losses' gradient by the factor on the model's own loss.
         counts: The slots of each expert, as int64.
         losses: The auxiliary loss and the z-loss, with their coefficients, as float64.
     """
 
     tokens: float
-    loss_scale: float | torch.Tensor
+    scale_gradient: Callable[[torch.Tensor], torch.Tensor]
     counts: torch.Tensor
     losses: torch.Tensor
+
+
+def will_have_gradients() -> bool:
+    """Whether a backward pass may follow this forward pass."""
+    if torch.is_grad_enabled():
+        return True
+    if not _torch_private.inside_autograd_function():
+        return False
+    # A reentrant checkpoint turns gradients off. Under `no_grad`, its node is in no graph.
+    records = (record for record, _ in _torch_private.running_checkpoints())
+    outermost: Any = next((one for one in records if isinstance(one, FunctionCtx)), None)
+    return outermost is None or bool(outermost.next_functions)
 
 
 def count_slots(experts: torch.Tensor, size: int) -> torch.Tensor:

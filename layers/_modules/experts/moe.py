@@ -21,7 +21,7 @@ from ..config import LayerOptions
 from ..declare import equal_share_spec
 from ..init import InitMethod
 from ..te_keywords import check_keywords
-from .balancing import Tally, count_slots, relative_loads
+from .balancing import Tally, count_slots, relative_loads, will_have_gradients
 from .parts import SharedExpert, checked_scoring, coefficient, for_each_expert
 from .stack import Experts
 from .tokens import Tokens
@@ -65,7 +65,8 @@ class MoE(Layer):
         aux_loss_coeff: The weight of the loss that balances the experts within each sequence.
         z_loss_coeff: The weight of the loss on the square of each token's log-sum-exp.
         bias_update_rate: With a number, there is a float32 `router_bias`, which counts in the
-            choice but not in the weights. `Balancer.update` moves it by this much in each step.
+            choice but not in the weights. `Balancer.update` moves it by this much in each step,
+            unless `router_weight` is frozen.
         shared_ffn_hidden_size: The size inside one more expert, which takes every token.
         activation: As for `LayerNormMLP`.
         bias: Whether the experts' products add a learned bias.
@@ -253,7 +254,10 @@ class MoE(Layer):
         losses = by_token.sum(1) / tally.tokens
         if not is_recomputed:
             _add_(tally.losses, losses.detach())
-        return with_loss(weights, losses.sum() * tally.loss_scale), routing.dispatch
+        loss = losses.sum()
+        if loss.requires_grad:
+            loss.register_hook(tally.scale_gradient)
+        return with_loss(weights, loss), routing.dispatch
 
     @_torch_private.works_in_place
     def _decide(
@@ -280,17 +284,20 @@ class MoE(Layer):
         return _Routing(experts, dispatch, tally, loads)
 
     def _tally_of_this_pass(self) -> Tally | None:
-        # A reentrant checkpoint turns gradients off during a forward pass that does train.
-        has_gradients = torch.is_grad_enabled() or _torch_private.inside_autograd_function()
-        if not (self.training and has_gradients):
+        if not (self.training and will_have_gradients()):
             return None
-        balances = self.aux_loss_coeff or self.z_loss_coeff or self.bias_update_rate
+        balances = self.aux_loss_coeff or self.z_loss_coeff or self._moves_bias
         if balances and self._tally is None:
             raise StateError(
                 f"{self._label} balances its experts, which needs the tokens of the whole batch. "
                 "Make a layers.Balancer(model), and run each step's passes inside its step(tokens)."
             )
         return self._tally
+
+    @property
+    def _moves_bias(self) -> bool:
+        """The bias is a part of the router, and is frozen with it."""
+        return bool(self.bias_update_rate) and self.router_weight.requires_grad
 
     def _group(self, name: str, *axes: str) -> Any:
         """The context's group of that name over those axes, or None if it is this rank alone."""
@@ -333,6 +340,13 @@ class MoE(Layer):
             self.router_bias = (
                 torch.zeros_like(before, device=device) if is_new else before.to(device)
             )
+
+    @contextmanager
+    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
+        with super()._loading(state, prefix):
+            yield
+        if self.router_bias is not None:  # `assign=True` takes the stored dtype
+            self.router_bias = self.router_bias.float()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_tally": None, "_routing_hook": None}
