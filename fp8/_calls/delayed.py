@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 import torch.distributed as dist
 
-from parallel_state import ArgumentError, _torch_private
+from parallel_state import ArgumentError, StateError, _torch_private
 
 from .._autocast import Region, Scope
 from .._casts import CastConfig, Stack, amax_of, amax_of_stack, scale_for
@@ -92,6 +92,7 @@ class DelayedCall(Call):
                 scope.will_record(meta)
                 self._amax = forward.amax_history[0]
                 forward.ran = True
+            meta.has_unshared_amaxes = meta.is_tied
 
     def input(self, product: int, group: Group) -> CastConfig:
         check_shards_share_a_scale(self.recipe, group)
@@ -135,6 +136,12 @@ class DelayedCall(Call):
     def _schedule_update(self, region: Region, scope: Scope) -> None:
         """Without a manager, the forward scales move when the outermost region ends."""
         meta = self._meta
+        if meta.is_tied:
+            raise StateError(
+                f"Layer {meta.name} is tied across pipeline stages. Without a manager, delayed "
+                "scaling would move each copy's scales on its own. Make an fp8.Fp8Manager on every "
+                "stage, or use a recipe that has no state."
+            )
         if self.recipe.reduce_amax:
             self._group = amax_group(meta.coordinates.context, region.group, axes=(meta.axis, "cp"))
         scope.update.add(meta, self.recipe, self._group)

@@ -3,6 +3,7 @@
 from .manager import Fp8Manager, is_managed
 from .reduction import Group, amax_group, check_is_group, require_same_layers
 from .state import COLUMNS_PER_PRODUCT, STATE_KEYS, Fp8Meta, fp8_layers, meta_of, root_of
+from .ties import share_amaxes
 from .unmanaged import PendingUpdate, update_after_backward
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "meta_of",
     "require_same_layers",
     "root_of",
+    "share_amaxes",
     "update_after_backward",
 ]

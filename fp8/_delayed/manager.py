@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from parallel_state import AgreementError, ArgumentError
+from parallel_state import AgreementError, ArgumentError, StateError, current
 from parallel_state._runtime import Participants, all_gather_json, collective_device
 
 from .._recipes import DelayedScaling, Recipe, as_recipe
+from .no_layers import NO_LAYERS, StageNotes
 from .reduction import Group, amax_group, check_is_group, reduce_max
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
@@ -56,7 +57,8 @@ class Fp8Manager:
             optimizer.step()
 
     Args:
-        model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks.
+        model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. On some stage it must
+            have a layer of ours that can run in FP8.
         recipe: A `DelayedScaling`, ours or Transformer Engine's.
         amax_reduction_group: By default TP x CP x DP of the layers' context.
 
@@ -66,6 +68,7 @@ class Fp8Manager:
     """
 
     _slots: torch.Tensor  # where each local column lies in the reduced tensor
+    _stage_notes: StageNotes | None = None  # until the first update
 
     def __init__(
         self,
@@ -108,6 +111,9 @@ class Fp8Manager:
             A boolean tensor on the model's device, which is true if any rank of the group met a
             NaN or an infinity. Those amaxes are dropped, and the caller should skip the step.
         """
+        if self._stage_notes is not None:
+            self._stage_notes.require_layers()
+            self._stage_notes = None
         table = self._current_table()
         group = self._group()
         if table is None:
@@ -122,6 +128,7 @@ class Fp8Manager:
             self.overflowed = everyones.isinf().any()
         else:
             self.overflowed = reduce_max(amax.isinf().any().float(), group, _UPDATE) > 0
+        self._require_shared_amaxes()
         if table is not None:
             table.advance(amax, self.recipe)
         for meta in self._metas:
@@ -148,6 +155,15 @@ class Fp8Manager:
     def _group(self) -> Group:
         return amax_group(self._context, self._given_group, self._axes)
 
+    def _require_shared_amaxes(self) -> None:
+        for meta in self._metas:
+            if meta.has_unshared_amaxes:
+                raise StateError(
+                    f"Layer {meta.name} is tied across pipeline stages, and its copies have not "
+                    "shared their amaxes yet, so their scales would part. Call update() after "
+                    "Pipeline.step() or GradientSync.finish(), also when you calibrate."
+                )
+
     def _agree_on_slots(self, paths: list[str]) -> None:
         """Give a slot to every layer on any rank of the group. Ranks hold different experts."""
         mine = [_Slot.of(path, meta) for path, meta in zip(paths, self._metas, strict=True)]
@@ -161,9 +177,19 @@ class Fp8Manager:
         for slot in sorted({_Slot(*fields) for _, slots in gathered for fields in slots}):
             starts[slot] = width
             width += slot.columns
+        self._check_for_layers(group, has_layers=width > 0)
         self._width = max(width, 1)
         columns = [starts[slot] + column for slot in mine for column in range(slot.columns)]
         self._slots = torch.tensor(columns, dtype=torch.int64, device="cpu")
+
+    def _check_for_layers(self, group: Group, has_layers: bool) -> None:
+        """`has_layers` is whether any rank of `group` has one."""
+        context = self._context or current()
+        if context is not None and context.layout.pp > 1:
+            self._stage_notes = StageNotes(context, has_layers)
+        # A group that leaves ranks out may be one stage of somebody else's pipeline.
+        elif not has_layers and _size(group) == _size(amax_group(context, None)):
+            raise ArgumentError(NO_LAYERS)
 
     def _take_over(self) -> None:
         self._table: ScalingTable | None = None
@@ -184,7 +210,7 @@ class Fp8Manager:
         return self._table
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_table": None}
+        return {**vars(self), "_table": None, "_stage_notes": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Fp8Manager":
         twin = memo[id(self)] = object.__new__(type(self))
@@ -195,6 +221,10 @@ class Fp8Manager:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._take_over()  # a copy made together with the model manages the model's copy
+
+
+def _size(group: Group) -> int:
+    return 1 if group is None else group.size()
 
 
 def _settings_of(recipe: DelayedScaling) -> dict[str, str]:

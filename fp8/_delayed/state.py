@@ -37,6 +37,8 @@ class Fp8Meta:
         handle: A CPU tensor by which operations that are opaque to the compiler find this object.
             As a tensor it is an input of the graph, so one graph serves every layer.
         scale_updates: How often a manager or a load has set the scales.
+        is_tied: Another pipeline stage has a copy of the layer.
+        has_unshared_amaxes: It has recorded some that such a copy has not been given yet.
         weight_cache, monitor: Set while a `cache_weights` or a `monitor` scope holds the layer.
     """
 
@@ -70,6 +72,8 @@ class Fp8Meta:
     def _start_unshared(self) -> None:
         """Set what a copy or a pickle does not take along."""
         self.scale_updates = 0
+        self.is_tied = False
+        self.has_unshared_amaxes = False
         self._forget_gradient_history()
         self.weight_cache: WeightCache | None = None
         self.monitor: LayerMonitor | None = None
@@ -200,6 +204,7 @@ class Fp8Meta:
                 tensor.zero_()
         for scaling in self._scalings.values():
             scaling.ran = False
+        self.has_unshared_amaxes = False
         self.scale_updates += 1
         self._forget_gradient_history()
         if self.weight_cache is not None:  # new weights come with this state

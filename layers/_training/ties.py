@@ -1,14 +1,22 @@
-"""Weights that several pipeline stages hold: making the copies equal, and their bucket."""
+"""Weights that several pipeline stages hold: making the copies equal, and their bucket.
+
+A layer that is tied as a whole also has one router bias and one delayed FP8 state.
+"""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from fp8._delayed import Fp8Meta, share_amaxes
 from parallel_state import ArgumentError, ParallelContext
 from parallel_state._runtime import all_gather_json, dtype_name, dtype_named
 from parallel_state._sharding import is_dtensor, local
 
+from .._modules import MoE
 from .._state import Entry, ModelIndex, Tie, different_tensors
 from .buckets import Bucket, Member, wire_dtype
 
@@ -46,6 +54,22 @@ class _End(NamedTuple):
     pipeline_rank: int
 
 
+@dataclass
+class _TiedBucket(Bucket):
+    """With the gradients, the copies of a tied layer share the step's amaxes.
+
+    Attributes:
+        fp8_layers: Each such layer's number of products, and its state if this stage has it.
+    """
+
+    fp8_layers: Sequence[tuple[int, Fp8Meta | None]] = ()
+
+    def sum_gradients(self) -> None:
+        super().sum_gradients()
+        if self.fp8_layers:
+            share_amaxes(self.fp8_layers, self.context.group(self.group))
+
+
 @torch.no_grad()
 def tied_bucket(index: ModelIndex) -> Bucket | None:
     """The bucket of the tied weights, if this stage takes part. Their copies are made equal."""
@@ -56,16 +80,19 @@ def tied_bucket(index: ModelIndex) -> Bucket | None:
     _refuse_ambiguous(ties)
     index.require_unique_names()
     signatures, sources = _compare_ends(index, ties, context)
+    fp8_layers = _tie_fp8_layers(index, context)
+    _copy_router_biases(index, context, sources)
     group = _group_for(ties, context)
     if group not in context._members:
         return None
     mine = {entry.tie: Member.of(entry) for entry in index.parameters if entry.tie in ties}
-    bucket = Bucket(
+    bucket = _TiedBucket(
         context,
         group,
         members=[mine.get(label) for label in ties],
         sizes=[math.prod(signatures[label].shape) for label in ties],
         dtype=wire_dtype(dtype_named(signature.dtype) for signature in signatures.values()),
+        fp8_layers=fp8_layers,
     )
 
     # Only the source of each tie sends its values, so the sum is those.
@@ -120,6 +147,42 @@ def _compare_ends(
                 )
             ends[label].append(_End(*end_fields))
     return signatures, {label: min(found).pipeline_rank for label, found in ends.items()}
+
+
+def _tie_fp8_layers(
+    index: ModelIndex, context: ParallelContext
+) -> list[tuple[int, Fp8Meta | None]]:
+    """Mark the layers that another stage has under the same name, and list all stages'."""
+    mine = {name: layer.fp8_meta for name, layer in index.fp8_layers() if layer._config.is_named}
+    sizes = [(name, meta.products) for name, meta in mine.items()]
+    by_stage = all_gather_json(sizes, context.group("pp"))
+    stages = Counter((name, products) for theirs in by_stage for name, products in theirs)
+    for name, meta in mine.items():
+        meta.is_tied = stages[name, meta.products] > 1
+    return [
+        (products, mine[name] if (name, products) in sizes else None)
+        for (name, products), count in stages.items()
+        if count > 1
+    ]
+
+
+def _copy_router_biases(
+    index: ModelIndex, context: ParallelContext, sources: dict[str, int]
+) -> None:
+    """Each starts from the stage that its router's weight does. A `Balancer` keeps them equal."""
+    biases = {
+        entry.tie: entry.module.router_bias
+        for entry in index.parameters
+        if entry.tie in sources
+        and entry.key == "router_weight"
+        and isinstance(entry.module, MoE)
+        and entry.module.router_bias is not None
+    }
+    mine = {tie: bias.tolist() for tie, bias in biases.items()}
+    by_stage = all_gather_json(mine, context.group("pp"))
+    for tie, bias in biases.items():
+        if (values := by_stage[sources[tie]].get(tie)) is not None:
+            bias.copy_(torch.tensor(values))
 
 
 def _group_for(ties: dict[str, Tie], context: ParallelContext) -> str:
