@@ -5,8 +5,10 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
+import fp8
 import layers
 import parallel_state as ps
+from tests import null_gpu
 from tests.experts.common import DOUBLE, HIDDEN, dense_moe, moe
 from tests.layer_tests.cases import draw
 from tests.ranks import on_ranks
@@ -100,6 +102,29 @@ def test_every_stage_follows_the_scaler_that_only_the_last_one_calls(rank):
     torch.testing.assert_close(gradients(True, calls_it=False, loss_scale=1), expected)
     with pytest.raises(ps.StateError, match="the last stage did not call its scale"):
         gradients(True, calls_it=False)
+
+
+@pytest.mark.gpu(only="null")
+@on_ranks(2, backend="nccl", timeout=300)
+def test_neither_a_scaler_nor_a_tie_adds_a_wait_for_the_device(rank):
+    start(pp=2)
+    options = {"params_dtype": torch.float32, "device": "cuda", "backend": "torch"}
+    layer = moe(**LOSSES, bias_update_rate=0.1, **options)
+    scaler, balancer = layers.GradScaler(layer), layers.Balancer(layer)
+    manager = fp8.Fp8Manager(layer, fp8.DelayedScaling())
+    pipeline = layers.Pipeline(
+        layer,
+        lambda y, _: scaler.scale(loss_of(y)),
+        microbatches=2,
+        activation_shape=(len(X), 1, HIDDEN),
+    )
+    inputs = X.float().cuda().chunk(2, 1)
+    for _ in range(6):  # past the steps that the audit looks at
+        with null_gpu.counting_host_waits() as waits:
+            with balancer.step(TOKENS), fp8.autocast(recipe=manager.recipe):
+                pipeline.step(inputs, [None] * 2)
+            manager.update()
+    assert set(waits) == {"dispatch.py: of", "balancer.py: _require_one_scale"}
 
 
 @on_ranks(2)

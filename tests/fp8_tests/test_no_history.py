@@ -107,7 +107,7 @@ def load_of_an_unused_state(model, step):
 
 
 def reset(model, step):
-    step(factor=1), step(factor=1)
+    step(factor=1e9), step(factor=1e9)
     model.reset_parameters()
 
 
