@@ -21,6 +21,7 @@ from ._delayed import (
     check_is_group,
     is_managed,
     require_same_layers,
+    runs_alone,
 )
 from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
 
@@ -74,7 +75,8 @@ class Scope:
             return
         # This rank ran no layer, and must not leave those that did to hang.
         if not is_managed(region.recipe):
-            require_same_layers("forward", [], amax_group(None, region.group))
+            group = amax_group(None, region.group, is_alone=runs_alone())
+            require_same_layers("forward", [], group)
 
 
 class _Thread(threading.local):

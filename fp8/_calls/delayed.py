@@ -18,6 +18,7 @@ from .._delayed import (
     Group,
     PendingUpdate,
     amax_group,
+    runs_alone,
     update_after_backward,
 )
 from .._recipes import DelayedScaling, Recipe, gradient_dtype
@@ -143,7 +144,8 @@ class DelayedCall(Call):
                 "stage, or use a recipe that has no state."
             )
         if self.recipe.reduce_amax:
-            self._group = amax_group(meta.coordinates.context, region.group, axes=(meta.axis, "cp"))
+            context, is_alone = meta.coordinates.context, runs_alone(meta.coordinates)
+            self._group = amax_group(context, region.group, (meta.axis, "cp"), is_alone=is_alone)
         scope.update.add(meta, self.recipe, self._group)
         scope.calibrated |= region.calibrating
 

@@ -14,7 +14,7 @@ from parallel_state._runtime import Participants, all_gather_json, collective_de
 
 from .._recipes import DelayedScaling, Recipe, as_recipe
 from .no_layers import NO_LAYERS, StageNotes
-from .reduction import Group, amax_group, check_is_group, reduce_max
+from .reduction import Group, amax_group, check_is_group, reduce_max, runs_alone
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
 from .state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
@@ -68,6 +68,7 @@ class Fp8Manager:
     """
 
     _slots: torch.Tensor  # where each local column lies in the reduced tensor
+    _is_alone = False
     _stage_notes: StageNotes | None = None  # until the first update
 
     def __init__(
@@ -93,6 +94,7 @@ class Fp8Manager:
                 f"The model's layers belong to {len(contexts)} contexts. Make a manager for each."
             )
         self._context = next(iter(contexts), None)
+        self._is_alone = runs_alone(*(meta.coordinates for meta in self._metas))
         self._given_group = amax_reduction_group
         self._axes = {"cp", *(meta.axis for meta in self._metas)}
         self._agree_on_slots(list(found))
@@ -153,7 +155,7 @@ class Fp8Manager:
         return optimizer.register_step_post_hook(after_step)
 
     def _group(self) -> Group:
-        return amax_group(self._context, self._given_group, self._axes)
+        return amax_group(self._context, self._given_group, self._axes, is_alone=self._is_alone)
 
     def _require_shared_amaxes(self) -> None:
         for meta in self._metas:
@@ -188,7 +190,9 @@ class Fp8Manager:
         if context is not None and context.layout.pp > 1:
             self._stage_notes = StageNotes(context, has_layers)
         # A group that leaves ranks out may be one stage of somebody else's pipeline.
-        elif not has_layers and _size(group) == _size(amax_group(context, None)):
+        elif not has_layers and _size(group) == _size(
+            amax_group(context, None, is_alone=self._is_alone)
+        ):
             raise ArgumentError(NO_LAYERS)
 
     def _take_over(self) -> None:

@@ -7,7 +7,14 @@ import torch.distributed as dist
 
 from parallel_state import AgreementError, ArgumentError, ParallelContext, current
 from parallel_state._checks import listed, name_ranks
-from parallel_state._runtime import Participants, all_reduce_anywhere, is_same_on_all, world_group
+from parallel_state._runtime import (
+    Coordinates,
+    Participants,
+    all_reduce_anywhere,
+    is_same_on_all,
+    state,
+    world_group,
+)
 
 from .registry import process_registry
 
@@ -15,8 +22,17 @@ Group = dist.ProcessGroup | None  # None: this process alone
 _UNMANAGED = "The update of FP8 scales without an Fp8Manager"
 
 
+def runs_alone(*layers: Coordinates) -> bool:
+    """Whether these are a one-process reference: they know no other rank, inside `use(None)`."""
+    return state.is_hidden and not any(one.context or one.has_own_group for one in layers)
+
+
 def amax_group(
-    context: ParallelContext | None, given: Group, axes: Iterable[str | None] = ()
+    context: ParallelContext | None,
+    given: Group,
+    axes: Iterable[str | None] = (),
+    *,
+    is_alone: bool,
 ) -> Group:
     """The group for layers that are split along `axes`: `given` if it is sound, or the default."""
     context = context or current()
@@ -24,6 +40,8 @@ def amax_group(
         if context is not None:
             _check_once(given, context, frozenset(filter(None, axes)))
         group = given
+    elif is_alone:
+        return None
     elif context is not None and context.layout.world_size > context.layout.pp:
         group = context.group("amax")
     elif context is None and dist.is_initialized():

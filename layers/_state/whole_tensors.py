@@ -93,7 +93,8 @@ def local_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
 def gather_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
     """All layers' FP8 state.
 
-    Of ranks' values, the largest amax and smallest scale suit them all.
+    Of ranks' values, the largest amax and smallest scale suit them all. A scale of 1 is that of a
+    rank where the layer has not run, and counts only if no rank has another.
     """
     ranks = index.ranks
     mine = local_fp8_state(index)
@@ -107,11 +108,13 @@ def gather_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
     parts = []
     for key, shape in shapes.items():
         if key in mine:
-            parts.append(mine[key].cpu().flatten() * signs[key])
+            part = mine[key].cpu().flatten() * signs[key]
+            parts.append(part.masked_fill(part == -1, -torch.inf))
         else:
             size = (math.prod(shape),)
             parts.append(torch.full(size, -torch.inf, dtype=torch.float32, device="cpu"))
-    merged = ranks.all_reduce(torch.cat(parts), dist.ReduceOp.MAX).split(list(map(len, parts)))
+    largest = ranks.all_reduce(torch.cat(parts), dist.ReduceOp.MAX)
+    merged = largest.masked_fill(largest == -torch.inf, -1).split(list(map(len, parts)))
     return {
         key: part.view(shapes[key]) * signs[key] for key, part in zip(shapes, merged, strict=True)
     }

@@ -15,15 +15,19 @@ class _State:
     """The current context, with its sizes, ranks and members one look-up from the accessors.
 
     With no live context the tables hold only what Megatron's setters have put there.
+
+    Attributes:
+        is_hidden: There is no context because of `use(None)`, so this rank is working alone.
     """
 
-    __slots__ = ("context", "members", "ranks", "sizes")
+    __slots__ = ("context", "is_hidden", "members", "ranks", "sizes")
 
     def __init__(self) -> None:
         self.switch(None)
 
     def switch(self, context: ParallelContext | None) -> None:
         self.context = context
+        self.is_hidden = False
         self.sizes: dict[str, int] = {}
         self.ranks: dict[str, int] = {}
         self.members: dict[str, tuple[int, ...]] = {}
@@ -60,11 +64,14 @@ def use(context: ParallelContext | None) -> Iterator[ParallelContext | None]:
     if context is not None and context._destroyed:
         raise NotInitializedError(f"use() got {context!r}. Make a new one with create_context().")
     before = state.context, state.sizes, state.ranks, state.members
+    was_hidden = state.is_hidden
     state.switch(context)
+    state.is_hidden = context is None
     try:
         yield context
     finally:
         state.context, state.sizes, state.ranks, state.members = before
+        state.is_hidden = was_hidden
 
 
 def require(what: str) -> ParallelContext:

@@ -336,3 +336,34 @@ def test_a_group_that_this_rank_is_not_in_is_refused(rank):
         fp8.Fp8Manager(two_layers(), DELAYED, amax_reduction_group=foreign)
     with refused, fp8.autocast(recipe=DELAYED, amax_reduction_group=foreign):
         pass
+
+
+@pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
+@on_ranks(2)
+def test_a_reference_inside_use_none_keeps_its_own_amaxes(rank, managed):
+    def amax_after(steps, **options):
+        with ps.use(None):
+            layer = layers.Linear(16, 16, **options)
+            manager = fp8.Fp8Manager(layer, DELAYED) if managed else None
+            for _ in range(steps):
+                train_once(layer, torch.full((4, 16), 1.0 + rank))
+                train_once(nn.Tanh(), torch.ones(1, requires_grad=True))
+        if manager:
+            manager.update()
+        return history(layer)[-1, 0]
+
+    assert amax_after(1 + rank) == 1 + rank
+    assert amax_after(1, parallel_mode="column", tp_group=dist.group.WORLD) == 2
+    context = ps.initialize_model_parallel()
+    assert amax_after(1 + rank) == 1 + rank
+    assert amax_after(1, context=context) == 2
+
+
+@on_ranks(2)
+def test_a_rank_where_a_layer_never_ran_does_not_give_the_stored_scale(rank):
+    ps.initialize_model_parallel()
+    layer = layers.Linear(16, 16)
+    manager = fp8.Fp8Manager(layer, fp8.DelayedScaling(reduce_amax=False))
+    train_once(layer, torch.full((4 * rank, 16), 2.0), manager.recipe)
+    manager.update()
+    assert layers.full_state_dict(layer)["fp8_meta.scaling_fwd.scale"][[0, 2]].tolist() == [224, 1]
