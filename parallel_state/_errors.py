@@ -38,4 +38,4 @@ class StorageError(ParallelStateError, OSError):
 
 
 class LayoutWarning(UserWarning):
-    """The program may be meant, but under this layout it does not train as one process does."""
+    """Under this layout the program may not train as one process does, but it may also be right."""

@@ -20,13 +20,6 @@ _LOSSES = 2  # the auxiliary loss and the z-loss, which follow a layer's counts 
 _ROUNDING = 1e-12  # of float64 sums over thousands of ranks
 
 
-class _Default(int):
-    """A default that can be told from the same number, passed on purpose."""
-
-
-_NOT_GIVEN = _Default(1)
-
-
 class Balance(NamedTuple):
     """One layer's step, over all ranks.
 
@@ -90,7 +83,7 @@ class Balancer:
         self._since_update: torch.Tensor | None = None
 
     @contextmanager
-    def step(self, tokens: float, loss_scale: float | torch.Tensor = _NOT_GIVEN) -> Iterator[None]:
+    def step(self, tokens: float, loss_scale: float | torch.Tensor | None = None) -> Iterator[None]:
         """A context manager around all forward passes of a step.
 
         Every rank enters it. At its end, the ranks add up their loads and losses.
@@ -98,7 +91,7 @@ class Balancer:
         Args:
             tokens: The number of tokens in the global batch, without padding: what your own loss
                 is divided by.
-            loss_scale: What your loss is multiplied by. Left out, it is the scale of the model's
+            loss_scale: What your loss is multiplied by. By default it is the scale of the model's
                 `layers.GradScaler`, if that scales the loss.
         """
         count = tokens.item() if isinstance(tokens, torch.Tensor) else tokens
@@ -112,7 +105,7 @@ class Balancer:
             )
         if any(layer._tally is not None for layer in self._layers):
             raise StateError("The model is inside a Balancer's step() already. Enter only one.")
-        self._loss_scale.begin_step(None if loss_scale is _NOT_GIVEN else loss_scale)
+        self._loss_scale.begin_step(loss_scale)
         tallies = {layer: self._new_tally(layer, float(count)) for layer in self._layers}
         try:
             for layer, tally in tallies.items():
@@ -122,7 +115,7 @@ class Balancer:
             for layer in tallies:
                 layer._tally = None
         if self._size:
-            self._add_up(tallies, loss_scale)
+            self._add_up(tallies, 1 if loss_scale is None else loss_scale)
 
     @torch.no_grad()
     def update(self) -> None:
