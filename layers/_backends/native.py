@@ -294,8 +294,11 @@ def _linear(
 def _in_working_precision(
     x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Torch's fused kernels widen for themselves. Our own arithmetic must be widened for it."""
-    is_fused = beta is not None or _torch_private.has_fused_rms_norm(x)
+    """A GPU's fused kernels widen for themselves. Our own arithmetic must be widened for it.
+
+    So must a CPU's LayerNorm, which adds up the gradients of gamma and beta in their own dtype.
+    """
+    is_fused = _torch_private.has_fused_rms_norm(x) if beta is None else not x.is_cpu
     if not is_fused or norm.zero_centered or x.dtype != gamma.dtype:
         x = at_least_float32(x)
         gamma = gamma.to(x.dtype)

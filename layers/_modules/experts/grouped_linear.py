@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from typing_extensions import Unpack
 
+from fp8._calls import begin_call
 from parallel_state import ArgumentError, LayoutError
 from parallel_state._checks import one_of, whole_number
 from parallel_state._sharding import cut, of_one_expert, whole
 from parallel_state._torch_private import never_compiled, reshape_result
 
-from ..._ops import Groups, IntoMainGrad, MainGrad
+from ..._ops import Groups, MainGrad, Parameters, Projection, project
 from ..base import Layer
 from ..config import LayerConfig, LayerOptions
 from ..init import InitMethod
@@ -114,12 +115,12 @@ class GroupedLinear(Layer):
         biases = [getattr(self, f"bias{own}") for own in range(self.num_gemms)]
         dtype = self._check_input(inp, weights[0].shape[1], weights[0])
         x = inp.reshape(-1, inp.shape[-1]).to(dtype)
+        groups = self._groups(m_splits, x)
+        added = None if biases[0] is None or self.return_bias else biases
         if self.fuse_wgrad_accumulation:
-            overwrite = bool(is_first_microbatch)
-            weights = [IntoMainGrad.apply(one, MainGrad(one, overwrite)) for one in weights]
-        adds_bias = biases[0] is not None and not self.return_bias
-        operands = weights, biases if adds_bias else None
-        y = self.experts.apply_to(x, self._groups(m_splits, x), [operands], self._kernels(x))
+            y = self._into_main_grads(x, groups, weights, added, bool(is_first_microbatch))
+        else:
+            y = self.experts.apply_to(x, groups, [(weights, added)], self._kernels(x))
         y = reshape_result(y, (*inp.shape[:-1], y.shape[1]))
         if not self.return_bias:
             return y
@@ -128,6 +129,28 @@ class GroupedLinear(Layer):
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, name={self.name!r}"
+
+    def _into_main_grads(
+        self,
+        x: torch.Tensor,
+        groups: Groups,
+        weights: list[torch.Tensor],
+        biases: list[torch.Tensor] | None,
+        overwrite: bool,
+    ) -> torch.Tensor:
+        """One expert after another. The grouped kernel would round the gradients to 16 bits."""
+        experts: list[Any] = list(self.experts.values())
+        results = []
+        for own, rows in enumerate(x.split(groups.sizes)):
+            projection = Projection(
+                self._kernels(x),
+                x.dtype,
+                fp8=begin_call(experts[own].fp8_meta, self.experts.training, rows),
+                main_grad=MainGrad(weights[own], overwrite),
+            )
+            parameters = Parameters((weights[own],), biases[own] if biases else None)
+            results.append(project(rows, [(projection, parameters)]))
+        return torch.cat(results)
 
     def _groups(self, m_splits: Sequence[int] | torch.Tensor, x: torch.Tensor) -> Groups:
         given = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
