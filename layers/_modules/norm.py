@@ -1,6 +1,7 @@
 """Norms on their own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,14 +46,7 @@ class _NormLayer(Layer):
         self.sequence_parallel = sequence_parallel = bool(sequence_parallel)
         size = whole_number("normalized_shape", size)
         self._declare_norm("", size, self._kind, self._norm, partial_grad=sequence_parallel)
-        if (
-            sequence_parallel
-            and self._config.coordinates.context is None
-            and self._config.size == 1
-        ):
-            # It knows no group to sum over. This is how Transformer Engine asks its caller to.
-            for parameter in self.parameters():
-                vars(parameter)["sequence_parallel"] = True
+        self._mark_partial_gradients()
 
     def forward(self, inp: torch.Tensor) -> torch.Tensor:
         """Normalise the last dimension.
@@ -71,6 +65,32 @@ class _NormLayer(Layer):
             rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp)
         )
         return reshape_result(normed, tuple(inp.shape))
+
+    def _mark_partial_gradients(self) -> None:
+        """With no group to sum over, ask the caller to, as Transformer Engine does.
+
+        The mark is lost whenever a parameter is replaced.
+        """
+        config = self._config
+        if self.sequence_parallel and config.coordinates.context is None and config.size == 1:
+            for parameter in self.parameters():
+                vars(parameter)["sequence_parallel"] = True
+
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
+        with super()._converting():
+            yield
+        self._mark_partial_gradients()
+
+    @contextmanager
+    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
+        with super()._loading(state, prefix):
+            yield
+        self._mark_partial_gradients()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_partial_gradients()
 
     def _conventions(self) -> dict[str, Any]:
         return {"zero_centered_gamma": bool(self._norm.zero_centered)}
