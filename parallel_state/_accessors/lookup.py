@@ -5,7 +5,7 @@ from typing import Literal, overload
 import torch.distributed as dist
 
 from .._checks import whole_number
-from .._errors import StateError
+from .._errors import NotInitializedError, StateError
 from .._runtime import current, is_lone_process, numbered, require, state
 
 # What a setter calls its argument, and its least value.
@@ -53,6 +53,12 @@ def lone_value(value: int, what: str) -> int:
     """
     if not is_lone_process():
         require(what)
+    elif state.is_child_of_a_rank and current() is None:
+        raise NotInitializedError(
+            f"The {what} is not initialized: one of several ranks spawned this process, and it has "
+            "no context. Pass it the value. If it is a job of its own, set "
+            "PARALLEL_STATE_LAUNCHER=local in it."
+        )
     return value
 
 

@@ -1,6 +1,7 @@
 """What a launcher leaves in the environment, and MPI. Needs no torch."""
 
 from . import mpi
+from .conflicts import describe_conflict
 from .detect import (
     LaunchInfo,
     detect_launch,
@@ -16,6 +17,7 @@ from .sockets import is_loopback, listen, raise_open_files_limit
 __all__ = [
     "LaunchInfo",
     "abort_mpiexec",
+    "describe_conflict",
     "detect_launch",
     "is_launched_alone",
     "is_loopback",

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import ArgumentError, LaunchError
+from .conflicts import numbering_launcher
 from .hostlist import expand_hostlist
 from .innermost import CHOICE, RUN_ALONE, innermost_launcher, slurm_step, world_size
 from .launchers import LAUNCHERS, SRUN, Launcher
@@ -99,8 +100,10 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
     if launcher is not SRUN and environ.get("SLURM_JOB_ID"):
         reason += ", inside a Slurm job"
     info = LaunchInfo(launcher.name, reasons={"launcher": reason})
-    info = _with_rank(info, environ, launcher)
-    info = _with_local_rank(info, environ, launcher)
+    numbering = numbering_launcher(environ, launcher)
+    info = _with_local_rank(_with_rank(info, environ, numbering), environ, numbering)
+    if numbering is not launcher:
+        info = info._with("rank", info.rank, f"{numbering.rank}, since RANK=0 is inherited")
     return _with_port(_with_address(info, environ), environ)
 
 

@@ -23,15 +23,24 @@ def innermost_launcher(environ: Mapping[str, str]) -> Launcher | None:
     if choice := environ.get(CHOICE):
         return _chosen(environ, choice)
     has_rank = bool(environ.get("RANK") and environ.get("WORLD_SIZE"))
-    # Only torchrun itself and DeepSpeed's launcher set these.
-    if has_rank and first_set(environ, "TORCHELASTIC_RUN_ID", "CROSS_RANK"):
+    if has_rank and is_from_torchrun(environ):
         return TORCHRUN
-    other = _mpi_launcher(environ) or _srun(environ)
+    other = other_launcher(environ)
     if not has_rank:
         return other
     if other is None or _overrules(environ, other):
         return TORCHRUN
     return other
+
+
+def is_from_torchrun(environ: Mapping[str, str]) -> bool:
+    """Whether torchrun itself or DeepSpeed's launcher set RANK, and not a script or a hook."""
+    return bool(first_set(environ, "TORCHELASTIC_RUN_ID", "CROSS_RANK"))
+
+
+def other_launcher(environ: Mapping[str, str]) -> Launcher | None:
+    """The innermost launcher, if RANK is left aside."""
+    return _mpi_launcher(environ) or _srun(environ)
 
 
 def world_size(environ: Mapping[str, str], launcher: Launcher) -> tuple[int, str]:

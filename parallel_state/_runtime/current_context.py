@@ -1,14 +1,21 @@
 """The current context, which the accessors read and new layers take."""
 
+import multiprocessing
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from .._errors import ArgumentError, NotInitializedError
 from .._launch import is_launched_alone
+from .._topology import Layout
 from .context import ParallelContext
+
+_PARENT = "parallel_state.parent"  # our key in `_inherited_settings`
 
 
 class _State:
@@ -31,6 +38,41 @@ class _State:
             self.sizes = context._sizes
             self.ranks = context._ranks
             self.members = context._live_members
+            _inherited_settings()[_PARENT] = _ForSpawnedChild()
+
+    @property
+    def is_child_of_a_rank(self) -> bool:
+        """Whether one of several ranks spawned this process, which has no world of its own."""
+        has_such_parent = _inherited_settings().get(_PARENT) is True
+        is_on_its_own = dist.is_initialized() or os.environ.get("PARALLEL_STATE_LAUNCHER")
+        return has_such_parent and not is_on_its_own
+
+
+class _ForSpawnedChild:
+    """Pickled as `multiprocessing` starts a child, which unlike a fork has none of our state.
+
+    A `DataLoader`'s worker gets this rank's place in the layout. Any other child may be meant as a
+    job of its own, and learns only whether its parent is one of several ranks.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        context = current()
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        if context is not None and any(isinstance(caller, DataLoader) for caller in callers):
+            tables = state.sizes, state.ranks, state.members
+            return _stand_in_for_parent, (context.layout, context.rank, tables)
+        return bool, (dist.is_initialized() and dist.get_world_size() > 1,)
+
+
+def _stand_in_for_parent(layout: Layout, rank: int, tables: tuple[Any, Any, Any]) -> None:
+    context = ParallelContext.offline(layout, rank)
+    context._sizes, context._ranks, context._live_members = tables
+    state.switch(context)
+
+
+def _inherited_settings() -> dict[str, Any]:
+    """What `multiprocessing` hands each child. A fork server would miss a later variable."""
+    return vars(multiprocessing.current_process()).get("_config", {})
 
 
 state = _State()

@@ -12,8 +12,15 @@ import torch
 import torch.distributed as dist
 
 from .._checks import listed, suggest
-from .._errors import ArgumentError, LaunchError, ParallelStateError, StateError
-from .._launch import LaunchInfo, detect_launch, is_loopback, raise_open_files_limit, step_hosts
+from .._errors import AgreementError, ArgumentError, LaunchError, ParallelStateError, StateError
+from .._launch import (
+    LaunchInfo,
+    describe_conflict,
+    detect_launch,
+    is_loopback,
+    raise_open_files_limit,
+    step_hosts,
+)
 from .._simulation import IS_SIMULATED
 from .._topology import minutes
 from .agreement import Proposal, RollCall, lost_store
@@ -95,7 +102,8 @@ def init_distributed(
             BLOCK_VARIABLE: os.environ.get(BLOCK_VARIABLE) or "unset",
         }
         proposal = Proposal(settings, numbers={}, failure=failure, gpu=_exclusive_gpu(info))
-        info, store = _meet(info, proposal, deadline)
+        with _naming_other_launchers():
+            info, store = _meet(info, proposal, deadline)
     elif failure:
         raise failure
     elif info.world_size > 1:  # a dry run adapts torch's rendezvous to the ranks that it runs
@@ -163,6 +171,17 @@ def _meet(
     for name in ("master_addr", "master_port"):
         info = info._with(name, getattr(rendezvous.info, name), rendezvous.info.reasons[name])
     return info, dist.PrefixStore("world", store)
+
+
+@contextmanager
+def _naming_other_launchers() -> Iterator[None]:
+    """Wrong ranks show only as a port that is taken, a rank that is missing or a shared GPU."""
+    try:
+        yield
+    except (AgreementError, LaunchError) as error:
+        if conflict := describe_conflict(os.environ):
+            error.args = (f"{error}\n{conflict}",)
+        raise
 
 
 def _slurm_hosts() -> list[str]:
