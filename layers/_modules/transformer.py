@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from typing_extensions import Unpack
 
-from parallel_state import ArgumentError, _torch_private
+from parallel_state import ArgumentError
 from parallel_state._checks import one_of
 
 from .attention import (
@@ -21,11 +21,13 @@ from .attention import (
     check_window,
     from_sequence_first,
     is_packed_input,
+    sequence_first_ids,
     to_sequence_first,
+    with_four_dimensions,
 )
 from .config import LayerOptions
 from .dropout import ActivationDropout
-from .experts import MoE
+from .given_mlp import checked_mlp, mlp_keywords
 from .init import InitMethod
 from .mlp import LayerNormMLP
 from .norm import NORMALIZATIONS
@@ -217,7 +219,7 @@ class TransformerLayer(AttendingLayer):
             )
         else:
             self.pre_mlp_norm = norm_named("pre_mlp_norm")
-            self.mlp = _checked_mlp(mlp, sequence_parallel and config.size > 1)
+            self.mlp = checked_mlp(mlp, sequence_parallel and config.size > 1)
         self._after_mlp = dropout_after("layernorm_mlp")
         if output_layernorm:
             self.layernorm = norm_named("layernorm")
@@ -236,6 +238,7 @@ class TransformerLayer(AttendingLayer):
         enc_dec_window_size: tuple[int, int] | None = None,
         enc_dec_bottom_right_diagonal: bool | None = None,
         rotary_pos_emb: Angles = None,
+        position_ids: torch.Tensor | None = None,
         cu_seqlens: torch.Tensor | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
@@ -247,7 +250,7 @@ class TransformerLayer(AttendingLayer):
         is_first_microbatch: bool | None = None,
         **options: Any,
     ) -> torch.Tensor:
-        """Apply the layer. Masks, angles and boundaries describe the whole sequence.
+        """Apply the layer. Masks, angles, positions and boundaries describe the whole sequence.
 
         Args:
             hidden_states: In the layer's `attn_input_format`.
@@ -257,7 +260,7 @@ class TransformerLayer(AttendingLayer):
             enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: For this
                 call's cross-attention; by default the layer's.
             encoder_output, enc_dec_attn_mask: What a decoder's cross-attention sees, and its mask.
-            rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives.
+            rotary_pos_emb, position_ids: As for `MultiheadAttention.forward`.
             cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q, checkpoint_core_attention:
                 As for `DotProductAttention.forward`.
             cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv: The same for `encoder_output`.
@@ -272,6 +275,7 @@ class TransformerLayer(AttendingLayer):
         cuts = self._cuts(x, boundaries)
         shared = {
             "rotary_pos_emb": rotary_pos_emb,
+            "position_ids": sequence_first_ids(position_ids, self.attn_input_format),
             "cu_seqlens": cu_seqlens,
             "cu_seqlens_q": cu_seqlens_q,
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
@@ -279,10 +283,11 @@ class TransformerLayer(AttendingLayer):
             "checkpoint_core_attention": checkpoint_core_attention,
             "is_first_microbatch": is_first_microbatch,
         }
+        attention_mask, mask_type = self._mask_and_type(attention_mask, self_attn_mask_type)
         attended = self.self_attention(
             x,
             attention_mask,
-            attn_mask_type=self._mask_type(self_attn_mask_type, attention_mask),
+            attn_mask_type=mask_type,
             window_size=self.window_size if window_size is None else window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             **shared,
@@ -322,27 +327,19 @@ class TransformerLayer(AttendingLayer):
         if hasattr(self, "layernorm_mlp"):
             return self.layernorm_mlp(x, is_first_microbatch)
         normed = self.pre_mlp_norm(x)
-        if isinstance(_torch_private.unwrapped(self.mlp), MoE):
-            y = self.mlp(
-                normed,
-                padding_mask=_padding_in(mask),
-                cu_seqlens=boundaries.cu_seqlens,
-                cu_seqlens_q=boundaries.cu_seqlens_q,
-                cu_seqlens_q_padded=boundaries.cu_seqlens_q_padded,
-            )
-        else:
-            y = self.mlp(normed)
+        is_packed = is_packed_input(x, self.attn_input_format, boundaries)
+        y = self.mlp(normed, **mlp_keywords(self.mlp, x, mask, boundaries, is_packed))
         return (y, normed) if self.apply_residual_connection_post_layernorm else y
 
     def _sequence_first(self, x: torch.Tensor) -> torch.Tensor:
         """An input as the parts take it: packed, or with the sequence first."""
         return x if x.dim() == 2 else to_sequence_first(x, self.attn_input_format, self._label)
 
-    def _mask_type(self, given: str | None, mask: AttentionMask) -> str:
+    def _mask_and_type(self, mask: AttentionMask, given: str | None) -> tuple[AttentionMask, str]:
         mask_type = one_of("self_attn_mask_type", given or self.self_attn_mask_type, MASK_TYPES)
         if isinstance(mask, torch.Tensor):  # it hides keys alone
-            return _WITHOUT_PADDING.get(mask_type, mask_type)
-        return mask_type
+            return with_four_dimensions(mask, mask_type), _WITHOUT_PADDING.get(mask_type, mask_type)
+        return mask, mask_type
 
     def _cuts(self, x: torch.Tensor, boundaries: Boundaries) -> torch.Tensor | None:
         """The boundaries of documents that context parallelism cut one by one, for dropout."""
@@ -375,23 +372,3 @@ class TransformerLayer(AttendingLayer):
                 f"{self._label} has layer_type={self.layer_type!r}, but encoder_output is what a "
                 f"decoder attends to, and it alone. {fix}"
             )
-
-
-def _checked_mlp(mlp: Any, is_split: bool) -> nn.Module:
-    if not isinstance(mlp, nn.Module):
-        raise ArgumentError(f"mlp={mlp!r} is not a module. Pass one, such as layers.MoE(...).")
-    if isinstance(mlp, MoE) and mlp.sequence_parallel != is_split:
-        raise ArgumentError(
-            f"The layer has sequence_parallel={is_split}, but its MoE has "
-            f"{mlp.sequence_parallel}. Give both the same."
-        )
-    return mlp
-
-
-def _padding_in(mask: AttentionMask) -> torch.Tensor | None:
-    """A mask that hides the same keys from all queries, as [batch, 1, 1, keys]."""
-    first = mask[0] if isinstance(mask, tuple | list) else mask
-    if first is None:
-        return None
-    full = first[:, None, None] if first.dim() == 2 else first
-    return full if full.shape[1:3] == (1, 1) else None

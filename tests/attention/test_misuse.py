@@ -1,5 +1,6 @@
 """Bad input to attention, and ranks that disagree, get a clear error."""
 
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import layers
 import parallel_state as ps
+from layers._modules.attention import context_parallel
 from tests.ranks import on_ranks
 
 
@@ -60,3 +62,27 @@ def test_ranks_that_would_communicate_in_different_ways_are_named(rank):
             layers.data_parallel(model, fsdp=fsdp)
         assert "p2p" in str(raised.value) and "a2a" in str(raised.value)
     layers.data_parallel(layers.GPT(16, 16, 2, 2, cp_comm_type=[None, "all_gather"][rank]))
+
+
+@on_ranks(2)
+def test_so_they_are_without_a_wrapper_and_after_a_change(rank):
+    context = ps.initialize_model_parallel(context_parallel_size=2)
+    x = torch.ones(4, 1, 2, 8)
+    attention = layers.DotProductAttention(2, 8, cp_comm_type=["p2p", "a2a"][rank])
+    for _ in range(2):
+        with pytest.raises(ps.AgreementError, match="cp_comm_type: p2p on rank 0; a2a on rank 1"):
+            attention(x, x, x)
+        attention.cp_comm_type = [None, "all_gather"][rank]
+        attention(x, x, x)
+        attention.set_context_parallel_group(context.group("cp"), None, None, ["p2p", "a2a"][rank])
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_one_rank_alone_may_compile_its_attention(rank):
+    context_parallel._COMPARISON_TIMEOUT = timedelta(seconds=0.1)
+    ps.initialize_model_parallel(context_parallel_size=2)
+    x = torch.ones(4, 1, 2, 8)
+    first, second = (layers.DotProductAttention(2, 8, cp_comm_type=t) for t in ("p2p", "a2a"))
+    (torch.compile(first, backend="eager", fullgraph=True) if rank else first)(x, x, x)
+    second(x, x, x)

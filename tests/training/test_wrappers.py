@@ -159,13 +159,13 @@ def test_wrappers_that_average_are_told(rank):
 
 
 @on_ranks(2)
-def test_rotary_angles_that_fsdp2_has_rounded_are_told(rank):
+def test_rotary_angles_that_fsdp2_has_rounded_are_refused(rank):
     context = start()
     model = gpt(1, params_dtype=torch.float32)
     policy = MixedPrecisionPolicy(torch.bfloat16)
     for module in (model.layers["0"], model):
         fully_shard(module, mesh=context.device_mesh("dp_cp"), mp_policy=policy)
-    with pytest.warns(ps.LayoutWarning, match="rotary_pos_emb is torch.bfloat16"):
+    with pytest.raises(ps.ArgumentError, match="rotary_pos_emb is torch.bfloat16"):
         model(own_batch(0)[0])
 
 

@@ -2,9 +2,23 @@
 
 from .context_parallel import AttendingLayer
 from .dot_product import DotProductAttention
-from .formats import FORMATS, from_sequence_first, is_packed_input, to_sequence_first
+from .formats import (
+    FORMATS,
+    from_sequence_first,
+    is_packed_input,
+    sequence_first_ids,
+    to_sequence_first,
+)
 from .heads import Heads
-from .masks import MASK_TYPES, AttentionMask, Boundaries, MaxSeqlen, Scores, check_window
+from .masks import (
+    MASK_TYPES,
+    AttentionMask,
+    Boundaries,
+    MaxSeqlen,
+    Scores,
+    check_window,
+    with_four_dimensions,
+)
 from .multihead import Angles, MultiheadAttention
 
 __all__ = [
@@ -22,5 +36,7 @@ __all__ = [
     "check_window",
     "from_sequence_first",
     "is_packed_input",
+    "sequence_first_ids",
     "to_sequence_first",
+    "with_four_dimensions",
 ]

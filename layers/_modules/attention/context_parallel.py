@@ -1,18 +1,23 @@
 """What the modules with attention share: their context-parallel groups, and the use of them."""
 
+from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from parallel_state import LayoutError
+from parallel_state import AgreementError, LayoutError
 from parallel_state._checks import one_of
-from parallel_state._runtime import Coordinates
+from parallel_state._runtime import Coordinates, Participants
 
-from ..._ops import CP_COMM_TYPES
+from ..._ops import CP_COMM_TYPES, Packing
+from ..._ops.context_parallel import Cut
 from ..base import Layer
 from ..te_keywords import check_keywords
 
 _Group = dist.ProcessGroup | None
+_COMPARISON_TIMEOUT = timedelta(seconds=20)
 
 
 class AttendingLayer(Layer):
@@ -53,6 +58,11 @@ class AttendingLayer(Layer):
             if isinstance(child, AttendingLayer):
                 child._set_cp_comm_type(cp_comm_type)
 
+    def _require_cut(self, x: torch.Tensor, length: int, packing: Packing | None) -> None:
+        """Refuse `x`, a part of `length` tokens, if it was not cut as the call's boundaries say."""
+        cuts = None if packing is None else packing.cuts
+        Cut(length, self._config.coordinates.sizes["cp"], cuts).require_of(x, self._label)
+
 
 def take_cp_group(coordinates: Coordinates, given: Any) -> None:
     if isinstance(given, list | tuple):
@@ -80,6 +90,20 @@ def groups_for(cp_comm_type: str | None, coordinates: Coordinates) -> tuple[_Gro
     inner = context.group("hcp_0")
     outer = context.group("hcp_1")
     return inner if inner.size() > 1 else None, outer if outer.size() > 1 else None
+
+
+def require_same_cp_comm_type(cp_comm_type: str, group: dist.ProcessGroup, label: str) -> None:
+    """Otherwise each rank would wait in a collective of its own. This goes through the store.
+
+    A rank that stays away is no fault: it may run the layer compiled, which cannot compare.
+    """
+    ranks = Participants.of(group)
+    ranks = replace(ranks, channel=f"attention of {ranks.channel}", timeout=_COMPARISON_TIMEOUT)
+    try:
+        ranks.meet("Context-parallel attention", {"cp_comm_type": cp_comm_type})
+    except AgreementError as error:
+        if "cp_comm_type" in str(error):
+            raise AgreementError(f"{label}: {error}") from None
 
 
 def require_heads_to_share(heads: int, ranks: int) -> None:

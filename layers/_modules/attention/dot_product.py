@@ -24,10 +24,25 @@ from ..._ops import (
 )
 from ..config import LayerOptions
 from ..te_keywords import check_keywords
-from .context_parallel import AttendingLayer, groups_for, require_heads_to_share, take_cp_group
+from .context_parallel import (
+    AttendingLayer,
+    groups_for,
+    require_heads_to_share,
+    require_same_cp_comm_type,
+    take_cp_group,
+)
 from .formats import FORMATS
 from .heads import Heads
-from .masks import MASK_TYPES, AttentionMask, Boundaries, Masking, MaxSeqlen, Scores, check_window
+from .masks import (
+    MASK_TYPES,
+    AttentionMask,
+    Boundaries,
+    Masking,
+    MaxSeqlen,
+    Scores,
+    check_window,
+    refuse_inverted_mask,
+)
 
 
 class DotProductAttention(AttendingLayer):
@@ -64,6 +79,9 @@ class DotProductAttention(AttendingLayer):
         sequence_parallel: Unused: the projections around it gather and split the sequence.
         options: The keywords of every layer: see `Linear`.
     """
+
+    _has_read_mask = False
+    _compared_cp_comm_type: str | None = None
 
     def __init__(
         self,
@@ -139,7 +157,8 @@ class DotProductAttention(AttendingLayer):
             query_layer, key_layer, value_layer: In `qkv_format`.
             attention_mask: True where a key is hidden, whatever the mask type is. It is [batch,
                 heads, queries, keys], where each of the first three may be 1. Or it is a pair: the
-                padding of the queries, and of the keys.
+                padding of the queries, and of the keys. With two dimensions it is [queries, keys]
+                under the mask type "arbitrary", and otherwise [batch, keys].
             qkv_format, attn_mask_type, window_size, bottom_right_diagonal: For this call; by
                 default the layer's.
             cu_seqlens: The boundaries of packed documents, from 0, in tokens that `split_sequence`
@@ -171,12 +190,19 @@ class DotProductAttention(AttendingLayer):
             max_seqlens=(max_seqlen_q, max_seqlen_kv),
         )
         cp = self._config.coordinates.sizes["cp"]
+        scores = scores_of(q, k, cp)
         visibility = masking.visibility(
-            scores_of(q, k, cp),
+            scores,
             is_packed=qkv_format == "thd",
             is_self=self.attention_type == "self",
             cp=cp,
         )
+        if cu_seqlens is not None or cu_seqlens_q is not None:
+            of_queries, of_keys = visibility.packing or (None, None)
+            self._require_cut(query_layer, scores.queries, of_queries)
+            self._require_cut(key_layer, scores.keys, of_keys)
+        if visibility.hidden is not None:
+            self._check_mask(visibility)
         attend = partial(self._attend, visibility)
         y = checkpoint(attend, q, k, v) if checkpoint_core_attention else attend(q, k, v)
         if qkv_format == "bshd":
@@ -189,11 +215,26 @@ class DotProductAttention(AttendingLayer):
     def _set_cp_comm_type(self, cp_comm_type: str) -> None:
         self.cp_comm_type = cp_comm_type
 
+    def _check_mask(self, visibility: Visibility) -> None:
+        is_first = not (torch.compiler.is_compiling() or self._has_read_mask)
+        refuse_inverted_mask(visibility, may_wait=is_first)
+        if is_first:
+            self._has_read_mask = True
+
+    def _compare_cp_comm_type(self) -> None:
+        """In the first call, and in the first after a change."""
+        cp_comm_type = self.cp_comm_type or "all_gather"
+        if not torch.compiler.is_compiling() and cp_comm_type != self._compared_cp_comm_type:
+            if (group := self._config.coordinates.group("cp")) is not None:
+                require_same_cp_comm_type(cp_comm_type, group, self._label)
+            self._compared_cp_comm_type = cp_comm_type
+
     def _attend(
         self, visibility: Visibility, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     ) -> torch.Tensor:
         coordinates = self._config.coordinates
         heads = self._heads_of(q, k, v)
+        self._compare_cp_comm_type()
         head_group, key_group = groups_for(self.cp_comm_type, coordinates)
         if head_group is not None:
             require_heads_to_share(heads.local_queries, head_group.size())

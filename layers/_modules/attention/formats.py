@@ -24,6 +24,14 @@ def to_sequence_first(x: Any, order: str, label: str) -> torch.Tensor:
     return x.transpose(0, 1) if order == "bshd" else x
 
 
+def sequence_first_ids(position_ids: torch.Tensor | None, order: str) -> torch.Tensor | None:
+    if position_ids is None:
+        return None
+    if not isinstance(position_ids, torch.Tensor):
+        raise ArgumentError(f"position_ids is a {type(position_ids).__name__}. Pass a tensor.")
+    return position_ids.t() if order == "bshd" and position_ids.dim() == 2 else position_ids
+
+
 def from_sequence_first(y: torch.Tensor, given: torch.Tensor, order: str) -> torch.Tensor:
     """`y` in the form of the input that was `given`."""
     if given.dim() == 2:

@@ -8,8 +8,10 @@ import torch
 
 from parallel_state import ArgumentError
 from parallel_state._checks import whole_number
+from parallel_state._torch_private import works_in_place
 
 from ..._ops import Packing, Visibility, checked_boundaries, require_all
+from .refusal import refuse_if
 
 MASK_TYPES = (
     "causal",
@@ -161,6 +163,7 @@ class Masking:
             visibility.hidden = _checked_mask(mask[1], one_row)
             visibility.padded_queries = of_queries[:, 0, 0]
         elif mask is not None:
+            mask = with_four_dimensions(mask, self.mask_type)
             hidden = visibility.hidden = _checked_mask(mask, scores)
             is_padding = "padding" in self.mask_type and hidden.shape[1:3] == (1, 1)
             if is_padding and is_self and scores.queries == scores.keys:
@@ -213,9 +216,45 @@ def check_window(argument: str, window: Any) -> tuple[int, int] | None:
     return window[0], window[1]
 
 
+def with_four_dimensions(mask: torch.Tensor, mask_type: str) -> torch.Tensor:
+    """A mask of two dimensions as one of four, if the mask type says what those two are."""
+    if mask.dim() == 2 and mask_type == "arbitrary":
+        return mask[None, None]
+    return mask[:, None, None] if mask.dim() == 2 and "padding" in mask_type else mask
+
+
+@works_in_place  # a recomputation need not run it as the first run did
+def refuse_inverted_mask(visibility: Visibility, *, may_wait: bool) -> None:
+    """Refuse a causal call's mask if true means visible in it, as in torch and transformers.
+
+    Such a mask is false for every later key. In each sample it is true for two neighbours, both as
+    their own keys and the first as the second's.
+    """
+    hidden = visibility.hidden
+    if hidden is None or visibility.window[1] != 0 or hidden.shape[2] == 1 or not hidden.numel():
+        return
+    offset = hidden.shape[3] - hidden.shape[2] if visibility.bottom_right else 0
+    aligned = hidden[..., max(-offset, 0) :, max(offset, 0) :]
+    own = aligned.diagonal(0, 2, 3)
+    previous = aligned[..., 1:, :].diagonal(0, 2, 3)[..., : own.shape[2] - 1]
+    hides_the_past = (own[..., :-1] & own[..., 1:] & previous).any(2).all()
+    refuse_if(
+        hides_the_past & ~aligned.triu(1).any(),
+        "attention_mask hides the diagonal and the past of causal attention, and shows the future. "
+        "Here True means hidden, and in transformers it means visible. Pass ~mask. If it is meant, "
+        "make it True for all later keys too.",
+        may_wait=may_wait,
+    )
+
+
 def _checked_mask(mask: torch.Tensor, scores: Scores) -> torch.Tensor:
     """`mask` as [batch or 1, heads or 1, queries or 1, keys]."""
     batch, heads, queries, keys, device = scores
+    if mask.dim() == 2 and mask.shape[0] == batch == queries > 1:
+        raise ArgumentError(
+            f"attention_mask has shape {tuple(mask.shape)}, which could be [batch, keys] or "
+            "[queries, keys]. Pass mask[:, None, None] for the first, or mask[None, None]."
+        )
     full = mask[:, None, None] if mask.dim() == 2 else mask
     fits = (
         full.dim() == 4

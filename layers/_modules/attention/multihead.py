@@ -6,10 +6,8 @@ import torch
 from torch import nn
 from typing_extensions import Unpack
 
-from fp8._casts import is_capturing
 from parallel_state import ArgumentError
 from parallel_state._checks import one_of
-from parallel_state._torch_private import are_plain_tensors
 
 from ..._backends import Norm
 from ..._ops import Packing
@@ -20,14 +18,16 @@ from ..norm import NORMALIZATIONS
 from ..te_keywords import check_keywords
 from .context_parallel import AttendingLayer, require_heads_to_share
 from .dot_product import DotProductAttention, scores_of
-from .formats import from_sequence_first, is_packed_input, to_sequence_first
+from .formats import from_sequence_first, is_packed_input, sequence_first_ids, to_sequence_first
 from .heads import heads_of_layer
 from .masks import AttentionMask, Boundaries, MaxSeqlen, check_window
 from .qkv import QKV, QKVProjection
-from .rotation import cos_and_sin, require_pairing
+from .refusal import can_read
+from .rotation import require_pairing, rotation_of
 from .settings import AttentionSettings
 
 Angles = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
+PositionIds = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
 
 
 class MultiheadAttention(AttendingLayer):
@@ -181,6 +181,7 @@ class MultiheadAttention(AttendingLayer):
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         rotary_pos_emb: Angles = None,
+        position_ids: PositionIds = None,
         cu_seqlens: torch.Tensor | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
@@ -192,13 +193,16 @@ class MultiheadAttention(AttendingLayer):
         is_first_microbatch: bool | None = None,
         **options: Any,
     ) -> Any:
-        """Apply the layer. Masks, angles and boundaries describe the whole sequence.
+        """Apply the layer. Masks, angles, positions and boundaries describe the whole sequence.
 
         Args:
             hidden_states: In the layer's `qkv_format`.
             encoder_output: For cross-attention, in that format and split among ranks in that way.
             rotary_pos_emb: The angles that a `RotaryPositionEmbedding` gives, or a pair: those of
                 the queries and of the keys. Positions start again in each packed document.
+            position_ids: Each token's row of `rotary_pos_emb` instead: [sequence], or with a batch
+                dimension where `hidden_states` has it. Cross-attention applies them to the queries
+                alone, unless they are a pair.
             attention_mask, attn_mask_type, window_size, bottom_right_diagonal: As for
                 `DotProductAttention.forward`.
             cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded: As
@@ -219,7 +223,15 @@ class MultiheadAttention(AttendingLayer):
         )
         q, k, v, normed = self._project(hidden_states, encoder_output, is_first_microbatch)
         is_packed = is_packed_input(hidden_states, self.qkv_format, boundaries)
-        q, k = self._position(q, k, rotary_pos_emb, boundaries, is_packed)
+        packing: tuple[Packing | None, Packing | None] = None, None
+        cp = self._config.coordinates.sizes["cp"]
+        has_boundaries = cu_seqlens is not None or cu_seqlens_q is not None
+        if has_boundaries and (rotary_pos_emb is not None or cp > 1):
+            packing = boundaries.packing(scores_of(q, k, cp), is_packed=is_packed, cp=cp) or packing
+            self._require_cut(hidden_states, len(q) * cp, packing[0])
+            if encoder_output is not None:
+                self._require_cut(encoder_output, len(k) * cp, packing[1])
+        q, k = self._position(q, k, rotary_pos_emb, position_ids, packing)
         attended = self.core_attention(
             *(x.squeeze(1) if is_packed else x for x in (q, k, v)),
             attention_mask,
@@ -311,37 +323,45 @@ class MultiheadAttention(AttendingLayer):
         q: torch.Tensor,
         k: torch.Tensor,
         angles: Angles,
-        boundaries: Boundaries,
-        is_packed: bool,
+        position_ids: PositionIds,
+        packing: tuple[Packing | None, Packing | None],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Apply the heads' norms and the rotary positions, in the order that was asked for."""
         is_norm_first = self._settings.qk_norm_before_rope
         if self.q_norm is not None and self.k_norm is not None and is_norm_first:
             q, k = self.q_norm(q), self.k_norm(k)
         if angles is not None:
-            cp = self._config.coordinates.sizes["cp"]
-            packing = boundaries.packing(scores_of(q, k, cp), is_packed=is_packed, cp=cp)
-            q, k = self._rotate(q, k, angles, packing or (None, None))
+            q, k = self._rotate(q, k, angles, self._pair_of(position_ids), packing)
         if self.q_norm is not None and self.k_norm is not None and not is_norm_first:
             q, k = self.q_norm(q), self.k_norm(k)
         return q, k
+
+    def _pair_of(self, position_ids: PositionIds) -> list[torch.Tensor | None]:
+        """The positions of the queries and of the keys, with the sequence first."""
+        if isinstance(position_ids, tuple | list):
+            return [sequence_first_ids(ids, self.qkv_format) for ids in position_ids]
+        ids = sequence_first_ids(position_ids, self.qkv_format)
+        return [ids, ids if self._settings.attention_type == "self" else None]
 
     def _rotate(
         self,
         q: torch.Tensor,
         k: torch.Tensor,
         angles: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
+        ids: list[torch.Tensor | None],
         packing: tuple[Packing | None, Packing | None],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         coordinates = self._config.coordinates
         is_interleaved = self._settings.rotary_pos_interleaved
         of_q, of_k = angles if isinstance(angles, tuple | list) else (angles, angles)
-        for_q = for_k = cos_and_sin(of_q, q, coordinates, packing[0])
-        if of_k is not of_q or packing[1] is not packing[0] or len(k) != len(q):
-            for_k = cos_and_sin(of_k, k, coordinates, packing[1])
-        can_read = are_plain_tensors(of_q) and not (of_q.is_meta or is_capturing(of_q.device))
-        if can_read and not self._has_checked_angles and len(of_q):
+        is_first = can_read(of_q) and not self._has_checked_angles
+        for_q = for_k = rotation_of(q, of_q, ids[0], packing[0], coordinates, may_wait=is_first)
+        is_alike = of_k is of_q and ids[1] is ids[0] and packing[1] is packing[0]
+        if not is_alike or len(k) != len(q):
+            for_k = rotation_of(k, of_k, ids[1], packing[1], coordinates, may_wait=is_first)
+        if len(of_q) and (is_first or torch.compiler.is_compiling()):
             require_pairing(of_q, is_interleaved)
+        if len(of_q) and is_first:
             self._has_checked_angles = True
         backend = self._kernels(q)
-        return backend.rotate(q, *for_q, is_interleaved), backend.rotate(k, *for_k, is_interleaved)
+        return for_q.apply(q, backend, is_interleaved), for_k.apply(k, backend, is_interleaved)

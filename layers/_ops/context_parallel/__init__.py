@@ -2,6 +2,7 @@
 
 from .all_gather import AllGather
 from .all_to_all import HeadExchange
+from .cuts import Cut
 from .exchange import Exchange
 from .ring import Ring
 from .sequence import (
@@ -15,6 +16,7 @@ from .sequence import (
 
 __all__ = [
     "AllGather",
+    "Cut",
     "Exchange",
     "HeadExchange",
     "Ring",

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from parallel_state import ArgumentError, ParallelContext, current
 
 from ..checks import require_all, require_indices
+from .cuts import Cut
 
 
 class Run(NamedTuple):
@@ -71,10 +72,12 @@ def split_sequence(
         return x
     length = x.shape[dim]
     if cu_seqlens_q is None:
-        return torch.cat([x.narrow(dim, *chunk) for chunk in _chunks(length, ranks, rank)], dim)
+        part = torch.cat([x.narrow(dim, *chunk) for chunk in _chunks(length, ranks, rank)], dim)
+        return Cut(length, ranks, None).record(part)
     require_even_chunks(length, ranks)
     cuts = checked_boundaries("cu_seqlens_q", cu_seqlens_q, length, x.device, ranks)
-    return x.index_select(dim, positions(length, ranks, rank, x.device, cuts))
+    part = x.index_select(dim, positions(length, ranks, rank, x.device, cuts))
+    return Cut(length, ranks, cuts).record(part)
 
 
 def require_even_chunks(length: int, ranks: int) -> None:

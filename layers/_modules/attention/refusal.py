@@ -1,0 +1,25 @@
+"""Refusing an argument for its values, which may be on a GPU."""
+
+import torch
+
+from fp8._casts import is_capturing
+from parallel_state import ArgumentError
+from parallel_state._torch_private import are_plain_tensors, assert_on_device
+
+
+def can_read(x: torch.Tensor) -> bool:
+    """Whether the host can have the values of `x`, if need be by waiting for its device."""
+    return are_plain_tensors(x) and not (x.is_meta or is_capturing(x.device))
+
+
+def refuse_if(is_wrong: torch.Tensor, message: str, *, may_wait: bool) -> None:
+    """Raise if the scalar `is_wrong` is true, or else fail an assertion on its device.
+
+    Args:
+        message: CUDA's assertion takes at most 254 characters.
+        may_wait: Whether the host may wait for a GPU, as it may in a layer's first call.
+    """
+    if not ((is_wrong.is_cpu or may_wait) and can_read(is_wrong)):
+        assert_on_device(~is_wrong, message)
+    elif is_wrong:
+        raise ArgumentError(message)
