@@ -55,6 +55,7 @@ class Cut(NamedTuple):
             _require_same_pieces(found, self, label)
 
 
+@_torch_private.works_in_place  # a recomputation may not find what the first run did
 def _require_same_pieces(found: Cut, told: Cut, label: str) -> None:
     """With a single document, both cuts are the same."""
     first, *others = (cut.bounds for cut in (found, told) if cut.bounds is not None)
