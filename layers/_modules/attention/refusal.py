@@ -4,6 +4,7 @@ import torch
 
 from fp8._casts import is_capturing
 from parallel_state import ArgumentError
+from parallel_state._simulation import IS_SIMULATED
 from parallel_state._torch_private import are_plain_tensors, assert_on_device
 
 
@@ -19,6 +20,7 @@ def refuse_if(is_wrong: torch.Tensor, message: str, *, may_wait: bool) -> None:
         message: CUDA's assertion takes at most 254 characters.
         may_wait: Whether the host may wait for a GPU, as it may in a layer's first call.
     """
+    may_wait = may_wait and not IS_SIMULATED  # a dry run may not have computed it
     if not ((is_wrong.is_cpu or may_wait) and can_read(is_wrong)):
         assert_on_device(~is_wrong, message)
     elif is_wrong:

@@ -38,7 +38,7 @@ class Cut(NamedTuple):
         if not torch.compiler.is_compiling():
             _recorded[x] = self, _torch_private.writes_to(x)
             if x.grad_fn is not None:
-                x.grad_fn.metadata[_KEY] = self
+                x.grad_fn.metadata[_KEY] = self  # type: ignore[index]  # it is no method
         return x
 
     def require_of(self, x: torch.Tensor, label: str) -> None:
