@@ -18,6 +18,7 @@ from parallel_state import ArgumentError, ParallelContext, current
 
 from ..checks import require_all, require_indices
 from ..shared_inputs import shared_input
+from .cuts import Cut
 
 
 class Run(NamedTuple):
@@ -75,10 +76,12 @@ def split_sequence(
     x = shared_input(x, cp_group, "sequences", "The input of split_sequence()")
     length = x.shape[dim]
     if cu_seqlens_q is None:
-        return torch.cat([x.narrow(dim, *chunk) for chunk in _chunks(length, ranks, rank)], dim)
+        part = torch.cat([x.narrow(dim, *chunk) for chunk in _chunks(length, ranks, rank)], dim)
+        return Cut(length, ranks, None).record(part)
     require_even_chunks(length, ranks)
     cuts = checked_boundaries("cu_seqlens_q", cu_seqlens_q, length, x.device, ranks)
-    return x.index_select(dim, positions(length, ranks, rank, x.device, cuts))
+    part = x.index_select(dim, positions(length, ranks, rank, x.device, cuts))
+    return Cut(length, ranks, cuts).record(part)
 
 
 def require_even_chunks(length: int, ranks: int) -> None:
