@@ -14,7 +14,7 @@ from parallel_state._sharding import Span, cut, whole
 from parallel_state._torch_private import reshape_result
 
 from .._backends import Norm
-from .._ops import IntoMainGrad, MainGrad, Normalize, Parameters, Projection, project, shared_input
+from .._ops import MainGrad, Normalize, Parameters, Projection, project, shared_input
 from .base import Layer
 from .config import LayerOptions
 from .init import InitMethod
@@ -193,18 +193,23 @@ class ProjectingLayer(Layer):
         return whole(shape)
 
     def _operands(self, *, overwrite: bool) -> tuple[dict[str, Any], dict[str, MainGrad]]:
-        """The parameters to compute with, and the weights that go straight into `main_grad`."""
+        """The parameters to compute with, and each product's `MainGrad` by its first weight."""
         tensors = {name: getattr(self, name) for name in self.shard_specs}
-        direct: dict[str, MainGrad] = {}
-        if self.fuse_wgrad_accumulation:
-            for product in self._products:
-                for name in product.weights:
-                    target = MainGrad(tensors[name], overwrite)
-                    if len(product.weights) == 1 and not self.shard_specs[name].partial_grad:
-                        direct[name] = target
-                    else:  # its gradient is split off the product's, or must be summed first
-                        tensors[name] = IntoMainGrad.apply(target.weight, target)
-        return self._with_gradient_sums(tensors), direct
+        if not self.fuse_wgrad_accumulation:
+            return self._with_gradient_sums(tensors), {}
+        weights: dict[str, Any] = {}
+        direct = {}
+        for product in self._products:
+            own = {name: tensors.pop(name) for name in product.weights}
+            partial = {
+                index: self.shard_specs[name]
+                for index, name in enumerate(own)
+                if self._sums_gradient(name, own[name])
+            }
+            group = self._config.group() if partial else None
+            direct[product.weights[0]] = MainGrad(list(own.values()), overwrite, partial, group)
+            weights |= own
+        return self._with_gradient_sums(tensors) | weights, direct
 
     def _leading_shape(
         self, x: torch.Tensor, first_mode: str | None, last_mode: str | None

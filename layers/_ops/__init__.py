@@ -8,7 +8,7 @@ from .context_parallel import checked_boundaries, positions, require_even_chunks
 from .cross_entropy import vocab_parallel_cross_entropy
 from .experts import Dispatch, Groups, Peers, RouterScoring, grouped_products, with_loss
 from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for
-from .gradients import IntoMainGrad, MainGrad, SumOverHolders, gradient_of
+from .gradients import MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
     all_to_all,
@@ -32,7 +32,6 @@ __all__ = [
     "Fingerprint",
     "Groups",
     "InputSample",
-    "IntoMainGrad",
     "MainGrad",
     "Normalize",
     "Packing",

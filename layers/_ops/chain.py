@@ -77,7 +77,7 @@ class _Chain(torch.autograd.Function):
     ) -> torch.Tensor:
         y, saved = without_autocast(x, _forward, links, x, tensors)
         ctx.links = links
-        ctx.last_link_size = len([t for t in tensors[: links[-1].stop] if t is not None])
+        ctx.is_given = [tensor is not None for tensor in tensors]
         ctx.forms, kept = _pack(saved)
         ctx.save_for_backward(*kept)
         return function_result(y)
@@ -87,14 +87,30 @@ class _Chain(torch.autograd.Function):
         refuse_second_derivative()
         saved = _unpack(ctx.forms, ctx.saved_tensors)
         links = ctx.links
-        if len(links) > 1 and not torch.compiler.is_compiling():
-            # Autograd cannot prune inside a node, and an unwanted product would still add to its
-            # `main_grad`.
-            wants_x, *wants_parameters = wanted_gradients(ctx)  # the last link's come first
-            if not (wants_x or any(wants_parameters[ctx.last_link_size :])):
-                last = links[-1]
-                links = [*links[:-1], last._replace(needs=last.needs._replace(input=False))]
+        may_prune = len(links) > 1 or links[0].projection.main_grad is not None
+        if may_prune and not torch.compiler.is_compiling():
+            links = _pruned(links, wanted_gradients(ctx), ctx.is_given)
         return None, *without_autocast(grad, _backward, links, grad.contiguous(), saved)
+
+
+def _pruned(links: list[_Link], wanted: list[bool], is_given: list[bool]) -> list[_Link]:
+    """Autograd cannot prune inside a node, and an unwanted product would still add to `main_grad`.
+
+    Args:
+        wanted: For the input, and then for each parameter that `is_given`.
+    """
+    wants_x, *of_given = wanted
+    wants = [given and of_given.pop(0) for given in is_given]  # the last link's come first
+    pruned = []
+    for link in links:
+        needs = link.needs
+        if link.projection.main_grad is not None:
+            wants_weight = any(wants[link.start : link.start + len(link.heights)])
+            needs = needs._replace(weight=needs.weight and wants_weight)
+        if link is not links[0] and not (wants_x or any(wants[link.stop :])):
+            needs = needs._replace(input=False)
+        pruned.append(link._replace(needs=needs))
+    return pruned
 
 
 def _forward(

@@ -1,7 +1,7 @@
 """What happens to a parameter's gradient on its way to the parameter."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from parallel_state import ShardSpec, StateError
+from parallel_state._torch_private import never_compiled
 
+from .._backends import Backend, Operand
 from .collectives import all_reduce_
 
 
@@ -30,57 +32,89 @@ class SumOverHolders(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        ranks = ctx.group.size()
         totals = [grad.clone() for grad in grads]
-        # A piece is sent as one row for each set of its holders, all zero but its own set's. So
-        # every set can use the one all-reduce of the whole group.
-        shared = []
-        sent = []
-        for total, spec in zip(totals, ctx.specs, strict=True):
-            for piece in spec.pieces:
-                holders = range(ranks) if piece.holders is None else piece.holders
-                if len(holders) > 1:
-                    term = total[piece.in_local]
-                    sets = ranks // len(holders)
-                    own = holders.start // len(holders)
-                    row = term.reshape(1, -1)
-                    shared.append((term, sets, own))
-                    sent.append(row if sets == 1 else F.pad(row, (0, 0, own, sets - 1 - own)))
-        flat = all_reduce_(torch.cat([rows.flatten() for rows in sent]), ctx.group).wait()
-        received = flat.split([rows.numel() for rows in sent])
-        for (term, sets, own), rows in zip(shared, received, strict=True):
-            term.copy_(rows.view(sets, *term.shape)[own])
+        _sum_over_holders_(list(zip(totals, ctx.specs, strict=True)), ctx.group)
         return None, None, *totals
+
+
+def _sum_over_holders_(
+    terms: Sequence[tuple[torch.Tensor, ShardSpec]], group: dist.ProcessGroup
+) -> None:
+    ranks = group.size()
+    # A piece is sent as one row for each set of its holders, all zero but its own set's. So every
+    # set can use the one all-reduce of the whole group.
+    shared = []
+    sent = []
+    for total, spec in terms:
+        for piece in spec.pieces:
+            holders = range(ranks) if piece.holders is None else piece.holders
+            if len(holders) > 1:
+                term = total[piece.in_local]
+                sets = ranks // len(holders)
+                own = holders.start // len(holders)
+                row = term.reshape(1, -1)
+                shared.append((term, sets, own))
+                sent.append(row if sets == 1 else F.pad(row, (0, 0, own, sets - 1 - own)))
+    flat = all_reduce_(torch.cat([rows.flatten() for rows in sent]), group).wait()
+    received = flat.split([rows.numel() for rows in sent])
+    for (term, sets, own), rows in zip(shared, received, strict=True):
+        term.copy_(rows.view(sets, *term.shape)[own])
 
 
 @dataclass
 class MainGrad:
-    """A weight's `main_grad` buffer, which takes its gradient in place of `.grad`."""
+    """The `main_grad` buffers of a product's weights, which take their gradients for `.grad`.
 
-    weight: Any
-    overwrite: bool  # the first microbatch starts the sum
+    Autograd would round a gradient to its weight's dtype, so none passes through it.
 
-    def total(self) -> torch.Tensor:
-        total = getattr(self.weight, "main_grad", None)
-        if total is None or total.shape != self.weight.shape:
+    Attributes:
+        weights: The product's, which are joined along the output features.
+        overwrite: The first microbatch starts the sum.
+        partial: The specs of those, by index, whose gradients must first be summed over `group`.
+    """
+
+    weights: Sequence[Any]
+    overwrite: bool
+    partial: Mapping[int, ShardSpec] = field(default_factory=dict)
+    group: dist.ProcessGroup | None = None
+
+    @never_compiled  # it writes to attributes of the weights
+    def add_product(self, backend: Backend, grad: Operand, tokens: Operand) -> torch.Tensor | None:
+        """Add `grad.T @ tokens`, and return what autograd gets instead."""
+        first = self.weights[0]
+        heights = [len(weight) for weight in self.weights]
+        trained = {index: one for index, one in enumerate(self.weights) if one.requires_grad}
+        totals = {index: self._total(weight) for index, weight in trained.items()}
+        if len(self.weights) == 1 and totals and not self.partial:
+            backend.accumulate_weight_gradient(grad, tokens, totals[0])
+        else:
+            wide = torch.promote_types(first.dtype, torch.float32)
+            joined = first.new_zeros(sum(heights), first.shape[1], dtype=wide)
+            backend.accumulate_weight_gradient(grad, tokens, joined)
+            terms = joined.split(heights)
+            if self.partial and self.group is not None:
+                partial = [(terms[index], spec) for index, spec in self.partial.items()]
+                _sum_over_holders_(partial, self.group)
+            for index, total in totals.items():
+                total.add_(terms[index])
+
+        # Megatron's DDP needs a gradient to arrive, and a flag to ignore it.
+        flagged = [one for one in trained.values() if hasattr(one, "grad_added_to_main_grad")]
+        for weight in flagged:
+            weight.grad_added_to_main_grad = True
+        return first.new_zeros(sum(heights), first.shape[1]) if flagged else None
+
+    def _total(self, weight: Any) -> torch.Tensor:
+        total = getattr(weight, "main_grad", None)
+        if total is None or total.shape != weight.shape:
             found = "none" if total is None else f"one of shape {tuple(total.shape)}"
             raise StateError(
                 "fuse_wgrad_accumulation=True adds gradients into weight.main_grad, but a weight "
-                f"of shape {tuple(self.weight.shape)} has {found}. Set weight.main_grad = "
+                f"of shape {tuple(weight.shape)} has {found}. Set weight.main_grad = "
                 "torch.zeros_like(weight, dtype=torch.float32)."
             )
-        self.weight._fills_main_grad = True  # for `gradient_of`
+        vars(weight)["_fills_main_grad"] = True  # for `gradient_of`
         return total.zero_() if self.overwrite else total
-
-    def placeholder(self) -> torch.Tensor | None:
-        """What autograd gets instead.
-
-        Megatron's DDP needs a gradient to arrive, and a flag to ignore it.
-        """
-        if not hasattr(self.weight, "grad_added_to_main_grad"):
-            return None
-        self.weight.grad_added_to_main_grad = True
-        return torch.zeros_like(self.weight)
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -93,17 +127,3 @@ def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
     if grad is None or "_fills_main_grad" in vars(parameter):
         return getattr(parameter, "main_grad", grad)
     return grad
-
-
-class IntoMainGrad(torch.autograd.Function):
-    """For a weight whose gradient is not the direct result of a product."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: torch.Tensor, target: MainGrad) -> torch.Tensor:
-        ctx.target = target
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, None]:
-        ctx.target.total().add_(grad)
-        return ctx.target.placeholder(), None

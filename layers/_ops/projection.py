@@ -225,8 +225,7 @@ class Projection:
     def _weight_gradient(self, grad: Operand, tokens: Operand) -> torch.Tensor | None:
         if self.main_grad is None:
             return self.backend.weight_gradient(grad, tokens, self.dtype)
-        self.backend.accumulate_weight_gradient(grad, tokens, self.main_grad.total())
-        return self.main_grad.placeholder()
+        return self.main_grad.add_product(self.backend, grad, tokens)
 
     def _all_reduce_or_reduce_scatter(self, partial: torch.Tensor, overlap: bool) -> AsyncResult:
         if self.group is None:

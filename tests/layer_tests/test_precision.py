@@ -6,6 +6,8 @@ import torch
 import fp8
 import layers
 from tests.layer_tests.cases import assert_near, draw
+from tests.ranks import on_ranks
+from tests.training.common import start
 
 TOKENS = 4096  # bfloat16 counts no further than 256, and float16 than 2048
 LAYERS = {
@@ -66,3 +68,49 @@ def test_so_it_does_in_fp8():
         y = layer(signs, [TOKENS, 0])
     y.backward(signs)
     assert_near(layer.weight0.main_grad, signs.double().T @ signs.double(), 1e-6, "main_grad")
+
+
+def fused(build, *sizes, **options):
+    layer = build(*sizes, params_dtype=torch.bfloat16, fuse_wgrad_accumulation=True, **options)
+    for parameter in layer.parameters():
+        parameter.main_grad = torch.zeros(parameter.shape)
+    return layer
+
+
+@on_ranks(2)
+def test_so_do_joined_weights_and_those_that_ranks_share(rank):
+    start(tp=2)
+    x, grad = draw(2, 256, 16).bfloat16()
+    expected = grad.double().T @ x.double()
+
+    joined = fused(layers.Linear, 16, 16, parameters_split=("a", "b"))
+    joined(x).backward(grad)
+    assert_near(
+        torch.cat([joined.a_weight.main_grad, joined.b_weight.main_grad]), expected, 1e-6, ""
+    )
+
+    replicated = fused(layers.Linear, 16, 16, sequence_parallel=True)
+    replicated(x.chunk(2)[rank]).backward(grad.chunk(2)[rank])
+    assert_near(replicated.weight.main_grad, expected, 1e-6, "replicated")
+
+    qkv = fused(layers.MultiheadAttention, 16, 2, num_gqa_groups=1, set_parallel_mode=True).qkv
+    qkv.query_weight.requires_grad_(False)
+    terms = draw(2, 256, 24).bfloat16()
+    qkv(x).backward(terms[rank])
+    assert_near(qkv.key_weight.main_grad, terms.double().sum(0).T[8:16] @ x.double(), 1e-6, "key")
+    assert not qkv.query_weight.main_grad.any()
+
+
+@pytest.mark.slow
+def test_a_compiled_layer_fills_main_grad():
+    layer = fused(layers.Linear, 8, 8, parameters_split=("a", "b"))
+    torch.compile(layer, backend="aot_eager")(torch.ones(257, 8).bfloat16()).sum().backward()
+    assert layer.a_weight.main_grad.eq(257).all() and layer.a_weight.grad is None
+
+
+@pytest.mark.parametrize("split", [None, ("a", "b")])
+def test_a_gradient_of_the_input_alone_adds_nothing_to_main_grad(split):
+    layer = fused(layers.Linear, 16, 16, parameters_split=split)
+    x = draw(4, 16).bfloat16().requires_grad_()
+    torch.autograd.grad(layer(x).sum(), x)
+    assert not any(parameter.main_grad.any() for parameter in layer.parameters())

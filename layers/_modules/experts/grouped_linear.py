@@ -146,7 +146,7 @@ class GroupedLinear(Layer):
                 self._kernels(x),
                 x.dtype,
                 fp8=begin_call(experts[own].fp8_meta, self.experts.training, rows),
-                main_grad=MainGrad(weights[own], overwrite),
+                main_grad=MainGrad([weights[own]], overwrite),
             )
             parameters = Parameters((weights[own],), biases[own] if biases else None)
             results.append(project(rows, [(projection, parameters)]))
