@@ -77,11 +77,11 @@ class VocabParallelEmbedding(Layer):
         )
         require_all((tokens >= 0) & (tokens < size), tokens, "token", rule)
         if group is None:
-            return F.embedding(tokens, self.weight)
+            return _look_up(tokens, self.weight)
         tokens = shared_input(tokens, group, "tokens", f"The input of {self._label}")
         rows = tokens - self._config.rank * self._rows
         elsewhere = (rows < 0) | (rows >= self._rows)
-        found = F.embedding(rows.masked_fill(elsewhere, 0), self.weight)
+        found = _look_up(rows.masked_fill(elsewhere, 0), self.weight)
         found = found.masked_fill(elsewhere.unsqueeze(-1), 0)
         if self.sequence_parallel:
             return reduce_scatter_to_sequence_parallel_region(found, group)
@@ -141,3 +141,11 @@ class VocabParallelEmbedding(Layer):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"
+
+
+def _look_up(rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """A CPU adds up a row's gradient in the table's dtype, and bfloat16 stops at 256 tokens."""
+    is_trained = table.requires_grad and torch.is_grad_enabled()
+    if table.is_cpu and table.dtype.itemsize == 2 and is_trained:
+        return F.embedding(rows, table.float()).to(table.dtype)
+    return F.embedding(rows, table)

@@ -114,3 +114,10 @@ def test_a_gradient_of_the_input_alone_adds_nothing_to_main_grad(split):
     x = draw(4, 16).bfloat16().requires_grad_()
     torch.autograd.grad(layer(x).sum(), x)
     assert not any(parameter.main_grad.any() for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_frequent_token_counts_every_time(dtype):
+    embedding = layers.VocabParallelEmbedding(4, 8, params_dtype=dtype)
+    embedding(torch.zeros(TOKENS, 1, dtype=torch.int64)).sum().backward()
+    assert embedding.weight.grad[:, 0].tolist() == [TOKENS, 0, 0, 0]
