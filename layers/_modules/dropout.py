@@ -11,7 +11,7 @@ from parallel_state._checks import probability
 from parallel_state.rng._internal import MaskSource
 
 from .._backends import choose
-from .._ops import checked_boundaries, positions
+from .._ops import Cut, checked_boundaries, positions
 from .config import LayerConfig, LayerOptions
 
 
@@ -48,7 +48,7 @@ class ActivationDropout:
         """Where the rows of `x` lie in the whole sequence, and the length of that."""
         coordinates = self._coordinates
         held = x.shape[0]
-        length = self._whole_length(x)
+        length = self.whole_length(x)
         of_cp_rank = positions(
             length, coordinates.sizes["cp"], coordinates.ranks["cp"], x.device, cuts
         )
@@ -59,9 +59,9 @@ class ActivationDropout:
         cp = self._coordinates.sizes["cp"]
         if cu_seqlens_q is None or cp == 1:
             return None
-        return checked_boundaries("cu_seqlens_q", cu_seqlens_q, self._whole_length(x), x.device, cp)
+        return checked_boundaries("cu_seqlens_q", cu_seqlens_q, self.whole_length(x), x.device, cp)
 
-    def _whole_length(self, x: torch.Tensor) -> int:
+    def whole_length(self, x: torch.Tensor) -> int:
         return x.shape[0] * self._ranks * self._coordinates.sizes["cp"]
 
 
@@ -142,6 +142,8 @@ class Dropout(nn.Module):
     def _drop(self, x: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> torch.Tensor:
         """On [sequence, batch, ..., features]."""
         cuts = self._dropout.cuts_of(x, cu_seqlens_q)
+        cut = Cut(self._dropout.whole_length(x), self._config.coordinates.sizes["cp"], cuts)
+        cut.require_of(x, f"Dropout {self._config.name}")
         if not self.split_features:
             return self._dropout(x.flatten(2), training=True, cuts=cuts).reshape(x.shape)
         # The fused kernel knows only whole rows.

@@ -10,6 +10,7 @@ from parallel_state._sharding import cut
 from parallel_state._torch_private import reshape_result, works_in_place
 
 from .._ops import (
+    Cut,
     Parameters,
     Projection,
     gather_from_tensor_model_parallel_region,
@@ -69,6 +70,9 @@ class VocabParallelEmbedding(Layer):
         Args:
             tokens: [sequence, batch], the same on every tensor-parallel rank.
         """
+        return Cut.hand_on(tokens, self._embeddings(tokens))
+
+    def _embeddings(self, tokens: torch.Tensor) -> torch.Tensor:
         size = self.num_embeddings
         group = self._config.group()
         require_indices(f"The input of {self._label}", tokens, self.weight.device)

@@ -4,7 +4,13 @@ from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
 from .autocast import is_autocast_on, without_autocast
 from .chain import project
 from .checks import require_all, require_indices
-from .context_parallel import checked_boundaries, positions, require_even_chunks, split_sequence
+from .context_parallel import (
+    Cut,
+    checked_boundaries,
+    positions,
+    require_even_chunks,
+    split_sequence,
+)
 from .cross_entropy import vocab_parallel_cross_entropy
 from .experts import Dispatch, Groups, Peers, RouterScoring, grouped_products, with_loss
 from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for
@@ -28,6 +34,7 @@ from .shared_inputs import InputSample, shared_input, take_input_samples
 __all__ = [
     "CP_COMM_TYPES",
     "Attention",
+    "Cut",
     "Dispatch",
     "Fingerprint",
     "Groups",

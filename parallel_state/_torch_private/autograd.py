@@ -158,6 +158,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def looked_up_indices(node: Any) -> torch.Tensor | None:
+    """The indices that an embedding's autograd node keeps, unless a hook has packed them away.
+
+    Unpacking them would make a checkpoint recompute.
+    """
+    indices = node._raw_saved_indices.data if node.name() == "EmbeddingBackward0" else None
+    return indices if isinstance(indices, torch.Tensor) else None
+
+
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     """What `register_hook` has put on `tensor`."""
     return list((tensor._backward_hooks or {}).values())

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
 import layers
@@ -14,7 +15,8 @@ from layers import mappings
 from tests import null_gpu
 from tests.attention.cases import cp_part
 from tests.layer_tests.cases import draw
-from tests.ranks import on_ranks
+from tests.marks import slow
+from tests.ranks import on_ranks, run_ranks
 from tests.training.common import CLOSE, alone, start
 
 ENDS = torch.tensor([0, 8, 32])
@@ -114,3 +116,51 @@ def test_the_check_does_not_wait_for_a_gpu(rank):
     assert not waits
     with pytest.raises(ps.ArgumentError, match="document by document"):
         layer(layers.split_sequence(x, **EACH), **WHOLE)
+
+
+@pytest.mark.parametrize("tp", [1, slow(2)])
+def test_the_cut_is_followed_through_embeddings_and_into_other_layers(tp):
+    def body(rank):
+        start(tp=tp, cp=2)
+        split = {"sequence_parallel": True, **DOUBLE}
+        layer = transformer(set_parallel_mode=True, sequence_parallel=True)
+        ours = layers.VocabParallelEmbedding(8, 16, **split)
+        frozen = layers.VocabParallelEmbedding(8, 16, **split).requires_grad_(False)
+        torchs = nn.Embedding(8, 16, dtype=torch.float64)
+        dropout = layers.Dropout(0.5, sequence_parallel=True)
+        moe = layers.MoE(16, 8, 2, aux_loss_coeff=0.1, **split)
+        whole_layer = transformer()
+
+        def balanced(tokens, **keywords):
+            with layers.Balancer(moe).step(32):
+                moe(ours(tokens), **keywords)
+
+        def dropped(tokens, cu_seqlens=None, cu_seqlens_q=None):
+            x = dropout(ours(tokens), cu_seqlens_q=cu_seqlens_q)
+            layer(x, cu_seqlens=cu_seqlens, cu_seqlens_q=cu_seqlens_q)
+
+        for call in (
+            lambda tokens, **keywords: layer(ours(tokens[:, None]) * 4, **keywords),
+            lambda tokens, **keywords: layer(frozen(tokens), **keywords),
+            lambda tokens, **keywords: whole_layer(F.dropout(torchs(tokens) + 1), **keywords),
+            lambda tokens, **keywords: dropout(
+                ours(tokens), cu_seqlens_q=keywords.get("cu_seqlens_q")
+            ),
+            dropped,
+            balanced,
+        ):
+            assert_refuses_only_the_other_cut(call, torch.arange(32) % 8)
+
+        tokens = layers.split_sequence(torch.arange(32)[:, None] % 8, **EACH)
+        with pytest.raises(ps.ArgumentError, match="document by document"):
+            layers.GPT(8, 16, 1, 2)(tokens, **WHOLE)
+        # Looking must not unpack what a checkpoint has dropped, nor what a backward pass has freed.
+        runs = []
+        x = layers.checkpoint(lambda: runs.append(1) or torchs(tokens))
+        whole_layer(x, **EACH)
+        x = torchs(tokens)
+        x.sum().backward()
+        whole_layer(x, **EACH)
+        assert len(runs) == 1
+
+    run_ranks(2 * tp, body)

@@ -11,8 +11,7 @@ from parallel_state import AgreementError, LayoutError
 from parallel_state._checks import one_of
 from parallel_state._runtime import Coordinates, Participants
 
-from ..._ops import CP_COMM_TYPES, Packing
-from ..._ops.context_parallel import Cut
+from ..._ops import CP_COMM_TYPES, Cut, Packing
 from ..base import Layer
 from ..te_keywords import check_keywords
 

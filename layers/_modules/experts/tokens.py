@@ -10,6 +10,7 @@ from parallel_state import ArgumentError
 from parallel_state._checks import ceil_div
 
 from ..._ops import (
+    Cut,
     Packing,
     gather_from_sequence_parallel_region,
     positions,
@@ -131,6 +132,7 @@ class Tokens:
         coordinates = self.config.coordinates
         cuts = None if self._packing is None else self._packing.cuts
         cp = coordinates.sizes["cp"], coordinates.ranks["cp"]
+        Cut(self._scores.queries, cp[0], cuts).require_of(self.x, f"MoE {self.config.name}")
         of_cp_rank = positions(self._scores.queries, *cp, self.x.device, cuts)
         start = self.config.rank * len(self.x) if self.sequence_parallel else 0
         return of_cp_rank[start : start + len(self.x)]

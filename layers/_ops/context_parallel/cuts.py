@@ -41,6 +41,12 @@ class Cut(NamedTuple):
                 x.grad_fn.metadata[_KEY] = self  # type: ignore[index]  # it is no method
         return x
 
+    @staticmethod
+    def hand_on(tokens: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        """Return `x`, which has a row for each of `tokens`, and record their cut for it."""
+        cut = None if torch.compiler.is_compiling() else next(_recorded_for(tokens), None)
+        return x if cut is None else cut.record(x)
+
     def require_of(self, x: torch.Tensor, label: str) -> None:
         """Refuse `x` if it is known to be cut otherwise. The host does not wait for a GPU.
 
@@ -91,6 +97,7 @@ def _cuts_behind(x: torch.Tensor) -> Iterator[Cut]:
         if _KEY in node.metadata:
             yield node.metadata[_KEY]
         yield from _recorded_for(getattr(node, "variable", None))  # a leaf
+        yield from _recorded_for(_torch_private.looked_up_indices(node))
 
 
 def _recorded_for(x: torch.Tensor | None) -> Iterator[Cut]:
