@@ -1,19 +1,15 @@
 """Starting ranks on this machine, and speaking for them when the watchdog ends them."""
 
 import importlib
-import multiprocessing
 import os
 import signal
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,8 +17,9 @@ import torch.distributed as dist
 from parallel_state import ArgumentError, LaunchInfo
 from parallel_state._runtime import Report, device_arguments
 
-from ._failure import RankFailed, cause_of_death, die_with_parent, explain, show_cursor
+from ._failure import RankFailed, explain, show_cursor
 from ._host import check_local_ranks
+from ._processes import Child, Died, started
 from ._watch import CommandWatch, message_of
 
 Worker = Callable[[torch.device], int]
@@ -47,58 +44,41 @@ class _LocalWatch(CommandWatch):
 def run_local_ranks(world_size: int, worker: Worker, timeout: timedelta) -> int:
     """Run `worker` on each of `world_size` new processes, and return the highest status."""
     check_local_ranks(world_size)
-    # Forking spares each rank the import of torch. It is safe because this process has computed
-    # nothing.
-    starter: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for module in ("torch._dynamo", "torch.distributed.pipelining"):  # optimisers import the first
         importlib.import_module(module)
     on_gpus = torch.cuda.device_count() >= world_size
-    ranks: list[tuple[BaseProcess, Connection]] = []
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="parallel-state-") as folder:
+        store = os.path.join(folder, "store")
+        work = partial(_rank_main, world_size, store, on_gpus, timeout, worker)
         try:
-            for rank in range(world_size):
-                reader, writer = starter.Pipe(duplex=False)
-                place = rank, world_size, os.path.join(folder, "store"), on_gpus
-                process = starter.Process(
-                    target=_rank_main, args=(*place, timeout, worker, writer), daemon=True
-                )
-                process.start()
-                ranks.append((process, reader))
-                writer.close()
-            return _supervise(ranks)
+            with started(range(world_size), work) as ranks:
+                return _supervise(ranks)
         finally:
-            for process, _ in ranks:
-                process.kill()
-            for process, _ in ranks:
-                process.join()
-            signal.signal(signal.SIGTERM, on_terminate)
             show_cursor()
 
 
-def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
+def _supervise(ranks: list[Child]) -> int:
     """A rank sends its status when all have finished, or what went wrong."""
     signals: list[int] = []
 
     def pass_on(number: int, _frame: object) -> None:
         """The ranks may want to save first."""
         signals.append(number)
-        for process, _ in ranks:
-            process.terminate()
+        for child in ranks:
+            child.process.terminate()
 
     signal.signal(signal.SIGTERM, pass_on)
-    ready = wait([reader for _, reader in ranks])
+    ready = wait([child.connection for child in ranks])
     outcomes = []
-    for rank, (process, reader) in enumerate(ranks):
-        if reader not in ready:
+    for child in ranks:  # a death comes first, as it explains the others' errors
+        if child.connection not in ready:
             continue
         try:
-            outcomes.append(reader.recv())
-        except EOFError:
+            outcomes.append(child.receive())
+        except Died as cause:
             if signals:
                 raise KeyboardInterrupt from None
-            cause = cause_of_death(process)
-            raise RankFailed(f"rank {rank} {cause}; the others were stopped.") from None
+            raise RankFailed(f"rank {child.rank} {cause}; the others were stopped.") from None
     outcome = outcomes[0]
     if isinstance(outcome, Report):
         message = "\n".join([message_of(outcome).removeprefix("error: "), outcome.details]).rstrip()
@@ -109,17 +89,14 @@ def _supervise(ranks: list[tuple[BaseProcess, Connection]]) -> int:
 
 
 def _rank_main(
-    rank: int,
     world_size: int,
     store: str,
     on_gpus: bool,
     timeout: timedelta,
     worker: Worker,
-    report: Connection,
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and speaks for all
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=die_with_parent, daemon=True).start()
+    rank: int,
+    parent: Connection,
+) -> int | Exception:
     try:
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
@@ -136,7 +113,6 @@ def _rank_main(
             timeout=timeout,
             **device_arguments(backend, device),
         )
-        report.send(_LocalWatch(rank, timeout, report).run(partial(worker, device), "127.0.0.1"))
+        return _LocalWatch(rank, timeout, parent).run(partial(worker, device), "127.0.0.1")
     except Exception as error:  # before the watchdog ran
-        report.send(explain(f"rank {rank}", error))
-    threading.Event().wait()  # until the parent ends us, so that no peer fails of our leaving
+        return explain(f"rank {rank}", error)

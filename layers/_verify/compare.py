@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from parallel_state._torch_private import allows_tf32
-
 from .._modules import Layer
 from .activations import Pair, align, joined
-from .trace import Point, Shard, Trace
+from .trace import Point, Record, Shard, Trace
 
 # By the coarsest dtype in use: the relative error that another order of additions explains.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -63,36 +61,32 @@ def subjects_of(references: list[Trace]) -> list[Subject]:
     return subjects
 
 
-def coarsest_dtype(reference: Trace) -> torch.dtype:
-    dtypes = {x.dtype for batches in reference.activations.values() for x in batches}
-    dtypes |= {tensor.dtype for tensor, _ in reference.initial.values()}
-    on_gpu = any(entry.tensor.is_cuda for entry in reference.index.entries)
-    if on_gpu and torch.float32 in dtypes and allows_tf32():
-        dtypes.add(torch.float16)  # TF32 has its ten bits
-    return max(dtypes & _TOLERANCES.keys(), key=_TOLERANCES.__getitem__, default=torch.float32)
+def coarsest_dtype(reference: Record) -> torch.dtype:
+    dtypes = reference.dtypes & _TOLERANCES.keys()
+    return max(dtypes, key=_TOLERANCES.__getitem__, default=torch.float32)
 
 
-def default_tolerance(reference: Trace) -> float:
+def default_tolerance(reference: Record) -> float:
     return _FP8_TOLERANCE if reference.in_fp8 else _TOLERANCES[coarsest_dtype(reference)]
 
 
 def compare(traces: list[Trace], references: list[Trace]) -> Iterator[Finding]:
     """What this rank held in each step, against one process."""
-    yield from _compare_initial_values(traces[0], references[0])
+    yield from compare_initial_values(traces[0], references[0])
     for step, pair in enumerate(zip(traces, references, strict=True)):
-        for part in (_compare_activations, _compare_loss, _compare_gradients, _compare_updates):
+        for part in (_compare_activations, _compare_loss, compare_gradients, compare_updates):
             for finding in part(*pair):
                 yield finding._replace(subject=finding.subject._replace(step=step))
 
 
-def _compare_initial_values(trace: Trace, reference: Trace) -> Iterator[Finding]:
+def compare_initial_values(trace: Record, reference: Record) -> Iterator[Finding]:
     for name, shard in trace.initial.items():
         subject = Subject("initial value", name)
         if name not in reference.initial:
             yield Finding(subject, math.inf, remark="one process has no such parameter")
         elif name not in trace.borrowed:
             whole, _ = reference.initial[name]
-            yield _compare_shard(subject, shard, whole, _rms(whole))
+            yield compare_shard(subject, shard, whole, _rms(whole))
 
 
 def _compare_loss(trace: Trace, reference: Trace) -> Iterator[Finding]:
@@ -103,18 +97,18 @@ def _compare_loss(trace: Trace, reference: Trace) -> Iterator[Finding]:
         yield Finding(Subject("loss"), _error([(found, expected)], _rms(expected)), remark=remark)
 
 
-def _compare_updates(trace: Trace, reference: Trace) -> Iterator[Finding]:
+def compare_updates(trace: Record, reference: Record) -> Iterator[Finding]:
     for name, shard in trace.updates.items():
         if name in reference.updates:
             whole, _ = reference.updates[name]
             weight, _ = reference.initial[name]
             scale = max(_rms(whole), _LEAST_UPDATE * _rms(weight))
-            yield _compare_shard(Subject("update", name), shard, whole, scale)
+            yield compare_shard(Subject("update", name), shard, whole, scale)
 
 
-def _compare_gradients(trace: Trace, reference: Trace) -> Iterator[Finding]:
+def compare_gradients(trace: Record, reference: Record) -> Iterator[Finding]:
     """A missing gradient counts as zero."""
-    scales = _gradient_scales(reference)
+    scales = gradient_scales(reference)
     for name, (held, spec) in trace.initial.items():
         has_gradient = name in trace.gradients or name in reference.gradients
         if name not in reference.initial or not has_gradient:
@@ -124,7 +118,7 @@ def _compare_gradients(trace: Trace, reference: Trace) -> Iterator[Finding]:
         else:
             whole = torch.zeros_like(reference.initial[name][0])
         shard = trace.gradients.get(name, (torch.zeros_like(held), spec))
-        finding = _compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
+        finding = compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
         if name not in trace.gradients:
             finding = finding._replace(remark="there is none")
         yield finding
@@ -168,7 +162,7 @@ def _activation_error(pair: Pair, whole: torch.Tensor) -> float:
     return 0.0 if torch.equal(pair.found, pair.expected) else math.inf
 
 
-def _compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: float) -> Finding:
+def compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: float) -> Finding:
     held, spec = shard
     if spec.global_shape != tuple(whole.shape):
         return Finding(
@@ -180,7 +174,7 @@ def _compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: f
     return Finding(subject, _error(pairs, scale), remark=_multiple(pairs))
 
 
-def _gradient_scales(reference: Trace) -> dict[str, float]:
+def gradient_scales(reference: Record) -> dict[str, float]:
     """What each gradient's error is measured against: its size, unless that is rounding error.
 
     A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its

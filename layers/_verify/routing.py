@@ -13,7 +13,7 @@ _TOKENS_AT_ONCE = 1024
 
 @dataclass
 class Routings:
-    """The calls of one `MoE` in a step, as its routing hook.
+    """Calls of a `MoE`, as its routing hook.
 
     Attributes:
         reference: One process's calls, or None if these are one process's.
@@ -37,8 +37,10 @@ class Routings:
             return experts
 
         # A token is known by its values, so no convention has to say where it lies in the batch.
-        parts = mine[0].split(_TOKENS_AT_ONCE)
-        twins = torch.cat([torch.cdist(part, known[0]).argmin(1) for part in parts])
+        # Its scores tell apart the routers and the steps that have seen the same token.
+        keys = torch.cat(known[:2], dim=1)
+        parts = torch.cat(mine[:2], dim=1).split(_TOKENS_AT_ONCE)
+        twins = torch.cat([torch.cdist(part, keys).argmin(1) for part in parts])
         theirs = [tensor[twins] for tensor in known]
         differs = (mine[2].sort().values != theirs[2].sort().values).any(1)
         is_flipped = (

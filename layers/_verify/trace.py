@@ -25,23 +25,30 @@ Shard = tuple[torch.Tensor, ShardSpec]
 Point = tuple[str, str, int]
 
 
-@dataclass
-class Trace:
-    """One rank's step. Tensors are copies on the CPU."""
+@dataclass(kw_only=True)
+class Record:
+    """A rank's parameters in one step. Tensors are copies on the CPU."""
 
-    index: ModelIndex
     initial: dict[str, Shard] = field(default_factory=dict)
     # Later stages' copies of tied weights. Training starts from the first stage's values.
     borrowed: set[str] = field(default_factory=set)
+    gradients: dict[str, Shard] = field(default_factory=dict)
+    updates: dict[str, Shard] = field(default_factory=dict)
+    dtypes: set[torch.dtype] = field(default_factory=set)  # that the step has computed in
+    in_fp8: bool = False
+
+
+@dataclass
+class Trace(Record):
+    """The same, with what the model has computed on the way."""
+
+    index: ModelIndex
     # By microbatch.
     activations: dict[Point, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
     modules: dict[str, nn.Module] = field(default_factory=dict)
     loss: float | None = None
-    gradients: dict[str, Shard] = field(default_factory=dict)
     # Parameters, in the order that their gradients end.
     finished: dict[str, None] = field(default_factory=dict)
-    updates: dict[str, Shard] = field(default_factory=dict)
-    in_fp8: bool = False
     routings: dict[str, Routings] = field(default_factory=dict)  # of each `MoE`
     # Whether activations are [sequence, batch, ...], cut by `split_sequence` as one sequence.
     follows_convention: bool = True
@@ -85,6 +92,9 @@ def record(
                 note = partial(_note_finished, trace, name)
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
         trace.loss = _as_number(run(model))
+    dtypes = {x.dtype for batches in trace.activations.values() for x in batches}
+    dtypes |= {tensor.dtype for tensor, _ in trace.initial.values()}
+    trace.dtypes = with_tf32(dtypes, on_gpu=any(entry.tensor.is_cuda for entry in index.entries))
     if not trace.follows_convention:  # they would be compared with the wrong tokens
         trace.activations.clear()
     for entry in ModelIndex(index.chunks).parameters:
@@ -92,6 +102,12 @@ def record(
             trace.gradients[aliases.get(entry.name, entry.name)] = copy_of(grad, entry.spec)
     trace.in_fp8 = any(layer.fp8_meta.used for _, layer in index.fp8_layers())
     return trace
+
+
+def with_tf32(dtypes: set[torch.dtype], *, on_gpu: bool) -> set[torch.dtype]:
+    """`dtypes`, and float16 if products are computed in TF32, which has its ten bits."""
+    in_tf32 = on_gpu and torch.float32 in dtypes and _torch_private.allows_tf32()
+    return dtypes | {torch.float16} if in_tf32 else dtypes
 
 
 def _as_number(loss: object) -> float | None:
@@ -114,7 +130,7 @@ def _watch(trace: Trace, chunk: int, hooks: ExitStack) -> None:
 
     def keep(side: str, name: str, module: nn.Module, *seen: Any) -> None:
         """A hook. The last thing that it is shown is the inputs, or the output."""
-        value = _first_of(seen[-1])
+        value = first_of(seen[-1])
         is_recomputed = _torch_private.backward_pass_id() is not None
         if is_recomputed or not isinstance(value, torch.Tensor):
             return
@@ -147,7 +163,7 @@ def _watch(trace: Trace, chunk: int, hooks: ExitStack) -> None:
             hooks.enter_context(module.register_forward_hook(partial(keep, "output", name)))
 
 
-def _first_of(values: Any) -> Any:
+def first_of(values: Any) -> Any:
     return values[0] if isinstance(values, tuple | list) and values else values
 
 

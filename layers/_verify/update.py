@@ -3,10 +3,11 @@
 import torch
 from torch.optim import Optimizer
 
+from parallel_state import ShardSpec
 from parallel_state._sharding import localize
 
 from .._ops import gradient_of
-from .._state import Entry, ModelIndex
+from .._state import ModelIndex
 from .trace import Shard, Trace, copy_of
 
 
@@ -21,24 +22,27 @@ def record_update(trace: Trace, optimizers: list[Optimizer], reference: Trace | 
     entries = {aliases.get(e.name, e.name): e for e in ModelIndex(trace.index.chunks).parameters}
     for name, entry in entries.items():
         if reference is not None and name in reference.gradients:
-            _set_gradient(entry, reference.gradients[name])
+            set_gradient(gradient_of(entry.tensor), entry.spec, reference.gradients[name])
     before = {name: copy_of(entry.tensor, entry.spec) for name, entry in entries.items()}
     for optimizer in optimizers:
         optimizer.step()
     for optimizer in optimizers:
         optimizer.zero_grad()
     for name, entry in entries.items():
-        after, spec = copy_of(entry.tensor, entry.spec)
-        if after.is_floating_point():
-            trace.updates[name] = after.double() - before[name][0].double(), spec
+        if entry.tensor.is_floating_point():
+            trace.updates[name] = update_since(before[name], entry.tensor, entry.spec)
 
 
-def _set_gradient(entry: Entry, of_one_process: Shard) -> None:
+def update_since(before: Shard, parameter: torch.Tensor, spec: ShardSpec) -> Shard:
+    after, spec = copy_of(parameter, spec)
+    return after.double() - before[0].double(), spec
+
+
+def set_gradient(grad: torch.Tensor | None, spec: ShardSpec, of_one_process: Shard) -> None:
     whole, _ = of_one_process
-    grad = gradient_of(entry.tensor)
     if grad is None or grad.is_sparse:
         return
-    held, spec = localize(grad, entry.spec)
+    held, spec = localize(grad, spec)
     if spec.global_shape == whole.shape:  # otherwise the comparison says so
         for piece in spec.pieces:
             held[piece.in_local].copy_(whole[piece.in_whole])

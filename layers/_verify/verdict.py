@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from parallel_state import AgreementError
 
 from .compare import Finding, Subject
 
-_ADVICE = {
+ADVICE = {
     "initial value": (
         "Give each layer its path as name=, and declare() parameters of your own with their "
         "shard, a global_name and an init."
@@ -40,10 +40,12 @@ _STATISTICAL = (
 _WHY = {
     True: "the scales are the same, but a last bit can tip a value's rounding.",
     False: "this recipe picks its scales for each shard and microbatch.",
+    None: "scales may differ between shards, and a last bit can tip a value's rounding.",
 }
 
 
-def fp8_note(is_managed: bool) -> str:
+def fp8_note(is_managed: bool | None) -> str:
+    """`is_managed` says whether an `Fp8Manager` has all scales, if that is known."""
     return _STATISTICAL.format(why=_WHY[is_managed])
 
 
@@ -52,10 +54,11 @@ def judge(
     findings: list[list[Finding]],
     tolerance: float,
     name_ranks: Callable[[list[int]], str],
+    advice: Mapping[str, str] = ADVICE,
 ) -> str:
     """Say what matched, or raise for the first of `subjects` that did not.
 
-    `findings` is by rank.
+    `findings` is by rank, and `advice` by the kind of subject.
     """
     order = {subject: index for index, subject in enumerate(subjects)}
     table: dict[Subject, dict[int, Finding]] = defaultdict(dict)
@@ -82,7 +85,7 @@ def judge(
         lines.append(("in all", f"{len(wrong)} of {len(compared)} tensors"))
         rows = [f"  {label + ':':<19}{text}" for label, text in lines]
         raise AgreementError(
-            "\n".join(["This layout does not match one process.", *rows, _ADVICE[first.kind]])
+            "\n".join(["This layout does not match one process.", *rows, advice[first.kind]])
         )
     return _summary(subjects, {s: table[s] for s in compared if s not in wrong}, tolerance)
 
@@ -138,13 +141,14 @@ def _summary(
         subject.kind in ("input", "output") and subject not in table for subject in subjects
     )
     activations = counts["input"] + counts["output"]
+    modules = f"{activations} inputs and outputs of modules, " if activations else ""
     loss = "the loss, " if counts["loss"] else ""
     updates = f", {counts['update']} updates" if counts["update"] else ""
     place = f" in {worst.subject}" if worst.error else ""
     lines = [
         "This layout matches one process.",
-        f"  compared:      {counts['initial value']} initial values, {activations} inputs and "
-        f"outputs of modules, {loss}{counts['gradient']} gradients{updates}",
+        f"  compared:      {counts['initial value']} initial values, {modules}"
+        f"{loss}{counts['gradient']} gradients{updates}",
         f"  largest error: {worst.error:.2g}{place} (tolerance {tolerance:g})",
     ]
     if skipped:

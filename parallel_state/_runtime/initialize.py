@@ -1,5 +1,6 @@
 """The calls that make and end contexts."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast, overload
@@ -25,6 +26,18 @@ _DEFAULT_SIZES = {
     "egtp": 1,
     "gtp_sequence_shards": 1,
 }
+# The options that fit only a layout with model parallelism, or with all of its ranks.
+_OPTIONS_OF_A_SHAPE = (
+    "hierarchical_context_parallel_sizes",
+    "hybrid_context_parallel",
+    "min_dynamic_context_parallel_size",
+    "num_distributed_optimizer_instances",
+    "expert_num_distributed_optimizer_instances",
+    "pipeline_model_parallel_split_rank",
+    "get_embedding_ranks",
+    "get_position_embedding_ranks",
+    "sharp_enabled_group",
+)
 
 
 def initialize_model_parallel(
@@ -134,7 +147,8 @@ def initialize_model_parallel(
     arguments = dict(locals())
     sizes = {field: arguments[name] for field, name in LAYOUT_ARGUMENTS.items()}
     options = {name: arguments[name] for name in OPTIONS}
-    return initialize_current(sizes, options, _part_of_world(rank_offset, local_world_size))
+    part = None if _keeps_only_replicas() else _part_of_world(rank_offset, local_world_size)
+    return initialize_current(sizes, options, part)
 
 
 def initialize_current(
@@ -154,7 +168,7 @@ def initialize_current(
     if part is not None:
         sizes["world_size"] = len(part)
     members_only = part is not None and can_build_alone()
-    context = create("initialize_model_parallel", sizes, part, options, members_only=members_only)
+    context = _create("initialize_model_parallel", sizes, part, options, members_only=members_only)
     if context is None:
         return cast(ParallelContext, None)  # so that other callers need no check of the type
     # As in Megatron, what the setters said beforehand still holds.
@@ -193,7 +207,25 @@ def create_context(
             f"create_context() got {layout!r}. Pass a Layout, such as Layout(8, tp=2)."
         )
     sizes = {field: getattr(layout, field) for field in ("world_size", *LAYOUT_ARGUMENTS)}
-    return create("create_context", sizes, None if ranks is None else list(ranks), options)
+    return _create("create_context", sizes, None if ranks is None else list(ranks), options)
+
+
+def _keeps_only_replicas() -> bool:
+    """Whether this is the run with which `parallel-state verify SCRIPT` compares a layout."""
+    return os.environ.get("PARALLEL_STATE_REPLICAS_ONLY") == "1"
+
+
+def _create(
+    purpose: str,
+    sizes: dict[str, Any],
+    ranks: Sequence[int] | None,
+    options: dict[str, Any],
+    members_only: bool = False,
+) -> ParallelContext | None:
+    if _keeps_only_replicas():
+        sizes, ranks = {**_DEFAULT_SIZES, "tp": 1, "pp": 1, "vpp": None}, None
+        options = {name: options[name] for name in options if name not in _OPTIONS_OF_A_SHAPE}
+    return create(purpose, sizes, ranks, options, members_only=members_only)
 
 
 def single_rank_context(context: ParallelContext | None) -> ParallelContext:

@@ -8,6 +8,7 @@ from parallel_state import ArgumentError
 from .. import _flags
 from .._dry_run import VALUES, BuildError, Options, start
 from .._host import check_local_ranks
+from .._script import Script, add_script_flags
 
 _MOST_RANKS = 2**20
 _BYTES_OF_A_RANK = 2**28  # an estimate, beside what it shares with the others
@@ -32,16 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="which results to compute, on the CPU (default: those of small tensors)",
     )
     parser.add_argument("--json", metavar="FILE", help="also write the report there")
-    parser.add_argument(
-        "--allow-writes",
-        action="store_true",
-        help="let the script change files and use the network",
-    )
-    parser.add_argument(
-        "-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m"
-    )
-    parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    add_script_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -57,11 +49,9 @@ def run(flags: argparse.Namespace) -> int:
             f"{len(ranks)}. Leave out one of the two."
         )
     check_local_ranks(len(ranks), _BYTES_OF_A_RANK, "Choose some with --ranks.")
-    if not flags.is_module and not os.path.exists(flags.script):
-        raise ArgumentError(f"There is no script {flags.script}. For a module, put -m before it.")
-    command = [flags.script, *flags.arguments]
+    script = Script.of(flags)
     descriptor = None if flags.json is None else _open_report(flags.json, flags.script)
-    options = Options(flags.world, list(ranks), flags.values, command, flags.is_module, descriptor)
+    options = Options(flags.world, list(ranks), flags.values, script, descriptor)
     try:
         start(options, allow_writes=flags.allow_writes)
     except BuildError as error:

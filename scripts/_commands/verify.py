@@ -1,22 +1,48 @@
-"""Check that a layout computes what one process does, on this machine or in this job."""
+"""Check that a layout computes what one process does: in your script, or in the reference GPT."""
 
 from __future__ import annotations
 
 import argparse
+import sys
 import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from parallel_state import ArgumentError
+
 from .. import _flags
+from .._host import check_local_ranks
+from .._script import Script, add_script_flags
+from .._shadows import PACKAGES, find_shadows
 
 if TYPE_CHECKING:
     from .._data import Text
     from .._job import Job
 
 _DROPOUT = 0.1  # so that masks are checked too
+_STEPS = 3
+_BYTES_OF_A_RANK = 2**27  # an estimate, beside what it shares with the others
+_FOR_A_SCRIPT = ("world", "steps", "keep_dp", "allow_writes", "is_module", "script", "arguments")
+_FOR_BOTH = ("tolerance", "timeout")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    script = parser.add_argument_group(
+        "your script", "Of the flags below these, a script takes only --tolerance and --timeout."
+    )
+    script.add_argument("--world", type=_flags.size, metavar="N", help="the ranks to run it on")
+    script.add_argument(
+        "--steps",
+        type=_flags.size,
+        metavar="K",
+        help=f"the optimiser steps to compare (default: {_STEPS})",
+    )
+    script.add_argument(
+        "--keep-dp",
+        action="store_true",
+        help="compare with the same data-parallel replicas, if each has a batch of its own",
+    )
+    add_script_flags(script, is_optional=True)
     _flags.add_layout_flags(parser)
     group = _flags.add_model_flags(parser)
     parser.set_defaults(dropout=_DROPOUT)
@@ -36,6 +62,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    for name, default in vars(parser.parse_args([])).items():
+        if getattr(flags, name) == default or name in _FOR_BOTH:
+            continue
+        flag = "-m" if name == "is_module" else _flags.flag_of(name)
+        if flags.script is None and name in _FOR_A_SCRIPT:
+            raise ArgumentError(f"{flag} is for a script. Name one, or leave it out.")
+        if flags.script is not None and name not in _FOR_A_SCRIPT:
+            raise ArgumentError(
+                f"{flag} is for the reference GPT, and {flags.script} chooses its own layout and "
+                "model. Put the script's flags after its name."
+            )
+    return _run_reference_gpt(flags) if flags.script is None else _run_script(flags)
+
+
+def _run_script(flags: argparse.Namespace) -> int:
+    from .._job import launched_world_size
+
+    script = Script.of(flags)
+    if flags.world is None:
+        raise ArgumentError(f"Pass --world N before {flags.script}: the ranks to run it on.")
+    if sys.platform != "linux":
+        raise ArgumentError(f"Verifying a script needs Linux, and this is {sys.platform}.")
+    if (launched_world_size() or 1) > 1:
+        raise ArgumentError("With a script, verify starts its own ranks. Run it with no launcher.")
+    check_local_ranks(flags.world, _BYTES_OF_A_RANK, "Use fewer.")
+    if shadows := find_shadows(PACKAGES, [script.import_folder]):
+        raise ArgumentError(shadows[0])
+    from .._verify_script import Run, verify_script
+
+    steps = flags.steps or _STEPS
+    run = Run(script, flags.world, steps, flags.timeout, flags.tolerance, flags.allow_writes)
+    return verify_script(run, keep_dp=flags.keep_dp)
+
+
+def _run_reference_gpt(flags: argparse.Namespace) -> int:
     from .._data import Text
     from .._job import launched_world_size, run_job
     from .._limits import check_fit

@@ -1,6 +1,6 @@
 """Running a GPU job with no GPU, over a stub of CUDA and NCCL.
 
-    launch.py       checks what is needed, and starts `job` in `sandbox` with the stub preloaded
+    launch.py       checks what is needed, and starts `job` in the sandbox, with the stub preloaded
     build.py        compiles `null_gpu.c`, the stub; `stub.py` is its interface in Python
     job.py          forks the ranks, and prints the `report`
     device.py       one process's null GPU, which takes the stub's calls

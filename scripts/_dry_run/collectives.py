@@ -12,9 +12,9 @@ import torch
 
 from parallel_state._checks import name_ranks
 
+from .._source_lines import current_line
 from .client import Client
 from .messages import Incoming, Operation
-from .source_lines import current_line
 
 FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._source_lines import SourceLine, current_line
 from . import stub
 from .client import Client
 from .gloo import Gloo
@@ -16,7 +17,6 @@ from .groups import Groups
 from .interpreter import interpret_our_kernels
 from .nccl import Nccl
 from .operators import Operators, is_small
-from .source_lines import SourceLine, current_line
 
 
 class NullGpu:

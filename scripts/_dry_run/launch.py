@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import NoReturn
 
+from .._script import NO_SAVES
 from .build import build, cache_folder, environment
 from .options import Options
 
@@ -20,15 +21,18 @@ def start(options: Options, *, allow_writes: bool) -> NoReturn:
         BuildError: The stub cannot be built.
     """
     stub_folder = build()
-    is_simulated = options.values != "all"
-    command = [*_python("job"), json.dumps(asdict(options))]
-    if not allow_writes:
-        command = [*_python("sandbox"), str(cache_folder()), *command]
+    variables = environment(stub_folder, is_simulated=options.values != "all")
+    command = [*_python("_dry_run.job"), json.dumps(asdict(options))]
+    if allow_writes:
+        variables |= NO_SAVES
+    else:
+        command = [*_python("_sandbox"), str(cache_folder()), *command]
     if options.json_descriptor is not None:
         os.set_inheritable(options.json_descriptor, True)
-    os.execve(command[0], command, environment(stub_folder, is_simulated=is_simulated))
+    os.execve(command[0], command, variables)
 
 
 def _python(module: str) -> list[str]:
-    code = f"{_WITHOUT_WORKING_FOLDER}from {__package__}.{module} import main; sys.exit(main())"
+    package = __name__.partition(".")[0]
+    code = f"{_WITHOUT_WORKING_FOLDER}from {package}.{module} import main; sys.exit(main())"
     return [sys.executable, "-c", code]

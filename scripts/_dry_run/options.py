@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .._script import Script
+
 VALUES = ("none", "small", "all")
 GPUS_PER_HOST = 8  # as in null_gpu.c
 
@@ -13,13 +15,11 @@ class Options:
     Attributes:
         ranks: Those that run, in ascending order.
         values: One of `VALUES`: which results are computed.
-        command: The script or the module, and its arguments.
         json_descriptor: That of an open file for the report.
     """
 
     world: int
     ranks: list[int]
     values: str
-    command: list[str]
-    is_module: bool = False
+    script: Script  # a list, once it has travelled
     json_descriptor: int | None = None

@@ -13,7 +13,7 @@ import fp8
 import layers
 import parallel_state as ps
 from layers import mappings
-from layers._verify.compare import coarsest_dtype
+from layers._verify.trace import with_tf32
 from tests.checkpoints.models import Block, layout
 from tests.cli.commands import TINY, run
 from tests.ranks import on_ranks
@@ -386,6 +386,5 @@ def test_tf32_on_a_gpu_widens_the_tolerance_however_it_was_allowed(rank, setting
         torch.set_float32_matmul_precision("high")
     elif setting == "newer":
         allow_tf32()
-    trace = mock.Mock(activations={"a": [torch.ones(1)]}, initial={})
-    trace.index.entries = [mock.Mock(**{"tensor.is_cuda": True})]
-    assert coarsest_dtype(trace) == (torch.float32 if setting == "none" else torch.float16)
+    dtypes = with_tf32({torch.float32}, on_gpu=True)
+    assert (torch.float16 in dtypes) == (setting != "none")

@@ -1,4 +1,4 @@
-"""Running a command so that it changes none of the user's files, by Linux's namespaces.
+"""Running a script so that it changes none of the user's files, by Linux's namespaces.
 
 What it writes under the working folder and the temporary folders goes to overlays, which vanish
 with it. Everything else is read-only, and the only network is loopback.
@@ -15,6 +15,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from parallel_state import ArgumentError
+
 _NEW_NAMESPACES = 0x10000000 | 0x00020000 | 0x40000000  # CLONE_NEWUSER, _NEWNS and _NEWNET
 _MS_BIND = 0x1000
 _MS_PRIVATE = 0x40000
@@ -27,21 +29,32 @@ _IFF_UP = 1
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
-def main() -> int:
-    """The arguments are a folder that stays writable, and the command."""
-    cache, *command = sys.argv[1:]
+def enter(writable: Path) -> None:
+    """Put this process, which must have one thread, into a new sandbox.
+
+    Args:
+        writable: A folder whose changes are real.
+    """
     try:
         _enter_namespaces()
-        _protect_files(Path(cache))
+        _protect_files(writable)
         _start_loopback()
     except OSError as error:
-        print(
-            "parallel-state: error: A dry run keeps the script from changing your files through "
-            f"Linux's user namespaces, but here {error.filename or 'that'} failed: "
-            f"{error.strerror}. Pass --allow-writes to run it anyway. Whatever the script then "
-            "writes or uploads is real, and may hold guessed values.",
-            file=sys.stderr,
-        )
+        raise ArgumentError(
+            "The script is kept from changing your files through Linux's user namespaces, but here "
+            f"{error.filename or 'that'} failed: {error.strerror}. Pass --allow-writes to run it "
+            "anyway. Whatever it then writes or uploads is real, and under dry-run may hold "
+            "guessed values."
+        ) from None
+
+
+def main() -> int:
+    """The arguments are the folder that stays writable, and a command to run in the sandbox."""
+    writable, *command = sys.argv[1:]
+    try:
+        enter(Path(writable))
+    except ArgumentError as error:
+        print(f"parallel-state: error: {error}", file=sys.stderr)
         return 2
     os.execv(command[0], command)
 
@@ -54,24 +67,24 @@ def _enter_namespaces() -> None:
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
-def _protect_files(cache: Path) -> None:
+def _protect_files(writable: Path) -> None:
     working = Path.cwd()
     folders = {Path(name).resolve() for name in (working, tempfile.gettempdir(), "/dev/shm")}
     outermost = [one for one in folders if one.is_dir() and not folders.intersection(one.parents)]
     # Folders are named through descriptors: an overlay may hide them, and their own names may have
     # characters that mean something in a mount's options.
-    real_cache = _open(cache)
+    real = _open(writable)
     _set_attributes("/", _AT_RECURSIVE, add=_MOUNT_ATTR_RDONLY)
-    _mount("tmpfs", cache, "tmpfs")
-    changes = _open(cache)
+    _mount("tmpfs", writable, "tmpfs")
+    changes = _open(writable)
     for number, folder in enumerate(outermost):
         upper, work = (changes / f"{name}{number}" for name in ("upper", "work"))
         upper.mkdir()
         work.mkdir()
         options = f"lowerdir={_open(folder)},upperdir={upper},workdir={work},userxattr"
         _mount("overlay", folder, "overlay", options=options)
-    _mount(real_cache, cache, flags=_MS_BIND)
-    _set_attributes(cache, remove=_MOUNT_ATTR_RDONLY)
+    _mount(real, writable, flags=_MS_BIND)
+    _set_attributes(writable, remove=_MOUNT_ATTR_RDONLY)
     os.chdir(working)  # into its overlay
 
 

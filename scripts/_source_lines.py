@@ -10,6 +10,10 @@ from typing import NamedTuple
 
 _HIDDEN = {"torch", "triton", *sys.stdlib_module_names}
 _LIBRARY = {"parallel_state", "fp8", "layers"}
+# The parts of the command that run the program.
+_RUNNERS = tuple(
+    f"{__package__}.{name}" for name in ("_dry_run", "_processes", "_script", "_verify_script")
+)
 
 
 class SourceLine(NamedTuple):
@@ -34,7 +38,7 @@ def current_line() -> SourceLine:
     for frame in _frames():
         module = frame.f_globals.get("__name__") or ""
         package = module.partition(".")[0]
-        if package in _HIDDEN or frame.f_globals.get("__package__") == __package__:
+        if package in _HIDDEN or module.startswith(_RUNNERS):
             continue
         code = frame.f_code
         line = SourceLine(os.path.basename(code.co_filename), frame.f_lineno, code.co_name)

@@ -1,0 +1,94 @@
+"""Finding each of a rank's parameters among those of one process.
+
+A path is not enough: every pipeline stage may call its first layer "0", and a script may have
+several models. So values decide, and a parameter that has none of its own, such as a bias of
+zeros, follows its neighbours. A wrong choice cannot make a wrong run pass, as all is then compared.
+"""
+
+from collections.abc import Collection
+
+import torch
+
+from .compare import Subject, compare_shard, gradient_scales
+from .recording import History, Reference
+from .trace import Shard
+
+_CORNER = 16  # elements of each dimension, which are enough to tell initial values apart
+
+
+def find_counterparts(
+    histories: list[History],
+    gradients: list[Shard | None],
+    reference: Reference,
+    taken: Collection[str | None],
+) -> None:
+    """Set the `counterpart` of each of one model's `histories`.
+
+    Args:
+        gradients: Their first.
+        taken: The counterparts of this rank's other models.
+    """
+    places = {label: place for place, label in enumerate(reference.histories)}
+    free = {label: theirs for label, theirs in reference.histories.items() if label not in taken}
+    scales = gradient_scales(reference.records[0])
+
+    def has_gradient_of(gradient: Shard | None, label: str) -> bool:
+        if gradient is None or label not in scales:
+            return False
+        theirs, _ = reference.records[0].gradients[label]
+        return compare_shard(Subject(""), gradient, theirs, scales[label]).error <= tolerance
+
+    tolerance = reference.tolerance
+    offsets: dict[int, int] = {}  # from the places here to those there, where values have decided
+    undecided: dict[int, list[str]] = {}
+    for place, (history, gradient) in enumerate(zip(histories, gradients, strict=True)):
+        labels = _candidates(history, free)
+        same = [label for label in labels if _start_alike(history, free[label])]
+        if len(same) > 1:
+            same = [label for label in same if has_gradient_of(gradient, label)] or same
+        if len(same) == 1 and not _is_constant(history):
+            history.counterpart = same[0]
+            offsets[place] = places[same[0]] - place
+            del free[same[0]]
+        else:
+            undecided[place] = labels if len(same) <= 1 else same
+
+    for place, labels in undecided.items():
+        history = histories[place]
+        neighbour = min(offsets, key=lambda other: abs(other - place), default=None)
+        ranking = {
+            label: (
+                0 if neighbour is None else abs(places[label] - place - offsets[neighbour]),
+                not _share_a_name(history, free[label]),
+            )
+            for label in [label for label in labels if label in free] or _candidates(history, free)
+        }
+        if ranking:
+            history.counterpart = min(ranking, key=ranking.__getitem__)
+            del free[history.counterpart]
+
+
+def _candidates(history: History, free: dict[str, History]) -> list[str]:
+    namesakes = [label for label, theirs in free.items() if _share_a_name(history, theirs)]
+    if history.is_named and namesakes:
+        return namesakes
+    return [label for label, theirs in free.items() if theirs.shape == history.shape] or namesakes
+
+
+def _share_a_name(ours: History, theirs: History) -> bool:
+    return not set(ours.names).isdisjoint(theirs.names)
+
+
+def _is_constant(history: History) -> bool:
+    held, _ = history.initial
+    return bool((held == held.flatten()[:1]).all())
+
+
+def _start_alike(ours: History, theirs: History) -> bool:
+    held, spec = ours.initial
+    if ours.shape != theirs.shape or not spec.pieces:
+        return False
+    corner = (slice(_CORNER),) * held.dim()
+    found = held[spec.pieces[0].in_local][corner]
+    expected = theirs.initial[0][spec.pieces[0].in_whole][corner]
+    return torch.allclose(found.double(), expected.double(), rtol=1e-2)

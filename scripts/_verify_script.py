@@ -1,0 +1,303 @@
+"""`verify SCRIPT`: the script's run in one process, and its run on several ranks.
+
+Each run has a sandbox of its own, in which a supervisor forks the ranks. They leave their
+recordings in a folder that all can write to.
+"""
+
+import importlib
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+
+import layers
+from layers._verify import Recorder, Recording, compare_runs, reference_of
+from parallel_state import AgreementError, Layout, ParallelStateError
+from parallel_state._checks import name_ranks
+
+from . import _sandbox
+from ._failure import RankFailed
+from ._processes import Child, Died, sigterm_as_interrupt, started
+from ._script import NO_SAVES, Script, free_port, torchrun_variables
+from ._source_lines import current_line
+
+_SEED = 0
+_IDLE_SHARE = 0.05  # of the timeout: so long without computing is a hang
+_LEAST_SECONDS = 5.0  # to wait for a rank that lags, or for its answer
+_REFERENCE_ADVICE = (
+    "\nEvery layout of this run lacks its model parallelism, so a script must take its sizes from "
+    "the accessors, and not from its flags."
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of the script.
+
+    Attributes:
+        timeout: The longest time without an optimiser step, in seconds.
+        is_reference: Every layout has only its replicas, of which there are `world`.
+        reference: The files that the reference's ranks have left, if this run follows it.
+        is_silent: The script's output is not shown.
+    """
+
+    script: Script
+    world: int
+    steps: int
+    timeout: float
+    tolerance: float | None
+    allow_writes: bool
+    is_reference: bool = False
+    reference: tuple[Path, ...] = ()
+    is_silent: bool = False
+
+
+class _Message(NamedTuple):
+    """From a rank. After any but a "step" or a failure, its recording is in its file."""
+
+    event: str  # "step", "failed", "ended", "stopped" after the last step, or "asked"
+    text: str = ""
+
+
+def verify_script(run: Run, *, keep_dp: bool) -> int:
+    """Print the verdict, and return the exit status."""
+    for module in ("torch._dynamo", "torch.distributed.fsdp"):  # once, and not on each rank
+        importlib.import_module(module)
+    on_gpus = torch.cuda.device_count() >= run.world
+    if not on_gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with sigterm_as_interrupt(), _temporary_folder() as folder:
+        try:
+            verdict, status = _compare(run, folder, keep_dp, "GPU" if on_gpus else "CPU"), 0
+        except (AgreementError, RankFailed) as finding:
+            verdict, status = str(finding), 1
+    print(f"\n{verdict}")
+    return status
+
+
+def _compare(run: Run, folder: Path, keep_dp: bool, device: str) -> str:
+    replicas = 1
+    if keep_dp:  # only the script knows how many there are
+        trial = _load(_record(replace(run, steps=0, is_silent=True), folder))
+        replicas = next((one.layout.dp for one in trial if one.layout), run.world)
+    alone = replace(run, world=replicas, is_reference=True)
+    threads = max(1, torch.get_num_threads() // run.world)
+    torch.set_num_threads(threads)  # the same in both runs, since it decides the order of sums
+
+    print(f"== {run.script.target} {_describe(alone)} ({device})")
+    files = _record(alone, folder)
+    print(f"== {run.script.target} {_describe(run)} ({device})")
+    recordings = _load(_record(replace(run, reference=files), folder))
+    verdict = compare_runs(reference_of(_load(files), run.tolerance), recordings, run.tolerance)
+    if replicas == run.world == 1:
+        verdict += "\nBoth runs were one process. Raise --world."
+    elif replicas == run.world:
+        verdict += "\nBoth runs had this layout, so this shows only that its replicas agree."
+    elif replicas > 1:
+        verdict += "\nBoth runs had these replicas, so a fault of data parallelism would not show."
+    return verdict
+
+
+def _describe(run: Run) -> str:
+    if run.world == 1:
+        return "in one process"
+    return f"on {run.world} {'replicas of one rank' if run.is_reference else 'ranks'}"
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """Not a `TemporaryDirectory`, which the first rank to end would delete."""
+    folder = Path(tempfile.mkdtemp(prefix="verify-"))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)
+
+
+def _load(files: tuple[Path, ...]) -> list[Recording]:
+    return [torch.load(file, weights_only=False, mmap=True) for file in files]
+
+
+def _record(run: Run, folder: Path) -> tuple[Path, ...]:
+    """Run the script, and return each rank's file."""
+    own = Path(tempfile.mkdtemp(dir=folder))
+    files = tuple(own / str(rank) for rank in range(run.world))
+    work = partial(_supervise, run, files)
+    with started([0], work, prepare=partial(_isolate, run, folder)) as (supervisor,):
+        try:
+            outcome = supervisor.receive()
+        except Died as cause:
+            outcome = RankFailed(f"Its supervisor {cause}.")
+        finally:
+            supervisor.process.terminate()  # it ends its ranks, and waits for them
+            wait([supervisor.connection], _LEAST_SECONDS)
+            with suppress(ProcessLookupError):  # and these are the script's own children
+                os.killpg(supervisor.process.pid or 0, signal.SIGKILL)
+    if isinstance(outcome, RankFailed):
+        advice = _REFERENCE_ADVICE if run.is_reference else ""
+        raise RankFailed(f"The script has failed {_describe(run)}.\n{outcome}{advice}")
+    if isinstance(outcome, ParallelStateError):
+        raise outcome
+    return files
+
+
+def _isolate(run: Run, folder: Path) -> None:
+    os.setsid()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if run.allow_writes:
+        os.environ.update(NO_SAVES)
+    else:
+        _sandbox.enter(writable=folder)
+        os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")  # the usual one is read-only
+    if run.is_silent:
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def _supervise(run: Run, files: tuple[Path, ...], _rank: int, _parent: Connection) -> None:
+    """Returns once every rank has left its recording."""
+    with started(range(run.world), partial(_rank_main, run, files, free_port())) as ranks:
+        running = {child.connection: child for child in ranks}
+        events: dict[int, str] = {}
+        start = last_step = last_work = time.monotonic()
+        patience = run.timeout
+        worked = 0.0
+        while running:
+            for connection in wait(list(running), 0.5):
+                child = running[connection]  # type: ignore[index]
+                message = _receive(child)
+                last_step = last_work = time.monotonic()
+                if message.event != "step":
+                    events[child.rank] = message.event
+                    del running[child.connection]
+                if message.event == "stopped":
+                    # A stage with no optimiser never stops, but waits for this rank.
+                    patience = max(_LEAST_SECONDS, last_step - start)
+            now = time.monotonic()
+            seconds = sum(map(_seconds_of_work, ranks))
+            if seconds - worked > 0.02 * len(ranks) * max(now - last_work, _LEAST_SECONDS):
+                worked, last_work = seconds, now
+            is_idle = now - last_work > max(_LEAST_SECONDS, _IDLE_SHARE * run.timeout)
+            if running and (is_idle or now - last_step > patience):
+                places = _ask_where(list(running.values()))
+                if "stopped" in events.values() and None not in places.values():
+                    return  # the comparison finds any step that is missing
+                raise RankFailed(_hang(places, events, now - last_step, is_idle))
+
+
+def _receive(child: Child) -> _Message:
+    try:
+        message = child.receive()
+    except Died as cause:
+        message = _Message("failed", f"{cause}.")
+    if isinstance(message, AgreementError):  # the reference leaves nothing to compare
+        raise message
+    if message.event == "failed":
+        raise RankFailed(f"Rank {child.rank} {message.text}")
+    return message
+
+
+def _seconds_of_work(child: Child) -> float:
+    """The CPU time of its main thread. Gloo's threads wake up even when nothing happens."""
+    pid = child.process.pid
+    with suppress(OSError):
+        fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return 0.0
+
+
+def _ask_where(children: list[Child]) -> dict[int, str | None]:
+    """Have the ranks leave their recordings. Gives each one's line, or None if it is silent."""
+    places: dict[int, str | None] = {child.rank: None for child in children}
+    for child in children:
+        with suppress(OSError):
+            child.connection.send(None)
+    for child in children:
+        while places[child.rank] is None and child.connection.poll(4 * _LEAST_SECONDS):
+            if (message := _receive(child)).event != "step":
+                places[child.rank] = message.text
+    return places
+
+
+def _hang(
+    places: dict[int, str | None], events: dict[int, str], seconds: float, is_idle: bool
+) -> str:
+    states = defaultdict(list)
+    for rank, place in places.items():
+        states[f"at {place}" if place else "does not answer"].append(rank)
+    for rank, event in events.items():
+        states["at its end" if event == "ended" else "done with its steps"].append(rank)
+    return "\n".join(
+        [
+            f"{'It hangs: there' if is_idle else 'There'} has been no optimiser step for "
+            f"{seconds:.0f} s{', and no rank is computing' * is_idle}.",
+            *(f"  {name_ranks(ranks)}: {state}" for state, ranks in states.items()),
+            "If it is only slow, raise --timeout.",
+        ]
+    )
+
+
+def _rank_main(
+    run: Run, files: tuple[Path, ...], port: int, rank: int, parent: Connection
+) -> NoReturn:
+    lock = threading.Lock()  # the last message keeps it
+
+    def on_step() -> None:
+        with lock:
+            parent.send(_Message("step"))
+
+    def leave(event: str, text: str = "") -> NoReturn:
+        with lock:
+            if event != "failed":
+                torch.save(recorder.finish(has_ended=event == "ended"), files[rank])
+            parent.send(_Message(event, text))
+            while True:  # until the supervisor ends us, so that no peer fails of our leaving
+                threading.Event().wait()
+
+    def answer() -> None:
+        with suppress(EOFError, OSError):
+            parent.recv()
+            leave("asked", str(current_line()))
+
+    os.environ.update(torchrun_variables(rank, run.world, port, ranks_per_host=run.world))
+    reference = reference_of(_load(run.reference), run.tolerance) if run.reference else None
+    recorder = Recorder(run.steps, reference, on_step, on_limit=partial(leave, "stopped"))
+    recorder.install()
+    owners: tuple[Any, ...] = layers, torch.nn.utils, torch.nn.utils.clip_grad
+    for owner in owners:
+        owner.clip_grad_norm_ = recorder.watching_clipping(owner.clip_grad_norm_)
+    if run.is_reference:
+        _keep_only_replicas(run.world)
+    random.seed(_SEED)
+    np.random.seed(_SEED)
+    torch.manual_seed(_SEED)
+    threading.Thread(target=answer, daemon=True).start()
+    failure = run.script.run()
+    sys.stderr.flush()
+    leave("ended" if failure is None else "failed", failure or "")
+
+
+def _keep_only_replicas(replicas: int) -> None:
+    """From now on every `Layout` has only data parallelism, and every context all ranks."""
+    os.environ["PARALLEL_STATE_REPLICAS_ONLY"] = "1"
+    build = Layout.__init__
+
+    def build_replicas(layout: Layout, world_size: int, **_sizes: Any) -> None:
+        build(layout, min(world_size, replicas))
+
+    Layout.__init__ = build_replicas  # type: ignore[method-assign,assignment]
