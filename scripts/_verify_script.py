@@ -38,10 +38,11 @@ from ._source_lines import current_line
 
 _SEED = 0
 _IDLE_SHARE = 0.05  # of the timeout: so long without computing is a hang
+_LEAST_LOAD = 0.02  # of a core: a rank that takes less only polls
 _LEAST_SECONDS = 5.0  # to wait for a rank that lags, or for its answer
 _REFERENCE_ADVICE = (
-    "\nEvery layout of this run lacks its model parallelism, so a script must take its sizes from "
-    "the accessors, and not from its flags."
+    "\nIn this run no layout has model parallelism. If that is the cause, take the sizes from the "
+    "accessors, and not from flags."
 )
 
 
@@ -176,7 +177,7 @@ def _supervise(run: Run, files: tuple[Path, ...], _rank: int, _parent: Connectio
         events: dict[int, str] = {}
         start = last_step = last_work = time.monotonic()
         patience = run.timeout
-        worked = 0.0
+        worked = [0.0] * run.world
         while running:
             for connection in wait(list(running), 0.5):
                 child = running[connection]  # type: ignore[index]
@@ -189,8 +190,9 @@ def _supervise(run: Run, files: tuple[Path, ...], _rank: int, _parent: Connectio
                     # A stage with no optimiser never stops, but waits for this rank.
                     patience = max(_LEAST_SECONDS, last_step - start)
             now = time.monotonic()
-            seconds = sum(map(_seconds_of_work, ranks))
-            if seconds - worked > 0.02 * len(ranks) * max(now - last_work, _LEAST_SECONDS):
+            seconds = list(map(_seconds_of_work, ranks))
+            busiest = max(new - old for new, old in zip(seconds, worked, strict=True))
+            if busiest > _LEAST_LOAD * max(now - last_work, _LEAST_SECONDS):
                 worked, last_work = seconds, now
             is_idle = now - last_work > max(_LEAST_SECONDS, _IDLE_SHARE * run.timeout)
             if running and (is_idle or now - last_step > patience):
@@ -205,7 +207,7 @@ def _receive(child: Child) -> _Message:
         message = child.receive()
     except Died as cause:
         message = _Message("failed", f"{cause}.")
-    if isinstance(message, AgreementError):  # the reference leaves nothing to compare
+    if isinstance(message, ParallelStateError):  # the reference leaves nothing to compare
         raise message
     if message.event == "failed":
         raise RankFailed(f"Rank {child.rank} {message.text}")

@@ -36,9 +36,9 @@ def find_counterparts(
         if gradient is None or label not in scales:
             return False
         theirs, _ = reference.records[0].gradients[label]
-        return compare_shard(Subject(""), gradient, theirs, scales[label]).error <= tolerance
+        finding = compare_shard(Subject("gradient", label), gradient, theirs, scales[label])
+        return finding.error <= reference.tolerance
 
-    tolerance = reference.tolerance
     offsets: dict[int, int] = {}  # from the places here to those there, where values have decided
     undecided: dict[int, list[str]] = {}
     for place, (history, gradient) in enumerate(zip(histories, gradients, strict=True)):
@@ -46,12 +46,12 @@ def find_counterparts(
         same = [label for label in labels if _start_alike(history, free[label])]
         if len(same) > 1:
             same = [label for label in same if has_gradient_of(gradient, label)] or same
-        if len(same) == 1 and not _is_constant(history):
+        if len(same) == 1:
             history.counterpart = same[0]
             offsets[place] = places[same[0]] - place
             del free[same[0]]
         else:
-            undecided[place] = labels if len(same) <= 1 else same
+            undecided[place] = same or labels
 
     for place, labels in undecided.items():
         history = histories[place]
@@ -77,11 +77,6 @@ def _candidates(history: History, free: dict[str, History]) -> list[str]:
 
 def _share_a_name(ours: History, theirs: History) -> bool:
     return not set(ours.names).isdisjoint(theirs.names)
-
-
-def _is_constant(history: History) -> bool:
-    held, _ = history.initial
-    return bool((held == held.flatten()[:1]).all())
 
 
 def _start_alike(ours: History, theirs: History) -> bool:

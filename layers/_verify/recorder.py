@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -80,6 +81,7 @@ class Recorder:
         register_module_forward_pre_hook(self._before_forward)
         register_module_forward_hook(self._after_forward)
         torch.compiler.set_stance("force_eager")  # none of this could be traced
+        warnings.filterwarnings("ignore", ".*when there are global hooks")
 
     def watching_clipping(self, clip: Callable[..., Any]) -> Callable[..., Any]:
         """A `clip_grad_norm_` whose factor is noted, since clipping hides a gradient's size."""

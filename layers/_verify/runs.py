@@ -49,6 +49,16 @@ def reference_of(recordings: list[Recording], tolerance: float | None) -> Refere
             "taken none, so its parameters cannot be compared. Raise --steps."
         )
     reference = Reference(recordings, tolerance)
+    by_hand = [
+        label
+        for label, history in reference.histories.items()
+        if history.has_gradient and history.has_changed and not history.steps
+    ]
+    if by_hand and not any(recording.has_loose_tensors for recording in recordings):
+        raise AgreementError(
+            f"{by_hand[0]} is trained, but by no torch.optim.Optimizer, so its gradients cannot be "
+            "compared. Update it in the step() of one."
+        )
     if not any(grad.any() for one in reference.records for grad, _ in one.gradients.values()):
         raise AgreementError(
             "No optimiser step saw a gradient that is not zero, so the comparison could not fail. "
@@ -119,20 +129,22 @@ def _separate_stages(reference: Reference, recordings: list[Recording]) -> list[
             first_stages.setdefault(history.counterpart, recording.stage or 0)
     hints = []
     for recording in recordings:
-        lost = [label for label in reference.histories if label not in first_stages]
+        lost = {
+            label: history.shape
+            for label, history in reference.histories.items()
+            if history.steps and label not in first_stages
+        }
         for history in recording.histories:
-            earlier = history.counterpart
-            if history.is_named or first_stages[earlier] == (recording.stage or 0) or not earlier:
-                continue
-            for label in lost:
-                if reference.histories[label].shape == history.shape and history.steps:
-                    history.counterpart = label
-                    lost.remove(label)
-                    hints.append(
-                        f"Stage {recording.stage} seems to repeat the initial values of stage "
-                        f"{first_stages[earlier]}, as nn.init does if both have the same seed."
-                    )
-                    break
+            first = first_stages[history.counterpart]
+            is_repeat = history.counterpart is not None and first < (recording.stage or 0)
+            labels = [label for label, shape in lost.items() if shape == history.shape]
+            if is_repeat and labels and history.steps and not history.is_named:
+                history.counterpart = labels[0]
+                del lost[labels[0]]
+                hints.append(
+                    f"Stage {recording.stage} seems to repeat the initial values of stage {first}, "
+                    "as nn.init does if both have the same seed."
+                )
     return hints[:1]
 
 
@@ -197,11 +209,12 @@ def _gaps(expected: list[Record], recordings: list[Recording]) -> Iterator[Findi
     for step, record in enumerate(expected):
         for label, (gradient, _) in record.gradients.items():
             is_missing = torch.ne(gradient, 0)
-            for records in by_rank:
-                if label in records[step].gradients:
-                    _, spec = records[step].gradients[label]
-                    for piece in spec.pieces:
-                        is_missing[piece.in_whole] = False
+            specs = [
+                own[step].gradients[label][1] for own in by_rank if label in own[step].gradients
+            ]
+            for spec in specs:
+                for piece in spec.pieces if spec.global_shape == gradient.shape else ():
+                    is_missing[piece.in_whole] = False
             if is_missing.any():
                 remark = "no rank's optimiser sees it, or a part of it"
                 yield Finding(Subject("gradient", label, step=step), math.inf, remark=remark)
