@@ -33,7 +33,7 @@ from parallel_state._checks import name_ranks
 from . import _sandbox
 from ._failure import RankFailed
 from ._processes import Child, Died, sigterm_as_interrupt, started
-from ._script import NO_SAVES, Script, free_port, torchrun_variables
+from ._script import Script, free_port, torchrun_variables
 from ._source_lines import current_line
 
 _SEED = 0
@@ -160,9 +160,7 @@ def _record(run: Run, folder: Path) -> tuple[Path, ...]:
 def _isolate(run: Run, folder: Path) -> None:
     os.setsid()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if run.allow_writes:
-        os.environ.update(NO_SAVES)
-    else:
+    if not run.allow_writes:
         _sandbox.enter(writable=folder)
         os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")  # the usual one is read-only
     if run.is_silent:

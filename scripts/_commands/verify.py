@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from parallel_state import ArgumentError
+from parallel_state._launch import job_size
 
 from .. import _flags
 from .._host import check_local_ranks
-from .._script import Script, add_script_flags
+from .._script import NO_SAVES, Script, add_script_flags
 from .._shadows import PACKAGES, find_shadows
 
 if TYPE_CHECKING:
@@ -79,18 +81,18 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _run_script(flags: argparse.Namespace) -> int:
-    from .._job import launched_world_size
-
     script = Script.of(flags)
     if flags.world is None:
         raise ArgumentError(f"Pass --world N before {flags.script}: the ranks to run it on.")
     if sys.platform != "linux":
         raise ArgumentError(f"Verifying a script needs Linux, and this is {sys.platform}.")
-    if (launched_world_size() or 1) > 1:
+    if (job_size(os.environ) or 1) > 1:
         raise ArgumentError("With a script, verify starts its own ranks. Run it with no launcher.")
     check_local_ranks(flags.world, _BYTES_OF_A_RANK, "Use fewer.")
     if shadows := find_shadows(PACKAGES, [script.import_folder]):
         raise ArgumentError(shadows[0])
+    if flags.allow_writes:
+        os.environ.update(NO_SAVES)  # before the imports, since the library reads it then
     from .._verify_script import Run, verify_script
 
     steps = flags.steps or _STEPS

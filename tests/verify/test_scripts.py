@@ -224,7 +224,7 @@ def test_neither_the_user_nor_the_second_run_sees_what_the_first_writes(tmp_path
 def test_without_a_sandbox_our_own_saves_still_touch_no_file(tmp_path):
     saves = "train(1); layers.Checkpoints('saves', keep=1).save(1, model, optimizer)"
     script = written(tmp_path, f"{saves}\npathlib.Path('own').touch()")
-    verify(tmp_path, "--allow-writes", script)
+    verify(tmp_path, "--allow-writes", script, command=COMMAND)
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "own"}
 
 
