@@ -1,7 +1,7 @@
 """A Qwen3-style mixture of experts on packed documents, in bf16 and FP8, with Muon.
 
-torchrun --standalone --nproc-per-node 8 -m examples.qwen3_moe run --tp 2 --cp 2 --pp 2
-torchrun --standalone --nproc-per-node 2 -m examples.qwen3_moe run --steps 20  # goes on, at DP 2
+torchrun --standalone --nproc-per-node 8 -m examples.qwen3_moe saves --tp 2 --cp 2 --pp 2
+torchrun --standalone --nproc-per-node 2 -m examples.qwen3_moe saves --steps 20  # goes on, at DP 2
 """
 
 import argparse

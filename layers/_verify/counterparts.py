@@ -9,7 +9,6 @@ from collections.abc import Collection
 
 import torch
 
-from .compare import Subject, compare_shard, gradient_scales
 from .recording import History, Reference
 from .trace import Shard
 
@@ -30,22 +29,13 @@ def find_counterparts(
     """
     places = {label: place for place, label in enumerate(reference.histories)}
     free = {label: theirs for label, theirs in reference.histories.items() if label not in taken}
-    scales = gradient_scales(reference.records[0])
-
-    def has_gradient_of(gradient: Shard | None, label: str) -> bool:
-        if gradient is None or label not in scales:
-            return False
-        theirs, _ = reference.records[0].gradients[label]
-        finding = compare_shard(Subject("gradient", label), gradient, theirs, scales[label])
-        return finding.error <= reference.tolerance
-
     offsets: dict[int, int] = {}  # from the places here to those there, where values have decided
     undecided: dict[int, list[str]] = {}
     for place, (history, gradient) in enumerate(zip(histories, gradients, strict=True)):
         labels = _candidates(history, free)
         same = [label for label in labels if _start_alike(history, free[label])]
         if len(same) > 1:
-            same = [label for label in same if has_gradient_of(gradient, label)] or same
+            same = [label for label in same if reference.has_gradient(gradient, label, 0)] or same
         if len(same) == 1:
             history.counterpart = same[0]
             offsets[place] = places[same[0]] - place

@@ -57,9 +57,13 @@ class Recorder:
         self._recording = Recording()
         self._known: dict[torch.Tensor, _Known] = {}
         self._models = 0
+        self._watched_bases: set[type] = set()
         self._stepped: set[torch.Tensor] = set()  # also by an optimiser inside another
         self._clipped_by: dict[torch.Tensor, float] = {}
         self._depth = 0  # of steps inside steps
+        self._gradients: dict[torch.Tensor, Shard | None] = {}  # of the step that is under way
+        # A user's `step` may yet sum these gradients, and then call one of torch's.
+        self._provisional: set[torch.Tensor] = set()
 
     def install(self) -> None:
         """Call it before any optimiser is made. It cannot be undone."""
@@ -166,6 +170,9 @@ class Recorder:
                 return step(optimizer, *args, **kwargs)
             self._stepped.update(_tensors_of(optimizer))
             if self._depth > 1:
+                if tensors := self._provisional.intersection(_tensors_of(optimizer)):
+                    self._provisional -= tensors
+                    self._take({one: _gradient_seen_by(optimizer, one) for one in tensors})
                 return step(optimizer, *args, **kwargs)
             finishers: list[Callable[[], None]] = []
             closure = args[0] if args else kwargs.get("closure")
@@ -192,29 +199,50 @@ class Recorder:
     @torch.no_grad()
     def _begin_step(self, optimizer: Optimizer) -> Callable[[], None]:
         """Record the gradients and replace them. Returns what records the updates."""
-        tensors = [p for p in _tensors_of(optimizer) if p.requires_grad or p.grad is not None]
-        gradients = {tensor: _gradient_seen_by(optimizer, tensor) for tensor in tensors}
+        trained = (p for p in _tensors_of(optimizer) if p.requires_grad or p.grad is not None)
+        gradients = {tensor: _gradient_seen_by(optimizer, tensor) for tensor in trained}
+        tensors = list(gradients)
         if strangers := [tensor for tensor in tensors if tensor not in self._known]:
             self._discover(strangers, type(optimizer).__name__)
         if any(len(self._known[tensor].history.steps) == self._limit for tensor in tensors):
             self._on_limit()
-        begun: list[tuple[torch.Tensor, Shard, Shard | None]] = []
-        for tensor, grad in gradients.items():
-            _, spec, history = self._known[tensor]
-            own = None if grad is None else copy_of(grad, spec)
-            begun.append((tensor, copy_of(tensor, spec), own))
-            if self._reference is not None and (theirs := self._reference.next_gradient(history)):
-                set_gradient(grad, spec, theirs)
+        is_users = not type(optimizer).step.__module__.startswith(("torch.", "layers."))
+        self._provisional = set(tensors if is_users else ())
+        if is_users:
+            self._watch_bases(type(optimizer))
+        before = {tensor: copy_of(tensor, self._known[tensor].spec) for tensor in tensors}
+        self._take(gradients)
 
         def finish() -> None:
-            for tensor, before, gradient in begun:
+            for tensor in tensors:
                 parameter, spec, history = self._known[tensor]
+                update = update_since(before[tensor], tensor, spec)
                 factor = self._clipped_by.pop(tensor, None) or self._clipped_by.pop(parameter, None)
-                history.steps.append(Step(gradient, update_since(before, tensor, spec), factor))
-                history.has_gradient |= gradient is not None
+                history.steps.append(Step(self._gradients.pop(tensor), update, factor))
+                history.has_gradient |= history.steps[-1].gradient is not None
+            self._provisional.clear()
             self._on_step()
 
         return finish
+
+    def _take(self, gradients: dict[torch.Tensor, torch.Tensor | None]) -> None:
+        """Keep copies of the gradients, and put the reference's in their place."""
+        reference = self._reference
+        for tensor, grad in gradients.items():
+            _, spec, history = self._known[tensor]
+            own = self._gradients[tensor] = None if grad is None else copy_of(grad, spec)
+            place = history.counterpart, len(history.steps)
+            if reference is None or (theirs := reference.gradient(*place)) is None:
+                continue
+            if tensor not in self._provisional or reference.has_gradient(own, *place):
+                set_gradient(grad, spec, theirs)
+
+    def _watch_bases(self, optimizer_class: type) -> None:
+        """Torch wraps a class's `step` only once that very class has an instance."""
+        for base in set(optimizer_class.__mro__) - {Optimizer} - self._watched_bases:
+            if issubclass(base, Optimizer) and base.__module__.startswith("torch.optim."):
+                self._watched_bases.add(base)
+                base.step = self._counting_depth(self._recorded(base.step))  # type: ignore[method-assign]
 
     def _discover(self, tensors: list[torch.Tensor], optimizer_name: str) -> None:
         """Start the histories of `tensors`, and of all other parameters of their models."""

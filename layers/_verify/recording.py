@@ -10,7 +10,7 @@ import torch
 from parallel_state import Layout
 from parallel_state._sharding import whole
 
-from .compare import default_tolerance
+from .compare import Subject, compare_shard, default_tolerance, gradient_scales
 from .routing import Routings
 from .trace import Record, Shard
 
@@ -112,12 +112,20 @@ class Reference:
         steps = max(recording.steps for recording in recordings)
         self.records = records_of(list(self.histories.values()), steps, recordings)
         self.tolerance = default_tolerance(self.records[0]) if tolerance is None else tolerance
+        self._scales: dict[int, dict[str, float]] = {}
 
-    def next_gradient(self, history: History) -> Shard | None:
-        """The gradient of its counterpart in the step that `history` is about to take."""
-        step = len(history.steps)
-        gradients = self.records[step].gradients if step < len(self.records) else {}
-        return gradients.get(history.counterpart or "")
+    def gradient(self, label: str | None, step: int) -> Shard | None:
+        return self.records[step].gradients.get(label or "") if step < len(self.records) else None
+
+    def has_gradient(self, gradient: Shard | None, label: str | None, step: int) -> bool:
+        """Whether `gradient` is a part of that parameter's in that step, within the tolerance."""
+        if gradient is None or label is None or (theirs := self.gradient(label, step)) is None:
+            return False
+        if step not in self._scales:
+            self._scales[step] = gradient_scales(self.records[step])
+        subject = Subject("gradient", label)
+        finding = compare_shard(subject, gradient, theirs[0], self._scales[step][label])
+        return finding.error <= self.tolerance
 
 
 def records_of(histories: list[History], steps: int, runs: Sequence[Recording]) -> list[Record]:

@@ -201,6 +201,22 @@ def plain_torch(fault):
             of_gain.step(lambda data=data: (gain * data).square().mean().backward())
 
 
+def sums_in_its_step(fault):
+    class Summing(torch.optim.AdamW):
+        def step(self):
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad)
+            super().step()
+
+    start()
+    model = block()
+    optimizer = Summing(model.parameters())
+    for step in STEPS:
+        x = draw(step, SAMPLES, 8)
+        model(x if fault == "unsplit" else own_samples(x, 0)).square().sum().backward()
+        step_all(optimizer)
+
+
 def torchs_dtensor(_fault):
     """Torch's own tensor parallelism."""
     from torch.distributed.device_mesh import init_device_mesh

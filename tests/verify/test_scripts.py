@@ -92,6 +92,7 @@ def test_a_script_gets_its_own_flags_and_shows_its_output(tmp_path):
         ("resting_stage", "8 initial values, 12 gradients"),
         ("masters", "4 initial values, 12 gradients"),
         ("plain_torch", "9 initial values, 27 gradients"),
+        ("sums_in_its_step", "4 initial values, 12 gradients"),
         ("torchs_dtensor", "4 initial values, 12 gradients"),
     ],
 )
@@ -114,6 +115,7 @@ def test_a_right_program_passes(program, compared, tmp_path):
         ("resting_stage trainable", "gradient of 0.1.bias", "no rank's optimiser sees it"),
         ("masters halved", "gradient of 1.bias", "it is 0.5"),
         ("plain_torch unwrapped", "gradient of model 2's 1.bias", "ranks 0-1"),
+        ("sums_in_its_step unsplit", "gradient of 1.bias", "it is 2 times"),
         ("plain_torch rate", "update of tensor 0 of SGD", "it is 2 times"),
     ],
 )
