@@ -19,8 +19,11 @@ NOT_TORCHS = {
     "_current_frames",
     "_exit",
     "_fields",
+    "_getframe",
     "_replace",
+    "_run_exitfuncs",
     "_scale_inv",
+    "_shutdown",
 }
 
 

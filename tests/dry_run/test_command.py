@@ -291,6 +291,19 @@ def test_the_script_changes_no_file(tmp_path):
     assert (folder / "kept").read_text() == "real"
 
 
+SAVES = """
+import pathlib, torch, layers
+layers.save_checkpoint("saved", torch.nn.Linear(2, 2))
+pathlib.Path("own").touch()
+"""
+
+
+@on_the_null_gpu
+def test_without_a_sandbox_our_own_saves_still_touch_no_file(tmp_path):
+    dry_run(tmp_path, "--world", 1, "--values", "all", script=SAVES, allow_writes=True)
+    assert {path.name for path in tmp_path.iterdir()} == {"own", "train.py", "report.json"}
+
+
 @needs_namespaces
 def test_a_host_without_namespaces_gets_a_refusal(tmp_path):
     forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'  # inside the new namespace
