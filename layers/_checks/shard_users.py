@@ -56,7 +56,7 @@ def _of_wrappers(
 
     place = {rank: number for number, rank in enumerate(context._table.members)}
     for (tool, group, axes), entry in reductions.items():
-        members = dist.get_process_group_ranks(group)
+        members = dist.get_process_group_ranks(group) if group.size() > 1 else []
         for axis in axes:
             if len({context.layout.index(place[one], axis) for one in members if one in place}) > 1:
                 yield Finding(

@@ -14,6 +14,7 @@ from parallel_state import (
     manual_seed,
     use,
 )
+from parallel_state._allow import CHECKS, allow
 from parallel_state._checks import whole_number
 from parallel_state._runtime import ContextRanks, is_lone_process, require, single_rank_context
 from parallel_state.rng._internal import seed_of, stream
@@ -84,7 +85,7 @@ def verify(
     ranks = ContextRanks(context)
     ranks.participants().meet("verify()", {"steps": steps, "optimizer": optimizer is not None})
     references: list[Trace] = []
-    with stream.forked():
+    with stream.forked(), allow(*CHECKS):  # the verdict says more than the audit would
         # A rank may run out of memory alone.
         ranks.run_together(lambda: references.extend(_references(program, context)))
         limit = default_tolerance(references[0]) if tolerance is None else tolerance

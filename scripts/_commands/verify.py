@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -112,11 +111,10 @@ def _run_reference_gpt(flags: argparse.Namespace) -> int:
 
 
 def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
-    from parallel_state import AgreementError, LayoutWarning
+    from parallel_state import AgreementError
 
     from .._report import describe_job, describe_model, show_facts
 
-    warnings.simplefilter("ignore", LayoutWarning)  # the verdict says more than the audit
     layout = job.context.layout
     speaks = job.context.rank == 0
     # In fp32 unless asked, even on a GPU: bf16's rounding would hide small faults.

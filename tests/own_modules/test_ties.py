@@ -83,17 +83,17 @@ def test_ends_that_are_cut_differently_are_refused(rank):
 
 
 @on_ranks(2)
-def test_an_end_that_is_frozen_alone_gets_a_warning(rank):
+def test_an_end_that_is_frozen_alone_is_refused(rank):
     with start(ps.Layout(2, pp=2)):
         chunk, _ = build({0: torchs(), 1: torchs()})
         sync = layers.GradientSync(chunk)
         if rank == 1:
             chunk["1"](torch.ones(SIZE)).sum().backward()
-            sync.finish()
         else:
             chunk.requires_grad_(False)
-            with pytest.warns(ps.LayoutWarning, match="0.weight is frozen on this rank"):
-                sync.finish()
+        sync.finish()
+        with pytest.raises(ps.AgreementError, match='0.weight is frozen on rank 0.*allow."ties"'):
+            layers.full_state_dict(chunk)
 
 
 @on_ranks(2)

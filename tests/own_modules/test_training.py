@@ -103,7 +103,6 @@ def test_verify_passes_it_and_names_a_gradient_that_was_not_declared_partial(ran
         assert "gradients" in layers.verify(Model, run)
     with (
         start(ps.Layout(4, tp=4)),
-        pytest.warns(ps.LayoutWarning, match="partial_grad=True"),
         pytest.raises(ps.AgreementError, match=r"blocks\.0\.norm"),
     ):
         layers.verify(with_a_plain_norm, run)

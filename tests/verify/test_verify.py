@@ -1,7 +1,6 @@
 """`verify` passes what is right, and names the place of each fault that is planted."""
 
 import re
-import warnings
 from unittest import mock
 
 import pytest
@@ -94,10 +93,8 @@ def planted(fault):
 
 
 def first_difference(build, run=step):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ps.LayoutWarning)  # the audit finds some faults too
-        with pytest.raises(ps.AgreementError) as caught:
-            layers.verify(build, run)
+    with pytest.raises(ps.AgreementError) as caught:
+        layers.verify(build, run)
     return re.search(
         r"first difference: +(.*)\n +where: +(.*)\n +how: +(.*)", str(caught.value)
     ).groups()
