@@ -1,7 +1,7 @@
 """The layers: parameters, their shards and their FP8 state."""
 
 from .attention import DotProductAttention, Heads, MultiheadAttention
-from .base import Layer, drop_extra_state
+from .base import EXTRA_STATE, Layer, drop_extra_state, takes_extra_state
 from .config import LayerConfig
 from .declaration import Declaration, declarations_of, is_shard, own_shard_specs, shard_specs_of
 from .declare import declare, equal_share_spec
@@ -15,9 +15,11 @@ from .norm import LayerNorm, RMSNorm
 from .partial_sum import PartialSum
 from .projecting import ProjectingLayer, pop_fp8_state
 from .rotary import RotaryPositionEmbedding
+from .state_dicts import mark_state_of
 from .transformer import TransformerLayer
 
 __all__ = [
+    "EXTRA_STATE",
     "ActivationDropout",
     "Declaration",
     "DotProductAttention",
@@ -45,9 +47,11 @@ __all__ = [
     "drop_extra_state",
     "equal_share_spec",
     "is_shard",
+    "mark_state_of",
     "mask_sources",
     "normal_init",
     "own_shard_specs",
     "pop_fp8_state",
     "shard_specs_of",
+    "takes_extra_state",
 ]

@@ -1,7 +1,7 @@
 """What all layers share: sharded parameters, their initial values and their gradient sums."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -19,7 +19,10 @@ from .._ops import SumOverHolders, is_autocast_on
 from .config import LayerConfig, LayerOptions
 from .declaration import Declaration, converting, equip_all, initialize_all
 from .init import DEFAULT_INIT, Initializer, InitMethod
+from .state_dicts import mark_state_dict_of
 from .upgrade import upgrade_layer
+
+EXTRA_STATE = "_extra_state"  # torch's key for what `get_extra_state` returns
 
 
 class Layer(_torch_private.ObservantModule):
@@ -99,6 +102,7 @@ class Layer(_torch_private.ObservantModule):
         self.register_parameter(name, nn.Parameter(values))
         declaration.equip(getattr(self, name), spec)
         declaration.fill(getattr(self, name), spec)
+        mark_state_dict_of(self)
 
     def _reset_buffers(self) -> None:
         """Give the layer's own buffers their initial values. Most layers have none."""
@@ -181,13 +185,18 @@ class Layer(_torch_private.ObservantModule):
 
     @contextmanager
     def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
-        drop_extra_state(state, prefix)
+        modules = self.named_modules(prefix=prefix[:-1], remove_duplicate=False)
+        wanted = {
+            f"{path}.{EXTRA_STATE}".lstrip(".") for path, one in modules if takes_extra_state(one)
+        }
+        drop_extra_state(state, prefix, wanted)
         yield
         equip_all(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgrade_layer(state))
         equip_all(self)
+        mark_state_dict_of(self)
 
 
 def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
@@ -196,10 +205,14 @@ def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
     held[real_rows:].data.zero_()
 
 
-def drop_extra_state(state: dict[str, Any], prefix: str) -> None:
-    """Remove Transformer Engine's `_extra_state` entries. They are pickles, which we never read."""
+def takes_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
+
+
+def drop_extra_state(state: dict[str, Any], prefix: str, wanted: Container[str]) -> None:
+    """Remove extra state that is not `wanted`: Transformer Engine's pickles, which we skip."""
     for key in list(state):
-        if key.startswith(prefix) and key.rpartition(".")[2] == "_extra_state":
+        if key.startswith(prefix) and key.rpartition(".")[2] == EXTRA_STATE and key not in wanted:
             value = state.pop(key)
             is_empty = value is None or (isinstance(value, torch.Tensor) and value.numel() == 0)
             if not is_empty:

@@ -22,6 +22,7 @@ from .declaration import (
     initialize_all,
     own_shard_specs,
 )
+from .state_dicts import mark_state_dict_of, register_module
 
 
 def record_declaration(
@@ -33,6 +34,7 @@ def record_declaration(
     specs[name] = spec
     declarations[name] = declaration
     equip_all(module)
+    mark_state_dict_of(module)
 
     is_watched = isinstance(_torch_private.parameters_of(module), _EquippingParameters)
     if not is_watched and not declaration.is_of_layer:
@@ -75,6 +77,7 @@ class _Method:
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self._function = function
         self._module = weakref.ref(module)
+        register_module(module)  # nothing else of ours runs when the module is copied
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()

@@ -8,6 +8,8 @@ from torch.optim import Optimizer
 
 from parallel_state import ArgumentError
 
+from .._modules import mark_state_of
+
 Optimizers = Optimizer | Sequence[Optimizer]
 
 # These say how this process runs the update, and not what it computes.
@@ -34,6 +36,14 @@ class OptimizerOfMasters(Optimizer):
     _inner: Optimizer
     _masters: dict[torch.Tensor, list[Master]]  # by parameter; of some, this rank has none
 
+    def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self.register_step_pre_hook(_mark_inner_state)
+
+
+def _mark_inner_state(optimizer: Any, *_: Any) -> None:
+    mark_state_of(optimizer._inner, is_of_one_rank=True)
+
 
 def optimizers_in(optimizer: Optimizers) -> list[Optimizer]:
     """An argument that is one optimiser, or a list of them."""
@@ -57,6 +67,8 @@ def settings_of(group: dict[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
     is_one_number = getattr(value, "shape", None) in ((), (1,))
     return value.item() if is_one_number else value
 
@@ -64,4 +76,6 @@ def _plain(value: Any) -> Any:
 def is_plain(value: Any) -> bool:
     if isinstance(value, list):
         return all(map(is_plain, value))
+    if type(value) is dict:
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
     return isinstance(value, int | float | str | None)

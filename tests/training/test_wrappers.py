@@ -331,8 +331,9 @@ def test_the_padding_of_an_odd_vocabulary_stays_out_of_losses(rank):
 def test_one_ranks_shards_that_dcp_has_given_to_all_are_told(rank, tmp_path):
     start(tp=4)
     model = gpt()
-    dcp.save(model.state_dict(), checkpoint_id=tmp_path)
-    dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    unmarked = {name: parameter.data for name, parameter in model.named_parameters()}
+    dcp.save(unmarked, checkpoint_id=tmp_path)
+    dcp.load(unmarked, checkpoint_id=tmp_path)
     backward(model)
     with pytest.warns(ps.LayoutWarning, match=r"have the same values.*save_checkpoint\(\)"):
         norm_of(model)

@@ -8,9 +8,10 @@ import torch
 
 from parallel_state import ArgumentError
 
+from ...._modules import mark_state_of
 from ...entries import Entry
 from ...index import ModelIndex
-from ...optimizers import Optimizers
+from ...optimizers import OptimizerOfMasters, Optimizers
 from ..parts import Reads, parts_of
 from ..schema import Catalog
 from .holders import Holder, Keeper, keepers_of, kind_of, not_elementwise
@@ -47,6 +48,7 @@ class OptimizerLoad:
         """Hand over the state, once it has been read."""
         for keeper, settings in self._settings.items():
             self._hand_over(keeper.inner, settings)
+            mark_state_of(keeper.inner, is_of_one_rank=isinstance(keeper.outer, OptimizerOfMasters))
             for group, saved in zip(keeper.outer.param_groups, settings, strict=True):
                 group.update(saved)
 
@@ -66,7 +68,7 @@ class OptimizerLoad:
             is_exact = tensor in self._exact
             for key, value in self._states[tensor].items():
                 cast = optimizer.state[tensor][key]
-                if isinstance(value, str | list):  # which it takes apart
+                if isinstance(value, str | list | dict):  # which it takes apart
                     optimizer.state[tensor][key] = value
                 elif is_exact and isinstance(value, torch.Tensor) and cast.dtype != value.dtype:
                     optimizer.state[tensor][key] = value.to(cast.device)
@@ -172,4 +174,6 @@ def _like(present: Any, value: Any) -> Any:
         return torch.full_like(present, value)
     if isinstance(present, tuple) and isinstance(value, list) and len(present) == len(value):
         return tuple(map(_like, present, value))
+    if isinstance(present, dict) and isinstance(value, dict):
+        return {key: _like(present.get(key), item) for key, item in value.items()}
     return value
