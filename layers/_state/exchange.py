@@ -46,7 +46,7 @@ class Exchange:
         operations = []
         for (peer, dtype), views in self._sends.items():
             if peer != self._rank:
-                contents = dtype, *((view.data_ptr(), view.shape) for view in views)
+                contents = dtype, *map(_identity, views)
                 if contents not in messages:
                     messages[contents], parts = self._buffer_for(views, dtype)
                     _copy(parts, views)
@@ -137,6 +137,11 @@ class Exchange:
 
     def _operation(self, function: Any, message: torch.Tensor, peer: int) -> dist.P2POp:
         return dist.P2POp(function, message.view(torch.uint8), group=self._group, group_peer=peer)
+
+
+def _identity(view: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for views that show the same values, which a transpose or a conjugate does not."""
+    return view.data_ptr(), view.dtype, view.shape, view.stride(), view.is_conj(), view.is_neg()
 
 
 def _by_turn(listed: _Views, rank: int, count: int, direction: int) -> dict[int, _Views]:

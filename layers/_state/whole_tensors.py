@@ -1,9 +1,11 @@
 """A model's state as whole tensors."""
 
+import copy
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,8 +14,16 @@ from parallel_state import ArgumentError
 from parallel_state._runtime import dtype_name, dtype_named
 from parallel_state._sharding import Box, localize, plan_transfers
 
-from .._modules import drop_extra_state, pop_fp8_state
+from .._modules import EXTRA_STATE, drop_extra_state, pop_fp8_state
 from .index import Model, ModelIndex
+from .objects import (
+    choose_value,
+    describe_objects,
+    extra_state_modules,
+    extra_states,
+    merge_objects,
+)
+from .serialization import deserialize, digest_of
 
 _MOST_PROBLEMS = 8
 
@@ -27,10 +37,11 @@ class _Kind(NamedTuple):
 
 
 @torch.no_grad()
-def full_state_dict(model: Model) -> dict[str, torch.Tensor]:
+def full_state_dict(model: Model) -> dict[str, Any]:
     """The state of the whole model, unsharded and unpadded, on every rank's CPU.
 
-    Every rank calls this. The keys are the same under any layout.
+    Every rank calls this. The keys are the same under any layout. As in torch's `state_dict`,
+    what a module's `get_extra_state` returns is under `_extra_state`, unless it is None.
 
     Example:
         state = layers.full_state_dict(model)
@@ -43,24 +54,32 @@ def full_state_dict(model: Model) -> dict[str, torch.Tensor]:
     index = ModelIndex(model)
     with index.participants().meeting("full_state_dict()"):
         index.require_unique_names()
-    return _gather_whole(index) | gather_fp8_state(index)
+        extra = extra_states(index)
+    return _gather_whole(index) | gather_fp8_state(index) | _gather_extra_state(index, extra)
 
 
 @torch.no_grad()
-def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> None:
+def load_full_state_dict(model: Model, state: Mapping[str, Any]) -> None:
     """Give this rank its shards of the whole model's state. It needs no other rank.
 
     Everything is checked before anything is changed.
 
     Args:
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
-        state: Whole tensors, under the names that `full_state_dict` gives. Transformer Engine's
-            `_extra_state` keys are skipped.
+        state: Whole tensors, under the names that `full_state_dict` gives. An `_extra_state` goes
+            to its module's `set_extra_state`. If there is none, as for Transformer Engine's, it is
+            skipped.
     """
     index = ModelIndex(model)
     index.require_unique_names()
     state = dict(state)
-    drop_extra_state(state, prefix="")
+    modules = extra_state_modules(index)
+    extra = [(module, state.pop(name)) for name, module in modules.items() if name in state]
+    sizes = index.coordinates.sizes
+    if sizes["pp"] > 1 or sizes["ep"] > 1:  # all but Transformer Engine's may be another rank's
+        ours = {prefix + EXTRA_STATE for prefix, _ in index.fp8_layers()}
+        state = {k: v for k, v in state.items() if k in ours or not k.endswith(EXTRA_STATE)}
+    drop_extra_state(state, prefix="", wanted=())
     fp8_states = [(layer, pop_fp8_state(state, prefix)) for prefix, layer in index.fp8_layers()]
     shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
     if problems := misfits(index, shapes):
@@ -78,6 +97,8 @@ def load_full_state_dict(model: Model, state: Mapping[str, torch.Tensor]) -> Non
                 held[piece.in_local].copy_(state[entry.name][piece.in_whole])
     for layer, stored in fp8_states:
         layer.fp8_meta.load(stored, layer._device)
+    for module, value in extra:
+        module.set_extra_state(copy.deepcopy(value))  # or two models would share it
 
 
 def local_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
@@ -140,6 +161,25 @@ def some_of(problems: list[str]) -> str:
     if len(problems) > len(shown):
         shown.append(f"and {len(problems) - len(shown)} more")
     return "; ".join(shown)
+
+
+def _gather_extra_state(index: ModelIndex, mine: dict[str, torch.Tensor]) -> dict[str, Any]:
+    ranks = index.ranks
+    digests = {name: digest_of(data) for name, data in mine.items()}
+    lengths = {name: len(data) for name, data in mine.items()}
+    shares = ranks.all_gather({**describe_objects(index, digests), "lengths": lengths})
+    sizes = dict.fromkeys(index.coordinates.sizes, 1)
+    state = {}
+    for name, record in merge_objects(shares).items():
+        _, warning = choose_value(name, record, dict.fromkeys(sizes, 0), sizes)
+        if warning:
+            warnings.warn(warning, stacklevel=4)
+        sender = next(rank for rank, share in enumerate(shares) if name in share["lengths"])
+        zeros = torch.zeros(shares[sender]["lengths"][name], dtype=torch.uint8, device="cpu")
+        data = ranks.all_reduce(mine[name] if sender == ranks.rank else zeros)
+        if (value := deserialize(data, torch.device("cpu"))) is not None:
+            state[name] = value
+    return state
 
 
 def _gather_whole(index: ModelIndex) -> dict[str, torch.Tensor]:

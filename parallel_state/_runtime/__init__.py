@@ -30,13 +30,14 @@ from .join import init_distributed
 from .megatron_collection import numbered, require_served_by
 from .participants import Participants
 from .ranks import ContextRanks, GroupRanks, Ranks, ranks_that_differ
-from .store_ranks import StoreRanks
+from .store_ranks import BackgroundWork, StoreRanks
 from .tape import Tape, replayable
 from .teardown import TeardownStage, register_model_parallel_teardown, teardown_callbacks
 from .tuning import get_nccl_options
 from .watchdog import Failure, Report, Watch, exit_now, watchdog
 
 __all__ = [
+    "BackgroundWork",
     "ContextRanks",
     "Coordinates",
     "Failure",

@@ -113,7 +113,7 @@ def test_a_failure_on_one_rank_is_told_once_on_all_and_loses_nothing(rank, tmp_p
         }
         with pytest.raises(ps.ParallelStateError, match="No space left"):
             calls[told_by]()
-        assert layers.load_checkpoint(tmp_path, model) == "old"
+        assert layers.load_checkpoint(tmp_path, model) == ("newer" if told_by == "save" else "old")
         assert len(list(tmp_path.glob("tensors-*"))) == 1
 
 
@@ -124,6 +124,8 @@ def test_ranks_that_disagree_on_blocking_are_refused(rank, tmp_path):
 
 
 SLOW_WRITER = """
+import atexit
+atexit.register(print, "other exit functions run")
 import sys, time, torch, layers
 from layers._state.checkpoint import save
 write_files = save.write_files
@@ -145,7 +147,9 @@ def test_a_process_finishes_its_save_before_it_exits_or_says_why_not(tmp_path):
 
     assert run("succeeds").returncode == 0
     assert layers.load_checkpoint(tmp_path, nn.Linear(2, 2)) == "whole"
-    assert "the disk is gone" in run("fails").stderr
+    failed = run("fails")
+    assert failed.returncode == 1 and "the disk is gone" in failed.stderr
+    assert failed.stdout == "other exit functions run\n"
 
 
 @on_ranks(1)

@@ -100,7 +100,7 @@ def test_a_full_disk_on_one_rank_is_an_error_on_all_and_loses_nothing(rank, tmp_
 def test_one_ranks_mistake_is_an_error_on_all(rank, tmp_path):
     with layout(2, tp=2):
         model, optimizer = trained(0)
-        with pytest.raises(ps.ArgumentError, match="extra is not JSON.*rank 1"):
+        with pytest.raises(ps.ArgumentError, match="extra cannot be stored.*rank 1"):
             layers.save_checkpoint(tmp_path / "a", model, extra=[None, object()][rank])
         with pytest.raises(ps.ArgumentError, match="passed an optimizer, but not rank 0"):
             layers.save_checkpoint(tmp_path / "a", model, [None, optimizer][rank])
@@ -287,8 +287,8 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_written(tmp_path):
     odd = adam(model)
     odd.state[model.weight]["hook"] = print
     for arguments, extra, message in [
-        ([tmp_path / "x", model], {"step": torch.tensor(1)}, "extra is not JSON"),
-        ([tmp_path / "x", model], {"seen": {(1, 2): 3}}, "keys must be"),
+        ([tmp_path / "x", model], {"step": object()}, "extra cannot be stored"),
+        ([tmp_path / "x", model], {"seen": torch.eye(2).to_sparse()}, "not dense"),
         ([tmp_path / "x", model, odd], None, "'hook' for weight .* only a pickle"),
         ([tmp_path / "x", nn.Linear(2, 2, device="meta")], None, "meta device"),
         ([None, model], None, "path=None"),

@@ -194,9 +194,9 @@ def test_what_a_checkpoint_cannot_tell_apart_is_said(rank, tmp_path):
         unmarked = nn.Linear(2, 2)
         nn.init.constant_(unmarked.weight, 1 + rank / 100)
         with pytest.warns(UserWarning, match="holds only the first") as caught:
-            layers.save_checkpoint(tmp_path, unmarked, extra={"position": rank})
+            layers.save_checkpoint(tmp_path, unmarked)
         said = " ".join(str(warning.message) for warning in caught)
-        assert "extra differs on rank 1" in said and "such as weight on ranks 0-1" in said
+        assert "such as weight on ranks 0-1" in said
 
         nn.init.constant_(unmarked.weight, rank)
         with pytest.raises(ps.AgreementError, match="weight is taken for a replica"):

@@ -105,12 +105,35 @@ def test_each_rank_gets_its_own_torch_generator_back_and_never_anothers(rank, tm
         torch.manual_seed(rank)
         layers.save_checkpoint(tmp_path, model)
         expected = torch.rand(3)
-        layers.load_checkpoint(tmp_path, model)
+        layers.load_checkpoint(tmp_path, model, random_state=True)
         assert_same(torch.rand(3), expected)
     with layout(2, tp=2):
         model, before = Block(), torch.get_rng_state()
-        layers.load_checkpoint(tmp_path, model)
+        layers.load_checkpoint(tmp_path, model, random_state=True)
         assert_same(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize(
+    ("with_optimizer", "random_state", "is_restored"),
+    [(False, None, False), (True, None, True), (False, True, True), (True, False, False)],
+)
+def test_random_state_comes_back_only_with_an_optimizer_or_on_request(
+    tmp_path, with_optimizer, random_state, is_restored
+):
+    def draws():
+        with ps.rng.batch(1, 0):
+            return layers.Dropout(0.5, name="dropout")(torch.ones(16, 2, 8)), torch.rand(3)
+
+    model, checkpoints = nn.Linear(2, 2), layers.Checkpoints(tmp_path)
+    ps.manual_seed(1)
+    checkpoints.save(1, model, adam(model))
+    ps.manual_seed(2)
+    checkpoints.load_latest(
+        model, adam(model) if with_optimizer else None, random_state=random_state
+    )
+    found = draws()
+    ps.manual_seed(1 if is_restored else 2)
+    assert_same(found, draws())
 
 
 def tied():

@@ -101,7 +101,7 @@ def test_a_checkpoint_restores_the_count_of_its_calls(tmp_path):
     layers.save_checkpoint(tmp_path, model)
     expected = model(x)
     resumed = build()
-    layers.load_checkpoint(tmp_path, resumed)
+    layers.load_checkpoint(tmp_path, resumed, random_state=True)
     assert torch.equal(resumed(x), expected)
 
 

@@ -10,6 +10,7 @@ from parallel_state import AgreementError, ArgumentError
 from parallel_state._runtime import dtype_named
 from parallel_state._sharding import Box
 
+from ..objects import merge_objects
 from .offer import Kind, Sample
 from .optimizer import merge_optimizers
 from .random_state import merge_random
@@ -66,12 +67,6 @@ class Holdings:
                 f"Some ranks passed an optimizer, but not {self._name_ranks(without)}. Pass it on "
                 "all."
             )
-        if unstored := [name for offer in offers for name in offer["unstored"]]:
-            self.warnings.append(
-                f"{self._result.capitalize()} does not hold what get_extra_state() of "
-                f"{unstored[0] or 'the model'} returns. Keep that state in buffers, or pass it as "
-                "extra."
-            )
         return Catalog(
             layout=offers[0]["layout"],
             tensors={section: {} for section in SECTIONS},
@@ -80,6 +75,7 @@ class Holdings:
             optimizer=copy.deepcopy(merge_optimizers(shares)) if any(shares) else None,
             random=merge_random([offer["random"] for offer in offers]),
             conventions={k: v for offer in offers for k, v in offer["conventions"].items()},
+            objects=merge_objects([offer["objects"] for offer in offers]),
         )
 
     def _merge_tensors(self) -> None:

@@ -5,14 +5,15 @@ import zlib
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from parallel_state import ShardSpec
 from parallel_state._runtime import dtype_name
 
 from ..entries import Entry
 from ..index import ModelIndex
+from ..objects import describe_objects, extra_states, replicated_buffers
 from ..optimizers import Optimizers
+from ..serialization import digest_of, serialize
 from ..whole_tensors import local_fp8_state
 from .optimizer import describe_optimizers
 from .parts import Part, parts_of
@@ -61,6 +62,7 @@ class Offer:
         self._tensors: list[tuple[str, str, Kind]] = []  # with their sections and names
         self._optimizer: dict[str, Any] | None = None
         self._random: dict[str, Any] = {"seed": 0, "calls": {}, "generators": 0}
+        self._digests: dict[str, str] = {}  # of the objects, by name
 
     def add_model(self, optimizer: Optimizers | None, action: str) -> None:
         self._index.require_unique_names()
@@ -69,12 +71,27 @@ class Offer:
             if not entry.is_alias:
                 name = self._stored_names[entry.name]
                 self._add("model", name, entry.tensor, entry.spec, entry)
+        for name, data in extra_states(self._index).items():
+            self.add_object(name, data)
         if optimizer is not None:
             self._optimizer, tensors = describe_optimizers(
                 self._index, optimizer, self._stored_names
             )
             for name, (entry, tensor, spec) in tensors:
                 self._add("optimizer", name, tensor, spec, entry)
+
+    def add_object(self, name: str, data: torch.Tensor) -> None:
+        """A serialized value. Equal ones have one name, and so count as copies of one tensor."""
+        digest = digest_of(data)
+        if digest not in self._digests.values():
+            self._add("ranks", digest, data)
+        self._digests[name] = digest
+
+    def add_own_buffers(self, unequal: list[str]) -> None:
+        """This rank's values of those buffers, beside the one copy that the model has."""
+        for entry in replicated_buffers(self._index):
+            if entry.name in unequal:
+                self.add_object(entry.name, serialize(entry.tensor, entry.name))
 
     def add_random_state(self) -> None:
         self._random = describe_random(self._index)
@@ -90,11 +107,6 @@ class Offer:
 
     def describe(self) -> dict[str, Any]:
         """For `Holdings`, which needs the `samples` too. It reads no tensor's elements."""
-        with_extra_state = [
-            name
-            for name, module in self._index.named_modules()
-            if type(module).get_extra_state is not nn.Module.get_extra_state
-        ]
         return {
             "layout": describe_layout(self._index.context),
             "aliases": {
@@ -103,7 +115,7 @@ class Offer:
             "optimizer": self._optimizer,
             "random": self._random,
             "conventions": self._index.conventions(),
-            "unstored": with_extra_state,
+            "objects": describe_objects(self._index, self._digests),
             "tensors": self._tensors,
             "parts": [(part.section, part.name, *part.box) for part in self.parts],
         }

@@ -1,15 +1,19 @@
 """Giving one rank's model and optimisers the state that a catalog lists."""
 
+import warnings
 from collections.abc import Callable, Iterable
 
 import torch
 
 from fp8._delayed import STATE_KEYS
 
-from ..._modules import ProjectingLayer
+from ..._modules import EXTRA_STATE, ProjectingLayer
+from ..entries import Entry, prefix_of
 from ..index import ModelIndex
+from ..objects import choose_value, extra_state_modules, replicated_buffers
 from ..optimizers import Optimizers
-from ..whole_tensors import misfits
+from ..serialization import deserialize
+from ..whole_tensors import misfits, some_of
 from .optimizer import OptimizerLoad
 from .parts import Reads, parts_of
 from .random_state import describe_random, restore_random
@@ -21,6 +25,10 @@ class Restore:
 
     Args:
         misfit: Makes the error for a list of problems.
+
+    Attributes:
+        names: What this rank has a place for. `left_over` needs those of all ranks.
+        wants_masters: Some weights are read from the optimiser's masters.
     """
 
     def __init__(
@@ -39,15 +47,40 @@ class Restore:
         for entry in index.entries:
             if entry.name in catalog.aliases:
                 shapes[entry.name] = shapes[catalog.stored_name(entry.name)]
-        if problems := misfits(index, shapes) + self._other_conventions():
+        modules = extra_state_modules(index)
+        # A module that takes no extra state skips it, as ours do in place of Transformer Engine's.
+        places = {*modules, *(prefix_of(name) + EXTRA_STATE for name, _ in index.named_modules())}
+        self.names = [entry.name for entry in index.entries] + sorted(
+            places & catalog.objects.keys()
+        )
+        problems = misfits(index, shapes) + self._other_conventions()
+        if not problems and index.coordinates.sizes["pp"] == index.coordinates.sizes["ep"] == 1:
+            problems = left_over(catalog, self.names)
+        if problems:
             raise misfit(problems)
 
+        self._warnings: list[str] = []
+        self._from_masters: list[tuple[torch.Tensor, torch.Tensor]] = []  # with the stored weights
         self._want_weights(shapes)
+        self.wants_masters = bool(self._from_masters)
+        self._buffers = [(one, self.want_object(one.name)) for one in replicated_buffers(index)]
+        self._extra_states = [(module, self.want_object(name)) for name, module in modules.items()]
+        if missing := [name for name in modules if name not in catalog.objects]:
+            self._warnings.append(f"{missing[0]} was not stored, so its module keeps what it has.")
         self._fp8 = [(layer, self._want_fp8(prefix, layer)) for prefix, layer in index.fp8_layers()]
         self._optimizer = None
         if optimizer is not None:
             self._optimizer = OptimizerLoad(index, optimizer, catalog, self.reads)
         self._generators: dict[str, torch.Tensor] | None = None
+
+    def want_object(self, name: str) -> torch.Tensor | None:
+        """Memory for this rank's serialized value, if there is any."""
+        if (record := self._catalog.objects.get(name)) is None:
+            return None
+        coordinates = self._index.coordinates
+        digest, warning = choose_value(name, record, coordinates.ranks, coordinates.sizes)
+        self._warnings += filter(None, [warning])
+        return self.reads.want_whole("ranks", digest)
 
     def want_random_state(self) -> int:
         """Returns a checksum of this rank's generators as they are now."""
@@ -62,6 +95,10 @@ class Restore:
 
     def finish(self, generators_alike: bool) -> None:
         """`generators_alike` is whether all ranks' checksums were."""
+        self._finish_tensors()
+        for module, data in self._extra_states:
+            if data is not None:
+                module.set_extra_state(deserialize(data, self._index.device))
         for layer, stored in self._fp8:
             layer.fp8_meta.load(stored, layer._device)
         if self._optimizer is not None:
@@ -72,6 +109,21 @@ class Restore:
             random = self._catalog.random
             fit = self._same_layout or (generators_alike and random["generators_alike"])
             restore_random(self._index, random, self._generators if fit else {})
+
+    def warn(self, stacklevel: int) -> None:
+        """Of what could not be given back as it was."""
+        if self._warnings:
+            warnings.warn(some_of(self._warnings), stacklevel=stacklevel + 1)
+
+    @torch.inference_mode()  # a model for generation may have been built in it
+    def _finish_tensors(self) -> None:
+        for master, weight in self._from_masters:
+            # A weight that was edited after the last step is newer than its master.
+            master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
+        self._from_masters.clear()
+        for entry, data in self._buffers:
+            if data is not None:
+                entry.tensor.copy_(deserialize(data, entry.tensor.device))
 
     def _other_conventions(self) -> list[str]:
         return [
@@ -86,8 +138,21 @@ class Restore:
         for entry in self._index.entries:
             if entry.name in shapes and entry.first_name not in filled:
                 filled.add(entry.first_name)
-                name = self._catalog.stored_name(entry.name)
-                self.reads.want(parts_of("model", name, entry.tensor, entry.spec))
+                self._want_weight(entry, self._catalog.stored_name(entry.name))
+
+    def _want_weight(self, entry: Entry, name: str) -> None:
+        parts = parts_of("model", name, entry.tensor, entry.spec)
+        dtype = self._catalog.tensors["model"][name].dtype
+        optimizer = self._catalog.optimizer or {"parameters": {}}
+        master = optimizer["parameters"].get(name, {}).get("master")
+        if master is None or entry.tensor.itemsize <= dtype.itemsize:
+            self.reads.want(parts)
+            return
+        for part in parts:
+            weight = torch.empty_like(part.view, dtype=dtype)
+            of_master = part._replace(section="optimizer", name=master)
+            self.reads.want([part._replace(view=weight), of_master])
+            self._from_masters.append((part.view, weight))
 
     def _want_fp8(self, prefix: str, layer: ProjectingLayer) -> dict[str, torch.Tensor]:
         tensors = self._catalog.tensors
@@ -103,9 +168,10 @@ class Restore:
 
 
 def left_over(catalog: Catalog, names: Iterable[str]) -> list[str]:
-    """The problems that no rank can see alone, from the `names` of all ranks' tensors."""
+    """The problems that no rank can see alone, from all ranks' `Restore.names`."""
     held = set(map(catalog.stored_name, names))
-    return [f"{name} is not in the model" for name in _shapes(catalog) if name not in held]
+    stored = [*_shapes(catalog), *(name for name in catalog.objects if name.endswith(EXTRA_STATE))]
+    return [f"{name} is not in the model" for name in stored if name not in held]
 
 
 def _shapes(catalog: Catalog) -> dict[str, tuple[int, ...]]:

@@ -15,6 +15,8 @@ from parallel_state import Layout, ParallelContext
 from parallel_state._runtime import dtype_name, dtype_named
 from parallel_state._sharding import Box
 
+from ..objects import Record
+
 SECTIONS = ("model", "optimizer", "ranks")
 
 
@@ -47,6 +49,7 @@ class Catalog:
     optimizer: dict[str, Any] | None
     random: dict[str, Any]
     conventions: dict[str, dict[str, Any]]  # by layer: the arguments that say what its values mean
+    objects: dict[str, Record]  # each digest in them is the name of a tensor in "ranks"
 
     def stored_name(self, name: str) -> str:
         """The name under which that tensor of the model has its boxes."""
@@ -75,6 +78,11 @@ class Catalog:
         if fields["optimizer"] is not None:
             _check_optimizer(fields["optimizer"], tensors["optimizer"])
         _require(fields["random"], seed=int, calls=dict, generators_alike=bool)
+        objects = dict(fields.get("objects", {}))
+        for record in objects.values():
+            _require(record, axes=dict, values=dict)
+            if lost := set(record["values"].values()) - tensors["ranks"].keys():
+                raise KeyError(lost.pop())
         return cls(
             layout=dict(fields["layout"]),
             tensors=tensors,
@@ -82,6 +90,7 @@ class Catalog:
             optimizer=fields["optimizer"],
             random=fields["random"],
             conventions=dict(fields.get("conventions", {})),
+            objects=objects,
         )
 
 

@@ -1,23 +1,30 @@
 """The one save that a process may have under way."""
 
 import atexit
+import ctypes
+import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable
 
+from parallel_state._runtime import BackgroundWork
+
 
 class PendingSave:
     """What `save_checkpoint(blocking=False)` returns."""
 
-    def __init__(self, work: Callable[[], object]) -> None:
+    def __init__(self, work: Callable[[], object], _state: BackgroundWork | None = None) -> None:
         self._work: Callable[[], object] | None = work
+        self._state = _state or BackgroundWork()
         self._failure: Exception | None = None
         # Not `join`: once Ctrl-C has interrupted that, Python takes the thread for finished.
         self._ended = threading.Event()
         # Python waits for it before it exits, since it is no daemon.
         threading.Thread(target=self._run, name="save_checkpoint", daemon=False).start()
         _unreported.append(self)
+        if multiprocessing.parent_process() is not None:  # a forked one runs no `atexit` function
+            self._at_exit = multiprocessing.util.Finalize(None, _exit_child, exitpriority=-100)
 
     def done(self) -> bool:
         """Whether `wait` would end at once. Other ranks may learn of it a moment later."""
@@ -28,9 +35,12 @@ class PendingSave:
 
         Every rank gets the same answer, and need not ask at the same time.
         """
-        self._ended.wait()
+        with self._state.awaited():
+            self._ended.wait()
         if self in _unreported:
             _unreported.remove(self)
+        if hasattr(self, "_at_exit"):
+            self._at_exit.cancel()
         if self._failure is not None:
             raise self._failure
 
@@ -57,15 +67,40 @@ def finish_pending_save() -> None:
         save.wait()
 
 
+def failure_of_pending_save() -> Exception | None:
+    """The same, but it returns the failure."""
+    try:
+        finish_pending_save()
+    except Exception as failure:
+        return failure
+    return None
+
+
 def _without_frames(failure: Exception) -> Exception:
     """They would keep the copy of the state alive."""
     failure.__context__ = failure.__cause__ = None
     return failure.with_traceback(None)
 
 
-@atexit.register
-def _report_at_exit() -> None:
-    try:
-        finish_pending_save()
-    except Exception as failure:
+def _report_failure() -> bool:
+    for save in _unreported:
+        save._state.is_process_exiting = True
+    if failure := failure_of_pending_save():
         print(f"parallel-state: the last save in the background failed: {failure}", file=sys.stderr)
+    return failure is not None
+
+
+@atexit.register
+def _exit() -> None:
+    if _report_failure():
+        # Python has chosen its status by now. This has C call `_exit(1)` once Python has run its
+        # other exit functions and flushed its files, which `os._exit` would skip.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
+def _exit_child() -> None:
+    error = sys.exc_info()[1]  # with which the process is ending, if any
+    succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
+    if _report_failure() and succeeds:
+        raise SystemExit(1)

@@ -1,24 +1,22 @@
-"""The caller's `extra`, as fields of the manifest."""
+"""The caller's `extra`, as fields of the manifest. If they cannot hold it, it is an object too."""
 
 import json
 from collections import Counter
 from typing import Any
 
-from parallel_state import ArgumentError
 
-
-def encode_extra(extra: Any) -> str:
-    """The fields as text. What JSON would change, such as a number as a key, goes in "typed_extra".
+def encode_extra(extra: Any) -> dict[str, Any]:
+    """A copy of it as JSON, or None. What has a number as a key goes in "typed_extra".
 
     An earlier release then finds None, and not a scheduler's milestones as strings.
     """
     try:
         text = json.dumps({"extra": extra})
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(
-            f"extra is not JSON: {error}. Pass numbers, strings, lists and dicts."
-        ) from error
-    return text if _is_plain(extra) else json.dumps({"extra": None, "typed_extra": _typed(extra)})
+    except TypeError:
+        return {"extra": None}
+    if not _is_plain(extra):
+        text = json.dumps({"extra": None, "typed_extra": _typed(extra)})
+    return json.loads(text)
 
 
 def decode_extra(fields: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ from parallel_state import ArgumentError
 from parallel_state._sharding import Box
 
 from ..catalog import Part, Read, Reads
+from ..serialization import bytes_of
 from .manifest import File, Manifest, damaged
 
 FILE_BYTES = 64 << 20
@@ -170,9 +171,7 @@ def _header(contents: Contents) -> bytes:
 
 
 def _chunks(part: Part) -> Iterator[Any]:
-    dense = part.view.cpu().contiguous()
-    flat = dense.as_strided((dense.numel(),), (1,))  # `view` would keep a lone element's stride
-    data = flat.view(torch.uint8).numpy().data
+    data = bytes_of(part.view).numpy().data
     for start in range(0, len(data), _CHUNK_BYTES):
         yield data[start : start + _CHUNK_BYTES]
 

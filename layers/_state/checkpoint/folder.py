@@ -4,6 +4,7 @@ A save writes into a subfolder of its own, and then renames its manifest over th
 that moment it has changed nothing that the old manifest names.
 """
 
+import errno
 import fcntl
 import os
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from parallel_state import ArgumentError
 from parallel_state._errors import StorageError
+from parallel_state._simulation import NO_SAVES
 
 from ..catalog import SECTIONS
 from . import manifest
@@ -25,6 +27,7 @@ from .manifest import FILE_NAME, FOLDER_NAME, Manifest
 # It goes only with the folder: a job that waits for it would lock a file that no other can see.
 LOCK_NAME = ".parallel-state.lock"
 _POLL_SECONDS = 0.05
+_ATTEMPTS = 100  # to make a folder that another job's pruning may delete while it is still empty
 # The second is what earlier releases left.
 _UNFINISHED = re.compile(rf"{manifest.NAME}\.new|writing-\d+/[^/]+\.safetensors")
 
@@ -41,9 +44,7 @@ def check_destination(path: Path) -> None:
     """Make the folder. Refuse it if a save there would fail, or replace someone else's file."""
     file = path / manifest.NAME
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-        is_free = not os.path.lexists(file) or _is_our_manifest(file)
+        is_free = _is_free(path)
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise ArgumentError(
@@ -54,6 +55,32 @@ def check_destination(path: Path) -> None:
             f"{file} is not a checkpoint's manifest, and a save would replace it. Move it, or "
             "choose another folder."
         )
+
+
+def _is_free(path: Path) -> bool:
+    file = path / manifest.NAME
+
+    def attempt() -> bool:
+        if NO_SAVES:
+            _require_access(path)
+        else:
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+        return not os.path.lexists(file) or _is_our_manifest(file)
+
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(FileNotFoundError, FileExistsError):
+            return attempt()
+    return attempt()
+
+
+def _require_access(path: Path) -> None:
+    """Raise what making the folder and a file in it would, and make neither."""
+    nearest = next(one for one in (path, *path.absolute().parents) if os.path.lexists(one))
+    if not nearest.is_dir():
+        raise FileExistsError
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def _is_our_manifest(file: Path) -> bool:
@@ -68,11 +95,11 @@ def _is_our_manifest(file: Path) -> bool:
 
 
 @contextmanager
-def locked(path: Path, *, to_write: bool, timeout: timedelta = timedelta(0)) -> Iterator[None]:
+def locked(path: Path, *, to_write: bool, timeout: timedelta = timedelta(0)) -> Iterator[bool]:
     """Wait for other jobs' saves, and before a write for their loads too.
 
     A load creates nothing, so it works in a read-only folder. A file system that cannot lock gets
-    no lock.
+    no lock. It gives False if the folder is not there, as when another job has just deleted it.
 
     Args:
         timeout: That of the ranks that wait for this one. It gives up at half, so they hear why.
@@ -84,22 +111,38 @@ def locked(path: Path, *, to_write: bool, timeout: timedelta = timedelta(0)) -> 
     access = os.O_RDWR | os.O_CREAT if to_write else os.O_RDONLY
     # The folder's own lock binds one NFS client alone. It is all that earlier releases take, and
     # all that their checkpoints offer.
+    opened = []
+    is_there = True
     with ExitStack() as stack:
         for file, flags in ((path, os.O_RDONLY | os.O_DIRECTORY), (path / LOCK_NAME, access)):
-            if not _lock(file, flags, operation, deadline, stack):
+            try:
+                descriptor = os.open(file, flags, 0o666)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and (to_write or file == path):
+                    is_there = False
+                    break
+                continue
+            stack.callback(os.close, descriptor)
+            opened.append((file, descriptor))
+            if not _lock(descriptor, operation, deadline, stack):
                 raise StorageError(
                     f"Another process has held the lock on {path} for {seconds:g} s, half the "
                     "timeout. Nothing has changed. End the job that is stuck in a save or a load "
                     "there, or use another folder."
                 )
-        yield
+        yield is_there and all(_is_at(file, descriptor) for file, descriptor in opened)
 
 
-def _lock(path: Path, access: int, operation: int, deadline: float, stack: ExitStack) -> bool:
+def _is_at(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except OSError:
+        return False
+
+
+def _lock(descriptor: int, operation: int, deadline: float, stack: ExitStack) -> bool:
     """Hold it until `stack` closes. False if another process still does at the `deadline`."""
     with suppress(OSError):
-        descriptor = os.open(path, access, 0o666)
-        stack.callback(os.close, descriptor)
         while not _try_flock(descriptor, operation):
             if time.monotonic() >= deadline:
                 return False
@@ -119,8 +162,12 @@ def _try_flock(descriptor: int, operation: int) -> bool:
 @contextmanager
 def replacing(path: Path, timeout: timedelta) -> Iterator[str]:
     """Give the name of a new subfolder. Afterwards only the one that the manifest names is left."""
-    check_destination(path)
-    with locked(path, to_write=True, timeout=timeout):
+    with ExitStack() as stack:
+        for _ in range(_ATTEMPTS):
+            stack.close()
+            check_destination(path)
+            if stack.enter_context(locked(path, to_write=True, timeout=timeout)):
+                break
         if len(_subfolders(path)) > 1:
             _sweep(path)  # what killed saves left may be the space that this one needs
         name = f"tensors-{secrets.token_hex(8)}"
@@ -155,16 +202,25 @@ def delete(path: Path) -> None:
 
     The manifest goes first, so that a kill leaves nothing that passes for a checkpoint.
     """
-    if path.is_symlink():
+    if NO_SAVES or path.is_symlink():
         return
-    with suppress(OSError, ArgumentError), locked(path, to_write=True):
-        check_destination(path)  # the manifest may be someone else's file
-        (path / manifest.NAME).unlink(missing_ok=True)
+    file = path / manifest.NAME
+    with suppress(OSError), locked(path, to_write=True) as is_there:
+        if not is_there or (os.path.lexists(file) and not _is_our_manifest(file)):
+            return
+        file.unlink(missing_ok=True)
         for name in _subfolders(path):
             _remove(path / name)
         (path / LOCK_NAME).unlink(missing_ok=True)
     with suppress(OSError):
         path.rmdir()  # after the lock's descriptor is closed, or NFS would leave a file in it
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether a save has begun there and not finished, and no job is still at it."""
+    with suppress(OSError), locked(path, to_write=False) as is_there:
+        return is_there and any(path.iterdir()) and not (path / manifest.NAME).exists()
+    return False
 
 
 @contextmanager

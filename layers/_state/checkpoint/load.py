@@ -2,17 +2,21 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from parallel_state import AgreementError, ArgumentError
+from parallel_state._checks import one_of
 from parallel_state._runtime import ContextRanks, ranks_that_differ
 
 from ..catalog import Restore, left_over
 from ..index import Model, ModelIndex
+from ..objects import EXTRA
 from ..optimizers import Optimizers
+from ..serialization import deserialize
 from ..whole_tensors import some_of
 from .background import finish_pending_save
 from .files import Reader, check_file
@@ -22,9 +26,13 @@ from .manifest import File, read_manifest
 
 @torch.no_grad()
 def load_checkpoint(
-    path: str | os.PathLike[str], model: Model, optimizer: Optimizers | None = None
+    path: str | os.PathLike[str],
+    model: Model,
+    optimizer: Optimizers | None = None,
+    *,
+    random_state: bool | None = None,
 ) -> Any:
-    """Restore what `save_checkpoint` stored, under any layout, and return its `extra`.
+    """Restore what `save_checkpoint` stored, under any layout, and return this rank's `extra`.
 
     Every rank of the model's context calls this, and reads only what it holds. A model of an
     offline context loads alone. If a file is missing or damaged, or the checkpoint does not fit,
@@ -38,6 +46,8 @@ def load_checkpoint(
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
         optimizer: One, or a list. It may be new, and takes the saved learning rate and other
             settings too. None loads the model alone.
+        random_state: Whether to restore the process's random state. By default only with an
+            optimiser, so that loading a reference model does not change the run's dropout.
     """
     index = ModelIndex(model)
     ranks = meet_to_load(index, "load_checkpoint()")
@@ -48,9 +58,11 @@ def load_checkpoint(
 
         ranks.run_together(lambda: str(as_path(path)), lock)
         load = _Load(Path(path), index, ranks)
-        generators_alike = ranks.run_together(lambda: load.prepare(optimizer), load.compare)
-        ranks.run_together(lambda: load.finish(generators_alike))
-    return load.manifest.extra
+        agreed = ranks.run_together(lambda: load.prepare(optimizer, random_state), load.compare)
+        ranks.run_together(lambda: load.check_files(with_optimizer=agreed["reads_optimizer"]))
+        ranks.run_together(lambda: load.finish(agreed["generators_alike"]))
+    load.restore.warn(stacklevel=3)
+    return load.extra()
 
 
 def meet_to_load(index: ModelIndex, purpose: str) -> ContextRanks:
@@ -69,41 +81,56 @@ class _Load:
         self._index = index
         self._ranks = ranks
 
-    def prepare(self, optimizer: Optimizers | None) -> dict[str, Any]:
-        """Do all that can fail, and change nothing. Returns what the ranks must compare."""
+    def prepare(self, optimizer: Optimizers | None, random_state: bool | None) -> dict[str, Any]:
+        """Work out the reads, and change nothing. Returns what the ranks must compare."""
+        if one_of("random_state", random_state, (None, True, False)) is None:
+            random_state = optimizer is not None
         self.manifest = manifest = read_manifest(self._path)
-        self._restore = Restore(self._index, optimizer, manifest.catalog, self._misfit)
-        generators = self._restore.want_random_state()
-        self._reader = Reader(self._path, manifest, self._restore.reads)
-        for file in self._files_to_check(with_optimizer=optimizer is not None):
-            check_file(self._path / manifest.folder, file)
-        self._reader.check()
+        catalog = manifest.catalog
+        optimizers_files = (self._path / manifest.folder).glob("optimizer/*")
+        if optimizer is None and not any(optimizers_files):  # deleted, and the masters with them
+            catalog = replace(catalog, optimizer=None)
+        self.restore = Restore(self._index, optimizer, catalog, self._misfit)
+        generators = self.restore.want_random_state() if random_state else None
+        self._extra = self.restore.want_object(EXTRA)
+        self._reader = Reader(self._path, manifest, self.restore.reads)
         return {
-            "request": [manifest.folder, optimizer is not None],
-            "names": [entry.name for entry in self._index.entries],
+            "request": [manifest.folder, optimizer is not None, random_state],
+            "names": self.restore.names,
             "generators": generators,
+            "reads_optimizer": optimizer is not None or self.restore.wants_masters,
         }
 
-    def compare(self, shares: list[Any]) -> bool:
-        """On rank 0: refuse what no rank can see alone.
-
-        Returns whether torch's generators are alike on all.
-        """
+    def compare(self, shares: list[Any]) -> dict[str, bool]:
+        """On rank 0: refuse what no rank can see alone."""
         others = ranks_that_differ([share["request"] for share in shares])
         if others:
             raise AgreementError(
-                f"The checkpoint in {self._path}, or whether an optimizer is passed, differs on "
-                f"{self._ranks.name(others)}. Pass the same folder on every rank, and an optimizer "
-                "on all or none."
+                f"The checkpoint in {self._path}, random_state, or whether an optimizer is passed, "
+                f"differs on {self._ranks.name(others)}. Pass the same folder and random_state on "
+                "every rank, and an optimizer on all or none."
             )
         names = (name for share in shares for name in share["names"])
         if self._ranks.count > 1 and (problems := left_over(self.manifest.catalog, names)):
             raise self._misfit(problems)
-        return len({share["generators"] for share in shares}) == 1
+        return {
+            "generators_alike": len({share["generators"] for share in shares}) == 1,
+            "reads_optimizer": any(share["reads_optimizer"] for share in shares),
+        }
+
+    def check_files(self, *, with_optimizer: bool) -> None:
+        for file in self._files_to_check(with_optimizer=with_optimizer):
+            check_file(self._path / self.manifest.folder, file)
+        self._reader.check()
 
     def finish(self, generators_alike: bool) -> None:
         self._reader.read()
-        self._restore.finish(generators_alike)
+        self.restore.finish(generators_alike)
+
+    def extra(self) -> Any:
+        if self._extra is None:
+            return self.manifest.extra
+        return deserialize(self._extra, self._index.device)
 
     def _files_to_check(self, *, with_optimizer: bool) -> list[File]:
         """Ranks share the checksums out, so that each file is read once for them."""

@@ -51,6 +51,7 @@ class Manifest:
 
     @property
     def extra(self) -> Any:
+        """The first rank's, if it is JSON, and otherwise None."""
         return decode_extra(self.extra_fields)
 
     def encode(self) -> bytes:

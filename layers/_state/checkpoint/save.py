@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,17 +11,20 @@ from typing import Any
 
 import torch
 
-from parallel_state._runtime import Ranks, StoreRanks, ranks_that_differ
-from parallel_state._simulation import IS_SIMULATED
+from parallel_state import ParallelStateError
+from parallel_state._runtime import Ranks, StoreRanks
+from parallel_state._simulation import IS_SIMULATED, NO_SAVES
 
 from ..catalog import Holdings, Offer, StoredBox
 from ..index import Model, ModelIndex
+from ..objects import EXTRA, find_unequal
 from ..optimizers import Optimizers
+from ..serialization import serialize
 from ..whole_tensors import gather_fp8_state
-from .background import PendingSave, finish_pending_save
-from .extra import encode_extra
+from .background import PendingSave, failure_of_pending_save
+from .extra import decode_extra, encode_extra
 from .files import Contents, dtype_code, pack, write_files
-from .folder import as_path, commit, replacing, writing
+from .folder import as_path, check_destination, commit, replacing, writing
 from .manifest import File, Manifest
 from .snapshot import release_snapshot, snapshot
 
@@ -48,10 +50,11 @@ def save_checkpoint(
             one is, and other files are left alone.
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
         optimizer: The one that trains it, a list of them, or None.
-        extra: JSON, such as the step and the position in the data. Rank 0's is stored.
+        extra: Such as the step and a data loader's state: tensors, arrays, numbers, strings and
+            bytes, in lists, tuples, sets and dicts. Each rank's is stored.
         blocking: If False, copy this rank's share into the CPU's memory, and write it while
             training goes on. The result has a `wait()`, which raises any failure. Otherwise the
-            next save or load does, which waits for this one first.
+            next load does, or the next save once it is stored, or the process exits with status 1.
     """
     return Save(path, model, optimizer, extra).run(blocking)
 
@@ -100,18 +103,38 @@ class Save:
     @torch.no_grad()
     @_without_gc()
     def run(self, blocking: bool) -> PendingSave | None:
+        """The failure of an earlier save is no reason to lose this one, so it is raised last."""
+        self._earlier_failure = failure_of_pending_save()
+        try:
+            plan, pending = self._save(blocking)
+        except ParallelStateError as error:
+            if self._earlier_failure is None:
+                raise
+            text = f"{error} The save before it failed too: {self._earlier_failure}"
+            raise type(error)(text) from error
+        for warning in plan["warnings"]:
+            warnings.warn(warning, stacklevel=5)
+        if plan["follows_failure"]:
+            self._ranks.run_together(self._raise_earlier_failure)
+        return None if blocking else pending or PendingSave(lambda: None)
+
+    def _save(self, blocking: bool) -> tuple[dict[str, Any], PendingSave | None]:
         settings = {"blocking": bool(blocking), **self._settings}
-        with self._ranks.participants().meeting("save_checkpoint()", settings):
-            finish_pending_save()
+        self._ranks.participants().meet("save_checkpoint()", settings)
         if IS_SIMULATED:  # its weights mean nothing, and must not replace real ones
-            return None if blocking else PendingSave(lambda: None)
+            return {"warnings": [], "follows_failure": False}, None
         offer = Offer(self._index)
         fp8_state = gather_fp8_state(self._index)
+        describe = partial(
+            self._describe, offer, fp8_state, find_unequal(self._index, self._copy_extra)
+        )
         pending = None
         try:
-            plan = self._ranks.run_together(lambda: self._describe(offer, fp8_state), self._assign)
+            plan = self._ranks.run_together(describe, self._assign)
             files = pack(offer.parts[part] for part in plan["parts"][self._ranks.rank])
-            if blocking:
+            if plan["folder"] is None:
+                return plan, None
+            if blocking or plan["follows_failure"]:
                 release_snapshot(self._index.chunks[0])
                 self._write(self._ranks, plan["folder"], files)
             else:
@@ -119,18 +142,36 @@ class Save:
         finally:
             if pending is None:
                 self._held.close()
-        for warning in plan["warnings"]:
-            warnings.warn(warning, stacklevel=5)
-        return pending
+        return plan, pending
 
-    def _describe(self, offer: Offer, fp8_state: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def _raise_earlier_failure(self) -> None:
+        if (failure := self._earlier_failure) is not None:
+            kind = type(failure) if isinstance(failure, ParallelStateError) else ParallelStateError
+            raise kind(
+                f"This save is whole, in {self._path}, but the one before it, in the background, "
+                f"failed: {failure}"
+            )
+
+    def _copy_extra(self) -> dict[str, torch.Tensor]:
+        self._extra_data = serialize(self._extra, "extra")
+        self._extra_fields = encode_extra(self._extra)
+        return {EXTRA: self._extra_data}
+
+    def _describe(
+        self, offer: Offer, fp8_state: dict[str, torch.Tensor], unequal: list[str]
+    ) -> dict[str, Any]:
         self._path = as_path(self._given_path).absolute()  # the program may change its folder
         offer.add_model(self._optimizer, "save_checkpoint()")
         offer.add_random_state()
         offer.add_fp8_state(fp8_state)
+        offer.add_own_buffers(unequal)
+        as_json = serialize(decode_extra(self._extra_fields), "extra")
+        if EXTRA in unequal or not torch.equal(as_json, self._extra_data):
+            offer.add_object(EXTRA, self._extra_data)
         for part in offer.parts:
             dtype_code(part.view.dtype)
-        return {**offer.describe(), "samples": offer.samples(), "extra": encode_extra(self._extra)}
+        follows_failure = self._earlier_failure is not None
+        return {**offer.describe(), "samples": offer.samples(), "follows_failure": follows_failure}
 
     def _assign(self, offers: list[Any]) -> dict[str, Any]:
         """On rank 0: which of its parts each rank writes, and where."""
@@ -141,15 +182,19 @@ class Save:
             writer = min(copies, key=lambda copy: loads[copy.rank])
             parts[writer.rank].append(writer.part)
             loads[writer.rank] += box.numel
-        if others := ranks_that_differ([offer["extra"] for offer in offers]):
-            holdings.warnings.append(
-                f"extra differs on {self._ranks.name(others)}, and the checkpoint holds only the "
-                "first rank's. Pass the same value on all."
-            )
         holdings.warnings += self._beforehand()
-        folder = self._held.enter_context(replacing(self._path, self._ranks.timeout))
-        self._manifest = Manifest(json.loads(offers[0]["extra"]), folder, [], holdings.catalog)
-        return {"folder": folder, "parts": list(map(sorted, parts)), "warnings": holdings.warnings}
+        folder = None
+        if NO_SAVES:
+            check_destination(self._path)
+        else:
+            folder = self._held.enter_context(replacing(self._path, self._ranks.timeout))
+            self._manifest = Manifest(self._extra_fields, folder, [], holdings.catalog)
+        return {
+            "folder": folder,
+            "parts": list(map(sorted, parts)),
+            "warnings": holdings.warnings,
+            "follows_failure": any(offer["follows_failure"] for offer in offers),
+        }
 
     def _write_in_background(self, folder: str, files: list[Contents]) -> PendingSave:
         """From here on, ranks speak through the store, and leave the groups to training."""
@@ -157,9 +202,9 @@ class Save:
         copies: list[Contents] | Exception
         try:
             copies = snapshot(files, self._index.chunks[0])
-        except (MemoryError, RuntimeError) as failure:  # the others must hear of it
+        except Exception as failure:  # the others must hear of it
             copies = failure
-        return PendingSave(partial(self._write, ranks, folder, copies))
+        return PendingSave(partial(self._write, ranks, folder, copies), ranks.work)
 
     def _write(self, ranks: Ranks, folder: str, files: list[Contents] | Exception) -> None:
         def write() -> list[Any]:

@@ -15,7 +15,7 @@ from ..index import Model, ModelIndex, as_chunks
 from ..optimizers import Optimizers
 from . import manifest
 from .background import PendingSave, finish_pending_save
-from .folder import as_path, delete
+from .folder import as_path, delete, is_abandoned
 from .load import load_checkpoint, meet_to_load
 from .save import Save
 
@@ -79,30 +79,37 @@ class Checkpoints:
         )
         return save.run(blocking)
 
-    def load_latest(self, model: Model, optimizer: Optimizers | None = None) -> Loaded | None:
+    def load_latest(
+        self, model: Model, optimizer: Optimizers | None = None, *, random_state: bool | None = None
+    ) -> Loaded | None:
         """Load the latest step that is whole, and return its `step` and `extra`.
 
         Every rank calls it. Later ones that are damaged or unfinished are named in a warning. It
         returns None if no save has finished, and raises if all that have are damaged.
 
         Args:
-            model, optimizer: As for `load_checkpoint`.
+            model, optimizer, random_state: As for `load_checkpoint`.
         """
         model = as_chunks(model)
         ranks = meet_to_load(ModelIndex(model), "load_latest()")
-        steps, finished = ranks.run_together(lambda: None, lambda _: (self._begun(), self.steps()))
         loaded = None
-        problems = []
-        for step in reversed(steps):
-            if step not in finished:
-                problems.append(f"The save of step {step} never finished.")
-                continue
-            try:
-                loaded = Loaded(step, load_checkpoint(self.path(step), model, optimizer))
+        errors: dict[int, str] = {}
+        while loaded is None:
+            # Listed anew after each failure: another job may have replaced that step by a later.
+            finished, abandoned = ranks.run_together(lambda: None, lambda _: self._survey())
+            if not (untried := [step for step in finished if step not in errors]):
                 break
+            path = self.path(untried[-1])
+            try:
+                extra = load_checkpoint(path, model, optimizer, random_state=random_state)
+                loaded = Loaded(untried[-1], extra)
             except DamagedError as error:
-                self._damaged.add(step)
-                problems.append(str(error))
+                errors[untried[-1]] = str(error)
+        reasons = {step: error for step, error in errors.items() if step in finished}
+        self._damaged.update(reasons)
+        reasons |= {step: f"The save of step {step} never finished." for step in abandoned}
+        later = [step for step in reasons if loaded is None or step > loaded.step]
+        problems = [reasons[step] for step in sorted(later, reverse=True)]
         if finished and loaded is None:
             raise DamagedError(f"No checkpoint in {self.folder} is whole. {' '.join(problems)}")
         if problems:
@@ -116,7 +123,12 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Those whose saves have finished, ascending. It needs no other rank."""
-        return [step for step in self._begun() if (self.path(step) / manifest.NAME).exists()]
+        while True:
+            begun = self._begun()
+            finished = [step for step in begun if (self.path(step) / manifest.NAME).exists()]
+            # Otherwise another job may have deleted all of these, after saving one that is not.
+            if finished or self._begun() == begun:
+                return finished
 
     def path(self, step: int) -> Path:
         """The folder of one checkpoint, for `load_checkpoint`.
@@ -125,6 +137,12 @@ class Checkpoints:
             step: Its step.
         """
         return self.folder / f"step-{step:08d}"
+
+    def _survey(self) -> tuple[list[int], list[int]]:
+        """The steps whose saves have finished, and those whose saves never will."""
+        finished = self.steps()
+        others = (step for step in self._begun() if step not in finished)
+        return finished, [step for step in others if is_abandoned(self.path(step))]
 
     def _begun(self) -> list[int]:
         try:

@@ -108,12 +108,16 @@ class ReshardPlan:
             self._agree_on_needs(ranks, source, target, targets)
             self._move(ranks, source, target)
             finish = partial(target.restore.finish, self._needs.answer) if target else lambda: None
-            if with_optimizer:  # whose `load_state_dict` may raise
+            if (
+                with_optimizer or self._catalog.objects
+            ):  # the user's code takes those, and may raise
                 ranks.run_together(finish)
             else:
                 finish()
         for warning in self._holdings.answer.pop("warnings", ()):
             warnings.warn(warning, stacklevel=3)
+        if target is not None:
+            target.restore.warn(stacklevel=3)
 
     def _side(self, name: str, kind: type[Source | Target]) -> Any:
         model, optimizer = self._arguments[name]

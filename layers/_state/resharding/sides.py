@@ -15,6 +15,7 @@ from parallel_state._sharding import Box
 from ..catalog import Catalog, Offer, Read, Restore, checksum_of
 from ..exchange import Exchange
 from ..index import Model, ModelIndex
+from ..objects import find_unequal, replicated_buffers
 from ..optimizers import Optimizers
 from ..whole_tensors import gather_fp8_state, local_fp8_state, some_of
 
@@ -25,6 +26,7 @@ class Role(NamedTuple):
     context: str  # the same on all its ranks; empty for a model that is whole here
     has_optimizer: bool
     has_fp8_state: bool
+    has_buffers: bool
 
 
 class Request(NamedTuple):
@@ -50,7 +52,12 @@ class _Side:
 
     def role(self) -> Role:
         channel = self._ranks.participants().channel if self._ranks.count > 1 else ""
-        return Role(channel, self._optimizer is not None, bool(local_fp8_state(self.index)))
+        return Role(
+            channel,
+            has_optimizer=self._optimizer is not None,
+            has_fp8_state=bool(local_fp8_state(self.index)),
+            has_buffers=bool(replicated_buffers(self.index)),
+        )
 
     def _require_peers(self, ranks: GroupRanks, roles: Roles) -> None:
         """All ranks of the model's context that are here raise, or none."""
@@ -78,8 +85,12 @@ class Source(_Side):
         self._refuse_other_sources(ranks, roles)
         self.offer = offer = Offer(self.index)
         has_fp8_state = any(role.has_fp8_state for role in roles if role)
-        offer.add_fp8_state(gather_fp8_state(self.index) if has_fp8_state else {})
+        fp8_state = gather_fp8_state(self.index) if has_fp8_state else {}
+        has_buffers = any(role.has_buffers for role in roles if role)
+        unequal = find_unequal(self.index) if has_buffers else []
+        offer.add_fp8_state(fp8_state)
         offer.add_model(self._optimizer if with_optimizer else None, "reshard()")
+        offer.add_own_buffers(unequal)
         if with_optimizer:
             offer.add_random_state()
         return offer.describe()
@@ -160,7 +171,7 @@ class Target(_Side):
             peer = ranks.rank if ranks.rank in replicas else replicas[ranks.rank % len(replicas)]
             self.requests[peer] += [_request(read, catalog) for read in reads]
             self._rooms[peer] += [read.target for read in reads]
-        return {"names": [entry.name for entry in self.index.entries], "generators": generators}
+        return {"names": self.restore.names, "generators": generators}
 
     def add_receives(self, exchange: Exchange) -> None:
         for peer, requests in self.requests.items():

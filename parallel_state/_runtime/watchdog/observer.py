@@ -2,7 +2,7 @@
 
 Collectives come from torch's flight recorder, and roll calls from the rank's attendance. Sends and
 receives are counted here. A call that the recorder has not seen yet, such as NCCL's first on a
-group, is found on the stack.
+group, is found on the stack. A save in the background counts only while the program waits for it.
 """
 
 import math
@@ -23,6 +23,7 @@ from ..._checks import listed, runs_of
 from ..._torch_private import Operation
 from ..attendance import Attendance
 from ..current_context import current
+from ..store_ranks import BackgroundWork, background_work
 from .lines import Pace
 from .status import Runs, Status, Wait, transfer_key
 
@@ -126,6 +127,7 @@ class Observer:
             return Status([], {}, {}, stack)
         entered = {one.group_name: one.number for one in operations if not one.is_p2p}
         entered |= self._attendance.counts
+        entered |= {work.channel: 1 for work in _work_under_way() if work.waiting_since}
         for wait in waits:
             entered[wait.channel] = max(entered.get(wait.channel, 0), wait.number or 0)
         return Status(waits, entered, dict(self._transfers), stack)
@@ -172,7 +174,7 @@ class Observer:
     ) -> list[Wait]:
         found = [self._of_operation(one, groups) for one in operations if not one.is_finished]
         found += [self._of_transfer(one, groups) for one in self._blocked_transfers()]
-        found += self._of_roll_call()
+        found += self._of_roll_call() + self._of_background_work()
         found = found or self._of_stack(operations)
         oldest: dict[object, Wait] = {}
         for wait in found:
@@ -228,6 +230,16 @@ class Observer:
         place = "at a roll call"
         return [Wait(meeting.channel, place, meeting.purpose, number, _runs(meeting.ranks), age)]
 
+    def _of_background_work(self) -> list[Wait]:
+        found = []
+        for work in _work_under_way():
+            waiting, awaited = work.waiting_since, work.awaited_since
+            if waiting and awaited:
+                age = time.monotonic() - max(waiting, awaited)
+                runs = _runs(work.members)
+                found.append(Wait(work.channel, "for the files", work.purpose, 1, runs, age))
+        return found
+
     def _of_stack(self, operations: list[Operation]) -> list[Wait]:
         frame = self._call_into_torch()
         if frame is None or not self._has_recorder:  # without it, any progress would go unseen
@@ -261,7 +273,9 @@ class Observer:
         return {thread: frames[thread] for thread in threads if thread in frames}
 
     def _stacks(self) -> str:
-        frames = self._training_frames().values()
+        frames = list(self._training_frames().values())
+        working = {work.thread for work in _work_under_way() if work.awaited_since}
+        frames += [frame for thread, frame in sys._current_frames().items() if thread in working]
         stacks = [_shown(traceback.extract_stack(frame)) for frame in frames]
         return "\nand in another thread at:\n".join(stacks)
 
@@ -275,6 +289,11 @@ class Observer:
     def _limit_of(self, wait: Wait, groups: dict[str, dist.ProcessGroup]) -> float:
         group = groups.get(wait.channel.partition("/")[0])
         return self._seconds if group is None else self._limit(group)
+
+
+def _work_under_way() -> list[BackgroundWork]:
+    works = (reference() for reference in background_work.valuerefs())  # safe beside other threads
+    return [work for work in works if work is not None and work.thread is not None]
 
 
 def _groups_by_name() -> dict[str, dist.ProcessGroup]:
