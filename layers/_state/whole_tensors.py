@@ -117,8 +117,10 @@ def gather_fp8_state(index: ModelIndex) -> dict[str, torch.Tensor]:
     """
     ranks = index.ranks
     mine = local_fp8_state(index)
-    offers = ranks.gather({key: tensor.shape for key, tensor in mine.items()}) or []
-    shapes = ranks.broadcast({key: shape for theirs in offers for key, shape in theirs.items()})
+    shapes = ranks.run_together(
+        lambda: {key: tensor.shape for key, tensor in mine.items()},
+        lambda offers: {key: shape for theirs in offers for key, shape in theirs.items()},
+    )
     if not shapes:
         return {}
 
@@ -171,12 +173,14 @@ def _gather_extra_state(index: ModelIndex, mine: dict[str, torch.Tensor]) -> dic
     sizes = dict.fromkeys(index.coordinates.sizes, 1)
     state = {}
     for name, record in merge_objects(shares).items():
-        _, warning = choose_value(name, record, dict.fromkeys(sizes, 0), sizes)
+        digest, warning = choose_value(name, record, dict.fromkeys(sizes, 0), sizes)
         if warning:
             warnings.warn(warning, stacklevel=4)
         sender = next(rank for rank, share in enumerate(shares) if name in share["lengths"])
         zeros = torch.zeros(shares[sender]["lengths"][name], dtype=torch.uint8, device="cpu")
-        data = ranks.all_reduce(mine[name] if sender == ranks.rank else zeros)
+        data = ranks.all_reduce(mine[name].clone() if sender == ranks.rank else zeros)
+        if digests.get(name) == digest:  # in a dry run, the sender may not exist
+            data = mine[name]
         if (value := deserialize(data, torch.device("cpu"))) is not None:
             state[name] = value
     return state
