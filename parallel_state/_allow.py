@@ -18,6 +18,7 @@ CHECKS = (
     "weights",
     "buffers",
     "positions",
+    "state_dicts",
 )
 
 _allowed: Counter[str] = Counter()  # how many calls of `allow` are in force for each check

@@ -1,7 +1,7 @@
 """The layers: parameters, their shards and their FP8 state."""
 
 from .attention import DotProductAttention, Heads, MultiheadAttention
-from .base import Layer, drop_extra_state
+from .base import EXTRA_STATE, Layer, drop_extra_state, takes_extra_state
 from .config import LayerConfig
 from .declaration import (
     Declaration,
@@ -23,9 +23,11 @@ from .norm import LayerNorm, RMSNorm
 from .partial_sum import PartialSum
 from .projecting import ProjectingLayer, pop_fp8_state
 from .rotary import RotaryPositionEmbedding
+from .state_dicts import mark_state_of
 from .transformer import TransformerLayer
 
 __all__ = [
+    "EXTRA_STATE",
     "ActivationDropout",
     "Declaration",
     "DotProductAttention",
@@ -53,6 +55,7 @@ __all__ = [
     "drop_extra_state",
     "equal_share_spec",
     "has_random_values",
+    "mark_state_of",
     "mask_sources",
     "normal_init",
     "note_loaded",
@@ -60,4 +63,5 @@ __all__ = [
     "own_shard_specs",
     "pop_fp8_state",
     "shard_specs_of",
+    "takes_extra_state",
 ]

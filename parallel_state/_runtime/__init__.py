@@ -31,7 +31,7 @@ from .join import init_distributed
 from .megatron_collection import numbered, require_served_by
 from .participants import Participants
 from .ranks import ContextRanks, GroupRanks, Ranks, ranks_that_differ
-from .store_ranks import StoreRanks
+from .store_ranks import BackgroundWork, StoreRanks
 from .tape import Tape, replayable
 from .teardown import TeardownStage, register_model_parallel_teardown, teardown_callbacks
 from .tuning import get_nccl_options
@@ -39,6 +39,7 @@ from .watchdog import Failure, Report, Watch, exit_now, watchdog
 
 __all__ = [
     "AuditChannel",
+    "BackgroundWork",
     "ContextRanks",
     "Coordinates",
     "Failure",
