@@ -13,7 +13,7 @@ from .context_parallel import (
 )
 from .cross_entropy import vocab_parallel_cross_entropy
 from .experts import Dispatch, Groups, Peers, RouterScoring, grouped_products, with_loss
-from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for
+from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for, tolerance_of
 from .gradients import MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
 from .mappings import (
@@ -74,6 +74,7 @@ __all__ = [
     "split_sequence",
     "take_input_samples",
     "tolerance_for",
+    "tolerance_of",
     "vocab_parallel_cross_entropy",
     "with_loss",
     "without_autocast",

@@ -45,12 +45,17 @@ class Fingerprint(NamedTuple):
         return Fingerprint(*(factor * number for number in self))
 
 
-def tolerance_for(tensor: torch.Tensor, *, is_weight: bool) -> float:
+def tolerance_of(dtype: torch.dtype, is_on_cpu: bool, *, is_weight: bool) -> float:
     """By which share of their norm rounding may part two copies of a weight, or of a result."""
-    if not (tensor.is_floating_point() or tensor.is_complex()):
+    if not (dtype.is_floating_point or dtype.is_complex):
         return _CPU_TOLERANCE
     on_gpu = _GPU_WEIGHT_TOLERANCE if is_weight else _GPU_RESULT_TOLERANCE
-    return max(_CPU_TOLERANCE if tensor.is_cpu else on_gpu, 4 * torch.finfo(tensor.dtype).eps)
+    return max(_CPU_TOLERANCE if is_on_cpu else on_gpu, 4 * torch.finfo(dtype).eps)
+
+
+def tolerance_for(tensor: torch.Tensor, *, is_weight: bool) -> float:
+    """The same, for the dtype and the device of `tensor`."""
+    return tolerance_of(tensor.dtype, tensor.is_cpu, is_weight=is_weight)
 
 
 @torch.no_grad()

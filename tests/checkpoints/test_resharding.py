@@ -1,6 +1,7 @@
 """What one layout saves, another loads."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -193,14 +194,18 @@ def test_what_a_checkpoint_cannot_tell_apart_is_said(rank, tmp_path):
     with layout(2, tp=2):
         unmarked = nn.Linear(2, 2)
         nn.init.constant_(unmarked.weight, 1 + rank / 100)
-        with pytest.warns(UserWarning, match="holds only the first") as caught:
+        with ps.allow("weights"), pytest.warns(UserWarning, match="holds only the first") as caught:
             layers.save_checkpoint(tmp_path, unmarked)
         said = " ".join(str(warning.message) for warning in caught)
         assert "such as weight on ranks 0-1" in said
 
-        nn.init.constant_(unmarked.weight, rank)
-        with pytest.raises(ps.AgreementError, match="weight is taken for a replica"):
+        with pytest.raises(ps.AgreementError, match="weight on ranks 0-1.*taken for a replica"):
             layers.save_checkpoint(tmp_path, unmarked)
+
+        nn.init.constant_(unmarked.weight, 1 + rank * 1e-6)  # as rounding may leave it
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            layers.save_checkpoint(tmp_path, nn.ParameterList([unmarked.weight]))
 
         unmarked.weight.tensor_model_parallel, unmarked.weight.partition_dim = True, 1
         layers.save_checkpoint(tmp_path, nn.ParameterList([unmarked.weight]))

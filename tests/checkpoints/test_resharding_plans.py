@@ -36,10 +36,10 @@ def test_a_plan_notices_replicas_that_have_parted(rank):
     plan = layers.reshard(source, target)
     first = snapshot(source)
     source.weight.detach().mul_(1 - 2 * rank)
-    with pytest.raises(ps.AgreementError, match="weight is taken for a replica"):
+    with pytest.raises(ps.AgreementError, match="weight on ranks 0-1.*taken for a replica"):
         plan()
     source.weight.detach().copy_(first["weight"] * (1 + 1e-3 * rank))
-    with pytest.warns(match="holds only the first"):
+    with ps.allow("weights"), pytest.warns(match="holds only the first"):
         plan()
     assert_same(snapshot(target), first)
 

@@ -5,7 +5,7 @@ each rank's `Restore` works out the boxes that it needs.
 """
 
 from .holdings import Holdings
-from .offer import Offer, checksum_of
+from .offer import Offer
 from .parts import Part, Read, Reads
 from .restore import Restore, left_over
 from .schema import SECTIONS, Catalog, Stored, StoredBox
@@ -21,6 +21,5 @@ __all__ = [
     "Restore",
     "Stored",
     "StoredBox",
-    "checksum_of",
     "left_over",
 ]

@@ -7,15 +7,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from parallel_state import AgreementError, ArgumentError
+from parallel_state._allow import how_to_allow, is_allowed
 from parallel_state._runtime import dtype_named
 from parallel_state._sharding import Box
 
+from ..._ops import Fingerprint, tolerance_of
 from ..objects import merge_objects
-from .offer import Kind, Sample
+from .offer import Kind
 from .optimizer import merge_optimizers
 from .random_state import merge_random
 from .schema import SECTIONS, Catalog, Stored
 
+_LEAST_NORM = 1e-2  # beside the norm of values that started at zero, any drift is large
 _IF_SHARDS = (
     "If they are shards, declare() them, or give experts an expert_index. If they are replicas, "
     "see check_replicas()."
@@ -27,7 +30,7 @@ class Copy(NamedTuple):
 
     rank: int
     part: int  # its place in that rank's offer
-    sample: Sample
+    sample: Fingerprint | None  # None if its rank knows of no other copy
 
 
 class Holdings:
@@ -102,35 +105,36 @@ class Holdings:
         copies: dict[tuple[str, str, Box], list[Copy]] = defaultdict(list)
         for rank, offer in self._offers.items():
             for part, (section, name, offsets, sizes) in enumerate(offer["parts"]):
-                one = Copy(rank, part, Sample(*offer["samples"][part]))
+                sample = offer["samples"][part]
+                one = Copy(rank, part, sample and Fingerprint(*sample))
                 copies[section, name, Box(tuple(offsets), tuple(sizes))].append(one)
 
-        drifted: dict[str, list[int]] = {}  # two ranks that differ, by parameter
+        lost = []
         for (section, name, _), holders in copies.items():
-            first = holders[0]
-            differing = [one for one in holders if one.sample.checksum != first.sample.checksum]
-            if differing and self.is_parameter(section, name):
-                self._refuse_unlike_copies(name, holders)
-                drifted.setdefault(name, [first.rank, differing[0].rank])
-            if differing:
-                del holders[1:]
-        if drifted:
-            name, pair = next(iter(drifted.items()))
-            self.warnings.append(
-                f"Copies of {len(drifted)} parameter(s) differ, such as {name} on "
-                f"{self._name_ranks(pair)}, and {self._result} holds only the first. {_IF_SHARDS}"
-            )
+            first, *others = holders
+            if all(other.sample == first.sample for other in others):
+                continue
+            del holders[1:]
+            far = [other for other in others if self._have_parted(section, name, first, other)]
+            if far and self.is_parameter(section, name):
+                lost.append(f"{name} on {self._name_ranks([first.rank, far[0].rank])}")
+        if lost:
+            problem = f"Copies of {len(lost)} parameter(s) differ, such as {lost[0]}"
+            if not is_allowed("weights"):
+                raise AgreementError(
+                    f"{problem}. Each is taken for a replica, and {self._result} would lose all but "
+                    f"the first. {_IF_SHARDS} {how_to_allow('weights')}"
+                )
+            self.warnings.append(f"{problem}, and {self._result} holds only the first.")
         return copies
 
-    def _refuse_unlike_copies(self, name: str, copies: list[Copy]) -> None:
-        first, *others = copies
-        for other in others:
-            if first.sample.is_far_from(other.sample):
-                raise AgreementError(
-                    f"{name} is taken for a replica, but has quite other values on "
-                    f"{self._name_ranks([first.rank, other.rank])}, and {self._result} would lose "
-                    f"all but the first. {_IF_SHARDS}"
-                )
+    def _have_parted(self, section: str, name: str, one: Copy, other: Copy) -> bool:
+        """By more than rounding. A sample is noisier than its tensor, so the bound is wide."""
+        if one.sample is None or other.sample is None:
+            return False
+        dtype = self.catalog.tensors[section][name].dtype
+        tolerance = tolerance_of(dtype, self._offers[one.rank]["is_on_cpu"], is_weight=False)
+        return one.sample.is_far_from(other.sample, tolerance, least_norm=_LEAST_NORM)
 
     def _two_meanings(self, name: str, ranks: list[int]) -> ArgumentError:
         return ArgumentError(

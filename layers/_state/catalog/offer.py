@@ -1,14 +1,14 @@
 """What one rank holds of the state."""
 
-import math
-import zlib
 from typing import Any, NamedTuple
 
 import torch
 
 from parallel_state import ShardSpec
+from parallel_state._checks import ceil_div
 from parallel_state._runtime import dtype_name
 
+from ..._ops import Fingerprint, measure, read
 from ..entries import Entry
 from ..index import ModelIndex
 from ..objects import describe_objects, extra_states, replicated_buffers
@@ -20,10 +20,7 @@ from .parts import Part, parts_of
 from .random_state import describe_random, generator_states
 from .schema import describe_layout
 
-_SAMPLE = 256  # elements of a box that go into its checksum
-_VALUES = 8  # of a matrix, which tell a shard from a replica that has drifted
-_FAR = 0.25  # of their norm
-_TINY = 1e-3  # a norm of values that started at zero, beside which any drift is large
+_SAMPLE_SIDE = 32  # elements along each dimension of a box that go into its fingerprint
 
 
 class Kind(NamedTuple):
@@ -33,18 +30,6 @@ class Kind(NamedTuple):
     shape: list[int]
     scope: str | int | None  # its tie, or else its stage; None for FP8 and random state
     is_parameter: bool
-
-
-class Sample(NamedTuple):
-    """What stands for a box when its copies are compared."""
-
-    checksum: int
-    values: list[float]  # from its diagonal
-
-    def is_far_from(self, other: "Sample") -> bool:
-        """By more than replicas drift."""
-        size = max(math.hypot(*self.values), math.hypot(*other.values), _TINY)
-        return math.dist(self.values, other.values) > _FAR * size
 
 
 class Offer:
@@ -117,14 +102,15 @@ class Offer:
             "conventions": self._index.conventions(),
             "objects": describe_objects(self._index, self._digests),
             "tensors": self._tensors,
+            "is_on_cpu": self._index.device.type == "cpu",
             "parts": [(part.section, part.name, *part.box) for part in self.parts],
         }
 
-    def samples(self) -> list[Sample]:
-        return [
-            Sample(0, []) if is_only_copy else _sample(part)
-            for part, is_only_copy in zip(self.parts, self._is_only_copy, strict=True)
-        ]
+    def samples(self) -> list[Fingerprint | None]:
+        """For each part that may have copies, the fingerprint of a grid of its elements."""
+        pairs = list(zip(self.parts, self._is_only_copy, strict=True))
+        found = iter(read([measure(_grid_of(part.view)) for part, is_only in pairs if not is_only]))
+        return [None if is_only else next(found) for _, is_only in pairs]
 
     def _add(
         self,
@@ -150,18 +136,7 @@ class Offer:
         self._is_only_copy += [is_only_copy] * len(parts)
 
 
-def checksum_of(part: Part) -> int:
-    """Of the start of its first row."""
-    first_row = part.view[(0,) * (part.view.dim() - 1)].reshape(-1)
-    start = first_row[:_SAMPLE].cpu().clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(start.view(torch.uint8).numpy().data)
-
-
-def _sample(part: Part) -> Sample:
-    view = part.view
-    values = []
-    is_matrix = view.dim() > 1 and view.is_floating_point() and view.itemsize > 1
-    if is_matrix and part.section == "model":  # only parameters are refused for their values
-        diagonal = tuple([n * size // _VALUES for n in range(_VALUES)] for size in view.shape)
-        values = [float(f"{value:.3g}") for value in view[diagonal].tolist()]
-    return Sample(checksum_of(part), values)
+def _grid_of(view: torch.Tensor) -> torch.Tensor:
+    """Few elements, so that a save's pause does not grow with the size of the tensors."""
+    side = _SAMPLE_SIDE if view.dim() > 1 else _SAMPLE_SIDE**2
+    return view[tuple(slice(None, None, max(ceil_div(size, side), 1)) for size in view.shape)]

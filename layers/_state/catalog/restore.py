@@ -7,7 +7,7 @@ import torch
 
 from fp8._delayed import STATE_KEYS
 
-from ..._modules import EXTRA_STATE, ProjectingLayer
+from ..._modules import EXTRA_STATE, ProjectingLayer, note_loaded
 from ..entries import Entry, prefix_of
 from ..index import ModelIndex
 from ..objects import choose_value, extra_state_modules, replicated_buffers
@@ -96,6 +96,8 @@ class Restore:
     def finish(self, generators_alike: bool) -> None:
         """`generators_alike` is whether all ranks' checksums were."""
         self._finish_tensors()
+        for entry in self._index.parameters:
+            note_loaded(entry.module)
         for module, data in self._extra_states:
             if data is not None:
                 module.set_extra_state(deserialize(data, self._index.device))

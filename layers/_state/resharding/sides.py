@@ -1,6 +1,7 @@
 """A rank's two parts in a reshard: it may hold some of the source, and some of the target."""
 
 import copy
+import zlib
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from parallel_state._checks import name_ranks
 from parallel_state._runtime import ContextRanks, GroupRanks, dtype_name, dtype_named
 from parallel_state._sharding import Box
 
-from ..catalog import Catalog, Offer, Read, Restore, checksum_of
+from ..catalog import Catalog, Offer, Read, Restore
 from ..exchange import Exchange
 from ..index import Model, ModelIndex
 from ..objects import find_unequal, replicated_buffers
@@ -101,13 +102,14 @@ class Source(_Side):
         The first holder adds its checksum once for each of the others, which subtract theirs.
         """
         term = 0
-        for part in self.offer.parts:
+        for part, sample in zip(self.offer.parts, self.offer.samples(), strict=True):
+            checksum = zlib.crc32(repr(sample).encode())
             boxes = catalog.tensors[part.section][part.name].boxes
             first, *others = next(holders[one.place] for one in boxes if one.box == part.box)
             if rank in others:
-                term -= checksum_of(part)
+                term -= checksum
             elif rank == first and others:
-                term += len(others) * checksum_of(part)
+                term += len(others) * checksum
         return term
 
     def refuse_to_be_overwritten(self, target: "Target") -> None:
