@@ -1,6 +1,5 @@
 """FP8 recipes and scaling, with state that belongs to the model."""
 
-from . import _old_pickles
 from ._autocast import autocast, fp8_autocast
 from ._delayed import Fp8Manager
 from ._monitor import monitor
@@ -25,6 +24,3 @@ __all__ = [
     "fp8_autocast",
     "monitor",
 ]
-
-
-_old_pickles.register()

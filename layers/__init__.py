@@ -2,7 +2,7 @@
 
 from fp8 import autocast, fp8_autocast
 
-from . import _old_pickles, mappings
+from . import mappings
 from ._checks import check_replicas
 from ._models import GPT
 from ._modules import (
@@ -82,6 +82,3 @@ __all__ = [
     "verify",
     "vocab_parallel_cross_entropy",
 ]
-
-
-_old_pickles.register()

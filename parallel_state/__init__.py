@@ -6,7 +6,6 @@ Names that need torch load on first use, so `Layout` works where torch is not in
 import importlib as _importlib
 import typing as _typing
 
-from . import _old_pickles
 from ._allow import allow as allow
 from ._errors import AgreementError as AgreementError
 from ._errors import ArgumentError as ArgumentError
@@ -23,7 +22,6 @@ from ._topology import Layout as Layout
 
 __version__ = "0.1.0"
 
-_old_pickles.register()
 
 if _typing.TYPE_CHECKING:
     from . import compat as compat

@@ -20,7 +20,6 @@ from .config import LayerConfig, LayerOptions
 from .declaration import Declaration, converting, equip_all, initialize_all
 from .init import DEFAULT_INIT, Initializer, InitMethod
 from .state_dicts import mark_state_dict_of
-from .upgrade import upgrade_layer
 
 EXTRA_STATE = "_extra_state"  # torch's key for what `get_extra_state` returns
 
@@ -194,7 +193,7 @@ class Layer(_torch_private.ObservantModule):
         equip_all(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(upgrade_layer(state))
+        super().__setstate__(state)
         equip_all(self)
         mark_state_dict_of(self)
 

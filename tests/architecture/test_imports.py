@@ -8,7 +8,7 @@ from .sources import PACKAGES, SOURCES, imports_of, is_inside, is_ours, offered_
 
 # From the ground up. A room imports only from the floors below its own.
 FLOORS = [
-    ["parallel_state._errors", "parallel_state._old_pickles", "parallel_state._simulation"],
+    ["parallel_state._errors", "parallel_state._simulation"],
     ["parallel_state._checks"],
     ["parallel_state._allow"],
     ["parallel_state._torch_private"],
@@ -25,7 +25,7 @@ FLOORS = [
     ["fp8._casts"],
     ["fp8._delayed"],
     ["fp8._autocast", "fp8._monitor", "fp8._weight_cache"],
-    ["fp8._calls", "fp8._old_pickles"],
+    ["fp8._calls"],
     ["fp8.__init__"],
     ["layers._backends"],
     ["layers._ops"],
@@ -35,7 +35,6 @@ FLOORS = [
     ["layers._training"],
     ["layers._verify"],
     ["layers._models"],
-    ["layers._old_pickles"],
     ["layers.__init__"],
     ["parallel_state_cli"],
 ]

@@ -122,8 +122,8 @@ class Holdings:
             problem = f"Copies of {len(lost)} parameter(s) differ, such as {lost[0]}"
             if not is_allowed("weights"):
                 raise AgreementError(
-                    f"{problem}. Each is taken for a replica, and {self._result} would lose all but "
-                    f"the first. {_IF_SHARDS} {how_to_allow('weights')}"
+                    f"{problem}. Each is taken for a replica, and {self._result} would lose all "
+                    f"but the first. {_IF_SHARDS} {how_to_allow('weights')}"
                 )
             self.warnings.append(f"{problem}, and {self._result} holds only the first.")
         return copies
