@@ -207,6 +207,7 @@ def test_what_a_checkpoint_cannot_tell_apart_is_said(rank, tmp_path):
             warnings.simplefilter("error")
             layers.save_checkpoint(tmp_path, nn.ParameterList([unmarked.weight]))
 
+        nn.init.constant_(unmarked.weight, rank)
         unmarked.weight.tensor_model_parallel, unmarked.weight.partition_dim = True, 1
         layers.save_checkpoint(tmp_path, nn.ParameterList([unmarked.weight]))
     whole = nn.ParameterList([torch.empty(2, 4)])
