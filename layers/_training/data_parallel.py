@@ -5,7 +5,8 @@ from itertools import groupby
 import torch
 from torch import nn
 
-from parallel_state import ArgumentError
+from parallel_state import ArgumentError, _torch_private
+from parallel_state._sharding import is_dtensor
 
 from .._modules import DotProductAttention
 from .._state import ModelIndex
@@ -45,7 +46,7 @@ def data_parallel(
         units: The modules that FSDP2 gathers one at a time, or their classes. By default they are
             the `TransformerLayer`s. The rest of `module` is one more.
         find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.
-            Under FSDP2, all replicas must leave out the same.
+            FSDP2 does not, but all its replicas must run the same units.
 
     Returns:
         The module to call from now on: a wrapper, or `module` itself.
@@ -67,11 +68,29 @@ def data_parallel(
             "DDP and FSDP2 reduce .grad, so they would miss what fuse_wgrad_accumulation=True adds "
             "into main_grad. Turn that off, or reduce main_grad over the 'dp_cp' group yourself."
         )
+    _refuse_dtensors(index, fsdp)
     _require_same_cp_comm_types(index)
     forget_unwrapped(module)
     if not fsdp:
         return replicate(index, find_unused_parameters)
     return shard(index, units, param_dtype, reshard_after_forward)
+
+
+def _refuse_dtensors(index: ModelIndex, fsdp: bool) -> None:
+    """DDP cannot take them, and FSDP2 only on a mesh that has the user's own for a slice."""
+    (module,) = index.chunks
+    units = _torch_private.fsdp_units(module.modules()) if fsdp else []
+    sharded = {parameter for unit in units for parameter in unit.parameters()}
+    for entry in index.parameters:
+        if is_dtensor(entry.tensor) and entry.tensor not in sharded:
+            raise ArgumentError(
+                f"{entry.name} is a DTensor, as parallelize_module() and fully_shard() make, but "
+                "data_parallel() takes plain tensors. Split the model with our layers or declare() "
+                'instead. Or stay with torch: take mesh = context.device_mesh("dp_cp", "tp"), give '
+                'mesh["tp"] to parallelize_module() and mesh["dp_cp"] to fully_shard(), and to sum '
+                "the gradients call set_gradient_divide_factor(1.0) and "
+                "set_force_sum_reduction_for_comms(True) on each unit."
+            )
 
 
 def _require_same_cp_comm_types(index: ModelIndex) -> None:

@@ -15,7 +15,7 @@ from parallel_state._sharding import is_dtensor, is_expert
 from .._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
 from .._state import ModelIndex
 from .experts import in_stacks
-from .optimizer_guard import note_gathered, note_replaced, note_unit
+from .stand_ins import note_gathered, note_replaced, note_unit
 
 _Unit = nn.Module | type[nn.Module]
 Units = _Unit | Iterable[_Unit]
@@ -45,20 +45,26 @@ def shard(
     device = index.parameters[0].tensor.device
 
     dense_mesh = _mesh(index.context, "dp_cp", device)
-    for unit in chosen:
-        _shard_unit(unit, dense_mesh, experts, param_dtype, reshards)
+    for number, unit in enumerate(chosen):
+        _shard_unit(unit, number, dense_mesh, experts, param_dtype, reshards)
     # These come last, although they lie inside: FSDP2 would not look into a unit for its router.
     expert_mesh = _mesh(index.context, "edp", device) if holders else dense_mesh
-    for holder in holders:
+    for number, holder in enumerate(holders, len(chosen)):
         own = {entry.tensor for entry in stacks if entry.module is holder}
-        _shard_unit(holder, expert_mesh, set(holder.parameters()) - own, param_dtype, reshards)
+        others = set(holder.parameters()) - own
+        _shard_unit(holder, number, expert_mesh, others, param_dtype, reshards)
     return root
 
 
 def _shard_unit(
-    unit: nn.Module, mesh: DeviceMesh, ignored: Any, param_dtype: torch.dtype | None, reshards: bool
+    unit: nn.Module,
+    number: int,
+    mesh: DeviceMesh,
+    ignored: Any,
+    param_dtype: torch.dtype | None,
+    reshards: bool,
 ) -> None:
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
+    from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
     from torch.distributed.tensor import Shard
 
     own = [p for p in unit.parameters() if not is_dtensor(p) and p not in ignored]
@@ -77,9 +83,11 @@ def _shard_unit(
             return None
         return Shard(1) if parameter.shape[1] % ranks == 0 else None
 
-    sharded = fully_shard(
+    sharded = _torch_private.fully_shard(
         unit,
-        mesh=mesh,
+        number,
+        own,
+        mesh,
         reshard_after_forward=None if reshards else False,  # None leaves the root gathered
         shard_placement_fn=placement if stacks else None,
         mp_policy=policy,
@@ -87,7 +95,7 @@ def _shard_unit(
     )
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
-    unit.register_forward_pre_hook(_Gathered(param_dtype, policy.reduce_dtype, ignored))
+    unit.register_forward_pre_hook(_Gathered(param_dtype, ignored))
     note_replaced(own)
     note_unit(unit)
 
@@ -109,38 +117,24 @@ def param_dtype_of(index: ModelIndex) -> torch.dtype | None:
 class _Gathered:
     """A unit's forward hook, which runs when FSDP2 has gathered its parameters."""
 
-    def __init__(
-        self,
-        param_dtype: torch.dtype | None,
-        sum_dtype: torch.dtype | None,
-        ignored: set[torch.Tensor],
-    ) -> None:
+    def __init__(self, param_dtype: torch.dtype | None, ignored: set[torch.Tensor]) -> None:
         self.param_dtype = param_dtype
-        self._sum_dtype = sum_dtype
         self._ignored = ignored
         self._has_run = False
 
     def __call__(self, unit: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if not self._has_run:
-            self._prepare_parameters(unit)
-        if not torch.compiler.is_compiling():
-            _torch_private.follow_freezing(unit)
+            self._note_copies(unit)
         is_float = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()
         if self.param_dtype is None or not is_float:
             return args
         return args[0].to(self.param_dtype), *args[1:]
 
     @_torch_private.never_compiled
-    def _prepare_parameters(self, unit: nn.Module) -> None:
+    def _note_copies(self, unit: nn.Module) -> None:
         """FSDP2 gathers into the same objects every time."""
         self._has_run = True
-        gathered = [p for p in unit.parameters() if not is_dtensor(p) and p not in self._ignored]
-        note_gathered(gathered)
-        if self._sum_dtype is None or _torch_private.sets_gradient_dtypes(unit):
-            return
-        # FSDP2 would widen a gradient after its first pass, and fail if that is the last.
-        for parameter in filter(torch.is_floating_point, gathered):
-            parameter.grad_dtype = self._sum_dtype
+        note_gathered(p for p in unit.parameters() if not is_dtensor(p) and p not in self._ignored)
 
 
 def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:

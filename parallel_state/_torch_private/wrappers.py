@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +12,12 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
 
-_TRAINED = "_was_trained"  # our attribute of FSDP2's record of a parameter
+
+def tensors_within(value: Any) -> list[torch.Tensor]:
+    """The tensors in a module's arguments or output, as DDP finds them."""
+    return list(_find_tensors(value))
 
 
 def replicate(module: nn.Module, **options: Any) -> DistributedDataParallel:
@@ -71,6 +76,26 @@ def reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
     return [p for name, p in named if p.requires_grad and name not in ignored]
 
 
+def is_reducing(wrapper: Any) -> bool:
+    """Whether a DDP wrapper has had some of a reduction's gradients, and waits for the rest."""
+    try:
+        wrapper._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+@contextmanager
+def sharing_outputs(wrapper: Any) -> Iterator[None]:
+    """Have a DDP wrapper return its module's own memory. `find_unused_parameters` would copy it."""
+    before = wrapper._ddp_sink_clone
+    wrapper._ddp_sink_clone = False
+    try:
+        yield
+    finally:
+        wrapper._ddp_sink_clone = before
+
+
 def retire_reducer(wrapper: Any) -> None:
     """Have a DDP wrapper see no more gradients."""
     wrapper._check_reducer_finalized()  # or the last pass has left gradients unreduced
@@ -95,43 +120,63 @@ def end_backward_pass(unit: Any) -> None:
 
 def abandon_passes(unit: Any) -> None:
     """After an error, drop an FSDP2 unit's unreduced gradients, which `zero_grad` cannot reach."""
-    for parameter in _gathered_once(unit):
-        if "unsharded_accumulated_grad" in vars(parameter):  # torch 2.16 has no such buffer
-            parameter.unsharded_accumulated_grad = None
-        parameter.unsharded_param.grad = None
-    if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+    state = unit._get_fsdp_state()
+    for group in parameter_groups(state):
+        group._partial_reduce_output = None
+        for record in group.fsdp_params:
+            if "unsharded_accumulated_grad" in vars(record):  # torch 2.16 has no such buffer
+                record.unsharded_accumulated_grad = None
+            if hasattr(record, "_unsharded_param"):
+                record.unsharded_param.grad = None
+    for group in groups_with_headers([unit]):
+        group.forget_passes()
+    if state._is_root and hasattr(unit, "reset_iter_state"):
         unit.reset_iter_state()
     reshard(unit)
 
 
 def reshard(unit: Any) -> None:
     """Have an FSDP2 unit show its shards."""
-    follow_freezing(unit)
     unit.reshard()
 
 
-def follow_freezing(unit: Any) -> None:
-    """Freeze or thaw the shards whose gathered copies the user has, since the last call.
+@contextmanager
+def keeping_copies(units: list[Any], *, after_forward: bool) -> Iterator[None]:
+    """Have FSDP2 units keep what they have gathered after a backward pass.
 
-    A unit may show those after a forward pass, and FSDP2 forgets what is done to them.
+    Args:
+        after_forward: And after a forward pass, even those that were asked to reshard.
     """
-    for parameter in _gathered_once(unit):
-        trains = parameter.unsharded_param.requires_grad
-        if vars(parameter).setdefault(_TRAINED, trains) != trains:
-            parameter.sharded_param.requires_grad_(trains)
-            vars(parameter)[_TRAINED] = trains
+    states = [unit._get_fsdp_state() for unit in units]
+    groups = [group for state in states for group in parameter_groups(state)]
+    before = [(group.reshard_after_backward, group.post_forward_mesh_info) for group in groups]
+    for group in groups:
+        group.reshard_after_backward = False
+        if after_forward:
+            group.post_forward_mesh_info = None
+    try:
+        yield
+    finally:
+        for group, (reshards, mesh_info) in zip(groups, before, strict=True):
+            group.reshard_after_backward = reshards
+            if after_forward:
+                group.post_forward_mesh_info = mesh_info
+        for state in states:  # as FSDP2 decides in the first pass, which may have been in the block
+            if state._is_root and state._auto_reshard_after_forward:
+                for group in parameter_groups(state):
+                    group.post_forward_mesh_info = None
 
 
-def sets_gradient_dtypes(unit: Any) -> bool:
-    """Whether FSDP2 chooses each gathered parameter's `grad_dtype` itself, as torch 2.16 does."""
-    groups = _parameter_groups(unit._get_fsdp_state())
-    return any(hasattr(group, "_set_unsharded_grad_dtypes") for group in groups)
+def groups_with_headers(units: list[Any]) -> list[Any]:
+    """The `ReplicatedParamGroup`s of FSDP2 units: those that `fully_shard` of ours has made."""
+    groups = (group for unit in units for group in parameter_groups(unit._get_fsdp_state()))
+    return [group for group in groups if hasattr(group, "begin_call")]
 
 
 def asked_to_reshard(unit: Any) -> bool:
     """Whether an FSDP2 unit was made without `reshard_after_forward=False`."""
     state = unit._get_fsdp_state()
-    groups = _parameter_groups(state)
+    groups = parameter_groups(state)
     return state._auto_reshard_after_forward or any(one.post_forward_mesh_info for one in groups)
 
 
@@ -139,7 +184,7 @@ def averages_gradients(unit: Any) -> bool:
     """Whether an FSDP2 unit divides its gradients by the number of its ranks, and has several."""
     return any(
         group.gradient_divide_factor is None and group.mesh_info.mesh.size() > 1
-        for group in _parameter_groups(unit._get_fsdp_state())
+        for group in parameter_groups(unit._get_fsdp_state())
     )
 
 
@@ -163,14 +208,8 @@ class _LoneMesh(DeviceMesh):
         return dist.ProcessGroup(dist.HashStore(), 0, 1)  # FSDP2 only asks it for its size
 
 
-def _gathered_once(unit: Any) -> list[Any]:
-    """FSDP2's records of those of the unit's parameters that have a gathered copy."""
-    groups = _parameter_groups(unit._get_fsdp_state())
-    records = (parameter for group in groups for parameter in group.fsdp_params)
-    return [parameter for parameter in records if hasattr(parameter, "_unsharded_param")]
-
-
-def _parameter_groups(state: Any) -> list[Any]:
+def parameter_groups(state: Any) -> list[Any]:
+    """Those of an FSDP2 unit's `FSDPState`."""
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []

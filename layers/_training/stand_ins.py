@@ -1,0 +1,58 @@
+"""What an optimiser's step must know of FSDP2, which replaces a model's parameters."""
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from parallel_state import StateError, _torch_private
+from parallel_state._sharding import is_dtensor
+
+_STAND_IN = "_stand_in"  # an attribute of a parameter that FSDP2 does not train, which says why
+
+_units: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def note_replaced(parameters: Iterable[torch.Tensor]) -> None:
+    """FSDP2 has put shards in their place."""
+    for parameter in parameters:
+        vars(parameter)[_STAND_IN] = "before data_parallel() replaced the parameters by shards"
+
+
+def note_gathered(parameters: Iterable[torch.Tensor]) -> None:
+    """FSDP2 shows them in place of its shards, from a forward pass until the backward pass."""
+    for parameter in parameters:
+        vars(parameter)[_STAND_IN] = "of the gathered copies that a forward pass left in the model"
+
+
+def note_unit(unit: nn.Module) -> None:
+    """FSDP2 has sharded it. From now on, optimisers' steps are checked."""
+    _units.add(unit)
+    _hook_optimizers()
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)  # torch has one hook for all of them
+
+
+def _before_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or _torch_private.backward_pass_id() is not None or not _units:
+        return
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters:
+        if _STAND_IN in vars(parameter) and parameter.requires_grad and parameter.grad is None:
+            raise StateError(
+                f"This {type(optimizer).__name__} was made {vars(parameter)[_STAND_IN]}, so it "
+                f"would never train the one of shape {tuple(parameter.shape)}. Make the optimiser "
+                "just after data_parallel()."
+            )
+    if any(map(is_dtensor, parameters)):
+        # A unit that the user has gathered, or told to keep its copies, would go on with those.
+        for unit in _units:
+            _torch_private.reshard(unit)
