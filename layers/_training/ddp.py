@@ -1,8 +1,9 @@
 """A DDP wrapper that sums its gradients, and follows changes to the module's parameters."""
 
-import warnings
 import weakref
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel_state import LayoutWarning, StateError, _torch_private
+from parallel_state import StateError, _torch_private
 from parallel_state._sharding import is_expert
 
-from .._state import ModelIndex
-from .experts import in_stacks, note_summed
+from .._state import Entry, ModelIndex
+from .experts import in_stacks, is_summed, note_summed
 
 _UNDO_AVERAGE = "parallel_state.undo_average"  # a key in the metadata of an autograd node
 
@@ -25,22 +26,22 @@ def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
     wrapper = _wrap(index, find_unused_parameters=find_unused)
     if wrapper is not None:
         _Follower().attach(wrapper)
-    elif _size_of(index, "dp_cp") > 1 and (frozen := _on_dense_group(index)):
-        module.register_forward_pre_hook(_Unwrapped(frozen))
+    elif index.context and _size_of(index, "dp_cp") > 1 and (frozen := _on_dense_group(index)):
+        module.register_forward_hook(_Unwrapped(frozen, index.context.group("dp_cp"), find_unused))
     outermost = module if wrapper is None else wrapper
 
-    stacks = [entry.tensor for entry in in_stacks(index)]
+    stacks = in_stacks(index)
     if stacks and index.context is not None and _size_of(index, "edp") > 1:
         if not _has_one_group(index):
             index.participants("edp").meet("data_parallel()")
             group = index.context.group("edp")
             outermost.register_forward_hook(_ExpertSums(stacks, group, find_unused))
-        note_summed(stacks)
+        note_summed([entry.tensor for entry in stacks])
     return outermost
 
 
 def wrappers_in(chunk: nn.Module) -> list[DistributedDataParallel]:
-    """The chunk's DDP wrappers, including its experts', which are not among its modules."""
+    """The chunk's DDP wrappers, including those of its hooks, which are not among its modules."""
     wrappers = []
     for module in chunk.modules():
         if isinstance(module, DistributedDataParallel):
@@ -51,38 +52,29 @@ def wrappers_in(chunk: nn.Module) -> list[DistributedDataParallel]:
     return wrappers
 
 
+def follow_replacements(chunk: nn.Module) -> None:
+    """Have `is_summed` know of experts that were replaced since the last forward pass."""
+    for module in chunk.modules():
+        for hook in _torch_private.forward_hooks(module):
+            if isinstance(hook, _ExpertSums):
+                hook.follow_replacements()
+
+
 def sums_gradients(wrapper: DistributedDataParallel) -> bool:
     """Whether `replicate` made it."""
     return any(isinstance(hook, _Follower) for hook in _torch_private.forward_pre_hooks(wrapper))
 
 
 def forget_unwrapped(module: nn.Module) -> None:
-    """Silence the warning of an earlier call that left the frozen `module` unwrapped."""
+    """Take `module` back from an earlier call that found it frozen, and left it unwrapped."""
     for part in module.modules():
-        for hook in _torch_private.forward_pre_hooks(part):
+        for hook in _torch_private.forward_hooks(part):
             if isinstance(hook, _Unwrapped):
-                hook.frozen.clear()
-
-
-class _Unwrapped:
-    """The forward hook of a module that DDP would not take, as nothing in it trained."""
-
-    def __init__(self, frozen: list[torch.Tensor]) -> None:
-        self.frozen = frozen
-
-    def __call__(self, _module: nn.Module, _args: Any) -> None:
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self.frozen):
-            self.frozen.clear()
-            warnings.warn(
-                "This module was wholly frozen when data_parallel() got it, so nothing sums the "
-                "gradients that it has now. Call data_parallel() again after thawing it.",
-                LayoutWarning,
-                stacklevel=1,
-            )
+                hook.retire()
 
 
 class _Stacks(nn.ParameterList):
-    """The experts' parameters, for a DDP wrapper that is shown the model's output."""
+    """Some of a model's parameters, for a DDP wrapper that is shown the model's output."""
 
     def __call__(self, output: Any) -> Any:
         return output
@@ -96,11 +88,14 @@ class _ExpertSums:
 
     def __init__(
         self,
-        parameters: list[torch.Tensor],
+        entries: list[Entry],
         group: dist.ProcessGroup | None = None,
         find_unused: bool = False,
     ) -> None:
-        self._stacks = _Stacks(parameters)
+        self._places: Sequence[tuple[dict[str, Any], str]] = [
+            (_torch_private.parameters_of(one.module), one.key) for one in entries
+        ]
+        self._stacks = _Stacks(entry.tensor for entry in entries)
         self._group = group
         self._find_unused = find_unused
         self._wrapper: DistributedDataParallel | None = None
@@ -110,9 +105,19 @@ class _ExpertSums:
 
     def wrapper(self) -> DistributedDataParallel | None:
         """None while all stacks are frozen."""
+        self.follow_replacements()
         if self._wrapper is None and torch.is_grad_enabled():
             self._start(init_sync=False)
         return self._wrapper
+
+    def follow_replacements(self) -> None:
+        """Take the parameters that the modules have now, as after a load with `assign=True`."""
+        for number, (parameters, key) in enumerate(self._places):
+            now = parameters.get(key)
+            if isinstance(now, nn.Parameter) and now is not self._stacks[number]:
+                if is_summed(self._stacks[number]):
+                    note_summed([now])
+                self._stacks[number] = now
 
     @_torch_private.never_compiled
     def __call__(self, model: nn.Module, _args: Any, output: Any) -> Any:
@@ -146,18 +151,48 @@ class _ExpertSums:
         return type(self), ([],)  # a copy of the model is not wrapped
 
 
-class _Follower:
-    """A wrapper's forward hook. It starts DDP anew after a parameter is thawed, frozen or cast.
+class _Unwrapped(_ExpertSums):
+    """The same, for the dense parameters of a module that DDP would not take, as none trained.
 
-    DDP would go on with the parameters that it saw first, and leave the others unreduced.
+    Its DDP starts when one is thawed. Until then, the hook does not break a compiled graph.
+    """
+
+    _group = _wrapper = None  # for pickles of an earlier release, whose hook only warned
+    _places = ()
+
+    def __call__(self, model: nn.Module, args: Any, output: Any = None) -> Any:
+        if any(getattr(held.get(key), "requires_grad", False) for held, key in self._places):
+            return super().__call__(model, args, output)
+        return output
+
+    def retire(self) -> None:
+        """Sum nothing from now on."""
+        if self._wrapper is not None:
+            _torch_private.retire_reducer(self._wrapper)
+            for parameter in _torch_private.reduced_parameters(self._wrapper):
+                _UndoAverage.of(_accumulator_of(parameter)).wrappers.pop(self._wrapper, None)
+        self._group = self._wrapper = None
+        self._places = ()
+
+
+class _Follower:
+    """A wrapper's forward hooks, which have it reduce gradients that DDP alone would miss.
+
+    DDP keeps to the parameters that it saw first, so it is started anew after one is thawed, frozen
+    or cast. And it reduces only in the first backward pass after a forward pass, so a later one
+    through the same output ends with a reduction of ours.
     """
 
     def __init__(self) -> None:
         self._accumulators: list[Any] = []  # any such change shows in these
+        self._is_prepared = False  # DDP will reduce the next gradients
+        self._has_gradients = False  # since the running backward pass reached an output
+        self._backward_pass: int | None = None  # the last that reached one
 
     def attach(self, wrapper: DistributedDataParallel) -> None:
         self.begin(wrapper)
         wrapper.register_forward_pre_hook(self)
+        wrapper.register_forward_hook(self.after_forward)
 
     def begin(self, wrapper: DistributedDataParallel) -> None:
         for node in self._accumulators:
@@ -165,7 +200,7 @@ class _Follower:
         self._accumulators = _accumulators_of(wrapper)
         for node in self._accumulators:
             hook = _UndoAverage.of(node)
-            hook.wrappers.add(wrapper)
+            hook.wrappers[wrapper] = self
             hook.is_left_out = False
 
     @_torch_private.never_compiled
@@ -183,6 +218,37 @@ class _Follower:
             _torch_private.replace_reducer(wrapper, fresh)
         self.begin(wrapper)
 
+    @_torch_private.never_compiled
+    def after_forward(self, wrapper: DistributedDataParallel, _args: Any, output: Any) -> None:
+        if not (torch.is_grad_enabled() and wrapper.require_backward_grad_sync):
+            return
+        self._is_prepared = True
+        hook = partial(self._before_backward, weakref.ref(wrapper))
+        for tensor in _torch_private.tensors_within(output):
+            base = _torch_private.base_of(tensor)  # a view that is changed in place loses its hooks
+            for one in (tensor, base):
+                if one is not None and one.grad_fn is not None:
+                    one.register_hook(hook)
+
+    def note_gradient(self) -> None:
+        """A parameter's `.grad` is about to get a term."""
+        self._is_prepared = False
+        self._has_gradients = True
+
+    def _before_backward(self, reference: Callable[[], Any], _grad: torch.Tensor) -> None:
+        now = _torch_private.backward_pass_id()
+        if now == self._backward_pass or (wrapper := reference()) is None:
+            return
+        self._backward_pass = now
+        self._has_gradients = False
+        if not self._is_prepared and not _torch_private.is_reducing(wrapper):
+            _torch_private.after_backward_pass(partial(self._reduce_again, wrapper))
+
+    def _reduce_again(self, wrapper: DistributedDataParallel) -> None:
+        """What earlier passes have summed is equal on all ranks, so its average is itself."""
+        if self._has_gradients:  # `torch.autograd.grad` gives none
+            _torch_private.reduce_now(wrapper)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # a copy of the wrapper has other parameters
 
@@ -195,7 +261,7 @@ class _UndoAverage:
     """
 
     def __init__(self) -> None:
-        self.wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self.wrappers: weakref.WeakKeyDictionary[Any, _Follower] = weakref.WeakKeyDictionary()
         self.is_left_out = False  # of DDP, having been frozen
         self.awaits_call = False  # of the model, whose forward hook alone starts the experts' sums
 
@@ -221,12 +287,14 @@ class _UndoAverage:
             total = grad.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(total, group=wrapper.process_group)
             return (total,)
+        for follower in self.wrappers.values():
+            follower.note_gradient()
         return (grad * wrapper.process_group.size(),)
 
 
 def _wrap(index: ModelIndex, **options: bool) -> DistributedDataParallel | None:
     (module,) = index.chunks
-    reduced = set(_on_dense_group(index))
+    reduced = {entry.tensor for entry in _on_dense_group(index)}
     trains = any(parameter.requires_grad for parameter in reduced)
     if not trains or index.context is None or _size_of(index, "dp_cp") == 1:
         return None
@@ -255,10 +323,10 @@ def _wrapper_of(
     return wrapper
 
 
-def _on_dense_group(index: ModelIndex) -> list[torch.Tensor]:
+def _on_dense_group(index: ModelIndex) -> list[Entry]:
     """The parameters that are summed over DP x CP."""
     dense = [entry for entry in index.parameters if not is_expert(entry.spec)]
-    return [entry.tensor for entry in dense + (in_stacks(index) if _has_one_group(index) else [])]
+    return dense + (in_stacks(index) if _has_one_group(index) else [])
 
 
 def _has_one_group(index: ModelIndex) -> bool:

@@ -10,6 +10,7 @@ from parallel_state._sharding import local, tensor_axis
 
 from .._state import Entry, Model, ModelIndex
 from .buckets import Bucket, Member, local_gradient, wire_dtype
+from .ddp import follow_replacements
 from .experts import is_summed, warn_of_repeated_tokens
 from .shared_settings import require_one_model
 from .ties import refuse_one_tie_in_two_chunks, tied_bucket
@@ -55,6 +56,8 @@ class GradientSync:
         self._buckets: list[Bucket] = []
         for axis in ("tp", "etp"):
             self._add_bucket(index, axis, [e for e in late if axis in e.spec.partial_axes])
+        for chunk in index.chunks:
+            follow_replacements(chunk)
         experts = [entry for entry in index.parameters if "edp" in entry.spec.partial_axes]
         experts = [entry for entry in experts if not is_summed(entry.tensor)]
         warn_of_repeated_tokens(index, experts, stacklevel=2)

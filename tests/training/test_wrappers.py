@@ -99,13 +99,33 @@ def test_one_rank_may_freeze_its_expert(rank):
 
 
 @on_ranks(2)
-def test_a_wholly_frozen_module_that_is_thawed_is_told(rank):
+def test_a_wholly_frozen_module_may_be_thawed(rank):
+    def gradients(then):
+        model = layers.data_parallel(gpt().requires_grad_(False))
+        model(own_batch(0)[0])
+        model = then(model.requires_grad_())
+        backward(model)
+        layers.Pipeline(model, mean_loss, microbatches=2).step(*microbatches(1, 2))
+        return whole_gradients(model)
+
+    def replaced(model):
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        return model
+
+    def wrapped_after_a_pass(model, **options):
+        backward(model)
+        model.zero_grad()
+        return layers.data_parallel(model, **options)
+
     start()
-    first, second = (layers.data_parallel(gpt().requires_grad_(False)) for _ in range(2))
-    with pytest.warns(ps.LayoutWarning, match="Call data_parallel.. again"):
-        backward(first.requires_grad_())
-    backward(layers.data_parallel(second.requires_grad_()))
-    assert norm_of(second) > 0
+    for then in (
+        lambda model: model,
+        replaced,
+        layers.data_parallel,
+        wrapped_after_a_pass,
+        partial(wrapped_after_a_pass, fsdp=True),
+    ):
+        assert_as_alone(gradients, then)
 
 
 @on_ranks(2)
@@ -125,13 +145,12 @@ def test_an_optimiser_of_parameters_that_fsdp2_does_not_train_is_refused(rank):
     model = gpt()
     early = torch.optim.SGD(model.parameters(), 0.1)
     layers.data_parallel(model, fsdp=True)
-    with torch.no_grad():
-        model(own_batch(0)[0])
-    late = torch.optim.SGD(model.parameters(), 0.1)
+    model(own_batch(0)[0])
+    late = torch.optim.SGD([model.final_norm.weight], 0.1)
     backward(model)
     with pytest.raises(ps.StateError, match="before data_parallel"):
         early.step()
-    with pytest.raises(ps.StateError, match="after a forward pass"):
+    with pytest.raises(ps.StateError, match="gathered copies that a forward pass left"):
         late.step()
 
 
