@@ -29,6 +29,12 @@ class MaskSource:
         self._packed = _as_tensor(self._identity)
 
     @property
+    def name(self) -> str:
+        """What keys its masks."""
+        name, _, _ = self._identity
+        return name
+
+    @property
     def default_seed(self) -> int:
         """The seed that held when it was built, which serves until `manual_seed` is called."""
         _, seed, _ = self._identity

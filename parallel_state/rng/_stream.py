@@ -24,6 +24,7 @@ class _Batch:
 
 class _Thread(threading.local):
     batch: _Batch | None = None
+    counted: tuple[Mapping[str, int], dict[str, int]] | None = None  # see `counting_calls`
 
 
 class Stream:
@@ -97,6 +98,21 @@ def batch(step: int, first_sample: int) -> Iterator[None]:
         stream.thread.batch = before
 
 
+@contextmanager
+def counting_calls(earlier: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Have dropouts draw as if they had been called that often before, in this forward pass.
+
+    Gives the counts of the names in `earlier`, to which the block's calls are added.
+    """
+    before = stream.thread.counted
+    totals = dict(earlier)
+    stream.thread.counted = earlier, totals
+    try:
+        yield totals
+    finally:
+        stream.thread.counted = before
+
+
 def default_seed(context: ParallelContext | None) -> int:
     """The seed that holds until `manual_seed` is called."""
     if context is None or context._seed is None:
@@ -123,12 +139,17 @@ def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int |
 
     def fresh() -> tuple[int, int | None]:
         seed = fallback_seed % 2**64 if stream.seed is None else stream.seed
+        earlier, totals = stream.thread.counted or ({}, {})
+        if name in totals:
+            totals[name] += 1
+        skipped = earlier.get(name, 0)
         now = stream.thread.batch
         if now is None:
             stream.calls[name] += 1
-            return make_key(seed, name, "call", stream.calls[name], dp_rank), None
+            kind = f"call after {skipped}" if skipped else "call"
+            return make_key(seed, name, kind, stream.calls[name], dp_rank), None
         now.calls[name] += 1
-        return make_key(seed, name, "step", now.step, now.calls[name]), now.first_sample
+        return make_key(seed, name, "step", now.step, skipped + now.calls[name]), now.first_sample
 
     key, _ = replayable(name, fresh)
     return key

@@ -22,15 +22,19 @@ class Accumulation:
     stage reduces during its last backward pass, and the others do in `finish`.
 
     Args:
-        has_other_stages: Without them, FSDP2 units that free their parameters after a forward pass
-            reduce in every backward pass, which frees their gradients too.
+        frees_units: FSDP2 reduces in every backward pass, which frees its gradients too.
     """
 
     def __init__(
-        self, chunk: nn.Module, microbatches: int, *, is_first_stage: bool, has_other_stages: bool
+        self,
+        chunk: nn.Module,
+        microbatches: int,
+        *,
+        is_first_stage: bool,
+        has_other_stages: bool,
+        frees_units: bool,
     ) -> None:
-        modules = list(chunk.modules())
-        units = _torch_private.fsdp_units(modules)
+        units = _torch_private.fsdp_units(chunk.modules())
         self._chunk = chunk
         self._last = microbatches - 1
         self._is_first_stage = is_first_stage
@@ -38,8 +42,7 @@ class Accumulation:
         self._has_reduced = False
         self._ddp = wrappers_in(chunk)
         self._units = units
-        saves_memory = not has_other_stages and any(map(_torch_private.asked_to_reshard, units))
-        self._held_units = [] if saves_memory else units
+        self._held_units = [] if frees_units else units
 
         self._short: list[torch.Tensor] = []
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
@@ -61,12 +64,14 @@ class Accumulation:
             self._return_sums()
 
     @contextmanager
-    def forward_pass(self, microbatch: int) -> Iterator[None]:
+    def forward_pass(self, microbatch: int, *, is_sent: bool) -> Iterator[None]:
         """DDP reduces in whichever backward pass comes next, unless it is told not to."""
         with ExitStack() as stack:
-            if microbatch < self._last or self._has_other_stages:
-                for wrapper in self._ddp:
+            for wrapper in self._ddp:
+                if microbatch < self._last or self._has_other_stages:
                     stack.enter_context(wrapper.no_sync())
+                if is_sent:  # DDP's copies would hide that two results are one tensor
+                    stack.enter_context(_torch_private.sharing_outputs(wrapper))
             yield
 
     @contextmanager

@@ -9,7 +9,7 @@ import torch
 from parallel_state import ArgumentError
 from parallel_state._runtime import as_bytes, from_json_bytes
 
-from .values import allocate, describe, tensors_in
+from .values import allocate, describe, distinct_tensors
 
 HEADER_BYTES = 8192  # enough for about 150 tensors
 _ALIGNMENT = torch.complex128.itemsize  # so that bytes can be viewed as any dtype
@@ -38,7 +38,7 @@ def unpack(message: torch.Tensor, value: Any) -> None:
 
 def message_bytes(value: Any) -> int:
     """The size of its message, before padding."""
-    return HEADER_BYTES + sum(map(_aligned_bytes, tensors_in(value)))
+    return HEADER_BYTES + sum(map(_aligned_bytes, distinct_tensors(value)))
 
 
 def _header_of(value: Any, stage: int) -> torch.Tensor:
@@ -54,7 +54,7 @@ def _header_of(value: Any, stage: int) -> torch.Tensor:
 def _parts(value: Any, message: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each tensor of `value` that has elements, and a view of their place in `message`."""
     start = HEADER_BYTES
-    for tensor in tensors_in(value):
+    for tensor in distinct_tensors(value):
         if tensor.numel():
             part = message[start : start + tensor.nbytes]
             yield tensor.detach(), part.view(tensor.dtype).view(tensor.shape)

@@ -1,7 +1,7 @@
 """The arguments of one call of a pipeline, checked and put in order."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,10 +10,17 @@ import torch
 from parallel_state import ArgumentError, rng
 from parallel_state._checks import whole_number
 
-from .values import tensors_in
+from .values import copy_of, tensors_in
 
 Keywords = Sequence[Mapping[str, Any]]
 Shapes = tuple[tuple[int, ...] | None, ...]  # of an input and its target, where these are tensors
+
+
+class _Default(int):
+    """A default that can be told from the same number, passed on purpose."""
+
+
+AFTER_EQUAL_SHARES = _Default(0)  # of `first_sample`, which it is on the first replica
 
 
 class Microbatch(NamedTuple):
@@ -44,12 +51,16 @@ def microbatches_of(
             f"kwargs is {_shown(kwargs)}, but the pipeline has {count} microbatches. Pass a list "
             "with one dictionary for each."
         )
-    columns = map(_contiguous, inputs), map(_contiguous, targets), kwargs
+    columns = map(_contiguous, _items(inputs)), map(_contiguous, _items(targets)), _items(kwargs)
     return [Microbatch(*fields) for fields in zip(*columns, strict=True)]
 
 
 def placed(
-    microbatches: list[Microbatch], step: int, first_sample: int, samples: Sequence[int] | None
+    microbatches: list[Microbatch],
+    step: int,
+    first_sample: int,
+    samples: Sequence[int] | None,
+    replica: int,
 ) -> list[Microbatch]:
     """`microbatches`, with their places in the global batch."""
     if samples is None:
@@ -60,10 +71,11 @@ def placed(
             "Pass a list with the number of samples in each."
         )
     step = whole_number("step", step, least=0)
-    starts = itertools.accumulate(
-        (whole_number(f"samples[{n}]", size, least=0) for n, size in enumerate(samples)),
-        initial=whole_number("first_sample", first_sample, least=0),
-    )
+    sizes = [whole_number(f"samples[{n}]", size, least=0) for n, size in enumerate(samples)]
+    if first_sample is AFTER_EQUAL_SHARES:
+        first_sample = replica * sum(sizes)
+    first_sample = whole_number("first_sample", first_sample, least=0)
+    starts = itertools.accumulate(sizes, initial=first_sample)
     pairs = zip(microbatches, list(starts), strict=False)
     return [one._replace(place=(step, start)) for one, start in pairs]
 
@@ -79,6 +91,13 @@ def require_shapes(microbatches: list[Microbatch], expected: Shapes | None) -> S
                 f"are for {expected}. Leave out activation_shape, and the shapes may change."
             )
     return expected
+
+
+def _items(values: Sequence[Any]) -> Iterable[Any]:
+    """A sequence that makes its items on demand may refill one buffer for all of them."""
+    if isinstance(values, list | tuple | torch.Tensor):
+        return values
+    return (copy_of(value, detach=False) for value in values)
 
 
 def _contiguous(value: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fp8
-from parallel_state import LayoutError, _torch_private
+from parallel_state import LayoutError
 from parallel_state._checks import whole_number
 from parallel_state._runtime import ContextRanks, failing_together
 
@@ -17,9 +17,18 @@ from ..._state import Model, ModelIndex
 from ..audit import Audit, warn_of
 from ..fsdp import param_dtype_of
 from ..gradient_sync import StepSync
-from .microbatches import Keywords, Microbatch, Shapes, microbatches_of, placed, require_shapes
+from .microbatches import (
+    AFTER_EQUAL_SHARES,
+    Keywords,
+    Microbatch,
+    Shapes,
+    microbatches_of,
+    placed,
+    require_shapes,
+)
 from .runner import Runner
 from .schedule import check_microbatches
+from .uneven import pipelines_of, require_one_count_for_experts
 
 
 class Pipeline:
@@ -37,13 +46,13 @@ class Pipeline:
         model: This rank's chunk, or its `vpp` chunks in order, each after `data_parallel`. Chunk
             `v` of pipeline rank `r` is stage `v * pp + r`. As in `nn.Sequential`, a chunk's one
             argument is what the one before returned: a tensor, or a tuple or dictionary of them.
-            Each arrives as a separate copy, which the chunk may change in place.
+            It arrives as a copy, which the chunk may change in place.
         loss_fn: Takes the last stage's output and a microbatch's target, and returns that
             microbatch's term of the loss, as one number in a tensor.
         microbatches: How many a step has on this rank: at least `pp`, and under `vpp` a multiple
-            of `pp`.
+            of `pp`. Replicas may have different numbers, unless they share experts over EP.
         activation_shape: If the stages always send one tensor of one shape, this spares them a
-            header and two copies for each transfer, and a GPU from waiting for the host.
+            header and a copy for each transfer, and a GPU from waiting for the host.
         activation_dtype: That tensor's dtype. By default the one that the parameters compute in.
         deferred: As for `GradientSync`.
         cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up
@@ -64,6 +73,7 @@ class Pipeline:
         index = ModelIndex(model)
         self._chunks = index.chunks
         self._context = index.context
+        self._replica = index.coordinates.ranks["dp"]
         self._loss_fn = loss_fn
         self._caches_weights = cache_weights
         self._is_split = index.coordinates.sizes["pp"] > 1
@@ -84,6 +94,8 @@ class Pipeline:
                 settings["activation_dtype"] = dtype
             elements = None if activation is None else activation.numel()
             settings["the elements of activation_shape"] = elements
+        require_one_count_for_experts(index, self._microbatches, "Pipeline()")
+        pipelines_of(self._chunks[0])[self._microbatches] += 1
         self._device = index.device
         self._runner = Runner(index, self._microbatches, index.device, activation)
         self._sync = StepSync(self._chunks, deferred=deferred)
@@ -97,7 +109,7 @@ class Pipeline:
         kwargs: Keywords | None = None,
         samples: Sequence[int] | None = None,
         step: int | None = None,
-        first_sample: int = 0,
+        first_sample: int = AFTER_EQUAL_SHARES,
     ) -> torch.Tensor:
         """Run the microbatches forward and backward.
 
@@ -112,7 +124,8 @@ class Pipeline:
                 input's first tensor, as [sequence, batch, ...]. Used only with `step`.
             step: The optimiser step. With it, each microbatch runs inside `rng.batch`.
             first_sample: Where this rank's samples, which are consecutive, start in the global
-                batch. Used only with `step`.
+                batch. If it is left out, each earlier replica is taken to have as many samples as
+                this one. Used only with `step`.
 
         Returns:
             The loss, summed over the microbatches and over DP x CP: a float64 scalar, on all ranks.
@@ -122,7 +135,7 @@ class Pipeline:
             microbatches = self._checked(inputs, targets, kwargs)
             if step is None:
                 return microbatches
-            return placed(microbatches, step, first_sample, samples)
+            return placed(microbatches, step, first_sample, samples, self._replica)
 
         with self._call_of_all("Pipeline.step()", prepare) as microbatches:
             with self._sync.step(), self._weight_cache():
@@ -176,6 +189,9 @@ class Pipeline:
             context = self._context if self._is_split else None
             with failing_together(context, name, has_communicated=False):
                 microbatches = prepare()
+            # Each rank may have chosen another pipeline. On a GPU, asking would cost every step.
+            if self._device.type == "cpu" and len(pipelines_of(self._chunks[0])) > 1:
+                require_one_count_for_experts(ModelIndex(self._chunks), self._microbatches, name)
             with failing_together(context, name, has_communicated=True):
                 yield microbatches
 
@@ -190,9 +206,6 @@ class Pipeline:
         finally:
             for module, training in modes.items():
                 module.training = training
-            # FSDP2 leaves parameters gathered for a backward pass, and none will come.
-            for unit in _torch_private.fsdp_units(modes):
-                _torch_private.reshard(unit)
 
     def _weight_cache(self) -> AbstractContextManager[None]:
         return fp8.cache_weights(self._chunks) if self._caches_weights else nullcontext()

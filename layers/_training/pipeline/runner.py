@@ -1,17 +1,25 @@
 """The loop that takes a rank's chunks through a schedule."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
 
+from parallel_state import _torch_private
+from parallel_state._runtime import all_gather_json
+from parallel_state.rng._internal import counting_calls
+
+from ..._modules import mask_sources
 from ..._state import ModelIndex
 from .accumulation import Accumulation
 from .microbatches import Microbatch
 from .schedule import Pass, Schedule, Tick
 from .stage import LossFn, Stage, TrainingStage
 from .transfers import DynamicShapeTransfers, FixedShapeTransfers, Transfers
+from .uneven import IdlePasses
+from .values import copy_of
 
 
 class Runner:
@@ -33,7 +41,9 @@ class Runner:
         schedule = Schedule(ranks, len(index.chunks), microbatches, has_backward=True)
         self._coordinates = index.coordinates
         self._device = device
-        self._activation = activation
+        self._shared_dropouts = _shared_dropouts(index)
+        self._activation = None if self._shared_dropouts else activation  # a header has their calls
+        self._idle_passes = IdlePasses(index.chunks[0], microbatches)
         self._chunks = dict(zip(schedule.stages[rank::ranks], index.chunks, strict=True))
         self._last = schedule.stages[-1]
         self._training_ticks = schedule.ticks_of(rank)
@@ -41,7 +51,11 @@ class Runner:
 
     def train(self, microbatches: list[Microbatch], loss_fn: LossFn) -> list[torch.Tensor]:
         """Forward and backward passes."""
+        units = self._units()
+        frees_units = self._frees(units)
         with ExitStack() as stack:
+            if self._last > 0:
+                stack.enter_context(_torch_private.keeping_copies(units, after_forward=True))
             stages = {}
             accumulations = []
             for number, chunk in self._chunks.items():
@@ -50,15 +64,17 @@ class Runner:
                     len(microbatches),
                     is_first_stage=number == 0,
                     has_other_stages=self._last > 0,
+                    frees_units=frees_units,
                 )
                 stack.enter_context(accumulation.step())
                 accumulations.append(accumulation)
                 is_last = number == self._last
                 stages[number] = TrainingStage(chunk, loss_fn if is_last else None, accumulation)
-            losses = self._run(self._training_ticks, stages, microbatches)
+            with self._idle_passes.call(units if frees_units else [], trains=True):
+                losses = self._run(self._training_ticks, stages, microbatches)
             for accumulation in accumulations:
                 accumulation.finish()
-        return [loss.detach() for loss in losses]
+        return losses
 
     def forward(self, microbatches: list[Microbatch], loss_fn: LossFn | None) -> list[Any]:
         """Forward passes alone. Without `loss_fn`, the results are the model's outputs."""
@@ -66,7 +82,33 @@ class Runner:
             number: Stage(chunk, loss_fn if number == self._last else None)
             for number, chunk in self._chunks.items()
         }
-        return self._run(self._forward_ticks, stages, microbatches)
+        with self._without_backward_passes():
+            return self._run(self._forward_ticks, stages, microbatches)
+
+    def _units(self) -> list[Any]:
+        chunks = self._chunks.values()
+        return _torch_private.fsdp_units(module for chunk in chunks for module in chunk.modules())
+
+    def _frees(self, units: list[Any]) -> bool:
+        """Whether FSDP2 gathers for every microbatch.
+
+        With other stages it would hold a whole chunk after each backward pass anyway, and replicas
+        with different numbers of microbatches would gather in different orders.
+        """
+        return self._last == 0 and any(map(_torch_private.asked_to_reshard, units))
+
+    @contextmanager
+    def _without_backward_passes(self) -> Iterator[None]:
+        units = self._units()
+        try:
+            with (
+                _torch_private.keeping_copies(units, after_forward=self._last > 0),
+                self._idle_passes.call(units if self._frees(units) else [], trains=False),
+            ):
+                yield
+        finally:
+            for unit in units:
+                _torch_private.reshard(unit)
 
     def _run(
         self, ticks: list[Tick], stages: Mapping[int, Stage], microbatches: list[Microbatch]
@@ -79,7 +121,7 @@ class Runner:
             if own is not None:
                 result = self._compute(own, stages[own.stage], microbatches, transfers)
                 if own.next_stage > self._last:
-                    results.append(result)
+                    results.append(copy_of(result))  # the next pass may refill it
                 elif own.next_stage >= 0:
                     to_send[own] = result
             transfers.exchange(to_send, tick)
@@ -97,9 +139,30 @@ class Runner:
     ) -> Any:
         number = own.microbatch
         if not own.is_forward:
+            self._idle_passes.before_backward(number)
             grads = None if own.stage == self._last else transfers.take(own.source)
             return cast(TrainingStage, stage).backward(number, grads)
+        self._idle_passes.before_forward()
         microbatch = microbatches[number]
-        if own.stage == 0:
-            return stage.forward(number, microbatch, microbatch.input, is_received=False)
-        return stage.forward(number, microbatch, transfers.take(own.source), is_received=True)
+        is_received = own.stage > 0
+        x = transfers.take(own.source) if is_received else microbatch.input
+        if not self._shared_dropouts:
+            return stage.forward(number, microbatch, x, is_received=is_received)
+        x, earlier = x if is_received else (x, dict.fromkeys(self._shared_dropouts, 0))
+        with counting_calls(earlier) as calls:
+            result = stage.forward(number, microbatch, x, is_received=is_received)
+        return result if own.stage == self._last else (result, calls)
+
+
+def _shared_dropouts(index: ModelIndex) -> list[str]:
+    """The names of the dropouts that several stages have. Every stage calls this.
+
+    In one process each call of one draws a new mask, so a stage must count on from earlier ones.
+    """
+    mine = [
+        list({one.name for _, module in modules for one in mask_sources(module) if one.p})
+        for modules in map(index.modules_of, range(len(index.chunks)))
+    ]
+    by_rank = all_gather_json(mine, index.coordinates.group("pp"))
+    stages = Counter(name for chunks in by_rank for names in chunks for name in names)
+    return sorted(name for name, count in stages.items() if count > 1)

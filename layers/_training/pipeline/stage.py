@@ -1,17 +1,17 @@
 """One chunk's forward and backward passes, in one run of a schedule."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from parallel_state import _torch_private
+from parallel_state import StateError, _torch_private
 
 from .accumulation import Accumulation
 from .microbatches import Microbatch
-from .values import map_tensors, tensors_in
+from .values import distinct_tensors, map_tensors, overlapped_another
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 _Gradients = list[torch.Tensor | None]  # one for each tensor of a value
@@ -30,9 +30,13 @@ class Stage:
 
     def forward(self, number: int, microbatch: Microbatch, x: Any, *, is_received: bool) -> Any:
         """The chunk's output, or on the last stage the loss."""
+        with _refusing_writes_to_overlaps(x):
+            return self._call(microbatch, x)
+
+    def _call(self, microbatch: Microbatch, x: Any) -> Any:
         with microbatch.scope():
             output = self._chunk(x, **microbatch.kwargs)
-        return output if self._loss_fn is None else self._loss_fn(output, microbatch.target)
+            return output if self._loss_fn is None else self._loss_fn(output, microbatch.target)
 
 
 class TrainingStage(Stage):
@@ -49,14 +53,16 @@ class TrainingStage(Stage):
         inputs: list[torch.Tensor] = []
         hook: AbstractContextManager[Any] = nullcontext()
         if is_received:
-            inputs = list(tensors_in(x))
+            inputs = distinct_tensors(x)
             x = _writable(x)
             if units := _torch_private.fsdp_units([_torch_private.unwrapped(self._chunk)]):
                 # FSDP2's own hook, which runs first, makes the inputs read-only again.
                 hook = units[0].register_forward_pre_hook(_make_arguments_writable)
-        with hook, self._accumulation.forward_pass(number):
-            result = super().forward(number, microbatch, x, is_received=is_received)
-        self._graphs[number] = inputs, list(tensors_in(result))
+        forward_pass = self._accumulation.forward_pass(number, is_sent=self._loss_fn is None)
+        with hook, forward_pass, _refusing_writes_to_overlaps(inputs):
+            result = self._call(microbatch, x)
+        # As new tensors, since a later pass may refill the result, and give it another graph.
+        self._graphs[number] = inputs, list(map(_alias, distinct_tensors(result)))
         return result
 
     def backward(self, number: int, grads: _Gradients | None) -> _Gradients:
@@ -89,7 +95,35 @@ class _Writable(torch.autograd.Function):
 
 def _writable(received: Any) -> Any:
     """In one process these are another module's results, which a chunk may change in place."""
-    return map_tensors(lambda x: _Writable.apply(x) if x.requires_grad else x, received)
+    aliases: dict[Any, torch.Tensor] = {}
+
+    def writable(x: torch.Tensor) -> torch.Tensor:
+        if not x.requires_grad:
+            return x
+        # Of a tensor that occurs twice, FSDP2's hook has made two views.
+        base = _torch_private.base_of(x)
+        key = id(x if base is None else base), x.storage_offset(), x.shape, x.stride()
+        return aliases.setdefault(key, _alias(x))
+
+    return map_tensors(writable, received)
+
+
+def _alias(x: torch.Tensor) -> torch.Tensor:
+    return _Writable.apply(x) if x.requires_grad else x
+
+
+@contextmanager
+def _refusing_writes_to_overlaps(received: Any) -> Iterator[None]:
+    tensors = filter(overlapped_another, distinct_tensors(received))
+    versions = {tensor: _torch_private.writes_to(tensor) for tensor in tensors}
+    yield
+    for tensor, version in versions.items():
+        if _torch_private.writes_to(tensor) != version:
+            raise StateError(
+                f"This stage changed its input of shape {tuple(tensor.shape)} in place. On the "
+                "stage before, that shared memory with another result, which in one process would "
+                "change too, but each arrives as a copy. Send one, and take the other from it here."
+            )
 
 
 @_torch_private.never_compiled

@@ -84,7 +84,7 @@ class Transfers(ABC):
 
 
 class FixedShapeTransfers(Transfers):
-    """Every result is one tensor like `activation`, a meta tensor, and is sent as it is."""
+    """Every result is one tensor like `activation`, a meta tensor, and needs no header."""
 
     def __init__(
         self, group: dist.ProcessGroup | None, device: torch.device, activation: torch.Tensor
@@ -108,7 +108,8 @@ class FixedShapeTransfers(Transfers):
             (value,) = value
             if value is None:
                 return torch.zeros_like(self._activation, device=self._wire_device)
-        return value.detach().to(self._wire_device).contiguous()
+        # Always a copy: the stage may refill its tensor while this is in flight.
+        return self._receive_buffer(one).copy_(value.detach())
 
     def _receive_buffer(self, one: Pass) -> torch.Tensor:
         return torch.empty_like(self._activation, device=self._wire_device)

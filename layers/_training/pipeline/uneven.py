@@ -1,0 +1,134 @@
+"""Replicas whose steps have different numbers of microbatches.
+
+DDP communicates once a step, and so does FSDP2 while it keeps its units gathered, so to them the
+number is of no concern. That leaves FSDP2 when it frees its units, and experts.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from parallel_state import AgreementError, _torch_private
+from parallel_state._allow import how_to_allow, is_allowed
+from parallel_state._runtime import all_gather_json
+from parallel_state._sharding import is_expert
+
+from ..._state import ModelIndex
+
+_COUNTS = "_pipelines_by_microbatches"  # an attribute of a model's first chunk
+
+_COUNT_HAS_CHANGED = (
+    "Another replica has changed its number of microbatches, but this one has had only one "
+    "Pipeline, so it no longer asked. Whenever one rank makes a new Pipeline, make one on all."
+)
+
+
+def pipelines_of(chunk: nn.Module) -> Counter[int]:
+    """How many pipelines have been made on a model, by their number of microbatches."""
+    return vars(_torch_private.unwrapped(chunk)).setdefault(_COUNTS, Counter())
+
+
+def require_one_count_for_experts(index: ModelIndex, microbatches: int, call: str) -> None:
+    """Refuse different counts on ranks that exchange tokens. Every rank calls this."""
+    context = index.context
+    if context is None or set(context._members["etp_ep"]) <= set(context._members["tp_cp"]):
+        return
+    has_experts = any(is_expert(entry.spec) for entry in index.parameters)
+    with index.participants().meeting(call):
+        by_rank = all_gather_json([microbatches, has_experts], context.group("etp_ep"))
+        counts, holders = zip(*by_rank, strict=True)
+        if any(holders) and len(set(counts)) > 1 and not is_allowed("settings"):
+            raise AgreementError(
+                f"Ranks {list(context._members['etp_ep'])} have {list(counts)} microbatches, but "
+                "they send tokens to each other's experts in every pass. Give them the same "
+                f"number, if need be with microbatches of padding. {how_to_allow('settings')}"
+            )
+
+
+class IdlePasses:
+    """The collectives that an FSDP2 replica owes to others that have more microbatches.
+
+    The first all-gather of a call tells each rank the others' counts. After its own last
+    microbatch, a rank repeats that one's all-gathers, and its reductions with zeros. It runs no
+    layer, so no statistics or random state move. HSDP's instances gather apart, so they all-reduce
+    only in their last pass.
+
+    Reading the counts makes the host wait for that first all-gather, by then with a whole forward
+    pass queued behind it. A model's only pipeline is spared even that, once the counts were equal.
+    """
+
+    def __init__(self, chunk: nn.Module, microbatches: int) -> None:
+        self._chunk = chunk
+        self._count = microbatches
+        self._counts_seen: set[int] = set()
+        self._groups: list[Any] = []
+        self._collectives: list[Callable[[], None]] = []  # of the latest microbatch
+        self._has_gathered = False
+        self._counts: torch.Tensor | None = None  # each rank's bits, on their way to the host
+        self._arrival: torch.Event | None = None
+
+    @contextmanager
+    def call(self, units: list[Any], *, trains: bool) -> Iterator[None]:
+        """Around this rank's own passes, through these FSDP2 units. The idle ones follow."""
+        self._groups = _torch_private.groups_with_headers(units)
+        self._has_gathered = False
+        self._counts = self._arrival = None
+        try:
+            for group in self._groups:
+                group.begin_call(self, self._count)
+            yield
+            collectives = list(self._collectives)
+            for left in reversed(range(self._number())):
+                self._all_reduce_if(left == 0)
+                for collective in collectives:
+                    collective()
+                for unit in units if trains else ():
+                    _torch_private.end_backward_pass(unit)
+        finally:
+            for group in self._groups:
+                group.observer = None
+            self._all_reduce_if(True)
+            self._groups = []
+
+    def before_forward(self) -> None:
+        self._collectives.clear()
+
+    def before_backward(self, microbatch: int) -> None:
+        if self._groups:
+            self._all_reduce_if(microbatch == self._count - 1 and self._number() == 0)
+
+    def launched(self, repeat: Callable[[], None]) -> None:
+        """A unit has started a collective."""
+        self._collectives.append(repeat)
+
+    def gathered(self, counts: torch.Tensor) -> None:
+        """A unit has gathered each rank's count, as a row of bits with the lowest first."""
+        if self._has_gathered:
+            return
+        self._has_gathered = True
+        is_steady = len(self._counts_seen) == 1 and pipelines_of(self._chunk).total() == 1
+        if is_steady and not counts.is_cpu:
+            _torch_private.assert_on_device((counts == counts[0]).all(), _COUNT_HAS_CHANGED)
+            return
+        self._counts = counts.long().to("cpu", non_blocking=True)
+        if not counts.is_cpu:
+            self._arrival = torch.accelerator.current_stream(counts.device).record_event()
+
+    def _number(self) -> int:
+        """How many idle passes this call has."""
+        if self._counts is None:
+            return 0
+        if self._arrival is not None:
+            self._arrival.synchronize()
+            self._arrival = None
+        counts = (self._counts << torch.arange(self._counts.shape[1], device="cpu")).sum(1).tolist()
+        self._counts_seen.update(counts)
+        return max(counts) - self._count
+
+    def _all_reduce_if(self, is_last: bool) -> None:
+        for group in self._groups:
+            group.all_reduce_grads = is_last
