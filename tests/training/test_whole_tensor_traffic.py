@@ -1,5 +1,6 @@
 """What `WholeTensorOptimizer` sends, and that its broadcasts reach every replica."""
 
+import cProfile
 from contextlib import suppress
 from unittest import mock
 
@@ -171,3 +172,22 @@ def test_every_replica_gets_the_weights_of_one_process(rank):
         start(**sizes)
         expected = alone(train, plain, {}, options)
         torch.testing.assert_close(train(whole, wrapper, options), expected, **CLOSE)
+
+
+def test_building_takes_as_many_calls_for_each_group_however_many_there_are():
+    def calls(count):
+        model = torch.nn.ParameterList(torch.ones(2, 2) for _ in range(count))
+        groups = [{"params": [one], "lr": 1 / n} for n, one in enumerate(model, 1)]
+        with cProfile.Profile() as profile:
+            layers.WholeTensorOptimizer(model, torch.optim.Muon, groups)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # which imports
+    assert calls(400) < 11 * calls(40)
+
+
+def test_a_parameter_in_two_groups_is_refused():
+    model = torch.nn.ParameterList(torch.ones(2, 2) for _ in range(2))
+    groups = [{"params": [model[n]]} for n in (0, 1, 1)]
+    with pytest.raises(ValueError, match="more than one parameter group: 1 and 2"):
+        layers.WholeTensorOptimizer(model, torch.optim.SGD, groups)

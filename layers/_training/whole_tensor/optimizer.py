@@ -1,6 +1,7 @@
 """`WholeTensorOptimizer`: one process's step, from an optimiser that needs whole tensors."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -63,13 +64,14 @@ class WholeTensorOptimizer(OptimizerOfMasters):
             _check_class(optimizer_class)
             index.require_memory("WholeTensorOptimizer()")
             super().__init__(_groups_in(params, index), {})
+            _refuse_repeats(self.param_groups)
             settings["the number of groups"] = len(self.param_groups)
             holdings = self._holdings(index, first_group=0)
         groups = self._make_masters(index, holdings, first_group=0)
 
         settings = {}
         with index.participants(_STAGE).meeting("WholeTensorOptimizer()", settings):
-            self._inner = optimizer_class(groups, **defaults)
+            self._inner = _build(optimizer_class, groups, defaults)
             self.defaults = self._inner.defaults
             self.state = _StateElsewhere()  # type: ignore[assignment]
             _copy_settings(self._inner, self)
@@ -82,7 +84,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
             param_group: Its "params", and any settings of its own.
         """
         if not hasattr(self, "_inner"):  # torch's constructor adds the first ones
-            super().add_param_group(param_group)
+            _add_group_quickly(self, param_group)
             return
         index = ModelIndex(self._chunks)
         number = len(self.param_groups)
@@ -261,6 +263,43 @@ def _check_class(optimizer_class: object) -> None:
             "LBFGS needs a closure, and takes all tensors as one vector, so no rank can step its "
             "own. Use an optimiser that updates each tensor on its own."
         )
+
+
+def _add_group_quickly(optimizer: Optimizer, group: _Group) -> None:
+    """Torch's `add_param_group`, without its search of all other groups for the same parameters.
+
+    With a group for each parameter, those searches make an optimiser's constructor quadratic.
+    """
+    groups = optimizer.param_groups
+    optimizer.param_groups = groups[:1]  # all groups must have names if the first has
+    try:
+        Optimizer.add_param_group(optimizer, group)
+        groups.append(optimizer.param_groups[-1])
+    finally:
+        optimizer.param_groups = groups
+
+
+def _refuse_repeats(groups: list[_Group]) -> None:
+    first_groups: dict[torch.Tensor, int] = {}
+    for number, group in enumerate(groups):
+        for parameter in group["params"]:
+            if (first := first_groups.setdefault(parameter, number)) != number:
+                raise ArgumentError(
+                    f"A parameter of shape {tuple(parameter.shape)} appears in more than one "
+                    f"parameter group: {first} and {number}. Leave it in one."
+                )
+
+
+def _build(optimizer_class: Any, groups: list[_Group], defaults: dict[str, Any]) -> Optimizer:
+    """`optimizer_class(groups, **defaults)`, for groups that have no parameter in common."""
+    has_torchs = getattr(optimizer_class, "add_param_group", None) is Optimizer.add_param_group
+    if not has_torchs or optimizer_class.__new__ is not object.__new__:
+        return optimizer_class(groups, **defaults)
+    optimizer = object.__new__(optimizer_class)
+    optimizer.add_param_group = partial(_add_group_quickly, optimizer)
+    optimizer.__init__(groups, **defaults)
+    del optimizer.add_param_group
+    return optimizer
 
 
 def _groups_in(params: Iterable[Any] | None, index: ModelIndex) -> Any:
