@@ -42,7 +42,8 @@ def data_parallel(
         param_dtype: Compute in this dtype. The parameters that the optimiser sees are fp32, and so
             are the sums of their gradients. It implies `fsdp`, also on a single rank.
         reshard_after_forward: False keeps the gathered parameters until the backward pass, and
-            under `Pipeline` until the step's last, which alone reduces the gradients.
+            under `Pipeline` until the step's last, which alone reduces the gradients. With several
+            pipeline stages they are always kept.
         units: The modules that FSDP2 gathers one at a time, or their classes. By default they are
             the `TransformerLayer`s. The rest of `module` is one more.
         find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.

@@ -82,11 +82,12 @@ class FreshParamGroup(FSDPParamGroup):
 
     def _widen_gradients(self) -> None:
         """FSDP2 would widen a gradient after its first pass, and fail if that is the last."""
-        dtype = self.mp_policy.reduce_dtype
-        if dtype is not None and not hasattr(self, "_set_unsharded_grad_dtypes"):  # torch 2.16
-            for record in self.fsdp_params:
-                if record.unsharded_param.is_floating_point():
-                    record.unsharded_param.grad_dtype = dtype
+        if hasattr(self, "_set_unsharded_grad_dtypes"):  # torch 2.16 sees to it
+            return
+        for record in self.fsdp_params:
+            dtype = record.mp_policy.reduce_dtype
+            if dtype is not None and record.unsharded_param.is_floating_point():
+                record.unsharded_param.grad_dtype = dtype
 
     def _note_trainable(self) -> None:
         self._trainable = [record.unsharded_param.requires_grad for record in self.fsdp_params]
