@@ -18,6 +18,7 @@ from .._state import Entry, ModelIndex
 from .experts import in_stacks, is_summed, note_summed
 
 _UNDO_AVERAGE = "parallel_state.undo_average"  # a key in the metadata of an autograd node
+_Places = Sequence[tuple[dict[str, Any], str]]  # a module's parameters by name, and one name
 
 
 def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
@@ -92,7 +93,7 @@ class _ExpertSums:
         group: dist.ProcessGroup | None = None,
         find_unused: bool = False,
     ) -> None:
-        self._places: Sequence[tuple[dict[str, Any], str]] = [
+        self._places: _Places = [
             (_torch_private.parameters_of(one.module), one.key) for one in entries
         ]
         self._stacks = _Stacks(entry.tensor for entry in entries)
@@ -158,7 +159,7 @@ class _Unwrapped(_ExpertSums):
     """
 
     _group = _wrapper = None  # for pickles of an earlier release, whose hook only warned
-    _places = ()
+    _places: _Places = ()
 
     def __call__(self, model: nn.Module, args: Any, output: Any = None) -> Any:
         if any(getattr(held.get(key), "requires_grad", False) for held, key in self._places):

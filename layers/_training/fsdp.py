@@ -123,14 +123,14 @@ class _Gathered:
         self._has_run = False
 
     def __call__(self, unit: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not self._has_run:
+        if not torch.compiler.is_compiling() and not self._has_run:
             self._note_copies(unit)
-        is_float = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()
+        first = args[0] if args else None
+        is_float = isinstance(first, torch.Tensor) and first.is_floating_point()
         if self.param_dtype is None or not is_float:
             return args
         return args[0].to(self.param_dtype), *args[1:]
 
-    @_torch_private.never_compiled
     def _note_copies(self, unit: nn.Module) -> None:
         """FSDP2 gathers into the same objects every time."""
         self._has_run = True

@@ -149,9 +149,10 @@ class ReplicatedParamGroup(FreshParamGroup):
 
     def finalize_backward(self) -> None:
         super().finalize_backward()
-        if (sums := self._header.sharded_param.grad) is None:
+        grad: Any = self._header.sharded_param.grad
+        if grad is None:
             return
-        (sums,) = sums._local_tensor
+        (sums,) = grad._local_tensor
         unsure = sorted(self._zeroed - self._used)
         self.forget_passes()
         if self._has_real_peers:
@@ -177,7 +178,7 @@ class ReplicatedParamGroup(FreshParamGroup):
 
     def _has_more_uses(self) -> bool:
         """Whether the running backward pass has yet to leave another of the unit's calls."""
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         if len(self._input_nodes) < 2 or getattr(node, "param_group", None) is not self:
             return False
         now = node.last_pass = backward_pass_id()

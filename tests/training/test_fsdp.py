@@ -247,6 +247,7 @@ def train_branches(options, in_backward=False):
     return states
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_replicas_may_use_different_parameters(rank):
     for instances in (1, 2):
@@ -283,6 +284,33 @@ def test_replicas_that_run_different_units_are_refused(rank):
             loss = model(sample(0)).sum()
             if trains:
                 loss.backward()
+
+
+@pytest.mark.slow
+@on_ranks(2, timeout=300)
+def test_the_model_its_units_or_a_loss_may_be_compiled(rank):
+    def program(options, part):
+        torch.compiler.reset()
+        model = wrapped(both, options)
+        if part == "units":
+            for block in (model.first, model.second):
+                block.compile(backend="aot_eager", fullgraph=True)
+
+        def loss_fn(y):
+            return F.linear(y, model.stem.weight).sum()
+
+        run = torch.compile(model, backend="aot_eager") if part == "model" else model
+        if part == "loss":
+            loss_fn = torch.compile(loss_fn, backend="aot_eager", fullgraph=True)
+        for number in own_samples():
+            loss_fn(run(sample(number))).backward()
+        return state_of(model)
+
+    start()
+    for part in ("model", "units", "loss"):
+        assert_as_plain(program, part, among=OPTIONS[:1])
+    frozen = layers.data_parallel(Net(both).requires_grad_(False))
+    torch.compile(frozen, backend="eager", fullgraph=True)(sample(0))
 
 
 @on_ranks(4)

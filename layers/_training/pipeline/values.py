@@ -111,7 +111,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     anchor = np.zeros(1, np.uint8)  # only addresses are compared, and no memory is read
 
     def bytes_of(x: torch.Tensor) -> Any:
-        shape = x.storage_offset() + 1, *x.shape, x.itemsize
+        shape = int(x.storage_offset()) + 1, *x.shape, x.itemsize
         strides = *(x.itemsize * stride for stride in (1, *x.stride())), 1
         return np.lib.stride_tricks.as_strided(anchor, shape, strides)[-1]
 
