@@ -30,11 +30,7 @@ class Stage:
 
     def forward(self, number: int, microbatch: Microbatch, x: Any, *, is_received: bool) -> Any:
         """The chunk's output, or on the last stage the loss."""
-        with _refusing_writes_to_overlaps(x):
-            return self._call(microbatch, x)
-
-    def _call(self, microbatch: Microbatch, x: Any) -> Any:
-        with microbatch.scope():
+        with microbatch.scope(), _refusing_writes_to_overlaps(x):
             output = self._chunk(x, **microbatch.kwargs)
             return output if self._loss_fn is None else self._loss_fn(output, microbatch.target)
 
@@ -60,7 +56,7 @@ class TrainingStage(Stage):
                 hook = units[0].register_forward_pre_hook(_make_arguments_writable)
         forward_pass = self._accumulation.forward_pass(number, is_sent=self._loss_fn is None)
         with hook, forward_pass, _refusing_writes_to_overlaps(inputs):
-            result = self._call(microbatch, x)
+            result = super().forward(number, microbatch, x, is_received=is_received)
         # As new tensors, since a later pass may refill the result, and give it another graph.
         self._graphs[number] = inputs, list(map(_alias, distinct_tensors(result)))
         return result
