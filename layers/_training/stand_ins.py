@@ -1,5 +1,6 @@
-"""Checks before the step of any torch optimiser. Torch has one hook for all of them."""
+"""What an optimiser's step must know of FSDP2, which replaces a model's parameters."""
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -13,10 +14,8 @@ from parallel_state import StateError, _torch_private
 from parallel_state._sharding import is_dtensor
 
 _STAND_IN = "_stand_in"  # an attribute of a parameter that FSDP2 does not train, which says why
-_CALLER_OF_STEP = 4  # as a stack level, past torch's wrapper
 
 _units: weakref.WeakSet[Any] = weakref.WeakSet()
-_checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def note_replaced(parameters: Iterable[torch.Tensor]) -> None:
@@ -28,31 +27,24 @@ def note_replaced(parameters: Iterable[torch.Tensor]) -> None:
 def note_gathered(parameters: Iterable[torch.Tensor]) -> None:
     """FSDP2 shows them in place of its shards, from a forward pass until the backward pass."""
     for parameter in parameters:
-        vars(parameter)[_STAND_IN] = "after a forward pass, which left gathered copies in the model"
+        vars(parameter)[_STAND_IN] = "of the gathered copies that a forward pass left in the model"
 
 
 def note_unit(unit: nn.Module) -> None:
-    """FSDP2 has sharded it."""
+    """FSDP2 has sharded it. From now on, optimisers' steps are checked."""
     _units.add(unit)
+    _hook_optimizers()
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)  # torch has one hook for all of them
 
 
 def _before_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or _torch_private.backward_pass_id() is not None:
+    if torch.compiler.is_compiling() or _torch_private.backward_pass_id() is not None or not _units:
         return
-    if _units:
-        parameters = _parameters_of(optimizer)
-        _refuse_stand_ins(optimizer, parameters)
-        if any(map(is_dtensor, parameters)):
-            # After a forward pass alone, FSDP2 would go on with the copies that it gathered then.
-            for unit in _units:
-                _torch_private.reshard(unit)
-
-
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _refuse_stand_ins(optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
         if _STAND_IN in vars(parameter) and parameter.requires_grad and parameter.grad is None:
             raise StateError(
@@ -60,6 +52,7 @@ def _refuse_stand_ins(optimizer: Optimizer, parameters: list[torch.Tensor]) -> N
                 f"would never train the one of shape {tuple(parameter.shape)}. Make the optimiser "
                 "just after data_parallel()."
             )
-
-
-register_optimizer_step_pre_hook(_before_step)
+    if any(map(is_dtensor, parameters)):
+        # A unit that the user has gathered, or told to keep its copies, would go on with those.
+        for unit in _units:
+            _torch_private.reshard(unit)
