@@ -4,7 +4,6 @@ It runs before the step of any torch optimiser, which every training loop reache
 optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from parallel_state import ArgumentError, ParallelContext, _torch_private
 from parallel_state._allow import is_allowed
@@ -99,11 +94,9 @@ def audited_call(
             torch.cuda.current_stream().synchronize()  # then every rank has compared
 
 
-@functools.cache
 def _hook_optimizers() -> None:
-    """Torch has one hook for all optimisers. It waits until there is a model on several ranks."""
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    """Not at import, but once there is a model on several ranks."""
+    _torch_private.hook_optimizers(_before_step, _after_step)
 
 
 on_parallel_declaration.append(_hook_optimizers)

@@ -4,7 +4,6 @@
 `load_state_dict` would take any rank's. Where a rank holds the whole model, nothing is marked.
 """
 
-import functools
 import gc
 import re
 import weakref
@@ -15,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from parallel_state import ArgumentError, ShardSpec
 from parallel_state._allow import how_to_allow, is_allowed
@@ -23,6 +21,7 @@ from parallel_state._sharding import is_dtensor, is_expert, localize, of_stacked
 from parallel_state._torch_private import (
     ShardMark,
     called_while_tracing,
+    hook_optimizers,
     mark_of,
     optimizers_being_read,
     parameters_of,
@@ -61,7 +60,7 @@ def register_module(module: nn.Module) -> None:
     """Have optimisers mark the state of the module's declared parameters."""
     if dist.is_initialized() and dist.get_world_size() > 1:
         _modules[id(module)] = module
-        _hook_optimizers()
+        hook_optimizers(_before_step)
 
 
 def mark_state_of(optimizer: Optimizer, *, is_of_one_rank: bool = False) -> None:
@@ -79,13 +78,8 @@ def mark_state_of(optimizer: Optimizer, *, is_of_one_rank: bool = False) -> None
     _check_state(optimizer)  # it may have been loaded already
 
 
-@functools.cache
-def _hook_optimizers() -> None:
-    """Torch has no hook for a new optimiser, but hardly any has state before its first step."""
-    register_optimizer_step_pre_hook(_before_step)
-
-
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    """Torch has no hook for a new optimiser, but hardly any has state before its first step."""
     if torch.compiler.is_compiling():
         _mark_state_of_all()
     else:

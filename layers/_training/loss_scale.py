@@ -3,13 +3,11 @@
 Their gradients start inside the layers, so `scaler.scale(loss)` does not reach them.
 """
 
-import functools
 from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from parallel_state import StateError, _torch_private
 
@@ -50,18 +48,13 @@ class LossScale:
             self.is_assumed = scaler is not None
         if scaler is not None:
             return torch.amp.GradScaler.scale(scaler, gradient)  # which does not count as a use
-        _watch_optimizers()
+        _torch_private.hook_optimizers(_refuse_torchs_scaler)
         _unscaled_chunks.update(self._chunks)
         return gradient
 
     def scaler_in_use(self) -> GradScaler | None:
         """The one that has scaled a loss on this rank, and not yet unscaled the gradients."""
         return next((scaler for scaler in scalers_of(self._modules) if scaler._is_in_use), None)
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_torchs_scaler)
 
 
 def _refuse_torchs_scaler(optimizer: Optimizer, *_: object) -> None:

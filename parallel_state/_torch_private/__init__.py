@@ -92,6 +92,7 @@ from .modules import (
 from .optimizers import (
     OpenGradScaler,
     has_step_pre_hooks,
+    hook_optimizers,
     is_stepped_by_torchs_scaler,
     refusing_collectives,
 )
@@ -168,6 +169,7 @@ __all__ = [
     "has_fused_rms_norm",
     "has_step_pre_hooks",
     "hide_from_ddp",
+    "hook_optimizers",
     "in_selective_checkpoint",
     "inside_autograd_function",
     "is_reducing",

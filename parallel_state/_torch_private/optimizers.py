@@ -1,8 +1,9 @@
-"""The insides of torch's gradient scaler, and trying an optimiser out."""
+"""The insides of torch's gradient scaler and of its optimisers."""
 
+import functools
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -10,6 +11,10 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -72,6 +77,14 @@ def is_stepped_by_torchs_scaler(optimizer: Optimizer) -> bool:
             return is_torchs and scaler.is_enabled() and frame.f_locals["optimizer"] is optimizer
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def hook_optimizers(before: Callable[..., None], after: Callable[..., None] | None = None) -> None:
+    """Call these round the step of every optimiser from now on, once however often it is asked."""
+    register_optimizer_step_pre_hook(before)
+    if after is not None:
+        register_optimizer_step_post_hook(after)
 
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:

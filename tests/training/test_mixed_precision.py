@@ -270,7 +270,7 @@ def test_torchs_scaler_is_told_that_it_sees_one_shard(rank):
     scaler = torch.amp.GradScaler("cpu")
     tokens = tokens_of(0)
     scaler.scale(mean_loss(model(tokens[:-1]), tokens[1:])).backward()
-    with pytest.warns(ps.LayoutWarning, match=r"Use layers.GradScaler\(model\)"):
+    with pytest.raises(ps.AgreementError, match=r"Use layers.GradScaler\(model\)"):
         scaler.step(torch.optim.SGD(model.parameters(), 0.1))
     with pytest.raises(ps.AgreementError, match="init_scale"):
         layers.GradScaler(model, init_scale=2 + rank)

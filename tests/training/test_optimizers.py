@@ -92,7 +92,9 @@ def test_muon_on_column_row_fused_and_gated_weights(rank):
     expected = alone(step, plain)
     with mock.patch.object(plan, "BUCKET_ELEMENTS", 300):
         torch.testing.assert_close(step(whole), expected, **CLOSE)
-    with pytest.warns(ps.LayoutWarning, match=r"only a shard.*WholeTensorOptimizer\(model, Muon"):
+    with pytest.raises(ps.AgreementError, match=r"only a shard.*WholeTensorOptimizer\(model, Muon"):
+        step(plain)
+    with ps.allow("optimizer"):
         assert relative_error(step(plain), expected) > 0.1
 
 
@@ -316,13 +318,13 @@ class Normed(torch.optim.Optimizer):
 
 
 @on_ranks(2)
-def test_an_optimiser_of_the_users_is_told_only_if_it_is_not_elementwise(rank):
+def test_an_optimiser_of_the_users_is_refused_only_if_it_is_not_elementwise(rank):
     start(tp=2)
     model = gpt()
     backward(model)
     Normed(model.parameters(), by_norm=False).step()
     Normed([model.final_norm.weight]).step()
-    with pytest.warns(ps.LayoutWarning, match="Normed updates an element by others"):
+    with pytest.raises(ps.AgreementError, match="Normed updates an element by others"):
         Normed(model.parameters()).step()
 
     class ByRows(torch.optim.SGD):
@@ -331,7 +333,7 @@ def test_an_optimiser_of_the_users_is_told_only_if_it_is_not_elementwise(rank):
                 p.grad /= p.grad.norm(dim=-1, keepdim=True)
             super().step()
 
-    with pytest.warns(ps.LayoutWarning, match="ByRows updates an element by others"):
+    with pytest.raises(ps.AgreementError, match="ByRows updates an element by others"):
         ByRows(model.parameters()).step()
 
 
@@ -382,7 +384,6 @@ def test_verify_compares_updates(rank):
     assert "70 gradients, 70 updates" in check(whole, Muon)
     assert "matches one process" in check(plain, AdamW)
     with (
-        pytest.warns(ps.LayoutWarning),
         pytest.raises(ps.AgreementError, match=r"(?s)the update of embedding.weight.*WholeTensor"),
     ):
         check(plain, Muon)

@@ -158,10 +158,12 @@ def test_an_optimiser_of_parameters_that_fsdp2_does_not_train_is_refused(rank):
 def test_a_pipeline_on_a_model_that_nobody_wrapped_is_told(rank):
     for axis, sizes in [("dp", {}), ("cp", {"cp": 2})]:
         start(**sizes)
-        pipeline = layers.Pipeline(gpt(), mean_loss, microbatches=2)
-        with pytest.warns(ps.LayoutWarning, match=f"differs along {axis}.*data_parallel") as caught:
-            pipeline.step(*microbatches(0, 2))
-        assert len(caught) == 1 and "_training" not in caught[0].filename  # but the caller
+        model = gpt()
+        pipeline = layers.Pipeline(model, mean_loss, microbatches=2)
+        pipeline.step(*microbatches(0, 2))
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        with pytest.raises(ps.AgreementError, match=f"differs along {axis}.*data_parallel"):
+            pipeline.step(*microbatches(1, 2))
 
 
 @on_ranks(2)
@@ -292,9 +294,9 @@ def test_a_shard_that_has_lost_megatrons_marks_is_told(rank, tmp_path):
     emptied.reset_parameters()
     for module in (emptied, copy.deepcopy(marked_shard())):
         module.weight.grad = torch.ones(2, 3)
-        with pytest.warns(ps.LayoutWarning, match=r"weight differ along tp.*to_empty\(\)"):
+        with pytest.raises(ps.AgreementError, match=r"weight differ along tp.*to_empty\(\)"):
             norm_of(module)
-        with pytest.raises(ps.AgreementError, match="weight is taken for a replica"):
+        with pytest.raises(ps.AgreementError, match="weight on .* taken for a replica"):
             layers.save_checkpoint(tmp_path, module)
 
 
@@ -321,7 +323,7 @@ def test_a_throwaway_layer_on_one_rank(rank):
 
     start(tp=2)
     assert step("named") > 0
-    with pytest.warns(ps.LayoutWarning, match="has no name=, so it is numbered as it is built"):
+    with pytest.raises(ps.AgreementError, match="has no name=, so it is numbered as it is built"):
         step(None)
 
 
