@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from parallel_state import ParallelContext
 from parallel_state._runtime import AuditChannel
@@ -66,7 +65,7 @@ def exchange_in_stage(
     channel: AuditChannel, context: ParallelContext, index: ModelIndex, scope: str, mine: Digest
 ) -> list[Digest]:
     """Post `mine`. Returns the digests of that step which this rank's neighbours have posted."""
-    groups = [context._members[axis] for axis in _AXES_OF_A_STAGE] + _dtensor_replicas(index)
+    groups = [*(context._members[axis] for axis in _AXES_OF_A_STAGE), *_dtensor_replicas(index)]
     peers = {peer for members in groups for peer in _neighbours(members, context._global_rank)}
     return _exchange(channel, f"stage/{scope}", mine, peers)
 
@@ -102,12 +101,12 @@ def _neighbours(members: Sequence[int], rank: int) -> list[int]:
     return [members[other] for other in (place - 1, place + 1) if 0 <= other < len(members)]
 
 
-def _dtensor_replicas(index: ModelIndex) -> list[tuple[int, ...]]:
-    """The groups over which DTensors are replicated, as under HSDP."""
+def _dtensor_replicas(index: ModelIndex) -> list[list[int]]:
+    """The groups of global ranks over which DTensors are replicated, as under HSDP."""
     tensors: list[Any] = [entry.tensor for entry in index.parameters if is_dtensor(entry.tensor)]
     return [
-        tuple(dist.get_process_group_ranks(mesh.get_group(dim)))
+        mesh.mesh[(*place[:dim], slice(None), *place[dim + 1 :])].tolist()
         for mesh, placements in {(tensor.device_mesh, tensor.placements) for tensor in tensors}
         for dim, placement in enumerate(placements)
-        if placement.is_replicate() and mesh.size(dim) > 1 and mesh.get_coordinate() is not None
+        if placement.is_replicate() and mesh.size(dim) > 1 and (place := mesh.get_coordinate())
     ]

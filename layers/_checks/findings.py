@@ -1,5 +1,6 @@
 """Comparing two ranks' digests: what differs, along which axis, and the likely cause."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from .digest import SEED, Digest, Pieces, label_of
 
 NUMBER_OF_LAYER = "the number of "  # a prefix of settings
 
+_DENSE_AXES = ("pp", "dp", "cp", "tp")
+_EXPERT_AXES = ("pp", "edp", "ep", "etp")
 _NOISE = 1e-3  # a tensor that is this much smaller than the largest may be all rounding error
 _LAST_BITS = 1e-5  # in which an adaptive learning rate may differ
 _LIKE_BATCHES = 4.0  # the norms of two real batches are within this factor; a placeholder's is not
@@ -118,7 +121,7 @@ class Comparison:
 
     def _inputs(self) -> Iterator[Finding]:
         for axis in ("tp", "cp"):
-            if self._axis(("dp", "pp", "cp", "tp")) != axis:
+            if self._apart(_DENSE_AXES) != [axis]:
                 continue
             for key, sample in self.samples.get(axis, {}).items():
                 pair = self._input(axis, key)
@@ -130,7 +133,7 @@ class Comparison:
 
     def _pipeline_inputs(self) -> Iterator[Finding]:
         """A stage may pass anything for what it does not read, so both must look like batches."""
-        if self._axis(("pp",)) != "pp":
+        if "pp" not in self._axes_apart:
             return
         for key, sample in self.samples.get("pp", {}).items():
             kind, _, number = key.partition(" ")
@@ -168,7 +171,7 @@ class Comparison:
         if own is None or theirs is None:
             return
         parameters = [entry.tensor for entry in self.entries if entry.is_parameter]
-        axis = self._axis(("pp", "dp", "cp", "tp"))
+        axis, *_ = self._apart(_DENSE_AXES) or ["dp"]
         # Replicas that sum their own gradients multiply each rank's by another factor.
         if axis in ("dp", "cp") and not (have_gradients_parted or any(map(is_dtensor, parameters))):
             return
@@ -191,7 +194,7 @@ class Comparison:
             if _differ(own, theirs, tolerance_for(entry.tensor, is_weight=False), noise):
                 what = f"The gradient of {_name(entry)} differs"
                 yield self._of("gradients", what, entry, _GRADIENT_CAUSES)
-        if self._axis(("pp",)) == "pp":
+        if "pp" in self._axes_apart:
             return
         for entry, _, _ in self._shared(self.mine.tensors, self.theirs.tensors):
             label = label_of(entry)
@@ -206,7 +209,7 @@ class Comparison:
 
     def _outsiders(self) -> Iterator[Finding]:
         """Each rank may have its own, as in a sharded classifier, so only equal ones are copies."""
-        axis = self._axis(("pp", "dp", "cp", "tp"))
+        axis, *_ = self._apart(_DENSE_AXES) or ["dp"]
         if axis not in ("dp", "cp") or not self.are_gradients_final:
             return
         for entry in self.outsiders:
@@ -247,8 +250,10 @@ class Comparison:
     def _shared(
         self, own: dict[str, Pieces], theirs: dict[str, Pieces]
     ) -> Iterator[tuple[Entry, Pieces, Pieces]]:
+        """The entries that both have. A neighbour on experts' axes may be none on the others."""
         for entry in self.entries:
-            if (label := label_of(entry)) in own and label in theirs:
+            is_neighbour = len(self._apart(_axes_of(entry))) == 1 or is_dtensor(entry.tensor)
+            if is_neighbour and (label := label_of(entry)) in own and label in theirs:
                 yield entry, own[label], theirs[label]
 
     def _have_weights_parted(self, label: str) -> bool:
@@ -273,14 +278,17 @@ class Comparison:
         return Finding(check, f"{what} along {axis}, on {self._ranks}. {cause}")
 
     def _axis_for(self, entry: Entry) -> str:
-        axes = ("pp", "edp", "etp") if is_expert(entry.spec) else ("pp", "dp", "cp", "tp")
-        return self._axis(axes) or "dp"
+        return next(iter(self._apart(_axes_of(entry))), "dp")
 
-    def _axis(self, axes: tuple[str, ...]) -> str | None:
-        """The first of `axes` on which the two ranks are apart."""
+    def _apart(self, axes: tuple[str, ...]) -> list[str]:
+        """Those of `axes` on which the two ranks are apart."""
+        return [axis for axis in axes if axis in self._axes_apart]
+
+    @functools.cached_property
+    def _axes_apart(self) -> set[str]:
         index = self.context.layout.index
-        apart = (one for one in axes if index(self.mine.rank, one) != index(self.theirs.rank, one))
-        return next(apart, None)
+        axes = {*_DENSE_AXES, *_EXPERT_AXES}
+        return {one for one in axes if index(self.mine.rank, one) != index(self.theirs.rank, one)}
 
     @property
     def _ranks(self) -> str:
@@ -290,6 +298,10 @@ class Comparison:
     def _on_ranks(self, own: object, theirs: object) -> str:
         first, second = (own, theirs) if self.mine.rank < self.theirs.rank else (theirs, own)
         return f"{first} and {second} on {self._ranks}"
+
+
+def _axes_of(entry: Entry) -> tuple[str, ...]:
+    return _EXPERT_AXES if is_expert(entry.spec) else _DENSE_AXES
 
 
 def _name(entry: Entry) -> str:

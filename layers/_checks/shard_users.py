@@ -4,6 +4,7 @@ No comparison of ranks can see these faults: all copies stay equal, and all are 
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,30 +42,35 @@ def findings_of_tools(
 def _of_wrappers(
     context: ParallelContext, index: ModelIndex, modules: list[nn.Module]
 ) -> Iterator[Finding]:
-    entries = {entry.tensor: entry for entry in index.parameters}
-    reductions: dict[tuple[str, Any, tuple[str, ...]], Entry] = {}  # an example of each
-    for wrapper in modules:
-        if isinstance(wrapper, DistributedDataParallel) and "reducer" in vars(wrapper):
-            for parameter in _torch_private.reduced_parameters(wrapper):
-                if (entry := entries.get(parameter)) is not None:
-                    tool = "DistributedDataParallel"
-                    reductions.setdefault((tool, wrapper.process_group, _axes_apart(entry)), entry)
-    tensors: dict[Any, Entry] = entries
-    for tensor, entry in tensors.items():
-        for group in tensor.device_mesh.get_all_groups() if is_dtensor(tensor) else ():
-            reductions.setdefault(("fully_shard()", group, _axes_apart(entry)), entry)
-
-    place = {rank: number for number, rank in enumerate(context._table.members)}
-    for (tool, group, axes), entry in reductions.items():
-        members = dist.get_process_group_ranks(group) if group.size() > 1 else []
-        for axis in axes:
-            if len({context.layout.index(place[one], axis) for one in members if one in place}) > 1:
+    places = {rank: place for place, rank in enumerate(context._table.members)}
+    for tool, members, entries in _reductions(index, modules):
+        for axis, entry in {axis: e for e in reversed(entries) for axis in _axes_apart(e)}.items():
+            indices = {context.layout.index(places[one], axis) for one in members if one in places}
+            if len(indices) > 1:
                 yield Finding(
                     "wrapper",
                     f"{tool} takes {entry.name} for the same tensor on {name_ranks(members)}, but "
                     f"they hold different ones along {axis}. Wrap the model with "
                     "layers.data_parallel() instead.",
                 )
+
+
+def _reductions(
+    index: ModelIndex, modules: list[nn.Module]
+) -> Iterator[tuple[str, list[int], list[Entry]]]:
+    """Each wrapper that reduces some of the model's gradients, its global ranks, and those."""
+    entries: dict[Any, Entry] = {entry.tensor: entry for entry in index.parameters}
+    for wrapper in modules:
+        if isinstance(wrapper, DistributedDataParallel) and "reducer" in vars(wrapper):
+            reduced = _torch_private.reduced_parameters(wrapper)
+            if own := [entries[parameter] for parameter in reduced if parameter in entries]:
+                members = dist.get_process_group_ranks(wrapper.process_group)
+                yield "DistributedDataParallel", members, own
+    by_mesh = defaultdict(list)
+    for tensor in filter(is_dtensor, entries):
+        by_mesh[tensor.device_mesh].append(entries[tensor])
+    for mesh, own in by_mesh.items():
+        yield "fully_shard()", mesh.mesh.flatten().tolist(), own
 
 
 def _axes_apart(entry: Entry) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ from .participants import Participants
 
 _FIRST_STEPS = 4
 PERIOD = 251  # a prime, so that models or layers which take turns are all audited
-_LOOKS = 8  # for findings, after an audit: a peer may be some steps behind
+_LOOKS = 4  # for findings, after an audit: a peer may be some steps behind
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
 
@@ -71,7 +71,7 @@ class AuditChannel:
         self._size = len(ranks.ranks)
         self._errors_channel = f"{ranks.channel}:audit"
         self._attendance = attendance()
-        self._store: Any = dist.PrefixStore(f"{ranks.channel}/audit", self._attendance.store)
+        self._prefix = f"{ranks.channel}/audit"
         self._own: dict[str, _Posted] = {}  # by check
         self._looks_left = 0
 
@@ -86,8 +86,8 @@ class AuditChannel:
         found = []
         with suppress(RuntimeError):  # a file store raises plain ones
             packed = zlib.compress(json.dumps(digest).encode(), 1)
-            self._store.set(f"{scope}/{self._attendance.rank}", packed)
-            for key in (f"{scope}/{peer}" for peer in peers):
+            self._store.set(f"{self._prefix}/{scope}/{self._attendance.rank}", packed)
+            for key in (f"{self._prefix}/{scope}/{peer}" for peer in peers):
                 if self._store.check([key]):
                     found.append(json.loads(zlib.decompress(self._store.get(key))))
         return found
@@ -129,7 +129,8 @@ class AuditChannel:
         try:
             yield
         except AgreementError:
-            self._raise_earlier()  # which may be why a rank did not come
+            with suppress(TimeoutError):  # the store may be frozen
+                within(2 * _PATIENCE_SECONDS, self._raise_earlier)  # why a rank did not come
             raise
         self._looks_left = 0
         self._raise_earlier()
@@ -140,15 +141,19 @@ class AuditChannel:
             return
 
         def settle() -> None:
-            self._count_in("closed", waits=self._looks_left > 0)
+            self._count_in(f"{self._prefix}/closed", waits=self._looks_left > 0)
             self._raise_first(self._findings())
 
         with suppress(TimeoutError):
             within(3 * _PATIENCE_SECONDS, settle)
 
+    @property
+    def _store(self) -> Any:
+        return self._attendance.store
+
     def _key(self, name: str) -> str:
         """A program that catches the error and goes on has new findings under new keys."""
-        return f"{self._attendance.counts.get(self._errors_channel, 0)}/{name}"
+        return f"{self._prefix}/{self._attendance.counts.get(self._errors_channel, 0)}/{name}"
 
     def _findings(self) -> list[_Posted]:
         """The first of each check, those that are likelier to be the cause first."""

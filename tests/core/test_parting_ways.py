@@ -14,7 +14,7 @@ import torch.distributed as dist
 import fp8
 import layers
 import parallel_state as ps
-from parallel_state._runtime import collectives, step_calls
+from parallel_state._runtime import audit_channel, collectives, step_calls
 from parallel_state._runtime.agreement import RollCall
 from parallel_state._runtime.attendance import attendance
 from tests.cluster.jobs import free_port, pose_as_rank
@@ -142,7 +142,7 @@ def test_set_up_takes_three_small_requests_a_rank_and_steps_take_none():
         pipeline = layers.Pipeline(
             model, lambda y, _: y.sum(), microbatches=3, activation_shape=(2, 1, 4)
         )
-        for _ in range(3):
+        for _ in range(12):  # the last is well after an audit
             store.requests.clear()
             pipeline.step(*[[torch.ones(2, 1, 4)] * 3] * 2)
             layers.clip_grad_norm_(model, 1.0)
@@ -178,7 +178,7 @@ def test_ranks_that_have_outlived_the_store_still_save(rank, tmp_path, port):
     def lost(*_):
         raise dist.DistNetworkError("Connection reset by peer")
 
-    attendance().store = types.SimpleNamespace(add=lost, multi_set=lost)
+    attendance().store = types.SimpleNamespace(add=lost, check=lost, multi_set=lost)
     layers.save_checkpoint(tmp_path, layers.Linear(4, 4, parallel_mode="row", context=context))
     assert list(tmp_path.rglob("*.safetensors"))
     with pytest.raises(ps.AgreementError, match="lost the store"):
@@ -189,7 +189,9 @@ def test_ranks_that_have_outlived_the_store_still_save(rank, tmp_path, port):
 def test_a_store_that_never_answers_is_an_error_not_a_hang(rank):
     model = trained(2, seconds=0.1)
     RollCall._grace = timedelta(0)
-    attendance().store = types.SimpleNamespace(add=lambda *_: time.sleep(600))
+    audit_channel._PATIENCE_SECONDS = 0.05
+    frozen = dict.fromkeys(["add", "check"], lambda *_: time.sleep(600))
+    attendance().store = types.SimpleNamespace(**frozen)
     with pytest.raises(ps.AgreementError, match="lost the store.*frozen"):
         layers.check_replicas(model)
 

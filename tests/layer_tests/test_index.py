@@ -9,7 +9,6 @@ from torch import nn
 import layers
 import parallel_state as ps
 from layers._state import index
-from layers._training.audit import Audit
 from tests.ranks import on_ranks
 
 
@@ -28,7 +27,6 @@ def test_clipping_reads_the_model_and_exchanges_names_only_once(rank):
         mock.patch.object(index, "read_entries", wraps=index.read_entries) as read,
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
-        mock.patch.object(Audit, "before_clipping", return_value=None),  # as in most steps
     ):
         assert norm_of_ones(model) == 12 + 2 * 20
         assert (read.call_count, gather.call_count) == (1, 1)

@@ -356,5 +356,5 @@ def test_one_ranks_shards_that_dcp_has_given_to_all_are_told(rank, tmp_path):
     dcp.save(unmarked, checkpoint_id=tmp_path)
     dcp.load(unmarked, checkpoint_id=tmp_path)
     backward(model)
-    with pytest.warns(ps.LayoutWarning, match=r"have the same values.*save_checkpoint\(\)"):
+    with pytest.raises(ps.AgreementError, match=r"have the same values.*load_checkpoint\(\)"):
         norm_of(model)
