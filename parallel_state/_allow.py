@@ -39,13 +39,18 @@ class allow:
 
     def __init__(self, *checks: str) -> None:
         self._checks = [one_of("check", check, CHECKS) for check in checks]
-        _allowed.update(self._checks)
+        self._is_in_force = False
+        self.__enter__()
 
     def __enter__(self) -> None:
-        pass
+        if not self._is_in_force:
+            _allowed.update(self._checks)
+        self._is_in_force = True
 
     def __exit__(self, *_: object) -> None:
-        _allowed.subtract(self._checks)
+        if self._is_in_force:
+            _allowed.subtract(self._checks)
+        self._is_in_force = False
 
 
 def is_allowed(check: str) -> bool:

@@ -7,20 +7,20 @@ optimiser holds the model's own parameters, clipping and a pipeline's step run i
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from parallel_state import ArgumentError, ParallelContext, _torch_private
+from parallel_state import ParallelContext, _torch_private
 from parallel_state._allow import is_allowed
 from parallel_state._runtime import AuditChannel, Finding, is_audited
 from parallel_state._sharding import is_dtensor
 
 from .._modules import on_parallel_declaration
 from .._ops import gradient_of
-from .._state import ModelIndex, OptimizerOfMasters, live_modules, settings_of
+from .._state import ModelIndex, OptimizerOfMasters, live_modules, parameters_of, settings_of
 from .models import (
     AuditedModel,
     Steps,
@@ -31,15 +31,21 @@ from .models import (
     parallel_holders,
 )
 from .reading import Subject, compare_with_peers
-from .rescaling import Rescaling
-from .shard_users import findings_of_tools
+from .shard_users import findings_of_tools, wrappers_of
 
 # Other settings may be an optimiser's own state, such as its rank or a count.
 _SHARED_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
-_optimizers: weakref.WeakKeyDictionary[Optimizer, tuple[AuditedModel, Steps] | None] = (
-    weakref.WeakKeyDictionary()
-)
+
+class _Trainee(NamedTuple):
+    """What an optimiser trains, as it was found when it had that many `groups`."""
+
+    groups: int
+    model: AuditedModel | None = None
+    steps: Steps | None = None
+
+
+_optimizers: weakref.WeakKeyDictionary[Optimizer, _Trainee] = weakref.WeakKeyDictionary()
 
 
 def register_model(index: ModelIndex, *, on_all_stages: bool = False) -> None:
@@ -50,8 +56,8 @@ def register_model(index: ModelIndex, *, on_all_stages: bool = False) -> None:
     model = model_of(index, index.context)
     model.is_registered = True
     if on_all_stages:
-        channel.counts["pipelines"] += 1
-        model.pipeline = model.pipeline or channel.counts["pipelines"]
+        channel.ordinals["pipelines"] += 1
+        model.pipeline = model.pipeline or channel.ordinals["pipelines"]
 
 
 @contextmanager
@@ -73,25 +79,24 @@ def audited_call(
     if (model := known_model(chunks[0], context)) is None or not model.is_registered:
         register_model(index := ModelIndex(chunks))
         model = model_of(index, context)
-    number = channel.counts[name] + 1
-    stands_in = channel.has_peers and is_audited(number) and not model.steps
+    number = channel.calls_by_name[name] + 1
 
     def audit() -> None:
-        if stands_in:
+        if channel.has_peers and is_audited(number) and not model.steps:
             index = ModelIndex(chunks)
             gradient = gradient_of if is_backward else _gradient_or_zeros
             subject = Subject(name, name, number, index.parameters, gradient, not is_backward)
             for check, message in compare_with_peers(channel, model, index, subject):
                 channel.report(Finding(check, f"Call {number} of {name}: {message}"))
             if is_backward:  # an optimiser's first step may follow
-                model.rescaling = _rescaling_for(index, context)
-        if is_backward and model.rescaling is not None and (stands_in or model.steps):
+                model.rescaling.start(index)
+        if is_backward:
             model.rescaling.measure_now()
+            if not model.steps:
+                model.rescaling.stop_after_a_pass()
 
     with channel.step_call(name):
         yield audit
-        if stands_in and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()  # then every rank has compared
 
 
 def _hook_optimizers() -> None:
@@ -107,63 +112,60 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     # Inside a backward pass each parameter has its own optimiser, and most have no gradient yet.
     if _torch_private.backward_pass_id() is not None or _is_capturing():
         return
-    if optimizer not in _optimizers:
-        _optimizers[optimizer] = _find_model(optimizer)
-    if (found := _optimizers[optimizer]) is None:
+    if optimizer not in _optimizers or _optimizers[optimizer].groups != len(optimizer.param_groups):
+        _optimizers[optimizer] = _find_trainee(optimizer)
+    _, model, steps = _optimizers[optimizer]
+    if model is None or steps is None or steps.is_stepping:
         return
-    model, steps = found
-    channel = model.context._audit_channel()
-    if channel is None or steps.is_stepping:
+    if (channel := model.context._audit_channel()) is None:
         return
-    channel.before_step(steps.count + 1, steps.calls)
+    channel.before_step(steps.scope, steps.count + 1, steps.last_call)
     steps.count += 1
-    steps.calls = channel.calls
+    steps.last_call = channel.calls
     steps.is_stepping = True
     if not (channel.has_peers and model.chunks):
         return
-
-    # The model's other optimisers find some of its gradients cleared.
-    is_first = steps is next(iter(model.steps.values()))
     if is_audited(steps.count):
-        factor = None
-        if is_first and model.rescaling is not None:
-            factor, model.rescaling = model.rescaling.factor(), None
         has_closure = any(map(callable, (*args, *kwargs.values())))
-        _audit_step(channel, model, steps, optimizer, has_closure, factor)
-    if is_first and is_audited(steps.count + 1):
-        model.rescaling = _rescaling_for(ModelIndex(model.chunks), model.context)
-        if model.rescaling is not None:
-            model.rescaling.follow_backward_passes()
+        _audit_step(channel, model, steps, optimizer, has_closure)
+    if is_audited(steps.count + 1):
+        model.rescaling.start(ModelIndex(model.chunks))
+    else:
+        model.rescaling.stop_after_a_pass()
 
 
 @_torch_private.never_compiled
 def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
-    if (found := _optimizers.get(optimizer)) is not None:
-        _, steps = found
+    if optimizer in _optimizers and (steps := _optimizers[optimizer].steps) is not None:
         steps.is_stepping = False
 
 
-def _find_model(optimizer: Optimizer) -> tuple[AuditedModel, Steps] | None:
-    """Find its model, and check the tools that train it. None if no other rank has a part in it."""
-    parameters = _parameters_of(optimizer)
+def _find_trainee(optimizer: Optimizer) -> _Trainee:
+    """Find its model, if other ranks have a part in that, and check the tools that train it."""
+    groups = len(optimizer.param_groups)
+    parameters = parameters_of(optimizer)
     chunks, others = known_holders(parameters)
-    # A program may make a new optimiser for every step.
-    modules = live_modules() if others or not all(map(has_stepped, chunks)) else []
-    chunks += parallel_holders(others, modules)
+    # The search is slow, and a program may make a new optimiser for every step.
+    is_known = all(map(has_stepped, chunks)) and not any(
+        isinstance(p, nn.Parameter) for p in others
+    )
+    modules = [] if is_known else live_modules()
     try:
-        index = ModelIndex(chunks)
-    except ArgumentError:  # there is no model, or it has parts of several contexts
-        return None
+        index = ModelIndex(chunks + parallel_holders(others, modules))
+    except (RuntimeError, ValueError):  # no model, parts of several contexts, or lazy parameters
+        return _Trainee(groups)
     context = index.context
     if context is None or (channel := context._audit_channel()) is None:
-        return None
-    for finding in findings_of_tools(context, index, optimizer, modules):
+        return _Trainee(groups)
+    wrappers = wrappers_of(index, modules)
+    for finding in findings_of_tools(context, index, optimizer, wrappers):
         if context.layout.pp > 1:  # other stages may not see it
-            channel.report(finding, step=1)
+            channel.report(finding)
         elif not is_allowed(finding.check):
             raise finding.error()
     model = model_of(index, context)
-    return model, model.steps_on(parameters, ModelIndex(model.chunks), channel)
+    model.is_registered |= bool(wrappers)
+    return _Trainee(groups, model, model.steps_on(parameters, ModelIndex(model.chunks), channel))
 
 
 def _audit_step(
@@ -172,10 +174,9 @@ def _audit_step(
     steps: Steps,
     optimizer: Optimizer,
     has_closure: bool,
-    factor: float | None,
 ) -> None:
     index = ModelIndex(model.chunks)
-    places = {parameter: place for place, parameter in enumerate(_parameters_of(optimizer))}
+    places = {parameter: place for place, parameter in enumerate(parameters_of(optimizer))}
     entries = {entry.tensor: entry for entry in index.parameters}
     subject = Subject(
         steps.scope,
@@ -197,22 +198,17 @@ def _audit_step(
             for key, value in settings_of(group).items()
             if key in _SHARED_SETTINGS
         },
-        factor=factor,
+        factor=model.rescaling.factor_of(places),
+        first_call=steps.first_call,
     )
     for check, message in compare_with_peers(channel, model, index, subject):
-        channel.report(Finding(check, f"Step {steps.count}: {message}"), steps.count)
-
-
-def _rescaling_for(index: ModelIndex, context: ParallelContext) -> Rescaling | None:
-    """None if every rank holds the whole model, since the gradients themselves are compared."""
-    parameters = [entry.tensor for entry in index.parameters]
-    is_split = max(map(context.layout.size, ("tp", "pp", "ep", "etp"))) > 1
-    return Rescaling(parameters) if is_split or any(map(is_dtensor, parameters)) else None
+        channel.report(Finding(check, f"Step {steps.count}: {message}"))
 
 
 def _uses_gradients_as_they_are(optimizer: Optimizer) -> bool:
     """Another library's optimiser may sum them in its step, and so may a hook of the user's."""
-    if _torch_private.has_step_pre_hooks(optimizer):
+    hooks = _torch_private.step_pre_hooks(optimizer)
+    if not all(getattr(hook, "__module__", "").startswith("layers.") for hook in hooks):
         return False
     is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
     return is_torchs or isinstance(optimizer, OptimizerOfMasters)
@@ -228,10 +224,6 @@ def _gradient_or_zeros(parameter: torch.Tensor) -> torch.Tensor | None:
     if grad is None and not is_dtensor(parameter):
         return parameter.new_zeros(()).expand_as(parameter)
     return grad
-
-
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _is_capturing() -> bool:

@@ -31,9 +31,11 @@ class Digest:
         rank: In the layout.
         step: The number of the optimiser's step, or of the call that stands in for it.
         calls: How many calls it has made that all ranks make.
+        first_call: That count at the optimiser's first step.
         tensors: Its parameters and buffers, by `label_of`.
         gradients: Likewise.
-        changed_buffers: The labels of those that differ from its last digest's.
+        new: The labels of the tensors that no earlier digest had.
+        changed: Those of the buffers that an earlier one had, with other values.
         settings: Other things that must be equal on the ranks that have them.
         inputs: By group, and by the key of a sample: the numbers of its `Fingerprint`.
         factor: By which all gradients were rescaled since the backward pass, if there is one.
@@ -43,8 +45,10 @@ class Digest:
     step: int
     calls: int
     tensors: dict[str, Pieces]
+    first_call: int = 0
     gradients: dict[str, Pieces] = field(default_factory=dict)
-    changed_buffers: list[str] = field(default_factory=list)
+    new: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     factor: float | None = None
@@ -81,12 +85,12 @@ def exchange_across_stages(
         mine,
         tensors={label: pieces for label, pieces in mine.tensors.items() if label in ties},
         gradients={label: pieces for label, pieces in mine.gradients.items() if label in ties},
+        new=[],
+        changed=[label for label in mine.changed if label in ties],
         settings={name: value for name, value in mine.settings.items() if name == SEED},
     )
     peers = set(context._members["pp"]) - {context._global_rank}
-    theirs = _exchange(channel, f"pipeline/{scope}", common, peers)
-    # A stage that is thawed late counts its steps from then on.
-    return [digest for digest in theirs if digest.calls == mine.calls]
+    return _exchange(channel, f"pipeline/{scope}", common, peers)
 
 
 def _exchange(

@@ -12,9 +12,9 @@ from parallel_state._checks import name_ranks
 from parallel_state._runtime import Finding
 from parallel_state._sharding import is_dtensor, is_expert
 
-from .._modules import Layer, MoE, has_random_values
+from .._modules import Layer, MoE, has_random_values, mask_sources
 from .._ops import Fingerprint, InputSample, tolerance_for
-from .._state import Entry
+from .._state import Entry, ModelIndex
 from .digest import SEED, Digest, Pieces, label_of
 
 NUMBER_OF_LAYER = "the number of "  # a prefix of settings
@@ -64,6 +64,7 @@ class Comparison:
     """
 
     context: ParallelContext
+    index: ModelIndex
     entries: list[Entry]
     outsiders: list[Entry]
     samples: dict[str, dict[str, InputSample]]
@@ -72,11 +73,13 @@ class Comparison:
     theirs: Digest
 
     def findings(self) -> list[Finding]:
+        if self.mine.calls != self.theirs.calls and "pp" in self._axes_apart:
+            return list(self._skipped_steps())  # a stage that is thawed late counts from then on
         weights, gradients = list(self._weights()), list(self._gradients())
         if weights and self.mine.step == 1:  # no gradient can have parted them yet
             gradients = []
         return [
-            *self._settings(),
+            *self._settings(have_tensors_parted=bool(weights or gradients)),
             *self._skipped_steps(),
             *self._inputs(),
             *self._pipeline_inputs(),
@@ -88,11 +91,14 @@ class Comparison:
             *self._buffers(),
         ]
 
-    def _settings(self) -> Iterator[Finding]:
+    def _settings(self, *, have_tensors_parted: bool) -> Iterator[Finding]:
         for name, value in self.mine.settings.items():
             other = self.theirs.settings.get(name, value)
             are_floats = isinstance(value, float) and isinstance(other, float)
             if value == other or (are_floats and math.isclose(value, other, rel_tol=_LAST_BITS)):
+                continue
+            keys_draws = name == SEED or name.startswith(NUMBER_OF_LAYER)
+            if keys_draws and not (have_tensors_parted or self._draws_matter()):
                 continue
             found = self._on_ranks(value, other)
             if name == SEED:
@@ -113,10 +119,21 @@ class Comparison:
                 )
             yield Finding("settings", message)
 
+    def _draws_matter(self) -> bool:
+        """Whether the seed and the layers' numbers decide what no comparison of copies shows."""
+        modules = (module for _, module in self.index.named_modules())
+        has_dropout = any(source.p for module in modules for source in mask_sources(module))
+        return has_dropout or (self.index.is_split and self.mine.step == 1)
+
     def _skipped_steps(self) -> Iterator[Finding]:
-        """FSDP2's shards have no copies in which that would show."""
-        is_sharded = any(is_dtensor(entry.tensor) for entry in self.entries)
-        if is_sharded and self.mine.calls != self.theirs.calls:
+        """Where no copies would show it: FSDP2's shards have none, and stages' fall out of step."""
+        if self.mine.calls == self.theirs.calls or self.mine.first_call != self.theirs.first_call:
+            return
+        if "pp" in self._axes_apart:  # a stage may rest, unless it has a part in a tie
+            matters = bool(self.mine.gradients.keys() & self.theirs.gradients.keys())
+        else:
+            matters = any(is_dtensor(entry.tensor) for entry in self.entries)
+        if matters:
             yield Finding("settings", f"One of {self._ranks} has skipped a step. {_EVERY_STEP}")
 
     def _inputs(self) -> Iterator[Finding]:
@@ -132,7 +149,7 @@ class Comparison:
                     yield Finding("inputs", message)
 
     def _pipeline_inputs(self) -> Iterator[Finding]:
-        """A stage may pass anything for what it does not read, so both must look like batches."""
+        """A stage may pass zeros for what it does not read, so both must look like batches."""
         if "pp" not in self._axes_apart:
             return
         for key, sample in self.samples.get("pp", {}).items():
@@ -140,10 +157,7 @@ class Comparison:
             inputs, targets = self._input("pp", key), self._input("pp", f"targets {number}")
             if kind != "inputs" or not inputs or not targets:
                 continue
-            is_passed_twice = inputs[0] == targets[0] or inputs[1] == targets[1]
-            if not is_passed_twice and all(
-                _are_unlike_batches(*pair, sample.tolerance) for pair in (inputs, targets)
-            ):
+            if all(_are_unlike_batches(*pair, sample.tolerance) for pair in (inputs, targets)):
                 yield Finding(
                     "inputs",
                     f"The inputs and targets of Pipeline.step() differ along pp, on {self._ranks}. "
@@ -152,11 +166,12 @@ class Comparison:
 
     def _equal_shards(self) -> Iterator[Finding]:
         for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
-            are_other_shards = own and not own.keys() & theirs.keys()
+            # Training may give equal shards to a weight that started as a constant.
+            are_other_shards = label_of(entry) in self.mine.new and not own.keys() & theirs.keys()
             if not (are_other_shards and has_random_values(entry.module, entry.key)):
                 continue
             ours = [Fingerprint(*numbers) for numbers in own.values()]
-            is_varied = all(one.spread > 0 for one in ours)  # constants are equal by right
+            is_varied = ours and all(one.spread > 0 for one in ours)  # constants are equal by right
             if is_varied and ours == [Fingerprint(*numbers) for numbers in theirs.values()]:
                 yield Finding(
                     "equal_shards",
@@ -212,11 +227,13 @@ class Comparison:
         axis, *_ = self._apart(_DENSE_AXES) or ["dp"]
         if axis not in ("dp", "cp") or not self.are_gradients_final:
             return
+        if any(self._have_weights_parted(label_of(entry)) for entry in self.outsiders):
+            return
         for entry in self.outsiders:
             label = label_of(entry)
             tolerance = tolerance_for(entry.tensor, is_weight=False)
             own, theirs = (one.gradients.get(label, {}) for one in (self.mine, self.theirs))
-            if not self._have_weights_parted(label) and _differ(own, theirs, tolerance):
+            if _differ(own, theirs, tolerance):
                 yield Finding(
                     "gradients",
                     f"The gradient of {entry.name}, of shape {tuple(entry.tensor.shape)}, differs "
@@ -228,11 +245,11 @@ class Comparison:
         noise = self._noise_among(self.mine.tensors)
         for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
             tolerance = tolerance_for(entry.tensor, is_weight=True)
-            if entry.is_parameter and _differ(own, theirs, tolerance, noise):
+            if entry.is_parameter and _differ(own, theirs, tolerance, noise, may_overflow=False):
                 yield self._of("weights", f"Copies of {_name(entry)} differ", entry, _WEIGHT_CAUSES)
 
     def _buffers(self) -> Iterator[Finding]:
-        changed = {*self.mine.changed_buffers, *self.theirs.changed_buffers}
+        changed = {*self.mine.changed, *self.theirs.changed}
         for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
             tolerance = tolerance_for(entry.tensor, is_weight=False)
             if entry.is_parameter or not _differ(own, theirs, tolerance):
@@ -275,6 +292,8 @@ class Comparison:
         cause = causes.get({"etp": "tp"}.get(axis, axis), causes["dp"])
         if self.mine.calls != self.theirs.calls:
             cause = f"One of them has skipped a step. {_EVERY_STEP}"
+        elif check == "gradients" and self.mine.step > 1:
+            cause += f" {_EVERY_STEP}"
         return Finding(check, f"{what} along {axis}, on {self._ranks}. {cause}")
 
     def _axis_for(self, entry: Entry) -> str:
@@ -310,9 +329,13 @@ def _name(entry: Entry) -> str:
     return f"{entry.module.name}.{entry.key}" if is_root else entry.name
 
 
-def _differ(own: Pieces, theirs: Pieces, tolerance: float, noise: float = 0.0) -> bool:
+def _differ(
+    own: Pieces, theirs: Pieces, tolerance: float, noise: float = 0.0, *, may_overflow: bool = True
+) -> bool:
     return any(
-        Fingerprint(*own[box]).is_far_from(Fingerprint(*theirs[box]), tolerance, noise)
+        Fingerprint(*own[box]).is_far_from(
+            Fingerprint(*theirs[box]), tolerance, noise, may_overflow=may_overflow
+        )
         for box in own.keys() & theirs.keys()
     )
 

@@ -24,12 +24,14 @@ class Steps:
     Attributes:
         scope: Equal on the ranks of a stage that mean the same set of the same model.
         pipeline_scope: The same for the other stages.
+        first_call, last_call: The channel's count of calls at the first step and at the last.
     """
 
     scope: str
     pipeline_scope: str
+    first_call: int
+    last_call: int = 0
     count: int = 0
-    calls: int = 0  # the channel's, at the last step
     is_stepping: bool = False  # a subclass's `step` may call its base's, which has the hooks too
 
 
@@ -38,11 +40,10 @@ class AuditedModel:
     """What the audit keeps of a model.
 
     Attributes:
-        is_registered: It was passed to a call that all its ranks make, so it is not one rank's own.
+        is_registered: All ranks have wrapped it or passed it to a call, so it is not one rank's.
         pipeline: Its number among the models that all stages have registered together.
         steps: By a hash of the parameters' names.
-        buffers: What they were at the last audit.
-        rescaling: Only while the next step is an audited one.
+        tensors: Each one's fingerprints when it was last audited.
     """
 
     context: ParallelContext
@@ -50,8 +51,8 @@ class AuditedModel:
     is_registered: bool = False
     pipeline: int | None = None
     steps: dict[str, Steps] = field(default_factory=dict)
-    buffers: dict[str, Pieces] = field(default_factory=dict)
-    rescaling: Rescaling | None = None
+    tensors: dict[str, Pieces] = field(default_factory=dict)
+    rescaling: Rescaling = field(default_factory=Rescaling)
 
     @property
     def chunks(self) -> list[nn.Module]:
@@ -67,13 +68,14 @@ class AuditedModel:
             for entry in index.parameters
             if entry.tensor in held and not is_expert(entry.spec)  # whose names differ along EP
         ]
-        text = repr([self.is_registered, names])
+        are_copies = any("_is_copy" in vars(module) for _, module in index.named_modules())
+        text = repr([self.is_registered, are_copies, names])
         key = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
         if key not in self.steps:
             pipeline = f"pipeline {self.pipeline}"
-            channel.counts.update([key, pipeline])
-            scopes = (f"{name}/{channel.counts[name]}" for name in (key, pipeline))
-            self.steps[key] = Steps(*scopes)
+            channel.ordinals.update([key, pipeline])
+            scope, across = (f"{name}/{channel.ordinals[name]}" for name in (key, pipeline))
+            self.steps[key] = Steps(scope, across, first_call=channel.calls)
         return self.steps[key]
 
 
@@ -115,6 +117,5 @@ def parallel_holders(parameters: list[torch.Tensor], modules: list[nn.Module]) -
 
     Nothing says that any other module is meant to be the same on all ranks.
     """
-    built = (module for module in modules if "_modules" in vars(module))
-    parallel = [module for module in built if any(map(declarations_of, module.modules()))]
+    parallel = [module for module in modules if any(map(declarations_of, module.modules()))]
     return holders_of(parameters, parallel)

@@ -38,7 +38,7 @@ class Subject:
         gradient_of: None leaves a gradient out.
         are_gradients_final: Nothing will sum them any more.
         outsiders: Parameters that are stepped with the model's, but are not in it.
-        factor: As in a `Digest`.
+        factor, first_call: As in a `Digest`.
     """
 
     scope: str
@@ -50,6 +50,7 @@ class Subject:
     outsiders: dict[str, nn.Parameter] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     factor: float | None = None
+    first_call: int = 0
 
 
 def compare_with_peers(
@@ -60,7 +61,7 @@ def compare_with_peers(
     buffers = [entry for entry in index.entries if not (entry.is_parameter or entry.is_alias)]
     entries = subject.parameters + buffers
     holder = nn.ParameterDict(subject.outsiders)  # entries do not keep it alive
-    outsiders = ModelIndex(holder).parameters
+    outsiders = ModelIndex(holder).parameters if subject.outsiders else []
     samples = {
         name: take_input_samples(context.group(name))
         for name in ("tp", "cp", "pp")
@@ -68,9 +69,10 @@ def compare_with_peers(
     }
     tensors, gradients, inputs = _fingerprints(entries + outsiders, subject, samples)
 
-    now = {label: tensors[label] for label in map(label_of, buffers) if label in tensors}
-    changed = [label for label, pieces in now.items() if model.buffers.get(label, pieces) != pieces]
-    model.buffers = now
+    new = [label for label in tensors if label not in model.tensors]
+    earlier = [label for label in map(label_of, buffers) if label in model.tensors]
+    changed = [label for label in earlier if tensors.get(label) != model.tensors[label]]
+    model.tensors |= tensors
     settings = {SEED: seed_of(context), **dict(_numbers_of_layers(index)), **subject.settings}
     mine = Digest(
         rank=context.rank,
@@ -78,7 +80,9 @@ def compare_with_peers(
         calls=channel.calls,
         tensors=tensors,
         gradients=gradients,
-        changed_buffers=changed,
+        first_call=subject.first_call,
+        new=new,
+        changed=changed,
         settings=settings,
         inputs=inputs,
         factor=subject.factor,
@@ -89,7 +93,9 @@ def compare_with_peers(
     peers += exchange_across_stages(channel, context, index, subject.pipeline_scope, for_stages)
     is_final = subject.are_gradients_final
     for peer in peers:
-        yield from Comparison(context, entries, outsiders, samples, is_final, mine, peer).findings()
+        yield from Comparison(
+            context, index, entries, outsiders, samples, is_final, mine, peer
+        ).findings()
 
 
 def _fingerprints(
@@ -100,7 +106,7 @@ def _fingerprints(
     for entry in entries:
         grad = subject.gradient_of(entry.tensor) if entry.tensor.requires_grad else None
         with suppress(ArgumentError):  # a DTensor that is partial has no pieces
-            if not entry.tensor.is_meta:
+            if entry.tensor.layout == torch.strided and not entry.tensor.is_meta:
                 tensors[label_of(entry)] = read_pieces(entry.tensor, entry, measure)
                 if grad is not None:
                     gradients[label_of(entry)] = read_pieces(grad, entry, measure)

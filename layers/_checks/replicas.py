@@ -2,13 +2,13 @@
 
 import zlib
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from parallel_state import AgreementError
-from parallel_state._runtime import ContextRanks
+from parallel_state._runtime import AuditChannel, ContextRanks
 
 from .._ops import checksum
 from .._state import Entry, Model, ModelIndex
@@ -69,11 +69,15 @@ def check_replicas(model: Model) -> None:
 def _digests_of_peers(index: ModelIndex, tensors: dict[str, Pieces]) -> list[Digest]:
     """Of any two ranks that hold copies, at least one gets the other's."""
     context = index.context
-    if context is None or (channel := context._audit_channel()) is None or not channel.has_peers:
+    if context is None or index.participants().is_alone:
         return []
+    channel = cast(AuditChannel, context._audit_channel())
     mine = Digest(context.rank, channel.calls, channel.calls, tensors)
     arguments = channel, context, index, "check_replicas()", mine
-    return exchange_in_stage(*arguments) + exchange_across_stages(*arguments)
+    digests = exchange_in_stage(*arguments) + exchange_across_stages(*arguments)
+    if not channel.has_peers:
+        raise AgreementError("check_replicas() has lost the store, through which ranks compare.")
+    return digests
 
 
 def _flag_of(label: str) -> int:

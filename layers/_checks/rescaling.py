@@ -5,31 +5,41 @@ Clipping by one rank's norm leaves no two copies that differ. It shows only in t
 
 import math
 import weakref
+from collections.abc import Container
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from fp8._casts import is_capturing
 from parallel_state import _torch_private
-from parallel_state._sharding import local
+from parallel_state._checks import ceil_div
+from parallel_state._sharding import is_dtensor, local
 
 from .._ops import Fingerprint, gradient_of, measure, read, tolerance_for
+from .._state import ModelIndex
 
-_MOST_PARAMETERS = 8  # enough to tell one factor for all from a factor for each
+_SAMPLES = 6  # of the matrices, and of the rest: enough to tell one factor from one for each
 
 
 class Rescaling:
-    """Measures a few gradients at the end of each backward pass, until `factor` is asked for."""
+    """Measures a few of a model's gradients after each backward pass, while it is told to."""
 
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
-        trained = [one for one in parameters if one.requires_grad and one.is_leaf]
-        self._parameters = trained[:: math.ceil(len(trained) / _MOST_PARAMETERS) or 1]
-        self._before: dict[int, torch.Tensor] = {}
+    def __init__(self) -> None:
+        self._parameters: list[torch.Tensor] = []
+        self._before: dict[torch.Tensor, torch.Tensor] = {}
         self._measured_pass: int | None = None
+        self._has_measured = False
         self._hooks: list[RemovableHandle] = []
 
-    def follow_backward_passes(self) -> None:
-        """Call `measure_now` after each."""
+    def start(self, index: ModelIndex) -> None:
+        """Unless every rank holds the whole model, whose gradients are then compared themselves."""
+        self._stop()
+        trained = [entry.tensor for entry in index.parameters if entry.tensor.requires_grad]
+        if not (index.is_split or any(map(is_dtensor, trained))):
+            return
+        for are_matrices in (True, False):  # which often have different optimisers
+            alike = [one for one in trained if (one.dim() > 1) == are_matrices]
+            self._parameters += alike[:: ceil_div(len(alike), _SAMPLES) or 1]
         reference = weakref.ref(self)  # a cycle would keep the parameters' memory in use
 
         def hook(_parameter: torch.Tensor) -> None:
@@ -38,26 +48,36 @@ class Rescaling:
 
         self._hooks = [one.register_post_accumulate_grad_hook(hook) for one in self._parameters]
 
+    def stop_after_a_pass(self) -> None:
+        """Stop, unless no pass has come since `start`, which another optimiser may have called."""
+        if self._has_measured:
+            self._stop()
+
     def measure_now(self) -> None:
         """The gradients are complete."""
-        self._before = self._measure()
+        if self._parameters:
+            self._before = _measure_gradients(self._parameters)
+            self._has_measured = True
 
-    def factor(self) -> float | None:
-        """None unless one factor explains every gradient. It ends the measuring."""
-        for hook in self._hooks:
-            hook.remove()
-        after = self._measure()
-        places = [place for place in self._before if place in after]
-        found = read([measures[place] for place in places for measures in (self._before, after)])
+    def factor_of(self, parameters: Container[torch.Tensor]) -> float | None:
+        """By which their gradients have grown since then. None unless one factor explains all."""
+        after = _measure_gradients([one for one in self._before if one in parameters])
+        found = read([measures[one] for one in after for measures in (self._before, after)])
         pairs = [pair for pair in zip(found[::2], found[1::2], strict=True) if _is_usable(*pair)]
         if not pairs:
             return None
-        factor = sum(now.norm for _, now in pairs) / sum(old.norm for old, _ in pairs)
-        tolerance = max(tolerance_for(one, is_weight=True) for one in self._parameters) / 2
+        norms = [now.norm for _, now in pairs]
+        factor = sum(norms) / sum(old.norm for old, _ in pairs)
+        tolerance = max(tolerance_for(one, is_weight=True) for one in after) / 2
         if any(old.scaled(factor).is_far_from(now, tolerance) for old, now in pairs):
             return None
-        # A single tensor may have been clipped on its own.
-        return factor if len(pairs) > 1 or factor == 1 else None
+        may_be_clipped_alone = math.isclose(min(norms), max(norms), rel_tol=2 * tolerance)
+        return None if may_be_clipped_alone and factor != 1 else factor
+
+    def _stop(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._parameters, self._hooks, self._has_measured = [], [], False
 
     @_torch_private.never_compiled
     def _measure_after_this_pass(self) -> None:
@@ -69,13 +89,14 @@ class Rescaling:
                 lambda: _torch_private.after_backward_pass(self.measure_now)
             )
 
-    def _measure(self) -> dict[int, torch.Tensor]:
-        gradients = enumerate(map(gradient_of, self._parameters))
-        return {
-            place: measure(local(grad))
-            for place, grad in gradients
-            if grad is not None and not grad.is_sparse and not is_capturing(grad.device)
-        }
+
+def _measure_gradients(parameters: list[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    return {
+        parameter: measure(local(grad))
+        for parameter in parameters
+        if (grad := gradient_of(parameter)) is not None
+        and not (grad.is_sparse or is_capturing(grad.device))
+    }
 
 
 def _is_usable(before: Fingerprint, after: Fingerprint) -> bool:

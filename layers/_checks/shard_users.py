@@ -23,14 +23,16 @@ from .elementwise import is_elementwise, is_known_to_need_whole_tensors, split_d
 
 
 def findings_of_tools(
-    context: ParallelContext, index: ModelIndex, optimizer: Optimizer, modules: list[nn.Module]
+    context: ParallelContext,
+    index: ModelIndex,
+    optimizer: Optimizer,
+    wrappers: list[DistributedDataParallel],
 ) -> Iterator[Finding]:
-    """Of `optimizer`, of the scaler that steps it, and of the wrappers among `modules`."""
-    yield from _of_wrappers(context, index, modules)
+    """Of `optimizer`, of the scaler that steps it, and of the model's wrappers."""
+    yield from _of_wrappers(context, index, wrappers)
     if not isinstance(optimizer, OptimizerOfMasters):
         yield from _of_optimizer(index, optimizer)
-    has_shards = max(map(context.layout.size, ("tp", "pp", "ep", "etp"))) > 1
-    if has_shards and _torch_private.is_stepped_by_torchs_scaler(optimizer):
+    if index.is_split and _torch_private.is_stepped_by_torchs_scaler(optimizer):
         yield Finding(
             "scaler",
             "torch.amp.GradScaler sees only this rank's gradients, so after an overflow some ranks "
@@ -39,11 +41,24 @@ def findings_of_tools(
         )
 
 
+def wrappers_of(index: ModelIndex, modules: list[nn.Module]) -> list[DistributedDataParallel]:
+    """Those of `modules` that are DDP wrappers of some of the model, and have other ranks."""
+    parameters = {entry.tensor for entry in index.parameters}
+    return [
+        module
+        for module in modules
+        if isinstance(module, DistributedDataParallel)
+        and "reducer" in vars(module)  # its constructor may have failed
+        and module.process_group.size() > 1
+        and not parameters.isdisjoint(module.parameters())
+    ]
+
+
 def _of_wrappers(
-    context: ParallelContext, index: ModelIndex, modules: list[nn.Module]
+    context: ParallelContext, index: ModelIndex, wrappers: list[DistributedDataParallel]
 ) -> Iterator[Finding]:
     places = {rank: place for place, rank in enumerate(context._table.members)}
-    for tool, members, entries in _reductions(index, modules):
+    for tool, members, entries in _reductions(index, wrappers):
         for axis, entry in {axis: e for e in reversed(entries) for axis in _axes_apart(e)}.items():
             indices = {context.layout.index(places[one], axis) for one in members if one in places}
             if len(indices) > 1:
@@ -56,16 +71,14 @@ def _of_wrappers(
 
 
 def _reductions(
-    index: ModelIndex, modules: list[nn.Module]
+    index: ModelIndex, wrappers: list[DistributedDataParallel]
 ) -> Iterator[tuple[str, list[int], list[Entry]]]:
     """Each wrapper that reduces some of the model's gradients, its global ranks, and those."""
     entries: dict[Any, Entry] = {entry.tensor: entry for entry in index.parameters}
-    for wrapper in modules:
-        if isinstance(wrapper, DistributedDataParallel) and "reducer" in vars(wrapper):
-            reduced = _torch_private.reduced_parameters(wrapper)
-            if own := [entries[parameter] for parameter in reduced if parameter in entries]:
-                members = dist.get_process_group_ranks(wrapper.process_group)
-                yield "DistributedDataParallel", members, own
+    for wrapper in wrappers:
+        reduced = _torch_private.reduced_parameters(wrapper)
+        own = [entries[parameter] for parameter in reduced if parameter in entries]
+        yield "DistributedDataParallel", dist.get_process_group_ranks(wrapper.process_group), own
     by_mesh = defaultdict(list)
     for tensor in filter(is_dtensor, entries):
         by_mesh[tensor.device_mesh].append(entries[tensor])

@@ -194,6 +194,7 @@ class Layer(_torch_private.ObservantModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._is_copy = True  # which the audit must not take for another rank's original
         equip_all(self)
         mark_state_dict_of(self)
 

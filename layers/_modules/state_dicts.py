@@ -190,7 +190,11 @@ def _marks_of(optimizer: Optimizer) -> _Marks:
     if is_allowed(_CHECK):
         return {}
     trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    found = (triple for module in list(_modules.values()) for triple in _marks(module))
+    # Reading a DTensor of a dead context would put its mesh back into torch's caches.
+    holders = [
+        one for one in _modules.values() if trained.intersection(parameters_of(one).values())
+    ]
+    found = (triple for module in holders for triple in _marks(module))
     present = {parameter: mark for _, parameter, mark in found if parameter in trained}
     return _optimizers.get(optimizer, {}) | present
 

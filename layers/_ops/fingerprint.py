@@ -31,13 +31,22 @@ class Fingerprint(NamedTuple):
     projection: float
     spread: float
 
-    def is_far_from(self, other: "Fingerprint", tolerance: float, least_norm: float = 0.0) -> bool:
+    def is_far_from(
+        self,
+        other: "Fingerprint",
+        tolerance: float,
+        least_norm: float = 0.0,
+        *,
+        may_overflow: bool = True,
+    ) -> bool:
         """Whether they differ by more than `tolerance` of the larger norm, or of `least_norm`.
 
-        An overflow is no difference, since a training loop skips that step.
+        Args:
+            may_overflow: One may be not finite, as a gradient is in a step that the loop skips.
         """
-        if not all(map(math.isfinite, (*self, *other))):
-            return False
+        are_finite = [all(map(math.isfinite, one)) for one in (self, other)]
+        if not all(are_finite):
+            return any(are_finite) and not may_overflow
         gap = max(abs(self.norm - other.norm), abs(self.projection - other.projection))
         return gap > tolerance * max(self.norm, other.norm, least_norm)
 
@@ -65,7 +74,7 @@ def measure(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros(3, dtype=torch.float32, device=tensor.device)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    matrix = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1)
+    matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
     return without_autocast(matrix, _measure_matrix, matrix)
 
 

@@ -56,7 +56,8 @@ def shared_input(
         kind: Inputs of one kind are counted together, and compared in their order.
         name: What an error calls it.
     """
-    if group is None or not torch.is_grad_enabled():  # one rank may evaluate on its own
+    # One rank may evaluate on its own, but a batch is often fetched without gradients too.
+    if group is None or not (torch.is_grad_enabled() or kind == "sequences"):
         return x
     if not torch.compiler.is_compiling():
         _sample(x, group, kind, name)
@@ -67,11 +68,11 @@ def shared_input(
 
 def take_input_samples(group: dist.ProcessGroup) -> dict[str, InputSample]:
     """The samples since the last call. Only ranks that have had as many inputs share a key."""
-    taken = {}
-    for kind, inputs in _inputs_by_group.get(group, {}).items():
-        taken |= {f"{kind} {number} of {inputs.count}": one for number, one in inputs.samples}
-        inputs.samples.clear()
-    return taken
+    return {
+        f"{kind} {number} of {inputs.count}": sample
+        for kind, inputs in _inputs_by_group.pop(group, {}).items()
+        for number, sample in inputs.samples
+    }
 
 
 def _sample(x: torch.Tensor, group: dist.ProcessGroup, kind: str, name: str) -> None:

@@ -9,11 +9,19 @@ from .checkpoint import (
     read_manifest,
     save_checkpoint,
 )
-from .discovery import holders_of, live_modules
+from .discovery import holders_of, live_modules, live_objects
 from .entries import Entry
 from .exchange import Exchange
 from .index import Model, ModelIndex, Tie, different_tensors
-from .optimizers import Expert, Master, OptimizerOfMasters, Optimizers, optimizers_in, settings_of
+from .optimizers import (
+    Expert,
+    Master,
+    OptimizerOfMasters,
+    Optimizers,
+    optimizers_in,
+    parameters_of,
+    settings_of,
+)
 from .resharding import reshard
 from .whole_tensors import full_state_dict, load_full_state_dict
 
@@ -35,9 +43,11 @@ __all__ = [
     "full_state_dict",
     "holders_of",
     "live_modules",
+    "live_objects",
     "load_checkpoint",
     "load_full_state_dict",
     "optimizers_in",
+    "parameters_of",
     "read_manifest",
     "reshard",
     "save_checkpoint",

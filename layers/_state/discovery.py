@@ -2,27 +2,40 @@
 
 import gc
 from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 from torch import nn
 
+_T = TypeVar("_T")
 
-def live_modules() -> list[nn.Module]:
-    """Every module of this process. It takes about 0.1 s, so keep what you learn from it.
+
+def live_objects(kind: type[_T]) -> list[_T]:
+    """Every instance in this process. It takes about 0.1 s, so keep what you learn from it.
 
     Neither a parameter nor a module knows what holds it, so only the garbage collector can say.
     """
+    is_frozen = gc.get_freeze_count() > 0  # it does not list what a program has frozen
+    if is_frozen:
+        gc.collect()  # or the garbage would be frozen too
+        gc.unfreeze()
     # Unlike `isinstance`, this runs no code of the objects', some of which are lazy proxies.
-    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+    found = [one for one in gc.get_objects() if issubclass(type(one), kind)]
+    if is_frozen:
+        gc.freeze()
+    return found
+
+
+def live_modules() -> list[nn.Module]:
+    """The same, for the modules whose constructors have run."""
+    return [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
 
 
 def holders_of(parameters: Iterable[torch.Tensor], modules: list[nn.Module]) -> list[nn.Module]:
     """The fewest and smallest of `modules` that hold `parameters`, in the order of those."""
     places = {parameter: place for place, parameter in enumerate(parameters)}
     held = {
-        module: {places[one] for one in module.parameters() if one in places}
-        for module in modules
-        if "_modules" in vars(module)  # its constructor may have failed
+        module: {places[one] for one in module.parameters() if one in places} for module in modules
     }
     candidates = [module for module in held if held[module]]
     candidates.sort(key=lambda module: (-len(held[module]), len(list(module.modules()))))

@@ -116,6 +116,12 @@ class ModelIndex:
         group = self.coordinates.group("pp")
         return torch.get_default_device() if group is None else collective_device(group)
 
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks hold other parts of the model, FSDP2 aside."""
+        axes = {"pp"}.union(*(entry.spec.split_axes for entry in self.parameters))
+        return any(self.coordinates.sizes[axis] > 1 for axis in axes)
+
     def participants(self, group: str | None = None) -> Participants:
         """The same, or those of this rank's `group`, for a call that each of them must make."""
         return ContextRanks(self.context).participants(group)

@@ -58,6 +58,11 @@ def optimizers_in(optimizer: Optimizers) -> list[Optimizer]:
     return optimizers
 
 
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """Those of all its groups, in order."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     """What a parameter group computes with, as JSON."""
     settings = {key: _plain(value) for key, value in group.items() if key not in _LOCAL_SETTINGS}

@@ -18,6 +18,7 @@ from .context import ParallelContext
 from .coordinates import Coordinates
 from .current_context import current, is_lone_process, require, state, use
 from .device import device_arguments
+from .exit_status import fail_at_exit
 from .initialize import (
     create_all_gather_groups,
     create_context,
@@ -66,6 +67,7 @@ __all__ = [
     "dtype_name",
     "dtype_named",
     "exit_now",
+    "fail_at_exit",
     "failing_together",
     "from_json_bytes",
     "get_nccl_options",

@@ -1,12 +1,16 @@
 """How the audit's digests and findings travel between the ranks of a context.
 
 An optimiser's step is not a collective, so no rank may wait for another there. A rank posts its
-digest to the store, and then reads those that its peers have posted. Of any two ranks the later one
-sees both digests, so every comparison is made once all have stepped. A rank that finds a fault
-posts that too. All raise it at their next step, or at their next call together.
+digest to the store, in place of its last, and then reads those that its peers have posted. Of two
+ranks that keep in step, the later one so sees both digests. A rank that finds a fault posts that.
+
+At each of the next few steps, or calls that all ranks make, the first rank to come looks for
+findings and posts what it saw. All follow that, so either all raise there or none does.
 """
 
+import atexit
 import json
+import sys
 import time
 import zlib
 from collections import Counter
@@ -20,11 +24,12 @@ from .._allow import CHECKS, how_to_allow, is_allowed
 from .._errors import AgreementError
 from .attendance import attendance
 from .deadline import within
+from .exit_status import fail_at_exit
 from .participants import Participants
 
 _FIRST_STEPS = 4
 PERIOD = 251  # a prime, so that models or layers which take turns are all audited
-_LOOKS = 4  # for findings, after an audit: a peer may be some steps behind
+_STEPS_OPEN = 2  # after an audit, in which ranks look for findings. A GPU's host runs ahead.
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
 
@@ -32,7 +37,7 @@ _POLL_SECONDS = 0.01
 def is_audited(number: int) -> bool:
     """Whether that step or call is audited: 1, 2, 3, 4, 8, 16, ... 128, and then every 251st."""
     if number < PERIOD:
-        return 0 < number <= _FIRST_STEPS or number.bit_count() == 1
+        return number > 0 and (number <= _FIRST_STEPS or number.bit_count() == 1)
     return number % PERIOD == 0
 
 
@@ -46,34 +51,29 @@ class Finding(NamedTuple):
         return AgreementError(f"{self.message} {how_to_allow(self.check)}")
 
 
-class _Posted(NamedTuple):
-    """A finding, and when it was made. Slower ranks must not raise it before its finder would."""
-
-    check: str
-    message: str
-    step: int
-    calls: int
-
-
 class AuditChannel:
-    """One rank's end of it. If the store is lost, comparisons are left out.
+    """One rank's end of it.
 
     Attributes:
-        has_peers: False if the other ranks are not real, as in a dry run.
+        has_peers: False if the other ranks are not real, as in a dry run, or the store is lost.
+            This rank then raises its findings at once.
         calls: How many calls this rank has made that all ranks make, such as clipping or a save.
-        counts: Numbers that all ranks assign in the same order: of calls by name, and of models.
+        calls_by_name: The same, for each call of every step.
+        ordinals: For the caller to number what all ranks meet in the same order.
     """
 
     def __init__(self, ranks: Participants) -> None:
         self.has_peers = not ranks.is_alone
         self.calls = 0
-        self.counts: Counter[str] = Counter()
+        self.calls_by_name: Counter[str] = Counter()
+        self.ordinals: Counter[str] = Counter()
         self._size = len(ranks.ranks)
+        self._prefix = f"{ranks.channel}/audit"
         self._errors_channel = f"{ranks.channel}:audit"
         self._attendance = attendance()
-        self._prefix = f"{ranks.channel}/audit"
-        self._own: dict[str, _Posted] = {}  # by check
-        self._looks_left = 0
+        self._digest_keys: set[str] = set()
+        self._own: dict[str, Finding] = {}  # by check, until one is raised
+        self._is_open = False  # an audit was so recent that peers may yet report on it
 
     def exchange(self, scope: str, digest: Any, peers: Iterable[int]) -> list[Any]:
         """Post this rank's `digest`, in place of its last. Returns those that `peers` have posted.
@@ -82,113 +82,146 @@ class AuditChannel:
             scope: What the digest describes. Only digests of one scope meet.
             peers: Global ranks.
         """
-        self._looks_left = _LOOKS
         found = []
-        with suppress(RuntimeError):  # a file store raises plain ones
-            packed = zlib.compress(json.dumps(digest).encode(), 1)
-            self._store.set(f"{self._prefix}/{scope}/{self._attendance.rank}", packed)
-            for key in (f"{self._prefix}/{scope}/{peer}" for peer in peers):
-                if self._store.check([key]):
-                    found.append(json.loads(zlib.decompress(self._store.get(key))))
-        return found
+        own, *keys = (f"{self._prefix}/{scope}/{rank}" for rank in (self._attendance.rank, *peers))
+        self._digest_keys.add(own)
+        with self._unless_lost():
+            self._store.set(own, zlib.compress(json.dumps(digest).encode(), 1))
+            found = [self._store.get(key) for key in keys if self._store.check([key])]
+        return [json.loads(zlib.decompress(packed)) for packed in found]
 
-    def report(self, finding: Finding, step: int = 0) -> None:
-        """Have all ranks raise `finding`, which this rank made at that step of its optimiser."""
+    def report(self, finding: Finding) -> None:
+        """Have all ranks raise `finding`."""
         if is_allowed(finding.check) or finding.check in self._own:
             return
-        self._own[finding.check] = posted = _Posted(*finding, step, self.calls)
+        if not self._own:
+            atexit.register(self._report_at_exit)
+        self._own[finding.check] = finding
+        if self.has_peers:
+            with self._unless_lost():
+                self._store.compare_set(self._key(finding.check), "", finding.message)
+                self._store.add(self._key("any"), 1)
         if not self.has_peers:
             self._raise(finding)
-        with suppress(RuntimeError):
-            self._store.compare_set(self._key(finding.check), "", json.dumps(posted))
-            self._store.add(self._key("any"), 1)
 
-    def before_step(self, step: int, calls_at_last_step: int) -> None:
-        """Raise what was found at an earlier step, if the loop has no call that all ranks make."""
-        if self._looks_left and self.calls == calls_at_last_step:
-            self._looks_left -= 1
-            self._raise_first(one for one in self._findings() if one.step < step)
+    def before_step(self, scope: str, step: int, calls_at_last_step: int) -> None:
+        """Raise what the last audit found, if the loop has no call that all ranks make."""
+        follows_audit = any(is_audited(step - back) for back in range(1, _STEPS_OPEN + 1))
+        self._is_open = follows_audit or is_audited(step)
+        if follows_audit and self.calls == calls_at_last_step:
+            self._settle(f"{scope}/{step}")
 
     @contextmanager
     def step_call(self, name: str) -> Iterator[None]:
-        """Surrounds a call of every step that ends in a collective of all ranks.
-
-        It asks the store only after an audit, or where other ranks will have had one.
-        """
-        self.counts[name] += 1
-        yield
+        """Surrounds a call of every step. It asks the store only after an audit."""
+        self.calls_by_name[name] += 1
+        number = self.calls_by_name[name]
+        with self._explaining_absences():
+            yield
         self.calls += 1
-        if self._looks_left or is_audited(self.counts[name] - 1):
-            self._looks_left = max(self._looks_left - 1, 0)
-            self._raise_earlier()
+        # A stage with no optimiser goes by its calls.
+        if self._is_open or any(is_audited(number - back) for back in range(_STEPS_OPEN + 1)):
+            self._settle(str(self.calls))
 
     @contextmanager
     def meeting(self) -> Iterator[None]:
-        """Surrounds a roll call of all ranks, after which no comparison is open."""
+        """Surrounds a roll call of all ranks, after which every comparison has been made."""
         self.calls += 1
-        try:
+        with self._explaining_absences():
             yield
-        except AgreementError:
-            with suppress(TimeoutError):  # the store may be frozen
-                within(2 * _PATIENCE_SECONDS, self._raise_earlier)  # why a rank did not come
-            raise
-        self._looks_left = 0
-        self._raise_earlier()
+        self._settle(str(self.calls))
+        self._is_open = False
 
     def close(self) -> None:
         """Raise what the last audit found. Other ranks need not call this, so it waits briefly."""
-        if not self.has_peers or not dist.is_initialized():
-            return
+        self.has_peers &= dist.is_initialized()
+        with suppress(TimeoutError):  # the store may be frozen
+            within(3 * _PATIENCE_SECONDS, self._close)
 
-        def settle() -> None:
-            self._count_in(f"{self._prefix}/closed", waits=self._looks_left > 0)
-            self._raise_first(self._findings())
-
-        with suppress(TimeoutError):
-            within(3 * _PATIENCE_SECONDS, settle)
+    def _close(self) -> None:
+        if self._count_in(f"{self._prefix}/closed", waits=self._is_open):
+            with self._unless_lost():
+                for key in self._digest_keys:
+                    self._store.delete_key(key)
+        self._raise_if_found()
 
     @property
     def _store(self) -> Any:
         return self._attendance.store
 
+    @contextmanager
+    def _unless_lost(self) -> Iterator[None]:
+        """Rank 0 may have finished, and taken the store with it."""
+        try:
+            yield
+        except RuntimeError:  # a file store raises plain ones
+            self.has_peers = False
+
+    @contextmanager
+    def _explaining_absences(self) -> Iterator[None]:
+        """A rank may have stayed away because it has raised a finding."""
+        try:
+            yield
+        except AgreementError:
+            with suppress(TimeoutError):
+                within(2 * _PATIENCE_SECONDS, self._raise_if_found)
+            raise
+
     def _key(self, name: str) -> str:
         """A program that catches the error and goes on has new findings under new keys."""
         return f"{self._prefix}/{self._attendance.counts.get(self._errors_channel, 0)}/{name}"
 
-    def _findings(self) -> list[_Posted]:
-        """The first of each check, those that are likelier to be the cause first."""
-        with suppress(RuntimeError):
-            if not (self.has_peers and self._store.check([self._key("any")])):
-                return []
-            keys = [key for check in CHECKS if self._store.check([key := self._key(check)])]
-            return [_Posted(*json.loads(self._store.get(key))) for key in keys]
-        return list(self._own.values())
+    def _first_finding(self) -> Finding | None:
+        """Of all that are not allowed, the one that is likeliest to be the cause of the others."""
+        checks = [check for check in CHECKS if not is_allowed(check)]
+        if self.has_peers:
+            with self._unless_lost():
+                for check in checks if self._store.check([self._key("any")]) else ():
+                    if self._store.check([self._key(check)]):
+                        return Finding(check, self._store.get(self._key(check)).decode())
+        return next((self._own[check] for check in checks if check in self._own), None)
 
-    def _raise_earlier(self) -> None:
-        self._raise_first(one for one in self._findings() if one.calls < self.calls)
+    def _settle(self, point: str) -> None:
+        """Raise what the first rank at this `point` of the program has seen."""
+        seen: Any = self._first_finding()
+        if self.has_peers:
+            with self._unless_lost():
+                key = self._key(f"at {point}")
+                seen = json.loads(self._store.compare_set(key, "", json.dumps(seen)))
+        if seen is not None:
+            self._raise(Finding(*seen))
 
-    def _raise_first(self, findings: Iterable[_Posted]) -> None:
-        for check, message, _, _ in findings:
-            if not is_allowed(check):
-                self._raise(Finding(check, message))
+    def _raise_if_found(self) -> None:
+        if (finding := self._first_finding()) is not None:
+            self._raise(finding)
 
     def _raise(self, finding: Finding) -> None:
         readers = self._key("readers")
         self._own.clear()
-        self._looks_left = 0
+        atexit.unregister(self._report_at_exit)
         # Ranks at a roll call see by this count that they wait in vain.
         self._attendance.begin("the audit's error", self._errors_channel)
         if self.has_peers:
-            with suppress(RuntimeError):
+            with self._unless_lost():
                 self._attendance.publish()
-            self._count_in(readers, waits=self._attendance.rank == 0)  # it may host the store
+        self._count_in(readers, waits=self._attendance.rank == 0)  # it may host the store
         raise finding.error() from None
 
-    def _count_in(self, key: str, *, waits: bool) -> None:
-        """Add this rank to a count. If it `waits`, the others get a few seconds to do the same."""
+    def _count_in(self, key: str, *, waits: bool) -> bool:
+        """Add this rank to a count, and say if that is full. It `waits` a few seconds at most."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        with suppress(RuntimeError):
-            count = self._store.add(key, 1)
-            while waits and count < self._size and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS * (1 + self._size / 64))
-                count = self._store.add(key, 0)
+        count = 0
+        if self.has_peers:
+            with self._unless_lost():
+                count = self._store.add(key, 1)
+                while waits and count < self._size and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS * (1 + self._size / 64))
+                    count = self._store.add(key, 0)
+        return count >= self._size
+
+    def _report_at_exit(self) -> None:
+        """The program has ended straight after the step at which this rank found a fault."""
+        self.has_peers = False
+        if (finding := self._first_finding()) is not None:
+            print(f"parallel-state: {finding.error()}", file=sys.stderr)
+            fail_at_exit()

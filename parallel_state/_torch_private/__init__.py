@@ -91,10 +91,10 @@ from .modules import (
 )
 from .optimizers import (
     OpenGradScaler,
-    has_step_pre_hooks,
     hook_optimizers,
     is_stepped_by_torchs_scaler,
     refusing_collectives,
+    step_pre_hooks,
 )
 from .releases import why_untested
 from .selective import in_selective_checkpoint, works_in_place
@@ -167,7 +167,6 @@ __all__ = [
     "has_biased_attention",
     "has_flash_attention",
     "has_fused_rms_norm",
-    "has_step_pre_hooks",
     "hide_from_ddp",
     "hook_optimizers",
     "in_selective_checkpoint",
@@ -207,6 +206,7 @@ __all__ = [
     "set_group_counter",
     "set_options_timeout",
     "sharing_outputs",
+    "step_pre_hooks",
     "store_parameters_in",
     "suspendable_backend",
     "tensors_of",

@@ -12,6 +12,7 @@ import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
+    _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -87,9 +88,9 @@ def hook_optimizers(before: Callable[..., None], after: Callable[..., None] | No
         register_optimizer_step_post_hook(after)
 
 
-def has_step_pre_hooks(optimizer: Optimizer) -> bool:
-    """Whether it has hooks of its own, which run after those of all optimisers."""
-    return bool(optimizer._optimizer_step_pre_hooks)
+def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """Those of all optimisers, and its own."""
+    return [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]
 
 
 def refusing_collectives() -> AbstractContextManager[Any]:

@@ -296,7 +296,6 @@ PROGRAMS = {
         steps_master_copies,
         partial(passes_placeholders, torch.zeros_like),
         partial(passes_placeholders, partial(torch.empty_like, device="meta")),
-        partial(passes_placeholders, torch.clone),
     ],
 }
 

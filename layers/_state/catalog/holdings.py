@@ -134,7 +134,7 @@ class Holdings:
             return False
         dtype = self.catalog.tensors[section][name].dtype
         tolerance = tolerance_of(dtype, self._offers[one.rank]["is_on_cpu"], is_weight=False)
-        return one.sample.is_far_from(other.sample, tolerance, least_norm=_LEAST_NORM)
+        return one.sample.is_far_from(other.sample, tolerance, _LEAST_NORM, may_overflow=False)
 
     def _two_meanings(self, name: str, ranks: list[int]) -> ArgumentError:
         return ArgumentError(

@@ -1,14 +1,13 @@
 """The one save that a process may have under way."""
 
 import atexit
-import ctypes
 import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable
 
-from parallel_state._runtime import BackgroundWork
+from parallel_state._runtime import BackgroundWork, fail_at_exit
 
 
 class PendingSave:
@@ -93,10 +92,7 @@ def _report_failure() -> bool:
 @atexit.register
 def _exit() -> None:
     if _report_failure():
-        # Python has chosen its status by now. This has C call `_exit(1)` once Python has run its
-        # other exit functions and flushed its files, which `os._exit` would skip.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        fail_at_exit()
 
 
 def _exit_child() -> None:
