@@ -119,7 +119,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return
     if (channel := model.context._audit_channel()) is None:
         return
-    channel.before_step(steps.scope, steps.count + 1, steps.last_call)
+    channel.before_step(steps.count + 1, model.point_of(steps), steps.last_call)
     steps.count += 1
     steps.last_call = channel.calls
     steps.is_stepping = True

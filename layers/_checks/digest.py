@@ -17,6 +17,7 @@ from parallel_state._sharding import is_dtensor, localize
 from .._state import Entry, ModelIndex
 
 _AXES_OF_A_STAGE = ("tp", "cp", "dp", "etp", "edp")
+_KEPT_STEPS = 2
 
 SEED = "the seed"  # the one setting that all stages share
 
@@ -96,7 +97,10 @@ def exchange_across_stages(
 def _exchange(
     channel: AuditChannel, scope: str, mine: Digest, peers: Iterable[int]
 ) -> list[Digest]:
-    posted = channel.exchange(scope, vars(mine), sorted(peers))
+    # The first steps' are kept, for a replica that waits for no other and has fallen behind.
+    posted = channel.exchange(
+        f"{scope}/{min(mine.step, _KEPT_STEPS + 1)}", vars(mine), sorted(peers)
+    )
     return [Digest(**fields) for fields in posted if fields["step"] == mine.step]
 
 

@@ -32,6 +32,7 @@ class Steps:
     first_call: int
     last_call: int = 0
     count: int = 0
+    passes: int = 0  # backward ones, which unlike steps no rank can skip alone
     is_stepping: bool = False  # a subclass's `step` may call its base's, which has the hooks too
 
 
@@ -76,7 +77,22 @@ class AuditedModel:
             channel.ordinals.update([key, pipeline])
             scope, across = (f"{name}/{channel.ordinals[name]}" for name in (key, pipeline))
             self.steps[key] = Steps(scope, across, first_call=channel.calls)
+            _count_passes(self.steps[key], parameters)
         return self.steps[key]
+
+    def point_of(self, steps: Steps) -> str:
+        """Names the step that is beginning, alike on the ranks that wait for each other."""
+        # Replicas that nothing has wrapped may never wait, and run far ahead.
+        replica = None if self.is_registered else self.context._members["tp_cp"][0]
+        return f"{steps.scope}/{replica}/{steps.passes or -steps.count}"
+
+
+def _count_passes(steps: Steps, parameters: list[torch.Tensor]) -> None:
+    def count(_parameter: torch.Tensor) -> None:
+        steps.passes += 1
+
+    if trained := [one for one in parameters if one.requires_grad]:
+        trained[0].register_post_accumulate_grad_hook(_torch_private.never_compiled(count))
 
 
 _models: weakref.WeakKeyDictionary[nn.Module, AuditedModel] = weakref.WeakKeyDictionary()

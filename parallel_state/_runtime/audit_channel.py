@@ -29,7 +29,7 @@ from .participants import Participants
 
 _FIRST_STEPS = 4
 PERIOD = 251  # a prime, so that models or layers which take turns are all audited
-_STEPS_OPEN = 2  # after an audit, in which ranks look for findings. A GPU's host runs ahead.
+_STEPS_OPEN = 3  # after an audit, in which ranks look for findings: a peer may be behind
 _PATIENCE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
 
@@ -104,12 +104,17 @@ class AuditChannel:
         if not self.has_peers:
             self._raise(finding)
 
-    def before_step(self, scope: str, step: int, calls_at_last_step: int) -> None:
-        """Raise what the last audit found, if the loop has no call that all ranks make."""
+    def before_step(self, step: int, point: str, calls_at_last_step: int) -> None:
+        """Raise what the last audit found, if the loop has no call that all ranks make.
+
+        Args:
+            point: Names this moment of the program, alike on the ranks that wait for each other.
+        """
         follows_audit = any(is_audited(step - back) for back in range(1, _STEPS_OPEN + 1))
         self._is_open = follows_audit or is_audited(step)
-        if follows_audit and self.calls == calls_at_last_step:
-            self._settle(f"{scope}/{step}")
+        if self._is_open and self.calls == calls_at_last_step:
+            # At the audited step itself, this only tells a peer that is ahead not to raise yet.
+            self._settle(point, looks=follows_audit)
 
     @contextmanager
     def step_call(self, name: str) -> Iterator[None]:
@@ -181,9 +186,9 @@ class AuditChannel:
                         return Finding(check, self._store.get(self._key(check)).decode())
         return next((self._own[check] for check in checks if check in self._own), None)
 
-    def _settle(self, point: str) -> None:
+    def _settle(self, point: str, *, looks: bool = True) -> None:
         """Raise what the first rank at this `point` of the program has seen."""
-        seen: Any = self._first_finding()
+        seen: Any = self._first_finding() if looks else None
         if self.has_peers:
             with self._unless_lost():
                 key = self._key(f"at {point}")

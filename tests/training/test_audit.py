@@ -1,5 +1,6 @@
 """The audit: what it finds, when all ranks raise it, and what it costs."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -133,12 +134,63 @@ def test_a_loop_with_no_such_call_stops_at_its_next_step(rank):
 
 
 @on_ranks(2)
-def test_a_rank_that_ran_ahead_hears_why_the_other_stopped(rank):
+def test_a_step_that_one_rank_skips(rank):
+    def loop(model, passes):
+        optimizer = SGD(model.parameters(), 0.1)
+        for step in range(20):
+            passes(step)
+            if (step, rank) != (5, 1):
+                optimizer.step()
+            optimizer.zero_grad()
+
     start()
+    model = layers.data_parallel(gpt(1))
+    with finding("gradients", "Step 8: .* Take or skip each step on all ranks"):
+        loop(model, backward_of(model))
+    start(pp=2)
+    model = gpt()
+    with finding("settings", "Step 8: One of ranks 0-1 has skipped a step"):
+        loop(model, pipeline_of(model))
+
+
+@on_ranks(2)
+def test_a_model_is_found_after_gc_freeze_and_a_new_group_is_checked(rank):
+    start(tp=2)
+    layer = with_gradients(mlp())
+    gc.freeze()
+    optimizer = torch.optim.Adafactor([layer.layer_norm_weight])
+    optimizer.step()
+    optimizer.add_param_group({"params": [layer.fc1_weight]})
+    with finding("optimizer", "Adafactor"):
+        optimizer.step()
+    assert gc.get_freeze_count()
+
+
+@pytest.mark.slow
+def test_a_finding_that_no_call_follows_fails_the_job(tmp_path):
+    script = tmp_path / "one_step.py"
+    script.write_text(
+        "import torch, layers, parallel_state as ps\n"
+        "ps.init_distributed('gloo')\n"
+        "ps.initialize_model_parallel()\n"
+        "model = layers.Linear(2, 2)\n"
+        "model(torch.ones(2) * ps.get_data_parallel_rank()).sum().backward()\n"
+        "torch.optim.SGD(model.parameters()).step()\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    ended = subprocess.run([*launch, script], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1
+    assert "parallel-state: Step 1: The gradient of weight differs along dp" in ended.stderr
+
+
+@on_ranks(4)
+def test_a_replica_that_ran_ahead_hears_why_the_other_stopped(rank):
+    start(tp=2)
     model = gpt(1)
-    time.sleep(0.5 * rank)
+    time.sleep(0.5 * (rank < 2))
     with finding("gradients", "differs along dp"):
-        train(model, steps=4 + 2 * rank)
+        train(model)
         layers.full_state_dict(model)
 
 
@@ -181,6 +233,14 @@ def test_ranks_of_a_replica_that_read_different_batches(rank):
 
     with finding("inputs", r"Pipeline.step\(\) differ along pp"):
         train(model, passes)
+
+    start(cp=2)
+    model = layers.data_parallel(gpt(1))
+    cut = torch.no_grad(lambda step: layers.split_sequence(own_tokens(step)[1:]))
+    if rank == 0:
+        cut(0)  # which leaves the first step's inputs out
+    with finding("inputs", r"Step 2: .*split_sequence\(\) differs along cp"):
+        train(model, lambda step: model(cut(step)).sum().backward())
 
 
 @pytest.mark.slow
@@ -387,6 +447,14 @@ def test_allow_refuses_an_unknown_name():
     with pytest.raises(ps.ArgumentError, match="check='gradient' .*Did you mean 'gradients'"):
         ps.allow("inputs", "gradient")
     assert not ps._allow.is_allowed("inputs")
+
+
+def test_one_allow_serves_for_several_blocks():
+    allowed = ps.allow("inputs")
+    for _ in range(2):
+        with allowed:
+            assert ps._allow.is_allowed("inputs")
+        assert not ps._allow.is_allowed("inputs")
 
 
 @on_ranks(2)

@@ -170,6 +170,56 @@ def has_one_rank_fit_models_of_its_own():
     return trained(model, partial(backward, model), after_step=fit_probes)
 
 
+def has_one_rank_fit_a_copy_and_sums_its_own_gradients():
+    model = gpt(1)
+    if dist.get_rank() == 0:
+        probe = copy.deepcopy(model)
+        backward(probe, seed=9)
+        SGD(probe.parameters(), 0.5).step()
+    return trained(model, lambda step: (backward(model, step), sum_gradients(model.parameters())))
+
+
+def seeds_each_rank_apart_for_sampling():
+    model = layers.data_parallel(gpt(1))
+    ps.manual_seed(dist.get_rank())
+    return trained(model, partial(backward, model))
+
+
+def has_a_sparse_buffer():
+    model = layers.data_parallel(gpt(1))
+    wrapped = getattr(model, "module", model)
+
+    def passes(step):
+        wrapped.register_buffer("graph", torch.eye(3).to_sparse_csr())
+        backward(model, step)
+
+    return trained(model, passes, after_step=lambda: delattr(wrapped, "graph"))
+
+
+def starts_a_sharded_weight_as_zeros():
+    model = layers.Linear(4, 4, parallel_mode="column", name="linear", **DOUBLE)
+    nn.init.zeros_(model.weight)
+    return trained(
+        model, lambda step: (model(randn(3, 4, seed=step)) - 1).square().sum().backward()
+    )
+
+
+def scales_the_loss_for_two_optimisers():
+    model = gpt()
+    scaler = layers.GradScaler(model, init_scale=16)
+    pipeline = layers.Pipeline(
+        model, lambda *given: scaler.scale(mean_loss(*given)), microbatches=2
+    )
+    optimizers = [SGD([p for p in model.parameters() if p.dim() == dim], 0.1) for dim in (1, 2)]
+    for step in range(5):
+        pipeline.step(*microbatches(step, 2))
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        model.zero_grad()
+    return layers.full_state_dict(model)
+
+
 def has_a_classifier_of_which_each_replica_holds_a_part():
     model = layers.data_parallel(gpt(1))
     part = nn.Parameter(randn(3, seed=dist.get_rank()))
@@ -281,17 +331,22 @@ PROGRAMS = {
         steps_its_own_share_and_sends_it_round,
         steps_master_copies,
         has_one_rank_fit_models_of_its_own,
+        has_one_rank_fit_a_copy_and_sums_its_own_gradients,
+        seeds_each_rank_apart_for_sampling,
+        has_a_sparse_buffer,
         has_a_classifier_of_which_each_replica_holds_a_part,
     ],
     "tp": [
         evaluates_other_data_on_each_rank,
         has_shards_that_repeat,
         keeps_its_heads_slopes_in_a_buffer,
+        starts_a_sharded_weight_as_zeros,
         clips_each_element,
         has_zeros_optimiser,
     ],
     "pp": [
         clips_each_tensor_alone,
+        scales_the_loss_for_two_optimisers,
         has_an_optimiser_on_one_stage,
         steps_master_copies,
         partial(passes_placeholders, torch.zeros_like),
