@@ -19,6 +19,7 @@ import layers
 import parallel_state as ps
 from layers._checks import audit
 from parallel_state._runtime import AuditChannel
+from tests import null_gpu
 from tests.ranks import on_ranks
 from tests.training.common import (
     backward,
@@ -528,3 +529,25 @@ def test_replicas_that_use_different_parameters_under_torchs_fully_shard(rank):
     model(rank).backward()
     with finding("gradients", "weights.0 has a gradient on only one of ranks 0-1"):
         norm_of(model)
+
+
+@pytest.mark.gpu
+@on_ranks(2, backend="nccl")
+def test_on_nccl_it_finds_faults_and_only_its_own_steps_wait(rank):
+    torch.set_default_device("cuda")
+    start(tp=2)
+    layer = mlp()
+    optimizer = SGD(layer.parameters(), 0.01)
+    x = torch.ones(4, 2, 8).cumsum(2)
+    waiting = []
+    for step in range(1, 11):
+        with null_gpu.counting_host_waits() as waits:
+            layer(x).square().mean().backward()
+            optimizer.step()
+        if waits:
+            waiting.append(step)
+    assert waiting == ([1, 2, 3, 4, 8] if null_gpu.GPU else [])  # a real GPU has no such count
+
+    layer = mlp("other")
+    with finding("inputs", "The input of LayerNormMLP other differs along tp"):
+        train(layer, lambda _: layer(x * (1 + rank)).sum().backward())
