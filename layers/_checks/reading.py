@@ -93,9 +93,8 @@ def compare_with_peers(
     peers += exchange_across_stages(channel, context, index, subject.pipeline_scope, for_stages)
     is_final = subject.are_gradients_final
     for peer in peers:
-        yield from Comparison(
-            context, index, entries, outsiders, samples, is_final, mine, peer
-        ).findings()
+        comparison = Comparison(context, index, entries, outsiders, samples, is_final, mine, peer)
+        yield from comparison.findings()
 
 
 def _fingerprints(
