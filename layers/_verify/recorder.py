@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -9,19 +10,23 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from parallel_state import ShardSpec, current
 from parallel_state._sharding import is_dtensor, local, whole
 
-from .._modules import MoE, ProjectingLayer
+from .._modules import Layer, MoE, ProjectingLayer
 from .._ops import gradient_of
 from .._state import ModelIndex, holders_of, live_modules
 from .counterparts import find_counterparts
+from .parallelism import LocalGradients, norm_of, parameters_in
 from .recording import History, Recording, Reference, Step
 from .routing import Routings
 from .trace import Shard, copy_of, first_of, with_tf32
 from .update import set_gradient, update_since
+
+_SECONDS_TO_WAIT = 5.0  # for another model, while only steps beyond the limit are taken
 
 
 class _Known(NamedTuple):
@@ -40,7 +45,7 @@ class Recorder:
         reference: One process's run, or None if this is that run. As in `record_update`, each
             optimiser then steps on its gradients.
         on_step: Called after each step.
-        on_limit: Called in place of a parameter's next step after those.
+        on_limit: Called in place of a later step, once no other model is worth waiting for.
     """
 
     def __init__(
@@ -60,6 +65,8 @@ class Recorder:
         self._watched_bases: set[type] = set()
         self._stepped: set[torch.Tensor] = set()  # also by an optimiser inside another
         self._clipped_by: dict[torch.Tensor, float] = {}
+        self._local_gradients = LocalGradients()
+        self._waiting_since: float | None = None
         self._depth = 0  # of steps inside steps
         self._gradients: dict[torch.Tensor, Shard | None] = {}  # of the step that is under way
         # A user's `step` may yet sum these gradients, and then call one of torch's.
@@ -99,11 +106,11 @@ class Recorder:
                 for part in (first if isinstance(first, list) else [first])
                 for tensor in (part.parameters() if isinstance(part, nn.Module) else [part])
             ]
-            before = list(map(_gradient_norm, tensors))
+            before = [norm_of(gradient_of(tensor)) for tensor in tensors]
             result = clip(first, *args[1:], **kwargs)
             for tensor, norm in zip(tensors, before, strict=True):
                 if norm:
-                    self._clipped_by[tensor] = _gradient_norm(tensor) / norm
+                    self._clipped_by[tensor] = norm_of(gradient_of(tensor)) / norm
             return result
 
         return watched
@@ -111,16 +118,40 @@ class Recorder:
     def finish(self, *, has_ended: bool) -> Recording:
         """What there is so far. `has_ended` says whether the program has run to its end."""
         for parameter, spec, history in list(self._known.values()):
+            history.local_gradient = self._local_gradients.norms.get(parameter, 0.0)
             if not history.steps and local(parameter).shape == history.initial[0].shape:
                 now, _ = copy_of(parameter, spec)
                 history.has_changed = not torch.equal(now, history.initial[0])
+        recording = self._recording
+        recording.has_ended = has_ended
+        recording.has_layout |= current() is not None
         if not has_ended:
-            self._recording.waiting_optimizers = [
-                type(optimizer).__name__
-                for optimizer in _live_optimizers()
-                if any(p.requires_grad and p not in self._stepped for p in _tensors_of(optimizer))
-            ]
-        return self._recording
+            recording.waiting_optimizers = self._waiting_optimizers()
+        recording.has_our_layers |= bool(parameters_in(live_modules()))
+        return recording
+
+    def _waiting_optimizers(self) -> list[str]:
+        return [
+            type(optimizer).__name__
+            for optimizer in _live_optimizers()
+            if any(p.requires_grad and p not in self._stepped for p in _tensors_of(optimizer))
+        ]
+
+    def _is_done(self, histories: list[History]) -> bool:
+        """Whether to end the program in place of a step of these, which have had all theirs."""
+        later_steps = max(history.later_steps for history in histories)
+        if self._reference is not None:  # it has found out how far the program must run
+            return later_steps > self._reference.later_steps
+        self._waiting_since = self._waiting_since or time.monotonic()
+        if time.monotonic() - self._waiting_since > _SECONDS_TO_WAIT:
+            return True
+        # The search is slow, so it is made only at powers of two.
+        if later_steps.bit_count() > 1 or not any(history.is_parallel for history in histories):
+            return False
+        complete = {
+            k.parameter for k in self._known.values() if len(k.history.steps) == self._limit
+        }
+        return parameters_in(live_modules()) <= complete and not self._waiting_optimizers()
 
     def _before_forward(self, module: nn.Module, _args: Any) -> None:
         if isinstance(module, MoE):
@@ -141,11 +172,16 @@ class Recorder:
         recording = self._recording
         recording.has_run_a_module = True
         if not self._known and (context := current()) is not None:
+            recording.has_layout = True
             recording.stage = context.layout.index(context.rank, "pp")
         if isinstance(module, ProjectingLayer) and module.fp8_meta.used:
             recording.in_fp8 = True
-        if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters(False)):
-            recording.has_trainable_parameters = True
+        for parameter in module.parameters(recurse=False):
+            if torch.is_grad_enabled() and parameter.requires_grad:
+                recording.has_trainable_parameters = True
+                recording.has_our_layers |= isinstance(module, Layer)
+                if not isinstance(module, Layer):
+                    self._local_gradients.watch(parameter)
         if isinstance(tensor := first_of(output), torch.Tensor) and not tensor.is_meta:
             recording.dtypes |= with_tf32({tensor.dtype}, on_gpu=tensor.is_cuda)
             if torch.is_autocast_enabled(tensor.device.type):
@@ -163,6 +199,8 @@ class Recorder:
         return counted
 
     def _recorded(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        package = step.__module__.partition(".")[0]
+
         @functools.wraps(step)
         def recorded(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             # A fused optimiser is called even for a step that the scaler skips.
@@ -172,7 +210,7 @@ class Recorder:
             if self._depth > 1:
                 if tensors := self._provisional.intersection(_tensors_of(optimizer)):
                     self._provisional -= tensors
-                    self._take({one: _gradient_seen_by(optimizer, one) for one in tensors})
+                    self._take({one: _gradient_seen_by(package, one) for one in tensors})
                 return step(optimizer, *args, **kwargs)
             finishers: list[Callable[[], None]] = []
             closure = args[0] if args else kwargs.get("closure")
@@ -180,11 +218,11 @@ class Recorder:
             def closure_and_begin() -> Any:
                 loss = closure()  # type: ignore[misc]
                 if not finishers:  # LBFGS calls it many times
-                    finishers.append(self._begin_step(optimizer))
+                    finishers.append(self._begin_step(optimizer, package))
                 return loss
 
             if not callable(closure):
-                finishers.append(self._begin_step(optimizer))
+                finishers.append(self._begin_step(optimizer, package))
             elif args:
                 args = closure_and_begin, *args[1:]
             else:
@@ -197,21 +235,27 @@ class Recorder:
         return recorded
 
     @torch.no_grad()
-    def _begin_step(self, optimizer: Optimizer) -> Callable[[], None]:
+    def _begin_step(self, optimizer: Optimizer, package: str) -> Callable[[], None]:
         """Record the gradients and replace them. Returns what records the updates."""
-        trained = (p for p in _tensors_of(optimizer) if p.requires_grad or p.grad is not None)
-        gradients = {tensor: _gradient_seen_by(optimizer, tensor) for tensor in trained}
-        tensors = list(gradients)
-        if strangers := [tensor for tensor in tensors if tensor not in self._known]:
+        trained = [p for p in _tensors_of(optimizer) if p.requires_grad or p.grad is not None]
+        gradients = {tensor: _gradient_seen_by(package, tensor) for tensor in trained}
+        if strangers := [tensor for tensor in gradients if tensor not in self._known]:
             self._discover(strangers, type(optimizer).__name__)
-        if any(len(self._known[tensor].history.steps) == self._limit for tensor in tensors):
-            self._on_limit()
-        is_users = not type(optimizer).step.__module__.startswith(("torch.", "layers."))
+        tensors = [one for one in gradients if len(self._known[one].history.steps) < self._limit]
+        if tensors:
+            self._waiting_since = None
+            self._recording.later_steps = max(one.later_steps for one in self._recording.histories)
+        elif histories := [self._known[tensor].history for tensor in gradients]:
+            for history in histories:
+                history.later_steps += 1
+            if self._is_done(histories):
+                self._on_limit()
+        is_users = package not in ("torch", "layers")
         self._provisional = set(tensors if is_users else ())
         if is_users:
             self._watch_bases(type(optimizer))
         before = {tensor: copy_of(tensor, self._known[tensor].spec) for tensor in tensors}
-        self._take(gradients)
+        self._take({tensor: gradients[tensor] for tensor in tensors})
 
         def finish() -> None:
             for tensor in tensors:
@@ -254,7 +298,7 @@ class Recorder:
         holders = [module for module in outermost if not wanted.isdisjoint(module.parameters())]
         # Whole models, since a part's paths would say nothing of where in the model it is.
         for model in holders_of([p for one in holders for p in one.parameters()], holders):
-            self._add_model(ModelIndex(model))
+            self._add_model(ModelIndex(model), holders)
         self._known |= {master: self._known[original] for master, original in copied.items()}
         loose = {
             tensor: _known(tensor, whole(tensor.shape), [f"tensor {number} of {optimizer_name}"])
@@ -282,14 +326,18 @@ class Recorder:
                     break
         return originals
 
-    def _add_model(self, index: ModelIndex) -> None:
+    def _add_model(self, index: ModelIndex, wrappers: list[nn.Module]) -> None:
         found: dict[torch.Tensor, _Known] = {}
+        ours = parameters_in(module for _, module in index.named_modules())
+        parallel = ours | parameters_in(wrappers, DistributedDataParallel)
         for entry in index.entries:
             if entry.tensor in found:
                 found[entry.tensor].history.names.append(entry.name)
             elif entry.is_parameter and not (entry.tensor.is_meta or entry.tensor in self._known):
                 known = found[entry.tensor] = _known(entry.tensor, entry.spec, [entry.name])
                 known.history.is_named = entry.is_named
+                known.history.is_ours = entry.tensor in ours
+                known.history.is_parallel = entry.tensor in parallel or is_dtensor(entry.tensor)
         if index.context is not None:
             self._recording.stage = index.coordinates.ranks["pp"]
             self._recording.layout = self._recording.layout or index.context.layout
@@ -336,16 +384,8 @@ def _tensors_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [tensor for group in groups for tensor in group["params"]]
 
 
-def _gradient_seen_by(optimizer: Optimizer, tensor: Any) -> torch.Tensor | None:
-    """Torch's own optimisers know nothing of `main_grad`."""
+def _gradient_seen_by(package: str, tensor: Any) -> torch.Tensor | None:
+    """What a `step` from that package reads. Torch's know nothing of `main_grad`."""
     if is_dtensor(tensor.grad) and tensor.grad.placements != tensor.placements:
         tensor.grad = tensor.grad.redistribute(placements=tensor.placements)  # a pending sum
-    classes = set(type(optimizer).__mro__) - {Optimizer}
-    is_torchs = any(cls.__module__.startswith("torch.") for cls in classes)
-    return tensor.grad if is_torchs else gradient_of(tensor)
-
-
-def _gradient_norm(tensor: torch.Tensor) -> float:
-    """Of this rank's part."""
-    grad = gradient_of(tensor)
-    return 0.0 if grad is None else float(local(grad).double().norm())
+    return tensor.grad if package == "torch" else gradient_of(tensor)

@@ -30,7 +30,11 @@ class History:
     Attributes:
         names: All that it has in its model.
         is_named: The user gave them, so they mean this tensor on every stage.
+        is_ours: It is in one of our layers.
+        is_parallel: It is in one of those or under DDP, or it is a DTensor.
         model: Counted from 1, in the order of the models' first steps.
+        later_steps: How many it has begun after those that were recorded.
+        local_gradient: Its norm in `LocalGradients`.
         has_gradient: This rank has computed one, whether or not an optimiser has seen it.
         has_changed: Something other than an optimiser of this rank updates it.
         counterpart: Its label in the `Reference`, if it has one there.
@@ -40,8 +44,12 @@ class History:
     initial: Shard
     is_frozen: bool
     is_named: bool = False
+    is_ours: bool = False
+    is_parallel: bool = False
     model: int = 0
     steps: list[Step] = field(default_factory=list)
+    later_steps: int = 0
+    local_gradient: float = 0.0
     has_gradient: bool = False
     has_changed: bool = False
     counterpart: str | None = None
@@ -59,8 +67,11 @@ class Recording:
     Attributes:
         layout: That of the first model that was trained.
         stage: This rank's in the pipeline, or None if it has no context.
+        later_steps: The most of any parameter, when the last step was recorded.
         flipped: How many tokens were given the reference's experts.
         has_trainable_parameters: In the modules that have run.
+        has_our_layers: With trainable parameters.
+        has_ended: The script has run to its end.
         has_loose_tensors: An optimiser has tensors that are in no module, and no master copies.
         waiting_optimizers: The classes of those that had not stepped when the rank was stopped.
     """
@@ -71,10 +82,14 @@ class Recording:
     dtypes: set[torch.dtype] = field(default_factory=set)
     in_fp8: bool = False
     routings: dict[Hashable, Routings] = field(default_factory=dict)
+    later_steps: int = 0
     flipped: int = 0
     scaler_updates: int = 0
     has_run_a_module: bool = False
     has_trainable_parameters: bool = False
+    has_our_layers: bool = False
+    has_layout: bool = False
+    has_ended: bool = False
     has_loose_tensors: bool = False
     waiting_optimizers: list[str] = field(default_factory=list)
 
@@ -89,6 +104,7 @@ class Reference:
     Attributes:
         histories: By a label that is unique among all models.
         records: The same by step.
+        later_steps: The most of any rank.
     """
 
     def __init__(self, recordings: list[Recording], tolerance: float | None) -> None:
@@ -110,6 +126,7 @@ class Reference:
                 label += "'"
             self.histories[label] = _joined(found, label)
         steps = max(recording.steps for recording in recordings)
+        self.later_steps = max(recording.later_steps for recording in recordings)
         self.records = records_of(list(self.histories.values()), steps, recordings)
         self.tolerance = default_tolerance(self.records[0]) if tolerance is None else tolerance
         self._scales: dict[int, dict[str, float]] = {}

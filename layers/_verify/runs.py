@@ -64,6 +64,13 @@ def reference_of(recordings: list[Recording], tolerance: float | None) -> Refere
             "No optimiser step saw a gradient that is not zero, so the comparison could not fail. "
             "Call backward() before step(), and zero_grad() after it."
         )
+    has_ours = any(history.is_ours for one in recordings for history in _trained(one))
+    if not has_ours and any(recording.has_our_layers for recording in recordings):
+        raise AgreementError(
+            "The script has layers of ours with trainable parameters, but no optimiser step saw a "
+            "gradient of theirs, so they were not compared. Train them with a "
+            f"torch.optim.Optimizer, or freeze them.{_advice_if_ended_early(recordings)}"
+        )
     return reference
 
 
@@ -100,9 +107,42 @@ def compare_runs(reference: Reference, recordings: list[Recording], tolerance: f
         summary = judge(subjects, findings, limit, name_ranks, _ADVICE)
     except AgreementError as error:
         raise AgreementError("\n".join([str(error), *hints]) + notes) from None
+    _require_parallel_training(recordings)
     if frozen := len(reference.histories) - len(labels):
         summary += f"\n  not compared:  {_count(frozen, 'initial value')} that no optimiser trains"
+    if not all(run.has_ended for run in runs):
+        notes = f"\nThe script was ended early. Nothing that it does later was compared.{notes}"
     return f"{summary}\n  steps:         {steps}{notes}"
+
+
+def _trained(recording: Recording) -> list[History]:
+    return [
+        history
+        for history in recording.histories
+        if any(step.gradient is not None and step.gradient[0].any() for step in history.steps)
+    ]
+
+
+def _advice_if_ended_early(recordings: list[Recording]) -> str:
+    if all(recording.has_ended for recording in recordings):
+        return ""
+    return " The script was ended early: if that training comes later, raise --steps."
+
+
+def _require_parallel_training(recordings: list[Recording]) -> None:
+    """A model that every rank fits alone matches one process whatever the layout does."""
+    if len(recordings) == 1 or not any(recording.has_layout for recording in recordings):
+        return
+    trained = [_trained(recording) for recording in recordings]
+    if any(history.is_parallel for own in trained for history in own):
+        return
+    first, *others = (torch.tensor([history.local_gradient for history in own]) for own in trained)
+    if all(own.shape == first.shape and torch.allclose(own, first, atol=0) for own in others):
+        raise AgreementError(
+            "The script makes a layout, but every rank computed all that was compared by itself, "
+            "so the layout was not tested. Split the model or its batch over the ranks, and train "
+            f"it with a torch.optim.Optimizer.{_advice_if_ended_early(recordings)}"
+        )
 
 
 def _require_steps(recordings: list[Recording]) -> None:

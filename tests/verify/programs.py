@@ -43,6 +43,10 @@ def step_all(*optimizers):
 
 def context_parallel(fault):
     start(context_parallel_size=2)
+    train_under_cp(fault)
+
+
+def train_under_cp(fault):
     gpt = layers.GPT(VOCAB, 16, 1, 2)
     model = layers.data_parallel(gpt)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -230,6 +234,104 @@ def torchs_dtensor(_fault):
     for step in STEPS:
         model(draw(step, SAMPLES, 8)).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=0.01)
+        step_all(optimizer)
+
+
+def fit(steps, module=None):
+    """Training that involves no other rank."""
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight] if module is None else module.parameters(), lr=1e-6)
+    for _ in range(steps):
+        (weight if module is None else module(weight)).square().sum().backward()
+        step_all(optimizer)
+
+
+def after_a_fit(fault):
+    """The model does not exist until the first optimiser is past its steps."""
+    start(context_parallel_size=2)
+    fit(10)
+    fit(10**9 if fault == "endless" else 10, nn.Linear(2, 2))
+    train_under_cp(fault)
+
+
+def fit_on_one_rank(_fault):
+    start()
+    model = layers.data_parallel(layers.Linear(8, 8))
+    optimizer = torch.optim.AdamW(model.parameters())
+    if dist.get_rank() == 0:
+        fit(10, nn.Linear(2, 2))
+    for step in STEPS:
+        model(own_samples(draw(step, SAMPLES, 8), 0)).square().sum().backward()
+        step_all(optimizer)
+
+
+def endless(fault):
+    """Nothing but the gradients shows that the ranks train this model together."""
+    dist.init_process_group("gloo")
+    if fault == "layout":
+        ps.initialize_model_parallel()
+    model = block()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(10**9):
+        x = draw(step, SAMPLES, 8).chunk(dist.get_world_size())[dist.get_rank()]
+        model(x).square().sum().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        step_all(optimizer)
+
+
+def rare_steps(fault):
+    """The second model steps once after every five of the first's steps."""
+    start()
+    models = [layers.data_parallel(layers.Linear(8, 8, name=name)) for name in "ab"]
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in models]
+    for step in range(10**9):
+        x = own_samples(draw(step, SAMPLES, 8), 0)
+        is_second = step % 6 == 5
+        count = len(x) if fault == "count" and is_second else SAMPLES
+        (models[is_second](x).square().sum() / count).backward()
+        step_all(optimizers[is_second])
+
+
+def masked_loss(fault):
+    """Samples have different lengths, so the mean of the ranks' means is not the batch's."""
+    start()
+    gpt = layers.GPT(VOCAB, 16, 1, 2)
+    model = layers.data_parallel(gpt)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    kept = torch.arange(LENGTH)[:, None] <= torch.arange(SAMPLES)
+    own_kept = own_samples(kept, 1)
+    count = own_kept.sum() * dist.get_world_size() if fault == "means" else kept.sum()
+    for step in STEPS:
+        own = own_samples(tokens(step), 1)
+        ((gpt.loss(model(own[:-1]), own[1:]) * own_kept).sum() / count).backward()
+        layers.clip_grad_norm_(model, 1.0)
+        step_all(optimizer)
+
+
+def log_probabilities(fault):
+    """A sum that autograd does not see gives the right values, and wrong gradients."""
+
+    def total(x):
+        if fault != "raw":
+            return layers.mappings.reduce_from_tensor_model_parallel_region(x)
+        x = x.clone()
+        dist.all_reduce(x.data, group=ps.get_tensor_model_parallel_group())
+        return x
+
+    start(tensor_model_parallel_size=2)
+    model = layers.GPT(VOCAB, 16, 1, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for step in STEPS:
+        logits = model(tokens(step)[:-1])
+        width = logits.shape[-1]
+        own = tokens(step)[1:] - width * ps.get_tensor_model_parallel_rank()
+        is_own = (own >= 0) & (own < width)
+        norm = total(logits.exp().sum(-1)).log()
+        picked = logits.gather(-1, own.clamp(0, width - 1)[..., None])[..., 0]
+        found = total((picked - norm) * is_own) if fault == "raw" else total(picked * is_own) - norm
+        (found * torch.linspace(-1, 2, SAMPLES)).mean().backward()
+        layers.clip_grad_norm_(model, 1.0)
         step_all(optimizer)
 
 

@@ -23,7 +23,7 @@ import layers, parallel_state as ps
 ps.init_distributed("gloo")
 ps.initialize_model_parallel()
 rank, ranks = dist.get_rank(), dist.get_world_size()
-model = torch.nn.Linear(4, 4)
+model = layers.Linear(4, 4)
 optimizer = torch.optim.AdamW(model.parameters())
 def train(steps):
     for _ in range(steps):
@@ -78,6 +78,7 @@ def test_a_script_gets_its_own_flags_and_shows_its_output(tmp_path):
     for place in ("0 of 1", "0 of 2", "1 of 2"):
         assert f"{place} ['--steps', '7', '--tp']" in shown
     assert "2 initial values, 4 gradients, 4 updates" in shown
+    assert "The script was ended early." in shown
 
 
 @pytest.mark.slow
@@ -94,10 +95,17 @@ def test_a_script_gets_its_own_flags_and_shows_its_output(tmp_path):
         ("plain_torch", "9 initial values, 27 gradients"),
         ("sums_in_its_step", "4 initial values, 12 gradients"),
         ("torchs_dtensor", "4 initial values, 12 gradients"),
+        ("after_a_fit", "22 initial values, 66 gradients"),
+        ("fit_on_one_rank", "4 initial values, 12 gradients"),
+        ("endless", "4 initial values, 12 gradients"),
+        ("endless layout", "4 initial values, 12 gradients"),
+        ("rare_steps", "4 initial values, 12 gradients"),
+        ("masked_loss", "19 initial values, 57 gradients"),
+        ("log_probabilities", "19 initial values, 57 gradients"),
     ],
 )
 def test_a_right_program_passes(program, compared, tmp_path):
-    shown = verify(tmp_path, PROGRAMS, program)
+    shown = verify(tmp_path, PROGRAMS, *program.split())
     assert "This layout matches one process." in shown and compared in shown, shown
 
 
@@ -117,11 +125,21 @@ def test_a_right_program_passes(program, compared, tmp_path):
         ("plain_torch unwrapped", "gradient of model 2's 1.bias", "ranks 0-1"),
         ("sums_in_its_step unsplit", "gradient of 1.bias", "it is 2 times"),
         ("plain_torch rate", "update of tensor 0 of SGD", "it is 2 times"),
+        ("after_a_fit mean", "gradient of", "it is 2 times what it should be"),
+        ("rare_steps count", "gradient of model 2's bias", "it is 2 times"),
+        ("masked_loss means", "gradient of", "relative error"),
+        ("log_probabilities raw", "gradient of", "relative error"),
     ],
 )
 def test_a_fault_is_named_although_every_check_is_allowed(program, difference, said, tmp_path):
     shown = verify(tmp_path, PROGRAMS, *program.split(), status=1)
     assert f"first difference:  the {difference}" in shown and said in shown, shown
+
+
+@pytest.mark.slow
+def test_a_fit_that_outlasts_the_wait_is_no_pass(tmp_path):
+    shown = verify(tmp_path, PROGRAMS, "after_a_fit", "endless", status=1)
+    assert "the layout was not tested" in shown and "ended early" in shown, shown
 
 
 @pytest.mark.slow
@@ -176,7 +194,14 @@ def test_the_manuals_report_is_what_the_command_prints(tmp_path):
         ("train(3 * (rank == 0))", "took no optimiser step on rank 1"),
         ("train(4 - ranks)", "One process took 3 steps, and this layout took 2"),
         ("optimizer.step()", "No optimiser step saw a gradient"),
-        ("other = torch.optim.SGD([torch.ones(1).requires_grad_()]); train(9)", "Raise --steps"),
+        (
+            "other = torch.optim.SGD([torch.ones(1).requires_grad_()]); train(10**9)",
+            "Raise --steps",
+        ),
+        (
+            "w = torch.ones(1).requires_grad_(); w.sum().backward(); torch.optim.SGD([w]).step()",
+            "layers of ours with trainable parameters, but",
+        ),
         (
             "optimizer.param_groups[0]['params'].pop(); train(2); model.bias.data -= 1",
             "bias is trained, but by no torch.optim.Optimizer",
@@ -218,7 +243,7 @@ def test_neither_the_user_nor_the_second_run_sees_what_the_first_writes(tmp_path
     torch.save(torch.nn.Linear(4, 4).state_dict(), tmp_path / "weights")
     script = written(tmp_path, RESUMES)
     before = files_in(tmp_path)
-    assert "steps:         2" in verify(tmp_path, script)
+    assert verify(tmp_path, script).endswith("steps:         2\n")  # it was not ended early
     assert files_in(tmp_path) == before
 
 
