@@ -20,7 +20,7 @@ from .._modules import Layer, MoE, ProjectingLayer
 from .._ops import gradient_of
 from .._state import ModelIndex, holders_of, live_modules
 from .counterparts import find_counterparts
-from .parallelism import LocalGradients, norm_of, parameters_in
+from .parallelism import LocalTraining, is_sharded, norm_of, parameters_in
 from .recording import History, Recording, Reference, Step
 from .routing import Routings
 from .trace import Shard, copy_of, first_of, with_tf32
@@ -65,7 +65,7 @@ class Recorder:
         self._watched_bases: set[type] = set()
         self._stepped: set[torch.Tensor] = set()  # also by an optimiser inside another
         self._clipped_by: dict[torch.Tensor, float] = {}
-        self._local_gradients = LocalGradients()
+        self._local = LocalTraining()
         self._waiting_since: float | None = None
         self._depth = 0  # of steps inside steps
         self._gradients: dict[torch.Tensor, Shard | None] = {}  # of the step that is under way
@@ -118,7 +118,7 @@ class Recorder:
     def finish(self, *, has_ended: bool) -> Recording:
         """What there is so far. `has_ended` says whether the program has run to its end."""
         for parameter, spec, history in list(self._known.values()):
-            history.local_gradient = self._local_gradients.norms.get(parameter, 0.0)
+            history.local_gradient = self._local.gradients.get(parameter, 0.0)
             if not history.steps and local(parameter).shape == history.initial[0].shape:
                 now, _ = copy_of(parameter, spec)
                 history.has_changed = not torch.equal(now, history.initial[0])
@@ -127,6 +127,11 @@ class Recorder:
         recording.has_layout |= current() is not None
         if not has_ended:
             recording.waiting_optimizers = self._waiting_optimizers()
+        recording.trained_by_hand = sorted(
+            f"A {type(module).__name__}"
+            for module in self._local.changed
+            if self._known.keys().isdisjoint(module.parameters())
+        )
         recording.has_our_layers |= bool(parameters_in(live_modules()))
         return recording
 
@@ -180,8 +185,7 @@ class Recorder:
             if torch.is_grad_enabled() and parameter.requires_grad:
                 recording.has_trainable_parameters = True
                 recording.has_our_layers |= isinstance(module, Layer)
-                if not isinstance(module, Layer):
-                    self._local_gradients.watch(parameter)
+                self._local.watch(module, parameter)
         if isinstance(tensor := first_of(output), torch.Tensor) and not tensor.is_meta:
             recording.dtypes |= with_tf32({tensor.dtype}, on_gpu=tensor.is_cuda)
             if torch.is_autocast_enabled(tensor.device.type):
@@ -329,7 +333,7 @@ class Recorder:
     def _add_model(self, index: ModelIndex, wrappers: list[nn.Module]) -> None:
         found: dict[torch.Tensor, _Known] = {}
         ours = parameters_in(module for _, module in index.named_modules())
-        parallel = ours | parameters_in(wrappers, DistributedDataParallel)
+        wrapped = parameters_in(wrappers, DistributedDataParallel)
         for entry in index.entries:
             if entry.tensor in found:
                 found[entry.tensor].history.names.append(entry.name)
@@ -337,7 +341,7 @@ class Recorder:
                 known = found[entry.tensor] = _known(entry.tensor, entry.spec, [entry.name])
                 known.history.is_named = entry.is_named
                 known.history.is_ours = entry.tensor in ours
-                known.history.is_parallel = entry.tensor in parallel or is_dtensor(entry.tensor)
+                known.history.is_parallel = entry.tensor in wrapped or is_sharded(entry.tensor)
         if index.context is not None:
             self._recording.stage = index.coordinates.ranks["pp"]
             self._recording.layout = self._recording.layout or index.context.layout

@@ -31,10 +31,10 @@ class History:
         names: All that it has in its model.
         is_named: The user gave them, so they mean this tensor on every stage.
         is_ours: It is in one of our layers.
-        is_parallel: It is in one of those or under DDP, or it is a DTensor.
+        is_parallel: It is sharded, or under DDP.
         model: Counted from 1, in the order of the models' first steps.
         later_steps: How many it has begun after those that were recorded.
-        local_gradient: Its norm in `LocalGradients`.
+        local_gradient: The norm of its first, before any sum over ranks.
         has_gradient: This rank has computed one, whether or not an optimiser has seen it.
         has_changed: Something other than an optimiser of this rank updates it.
         counterpart: Its label in the `Reference`, if it has one there.
@@ -73,6 +73,7 @@ class Recording:
         has_our_layers: With trainable parameters.
         has_ended: The script has run to its end.
         has_loose_tensors: An optimiser has tensors that are in no module, and no master copies.
+        trained_by_hand: The modules that have changed, of models that no optimiser has stepped.
         waiting_optimizers: The classes of those that had not stepped when the rank was stopped.
     """
 
@@ -91,6 +92,7 @@ class Recording:
     has_layout: bool = False
     has_ended: bool = False
     has_loose_tensors: bool = False
+    trained_by_hand: list[str] = field(default_factory=list)
     waiting_optimizers: list[str] = field(default_factory=list)
 
     @property

@@ -54,6 +54,7 @@ def reference_of(recordings: list[Recording], tolerance: float | None) -> Refere
         for label, history in reference.histories.items()
         if history.has_gradient and history.has_changed and not history.steps
     ]
+    by_hand += [module for recording in recordings for module in recording.trained_by_hand]
     if by_hand and not any(recording.has_loose_tensors for recording in recordings):
         raise AgreementError(
             f"{by_hand[0]} is trained, but by no torch.optim.Optimizer, so its gradients cannot be "

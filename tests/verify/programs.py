@@ -250,7 +250,7 @@ def after_a_fit(fault):
     """The model does not exist until the first optimiser is past its steps."""
     start(context_parallel_size=2)
     fit(10)
-    fit(10**9 if fault == "endless" else 10, nn.Linear(2, 2))
+    fit(10**9 if fault == "endless" else 10, layers.Linear(2, 2))
     train_under_cp(fault)
 
 

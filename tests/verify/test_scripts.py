@@ -23,7 +23,7 @@ import layers, parallel_state as ps
 ps.init_distributed("gloo")
 ps.initialize_model_parallel()
 rank, ranks = dist.get_rank(), dist.get_world_size()
-model = layers.Linear(4, 4)
+model = layers.Linear(4, 4, parallel_mode="column")
 optimizer = torch.optim.AdamW(model.parameters())
 def train(steps):
     for _ in range(steps):
@@ -205,6 +205,11 @@ def test_the_manuals_report_is_what_the_command_prints(tmp_path):
         (
             "optimizer.param_groups[0]['params'].pop(); train(2); model.bias.data -= 1",
             "bias is trained, but by no torch.optim.Optimizer",
+        ),
+        (
+            "other = torch.nn.Linear(4, 4)\nfor _ in range(9):\n"
+            "    train(1); other(torch.ones(4)).sum().backward(); other.bias.data -= 1",
+            "A Linear is trained, but by no torch.optim.Optimizer",
         ),
         ("train(3); 1 / (ranks - 1)", "failed in one process.\nRank 0 failed:\nTraceback"),
         ("train(3); sys.exit(rank)", "failed on 2 ranks.\nRank 1 exited with 1"),
