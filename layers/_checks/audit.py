@@ -18,9 +18,9 @@ from parallel_state._allow import is_allowed
 from parallel_state._runtime import AuditChannel, Finding, is_audited
 from parallel_state._sharding import is_dtensor
 
-from .._modules import on_parallel_declaration
+from .._modules import live_modules, on_parallel_declaration
 from .._ops import gradient_of
-from .._state import ModelIndex, OptimizerOfMasters, live_modules, parameters_of, settings_of
+from .._state import ModelIndex, OptimizerOfMasters, parameters_of, settings_of
 from .models import (
     AuditedModel,
     Steps,

@@ -11,8 +11,8 @@ from parallel_state import ParallelContext, _torch_private
 from parallel_state._runtime import AuditChannel
 from parallel_state._sharding import is_expert
 
-from .._modules import declarations_of
-from .._state import ModelIndex, holders_of
+from .._modules import declarations_of, holders_of
+from .._state import ModelIndex
 from .digest import Pieces
 from .rescaling import Rescaling
 

@@ -13,6 +13,7 @@ from .declaration import (
     shard_specs_of,
 )
 from .declare import declare, equal_share_spec
+from .discovery import holders_of, live_modules, live_optimizers
 from .dropout import ActivationDropout, Dropout, mask_sources
 from .embedding import VocabParallelEmbedding
 from .experts import GroupedLinear, MoE, Tally
@@ -55,6 +56,9 @@ __all__ = [
     "drop_extra_state",
     "equal_share_spec",
     "has_random_values",
+    "holders_of",
+    "live_modules",
+    "live_optimizers",
     "mark_state_of",
     "mask_sources",
     "normal_init",

@@ -4,7 +4,6 @@
 `load_state_dict` would take any rank's. Where a rank holds the whole model, nothing is marked.
 """
 
-import gc
 import re
 import weakref
 from collections.abc import Iterator
@@ -32,6 +31,7 @@ from parallel_state._torch_private import (
 
 from .config import LayerConfig
 from .declaration import Declaration, declarations_of, shard_specs_of
+from .discovery import live_optimizers
 
 _CHECK = "state_dicts"
 _HAS_HOOKS = "_marks_state_dict"  # an attribute of a module, which its copies get with the hooks
@@ -89,10 +89,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 @called_while_tracing
 def _mark_state_of_all() -> None:
     """A compiled step runs no hook, and its trace cannot pass the optimiser on."""
-    for found in gc.get_objects():
-        # Not one that only wraps another, or whose constructor has not run.
-        if issubclass(type(found), Optimizer) and {"state", "param_groups"} <= vars(found).keys():
-            mark_state_of(found)
+    for optimizer in live_optimizers():
+        mark_state_of(optimizer)
 
 
 def _is_divided(declaration: Declaration) -> bool:

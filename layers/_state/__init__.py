@@ -9,7 +9,6 @@ from .checkpoint import (
     read_manifest,
     save_checkpoint,
 )
-from .discovery import holders_of, live_modules, live_objects
 from .entries import Entry
 from .exchange import Exchange
 from .index import Model, ModelIndex, Tie, different_tensors
@@ -41,9 +40,6 @@ __all__ = [
     "check_destination",
     "different_tensors",
     "full_state_dict",
-    "holders_of",
-    "live_modules",
-    "live_objects",
     "load_checkpoint",
     "load_full_state_dict",
     "optimizers_in",

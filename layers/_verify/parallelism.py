@@ -12,8 +12,7 @@ from .._modules import Layer
 
 def parameters_in(modules: Iterable[nn.Module], kind: type = Layer) -> set[torch.Tensor]:
     """The trainable parameters of those of `modules` that are a `kind`, by default of ours."""
-    # A constructor may have failed.
-    chosen = [one for one in modules if isinstance(one, kind) and "_modules" in vars(one)]
+    chosen = [one for one in modules if isinstance(one, kind)]
     return {p for one in chosen for p in one.parameters() if p.requires_grad and not p.is_meta}
 
 

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from parallel_state import ShardSpec, current
 from parallel_state._sharding import is_dtensor, local, whole
 
-from .._modules import Layer, MoE, ProjectingLayer
+from .._modules import Layer, MoE, ProjectingLayer, holders_of, live_modules, live_optimizers
 from .._ops import gradient_of
-from .._state import ModelIndex, holders_of, live_modules
+from .._state import ModelIndex, parameters_of
 from .counterparts import find_counterparts
 from .parallelism import LocalTraining, is_sharded, norm_of, parameters_in
 from .recording import History, Recording, Reference, Step
@@ -138,8 +138,8 @@ class Recorder:
     def _waiting_optimizers(self) -> list[str]:
         return [
             type(optimizer).__name__
-            for optimizer in _live_optimizers()
-            if any(p.requires_grad and p not in self._stepped for p in _tensors_of(optimizer))
+            for optimizer in live_optimizers()
+            if any(p.requires_grad and p not in self._stepped for p in parameters_of(optimizer))
         ]
 
     def _is_done(self, histories: list[History]) -> bool:
@@ -210,9 +210,9 @@ class Recorder:
             # A fused optimiser is called even for a step that the scaler skips.
             if getattr(optimizer, "found_inf", None):
                 return step(optimizer, *args, **kwargs)
-            self._stepped.update(_tensors_of(optimizer))
+            self._stepped.update(parameters_of(optimizer))
             if self._depth > 1:
-                if tensors := self._provisional.intersection(_tensors_of(optimizer)):
+                if tensors := self._provisional.intersection(parameters_of(optimizer)):
                     self._provisional -= tensors
                     self._take({one: _gradient_seen_by(package, one) for one in tensors})
                 return step(optimizer, *args, **kwargs)
@@ -241,7 +241,7 @@ class Recorder:
     @torch.no_grad()
     def _begin_step(self, optimizer: Optimizer, package: str) -> Callable[[], None]:
         """Record the gradients and replace them. Returns what records the updates."""
-        trained = [p for p in _tensors_of(optimizer) if p.requires_grad or p.grad is not None]
+        trained = [p for p in parameters_of(optimizer) if p.requires_grad or p.grad is not None]
         gradients = {tensor: _gradient_seen_by(package, tensor) for tensor in trained}
         if strangers := [tensor for tensor in gradients if tensor not in self._known]:
             self._discover(strangers, type(optimizer).__name__)
@@ -318,7 +318,7 @@ class Recorder:
         """The parameter of each of `tensors` that is a master copy: it rounds to that one."""
         if not tensors:
             return {}
-        taken = {p for optimizer in _live_optimizers() for p in _tensors_of(optimizer)}
+        taken = {p for optimizer in live_optimizers() for p in parameters_of(optimizer)}
         taken |= {known.parameter for key, known in self._known.items() if key in taken}
         free = [p for p in parameters if p.requires_grad and p not in taken and not p.is_meta]
         originals: dict[torch.Tensor, torch.Tensor] = {}
@@ -374,18 +374,8 @@ def _known(tensor: torch.Tensor, spec: ShardSpec, names: list[str]) -> _Known:
 
 def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
     """Those that are in no other. Of a wrapper and its module, that is the wrapper."""
-    built = [module for module in modules if "_modules" in vars(module)]
-    inner = {child for module in built for child in module.children()}
-    return [module for module in built if module not in inner]
-
-
-def _live_optimizers() -> list[Optimizer]:
-    return [found for found in gc.get_objects() if issubclass(type(found), Optimizer)]
-
-
-def _tensors_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    groups = getattr(optimizer, "param_groups", ())  # its constructor may have failed
-    return [tensor for group in groups for tensor in group["params"]]
+    inner = {child for module in modules for child in module.children()}
+    return [module for module in modules if module not in inner]
 
 
 def _gradient_seen_by(package: str, tensor: Any) -> torch.Tensor | None:

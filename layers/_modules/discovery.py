@@ -6,11 +6,12 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 _T = TypeVar("_T")
 
 
-def live_objects(kind: type[_T]) -> list[_T]:
+def _live_objects(kind: type[_T]) -> list[_T]:
     """Every instance in this process. It takes about 0.1 s, so keep what you learn from it.
 
     Neither a parameter nor a module knows what holds it, so only the garbage collector can say.
@@ -28,7 +29,14 @@ def live_objects(kind: type[_T]) -> list[_T]:
 
 def live_modules() -> list[nn.Module]:
     """The same, for the modules whose constructors have run."""
-    return [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
+    return [module for module in _live_objects(nn.Module) if "_modules" in vars(module)]
+
+
+def live_optimizers() -> list[Optimizer]:
+    """The same, without the optimisers that only wrap another."""
+    return [
+        one for one in _live_objects(Optimizer) if {"state", "param_groups"} <= vars(one).keys()
+    ]
 
 
 def holders_of(parameters: Iterable[torch.Tensor], modules: list[nn.Module]) -> list[nn.Module]:
