@@ -12,6 +12,8 @@ from .._checks import audited_call
 from .._ops import gradient_of
 from .._state import Entry, Model, ModelIndex, Tie
 from .averaging import warn_of_averaging
+from .ddp_reductions import join_missed_reductions
+from .stand_ins import require_equal_passes
 
 _CALL = "clip_grad_norm_()"
 _EPSILON = 1e-6  # torch's
@@ -48,6 +50,8 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
         )
     index = ModelIndex(model)
     index.warn_of_unshared_ties(stacklevel=5)  # past the two decorators
+    parameters = [entry.tensor for entry in index.parameters]
+    join_missed_reductions(clip_grad_norm_, parameters)
     gradients = [
         (entry, grad)
         for entry in index.parameters
@@ -57,6 +61,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
         index.participants().step_call(_CALL, meet_first=True),
         audited_call(index.chunks, index.context, _CALL, is_backward=False) as audit,
     ):
+        require_equal_passes(parameters)
         audit()
         squares = index.sum_over_stages(partial(_share_of_squares, index, gradients))
         norm = index.ranks.sum_in_stage(squares).sqrt()

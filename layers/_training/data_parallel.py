@@ -47,8 +47,9 @@ def data_parallel(
             pipeline stages they are always kept.
         units: The modules that FSDP2 gathers one at a time, or their classes. By default they are
             the `TransformerLayer`s. The rest of `module` is one more.
-        find_unused_parameters: DDP needs this if a forward pass can leave out a dense parameter.
-            FSDP2 does not, but all its replicas must run the same units.
+        find_unused_parameters: Have DDP look for the parameters that each pass leaves out, which
+            is faster if that is common. FSDP2 ignores it, and all its replicas must run the same
+            units.
 
     Returns:
         The module to call from now on: a wrapper, or `module` itself.

@@ -1,9 +1,7 @@
 """A DDP wrapper that sums its gradients, and follows changes to the module's parameters."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from parallel_state import StateError, _torch_private
+from parallel_state import _torch_private
 from parallel_state._sharding import is_expert
 
 from .._state import Entry, ModelIndex
+from .ddp_reductions import Reductions, UndoAverage, accumulator_of, accumulators_of
 from .experts import in_stacks, is_summed, note_summed
 
-_UNDO_AVERAGE = "parallel_state.undo_average"  # a key in the metadata of an autograd node
 _Places = Sequence[tuple[dict[str, Any], str]]  # a module's parameters by name, and one name
 
 
@@ -26,7 +24,7 @@ def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
     (module,) = index.chunks
     wrapper = _wrap(index, find_unused_parameters=find_unused)
     if wrapper is not None:
-        _Follower().attach(wrapper)
+        _follow(wrapper)
     elif index.context and _size_of(index, "dp_cp") > 1 and (frozen := _on_dense_group(index)):
         module.register_forward_hook(_Unwrapped(frozen, index.context.group("dp_cp"), find_unused))
     outermost = module if wrapper is None else wrapper
@@ -63,7 +61,7 @@ def follow_replacements(chunk: nn.Module) -> None:
 
 def sums_gradients(wrapper: DistributedDataParallel) -> bool:
     """Whether `replicate` made it."""
-    return any(isinstance(hook, _Follower) for hook in _torch_private.forward_pre_hooks(wrapper))
+    return _before_forward in _torch_private.forward_pre_hooks(wrapper)
 
 
 def forget_unwrapped(module: nn.Module) -> None:
@@ -135,7 +133,7 @@ class _ExpertSums:
         self._awaits_call = awaits
         for stack in self._stacks:
             if stack.requires_grad:
-                _UndoAverage.of(_accumulator_of(stack)).awaits_call = awaits
+                UndoAverage.of(accumulator_of(stack)).awaits_call = awaits
 
     def _start(self, init_sync: bool) -> None:
         if self._group is not None:
@@ -146,7 +144,7 @@ class _ExpertSums:
                 init_sync=init_sync,
             )
         if self._wrapper is not None:
-            _Follower().attach(self._wrapper)
+            _follow(self._wrapper)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ([],)  # a copy of the model is not wrapped
@@ -158,10 +156,7 @@ class _Unwrapped(_ExpertSums):
     Its DDP starts when one is thawed. Until then, the hook does not break a compiled graph.
     """
 
-    _group = _wrapper = None  # for pickles of an earlier release, whose hook only warned
-    _places: _Places = ()
-
-    def __call__(self, model: nn.Module, args: Any, output: Any = None) -> Any:
+    def __call__(self, model: nn.Module, args: Any, output: Any) -> Any:
         if any(getattr(held.get(key), "requires_grad", False) for held, key in self._places):
             return super().__call__(model, args, output)
         return output
@@ -171,126 +166,44 @@ class _Unwrapped(_ExpertSums):
         if self._wrapper is not None:
             _torch_private.retire_reducer(self._wrapper)
             for parameter in _torch_private.reduced_parameters(self._wrapper):
-                _UndoAverage.of(_accumulator_of(parameter)).wrappers.pop(self._wrapper, None)
+                UndoAverage.of(accumulator_of(parameter)).indices.pop(self._wrapper, None)
         self._group = self._wrapper = None
         self._places = ()
 
 
-class _Follower:
-    """A wrapper's forward hooks, which have it reduce gradients that DDP alone would miss.
-
-    DDP keeps to the parameters that it saw first, so it is started anew after one is thawed, frozen
-    or cast. And it reduces only in the first backward pass after a forward pass, so a later one
-    through the same output ends with a reduction of ours.
-    """
-
-    def __init__(self) -> None:
-        self._accumulators: list[Any] = []  # any such change shows in these
-        self._is_prepared = False  # DDP will reduce the next gradients
-        self._has_gradients = False  # since the running backward pass reached an output
-        self._backward_pass: int | None = None  # the last that reached one
-
-    def attach(self, wrapper: DistributedDataParallel) -> None:
-        self.begin(wrapper)
-        wrapper.register_forward_pre_hook(self)
-        wrapper.register_forward_hook(self.after_forward)
-
-    def begin(self, wrapper: DistributedDataParallel) -> None:
-        for node in self._accumulators:
-            _UndoAverage.of(node).is_left_out = True
-        self._accumulators = _accumulators_of(wrapper)
-        for node in self._accumulators:
-            hook = _UndoAverage.of(node)
-            hook.wrappers[wrapper] = self
-            hook.is_left_out = False
-
-    @_torch_private.never_compiled
-    def __call__(self, wrapper: DistributedDataParallel, _args: Any) -> None:
-        if not torch.is_grad_enabled() or _accumulators_of(wrapper) == self._accumulators:
-            return
-        _torch_private.retire_reducer(wrapper)
-        # The replicas are equal already. If they are not, making them so would hide it.
-        options = {"find_unused_parameters": wrapper.find_unused_parameters, "init_sync": False}
-        if isinstance(wrapper.module, _Stacks):
-            fresh = _wrapper_of(wrapper.module, wrapper.process_group, **options)
-        else:
-            fresh = _wrap(ModelIndex(wrapper.module), **options)
-        if fresh is not None:
-            _torch_private.replace_reducer(wrapper, fresh)
-        self.begin(wrapper)
-
-    @_torch_private.never_compiled
-    def after_forward(self, wrapper: DistributedDataParallel, _args: Any, output: Any) -> None:
-        if not (torch.is_grad_enabled() and wrapper.require_backward_grad_sync):
-            return
-        self._is_prepared = True
-        hook = partial(self._before_backward, weakref.ref(wrapper))
-        for tensor in _torch_private.tensors_within(output):
-            base = _torch_private.base_of(tensor)  # a view that is changed in place loses its hooks
-            for one in (tensor, base):
-                if one is not None and one.grad_fn is not None:
-                    one.register_hook(hook)
-
-    def note_gradient(self) -> None:
-        """A parameter's `.grad` is about to get a term."""
-        self._is_prepared = False
-        self._has_gradients = True
-
-    def _before_backward(self, reference: Callable[[], Any], _grad: torch.Tensor) -> None:
-        now = _torch_private.backward_pass_id()
-        if now == self._backward_pass or (wrapper := reference()) is None:
-            return
-        self._backward_pass = now
-        self._has_gradients = False
-        if not self._is_prepared and not _torch_private.is_reducing(wrapper):
-            _torch_private.after_backward_pass(partial(self._reduce_again, wrapper))
-
-    def _reduce_again(self, wrapper: DistributedDataParallel) -> None:
-        """What earlier passes have summed is equal on all ranks, so its average is itself."""
-        if self._has_gradients:  # `torch.autograd.grad` gives none
-            _torch_private.reduce_now(wrapper)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # a copy of the wrapper has other parameters
+def _follow(wrapper: DistributedDataParallel) -> None:
+    Reductions(wrapper)
+    wrapper.register_forward_pre_hook(_before_forward)
+    wrapper.register_forward_hook(_after_forward)
 
 
-class _UndoAverage:
-    """It scales each new term of a parameter's gradient, so that DDP's average is a sum.
+@_torch_private.never_compiled
+def _before_forward(wrapper: DistributedDataParallel, _args: Any) -> None:
+    """DDP keeps to the parameters that it saw first. Restart it after a freeze, thaw or cast."""
+    if not torch.is_grad_enabled():
+        return
+    reductions = Reductions.of(wrapper)  # a copy of a wrapper has none yet
+    if reductions is not None and accumulators_of(wrapper) == reductions.accumulators:
+        return
+    _torch_private.retire_reducer(wrapper)
+    # The replicas are equal already. If they are not, making them so would hide it.
+    options = {"find_unused_parameters": wrapper.find_unused_parameters, "init_sync": False}
+    if isinstance(wrapper.module, _Stacks):
+        fresh = _wrapper_of(wrapper.module, wrapper.process_group, **options)
+    else:
+        fresh = _wrap(ModelIndex(wrapper.module), **options)
+    if fresh is not None:
+        _torch_private.replace_reducer(wrapper, fresh)
+    if reductions is None:
+        Reductions(wrapper)
+    else:
+        reductions.begin(wrapper)
 
-    A summing hook would sum earlier passes' terms again. This one is on the node that adds to
-    `.grad`, which `torch.autograd.grad` does not run.
-    """
 
-    def __init__(self) -> None:
-        self.wrappers: weakref.WeakKeyDictionary[Any, _Follower] = weakref.WeakKeyDictionary()
-        self.is_left_out = False  # of DDP, having been frozen
-        self.awaits_call = False  # of the model, whose forward hook alone starts the experts' sums
-
-    @classmethod
-    def of(cls, node: Any) -> "_UndoAverage":
-        """A parameter has one, however often it is wrapped."""
-        if _UNDO_AVERAGE not in node.metadata:
-            node.metadata[_UNDO_AVERAGE] = cls()
-            node.register_prehook(node.metadata[_UNDO_AVERAGE])
-        return node.metadata[_UNDO_AVERAGE]
-
-    def __call__(self, grads: tuple[torch.Tensor | None]) -> tuple[torch.Tensor | None]:
-        (grad,) = grads
-        wrapper = next(iter(self.wrappers), None)
-        if wrapper is None or grad is None:
-            return grads
-        if self.awaits_call:
-            raise StateError(
-                "Experts got a gradient, but what data_parallel() returned was never called, so "
-                "nothing would sum it. Call model(...), and not forward() or another method."
-            )
-        if self.is_left_out:  # but a forward pass from before that has reached it
-            total = grad.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(total, group=wrapper.process_group)
-            return (total,)
-        for follower in self.wrappers.values():
-            follower.note_gradient()
-        return (grad * wrapper.process_group.size(),)
+@_torch_private.never_compiled
+def _after_forward(wrapper: DistributedDataParallel, _args: Any, output: Any) -> None:
+    if torch.is_grad_enabled() and (reductions := Reductions.of(wrapper)) is not None:
+        reductions.after_forward(wrapper, output)
 
 
 def _wrap(index: ModelIndex, **options: bool) -> DistributedDataParallel | None:
@@ -340,15 +253,6 @@ def _size_of(index: ModelIndex, group: str) -> int:
     return 1 if index.context is None else len(index.context._members[group])
 
 
-def _accumulators_of(wrapper: DistributedDataParallel) -> list[Any]:
-    return list(map(_accumulator_of, _torch_private.reduced_parameters(wrapper)))
-
-
-def _accumulator_of(parameter: torch.Tensor) -> Any:
-    """The autograd node that adds to its `.grad`, on which DDP has its hook."""
-    return torch.autograd.graph.get_gradient_edge(parameter).node
-
-
 def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[torch.Tensor]) -> None:
     """Spend DDP's first backward pass, after which it lays its buckets out anew.
 
@@ -369,5 +273,6 @@ def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[torch.Ten
     with torch.enable_grad():
         wrapper().backward()  # from the last parameter to the first, much as a real pass goes
     wrapper.module = module
+    _torch_private.rebuild_buckets(wrapper)  # or the next forward pass would be a collective
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad

@@ -15,6 +15,8 @@ from parallel_state._sharding import local
 
 from .._ops import gradient_of
 from .._state import Model, ModelIndex, Optimizers, optimizers_in
+from .ddp_reductions import join_missed_reductions
+from .stand_ins import require_equal_passes
 
 # Each enabled scaler's model. On the modules, a scaler would be copied and pickled with them.
 _modules_by_scaler: WeakKeyDictionary["GradScaler", WeakSet[nn.Module]] = WeakKeyDictionary()
@@ -93,10 +95,14 @@ class GradScaler(_torch_private.OpenGradScaler):
         optimizers = optimizers_in(optimizer)
         self._is_in_use = False
         self._start_on(self._model_device)
+        groups = [group for one in optimizers for group in one.param_groups]
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        join_missed_reductions(self, parameters)
         for one in optimizers:
             super().unscale_(one)
         ranks = ContextRanks(self._context)
         with ranks.participants().step_call("GradScaler.unscale_()", meet_first=True):
+            require_equal_passes(parameters)
             overflow = ranks.all_reduce(self._overflow_of(optimizers), dist.ReduceOp.MAX)
         self._set_overflow(optimizers, overflow)
 

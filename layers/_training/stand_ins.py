@@ -1,4 +1,4 @@
-"""What an optimiser's step must know of FSDP2, which replaces a model's parameters."""
+"""What clipping and an optimiser's step must know of FSDP2, which replaces a model's parameters."""
 
 import functools
 import weakref
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from parallel_state import StateError, _torch_private
+from parallel_state._allow import is_allowed
+from parallel_state._runtime.step_calls import wait_for
 from parallel_state._sharding import is_dtensor
 
 _STAND_IN = "_stand_in"  # an attribute of a parameter that FSDP2 does not train, which says why
@@ -36,6 +38,18 @@ def note_unit(unit: nn.Module) -> None:
     _hook_optimizers()
 
 
+def require_equal_passes(parameters: Iterable[torch.Tensor]) -> None:
+    """On CPUs, raise if other replicas of these shards are still in a pass. They all call this."""
+    shards = {one for one in parameters if is_dtensor(one) and one.is_cpu}
+    if shards:
+        _torch_private.announce_reading(_groups_of(shards), wait_for)
+
+
+def _groups_of(shards: set[torch.Tensor]) -> list[Any]:
+    groups = _torch_private.groups_with_headers(list(_units))
+    return [group for group in groups if group.holds_any(shards)]
+
+
 @functools.cache
 def _hook_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)  # torch has one hook for all of them
@@ -56,3 +70,5 @@ def _before_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         # A unit that the user has gathered, or told to keep its copies, would go on with those.
         for unit in _units:
             _torch_private.reshard(unit)
+        for group in _groups_of(set(parameters)):
+            group.count_step(is_compared=not is_allowed("settings"))

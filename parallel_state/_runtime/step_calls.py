@@ -25,13 +25,19 @@ from .. import _torch_private
 from .._checks import name_ranks
 from .._errors import AgreementError, ParallelStateError
 from . import agreement
-from .attendance import Attendance, attendance, behind, hosts_of, last_calls_of
+from .attendance import Attendance, Record, attendance, behind, hosts_of, last_calls_of
 from .deadline import within
 
 _TICK_SECONDS = 0.5
 _LEAST_OVERDUE_SECONDS = 2.0
 _RANKS_PER_SECOND = 2000  # that may write to the store while they wait
 _SLICE = timedelta(seconds=1)
+
+_IN_ANOTHER_PASS = (
+    "They made the call before this one, so they may be waiting in a forward or backward pass that "
+    "other replicas left out. For different numbers of microbatches use Pipeline, skip no backward "
+    "pass, and under FSDP2 keep branches inside a unit."
+)
 
 
 @dataclass
@@ -205,6 +211,7 @@ def _warn(call: _Call) -> None:
             f"{call.warn_seconds:.3g} s. Every rank must make this call.",
             *hosts_of(absent, records),
             *last_calls_of(absent, records),
+            *_likely_causes(call, absent, records),
         ]
         warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=1)
 
@@ -252,4 +259,11 @@ def _absences(call: _Call) -> list[str]:
         )
     if silent:
         lines.append(f"Inside the call, {name_ranks(silent)} raised, died or froze.")
-    return lines + hosts_of(absent + silent, records) + last_calls_of(absent, records)
+    lines += hosts_of(absent + silent, records) + last_calls_of(absent, records)
+    return lines + _likely_causes(call, absent, records)
+
+
+def _likely_causes(call: _Call, absent: list[int], records: dict[int, Record]) -> list[str]:
+    """For ranks that are just one call behind."""
+    counts = [records[rank].counts.get(call.channel) for rank in absent if rank in records]
+    return [_IN_ANOTHER_PASS] if call.number - 1 in counts else []

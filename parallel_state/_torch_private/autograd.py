@@ -92,6 +92,19 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     engine.queue_callback(callback)
 
 
+def after_outermost_backward_pass(callback: Callable[[], None]) -> None:
+    """The same, but not at the end of a pass within a pass, as a reentrant checkpoint runs."""
+
+    def at_end() -> None:
+        node = torch._C._current_autograd_node()  # of the pass around this one
+        if node is None:
+            callback()
+        else:
+            node.register_hook(lambda *_: after_backward_pass(at_end))
+
+    after_backward_pass(at_end)
+
+
 def inside_autograd_function() -> bool:
     """Whether gradients are off because an autograd function runs, not because of `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -53,7 +53,12 @@ class FreshParamGroup(FSDPParamGroup):
             for record in self.fsdp_params:
                 record.to_unsharded()
             self._note_trainable()
+        if self._all_gather_result is None and not self.is_unsharded:
+            self._before_gather()
         super().unshard(async_op)
+
+    def _before_gather(self) -> None:
+        """For a subclass."""
 
     def post_backward(self, *unused: Any) -> None:
         if not self._trainable:  # it has never run, and FSDP2 would look for its copies

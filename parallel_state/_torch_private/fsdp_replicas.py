@@ -4,7 +4,7 @@ Importing this module imports FSDP2, which is slow.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +14,15 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-from .._checks import ceil_div
+from .._allow import how_to_allow
+from .._checks import ceil_div, name_ranks
 from .._errors import AgreementError
 from .._simulation import IS_SIMULATED
 from .autograd import backward_pass_id
 from .fsdp_copies import FreshParamGroup
+from .fsdp_order import GATHER, READ, REDUCE, SAME_PASSES, SAME_UNITS, require_same_action
 from .kernels import assert_on_device
-from .wrappers import tensors_within
+from .wrappers import parameter_groups, tensors_within
 
 _BITS = 16  # of a number in a header, one to a column, so that every dtype holds them exactly
 _UNIT = slice(0, _BITS)
@@ -29,8 +31,11 @@ _USES = 2 * _BITS  # the first column of the parameters' flags, in a header's gr
 
 _DIFFERENT_UNITS = (
     "Replicas ran different FSDP2 units at the same point of a pass, so one unit's weights or "
-    "gradients were mixed with another's. Choose units= so that every replica runs each unit, "
-    "with the branches inside it, or use DDP with find_unused_parameters=True."
+    f"gradients were mixed with another's. {SAME_UNITS}"
+)
+_DIFFERENT_STEPS = (
+    "One of {} has skipped a step, or has run more microbatches than another, so gradients of "
+    f"different steps were added up. {SAME_PASSES} {how_to_allow('settings')}"
 )
 
 
@@ -39,14 +44,16 @@ class Header(nn.Module):
 
     Each rank's shard is one row. Its values are gathered with the weights, and give the unit's
     number and the rank's count of microbatches. Its gradient is summed with theirs, and has the
-    bits of the unit's number, their complements, and a flag for each parameter that was used.
+    bits of the unit's number, their complements, and a flag for each parameter that was used. There
+    the last bit says instead whether the unit has had an odd number of optimiser steps.
     """
 
     def __init__(self, number: int, parameters: list[nn.Parameter], mesh: DeviceMesh) -> None:
         super().__init__()
-        self.bits = _bits_of(number)
+        self.number = number
+        self.ranks = name_ranks(mesh.mesh.flatten().tolist())
         width = _USES + _BITS * ceil_div(len(parameters), _BITS)  # keeps later tensors aligned
-        rows = [self.bits + [0] * (width - _BITS)] * mesh.size(mesh.ndim - 1)
+        rows = [_bits_of(number) + [0] * (width - _BITS)] * mesh.size(mesh.ndim - 1)
         self.rows = nn.Parameter(torch.tensor(rows, dtype=torch.float32, device=mesh.device_type))
 
     @contextmanager
@@ -77,11 +84,13 @@ class ReplicatedParamGroup(FreshParamGroup):
         """Call it after `set_up`."""
         (self._header,) = (one for one in self.fsdp_params if one._module_info.module is header)
         self._records = [one for one in self.fsdp_params if one is not self._header]
-        self._unit_bits = header.bits + [1 - bit for bit in header.bits]
-        self._other_units = torch.tensor(self._unit_bits, device=self.device) == 0
+        self._number = header.number
+        self._parity = 0  # of the optimiser's steps
+        self._has_trained = False  # since the last of them
         self._has_real_peers = not IS_SIMULATED and dist.get_backend() != "fake"
+        self._different_steps = _DIFFERENT_STEPS.format(header.ranks)
         self._count = 0
-        self._flags: tuple[Any, torch.Tensor | None] = None, None  # the last, by what it says
+        self._flags: dict[int, tuple[Any, torch.Tensor]] = {}  # the last of each parity
         self._input_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forget_passes()
 
@@ -103,6 +112,35 @@ class ReplicatedParamGroup(FreshParamGroup):
             bits = torch.tensor(_bits_of(count), device="cpu")
             self._header._sharded_param_data[_COUNT].copy_(bits, non_blocking=True)
 
+    def holds_any(self, shards: set[torch.Tensor]) -> bool:
+        """Whether one of these parameters is the unit's."""
+        return any(record.sharded_param in shards for record in self._records)
+
+    def count_step(self, *, is_compared: bool) -> None:
+        """An optimiser steps. Several that do so after one backward pass count once."""
+        self._parity ^= self._has_trained and is_compared
+        self._has_trained = False
+
+    def announce(self, action: int = READ, wait: Callable[[Any], object] | None = None) -> None:
+        """On a CPU, raise unless the other replicas are about to do the same."""
+        if self.device.type != "cpu" or not self._has_real_peers:
+            return
+        groups = [self._all_gather_process_group]
+        if self._is_hsdp and action != GATHER and self.all_reduce_grads:
+            groups.append(self._all_reduce_process_group)
+        number = 0 if action == READ else self._number
+        for group in groups:
+            if group.size() > 1:
+                require_same_action(group, action, number, self._name_of, wait)
+
+    def _name_of(self, number: int) -> str:
+        unit: Any = self.modules[0]
+        for state in unit._get_fsdp_state()._state_ctx.all_states:
+            for group in parameter_groups(state):
+                if getattr(group, "_number", None) == number:
+                    return group._module_fqn or "the outermost unit"
+        return "another unit"
+
     def lazy_init(self) -> None:
         """FSDP2 wants one dtype in all that trains, and a cast of the model misses the header."""
         shards = [record.sharded_param for record in self._records]
@@ -120,13 +158,16 @@ class ReplicatedParamGroup(FreshParamGroup):
         if self.observer is not None and not was_pending and self._all_gather_result is not None:
             self.observer.launched(self._gather_idly)
 
+    def _before_gather(self) -> None:
+        self.announce(GATHER)
+
     def wait_for_unshard(self) -> None:
         was_pending = self._all_gather_result is not None
         super().wait_for_unshard()
         is_in_backward = self._training_state is TrainingState.PRE_BACKWARD  # its sums will tell
         if was_pending and self._has_real_peers and not is_in_backward:
             rows = self._header.unsharded_param.detach()
-            _require_one_unit((rows[:, _UNIT] == rows[0, _UNIT]).all())
+            _require((rows[:, _UNIT] == rows[0, _UNIT]).all(), _DIFFERENT_UNITS)
             if self.observer is not None:
                 self.observer.gathered(rows[:, _COUNT])
 
@@ -156,7 +197,9 @@ class ReplicatedParamGroup(FreshParamGroup):
         unsure = sorted(self._zeroed - self._used)
         self.forget_passes()
         if self._has_real_peers:
-            _require_one_unit(~(sums[:_USES].bool() & self._other_units).any())
+            are_equal = ~sums[:_USES].view(2, _BITS).bool().all(0)  # a bit, or its complement
+            _require(are_equal[:-1].all(), _DIFFERENT_UNITS)
+            _require(are_equal[-1], self._different_steps)
         uses = sums[_USES:].tolist() if unsure and self._has_real_peers else None
         for index in unsure:
             shard = self._records[index].sharded_param
@@ -194,6 +237,8 @@ class ReplicatedParamGroup(FreshParamGroup):
         ]
         if not any(uses) and not (self._is_due and any(copy.requires_grad for copy in copies)):
             return []
+        self.announce(REDUCE)
+        self._has_trained = True
         self._is_due = self._is_hsdp and not self.all_reduce_grads  # a later pass must finish it
         for index, (record, copy) in enumerate(zip(self._records, copies, strict=True)):
             if uses[index]:
@@ -212,12 +257,14 @@ class ReplicatedParamGroup(FreshParamGroup):
         """The header's gradient. Every row is the same, as each rank gets the sum of one."""
         rows = self._header.unsharded_param
         dtype = rows.grad_dtype or rows.dtype
-        meaning, flags = self._flags
+        meaning, flags = self._flags.get(self._parity, (None, None))
         if flags is None or meaning != (uses, dtype):
-            values = self._unit_bits + uses + [0] * (rows.shape[1] - _USES - len(uses))
+            bits = [*_bits_of(self._number)[:-1], self._parity]
+            values = bits + [1 - bit for bit in bits] + uses
+            values += [0] * (rows.shape[1] - len(values))
             row = torch.tensor(values, dtype=dtype, device="cpu")
             flags = row.to(rows.device, non_blocking=True).repeat(len(rows), 1)
-            self._flags = (uses, dtype), flags
+            self._flags[self._parity] = (uses, dtype), flags
         return flags
 
     def _gather_idly(self) -> None:
@@ -235,11 +282,11 @@ def _bits_of(number: int) -> list[int]:
     return [number >> place & 1 for place in range(_BITS)]
 
 
-def _require_one_unit(is_one: torch.Tensor) -> None:
-    if not is_one.is_cpu:
-        assert_on_device(is_one, _DIFFERENT_UNITS)
-    elif not is_one:
-        raise AgreementError(_DIFFERENT_UNITS)
+def _require(condition: torch.Tensor, message: str) -> None:
+    if not condition.is_cpu:
+        assert_on_device(condition, message)
+    elif not condition:
+        raise AgreementError(message)
 
 
 @contextmanager

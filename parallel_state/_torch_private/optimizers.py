@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -77,6 +78,12 @@ def is_stepped_by_torchs_scaler(optimizer: Optimizer) -> bool:
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     """Whether it has hooks of its own, which run after those of all optimisers."""
     return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def register_first_step_pre_hook(hook: Callable[..., None]) -> None:
+    """A hook for all optimisers, which runs before those that are there."""
+    handle: Any = register_optimizer_step_pre_hook(hook)
+    handle.hooks_dict_ref().move_to_end(handle.id, last=False)
 
 
 def refusing_collectives() -> AbstractContextManager[Any]:

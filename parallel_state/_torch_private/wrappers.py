@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,28 +38,46 @@ def hide_from_ddp(module: nn.Module, parameter_names: list[str]) -> None:
     )
 
 
+def rebuild_buckets(wrapper: Any) -> None:
+    """Have a DDP wrapper lay out its buckets in the order of its first backward pass."""
+    wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+
+
 def reduce_in_next_backward(wrapper: Any, outputs: list[torch.Tensor]) -> None:
     """Undo `no_sync` for the forward pass of a DDP wrapper that gave `outputs`."""
     wrapper.reducer.prepare_for_backward(outputs)
 
 
+def expect_running_pass(wrapper: Any, accumulators: list[Any]) -> None:
+    """Have `find_unused_parameters` go by what this backward pass will reach."""
+    reached = filter(torch._C._will_engine_execute_node, accumulators)
+    _expect(wrapper, [node.variable for node in reached])
+
+
 def reduce_now(wrapper: Any) -> None:
-    """Have a DDP wrapper reduce the gradients that have added up under `no_sync`.
+    """Have a DDP wrapper reduce the gradients that have added up under `no_sync`."""
+    if parameters := reduced_parameters(wrapper):
+        _expect(wrapper, parameters)
+        mark_ready(wrapper, range(len(parameters)))
+
+
+def mark_ready(wrapper: Any, indices: Iterable[int]) -> None:
+    """Finish a DDP wrapper's reduction, which waits for these of its `reduced_parameters`.
 
     It calls the reducer's hooks itself. A backward pass through the parameters would also call the
     user's hooks, with None for a gradient.
     """
-    parameters = reduced_parameters(wrapper)
-    if not parameters:
-        return
-    with torch.enable_grad():  # `find_unused_parameters` must find each in the graph
-        reduce_in_next_backward(wrapper, [one.view_as(one) for one in parameters])
 
-    def mark_all_ready() -> None:
-        for index in reversed(range(len(parameters))):
+    def call_hooks() -> None:
+        for index in sorted(indices, reverse=True):
             wrapper.reducer._autograd_hook(index)
 
-    _call_in_backward(mark_all_ready)
+    _call_in_backward(call_hooks)
+
+
+def _expect(wrapper: Any, parameters: list[torch.Tensor]) -> None:
+    with torch.enable_grad():  # `find_unused_parameters` must find each in the graph
+        reduce_in_next_backward(wrapper, [one.view_as(one) for one in parameters])
 
 
 def _call_in_backward(function: Callable[[], None]) -> None:
@@ -74,15 +92,6 @@ def reduced_parameters(wrapper: Any) -> list[torch.Tensor]:
     ignored = wrapper.parameters_to_ignore
     named = wrapper.module.named_parameters()
     return [p for name, p in named if p.requires_grad and name not in ignored]
-
-
-def is_reducing(wrapper: Any) -> bool:
-    """Whether a DDP wrapper has had some of a reduction's gradients, and waits for the rest."""
-    try:
-        wrapper._check_reducer_finalized()
-    except RuntimeError:
-        return True
-    return False
 
 
 @contextmanager
@@ -171,6 +180,13 @@ def groups_with_headers(units: list[Any]) -> list[Any]:
     """The `ReplicatedParamGroup`s of FSDP2 units: those that `fully_shard` of ours has made."""
     groups = (group for unit in units for group in parameter_groups(unit._get_fsdp_state()))
     return [group for group in groups if hasattr(group, "begin_call")]
+
+
+def announce_reading(groups: list[Any], wait: Callable[[Any], object]) -> None:
+    """Have `ReplicatedParamGroup`s tell their replicas that the passes are over, once a mesh."""
+    by_mesh = {group.mesh_info.mesh.mesh_dim_names: group for group in groups}
+    for names in sorted(by_mesh):
+        by_mesh[names].announce(wait=wait)
 
 
 def asked_to_reshard(unit: Any) -> bool:

@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import layers
-import parallel_state as ps
 from layers._training.pipeline.stage import TrainingStage
 from parallel_state._sharding import is_dtensor
 from tests.layer_tests.cases import draw
@@ -173,7 +172,7 @@ def test_only_the_first_stage_reduces_in_its_pass_and_the_others_send_first(rank
 
 
 @on_ranks(4)
-def test_a_later_stage_calls_hooks_only_with_gradients_and_refuses_an_unused_parameter(rank):
+def test_a_later_stage_calls_hooks_only_with_gradients_and_gives_an_unused_parameter_none(rank):
     def step(has_spare, **options):
         (block,) = chunks_of(lambda stage: Block(stage, []), 2)
         block.first.weight.register_hook(lambda grad: grad * 2)
@@ -187,5 +186,4 @@ def test_a_later_stage_calls_hooks_only_with_gradients_and_refuses_an_unused_par
     start(pp=2)
     assert not step(has_spare=False)
     assert step(has_spare=True, find_unused_parameters=True) == ["spare"] * place_in("pp")[0]
-    with pytest.raises((ps.StateError, ps.AgreementError), match="spare got no gradient"):
-        step(has_spare=True)
+    assert step(has_spare=True) == ["spare"] * place_in("pp")[0]

@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from parallel_state import StateError, _torch_private
+from parallel_state import _torch_private
 from parallel_state._sharding import is_dtensor
 
 from ..ddp import wrappers_in
+from ..ddp_reductions import Reductions
 
 _SHORT_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -85,10 +86,11 @@ class Accumulation:
             if self._has_other_stages:  # the forward pass ran under `no_sync`
                 for wrapper in self._ddp:
                     _torch_private.reduce_in_next_backward(wrapper, outputs)
+                    if (reductions := Reductions.of(wrapper)) is not None:
+                        reductions.is_prepared = True
             yield
         else:
-            with self._refusing_unused_parameters():
-                yield
+            yield
 
     def finish(self) -> None:
         """Reduce, unless the last backward pass has. Call it after that pass's result is sent."""
@@ -96,7 +98,10 @@ class Accumulation:
             return
         self._prepare_to_reduce()
         for wrapper in self._ddp:
-            _torch_private.reduce_now(wrapper)
+            if (reductions := Reductions.of(wrapper)) is not None:
+                reductions.reduce(wrapper)
+            else:
+                _torch_private.reduce_now(wrapper)
         for unit in self._units:
             _torch_private.end_backward_pass(unit)
 
@@ -105,27 +110,6 @@ class Accumulation:
         self._set_units_reducing(True)
         if self._ddp:  # which reduces what is in `.grad`
             self._return_sums()
-
-    @contextmanager
-    def _refusing_unused_parameters(self) -> Iterator[None]:
-        """DDP cannot notice them in `finish`. It would give them zeros, and they would decay."""
-        unused = {
-            parameter
-            for wrapper in self._ddp
-            if not wrapper.find_unused_parameters
-            for parameter in _torch_private.reduced_parameters(wrapper)
-            if parameter.grad is None and parameter not in self._sums
-        }
-        with ExitStack() as hooks:
-            for one in unused:  # a pass may reach a parameter and still give it no gradient
-                hooks.enter_context(one.register_hook(lambda _, one=one: unused.discard(one)))
-            yield
-        if unused:
-            name = next(name for name, one in self._chunk.named_parameters() if one in unused)
-            raise StateError(
-                f"{name} got no gradient in this step, but DDP expects one for every parameter. "
-                "Freeze it, or call data_parallel() with find_unused_parameters=True."
-            )
 
     def _set_units_reducing(self, reduces: bool) -> None:
         for unit in self._held_units:
