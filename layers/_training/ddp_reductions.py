@@ -61,7 +61,7 @@ class Reductions:
         for node in self.accumulators:
             UndoAverage.of(node).is_left_out = True
         self.accumulators = accumulators_of(wrapper)
-        self._parameters: list[torch.Tensor] = [node.variable for node in self.accumulators]
+        self._trained: list[torch.Tensor] = [node.variable for node in self.accumulators]
         for index, node in enumerate(self.accumulators):
             hook = UndoAverage.of(node)
             hook.indices[wrapper] = index
@@ -100,7 +100,7 @@ class Reductions:
 
     def reduce(self, wrapper: DistributedDataParallel) -> None:
         """Outside a pass. What earlier ones have summed is equal on all ranks, so it stays."""
-        self._fill(wrapper, range(len(self._parameters)))
+        self._fill(wrapper, range(len(self._trained)))
         _torch_private.reduce_now(wrapper)
         self._count()
         self._after_reduction()
@@ -127,8 +127,8 @@ class Reductions:
             if is_due:
                 self.reduce(wrapper)
             return
-        if len(reached) < len(self._parameters) and not wrapper.find_unused_parameters:
-            self._left_out = set(range(len(self._parameters))) - reached
+        if len(reached) < len(self._trained) and not wrapper.find_unused_parameters:
+            self._left_out = set(range(len(self._trained))) - reached
             self._fill(wrapper, self._left_out)
             _torch_private.mark_ready(wrapper, self._left_out)
         self._count()
@@ -142,7 +142,7 @@ class Reductions:
         """
         if wrapper.find_unused_parameters:
             return
-        for parameter in map(self._parameters.__getitem__, indices):
+        for parameter in map(self._trained.__getitem__, indices):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter).neg_()
                 self._zeros.append(parameter)
@@ -161,7 +161,7 @@ class Reductions:
         self._is_read = False
 
     def _gradients(self) -> list[torch.Tensor]:
-        return [grad for one in self._parameters if (grad := one.grad) is not None]
+        return [grad for one in self._trained if (grad := one.grad) is not None]
 
     def _has_users_gradients(self) -> bool:
         """Whether the program makes them without `backward`. It then sums them itself too."""
@@ -262,7 +262,7 @@ def join_missed_reductions(
         return
     held = set(parameters)
     live = list(_by_wrapper.items())[::-1]  # as a first backward pass is likely to reach them
-    read = [one for _, one in live if not held.isdisjoint(one._parameters)]
+    read = [one for _, one in live if not held.isdisjoint(one._trained)]
     missed = [one for one in read if may_join and one._has_missed_pass(reader)]
     since = {one._group: one._at_earlier_step for one in missed}
     # Other replicas presumably reduce what they did in the last step, and in that order.

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from parallel_state import StateError, _torch_private
 from parallel_state._allow import is_allowed
-from parallel_state._runtime.step_calls import wait_for
+from parallel_state._runtime import wait_for
 from parallel_state._sharding import is_dtensor
 
 _STAND_IN = "_stand_in"  # an attribute of a parameter that FSDP2 does not train, which says why

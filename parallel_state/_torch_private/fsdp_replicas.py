@@ -284,7 +284,7 @@ def _bits_of(number: int) -> list[int]:
 
 def _require(condition: torch.Tensor, message: str) -> None:
     if not condition.is_cpu:
-        assert_on_device(condition, message)
+        assert_on_device(condition, message[:254])  # torch takes no more
     elif not condition:
         raise AgreementError(message)
 
