@@ -13,7 +13,14 @@ from parallel_state import _torch_private
 from parallel_state._sharding import is_expert
 
 from .._state import Entry, ModelIndex
-from .ddp_reductions import Reductions, UndoAverage, accumulator_of, accumulators_of
+from .ddp_reductions import (
+    KEEPS_SIGN,
+    Reductions,
+    UndoAverage,
+    accumulator_of,
+    accumulators_of,
+    are_negative,
+)
 from .experts import in_stacks, is_summed, note_summed
 
 _Places = Sequence[tuple[dict[str, Any], str]]  # a module's parameters by name, and one name
@@ -186,6 +193,8 @@ def _before_forward(wrapper: DistributedDataParallel, _args: Any) -> None:
     if reductions is not None and accumulators_of(wrapper) == reductions.accumulators:
         return
     _torch_private.retire_reducer(wrapper)
+    if reductions is not None:
+        reductions.forget_passes()
     # The replicas are equal already. If they are not, making them so would hide it.
     options = {"find_unused_parameters": wrapper.find_unused_parameters, "init_sync": False}
     if isinstance(wrapper.module, _Stacks):
@@ -258,7 +267,7 @@ def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[torch.Ten
 
     An element's place in a bucket decides the order in which three or more ranks add it up, so the
     first step after a resume would otherwise differ in its last bits from the run that never
-    stopped.
+    stopped. The pass also shows whether the back end's sum of negative zeros is negative.
     """
 
     class Touch(nn.Module):
@@ -271,7 +280,9 @@ def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[torch.Ten
     for parameter in parameters:
         parameter.grad = None
     with torch.enable_grad():
-        wrapper().backward()  # from the last parameter to the first, much as a real pass goes
+        (-0.0 * wrapper()).backward()  # from the last parameter to the first, as a real pass goes
+    signs = [are_negative(one.grad) for one in parameters if one.grad is not None]
+    vars(wrapper)[KEEPS_SIGN] = torch.stack(signs).all()
     wrapper.module = module
     _torch_private.rebuild_buckets(wrapper)  # or the next forward pass would be a collective
     for parameter, grad in zip(parameters, grads, strict=True):

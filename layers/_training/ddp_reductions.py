@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from parallel_state import StateError, _torch_private
 
 _UNDO_AVERAGE = "parallel_state.undo_average"  # a key in the metadata of an autograd node
+KEEPS_SIGN = "_keeps_negative_zero"  # an attribute of a wrapper: whether its sums do
 
 _by_wrapper: weakref.WeakKeyDictionary[DistributedDataParallel, "Reductions"] = (
     weakref.WeakKeyDictionary()
@@ -33,6 +34,7 @@ class Reductions:
         self._wrapper = weakref.ref(wrapper)
         self._group = wrapper.process_group.group_name
         self.accumulators: list[Any] = []  # a change of the trained parameters shows in these
+        self.is_prepared = False  # DDP will reduce the next gradients
 
         self._backward_pass: int | None = None  # the last that was seen
         self._reached: set[int] = set()  # the parameters that the running pass has reached
@@ -57,7 +59,6 @@ class Reductions:
 
     def begin(self, wrapper: DistributedDataParallel) -> None:
         """Take the parameters of a new reducer."""
-        self.is_prepared = False  # DDP will reduce the next gradients
         for node in self.accumulators:
             UndoAverage.of(node).is_left_out = True
         self.accumulators = accumulators_of(wrapper)
@@ -66,6 +67,11 @@ class Reductions:
             hook = UndoAverage.of(node)
             hook.indices[wrapper] = index
             hook.is_left_out = False
+
+    def forget_passes(self) -> None:
+        """Call it when the reducer is retired."""
+        self.is_prepared = self._has_second_graph = False
+        self._left_out.clear()
 
     @staticmethod
     def of(wrapper: DistributedDataParallel) -> "Reductions | None":
@@ -103,7 +109,7 @@ class Reductions:
         self._fill(wrapper, range(len(self._trained)))
         _torch_private.reduce_now(wrapper)
         self._count()
-        self._after_reduction()
+        self._after_reduction(wrapper)
 
     def _at_output(self, _grad: torch.Tensor) -> None:
         self._follow_pass()
@@ -132,13 +138,15 @@ class Reductions:
             self._fill(wrapper, self._left_out)
             _torch_private.mark_ready(wrapper, self._left_out)
         self._count()
-        _torch_private.after_backward_pass(self._after_reduction)  # and after DDP's own callback
+        # This comes after DDP's own callback.
+        _torch_private.after_backward_pass(functools.partial(self._after_reduction, wrapper))
 
     def _fill(self, wrapper: DistributedDataParallel, indices: Iterable[int]) -> None:
         """Give zeros to those parameters that have no gradient, unless DDP keeps track of them.
 
         They are negative zeros, since a sum is -0.0 only if all its terms are. So the reduction
         itself tells whether any replica had a gradient, and only a rank that lacks one must ask.
+        Where a back end loses the sign, a gradient that is all zeros is taken for none.
         """
         if wrapper.find_unused_parameters:
             return
@@ -152,10 +160,13 @@ class Reductions:
         _counts[self._group] += 1
         self._at_reduction = _counts[self._group]
 
-    def _after_reduction(self) -> None:
+    def _after_reduction(self, wrapper: DistributedDataParallel) -> None:
         while self._zeros:
             parameter = self._zeros.pop()
-            if parameter.grad is not None and _has_no_terms(parameter.grad):
+            grad = parameter.grad
+            if grad is None or grad.any():
+                continue
+            if are_negative(grad) or not vars(wrapper)[KEEPS_SIGN]:
                 parameter.grad = None
         self._results = [(weakref.ref(g), _torch_private.writes_to(g)) for g in self._gradients()]
         self._is_read = False
@@ -274,6 +285,11 @@ def join_missed_reductions(
         one._note_reader(reader)
 
 
+def are_negative(zeros: torch.Tensor) -> torch.Tensor:
+    """Whether they all are."""
+    return torch.real(zeros).signbit().all()
+
+
 def accumulators_of(wrapper: DistributedDataParallel) -> list[Any]:
     return list(map(accumulator_of, _torch_private.reduced_parameters(wrapper)))
 
@@ -294,11 +310,6 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         has_closure = any(map(callable, (*args, *kwargs.values())))
         parameters = (one for group in optimizer.param_groups for one in group["params"])
         join_missed_reductions(optimizer, parameters, may_join=not has_closure)
-
-
-def _has_no_terms(grad: torch.Tensor) -> bool:
-    values = torch.view_as_real(grad) if grad.is_complex() else grad
-    return bool(((values == 0) & values.signbit()).all())
 
 
 def _total_of(gradients: list[torch.Tensor]) -> float:

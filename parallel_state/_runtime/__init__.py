@@ -31,6 +31,7 @@ from .join import init_distributed
 from .megatron_collection import numbered, require_served_by
 from .participants import Participants
 from .ranks import ContextRanks, GroupRanks, Ranks, ranks_that_differ
+from .step_calls import wait_for
 from .store_ranks import BackgroundWork, StoreRanks
 from .tape import Tape, replayable
 from .teardown import TeardownStage, register_model_parallel_teardown, teardown_callbacks
@@ -86,6 +87,7 @@ __all__ = [
     "teardown_callbacks",
     "update_pg_timeout",
     "use",
+    "wait_for",
     "watchdog",
     "world_group",
 ]

@@ -47,8 +47,7 @@ def require_same_action(
     """
     own = torch.tensor([action, unit], device="cpu")
     rows = [torch.empty_like(own) for _ in range(group.size())]
-    backend: Any = group._get_backend(own.device)  # so that no mode or profile takes it for FSDP2's
-    work = backend.allgather([rows], [own])
+    work = group.allgather([rows], [own])
     try:
         work.wait() if wait is None else wait(work)
     except RuntimeError as error:  # it keeps its type, by which callers know a lost rank

@@ -100,6 +100,7 @@ def collectives_in(function):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
+    names = [name for name in names if name != "c10d::allgather_"]  # our check, on CPUs only
     gathers = sum("allgather" in name for name in names)
     return gathers, len(names) - gathers
 

@@ -113,6 +113,13 @@ def a_head_outside_the_forward_pass(model, module, replica, step):
     module.second(a.detach()).square().sum().backward()
 
 
+def frozen_between_two_forward_passes(model, module, replica, step):
+    module.requires_grad_()
+    model(rows(replica, step))
+    module.second.requires_grad_(False)
+    model(rows(replica, step))[0].square().sum().backward()
+
+
 class Recomputed(Critic):
     """DDP finds no tensor in its output, and the first gradient comes in an inner pass."""
 
@@ -135,6 +142,7 @@ def test_a_backward_pass_may_reach_only_some_parameters(rank):
         a_head_whose_gradient_is_zero,
         chosen_inputs,
         one_head_and_then_the_other,
+        frozen_between_two_forward_passes,
     ):
         assert_as_plain(passes)
     assert_as_plain(penalty_alone, to_none=False)
@@ -306,5 +314,5 @@ def skip_on_gpus(rank):
 
 
 @pytest.mark.gpu
-def test_nccl_keeps_the_sign_of_the_zeros_that_stand_for_no_gradient():
+def test_on_nccl_too_a_parameter_that_no_replica_reached_has_no_gradient():
     run_ranks(RANKS, skip_on_gpus, backend="nccl", timeout=300)
