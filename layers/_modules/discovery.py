@@ -34,9 +34,8 @@ def live_modules() -> list[nn.Module]:
 
 def live_optimizers() -> list[Optimizer]:
     """The same, without the optimisers that only wrap another."""
-    return [
-        one for one in _live_objects(Optimizer) if {"state", "param_groups"} <= vars(one).keys()
-    ]
+    found = _live_objects(Optimizer)
+    return [one for one in found if {"state", "param_groups"} <= vars(one).keys()]
 
 
 def holders_of(parameters: Iterable[torch.Tensor], modules: list[nn.Module]) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from parallel_state import StateError, _torch_private
 
-from .._state import ModelIndex
+from .._state import ModelIndex, parameters_of
 from .scaler import GradScaler, scalers_of
 
 # The chunks whose balancing losses got no factor in their last step, because none was known.
@@ -61,7 +61,7 @@ def _refuse_torchs_scaler(optimizer: Optimizer, *_: object) -> None:
     """It knows no model, and shows itself only here, when the gradients are already mixed."""
     if not _unscaled_chunks or not _torch_private.is_stepped_by_torchs_scaler(optimizer):
         return
-    stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    stepped = set(parameters_of(optimizer))
     if any(not stepped.isdisjoint(chunk.parameters()) for chunk in _unscaled_chunks):
         raise StateError(
             "torch.amp.GradScaler has scaled the loss but not the experts' balancing losses, so "

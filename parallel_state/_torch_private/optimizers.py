@@ -81,9 +81,17 @@ def is_stepped_by_torchs_scaler(optimizer: Optimizer) -> bool:
 
 
 @functools.cache
-def hook_optimizers(before: Callable[..., None], after: Callable[..., None] | None = None) -> None:
-    """Call these round the step of every optimiser from now on, once however often it is asked."""
-    register_optimizer_step_pre_hook(before)
+def hook_optimizers(
+    before: Callable[..., None], after: Callable[..., None] | None = None, *, is_first: bool = False
+) -> None:
+    """Call these round the step of every optimiser from now on, once however often it is asked.
+
+    Args:
+        is_first: `before` runs ahead of the hooks that are there.
+    """
+    handle = register_optimizer_step_pre_hook(before)
+    if is_first:
+        _global_optimizer_pre_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
     if after is not None:
         register_optimizer_step_post_hook(after)
 
