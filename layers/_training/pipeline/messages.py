@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from parallel_state import ArgumentError
+from parallel_state._checks import ceil_div
 from parallel_state._runtime import as_bytes, from_json_bytes
 
 from .values import allocate, describe, distinct_tensors
@@ -62,4 +63,4 @@ def _parts(value: Any, message: torch.Tensor) -> Iterator[tuple[torch.Tensor, to
 
 
 def _aligned_bytes(tensor: torch.Tensor) -> int:
-    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(tensor.nbytes, _ALIGNMENT) * _ALIGNMENT

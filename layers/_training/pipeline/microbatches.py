@@ -16,13 +16,6 @@ Keywords = Sequence[Mapping[str, Any]]
 Shapes = tuple[tuple[int, ...] | None, ...]  # of an input and its target, where these are tensors
 
 
-class _Default(int):
-    """A default that can be told from the same number, passed on purpose."""
-
-
-AFTER_EQUAL_SHARES = _Default(0)  # of `first_sample`, which it is on the first replica
-
-
 class Microbatch(NamedTuple):
     """`place` is its step and its first sample in the global batch, if they are known."""
 
@@ -58,7 +51,7 @@ def microbatches_of(
 def placed(
     microbatches: list[Microbatch],
     step: int,
-    first_sample: int,
+    first_sample: int | None,
     samples: Sequence[int] | None,
     replica: int,
 ) -> list[Microbatch]:
@@ -72,7 +65,7 @@ def placed(
         )
     step = whole_number("step", step, least=0)
     sizes = [whole_number(f"samples[{n}]", size, least=0) for n, size in enumerate(samples)]
-    if first_sample is AFTER_EQUAL_SHARES:
+    if first_sample is None:
         first_sample = replica * sum(sizes)
     first_sample = whole_number("first_sample", first_sample, least=0)
     starts = itertools.accumulate(sizes, initial=first_sample)

@@ -20,7 +20,6 @@ from ..averaging import warn_of_averaging
 from ..fsdp import param_dtype_of
 from ..gradient_sync import StepSync
 from .microbatches import (
-    AFTER_EQUAL_SHARES,
     Keywords,
     Microbatch,
     Shapes,
@@ -113,7 +112,7 @@ class Pipeline:
         kwargs: Keywords | None = None,
         samples: Sequence[int] | None = None,
         step: int | None = None,
-        first_sample: int = AFTER_EQUAL_SHARES,
+        first_sample: int | None = None,
     ) -> torch.Tensor:
         """Run the microbatches forward and backward.
 
