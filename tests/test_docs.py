@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.cluster.jobs import pose_as_rank
 from tests.ranks import run_ranks
@@ -28,6 +29,7 @@ def ranks_of(code):
 
 def run_example(rank, code, folder, port):
     os.chdir(folder)
+    torch.manual_seed(1000 + rank)  # as under a launcher, where forked ranks would share a state
     if port is not None and ranks_of(code):
         pose_as_rank(rank, ranks_of(code), port)
     exec(compile(code, "example", "exec"), {"__name__": "__main__"})
