@@ -54,8 +54,8 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     join_missed_reductions(clip_grad_norm_, parameters)
     gradients = [
         (entry, grad)
-        for entry in index.parameters
-        if (grad := gradient_of(entry.tensor)) is not None
+        for entry, parameter in zip(index.parameters, parameters, strict=True)
+        if (grad := gradient_of(parameter)) is not None
     ]
     with (
         index.participants().step_call(_CALL, meet_first=True),

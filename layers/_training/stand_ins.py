@@ -40,8 +40,7 @@ def note_unit(unit: nn.Module) -> None:
 
 def require_equal_passes(parameters: Iterable[torch.Tensor]) -> None:
     """On CPUs, raise if other replicas of these shards are still in a pass. They all call this."""
-    shards = {one for one in parameters if is_dtensor(one) and one.is_cpu}
-    if shards:
+    if _units and (shards := {one for one in parameters if is_dtensor(one) and one.is_cpu}):
         _torch_private.announce_reading(_groups_of(shards), wait_for)
 
 
