@@ -33,6 +33,7 @@ class Steps:
     last_call: int = 0
     count: int = 0
     passes: int = 0  # backward ones, which unlike steps no rank can skip alone
+    count_at_pass: int = 0  # the last, as the parameter that counts them may get no more
     is_stepping: bool = False  # a subclass's `step` may call its base's, which has the hooks too
 
 
@@ -84,12 +85,13 @@ class AuditedModel:
         """Names the step that is beginning, alike on the ranks that wait for each other."""
         # Replicas that nothing has wrapped may never wait, and run far ahead.
         replica = None if self.is_registered else self.context._members["tp_cp"][0]
-        return f"{steps.scope}/{replica}/{steps.passes or -steps.count}"
+        return f"{steps.scope}/{replica}/{steps.passes}+{steps.count - steps.count_at_pass}"
 
 
 def _count_passes(steps: Steps, parameters: list[torch.Tensor]) -> None:
     def count(_parameter: torch.Tensor) -> None:
         steps.passes += 1
+        steps.count_at_pass = steps.count
 
     if trained := [one for one in parameters if one.requires_grad]:
         trained[0].register_post_accumulate_grad_hook(_torch_private.never_compiled(count))

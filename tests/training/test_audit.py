@@ -125,6 +125,7 @@ def test_a_loop_with_no_such_call_stops_at_its_next_step(rank):
 
     def passes(step):
         steps.append(step + 1)
+        model.module.embedding.requires_grad_(step < 2)
         backward(model, step)
         if step + 1 == 6 and rank == 1:
             model.module.final_norm.weight.data += 0.1
