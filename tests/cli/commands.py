@@ -45,6 +45,9 @@ def run_script(script, *arguments, world_size=1, **options):
     if world_size > 1:
         launcher = ["-m", "torch.distributed.run", *_STANDALONE, f"--nproc-per-node={world_size}"]
         words = [*launcher, "--start-method=fork", "--run-path", *words]
+        # Forks share the sockets of torchrun's store, which then now and then ignores a new client.
+        env = options.get("env", ENVIRONMENT)
+        options["env"] = {**env, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     result = forked(*words, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
