@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import parallel_state as ps
-from parallel_state._runtime import agreement, groups
-from parallel_state._runtime.attendance import Attendance
+from parallel_state._groups import communicators
+from parallel_state._peers import CallLog, Proposal, RollCall
 
 from .harness import Row, duration, fake_world, megatron, on_ranks, versus, with_peak_memory
 
@@ -56,7 +56,7 @@ def _fake(who: str, world: int) -> tuple[float, float]:
     if who == "DeviceMesh":
         return with_peak_memory(lambda: _meshes(world))
     if who == "fallback":
-        groups.can_build_alone = lambda: False
+        communicators.can_build_alone = lambda: False
     initialize = _initializer(who)
     # Megatron's Gloo twins would wait for ranks that do not exist.
     return with_peak_memory(
@@ -88,15 +88,15 @@ def _real(who: str) -> float:
 def _agreement_cost(world: int) -> tuple[float, float]:
     """One client plays every rank, so the first figure bounds the work of a real store."""
     store = dist.TCPStore("127.0.0.1", 0, 1, True)
-    proposal = agreement.Proposal({"tp": "8"}, {"name": 1, "held": 12}, seed_from=0)
+    proposal = Proposal({"tp": "8"}, {"name": 1, "held": 12}, seed_from=0)
 
-    class Hurried(agreement.RollCall):
-        def _wait(self) -> None:
+    class Hurried(RollCall):
+        def _await_result(self, place: int) -> None:
             raise InterruptedError
 
     def arrive(rank: int) -> None:
-        call = Hurried(Attendance(store, rank), world, "benchmark")
-        call.agree(proposal, timedelta(seconds=1))
+        call = Hurried(CallLog(store, rank), range(world), "world", "benchmark")
+        call._hold(proposal, timedelta(seconds=1))
 
     start = time.perf_counter()
     for rank in range(world - 1):

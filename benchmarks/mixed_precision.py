@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import layers
 import parallel_state as ps
-from layers._checks import audit
-from parallel_state._runtime.audit_channel import PERIOD
+from layers._checks.audit import hooks
+from parallel_state._peers.audit_channel import PERIOD
 
 from .harness import Row, deepspeed, duration, on_ranks, race, versus, with_peak_memory
 
@@ -67,7 +67,7 @@ def _audited_step(model: layers.GPT) -> Callable[[], None]:
     optimizer = Idle(model.parameters(), {})
 
     def step() -> None:
-        with mock.patch.object(audit, "is_audited", return_value=True):
+        with mock.patch.object(hooks, "is_audited", return_value=True):
             optimizer.step()
 
     return step

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of, whole_number
+from parallel_state._validation import one_of, whole_number
 
 
 class _Limits(NamedTuple):

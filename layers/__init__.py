@@ -3,7 +3,16 @@
 from fp8 import autocast, fp8_autocast
 
 from . import mappings
-from ._checks import check_replicas
+from ._checkpoint import (
+    Checkpoints,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    reshard,
+    save_checkpoint,
+)
+from ._checks.audit import check_replicas
+from ._checks.verify import verify
 from ._models import GPT
 from ._modules import (
     DotProductAttention,
@@ -23,14 +32,6 @@ from ._modules import (
     normal_init,
 )
 from ._ops import checkpoint, linear_cross_entropy, split_sequence, vocab_parallel_cross_entropy
-from ._state import (
-    Checkpoints,
-    full_state_dict,
-    load_checkpoint,
-    load_full_state_dict,
-    reshard,
-    save_checkpoint,
-)
 from ._training import (
     Balancer,
     GradientSync,
@@ -40,7 +41,6 @@ from ._training import (
     clip_grad_norm_,
     data_parallel,
 )
-from ._verify import verify
 
 __all__ = [
     "GPT",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ._checks import one_of
+from ._validation import one_of
 
 #: If the audit finds several faults, it names the earliest of these, which may cause the others.
 CHECKS = (

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from parallel_state import ArgumentError
-from parallel_state._checks import ceil_div
+from parallel_state._validation import ceil_div
 
 VOCAB_SIZE = 256
 _BLOCK_BYTES = 1 << 20

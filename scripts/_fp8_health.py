@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8
-from parallel_state._runtime import all_gather_json
+from parallel_state._peers import Peers
 
 # The default run stays below a tenth of the first limit, and a sixth of the second.
 _LIMITS = {"saturated": 0.01, "underflowed": 0.1}
@@ -45,7 +45,7 @@ def checking_casts(model: list[nn.Module], step: int, uses_fp8: bool) -> Iterato
     for kind in _LIMITS:
         shares = [(getattr(reading, kind), place) for place, reading in readings]
         own[kind] = max(shares, default=(0.0, ""))
-    everyones = all_gather_json(own, dist.group.WORLD)
+    everyones = Peers.of(dist.group.WORLD).all_gather(own)
     for kind, limit in _LIMITS.items():
         share, place = max(worst[kind] for worst in everyones)
         if share > limit:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, LaunchInfo
-from parallel_state._runtime import Report, device_arguments
+from parallel_state._groups import device_arguments
+from parallel_state._watchdog import HangReport
 
 from ._failure import RankFailed, explain, show_cursor
 from ._host import check_local_ranks
@@ -32,10 +33,10 @@ class _LocalWatch(CommandWatch):
         super().__init__(LaunchInfo("local", rank), timeout.total_seconds())
         self._parent = parent
 
-    def say(self, report: Report) -> None:
+    def say(self, report: HangReport) -> None:
         pass
 
-    def end(self, report: Report) -> None:
+    def end(self, report: HangReport) -> None:
         if report.trouble != "died" and self.rank <= 1:  # rank 1 speaks for a frozen rank 0
             self._parent.send(report)
         threading.Event().wait()
@@ -80,7 +81,7 @@ def _supervise(ranks: list[Child]) -> int:
                 raise KeyboardInterrupt from None
             raise RankFailed(f"rank {child.rank} {cause}; the others were stopped.") from None
     outcome = outcomes[0]
-    if isinstance(outcome, Report):
+    if isinstance(outcome, HangReport):
         message = "\n".join([message_of(outcome).removeprefix("error: "), outcome.details]).rstrip()
         raise (ArgumentError if outcome.exit_status == 2 else RankFailed)(message)
     if isinstance(outcome, Exception):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import layers
 import parallel_state as ps
-from layers._state import MANIFEST_NAME, as_path, check_destination, read_manifest
+from layers._checkpoint import MANIFEST_NAME, as_path, check_destination, read_manifest
 from parallel_state._errors import DamagedError, StorageError
 
 from ._flags import flag_of

@@ -26,9 +26,9 @@ import numpy as np
 import torch
 
 import layers
-from layers._verify import Recorder, Recording, compare_runs, reference_of
+from layers._checks.verify import Recorder, Recording, compare_runs, reference_of
 from parallel_state import AgreementError, Layout, ParallelStateError
-from parallel_state._checks import name_ranks
+from parallel_state._validation import name_ranks
 
 from . import _sandbox
 from ._failure import RankFailed

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
 
 from parallel_state import ArgumentError, LaunchInfo
-from parallel_state._runtime import Failure, Report, Watch, exit_now
+from parallel_state._watchdog import HangReport, RankFailure, RankMonitor, exit_now
 
 from ._failure import explain, show_cursor
 
@@ -18,7 +18,7 @@ from ._failure import explain, show_cursor
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
-class CommandWatch(Watch):
+class CommandWatch(RankMonitor):
     """Every failure ends the job, and gives the status that the command documents."""
 
     DETAILED = ("silent", "stalled")  # a death or a traceback says enough
@@ -40,28 +40,28 @@ class CommandWatch(Watch):
                 return self.leave(1, error=error)
             return self.leave(status)
 
-    def describe(self, error: BaseException) -> Failure:
+    def describe(self, error: BaseException) -> RankFailure:
         explained = explain(self.name, error)
         status = 2 if isinstance(explained, ArgumentError) else 1
         return super().describe(error)._replace(text=str(explained), exit_status=status)
 
-    def say(self, report: Report) -> None:
+    def say(self, report: HangReport) -> None:
         show_cursor()
         lines = [report.headline and f"parallel-state: {message_of(report)}", report.details]
         os.write(2, "".join(f"{line}\n" for line in lines if line).encode(errors="replace"))
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: HangReport) -> None:
         if self._heads_a_log:
             self.say(report)
 
     def speaks_alone(self) -> bool:
         return self._heads_a_log or self.rank <= 1  # rank 1 speaks for a lost rank 0
 
-    def end(self, report: Report) -> None:
+    def end(self, report: HangReport) -> None:
         exit_now(report.exit_status)
 
 
-def message_of(report: Report) -> str:
+def message_of(report: HangReport) -> str:
     if report.trouble == "stopped":
         return report.headline
     if report.trouble in ("died", "silent"):
@@ -115,18 +115,20 @@ class SigtermNote:
 
 
 @contextmanager
-def stopping_on_signals(watch: Watch) -> Iterator[None]:
+def stopping_on_signals(watch: RankMonitor) -> Iterator[None]:
     """Have Ctrl-C and SIGTERM end the whole job, even while the main thread is in a collective."""
 
     def listen() -> None:
         while number := bell.recv(1):
             if number[0] == signal.SIGINT:
-                watch.stop(Report("stopped", "interrupted; every rank has been stopped.", "", 130))
+                watch.stop(
+                    HangReport("stopped", "interrupted; every rank has been stopped.", "", 130)
+                )
             elif number[0] in _STOP_SIGNALS and not SigtermNote.is_in_place():
                 name = signal.Signals(number[0]).name
                 cause = f"was sent {name}, by a user, the launcher or the scheduler"
                 headline = f"error: {watch.name} {cause}; the others were stopped."
-                watch.stop(Report("stopped", headline, exit_status=143))
+                watch.stop(HangReport("stopped", headline, exit_status=143))
 
     with ExitStack() as stack:
         bell, ringer = map(stack.enter_context, socket.socketpair())

@@ -1,6 +1,6 @@
 """The casts of one layer's forward and backward pass, under each kind of recipe."""
 
 from .begin import begin_call
-from .stateless import Call
+from .stateless import Fp8Call
 
-__all__ = ["Call", "begin_call"]
+__all__ = ["Fp8Call", "begin_call"]

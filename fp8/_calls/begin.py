@@ -3,20 +3,20 @@
 import torch
 
 from parallel_state import StateError, _torch_private
-from parallel_state._runtime import replayable
+from parallel_state._recomputation import replayable
 
 from .._autocast import thread
 from .._delayed import Fp8Meta
 from .._recipes import DelayedScaling
 from .compiled import CompiledDelayedCall
 from .delayed import DelayedCall
-from .stateless import Call
+from .stateless import Fp8Call
 
 # The compiler keeps an operation that claims to write to this.
 _NEVER_DROPPED = torch.zeros(1, device="cpu")
 
 
-def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
+def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Fp8Call | None:
     """The casts for a layer's forward pass on `x`, or None for high precision."""
     if torch.compiler.is_compiling():
         return _begin_in_graph(meta, training, x)
@@ -24,16 +24,16 @@ def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
     return _begin(meta, training, x, copy_scales=_torch_private.may_be_checkpointed())
 
 
-def _begin(meta: Fp8Meta, training: bool, x: torch.Tensor, copy_scales: bool) -> Call | None:
+def _begin(meta: Fp8Meta, training: bool, x: torch.Tensor, copy_scales: bool) -> Fp8Call | None:
     region = thread.region
     scope = thread.scope
 
-    def first_run() -> Call | None:
+    def first_run() -> Fp8Call | None:
         if region is None:
             return None
         meta.used = True
         if not isinstance(region.recipe, DelayedScaling):
-            return Call(meta, region.recipe)
+            return Fp8Call(meta, region.recipe)
         if scope is None:
             raise StateError(
                 "A recomputation ran an FP8 layer that its first run did not. Make the two alike."
@@ -52,7 +52,7 @@ def _begin(meta: Fp8Meta, training: bool, x: torch.Tensor, copy_scales: bool) ->
     return call.replayed() if call is not None and replayed else call
 
 
-def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | None:
+def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Fp8Call | None:
     region = thread.region
     if region is None:
         if meta.used:
@@ -60,7 +60,7 @@ def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Call | No
         return None
     if not isinstance(region.recipe, DelayedScaling):
         meta.used = True
-        return Call(meta, region.recipe)
+        return Fp8Call(meta, region.recipe)
     if meta.manager is not None and region.casts:
         return CompiledDelayedCall(meta, region, training, x)
     # Without a manager, updates hang on the end of the region and of the backward pass, which no

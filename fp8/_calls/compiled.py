@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from parallel_state import StateError, _torch_private
-from parallel_state._runtime import replayable
+from parallel_state._recomputation import replayable
 
 from .._autocast import Region, Scope, thread
 from .._casts import CastConfig, Quantized
@@ -24,10 +24,10 @@ from .delayed import (
     column_of,
     scale_or_own,
 )
-from .stateless import FORWARD_DTYPE, Call, Source
+from .stateless import FORWARD_DTYPE, Fp8Call, Source
 
 
-class CompiledDelayedCall(Call):
+class CompiledDelayedCall(Fp8Call):
     """One call of a managed layer, as the compiler traces it.
 
     Both directions' scales are read as it begins.

@@ -22,7 +22,7 @@ from .._delayed import (
     update_after_backward,
 )
 from .._recipes import DelayedScaling, Recipe, gradient_dtype
-from .stateless import FORWARD_DTYPE, Call
+from .stateless import FORWARD_DTYPE, Fp8Call
 
 
 def column_of(product: int, operand: str) -> int:
@@ -48,7 +48,7 @@ def scale_or_own(
     return torch.where(scale > 0, scale, scale_for(amax_of(gradient), cast_without_history(recipe)))
 
 
-class DelayedCall(Call):
+class DelayedCall(Fp8Call):
     """One call of a layer, outside a compiled graph.
 
     Args:

@@ -18,7 +18,7 @@ FORWARD_DTYPE = torch.float8_e4m3fn
 Source = Callable[[], torch.Tensor | Stack]
 
 
-class Call:
+class Fp8Call:
     """The casts of a stateless recipe. `product` counts the layer's matrix products from 0.
 
     For each operand the layer asks for a `CastConfig`, has a kernel cast with it, and hands the
@@ -82,7 +82,7 @@ class Call:
     def observe(self, product: int, x: torch.Tensor, weight: Stack) -> None:
         """Note the amaxes of operands that are not cast."""
 
-    def replayed(self) -> Call:
+    def replayed(self) -> Fp8Call:
         """The call for a recomputation of this one."""
         return self
 

@@ -16,8 +16,8 @@ from .cast import (
     quantize,
     scale_for,
 )
+from .cast_stats import LayerMonitor, Reading, tally_of
 from .products import ALIGNMENT, aligned, has_fp8_cores, matmul
-from .tally import LayerMonitor, Reading, tally_of
 from .trial import difference, is_capturing, run_trial
 
 __all__ = [

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from parallel_state._checks import major_and_minor
 from parallel_state._torch_private import BlockScaled, block_scaled_mm
+from parallel_state._validation import major_and_minor
 
 from .cast import CastConfig, Quantized, emulated_matmul, padded, quantize
 from .trial import difference, is_capturing, run_trial

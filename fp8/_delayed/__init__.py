@@ -1,7 +1,7 @@
 """Delayed scaling: each layer's state, its reduction over ranks, and its updates."""
 
+from .amax_reduction import Group, amax_group, check_is_group, require_same_layers, runs_alone
 from .manager import Fp8Manager, is_managed
-from .reduction import Group, amax_group, check_is_group, require_same_layers, runs_alone
 from .state import COLUMNS_PER_PRODUCT, STATE_KEYS, Fp8Meta, fp8_layers, meta_of, root_of
 from .ties import share_amaxes
 from .unmanaged import PendingUpdate, update_after_backward

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from parallel_state import AgreementError, ArgumentError, StateError, current
-from parallel_state._runtime import Participants, all_gather_json, collective_device
+from parallel_state import ArgumentError, StateError, current
+from parallel_state._peers import Peers, collective_device
 
 from .._recipes import DelayedScaling, Recipe, as_recipe
+from .amax_reduction import Group, amax_group, check_is_group, reduce_max, runs_alone
 from .no_layers import NO_LAYERS, StageNotes
-from .reduction import Group, amax_group, check_is_group, reduce_max, runs_alone
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
 from .state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
@@ -170,13 +170,15 @@ class Fp8Manager:
         """Give a slot to every layer on any rank of the group. Ranks hold different experts."""
         mine = [_Slot.of(path, meta) for path, meta in zip(paths, self._metas, strict=True)]
         group = self._group()
-        Participants.of(group).meet("Fp8Manager()")
-        gathered = all_gather_json([_settings_of(self.recipe), mine], group)
-        _require_same_settings([settings for settings, _ in gathered])
+        peers = Peers.of(group)
+        advice = "Pass the same recipe on every rank."
+        peers.agree("Fp8Manager()", _settings_of(self.recipe), advice=advice)
 
         starts = {}
         width = 0
-        for slot in sorted({_Slot(*fields) for _, slots in gathered for fields in slots}):
+        for slot in sorted(
+            {_Slot(*fields) for slots in peers.all_gather(mine) for fields in slots}
+        ):
             starts[slot] = width
             width += slot.columns
         self._check_for_layers(group, has_layers=width > 0)
@@ -235,14 +237,3 @@ def _settings_of(recipe: DelayedScaling) -> dict[str, str]:
     """As text that is equal on all ranks, which a function's is not."""
     fields = vars(recipe).items()
     return {name: "a function" if callable(value) else str(value) for name, value in fields}
-
-
-def _require_same_settings(by_member: list[dict[str, str]]) -> None:
-    first = by_member[0]
-    for position, theirs in enumerate(by_member):
-        for name in first:
-            if theirs[name] != first[name]:
-                raise AgreementError(
-                    f"Members 0 and {position} of the amax group have {name}={first[name]} and "
-                    f"{theirs[name]} in their recipes. Pass the same recipe on every rank."
-                )

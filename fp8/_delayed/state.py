@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from parallel_state import ArgumentError
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 
 from .._casts import LayerMonitor, WeightCache
 from .._recipes import DelayedScaling

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from parallel_state._runtime import collective_device
+from parallel_state._peers import collective_device
 
-from .reduction import reduce_max
+from .amax_reduction import reduce_max
 from .scaling import NOT_RUN
 from .state import COLUMNS_PER_PRODUCT, Fp8Meta
 

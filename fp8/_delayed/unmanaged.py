@@ -14,7 +14,7 @@ import torch
 from parallel_state import _torch_private
 
 from .._recipes import DelayedScaling
-from .reduction import Group, reduce_max, require_same_layers
+from .amax_reduction import Group, reduce_max, require_same_layers
 from .registry import process_registry
 from .scaling import ScalingTable
 from .state import Fp8Meta

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._checks import major_and_minor, one_of
+from parallel_state._validation import major_and_minor, one_of
 
 from . import vendor
 from .interface import Backend

@@ -1,6 +1,1 @@
-"""Checks that the ranks train one model: the audit, and the exact comparison of replicas."""
-
-from .audit import audited_call, register_model
-from .replicas import check_replicas
-
-__all__ = ["audited_call", "check_replicas", "register_model"]
+"""The two checks that a layout trains the same model as one process: the audit, and `verify`."""

@@ -16,7 +16,7 @@ from .declare import declare, equal_share_spec
 from .discovery import holders_of, live_modules, live_optimizers
 from .dropout import ActivationDropout, Dropout, mask_sources
 from .embedding import VocabParallelEmbedding
-from .experts import GroupedLinear, MoE, Tally
+from .experts import BalancingStats, GroupedLinear, MoE
 from .init import Normal, normal_init
 from .linear import LayerNormLinear, Linear
 from .mlp import LayerNormMLP
@@ -30,6 +30,7 @@ from .transformer import TransformerLayer
 __all__ = [
     "EXTRA_STATE",
     "ActivationDropout",
+    "BalancingStats",
     "Declaration",
     "DotProductAttention",
     "Dropout",
@@ -48,7 +49,6 @@ __all__ = [
     "ProjectingLayer",
     "RMSNorm",
     "RotaryPositionEmbedding",
-    "Tally",
     "TransformerLayer",
     "VocabParallelEmbedding",
     "declarations_of",

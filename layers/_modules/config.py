@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, LayoutError, ParallelContext
-from parallel_state._checks import whole_number
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 from parallel_state._sharding import Span, equal_shares
+from parallel_state._validation import whole_number
 from parallel_state.rng._internal import next_name
 
 from .._backends import check_name

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from parallel_state import ShardSpec, _torch_private
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 from parallel_state._sharding import is_dtensor, is_expert, tensor_axis
 
 from .init import Initializer, Normal

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from parallel_state import ArgumentError, ParallelContext, ShardSpec, _torch_private
-from parallel_state._checks import suggest, whole_number
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 from parallel_state._sharding import (
     cut,
     equal_shares,
@@ -18,12 +17,13 @@ from parallel_state._sharding import (
     whole,
     with_item,
 )
+from parallel_state._validation import suggest, whole_number
 from parallel_state.rng._internal import next_name
 
 from .declaration import Declaration, declarations_of, shard_specs_of
+from .declared_hooks import record_declaration
 from .init import Initializer, InitMethod
 from .partial_sum import PartialSum
-from .upkeep import record_declaration
 
 
 def declare(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from parallel_state import ArgumentError, ParallelContext
-from parallel_state._checks import probability
+from parallel_state._validation import probability
 from parallel_state.rng._internal import MaskSource
 
 from .._backends import choose

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._checks import ceil_div, whole_number
 from parallel_state._sharding import cut
 from parallel_state._torch_private import reshape_result, works_in_place
+from parallel_state._validation import ceil_div, whole_number
 
 from .._ops import (
     Cut,

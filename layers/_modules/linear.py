@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of, whole_number
+from parallel_state._validation import one_of, whole_number
 
 from .._backends import Norm
 from .config import LayerOptions

@@ -2,7 +2,7 @@
 
 from typing_extensions import Unpack
 
-from parallel_state._checks import one_of, whole_number
+from parallel_state._validation import one_of, whole_number
 
 from .._backends import ACTIVATIONS, GATED, Norm
 from .config import LayerOptions

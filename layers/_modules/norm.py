@@ -8,8 +8,8 @@ import torch
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._checks import whole_number
 from parallel_state._torch_private import reshape_result
+from parallel_state._validation import whole_number
 
 from .._backends import Norm
 from .._ops import Normalize

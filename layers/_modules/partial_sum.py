@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from parallel_state import ArgumentError, _torch_private
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 
 from .._ops import reduce_from_tensor_model_parallel_region
 

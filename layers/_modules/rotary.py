@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from parallel_state import ArgumentError
-from parallel_state._checks import whole_number
+from parallel_state._validation import whole_number
 
 from .rotary_scaling import Scaling, scaling_of
 

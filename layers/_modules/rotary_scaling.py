@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of, suggest
+from parallel_state._validation import one_of, suggest
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from parallel_state import ArgumentError
-from parallel_state._checks import suggest
+from parallel_state._validation import suggest
 
 # None, False and zero ask for nothing. Some of these one layer has, and the others lack.
 _OFF_BY_DEFAULT = """

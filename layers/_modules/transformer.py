@@ -7,7 +7,7 @@ from torch import nn
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of
+from parallel_state._validation import one_of
 
 from .attention import (
     FORMATS,

@@ -2,6 +2,7 @@
 
 from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
 from .autocast import is_autocast_on, without_autocast
+from .box_exchange import BoxExchange
 from .chain import project
 from .checks import require_all, require_indices
 from .context_parallel import (
@@ -12,7 +13,7 @@ from .context_parallel import (
     split_sequence,
 )
 from .cross_entropy import vocab_parallel_cross_entropy
-from .experts import Dispatch, Groups, Peers, RouterScoring, grouped_products, with_loss
+from .experts import Dispatch, DispatchGroups, RouterScoring, RowGroups, grouped_products, with_loss
 from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for, tolerance_of
 from .gradients import MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
@@ -34,18 +35,19 @@ from .shared_inputs import InputSample, shared_input, take_input_samples
 __all__ = [
     "CP_COMM_TYPES",
     "Attention",
+    "BoxExchange",
     "Cut",
     "Dispatch",
+    "DispatchGroups",
     "Fingerprint",
-    "Groups",
     "InputSample",
     "MainGrad",
     "Normalize",
     "Packing",
     "Parameters",
-    "Peers",
     "Projection",
     "RouterScoring",
+    "RowGroups",
     "SumOverHolders",
     "Visibility",
     "all_to_all",

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from fp8._casts import is_capturing
 from parallel_state import ArgumentError, ParallelContext, current
-from parallel_state._checks import ceil_div
 from parallel_state._torch_private import are_plain_tensors, assert_on_device, works_in_place
+from parallel_state._validation import ceil_div
 
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from parallel_state._checks import ceil_div
+from parallel_state._validation import ceil_div
 
 from .autocast import without_autocast
 

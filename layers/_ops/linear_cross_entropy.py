@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, ParallelContext, current
-from parallel_state._checks import ceil_div, whole_number
 from parallel_state._sharding import is_dtensor
 from parallel_state._torch_private import function_result, reshape_result, works_in_place
+from parallel_state._validation import ceil_div, whole_number
 
 from .._backends import CrossEntropyRows, at_least_float32, choose
 from .autocast import is_autocast_on, without_autocast

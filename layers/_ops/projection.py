@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8._calls import Call
+from fp8._calls import Fp8Call
 from fp8._casts import CastConfig, Quantized, Stack, converted
 
 from .._backends import Backend, Norm, Operand, Weight
@@ -69,7 +69,7 @@ class Projection:
     sequence_parallel: bool = False
     norm: Norm | None = None
     activation: str | None = None
-    fp8: Call | None = None
+    fp8: Fp8Call | None = None
     product: int = 0  # which of its layer's products this is
     main_grad: MainGrad | None = None
 
@@ -150,7 +150,7 @@ class Projection:
         )
 
     @property
-    def _casts(self) -> Call | None:
+    def _casts(self) -> Fp8Call | None:
         return self.fp8 if self.fp8 is not None and self.fp8.casts else None
 
     @property

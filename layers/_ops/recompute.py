@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 
 from fp8._autocast import reentering, thread
 from parallel_state import ArgumentError, current, use
-from parallel_state._runtime import Tape
+from parallel_state._recomputation import RecomputeLog
 
 _T = TypeVar("_T")
 
@@ -47,7 +47,7 @@ def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         return torch.utils.checkpoint.checkpoint(
             lambda *inputs: function(*inputs, **kwargs), *args, use_reentrant=False
         )
-    tape = Tape()
+    tape = RecomputeLog()
     region = thread.region
     context = current()
     has_run = False

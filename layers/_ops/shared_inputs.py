@@ -15,7 +15,7 @@ import torch.distributed as dist
 from fp8._casts import is_capturing
 from parallel_state import _torch_private
 from parallel_state._allow import is_allowed
-from parallel_state._runtime import is_audited
+from parallel_state._peers import is_audited
 
 from .fingerprint import measure, tolerance_for
 

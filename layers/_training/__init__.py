@@ -4,9 +4,8 @@ from .balancer import Balancer
 from .clipping import clip_grad_norm_
 from .data_parallel import data_parallel
 from .gradient_sync import GradientSync
+from .optim import GradScaler, WholeTensorOptimizer
 from .pipeline import Pipeline, check_microbatches
-from .scaler import GradScaler
-from .whole_tensor import WholeTensorOptimizer
 
 __all__ = [
     "Balancer",

@@ -7,14 +7,13 @@ from numbers import Real
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from parallel_state import AgreementError, ArgumentError, StateError
-from parallel_state._runtime import all_gather_json, all_reduce_anywhere
+from parallel_state._groups import peers_of
 
-from .._modules import MoE, Tally
-from .._state import Model, ModelIndex
-from .loss_scale import LossScale
+from .._index import Model, ModelIndex
+from .._modules import BalancingStats, MoE
+from .optim import LossScale
 
 _LOSSES = 2  # the auxiliary loss and the z-loss, which follow a layer's counts in the table
 _ROUNDING = 1e-12  # of float64 sums over thousands of ranks
@@ -55,8 +54,7 @@ class Balancer:
     def __init__(self, model: Model) -> None:
         index = ModelIndex(model)
         index.require_layout("Balancer")
-        index.participants().meet("Balancer()")
-        self._ranks = index.ranks
+        index.whole_model_peers().agree("Balancer()")
         self._context = index.context
         names = {m: name for name, m in reversed(index.named_modules()) if isinstance(m, MoE)}
         own = list(reversed(names))
@@ -67,7 +65,7 @@ class Balancer:
         self._layers: dict[MoE, slice] = {}
         self._size = 0
         named: dict[tuple[str, int], slice] = {}
-        for stage, theirs in enumerate(all_gather_json(mine, index.coordinates.group("pp"))):
+        for stage, theirs in enumerate(index.stages.all_gather(mine)):
             # A name that the user gave means one layer on all stages, so its loads add up.
             earlier = dict(named)
             for number, (name, experts, is_named) in enumerate(theirs):
@@ -103,17 +101,17 @@ class Balancer:
             raise ArgumentError(
                 f"tokens={tokens!r} is not valid. Pass the number of tokens in the global batch."
             )
-        if any(layer._tally is not None for layer in self._layers):
+        if any(layer._balancing_stats is not None for layer in self._layers):
             raise StateError("The model is inside a Balancer's step() already. Enter only one.")
         self._loss_scale.begin_step(loss_scale)
         tallies = {layer: self._new_tally(layer, float(count)) for layer in self._layers}
         try:
             for layer, tally in tallies.items():
-                layer._tally = tally
+                layer._balancing_stats = tally
             yield
         finally:
             for layer in tallies:
-                layer._tally = None
+                layer._balancing_stats = None
         if self._size:
             self._add_up(tallies, 1 if loss_scale is None else loss_scale)
 
@@ -156,13 +154,13 @@ class Balancer:
         self._places[name] = place
         return place
 
-    def _new_tally(self, layer: MoE, tokens: float) -> Tally:
+    def _new_tally(self, layer: MoE, tokens: float) -> BalancingStats:
         device = layer.router_weight.device
         counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
         losses = counts.new_zeros(_LOSSES, dtype=torch.float64)
-        return Tally(tokens, self._loss_scale.apply, counts, losses)
+        return BalancingStats(tokens, self._loss_scale.apply, counts, losses)
 
-    def _add_up(self, tallies: dict[MoE, Tally], loss_scale: float | torch.Tensor) -> None:
+    def _add_up(self, tallies: dict[MoE, BalancingStats], loss_scale: float | torch.Tensor) -> None:
         """In float64, which holds any count exactly."""
         device = next((tally.counts.device for tally in tallies.values()), torch.device("cpu"))
         table = torch.zeros(self._size, dtype=torch.float64, device=device)
@@ -171,11 +169,9 @@ class Balancer:
         uses = [self._loss_scale.is_assumed, self._loss_scale.scaler_in_use() is not None]
         scaler_uses = torch.tensor(uses, device="cpu").to(table, non_blocking=True)
         table = torch.cat([table, _moments_of_scale(tallies, loss_scale, device), scaler_uses])
-        context = self._context
-        with self._ranks.participants().step_call("Balancer.step()"):
-            for name in ("tp_dp_cp", "pp"):
-                if context is not None and len(context._members[name]) > 1:
-                    table = all_reduce_anywhere(table, dist.ReduceOp.SUM, context.group(name))
+        peers = peers_of(self._context)
+        with peers.step_call("Balancer.step()"):
+            table = peers.all_reduce(table)
         table, sums = table.split([self._size, len(table) - self._size])
         _require_one_scale(sums, tallies)
         self._last_step = table
@@ -183,7 +179,7 @@ class Balancer:
 
 
 def _moments_of_scale(
-    tallies: dict[MoE, Tally], loss_scale: float | torch.Tensor, device: torch.device
+    tallies: dict[MoE, BalancingStats], loss_scale: float | torch.Tensor, device: torch.device
 ) -> torch.Tensor:
     """Their sums over ranks show whether all that have a layer weigh the losses alike."""
     powers = torch.arange(3, dtype=torch.float64, device=device)
@@ -193,7 +189,7 @@ def _moments_of_scale(
     return (torch.ones_like(powers) * loss_scale / tally.tokens) ** powers
 
 
-def _require_one_scale(sums: torch.Tensor, tallies: dict[MoE, Tally]) -> None:
+def _require_one_scale(sums: torch.Tensor, tallies: dict[MoE, BalancingStats]) -> None:
     count, total, squares, assumed_scaler, used_scaler = sums.tolist()
     if assumed_scaler and not used_scaler:
         raise StateError(

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from parallel_state import ParallelContext, StateError
-from parallel_state._runtime import ContextRanks, Finding, collective_device
+from parallel_state._groups import audit_channel_of, peers_of
+from parallel_state._peers import Finding, collective_device
 from parallel_state._sharding import is_dtensor, local
 
+from .._index import Entry
 from .._ops import gradient_of
-from .._state import Entry
 
 
 class Member(NamedTuple):
@@ -51,8 +52,7 @@ class Bucket:
 
     def sum_gradients(self) -> None:
         terms = [None if one is None else local_gradient(one.tensor) for one in self.members]
-        members = ContextRanks(self.context).participants(self.group)
-        with members.step_call("GradientSync.finish()"):
+        with peers_of(self.context, self.group).step_call("GradientSync.finish()"):
             totals, holders = self.all_reduce(terms)
         for member, total, count in zip(self.members, totals, holders, strict=True):
             if member is None:
@@ -98,7 +98,7 @@ def _start_gradient(member: Member, context: ParallelContext) -> None:
     """For a parameter that has a gradient only on other ranks."""
     if member.tensor.requires_grad:
         member.tensor.grad = torch.zeros_like(member.tensor)
-    elif (channel := context._audit_channel()) is not None:
+    elif (channel := audit_channel_of(context)) is not None:
         message = (
             f"{member.name} is frozen on rank {dist.get_rank()}, but its copy on another has a "
             "gradient, so the two drift apart. In one process they are one tensor: freeze every "

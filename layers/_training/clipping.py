@@ -8,12 +8,10 @@ import torch
 from parallel_state import ArgumentError, _torch_private
 from parallel_state._sharding import count_copies, local, localize, shard_count
 
-from .._checks import audited_call
+from .._checks.audit import audited_call
+from .._index import Entry, Model, ModelIndex, Tie
 from .._ops import gradient_of
-from .._state import Entry, Model, ModelIndex, Tie
-from .averaging import warn_of_averaging
-from .ddp_reductions import join_missed_reductions
-from .stand_ins import require_equal_passes
+from .data_parallel import join_missed_reductions, require_equal_passes, warn_of_averaging
 
 _CALL = "clip_grad_norm_()"
 _EPSILON = 1e-6  # torch's
@@ -58,13 +56,13 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
         if (grad := gradient_of(parameter)) is not None
     ]
     with (
-        index.participants().step_call(_CALL, meet_first=True),
+        index.peers().step_call(_CALL, agree_first=True),
         audited_call(index.chunks, index.context, _CALL, is_backward=False) as audit,
     ):
         require_equal_passes(parameters)
         audit()
         squares = index.sum_over_stages(partial(_share_of_squares, index, gradients))
-        norm = index.ranks.sum_in_stage(squares).sqrt()
+        norm = index.whole_model_peers("tp_dp_cp").all_reduce(squares).sqrt()
     warn_of_averaging(index.chunks, with_ddp=False, stacklevel=4)
 
     by_dtype: dict[torch.dtype, _Tensors] = defaultdict(list)

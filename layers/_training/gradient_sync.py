@@ -8,11 +8,10 @@ import torch
 from parallel_state import StateError, current
 from parallel_state._sharding import local, tensor_axis
 
-from .._checks import register_model
-from .._state import Entry, Model, ModelIndex
+from .._checks.audit import register_model
+from .._index import Entry, Model, ModelIndex
 from .buckets import Bucket, Member, local_gradient, wire_dtype
-from .ddp import follow_replacements
-from .experts import is_summed, warn_of_repeated_tokens
+from .data_parallel import follow_replacements, is_summed, warn_of_repeated_tokens
 from .shared_settings import require_one_model
 from .ties import refuse_one_tie_in_two_chunks, tied_bucket
 
@@ -44,7 +43,7 @@ class GradientSync:
         index = ModelIndex(model)
         if current() is not None:
             index.require_layout("GradientSync")
-        with index.participants("pp").meeting("GradientSync()"):
+        with index.peers("pp").agreeing("GradientSync()"):
             refuse_one_tie_in_two_chunks(index)
         require_one_model(index)
         register_model(index, on_all_stages=True)

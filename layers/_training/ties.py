@@ -13,11 +13,12 @@ import torch
 
 from fp8._delayed import Fp8Meta, share_amaxes
 from parallel_state import ArgumentError, ParallelContext
-from parallel_state._runtime import all_gather_json, dtype_name, dtype_named
+from parallel_state._encoding import dtype_name, dtype_named
+from parallel_state._groups import role_table_of
 from parallel_state._sharding import is_dtensor, local
 
+from .._index import Entry, ModelIndex, Tie, different_tensors
 from .._modules import MoE
-from .._state import Entry, ModelIndex, Tie, different_tensors
 from .buckets import Bucket, Member, wire_dtype
 
 
@@ -40,10 +41,8 @@ class _Signature(NamedTuple):
         )
 
     def __str__(self) -> str:
-        text = f"{self.dtype} of shape {tuple(self.shape)} out of {tuple(self.whole_shape)}"
-        if len(self.offsets) > 1:
-            text += f" in {len(self.offsets)} parts"
-        return text
+        shapes = f"{tuple(self.shape)} out of {tuple(self.whole_shape)}"
+        return f"{self.dtype} of shape {shapes} at {self.offsets}"
 
 
 class _End(NamedTuple):
@@ -79,11 +78,11 @@ def tied_bucket(index: ModelIndex) -> Bucket | None:
         return None
     _refuse_ambiguous(ties)
     index.require_unique_names()
-    signatures, sources = _compare_ends(index, ties, context)
-    fp8_layers = _tie_fp8_layers(index, context)
-    _copy_router_biases(index, context, sources)
+    signatures, sources = _compare_ends(index, ties)
+    fp8_layers = _tie_fp8_layers(index)
+    _copy_router_biases(index, sources)
     group = _group_for(ties, context)
-    if group not in context._members:
+    if group not in context.roles:
         return None
     mine = {entry.tie: Member.of(entry) for entry in index.parameters if entry.tie in ties}
     bucket = _TiedBucket(
@@ -125,37 +124,34 @@ def refuse_one_tie_in_two_chunks(index: ModelIndex) -> None:
 
 
 def _compare_ends(
-    index: ModelIndex, ties: dict[str, Tie], context: ParallelContext
+    index: ModelIndex, ties: dict[str, Tie]
 ) -> tuple[dict[str, _Signature], dict[str, int]]:
     """Each tie's signature, and the pipeline rank whose values it starts with."""
     rank = index.coordinates.ranks["pp"]
     mine = [
         (entry.tie, _Signature.of(entry), _End(not entry.has_init, entry.chunk, rank))
         for entry in index.entries
-        if entry.is_parameter and entry.tie in ties
+        if entry.is_parameter and entry.tie is not None and entry.tie in ties
     ]
     signatures: dict[str, _Signature] = {}
     ends: dict[str, list[_End]] = {label: [] for label in ties}
-    for stage, theirs in enumerate(all_gather_json(mine, context.group("pp"))):
-        for label, signature_fields, end_fields in theirs:
-            signature = _Signature(*signature_fields)
-            if signatures.setdefault(label, signature) != signature:
-                raise ArgumentError(
-                    f"Stages {ties[label].stages[0]} and {stage} both have {label!r}, which ties "
-                    f"them, but as {signatures[label]} and {signature}. Build both alike, or give "
-                    "them different names."
-                )
-            ends[label].append(_End(*end_fields))
+    settings = []
+    for theirs in index.stages.all_gather(mine):
+        of_stage = {label: _Signature(*fields) for label, fields, _ in theirs}
+        signatures |= of_stage
+        settings.append({f"the tied weight {label!r}": one for label, one in of_stage.items()})
+        for label, _, fields in theirs:
+            ends[label].append(_End(*fields))
+    advice = "One name ties them. Build them alike, or give them different names."
+    index.stages.require_equal("GradientSync()", settings, advice)
     return signatures, {label: min(found).pipeline_rank for label, found in ends.items()}
 
 
-def _tie_fp8_layers(
-    index: ModelIndex, context: ParallelContext
-) -> list[tuple[int, Fp8Meta | None]]:
+def _tie_fp8_layers(index: ModelIndex) -> list[tuple[int, Fp8Meta | None]]:
     """Mark the layers that another stage has under the same name, and list all stages'."""
     mine = {name: layer.fp8_meta for name, layer in index.fp8_layers() if layer._config.is_named}
     sizes = [(name, meta.products) for name, meta in mine.items()]
-    by_stage = all_gather_json(sizes, context.group("pp"))
+    by_stage = index.stages.all_gather(sizes)
     stages = Counter((name, products) for theirs in by_stage for name, products in theirs)
     for name, meta in mine.items():
         meta.is_tied = stages[name, meta.products] > 1
@@ -166,9 +162,7 @@ def _tie_fp8_layers(
     ]
 
 
-def _copy_router_biases(
-    index: ModelIndex, context: ParallelContext, sources: dict[str, int]
-) -> None:
+def _copy_router_biases(index: ModelIndex, sources: dict[str, int]) -> None:
     """Each starts from the stage that its router's weight does. A `Balancer` keeps them equal."""
     biases = {
         entry.tie: entry.module.router_bias
@@ -179,7 +173,7 @@ def _copy_router_biases(
         and entry.module.router_bias is not None
     }
     mine = {tie: bias.tolist() for tie, bias in biases.items()}
-    by_stage = all_gather_json(mine, context.group("pp"))
+    by_stage = index.stages.all_gather(mine)
     for tie, bias in biases.items():
         if (values := by_stage[sources[tie]].get(tie)) is not None:
             bias.copy_(torch.tensor(values))
@@ -187,12 +181,12 @@ def _copy_router_biases(
 
 def _group_for(ties: dict[str, Tie], context: ParallelContext) -> str:
     """The embedding group if it has every stage with a tie, and otherwise the whole pipeline."""
-    table = context._table
+    table = role_table_of(context)
     embedding_groups = table.divide(
         table.roles["embedding"], context.layout.ranks(context.rank, "pp")
     )
     in_embedding = {rank for ranks in embedding_groups for rank in ranks}
-    tied = {context._members["pp"][stage] for tie in ties.values() for stage in tie.stages}
+    tied = {context.members("pp")[stage] for tie in ties.values() for stage in tie.stages}
     return "embedding" if tied <= in_embedding else "pp"
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from .._errors import NotInitializedError
-from .._runtime import collective_device, current, require
+from .._groups import require, state
+from .._peers import collective_device
 
 
 class _MemoryBuffer:
@@ -40,29 +41,27 @@ class _MemoryBuffer:
 def get_global_memory_buffer() -> _MemoryBuffer:
     """Scratch tensors on the device that the tensor-parallel group uses."""
     context = require("global memory buffer")
-    if "plain" not in context._buffers:
-        context._buffers["plain"] = _MemoryBuffer(collective_device(context.group("tp")))
-    return context._buffers["plain"]
+    if "plain" not in state.buffers:
+        state.buffers["plain"] = _MemoryBuffer(collective_device(context.group("tp")))
+    return state.buffers["plain"]
 
 
 def get_global_symmetric_memory_buffer() -> Any:
     """The symmetric memory that Megatron's inference engine has set up."""
-    context = require("global symmetric memory buffer")
-    if "symmetric" not in context._buffers:
+    require("global symmetric memory buffer")
+    if "symmetric" not in state.buffers:
         raise NotInitializedError(
             "The global symmetric memory buffer is not initialized: it was not built for this "
             "context. Megatron's inference engine builds it, after compat.install_as_megatron()."
         )
-    return context._buffers["symmetric"]
+    return state.buffers["symmetric"]
 
 
 def destroy_global_memory_buffer() -> None:
     """Free the scratch tensors."""
-    if context := current():
-        context._buffers.pop("plain", None)
+    state.buffers.pop("plain", None)
 
 
 def destroy_global_symmetric_memory_buffer() -> None:
     """Free the symmetric memory."""
-    if context := current():
-        context._buffers.pop("symmetric", None)
+    state.buffers.pop("symmetric", None)

@@ -3,7 +3,7 @@
 from torch.distributed import ProcessGroup
 
 from .._errors import LayoutError
-from .._runtime import require
+from .._groups import require
 
 
 def gradient_group(*, shards_over_cp: bool) -> ProcessGroup:

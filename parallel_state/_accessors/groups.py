@@ -8,7 +8,7 @@ from itertools import count, takewhile
 
 from torch.distributed import ProcessGroup as _Group
 
-from .._runtime import current
+from .._groups import current
 from .deepspeed import gradient_group
 from .dynamic import get_dynamic_data_context_parallel_groups
 from .lookup import data_parallel_role, group, is_member, variant
@@ -17,7 +17,7 @@ from .lookup import data_parallel_role, group, is_member, variant
 def is_initialized() -> bool:
     """Whether there is a current context with process groups."""
     context = current()
-    return context is not None and not context._offline
+    return context is not None and not context.is_offline
 
 
 def model_parallel_is_initialized() -> bool:

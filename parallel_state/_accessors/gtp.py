@@ -5,7 +5,7 @@ Each takes some of the data-parallel ranks, and has size 1 unless it was asked f
 
 from torch.distributed import ProcessGroup as _Group
 
-from .._runtime import state
+from .._groups import state
 from .lookup import group, is_member, lone_value, members
 
 

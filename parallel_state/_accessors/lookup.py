@@ -4,9 +4,9 @@ from typing import Literal, overload
 
 import torch.distributed as dist
 
-from .._checks import whole_number
 from .._errors import NotInitializedError, StateError
-from .._runtime import current, is_lone_process, numbered, require, state
+from .._groups import current, is_lone_process, numbered, require, state
+from .._validation import whole_number
 
 # What a setter calls its argument, and its least value.
 _SETTER_ARGUMENTS = {"sizes": ("world_size", 1), "ranks": ("rank", 0)}
@@ -24,8 +24,7 @@ def group(name: str, check_initialized: Literal[True] = True) -> dist.ProcessGro
 @overload
 def group(name: str, check_initialized: bool) -> dist.ProcessGroup | None: ...
 def group(name: str, check_initialized: bool = True) -> dist.ProcessGroup | None:
-    context = state.context
-    found = None if context is None else context._communicators.by_role.get(name)
+    found = state.groups.get(name)
     if found is None and check_initialized:
         return require(f"{name!r} group").group(name)
     return found
@@ -38,8 +37,7 @@ def members(name: str) -> tuple[int, ...]:
 
 def by_size(stem: str) -> dict[int, dist.ProcessGroup]:
     """This rank's groups whose names are `stem` and a size."""
-    context = current()
-    return {} if context is None else numbered(context._communicators.by_role, stem)
+    return numbered(state.groups, stem)
 
 
 def is_member(name: str) -> bool:
@@ -82,9 +80,9 @@ def real_values(table: Literal["sizes", "ranks"]) -> dict[str, int]:
     context = current()
     if context is None:
         return {}
-    sizes, ranks = context._true_position()
-    values = sizes if table == "sizes" else ranks
-    return {name: values[name] for name in context._members}
+    if table == "sizes":
+        return {role: context.size(role) for role in context.roles}
+    return {role: context.members(role).index(context.global_rank) for role in context.roles}
 
 
 def data_parallel_role(

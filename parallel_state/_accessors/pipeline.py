@@ -3,7 +3,7 @@
 import warnings
 
 from .._errors import StateError
-from .._runtime import state
+from .._groups import state
 from .lookup import is_member, lone_value, override
 
 

@@ -5,7 +5,7 @@ changes what is reported and how new layers are sharded, never the groups; None 
 getter is spelt out because a shared helper would double its cost.
 """
 
-from .._runtime import state
+from .._groups import state
 from .lookup import (
     DATA_PARALLEL_ROLES,
     data_parallel_role,

@@ -1,4 +1,8 @@
-"""What a launcher leaves in the environment, and MPI. Needs no torch."""
+"""Starting under torchrun, Slurm or MPI.
+
+What is offered here reads the launcher's environment, and needs no torch. `join` builds on the
+rest of the package to start `torch.distributed`, so it is imported by its own name.
+"""
 
 from . import mpi
 from .conflicts import describe_conflict
@@ -11,6 +15,7 @@ from .detect import (
     step_hosts,
     with_job_port,
 )
+from .exit_status import fail_at_exit
 from .mpi import abort_mpiexec, outlasting_mpiexec
 from .sockets import is_loopback, listen, raise_open_files_limit
 
@@ -19,6 +24,7 @@ __all__ = [
     "abort_mpiexec",
     "describe_conflict",
     "detect_launch",
+    "fail_at_exit",
     "is_launched_alone",
     "is_loopback",
     "job_name",

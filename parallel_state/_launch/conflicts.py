@@ -2,7 +2,13 @@
 
 from collections.abc import Mapping
 
-from .innermost import CHOICE, innermost_launcher, is_from_torchrun, other_launcher, slurm_step
+from .launcher_precedence import (
+    CHOICE,
+    innermost_launcher,
+    is_from_torchrun,
+    other_launcher,
+    slurm_step,
+)
 from .launchers import LAUNCHERS, SRUN, TORCHRUN, Launcher
 from .variables import first_set, number_or_zero
 

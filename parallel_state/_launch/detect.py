@@ -12,9 +12,9 @@ from typing import Any
 from .._errors import ArgumentError, LaunchError
 from .conflicts import numbering_launcher
 from .hostlist import expand_hostlist
-from .innermost import CHOICE, RUN_ALONE, innermost_launcher, slurm_step, world_size
+from .launcher_precedence import CHOICE, RUN_ALONE, innermost_launcher, slurm_step, world_size
 from .launchers import LAUNCHERS, SRUN, Launcher
-from .unlaunched import announced_size, refuse_stray_rank, why_alone
+from .no_launcher import announced_size, refuse_stray_rank, why_alone
 from .variables import first_set, number_or_zero, read_number
 
 # Below torchrun's default, and below the ports that Linux hands out by itself.

@@ -9,8 +9,8 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._checks import ceil_div
 from .._errors import ArgumentError
+from .._validation import ceil_div
 from .spec import ShardSpec, narrow, whole
 from .transfer import Box
 

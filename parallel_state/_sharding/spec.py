@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .._checks import whole_number
 from .._errors import ArgumentError
+from .._validation import whole_number
 from .transfer import Box, plan_transfers, with_item
 
 # The axes of one pipeline stage, as dense and as expert layers see it. The first splits weights.

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 
-from .._checks import suggest, whole_number
 from .._errors import LayoutError
+from .._validation import suggest, whole_number
 
 DEFAULT_ORDER = "tp-cp-ep-dp-pp"
 

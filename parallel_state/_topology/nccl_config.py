@@ -14,8 +14,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._checks import suggest
 from .._errors import ArgumentError
+from .._validation import suggest
 
 if TYPE_CHECKING:
     from yaml import Node

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
 
-from .._checks import one_of, whole_number
 from .._errors import ArgumentError, LayoutError
+from .._validation import one_of, whole_number
 from .layout import Layout
 from .nccl_config import GROUPS, no_such_group
 

@@ -11,6 +11,7 @@ from .attention import (
     has_flash_attention,
 )
 from .autograd import (
+    AutogradContext,
     after_backward_pass,
     after_outermost_backward_pass,
     are_plain_tensors,
@@ -44,6 +45,7 @@ from .distributed import (
     group_counter,
     group_named,
     guesses_device,
+    is_communication_error,
     live_groups,
     members_of,
     reduce_scatter,
@@ -125,6 +127,7 @@ from .wrappers import (
 )
 
 __all__ = [
+    "AutogradContext",
     "BlockScaled",
     "ObservantModule",
     "OpenGradScaler",
@@ -178,6 +181,7 @@ __all__ = [
     "hook_optimizers",
     "in_selective_checkpoint",
     "inside_autograd_function",
+    "is_communication_error",
     "is_stepped_by_torchs_scaler",
     "keeping_copies",
     "live_groups",

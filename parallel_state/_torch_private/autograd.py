@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import nn
@@ -13,6 +13,17 @@ from torch.autograd.function import FunctionCtx
 from .._errors import StateError
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class AutogradContext(Protocol):
+    """The `ctx` of an autograd function. Torch's own type lacks most of what it has."""
+
+    saved_tensors: tuple[torch.Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: object) -> None: ...
 
 
 def function_result(result: torch.Tensor) -> torch.Tensor:

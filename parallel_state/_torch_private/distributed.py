@@ -11,6 +11,8 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
+from .._errors import ParallelStateError
+
 # Later releases renamed these two, and warn about the old names.
 _ALL_GATHER = (
     "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -41,6 +43,16 @@ def reduce_scatter(
     """Sum `whole` over the ranks, and leave this rank's rows in `part`."""
     work = getattr(dist, _REDUCE_SCATTER)(part, whole, group=group, async_op=async_op)
     return work if async_op else None
+
+
+def is_communication_error(error: BaseException | None) -> bool:
+    """Whether torch raised `error`, or its cause, because another rank did not answer."""
+    if error is None or isinstance(error, ParallelStateError):
+        return False
+    # Gloo and the file store raise plain RuntimeErrors.
+    has_sign = any(sign in str(error).lower() for sign in ("gloo", "wait timeout"))
+    is_one = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and has_sign)
+    return is_one or is_communication_error(error.__cause__)
 
 
 def close_connections(group: dist.ProcessGroup) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._checks import name_ranks
 from .._errors import AgreementError
+from .._validation import name_ranks
 from .distributed import members_of
 
 GATHER, REDUCE, READ = range(3)

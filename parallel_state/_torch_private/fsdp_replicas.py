@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from .._allow import how_to_allow
-from .._checks import ceil_div, name_ranks
 from .._errors import AgreementError
 from .._simulation import IS_SIMULATED
+from .._validation import ceil_div, name_ranks
 from .autograd import backward_pass_id
 from .fsdp_copies import FreshParamGroup
 from .fsdp_order import GATHER, READ, REDUCE, SAME_PASSES, SAME_UNITS, require_same_action

@@ -1,6 +1,6 @@
 """The releases of torch that the tests cover."""
 
-from .._checks import major_and_minor
+from .._validation import major_and_minor
 
 OLDEST_TESTED = (2, 11)
 NEWEST_TESTED = (2, 16)

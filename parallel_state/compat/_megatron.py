@@ -13,13 +13,15 @@ from typing import Any
 
 from .. import _api
 from .._errors import ParallelStateError, StateError
-from .._runtime import (
+from .._groups import (
     TeardownStage,
     current,
+    options_of,
     register_model_parallel_teardown,
     require,
-    require_served_by,
+    state,
 )
+from .._topology import require_served_by
 from ._megatron_functions import serve
 from ._megatron_globals import properties
 from ._megatron_release import Release, core_folder, read_release, require_known
@@ -133,7 +135,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         vars(module).update(served, __all__=sorted(public))
         _register_teardown(release)
         if context := current():
-            require_served_by(release.version, context.layout, context._communicators.options)
+            require_served_by(release.version, context.layout, options_of(context))
 
 
 @functools.cache
@@ -181,9 +183,9 @@ def _set_global_memory_buffer() -> None:
 
 def _set_global_symmetric_memory_buffer() -> None:
     context = require("global symmetric memory buffer")
-    if "symmetric" not in context._buffers:
+    if "symmetric" not in state.buffers:
         make = _original().GlobalSymmetricMemoryBuffer
-        context._buffers["symmetric"] = make(
+        state.buffers["symmetric"] = make(
             size_in_mb=_SYMMETRIC_MEGABYTES, process_group=context.group("tp")
         )
 

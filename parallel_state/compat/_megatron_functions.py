@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from .. import _api
 from .._accessors import joined_ranks
 from .._errors import ArgumentError, StateError
-from .._runtime import state
+from .._groups import state
 from .._topology import DEFAULT_ORDER, with_word
 from ._megatron_release import Release
 

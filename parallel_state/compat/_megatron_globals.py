@@ -11,7 +11,7 @@ from .._accessors import (
     lookup,
 )
 from .._errors import StateError
-from .._runtime import current, require, state, teardown_callbacks
+from .._groups import current, require, role_table_of, state, teardown_callbacks
 
 _GROUPS = {
     "_CONTEXT_PARALLEL_GROUP": "cp",
@@ -115,7 +115,7 @@ def _weight_replicas() -> list[list[int]] | None:
     context = current()
     if context is None:
         return None
-    table = context._table
+    table = role_table_of(context)
     return list(map(list, table.all(table.roles[table.resolve("dp_cp_no_gtp")])))
 
 
@@ -152,13 +152,13 @@ def _buffer(kind: str) -> property:
     def read(_: object) -> Any:
         if kind == "plain" and is_initialized():
             return get_global_memory_buffer()  # which is made on first use
-        context = current()
-        return None if context is None else context._buffers.get(kind)
+        return state.buffers.get(kind)
 
     def write(_: object, value: object = None) -> None:
         if value is not None:
-            require("memory buffer")._buffers[kind] = value
-        elif context := current():
-            context._buffers.pop(kind, None)
+            require("memory buffer")
+            state.buffers[kind] = value
+        else:
+            state.buffers.pop(kind, None)
 
     return property(read, write, write)

@@ -38,9 +38,9 @@ from .._accessors import (
     set_virtual_pipeline_model_parallel_world_size,
 )
 from .._accessors import lookup as _lookup
-from .._runtime import ParallelContext, destroy_model_parallel
-from .._runtime import initialize_current as _initialize
-from .._runtime import state as _state
+from .._groups import ParallelContext, destroy_model_parallel
+from .._groups import initialize_current as _initialize
+from .._groups import state as _state
 
 __all__ = [
     "destroy_model_parallel",

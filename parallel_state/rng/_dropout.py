@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from .._checks import ceil_div, probability
+from .._encoding import as_bytes
 from .._errors import StateError
-from .._runtime import Coordinates, as_bytes
+from .._groups import Coordinates, default_seed
 from .._torch_private import works_in_place
+from .._validation import ceil_div, probability
 from ._counter import counters, make_key, mix_high_, signed
-from ._stream import default_seed, dropout_key
+from ._stream import dropout_key
 
 _INT64_MIN = -(2**63)
 _CPU_CHUNK = 1 << 16  # elements mixed at a time: two int64 buffers of this size stay in the cache

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from .._errors import ArgumentError
-from .._runtime import Coordinates, ParallelContext, current
+from .._groups import Coordinates, ParallelContext, current
 from .._sharding import Box, Piece, ShardSpec, localize, plan_transfers
 from ._counter import counters, make_key, unit_interval_
 from ._stream import next_name, seed_of

@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .._checks import whole_number
 from .._errors import ArgumentError
-from .._runtime import Coordinates, ParallelContext, replayable
+from .._groups import Coordinates, ParallelContext, default_seed
+from .._recomputation import replayable
+from .._validation import whole_number
 from ._counter import make_key
 
 
@@ -111,13 +112,6 @@ def counting_calls(earlier: Mapping[str, int]) -> Iterator[dict[str, int]]:
         yield totals
     finally:
         stream.thread.counted = before
-
-
-def default_seed(context: ParallelContext | None) -> int:
-    """The seed that holds until `manual_seed` is called."""
-    if context is None or context._seed is None:
-        return torch.initial_seed()
-    return context._seed
 
 
 def seed_of(context: ParallelContext | None) -> int:

@@ -85,18 +85,18 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
-    from parallel_state._runtime import ContextRanks
+    from parallel_state._groups import peers_of
 
     from .._report import check_log_file, reporting
     from .._saves import MODEL_FLAGS, RUN_FLAGS, Saves
     from .._trainer import Trainer, dtype_of
     from .._watch import SigtermNote
 
-    ranks = ContextRanks(job.context)
-    speaks = ranks.rank == 0
+    peers = peers_of(job.context)
+    speaks = peers.rank == 0
     settings = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *RUN_FLAGS)}
     settings |= {"dtype": dtype_of(flags, job.device), "data": text.fingerprint()}
-    ranks.participants().meet("train", _what_ranks_share(flags, settings))
+    peers.agree("train", _what_ranks_share(flags, settings))
     trainer = Trainer(flags, text, job.context, job.device)
     saves = Saves(flags, trainer, settings, warn=_warn if speaks else lambda _: None)
     step, cautions = saves.resume()
@@ -115,7 +115,7 @@ def _train(flags: argparse.Namespace, text: Text, job: Job) -> int:
                 reporter = while_reporting.enter_context(log)
             for step in steps:
                 _take_step(flags, trainer, step, reporter)
-                if sigterm is not None and ranks.any(sigterm.has_come):
+                if sigterm is not None and peers.any(sigterm.has_come):
                     break
                 saves.after(step)
         if flags.save is not None:

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ParallelContext, ParallelStateError
-from parallel_state._runtime import collective_device, world_group
+from parallel_state._groups import role_table_of
+from parallel_state._peers import collective_device, world_group
 
 from .._job import Job
 from .facts import gather_facts
@@ -52,8 +53,8 @@ def _probe_groups(context: ParallelContext) -> dict[str, dict[str, Any]]:
     """
     timings: dict[dist.ProcessGroup, dict[str, Any]] = {}
     results = {}
-    for name in context._table.roles:
-        if len(expected := context._members.get(name, ())) > 1:
+    for name in role_table_of(context).roles:
+        if name in context.roles and len(expected := context.members(name)) > 1:
             group = context.group(name)
             try:
                 reached = _reached(group)

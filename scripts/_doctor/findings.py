@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from parallel_state import Layout
-from parallel_state._checks import listed, name_ranks, ranges
 from parallel_state._torch_private import why_untested
+from parallel_state._validation import listed, name_ranks, ranges
 
 Record = dict[str, Any]
 # The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from parallel_state._checks import name_ranks
+from parallel_state._validation import name_ranks
 
 from .._source_lines import current_line
 from .client import Client

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parallel_state._checks import name_ranks
+from parallel_state._validation import name_ranks
 
 from . import messages
 from .messages import Incoming, Launch, Operation, Problem, Wait

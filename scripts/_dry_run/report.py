@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from parallel_state._checks import name_ranks
+from parallel_state._validation import name_ranks
 
 from .options import Options
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from parallel_state import Layout, LayoutError
-from parallel_state._checks import ceil_div
 from parallel_state._topology import Options, RoleTable
+from parallel_state._validation import ceil_div
 
 TRAFFIC = {
     "tp": "activations, in every layer",

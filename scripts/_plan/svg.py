@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from html import escape
 
-from parallel_state._checks import ceil_div, ranges
+from parallel_state._validation import ceil_div, ranges
 
 from .model import Plan
 

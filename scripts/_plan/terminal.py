@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from parallel_state._checks import ranges
+from parallel_state._validation import ranges
 
 from .model import TRAFFIC, Axis, Plan, count
 

@@ -74,6 +74,12 @@ def offered_by(package):
     return names
 
 
+def names_defined_at_the_top(module):
+    """Of its functions and classes."""
+    body = tree_of(module).body
+    return [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+
+
 def is_inside(module, folder):
     return f"{module}.".startswith(f"{folder}.")
 

@@ -2,9 +2,12 @@
 
 import ast
 import importlib
+from collections import defaultdict
 
 import pytest
 import torch
+
+import parallel_state as ps
 
 from .sources import EXAMPLES, SOURCES, imports_of, is_inside, is_ours, is_private, tree_of
 
@@ -77,7 +80,7 @@ def test_one_folder_has_every_use_of_torchs_private_names():
             return node.attr not in ours
         owner = ast.unparse(node.value)
         is_own = owner == "self" and node.attr in names_defined_in(module)
-        return not (is_own or is_context(owner))
+        return not is_own
 
     uses = [
         f"{module}: {ast.unparse(node)}"
@@ -97,5 +100,23 @@ def test_one_folder_has_every_use_of_torchs_private_names():
     assert any(is_torchs(node, inside) for node in attributes_in(inside))
 
 
-def is_context(expression):
-    return expression == "context" or expression.startswith("require(")
+def test_one_folder_has_every_use_of_a_contexts_private_names():
+    context = ps.ParallelContext.offline(ps.Layout(1), rank=0)
+    private = set(filter(is_private, dir(context)))
+
+    def uses_in(module):
+        found = (node for node in attributes_in(module) if node.attr in private)
+        return [ast.unparse(node) for node in found if ast.unparse(node.value) != "self"]
+
+    users = {module: uses for module in SOURCES if (uses := uses_in(module))}
+    assert "parallel_state._groups.queries" in users
+    assert not {m: uses for m, uses in users.items() if not is_inside(m, "parallel_state._groups")}
+
+
+def test_no_class_name_means_two_things():
+    modules_by_name = defaultdict(list)
+    for module in SOURCES:
+        for node in ast.walk(tree_of(module)):
+            if isinstance(node, ast.ClassDef):
+                modules_by_name[node.name.lstrip("_")].append(module)
+    assert not {name: modules for name, modules in modules_by_name.items() if len(modules) > 1}

@@ -7,7 +7,7 @@ import torch
 
 import layers
 import parallel_state as ps
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 from parallel_state.rng._internal import MaskSource
 from tests.layer_tests.cases import assert_near, draw
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._state.checkpoint import save
+from layers._checkpoint.files import save
 from tests.checkpoints.models import Block, adam, assert_same, layout, snapshot, train
 from tests.ranks import on_ranks
 
@@ -127,7 +127,7 @@ SLOW_WRITER = """
 import atexit
 atexit.register(print, "other exit functions run")
 import sys, time, torch, layers
-from layers._state.checkpoint import save
+from layers._checkpoint.files import save
 write_files = save.write_files
 def slowly(*arguments):
     time.sleep(0.5)
@@ -219,7 +219,7 @@ def test_twenty_kills_during_saves_each_leave_a_checkpoint_that_loads(rank, tmp_
 
 
 def test_saves_share_one_buffer_until_a_blocking_one(tmp_path):
-    from layers._state.checkpoint.snapshot import _buffers_by_model
+    from layers._checkpoint.files.snapshot import _buffers_by_model
 
     model, loaded = filled(1), filled()
     with torch.inference_mode():

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from layers._state.catalog import Part
-from layers._state.checkpoint.snapshot import release_snapshot, snapshot
+from layers._checkpoint.catalog import Part
+from layers._checkpoint.files.snapshot import release_snapshot, snapshot
 from parallel_state._sharding import Box
 
 pytestmark = pytest.mark.gpu

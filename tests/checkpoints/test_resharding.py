@@ -108,9 +108,9 @@ def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reade
 ):
     from torch.distributed import checkpoint as dcp
 
-    from layers._state.checkpoint import files
+    from layers._checkpoint.files import tensor_files
 
-    files.FILE_BYTES = 700  # so that tensors are cut up, and each rank has several files
+    tensor_files.FILE_BYTES = 700  # so that tensors are cut up, and each rank has several files
     ps.manual_seed(0)
     expected = {name: tensor.detach() for name, tensor in Block().named_parameters()}
     with layout(4, tp=2):
@@ -130,7 +130,7 @@ def test_ranks_share_the_writing_and_store_each_element_once_as_torchs_own_reade
 
 
 def test_a_row_larger_than_a_file_is_cut_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("layers._state.checkpoint.files.FILE_BYTES", 6000)
+    monkeypatch.setattr("layers._checkpoint.files.tensor_files.FILE_BYTES", 6000)
     saved, loaded = nn.Linear(4000, 2), nn.Linear(4000, 2)
     layers.save_checkpoint(tmp_path, saved)
     layers.load_checkpoint(tmp_path, loaded)

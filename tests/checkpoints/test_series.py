@@ -55,7 +55,7 @@ def test_an_old_step_goes_only_once_a_newer_one_is_whole(tmp_path, monkeypatch):
         raise OSError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr("layers._state.checkpoint.save.write_files", fail)
+        patch.setattr("layers._checkpoint.files.save.write_files", fail)
         with pytest.raises(ps.ParallelStateError, match="the disk is full"):
             checkpoints.save(2, nn.Linear(2, 2))
     with pytest.warns(match="step 2 never finished"):

@@ -15,7 +15,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._state.checkpoint import folder, save, series
+from layers._checkpoint.files import commit, save, series
 from tests.checkpoints.test_background import before_writing
 from tests.cli.commands import TINY
 from tests.cluster.test_watchdog import SECONDS, run, the_report  # noqa: F401
@@ -152,7 +152,7 @@ def test_a_load_follows_a_step_that_replaces_the_one_it_found(tmp_path, monkeypa
 
 
 def test_a_save_makes_its_folder_again_if_another_job_has_pruned_it(tmp_path, monkeypatch):
-    once_before(monkeypatch, folder, "locked", lambda: folder.delete(tmp_path / "a"))
+    once_before(monkeypatch, commit, "locked", lambda: commit.delete(tmp_path / "a"))
     layers.save_checkpoint(tmp_path / "a", nn.Linear(2, 2), extra="whole")
     assert layers.load_checkpoint(tmp_path / "a", nn.Linear(2, 2)) == "whole"
 
@@ -187,7 +187,7 @@ def test_with_saves_switched_off_they_make_their_checks_and_change_no_file(rank,
     model, checkpoints = sharded(), layers.Checkpoints(tmp_path / "run", keep=1)
     checkpoints.save(1, model, extra="kept")
     before = contents(tmp_path)
-    save.NO_SAVES = folder.NO_SAVES = True
+    save.NO_SAVES = commit.NO_SAVES = True
     checkpoints.save(1, model)
     checkpoints.save(2, model, blocking=False).wait()
     layers.save_checkpoint(tmp_path / "new" / "inner", model)

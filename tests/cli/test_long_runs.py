@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import layers
-from layers._state.checkpoint import save
+from layers._checkpoint.files import save
 from parallel_state_cli._data import Text
 from parallel_state_cli._main import main
 from tests.cli.commands import TINY, read_log

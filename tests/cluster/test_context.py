@@ -138,9 +138,7 @@ def test_the_timeout_survives_a_rebuild_and_a_missing_rank_is_named(rank):
     context.release()
     context.restore()
     if rank == 0:  # rank 1 skips them all
-        groups = {
-            context.group(name) for name, ranks in context._members.items() if len(ranks) == 2
-        }
+        groups = {context.group(name) for name in context.roles if context.size(name) == 2}
         assert len(groups) >= 3
         for work in [
             dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups
@@ -180,7 +178,7 @@ class SuspendableBackend:
 def test_a_back_end_that_can_suspend_keeps_its_handles(rank):
     fake_world(0, 4)
     context = ps.initialize_model_parallel(2)
-    groups = {name: context.group(name) for name in context._members}
+    groups = {name: context.group(name) for name in context.roles}
     backends = {group: SuspendableBackend(group is not groups["amax"]) for group in groups.values()}
     _torch_private.suspendable_backend = backends.get
     context.release()

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state._runtime import rendezvous
-from parallel_state._runtime.groups import can_build_alone
+from parallel_state._groups.communicators import can_build_alone
+from parallel_state._launch import rendezvous
 from tests.cluster.jobs import MPICH, OPEN_MPI, pose_as_rank
 from tests.core.test_groups import reached
 from tests.ranks import on_ranks, run_ranks

@@ -122,7 +122,7 @@ assert "broadcast through MPI" in str(launch)
 context = apex.initialize_model_parallel(2, 2, init_mpi_proc_group=True)
 for name in ("tp", "pp", "amax", "tp_pp"):
     communicator = context.mpi_communicator(name)
-    assert communicator.allgather(launch.rank) == list(context._members[name]), name
+    assert communicator.allgather(launch.rank) == list(context.members(name)), name
     assert context.mpi_communicator(name) is communicator
 if launch.rank < 2:  # the other stage need not take part
     assert context.mpi_communicator("tp_cp").allreduce(1) == 2

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state._runtime import tuning as _tuning
+from parallel_state._groups import tuning as _tuning
 from parallel_state._topology import options as _options
 from parallel_state._topology.nccl_config import GROUPS, read_config
 from parallel_state.compat import apex
@@ -259,9 +259,9 @@ def test_every_nccl_group_gets_ib_inside_a_block_and_sockets_across(rank):
     os.environ["NUM_GPUS_PER_IB_BLOCK"] = "8"
     seen = pretend_nccl()
     context = apex.initialize_model_parallel(2, 4)
-    networks = {name: seen[context.group(name)]["net_name"] for name in context._members}
+    networks = {name: seen[context.group(name)]["net_name"] for name in context.roles}
     assert networks == {
-        name: "IB" if min(ranks) >= 8 else "Socket" for name, ranks in context._members.items()
+        name: "IB" if min(context.members(name)) >= 8 else "Socket" for name in context.roles
     }
     assert (networks["amax"], networks["pp"]) == ("IB", "Socket") and "NCCL_NET" not in os.environ
 
@@ -273,7 +273,7 @@ def test_sharp_can_serve_the_group_between_optimizer_instances(rank):
     context = ps.initialize_model_parallel(
         use_sharp=True, sharp_enabled_group="dp_replica", num_distributed_optimizer_instances=2
     )
-    assert [name for name in context._members if seen[context.group(name)]] == [
+    assert [name for name in context.roles if seen[context.group(name)]] == [
         "inter_edp",
         "inter_dp_cp",
     ]

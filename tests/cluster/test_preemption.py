@@ -26,7 +26,7 @@ RUN = ["train", *TINY, "--tp", 2, "--dropout", 0.1, "--fp8", "delayed"]
 # A launcher that kills its ranks a second after the signal must not pass.
 WITH_A_SLOW_DISK = """
 import sys, time
-from layers._state.checkpoint import save
+from layers._checkpoint.files import save
 from parallel_state_cli._main import main
 write_files = save.write_files
 save.write_files = lambda *arguments: time.sleep(3) or write_files(*arguments)

@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 import layers
 import parallel_state as ps
-from parallel_state._runtime.watchdog.report import Diagnosis
-from parallel_state._runtime.watchdog.status import Status, Wait
 from parallel_state._torch_private import flight_recorder
+from parallel_state._watchdog.diagnosis import Diagnosis
+from parallel_state._watchdog.status import Status, Wait
 from tests import pickling
 from tests.cluster.jobs import free_port, pose_as_rank, wait_until
 from tests.ranks import _SERVER, on_ranks

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state._runtime import agreement
-from parallel_state._runtime.attendance import Attendance
+from parallel_state._groups import default_seed
+from parallel_state._peers import CallLog, Proposal, RollCall, missing_ranks
 from tests.core.test_groups import groups_held, reached
 from tests.ranks import on_ranks, run_ranks
 
@@ -78,8 +78,8 @@ def test_one_ranks_own_failure_reaches_the_others(rank):
 
 @on_ranks(4)
 def test_missing_ranks_are_named_in_a_warning_and_then_in_the_error(rank):
-    assert timedelta(minutes=1) == agreement.WARN_AFTER
-    agreement.WARN_AFTER = timedelta(seconds=1.5)
+    assert timedelta(minutes=1) == missing_ranks.WARN_AFTER
+    missing_ranks.WARN_AFTER = timedelta(seconds=0.5)
     dist.barrier()
     expected = pytest.raises(ps.AgreementError, match="After 3 s, ranks 2-3 of 4 had not arrived")
     if rank < 2:
@@ -103,8 +103,8 @@ def test_a_dead_store_is_an_error_not_a_wait():
             store.wait(["parallel_state/0/world of 2/1/count"])
             return
         with pytest.raises(ps.AgreementError, match="lost the store"):
-            agreement.RollCall(Attendance(store, 1), 2, "test").agree(
-                agreement.Proposal({}, {}), timedelta(minutes=5)
+            RollCall(CallLog(store, 1), range(2), "world of 2", "test").hold(
+                Proposal({}), timedelta(minutes=5)
             )
 
     run_ranks(2, body, backend=None)
@@ -116,7 +116,7 @@ def test_ranks_with_other_histories_and_routes(rank):
         dist.new_group([0])  # a mistake, after which torch's counters differ
     torch.manual_seed(100 + rank)
     time.sleep(0.5 * rank)
-    assert ps.initialize_model_parallel(2)._seed == 100
+    assert default_seed(ps.initialize_model_parallel(2)) == 100
     assert reached(ps.get_tensor_model_parallel_group()) == [0, 1]
     os.environ["TORCH_DIST_INIT_BARRIER"] = str(rank)
     with pytest.raises(ps.AgreementError, match="TORCH_DIST_INIT_BARRIER"):

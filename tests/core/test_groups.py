@@ -51,7 +51,8 @@ def settle_to(baseline):
 
 
 def check_every_role(context):
-    for name, ranks in context._members.items():
+    for name in context.roles:
+        ranks = context.members(name)
         assert reached(context.group(name)) == list(ranks), name
 
 
@@ -199,9 +200,7 @@ def test_the_timeout_reaches_every_group_also_after_a_rebuild(rank):
     for layout in (ps.Layout(2, tp=2), ps.Layout(2, pp=2), ps.Layout(2)):
         context = ps.create_context(layout, distributed_timeout_minutes=1.5 / 60)
         if rank == 0:  # rank 1 skips them all
-            groups = {
-                context.group(name) for name, ranks in context._members.items() if len(ranks) == 2
-            }
+            groups = {context.group(name) for name in context.roles if context.size(name) == 2}
             assert len(groups) >= 3
             for work in [
                 dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups
@@ -305,7 +304,7 @@ def test_all_gather_groups_can_be_added_and_belong_to_the_context(rank, route):
     context.release()
     context.restore()
     check_every_role(context)
-    assert "expert_param_all_gather" in context._members
+    assert "expert_param_all_gather" in context.roles
     ps.destroy_model_parallel()
     assert groups_held() == 1
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel_state import ArgumentError, Layout, LayoutError, ShardSpec
-from parallel_state._checks import ranges
+from parallel_state._validation import ranges
 
 
 @given(

@@ -14,9 +14,9 @@ import torch.distributed as dist
 import fp8
 import layers
 import parallel_state as ps
-from parallel_state._runtime import audit_channel, collectives, step_calls
-from parallel_state._runtime.agreement import RollCall
-from parallel_state._runtime.attendance import attendance
+from parallel_state._peers import Peers, audit_channel, collectives, step_calls
+from parallel_state._peers.call_log import world_log
+from parallel_state._peers.roll_call import RollCall
 from tests.cluster.jobs import free_port, pose_as_rank
 from tests.ranks import on_ranks, run_ranks
 
@@ -33,7 +33,7 @@ def trained(*sizes, seconds=60):
 @on_ranks(2)
 def test_every_whole_model_call_names_the_rank_that_stays_away(rank, tmp_path):
     model = trained(seconds=0.01)
-    RollCall._await_late = lambda self: None  # nobody else is on the way
+    RollCall._await_late_ranks = lambda self: None  # nobody else is on the way
     calls = {
         "save_checkpoint": lambda: layers.save_checkpoint(tmp_path, model),
         "load_checkpoint": lambda: layers.load_checkpoint(tmp_path, model),
@@ -80,7 +80,7 @@ def test_a_step_that_one_rank_skips_is_warned_of_and_then_named(rank):
     else:
         caught = []
     # On NCCL the timeout kills the process, so only this is seen.
-    said = collectives.all_gather_json([str(one.message) for one in caught], dist.group.WORLD)
+    said = Peers.of(dist.group.WORLD).all_gather([str(one.message) for one in caught])
     (warning,) = itertools.chain(*said)
     assert "Fp8Manager.update() is still waiting for rank 2" in warning
 
@@ -132,7 +132,7 @@ def test_set_up_takes_three_small_requests_a_rank_and_steps_take_none():
         pose_as_rank(rank, world, port)
         dist.init_process_group("gloo")
         torch.manual_seed(rank)
-        store = attendance().store = CountingStore(attendance().store)
+        store = world_log().store = CountingStore(world_log().store)
         step_calls._LEAST_OVERDUE_SECONDS = 600  # a busy machine is not a fault
         context = ps.initialize_model_parallel(2, world // 2)
         requests = list(store.requests)
@@ -158,10 +158,10 @@ def test_set_up_takes_three_small_requests_a_rank_and_steps_take_none():
 def test_metadata_of_any_size_is_gathered_without_nccls_gather(rank):
     collectives._MOST_BYTES, dist.gather = 7, None
     collectives.collective_device = lambda group: torch.device("meta")  # as under NCCL
-    collectives.all_reduce_anywhere = lambda x, op, group: dist.all_reduce(x, op, group) or x
+    collectives.all_reduce = lambda x, op, group: dist.all_reduce(x, op, group) or x
     store = dist.group.WORLD.get_group_store()
     for size in (30, 2, 11):
-        found = collectives.gather_json("é" * size * rank, dist.group.WORLD)
+        found = Peers.of(dist.group.WORLD).gather("é" * size * rank)
         assert found == (None if rank else ["", "é" * size, "é" * 2 * size])
     dist.barrier()
     assert not store.check(["parallel_state/gather/1/0"])
@@ -178,7 +178,7 @@ def test_ranks_that_have_outlived_the_store_still_save(rank, tmp_path, port):
     def lost(*_):
         raise dist.DistNetworkError("Connection reset by peer")
 
-    attendance().store = types.SimpleNamespace(add=lost, check=lost, multi_set=lost)
+    world_log().store = types.SimpleNamespace(add=lost, check=lost, multi_set=lost)
     layers.save_checkpoint(tmp_path, layers.Linear(4, 4, parallel_mode="row", context=context))
     assert list(tmp_path.rglob("*.safetensors"))
     with pytest.raises(ps.AgreementError, match="lost the store"):
@@ -191,7 +191,7 @@ def test_a_store_that_never_answers_is_an_error_not_a_hang(rank):
     RollCall._grace = timedelta(0)
     audit_channel._PATIENCE_SECONDS = 0.05
     frozen = dict.fromkeys(["add", "check"], lambda *_: time.sleep(600))
-    attendance().store = types.SimpleNamespace(**frozen)
+    world_log().store = types.SimpleNamespace(**frozen)
     with pytest.raises(ps.AgreementError, match="lost the store.*frozen"):
         layers.check_replicas(model)
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import layers
 import parallel_state as ps
 from parallel_state import _torch_private
-from parallel_state._runtime import collectives
+from parallel_state._peers import collectives
 from tests.ranks import on_ranks, run_ranks, take_a_gpu
 
 pytestmark = pytest.mark.gpu(only="null")

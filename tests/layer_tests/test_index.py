@@ -8,7 +8,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._state import index
+from layers._index import model_index
 from tests.ranks import on_ranks
 
 
@@ -24,7 +24,7 @@ def test_clipping_reads_the_model_and_exchanges_names_only_once(rank):
     ps.initialize_model_parallel(pipeline_model_parallel_size=2)
     model = nn.Sequential(layers.Linear(3, 3, name="tied"), layers.Linear(3, 5))
     with (
-        mock.patch.object(index, "read_entries", wraps=index.read_entries) as read,
+        mock.patch.object(model_index, "read_entries", wraps=model_index.read_entries) as read,
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):

@@ -78,7 +78,9 @@ def test_it_starts_with_the_same_values_on_any_layout_and_after_a_meta_build():
 def test_ends_that_are_cut_differently_are_refused(rank):
     with start(ps.Layout(4, tp=2, pp=2)):
         chunks = build({0: torchs(split_dim=0), 1: torchs(split_dim=0, parts=2)})
-        with pytest.raises(ps.ArgumentError, match="in 2 parts"):
+        with pytest.raises(
+            ps.AgreementError, match=r"the tied weight .* at \[\[\d, 0\], \[\d, 0\]\]"
+        ):
             layers.GradientSync(chunks)
 
 

@@ -5,8 +5,8 @@ import torch
 import layers
 import parallel_state as ps
 from layers._ops import gradient_of
-from parallel_state._runtime import single_rank_context
-from parallel_state._runtime.creation import LAYOUT_ARGUMENTS
+from parallel_state._groups import single_rank_context
+from parallel_state._groups.create import LAYOUT_ARGUMENTS
 from parallel_state._sharding import localize
 
 VOCAB, HIDDEN, LENGTH, SAMPLES = 11, 16, 8, 8

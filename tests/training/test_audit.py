@@ -17,8 +17,8 @@ from torch.utils.data import DistributedSampler
 
 import layers
 import parallel_state as ps
-from layers._checks import audit
-from parallel_state._runtime import AuditChannel
+from layers._checks.audit import hooks
+from parallel_state._peers import AuditChannel
 from tests import null_gpu
 from tests.ranks import on_ranks
 from tests.training.common import (
@@ -476,7 +476,7 @@ def test_last_bits_and_overflows_pass(rank):
 def test_it_runs_on_the_first_steps_and_then_seldom(rank):
     start()
     model = with_gradients(layers.Linear(2, 2))
-    with mock.patch.object(audit, "compare_with_peers", return_value=[]) as compare:
+    with mock.patch.object(hooks, "compare_with_peers", return_value=[]) as compare:
         for _ in range(800):
             SGD(model.parameters(), 0.1).step()  # a new optimiser goes on with the count
     steps = [call.args[-1].step for call in compare.call_args_list]

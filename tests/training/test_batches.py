@@ -230,7 +230,7 @@ def test_an_error_in_one_stage_reaches_the_others(rank, in_backward):
 @on_ranks(2)
 def test_stages_of_different_models_are_refused(rank):
     start(pp=2)
-    with pytest.raises(ps.AgreementError, match="num_layers of GPT is 4 on stage 0 and 5 on stage"):
+    with pytest.raises(ps.AgreementError, match="num_layers of GPT: 4 on rank 0; 5 on rank 1"):
         layers.Pipeline(gpt(4 + rank), mean_loss, microbatches=2)
 
 

@@ -166,7 +166,7 @@ def known_host_waits(flags):
         "index.py: sum_over_stages": layout.pp > 1,  # whether the stages' ties have changed
         "dispatch.py: of": flags.experts,  # how many tokens each expert gets
         "balancer.py: _require_one_scale": flags.experts,
-        "collectives.py: all_reduce_anywhere": flags.optimizer == "muon",  # which have gradients
+        "collectives.py: all_reduce": flags.optimizer == "muon",  # which have gradients
         "stage.py: forward": is_timed,
         "ddp.py: __call__": is_timed and flags.experts and layout.dp > layout.ep,
     }

@@ -11,7 +11,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._training.whole_tensor import plan
+from layers._training.optim.whole_tensor import plan
 from tests.ranks import on_ranks
 from tests.training.common import (
     CLOSE,

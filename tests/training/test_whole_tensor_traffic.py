@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import layers
 import parallel_state as ps
-from layers._training.whole_tensor import masters, optimizer, plan
+from layers._training.optim.whole_tensor import masters, plan
+from parallel_state._peers import Peers
 from tests.marks import slow
 from tests.ranks import fake_world, on_ranks, run_ranks
 from tests.training.common import CLOSE, alone, backward, gpt, place_in, start
@@ -66,10 +67,10 @@ def steps_in_a_fake_world(sizes, fsdp, kind, count, ranks):
         model = matrices(kind, count)
         if fsdp:  # DDP leaves the parameters as they are
             layers.data_parallel(model, fsdp=True)
-        with mock.patch.object(optimizer, "all_gather_json", all_gather):
+        with mock.patch.object(Peers, "all_gather", all_gather):
             return model, layers.WholeTensorOptimizer(model, torch.optim.SGD)
 
-    def describe(own, _group):
+    def describe(_peers, own):
         holdings.append(own)
         raise Described
 

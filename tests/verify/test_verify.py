@@ -12,7 +12,7 @@ import fp8
 import layers
 import parallel_state as ps
 from layers import mappings
-from layers._verify.trace import with_tf32
+from layers._checks.verify.trace import with_tf32
 from tests.checkpoints.models import Block, layout
 from tests.cli.commands import TINY, run
 from tests.ranks import on_ranks

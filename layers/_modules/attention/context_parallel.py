@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import AgreementError, LayoutError
-from parallel_state._checks import one_of
-from parallel_state._runtime import Coordinates, Participants
+from parallel_state._groups import Coordinates
+from parallel_state._peers import Peers
+from parallel_state._validation import one_of
 
 from ..._ops import CP_COMM_TYPES, Cut, Packing
 from ..base import Layer
@@ -79,7 +80,7 @@ def groups_for(cp_comm_type: str | None, coordinates: Coordinates) -> tuple[_Gro
     context = coordinates.context
     if cp_comm_type != "a2a+p2p" or whole is None:
         return None, whole
-    levels = [] if context is None else [name for name in context._members if "hcp_" in name]
+    levels = [] if context is None else [name for name in context.roles if "hcp_" in name]
     if context is None or len(levels) != 2:
         raise LayoutError(
             f"cp_comm_type='a2a+p2p' needs two levels of context-parallel groups, but there are "
@@ -96,10 +97,10 @@ def require_same_cp_comm_type(cp_comm_type: str, group: dist.ProcessGroup, label
 
     A rank that stays away is no fault: it may run the layer compiled, which cannot compare.
     """
-    ranks = Participants.of(group)
-    ranks = replace(ranks, channel=f"attention of {ranks.channel}", timeout=_COMPARISON_TIMEOUT)
+    peers = Peers.of(group)
+    peers = replace(peers, scope=f"attention of {peers.scope}", timeout=_COMPARISON_TIMEOUT)
     try:
-        ranks.meet("Context-parallel attention", {"cp_comm_type": cp_comm_type})
+        peers.agree("Context-parallel attention", {"cp_comm_type": cp_comm_type})
     except AgreementError as error:
         if "cp_comm_type" in str(error):
             raise AgreementError(f"{label}: {error}") from None

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of, whole_number
+from parallel_state._validation import one_of, whole_number
 from parallel_state.rng._internal import MaskSource
 
 from ..._ops import (

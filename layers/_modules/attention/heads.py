@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from parallel_state import ArgumentError, LayoutError
-from parallel_state._checks import whole_number
 from parallel_state._sharding import Span
+from parallel_state._validation import whole_number
 
 from ..config import LayerConfig
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._checks import whole_number
 from parallel_state._torch_private import works_in_place
+from parallel_state._validation import whole_number
 
 from ..._ops import Packing, Visibility, checked_boundaries, require_all
 from .refusal import refuse_if

@@ -7,7 +7,7 @@ import torch
 
 from parallel_state import ArgumentError
 from parallel_state._allow import how_to_allow, is_allowed
-from parallel_state._runtime import Coordinates
+from parallel_state._groups import Coordinates
 from parallel_state._torch_private import works_in_place
 
 from ..._backends import Backend

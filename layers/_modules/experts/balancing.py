@@ -16,7 +16,7 @@ from parallel_state import _torch_private
 
 
 @dataclass
-class Tally:
+class BalancingStats:
     """What one layer adds up on this rank during a `Balancer`'s step.
 
     Attributes:

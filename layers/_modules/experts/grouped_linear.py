@@ -8,11 +8,11 @@ from typing_extensions import Unpack
 
 from fp8._calls import begin_call
 from parallel_state import ArgumentError, LayoutError
-from parallel_state._checks import one_of, whole_number
 from parallel_state._sharding import cut, of_one_expert, whole
 from parallel_state._torch_private import never_compiled, reshape_result
+from parallel_state._validation import one_of, whole_number
 
-from ..._ops import Groups, MainGrad, Parameters, Projection, project
+from ..._ops import MainGrad, Parameters, Projection, RowGroups, project
 from ..base import Layer
 from ..config import LayerConfig, LayerOptions
 from ..init import InitMethod
@@ -133,7 +133,7 @@ class GroupedLinear(Layer):
     def _into_main_grads(
         self,
         x: torch.Tensor,
-        groups: Groups,
+        groups: RowGroups,
         weights: list[torch.Tensor],
         biases: list[torch.Tensor] | None,
         overwrite: bool,
@@ -152,7 +152,7 @@ class GroupedLinear(Layer):
             results.append(project(rows, [(projection, parameters)]))
         return torch.cat(results)
 
-    def _groups(self, m_splits: Sequence[int] | torch.Tensor, x: torch.Tensor) -> Groups:
+    def _groups(self, m_splits: Sequence[int] | torch.Tensor, x: torch.Tensor) -> RowGroups:
         given = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits
         sizes = [whole_number("m_splits", size, least=0) for size in given]
         if len(sizes) != self.num_gemms or sum(sizes) != len(x):
@@ -160,4 +160,4 @@ class GroupedLinear(Layer):
                 f"{self._label} has {self.num_gemms} experts and got {len(x)} rows, but m_splits "
                 f"has {len(sizes)} sizes that add up to {sum(sizes)}. Pass each expert's rows."
             )
-        return Groups(sizes, torch.tensor(sizes, device="cpu").to(x.device, non_blocking=True))
+        return RowGroups(sizes, torch.tensor(sizes, device="cpu").to(x.device, non_blocking=True))

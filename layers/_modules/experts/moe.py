@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError, ShardSpec, StateError, _torch_private
-from parallel_state._checks import one_of, whole_number
-from parallel_state._runtime import replayable
+from parallel_state._recomputation import replayable
 from parallel_state._sharding import whole
+from parallel_state._validation import one_of, whole_number
 
 from ..._backends import ACTIVATIONS, GATED, at_least_float32
-from ..._ops import Dispatch, Peers, RouterScoring, with_loss, without_autocast
+from ..._ops import Dispatch, DispatchGroups, RouterScoring, with_loss, without_autocast
 from ..attention import Boundaries
 from ..base import Layer
 from ..config import LayerOptions
 from ..declare import equal_share_spec
 from ..init import InitMethod
 from ..te_keywords import check_keywords
-from .balancing import Tally, count_slots, relative_loads, will_have_gradients
+from .balancing import BalancingStats, count_slots, relative_loads, will_have_gradients
 from .parts import SharedExpert, checked_scoring, coefficient, for_each_expert
 from .stack import Experts
 from .tokens import Tokens
@@ -35,7 +35,7 @@ class _Routing(NamedTuple):
 
     experts: torch.Tensor  # [tokens, top_k]
     dispatch: Dispatch
-    tally: Tally | None  # None if the pass does not train, or is in no step
+    tally: BalancingStats | None  # None if the pass does not train, or is in no step
     loads: torch.Tensor | None  # for the auxiliary loss: `relative_loads`
 
 
@@ -83,7 +83,7 @@ class MoE(Layer):
     fc2_weight: torch.Tensor
     fc2_bias: torch.Tensor | None
 
-    _tally: Tally | None = None  # a `Balancer` sets it for a step
+    _balancing_stats: BalancingStats | None = None  # a `Balancer` sets it for a step
     _routing_hook: RoutingHook | None = None  # `verify` sets it for a step
 
     def __init__(
@@ -283,16 +283,16 @@ class MoE(Layer):
         dispatch = Dispatch.of(routed, counts, self._peers(), needs_grad)
         return _Routing(experts, dispatch, tally, loads)
 
-    def _tally_of_this_pass(self) -> Tally | None:
+    def _tally_of_this_pass(self) -> BalancingStats | None:
         if not (self.training and will_have_gradients()):
             return None
         balances = self.aux_loss_coeff or self.z_loss_coeff or self._moves_bias
-        if balances and self._tally is None:
+        if balances and self._balancing_stats is None:
             raise StateError(
                 f"{self._label} balances its experts, which needs the tokens of the whole batch. "
                 "Make a layers.Balancer(model), and run each step's passes inside its step(tokens)."
             )
-        return self._tally
+        return self._balancing_stats
 
     @property
     def _moves_bias(self) -> bool:
@@ -307,7 +307,7 @@ class MoE(Layer):
             return next(filter(None, groups), None)
         return coordinates.context.group(name)
 
-    def _peers(self) -> Peers:
+    def _peers(self) -> DispatchGroups:
         coordinates = self._config.coordinates
         group = self._group("etp_ep", "etp", "ep")
         ep_ranks = [0]
@@ -315,7 +315,7 @@ class MoE(Layer):
             layout = coordinates.context.layout
             members = layout.ranks(coordinates.context.rank, "etp", "ep")
             ep_ranks = [layout.index(member, "ep") for member in members]
-        return Peers(group, ep_ranks, coordinates.ranks["ep"], len(self.experts))
+        return DispatchGroups(group, ep_ranks, coordinates.ranks["ep"], len(self.experts))
 
     def _fc2_bias_term(self) -> torch.Tensor | None:
         """One expert-TP rank adds the bias to its term of the sum. All get its whole gradient."""
@@ -349,7 +349,7 @@ class MoE(Layer):
             self.router_bias = self.router_bias.float()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_tally": None, "_routing_hook": None}
+        return {**super().__getstate__(), "_balancing_stats": None, "_routing_hook": None}
 
 
 @_torch_private.works_in_place

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._checks import one_of, whole_number
+from parallel_state._validation import one_of, whole_number
 
 from ..._backends import GATED
 from ..._ops import RouterScoring

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8._calls import Call, begin_call
+from fp8._calls import Fp8Call, begin_call
 
 from ..._backends import Backend
-from ..._ops import Groups, Parameters, Projection, grouped_products, project
+from ..._ops import Parameters, Projection, RowGroups, grouped_products, project
 from ..config import LayerConfig
 from ..projecting import Product, ProjectingLayer
 
@@ -56,7 +56,7 @@ class Experts(nn.ModuleDict):
         return f"Experts({first} to {int(first) + len(self) - 1})"
 
     def apply_to(
-        self, x: torch.Tensor, groups: Groups, operands: Sequence[Operands], backend: Backend
+        self, x: torch.Tensor, groups: RowGroups, operands: Sequence[Operands], backend: Backend
     ) -> torch.Tensor:
         """Each expert's products of its rows of `x`, in the dtype of that."""
         experts: list[Any] = list(self.values())
@@ -77,7 +77,7 @@ class Experts(nn.ModuleDict):
         return torch.cat(results)
 
     def _grouped(
-        self, x: torch.Tensor, groups: Groups, operands: Sequence[Operands], backend: Backend
+        self, x: torch.Tensor, groups: RowGroups, operands: Sequence[Operands], backend: Backend
     ) -> torch.Tensor:
         weights = [_stacked(weight).to(x.dtype) for weight, _ in operands]
         biases = [bias for _, bias in operands]
@@ -92,7 +92,7 @@ class Experts(nn.ModuleDict):
         return x
 
     def _one_in_fp8(
-        self, x: torch.Tensor, call: Call | None, backend: Backend, operands: Sequence[Operands]
+        self, x: torch.Tensor, call: Fp8Call | None, backend: Backend, operands: Sequence[Operands]
     ) -> torch.Tensor:
         """As a dense layer would, so that every recipe casts each expert on its own."""
         products = [

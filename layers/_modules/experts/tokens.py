@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from parallel_state import ArgumentError
-from parallel_state._checks import ceil_div
+from parallel_state._validation import ceil_div
 
 from ..._ops import (
     Cut,

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import _torch_private
-from parallel_state._checks import ceil_div
+from parallel_state._validation import ceil_div
 from parallel_state.rng._internal import Mask
 
 from ..._backends import Backend

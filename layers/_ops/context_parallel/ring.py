@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from parallel_state._runtime import collective_device
+from parallel_state._peers import collective_device
 
 from .exchange import Exchange, Visit, zero_gradients
 from .sequence import runs_of

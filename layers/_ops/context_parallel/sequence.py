@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, ParallelContext, current
+from parallel_state._groups import groups_of
 
 from ..checks import require_all, require_indices
 from ..shared_inputs import shared_input
@@ -71,8 +72,8 @@ def split_sequence(
         return x
     if ranks == 1:
         return x
-    if cp_group is None and context is not None:
-        cp_group = context._communicators.by_role.get("cp")  # an offline context has none
+    if cp_group is None:
+        cp_group = groups_of(context).get("cp")  # an offline context has none
     x = shared_input(x, cp_group, "sequences", "The input of split_sequence()")
     length = x.shape[dim]
     if cu_seqlens_q is None:

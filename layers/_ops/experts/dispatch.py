@@ -14,16 +14,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from parallel_state import AgreementError
-from parallel_state._checks import name_ranks
 from parallel_state._torch_private import works_in_place
+from parallel_state._validation import name_ranks
 
 from ..checks import refuse_second_derivative
 from ..collectives import all_gather
 from ..mappings import all_to_all
-from .grouped import Groups
+from .grouped import RowGroups
 
 
-class Peers(NamedTuple):
+class DispatchGroups(NamedTuple):
     """The ranks that between them hold one copy of all experts: EP x expert TP."""
 
     group: dist.ProcessGroup | None
@@ -47,17 +47,17 @@ class Dispatch:
         groups: How many of them each of this rank's experts gets.
     """
 
-    peers: Peers
+    peers: DispatchGroups
     shape: tuple[int, int]  # tokens and top_k
     slots: torch.Tensor
     rows_by_ep_rank: list[int]
     received: list[int]
     by_expert: torch.Tensor | None
-    groups: Groups
+    groups: RowGroups
 
     @classmethod
     def of(
-        cls, experts: torch.Tensor, counts: torch.Tensor, peers: Peers, needs_grad: bool
+        cls, experts: torch.Tensor, counts: torch.Tensor, peers: DispatchGroups, needs_grad: bool
     ) -> Dispatch:
         """Every member of the group calls this. It is the layer's one wait for the device.
 
@@ -89,7 +89,7 @@ class Dispatch:
             rows_by_ep_rank=rows_by_ep_rank,
             received=received,
             by_expert=by_expert,
-            groups=Groups(on_host[:, peers.ep_rank].sum(0).tolist(), incoming.sum(0)),
+            groups=RowGroups(on_host[:, peers.ep_rank].sum(0).tolist(), incoming.sum(0)),
         )
 
     def to_experts(self, x: torch.Tensor) -> torch.Tensor:

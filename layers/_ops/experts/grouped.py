@@ -21,7 +21,7 @@ _MOST_GROUPS = 1023  # that its CUDA kernel takes
 
 
 @dataclass
-class Groups:
+class RowGroups:
     """How many rows each weight gets: on the host, and as a tensor on the device."""
 
     sizes: list[int]
@@ -44,7 +44,7 @@ class _RepeatRows(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, groups: Groups) -> torch.Tensor:
+    def forward(ctx: Any, values: torch.Tensor, groups: RowGroups) -> torch.Tensor:
         ctx.sizes = groups.sizes
         return values.repeat_interleave(groups.counts, 0, output_size=sum(groups.sizes))
 
@@ -57,7 +57,7 @@ def grouped_products(
     x: torch.Tensor,
     weights: Sequence[torch.Tensor],
     activations: Sequence[str | None],
-    groups: Groups,
+    groups: RowGroups,
     backend: Backend,
 ) -> torch.Tensor:
     """`activation(x[rows]) @ weight[i].T` for each group `i`, and so on through the `weights`.
@@ -121,7 +121,7 @@ class _OneGroup:
         return stack
 
 
-def _one_by_one(groups: Groups) -> list[_OneGroup]:
+def _one_by_one(groups: RowGroups) -> list[_OneGroup]:
     """The groups that have rows, or else the first, which gives the results their shapes."""
     sizes = groups.sizes
     blocks = [
@@ -135,7 +135,7 @@ def _one_by_one(groups: Groups) -> list[_OneGroup]:
 class _Plan(NamedTuple):
     blocks: Sequence[_AllGroups | _OneGroup]
     activations: tuple[str | None, ...]
-    groups: Groups
+    groups: RowGroups
     backend: Backend
 
 
@@ -190,7 +190,7 @@ def _gradients(ctx: Any, output_grad: torch.Tensor) -> list[torch.Tensor | None]
     return [_joined(of_blocks[::-1]) if needs_input else None, *of_weights]
 
 
-def _zero_idle_groups(stacks: list[torch.Tensor | None], groups: Groups) -> None:
+def _zero_idle_groups(stacks: list[torch.Tensor | None], groups: RowGroups) -> None:
     """No product writes their gradients."""
     idle = [index for index, size in enumerate(groups.sizes) if not size]
     if not idle:

@@ -9,8 +9,7 @@ from torch import nn
 from parallel_state import _torch_private
 from parallel_state._sharding import is_dtensor
 
-from ..ddp import wrappers_in
-from ..ddp_reductions import Reductions
+from ..data_parallel import Reductions, wrappers_in
 
 _SHORT_DTYPES = (torch.bfloat16, torch.float16)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._checks import ceil_div
-from parallel_state._runtime import as_bytes, from_json_bytes
+from parallel_state._encoding import as_bytes, from_json_bytes
+from parallel_state._validation import ceil_div
 
 from .values import allocate, describe, distinct_tensors
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from parallel_state import ArgumentError, rng
-from parallel_state._checks import whole_number
+from parallel_state._validation import whole_number
 
 from .values import copy_of, tensors_in
 

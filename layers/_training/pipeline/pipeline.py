@@ -10,14 +10,13 @@ import torch.distributed as dist
 
 import fp8
 from parallel_state import LayoutError
-from parallel_state._checks import whole_number
-from parallel_state._runtime import ContextRanks, failing_together
+from parallel_state._groups import failing_together, peers_of
+from parallel_state._validation import whole_number
 
-from ..._checks import audited_call
+from ..._checks.audit import audited_call
+from ..._index import Model, ModelIndex
 from ..._ops import shared_input
-from ..._state import Model, ModelIndex
-from ..averaging import warn_of_averaging
-from ..fsdp import param_dtype_of
+from ..data_parallel import param_dtype_of, warn_of_averaging
 from ..gradient_sync import StepSync
 from .microbatches import (
     Keywords,
@@ -86,8 +85,8 @@ class Pipeline:
 
         settings: dict[str, object] = {"microbatches": microbatches}
         with (
-            index.participants("pp").meeting("Pipeline()", settings),
-            index.participants("tp_cp").meeting("Pipeline()", dict(settings)),
+            index.peers("pp").agreeing("Pipeline()", settings),
+            index.peers("tp_cp").agreeing("Pipeline()", dict(settings)),
         ):
             self._microbatches = whole_number("microbatches", microbatches)
             _check_chunks(index, self._microbatches)
@@ -191,7 +190,7 @@ class Pipeline:
         self, name: str, prepare: Callable[[], list[Microbatch]]
     ) -> Iterator[list[Microbatch]]:
         """Surrounds a call's work, and gives what `prepare` makes of its arguments."""
-        with ContextRanks(self._context).participants().step_call(name, meet_first=True):
+        with peers_of(self._context).step_call(name, agree_first=True):
             # Ranks without a pipeline all run the same code, and may all catch the same error.
             context = self._context if self._is_split else None
             with failing_together(context, name, has_communicated=False):
@@ -232,7 +231,7 @@ class Pipeline:
         for loss in losses:
             total += loss.sum()
         for name in ("dp_cp", "pp"):
-            if self._context is not None and len(self._context._members[name]) > 1:
+            if self._context is not None and self._context.size(name) > 1:
                 dist.all_reduce(total, group=self._context.group(name))
         return total
 

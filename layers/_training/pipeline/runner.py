@@ -8,11 +8,10 @@ from typing import Any, cast
 import torch
 
 from parallel_state import _torch_private
-from parallel_state._runtime import all_gather_json
 from parallel_state.rng._internal import counting_calls
 
+from ..._index import ModelIndex
 from ..._modules import mask_sources
-from ..._state import ModelIndex
 from .accumulation import Accumulation
 from .microbatches import Microbatch
 from .schedule import Pass, Schedule, Tick
@@ -163,6 +162,6 @@ def _shared_dropouts(index: ModelIndex) -> list[str]:
         list({one.name for _, module in modules for one in mask_sources(module) if one.p})
         for modules in map(index.modules_of, range(len(index.chunks)))
     ]
-    by_rank = all_gather_json(mine, index.coordinates.group("pp"))
+    by_rank = index.stages.all_gather(mine)
     stages = Counter(name for chunks in by_rank for names in chunks for name in names)
     return sorted(name for name, count in stages.items() if count > 1)

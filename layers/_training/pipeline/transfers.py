@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError
-from parallel_state._runtime import collective_device
+from parallel_state._peers import collective_device
 
 from .messages import HEADER_BYTES, message_bytes, pack, read_header, unpack
 from .schedule import Pass, Tick

@@ -14,10 +14,9 @@ from torch import nn
 
 from parallel_state import AgreementError, _torch_private
 from parallel_state._allow import how_to_allow, is_allowed
-from parallel_state._runtime import all_gather_json
 from parallel_state._sharding import is_expert
 
-from ..._state import ModelIndex
+from ..._index import ModelIndex
 
 _COUNTS = "_pipelines_by_microbatches"  # an attribute of a model's first chunk
 
@@ -35,15 +34,15 @@ def pipelines_of(chunk: nn.Module) -> Counter[int]:
 def require_one_count_for_experts(index: ModelIndex, microbatches: int, call: str) -> None:
     """Refuse different counts on ranks that exchange tokens. Every rank calls this."""
     context = index.context
-    if context is None or set(context._members["etp_ep"]) <= set(context._members["tp_cp"]):
+    if context is None or set(context.members("etp_ep")) <= set(context.members("tp_cp")):
         return
     has_experts = any(is_expert(entry.spec) for entry in index.parameters)
-    with index.participants().meeting(call):
-        by_rank = all_gather_json([microbatches, has_experts], context.group("etp_ep"))
+    with index.peers().agreeing(call):
+        by_rank = index.peers("etp_ep").all_gather((microbatches, has_experts))
         counts, holders = zip(*by_rank, strict=True)
         if any(holders) and len(set(counts)) > 1 and not is_allowed("settings"):
             raise AgreementError(
-                f"Ranks {list(context._members['etp_ep'])} have {list(counts)} microbatches, but "
+                f"Ranks {list(context.members('etp_ep'))} have {list(counts)} microbatches, but "
                 "they send tokens to each other's experts in every pass. Give them the same "
                 f"number, if need be with microbatches of padding. {how_to_allow('settings')}"
             )

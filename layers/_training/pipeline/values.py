@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from parallel_state import ArgumentError
-from parallel_state._runtime import dtype_name, dtype_named
+from parallel_state._encoding import dtype_name, dtype_named
 
 _SCALARS = (bool, int, float, str, type(None))
 _OVERLAPS = "_overlapped_another"  # an attribute of a received tensor

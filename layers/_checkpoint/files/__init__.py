@@ -1,0 +1,18 @@
+"""Checkpoints that any layout can save and any other can load."""
+
+from .commit import as_path, check_destination
+from .load import load_checkpoint
+from .manifest import NAME as MANIFEST_NAME
+from .manifest import read_manifest
+from .save import save_checkpoint
+from .series import Checkpoints
+
+__all__ = [
+    "MANIFEST_NAME",
+    "Checkpoints",
+    "as_path",
+    "check_destination",
+    "load_checkpoint",
+    "read_manifest",
+    "save_checkpoint",
+]

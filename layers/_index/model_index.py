@@ -1,0 +1,310 @@
+"""The one index of a model, which clipping, gradient sums, checkpoints and `verify` all read."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from parallel_state import ArgumentError, LayoutWarning, NotInitializedError, current
+from parallel_state._groups import Coordinates, is_lone_process, peers_of
+from parallel_state._peers import Peers, collective_device
+from parallel_state._sharding import shard_count
+
+from .._modules import Layer, ProjectingLayer, declarations_of
+from .entries import Chunk, Entry, fingerprint, module_names, prefix_of, read_entries, walk
+
+Model = nn.Module | Iterable[nn.Module]
+
+
+class Tie(NamedTuple):
+    """A tensor that several pipeline ranks hold."""
+
+    stages: list[int]
+    name: str  # on the first of them
+    is_ambiguous: bool  # one of them has two tensors with this tie
+
+
+class _Contents:
+    """What is kept of a model between calls. It keeps none of the model alive."""
+
+    def __init__(self, chunks: list[Chunk], coordinates: Coordinates, facts: list[Any]) -> None:
+        _require_one_context(chunks)
+        self.facts = facts
+        self.names = module_names(chunks, coordinates)
+        self.entries = read_entries(chunks, self.names, coordinates)
+        self.parameters = [e for e in self.entries if e.is_parameter and not e.is_alias]
+        self.ties: dict[str, Tie] = {}
+        self.ties_digest = math.nan  # of what all stages said; until they have, it equals none
+        self.has_checked_sharing = False
+
+
+_contents_by_first_chunk: weakref.WeakKeyDictionary[nn.Module, _Contents] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class ModelIndex:
+    """What this rank holds of a module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+
+    Making one walks the model, but reads its tensors' names and shards anew only if its modules,
+    parameters or declarations have changed.
+
+    Attributes:
+        entries: Every parameter and persistent buffer, under each name that it has.
+        parameters: Each parameter once.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.chunks = _chunks_of(model)
+        self._walked = [walk(chunk) for chunk in self.chunks]
+        self.coordinates = next(_coordinates_in(self._walked), None) or Coordinates()
+        self.context = self.coordinates.context
+
+        place = self.context, self.coordinates.sizes, self.coordinates.ranks
+        facts = [place, *fingerprint(self._walked)]
+        contents = _contents_by_first_chunk.get(self.chunks[0])
+        if contents is None or contents.facts != facts:
+            contents = _Contents(self._walked, self.coordinates, facts)
+            _contents_by_first_chunk[self.chunks[0]] = contents
+        self._contents = contents
+        self.entries = contents.entries
+        self.parameters = contents.parameters
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the layout."""
+        return 0 if self.context is None else self.context.rank
+
+    @property
+    def stages(self) -> Peers:
+        """The ranks of this rank's pipeline."""
+        return Peers.of(self.coordinates.group("pp"))
+
+    @property
+    def device(self) -> torch.device:
+        """Where this rank's chunks compute."""
+        if self.entries:
+            return self.entries[0].tensor.device
+        group = self.coordinates.group("pp")
+        return torch.get_default_device() if group is None else collective_device(group)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks hold other parts of the model, FSDP2 aside."""
+        axes = {"pp"}.union(*(entry.spec.split_axes for entry in self.parameters))
+        return any(self.coordinates.sizes[axis] > 1 for axis in axes)
+
+    def peers(self, role: str | None = None) -> Peers:
+        """All ranks of the model's context, or those of this rank's group `role`."""
+        return peers_of(self.context, role)
+
+    def whole_model_peers(self, role: str | None = None) -> Peers:
+        """`peers`, for a call that needs every shard. It refuses shards that they do not hold."""
+        self.coordinates.group("tp")  # refuses shards that exist only by the setters
+        if self.context is None or self.context.layout.world_size == 1:
+            self._refuse_shards_of_other_ranks()
+        return self.peers(role)
+
+    def loading_peers(self) -> Peers:
+        """The ranks that load the model. One of an offline context, or of none, loads alone."""
+        if self.context is None or self.context.is_offline:
+            return Peers()
+        return self.peers() if self.context.layout.world_size == 1 else self.whole_model_peers()
+
+    def modules_of(self, chunk: int) -> list[tuple[str, nn.Module]]:
+        """That chunk's modules, root first, with their names in the whole model."""
+        pairs = zip(self._contents.names[chunk], self._walked[chunk], strict=True)
+        return [(name, module) for name, (_, module) in pairs]
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        return [pair for chunk in range(len(self.chunks)) for pair in self.modules_of(chunk)]
+
+    def fp8_layers(self) -> list[tuple[str, ProjectingLayer]]:
+        """The layers that can run in FP8, each with the prefix of its keys."""
+        return [
+            (prefix_of(name), module)
+            for name, module in self.named_modules()
+            if isinstance(module, ProjectingLayer)
+        ]
+
+    def conventions(self) -> dict[str, dict[str, Any]]:
+        """By layer, the arguments that give its tensors another meaning at the same shapes."""
+        layers = [(name, one) for name, one in self.named_modules() if isinstance(one, Layer)]
+        return {name: found for name, layer in layers if (found := layer._conventions())}
+
+    def ties(self) -> dict[str, Tie]:
+        """The ties that span pipeline ranks. Every stage must ask, as they exchange names."""
+        group = self.coordinates.group("pp")
+        contents = self._contents
+        if group is not None:
+            mine = [(entry.tie, entry.name) for entry in self.parameters if entry.tie is not None]
+            by_stage = Peers.of(group).all_gather(mine)
+            contents.ties = _ties_across(by_stage)
+            contents.ties_digest = _digest(by_stage)
+        return contents.ties
+
+    def sum_over_stages(self, term_given: Callable[[dict[str, Tie]], torch.Tensor]) -> torch.Tensor:
+        """The sum of a float64 scalar that each stage computes from the `ties`.
+
+        It takes one all-reduce: each stage uses the ties that it last learned, and sends their
+        digest along. Only if those differ are names exchanged, and the terms computed again.
+        """
+        group = self.coordinates.group("pp")
+        contents = self._contents
+        term = term_given(contents.ties)
+        if group is None:
+            return term
+        mine = torch.stack([term, torch.full_like(term, contents.ties_digest)])
+        total, sum_of_digests = Peers.of(group).all_reduce(mine)
+        # A stage with a new index has sent NaN, which fails this test on every stage.
+        all_agree = sum_of_digests.item() == group.size() * contents.ties_digest
+        if all_agree:
+            return total
+        return Peers.of(group).all_reduce(term_given(self.ties()))
+
+    def stored_names(self) -> dict[str, str]:
+        """For each name here, the one under which its tensor is stored. Every stage must ask."""
+        names = {entry.name: entry.first_name for entry in self.entries}
+        if self.context is None or self.context.layout.pp == 1:
+            return names
+        ties = self.ties()
+        for entry in self.entries:
+            if entry.tie in ties and not ties[entry.tie].is_ambiguous:
+                names[entry.name] = ties[entry.tie].name
+        return names
+
+    def require_layout(self, action: str) -> None:
+        """Refuse a model without a context among other ranks, which `action` would leave out."""
+        now = current()
+        is_alone = is_lone_process() if now is None else now.layout.world_size == 1
+        if self.context is None and not is_alone:
+            raise NotInitializedError(
+                f"{action} got a model that was built before initialization, so it knows none of "
+                "the other ranks. Build it after initialize_model_parallel()."
+            )
+
+    def require_memory(self, action: str) -> None:
+        """Refuse a model that is still on the meta device."""
+        for entry in self.entries:
+            if entry.tensor.is_meta:
+                raise ArgumentError(
+                    f"{entry.name} is on the meta device, so it has no values. Call to_empty() "
+                    f"before {action}."
+                )
+
+    def require_unique_names(self) -> None:
+        """Refuse a model in which one name means two tensors."""
+        for first, second in different_tensors(self.entries, key=lambda entry: entry.name):
+            raise ArgumentError(
+                f"Two tensors are both called {first.name!r} in the whole model ({first.path} and "
+                f"{second.path}). Give each layer its own path as name=."
+            )
+
+    def warn_of_unshared_ties(self, stacklevel: int = 4) -> None:
+        """Once for a model: two tensors here that a pipeline between them would make one."""
+        if self._contents.has_checked_sharing:
+            return
+        self._contents.has_checked_sharing = True
+        for first, second in different_tensors(self.parameters, key=lambda entry: entry.tie):
+            warnings.warn(
+                f"{first.path} and {second.path} have the same name or tie, {first.tie!r}. On "
+                "two pipeline ranks they would be one tensor, but here they are two, and train "
+                "apart. Assign one Parameter to both, or give them different names.",
+                LayoutWarning,
+                stacklevel=stacklevel,
+            )
+            return
+
+    def _refuse_shards_of_other_ranks(self) -> None:
+        layers = (
+            module for chunk in self._walked for _, module in chunk if isinstance(module, Layer)
+        )
+        if self.context is None and any(one._config.coordinates.has_own_group for one in layers):
+            raise NotInitializedError(
+                "The model is split over a tp_group or cp_group, but has no layout that knows its "
+                "other ranks. Call initialize_model_parallel() before you build it."
+            )
+        for entry in self.parameters:
+            if shard_count(entry.tensor) > 1:
+                raise NotInitializedError(
+                    f"{entry.name} is sharded over {shard_count(entry.tensor)} ranks, but the "
+                    "model has no layout that knows them. Call initialize_model_parallel() before "
+                    "you build it, and shard it with data_parallel(fsdp=True)."
+                )
+
+
+def as_chunks(model: Model) -> list[Any]:
+    """A list, which unlike an iterator can be read again. It is not checked."""
+    is_list = isinstance(model, Iterable) and not isinstance(model, nn.Module)
+    return list(model) if is_list else [model]  # type: ignore[arg-type]
+
+
+def _chunks_of(model: Model) -> list[nn.Module]:
+    chunks = as_chunks(model)
+    strangers = [type(chunk).__name__ for chunk in chunks if not isinstance(chunk, nn.Module)]
+    if strangers or not chunks:
+        found = strangers[0] if strangers else "nothing"
+        raise ArgumentError(
+            f"The model holds {found}. Pass the module itself, or a list of pipeline chunks."
+        )
+    return chunks
+
+
+def _coordinates_in(chunks: list[Chunk]) -> Iterator[Coordinates]:
+    for chunk in chunks:
+        for _, module in chunk:
+            if isinstance(module, Layer):
+                yield module._config.coordinates
+            for declaration in declarations_of(module).values():
+                yield declaration.coordinates
+
+
+def _require_one_context(chunks: list[Chunk]) -> None:
+    contexts = {coordinates.context for coordinates in _coordinates_in(chunks)}
+    if len(contexts) > 1:
+        raise ArgumentError(
+            f"The model's layers were built under {len(contexts)} different contexts. "
+            "Build all of them after initialize_model_parallel(), or pass each part on its own."
+        )
+
+
+def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:
+    """From each stage's (tie, name) pairs."""
+    holders: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for stage, pairs in enumerate(by_stage):
+        for tie, name in pairs:
+            holders[tie].append((stage, name))
+    ties = {}
+    for tie, found in holders.items():
+        stages = sorted({stage for stage, _ in found})
+        if len(stages) > 1:
+            _, first_name = found[0]
+            ties[tie] = Tie(stages, first_name, is_ambiguous=len(found) > len(stages))
+    return ties
+
+
+def _digest(value: Any) -> float:
+    """A hash of JSON, short enough that float64 sums thousands of them exactly."""
+    short_hash = hashlib.blake2b(json.dumps(value).encode(), digest_size=5)
+    return float(int(short_hash.hexdigest(), 16))
+
+
+def different_tensors(
+    entries: list[Entry], key: Callable[[Entry], str | None]
+) -> Iterator[tuple[Entry, Entry]]:
+    """Pairs of entries that have the same `key` but are not the same tensor."""
+    firsts: dict[str, Entry] = {}
+    for entry in entries:
+        if (label := key(entry)) is not None:
+            first = firsts.setdefault(label, entry)
+            if first.tensor is not entry.tensor:
+                yield first, entry

@@ -1,0 +1,242 @@
+"""FSDP2 that sums its gradients, with mixed precision."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from parallel_state import ArgumentError, ParallelContext, _torch_private
+from parallel_state._peers import collective_device
+from parallel_state._sharding import is_dtensor, is_expert
+from parallel_state._validation import major_and_minor
+
+from ..._index import ModelIndex
+from ..._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
+from .experts import in_stacks
+from .fsdp_parameters import note_gathered, note_replaced, note_unit
+
+_Unit = nn.Module | type[nn.Module]
+Units = _Unit | Iterable[_Unit]
+
+
+def shard(
+    index: ModelIndex, units: Units | None, param_dtype: torch.dtype | None, reshards: bool
+) -> nn.Module:
+    """Shard the index's one chunk, in place, and return the module to call."""
+    (module,) = index.chunks
+    if not index.parameters:
+        return module
+    experts = {entry.tensor for entry in index.parameters if is_expert(entry.spec)}
+    stacks = in_stacks(index)
+    if len(stacks) < len(experts) and param_dtype is not None:
+        raise ArgumentError(
+            f"param_dtype={param_dtype} does not reach layers with an expert_index, which FSDP2 "
+            "does not hold. Pass fsdp=True instead, and run the model under torch.autocast."
+        )
+    # A unit has one mesh, so a module with experts cannot also be one for its dense parameters.
+    holders = list(dict.fromkeys(entry.module for entry in stacks))
+    root = _torch_private.enclosed(module) if module in holders else module
+    chosen = [unit for unit in _choose_units(root, units) if unit not in holders]
+    _refuse_containers([*chosen, *holders])
+    _refuse_parameters_of_two_units(root, chosen, experts)
+    _keep_megatron_marks(index)
+    device = index.parameters[0].tensor.device
+
+    dense_mesh = _mesh(index.context, "dp_cp", device)
+    for number, unit in enumerate(chosen):
+        _shard_unit(unit, number, dense_mesh, experts, param_dtype, reshards)
+    # These come last, although they lie inside: FSDP2 would not look into a unit for its router.
+    expert_mesh = _mesh(index.context, "edp", device) if holders else dense_mesh
+    for number, holder in enumerate(holders, len(chosen)):
+        own = {entry.tensor for entry in stacks if entry.module is holder}
+        others = set(holder.parameters()) - own
+        _shard_unit(holder, number, expert_mesh, others, param_dtype, reshards)
+    return root
+
+
+def _shard_unit(
+    unit: nn.Module,
+    number: int,
+    mesh: DeviceMesh,
+    ignored: Any,
+    param_dtype: torch.dtype | None,
+    reshards: bool,
+) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
+    from torch.distributed.tensor import Shard
+
+    own = [p for p in unit.parameters() if not is_dtensor(p) and p not in ignored]
+    policy = MixedPrecisionPolicy()
+    if param_dtype is not None:
+        # FSDP2's own cast of all inputs would round rotary angles and loss weights.
+        policy = MixedPrecisionPolicy(param_dtype, _widen(own), cast_forward_inputs=False)
+    ranks = mesh.size(mesh.ndim - 1)
+    stacks = {
+        p for key, p in unit.named_parameters(recurse=False) if _has_experts_in_first_dim(unit, key)
+    }
+
+    def placement(parameter: nn.Parameter) -> Shard | None:
+        """Few experts on many ranks would be padded to one for each."""
+        if parameter not in stacks or parameter.dim() < 2 or len(parameter) % ranks == 0:
+            return None
+        return Shard(1) if parameter.shape[1] % ranks == 0 else None
+
+    sharded = _torch_private.fully_shard(
+        unit,
+        number,
+        own,
+        mesh,
+        reshard_after_forward=None if reshards else False,  # None leaves the root gathered
+        shard_placement_fn=placement if stacks else None,
+        mp_policy=policy,
+        ignored_params=ignored,
+    )
+    sharded.set_gradient_divide_factor(1.0)
+    sharded.set_force_sum_reduction_for_comms(True)
+    unit.register_forward_pre_hook(_Gathered(param_dtype, ignored))
+    note_replaced(own)
+    note_unit(unit)
+
+
+def _has_experts_in_first_dim(module: nn.Module, key: str) -> bool:
+    declaration = declarations_of(module).get(key)
+    return declaration is not None and declaration.expert_dim == 0
+
+
+def param_dtype_of(index: ModelIndex) -> torch.dtype | None:
+    """The `param_dtype` that `data_parallel` was given, if any."""
+    for _, module in index.modules_of(0):
+        for hook in _torch_private.forward_pre_hooks(module):
+            if isinstance(hook, _Gathered):
+                return hook.param_dtype
+    return None
+
+
+class _Gathered:
+    """A unit's forward hook, which runs when FSDP2 has gathered its parameters."""
+
+    def __init__(self, param_dtype: torch.dtype | None, ignored: set[torch.Tensor]) -> None:
+        self.param_dtype = param_dtype
+        self._ignored = ignored
+        self._has_run = False
+
+    def __call__(self, unit: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not torch.compiler.is_compiling() and not self._has_run:
+            self._note_copies(unit)
+        first = args[0] if args else None
+        is_float = isinstance(first, torch.Tensor) and first.is_floating_point()
+        if self.param_dtype is None or not is_float:
+            return args
+        return args[0].to(self.param_dtype), *args[1:]
+
+    def _note_copies(self, unit: nn.Module) -> None:
+        """FSDP2 gathers into the same objects every time."""
+        self._has_run = True
+        note_gathered(p for p in unit.parameters() if not is_dtensor(p) and p not in self._ignored)
+
+
+def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:
+    """Inner ones first, and `module` last."""
+    wanted: list[Any] = [TransformerLayer if units is None else units]
+    if isinstance(units, nn.ModuleDict):
+        wanted = list(units.values())
+    elif isinstance(units, Iterable) and not isinstance(units, str):
+        wanted = list(units)
+    modules = list(module.modules())
+    for one in wanted:
+        is_class = isinstance(one, type) and issubclass(one, nn.Module)
+        if not is_class and not any(one is found for found in modules):
+            shown = f"a {type(one).__name__}" if isinstance(one, nn.Module) else repr(one)
+            raise ArgumentError(
+                f"units has {shown}, which is neither a module of this model nor a class of "
+                "modules. Pass the model's blocks, or their class."
+            )
+    classes = tuple(one for one in wanted if isinstance(one, type))
+    inner = [one for one in modules[1:] if isinstance(one, classes) or one in wanted]
+    return [*reversed(inner), module]
+
+
+def _refuse_containers(units: list[nn.Module]) -> None:
+    """FSDP2 would refuse them too, but only after it has sharded the units inside."""
+    for unit in units:
+        if not isinstance(unit, nn.ModuleList | nn.ModuleDict):
+            continue
+        name = type(unit).__name__
+        if type(unit).forward is nn.Module.forward:
+            raise ArgumentError(
+                f"A {name} has no forward, so FSDP2 would never gather it. Pass the modules in it, "
+                "or a module that calls them."
+            )
+        if major_and_minor(torch.__version__) < (2, 12):
+            raise ArgumentError(
+                f"{name} is a ModuleList or ModuleDict, which FSDP2 cannot take as a unit in torch "
+                f"{torch.__version__}. Derive it from nn.Module or nn.Sequential, or upgrade torch."
+            )
+
+
+def _refuse_parameters_of_two_units(
+    module: nn.Module, units: list[nn.Module], ignored: set[torch.Tensor]
+) -> None:
+    first_uses: dict[torch.Tensor, tuple[str, nn.Module]] = {}
+    for name, parameter, unit in _uses(module, "", module, set(units)):
+        first_name, first_unit = first_uses.setdefault(parameter, (name, unit))
+        if unit is not first_unit and parameter not in ignored:
+            raise ArgumentError(
+                f"{first_name} and {name} are one tensor, but lie in two of FSDP2's units, which "
+                "would each train a copy. Choose units= so that one holds both."
+            )
+
+
+def _uses(
+    module: nn.Module, prefix: str, unit: nn.Module, units: set[nn.Module]
+) -> Iterator[tuple[str, torch.Tensor, nn.Module]]:
+    """Each use of a parameter, with the innermost unit around it."""
+    unit = module if module in units else unit
+    for key, parameter in module.named_parameters(recurse=False):
+        yield prefix + key, parameter, unit
+    for key, child in module.named_children():
+        yield from _uses(child, f"{prefix}{key}.", unit, units)
+
+
+def _keep_megatron_marks(index: ModelIndex) -> None:
+    """FSDP2 replaces the parameters, so what a user's marks say of them moves to their modules."""
+    for entry in index.entries:
+        if entry.spec.split_axes and entry.key not in shard_specs_of(entry.module):
+            own_shard_specs(entry.module)[entry.key] = entry.spec
+
+
+def _widen(parameters: list[nn.Parameter]) -> torch.dtype:
+    """Cast the parameters to fp32, or fp64 if any is, to serve as masters. Returns that dtype."""
+    floats = [parameter for parameter in parameters if parameter.is_floating_point()]
+    dtype = torch.float64 if any(p.dtype == torch.float64 for p in floats) else torch.float32
+    for parameter in floats:
+        parameter.data = parameter.data.to(dtype)
+    return dtype
+
+
+def _mesh(context: ParallelContext | None, name: str, device: torch.device) -> DeviceMesh:
+    """The mesh over the replicas in the group of that `name`."""
+    device_type = None if device.type == "meta" else device.type
+    if context is None or context.size(name) == 1:
+        return _torch_private.lone_mesh(device_type or _default_device_type(context))
+    if context.size(f"intra_{name}") == context.size(name):
+        return context.device_mesh(name, device_type=device_type)
+    # HSDP: each of Megatron's optimiser instances is a run of replicas that shards one copy.
+    names = f"inter_{name}", f"intra_{name}"
+    across, within = map(context.group, names)
+    return DeviceMesh.from_group(
+        [across, within],
+        device_type or collective_device(within).type,
+        torch.tensor(context.members(name), device="cpu").view(across.size(), within.size()),
+        mesh_dim_names=names,
+    )
+
+
+def _default_device_type(context: ParallelContext | None) -> str:
+    """Where a model that is still on the meta device will be."""
+    if context is not None and dist.is_initialized():
+        return "cuda" if "nccl" in dist.get_backend_config() else "cpu"
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,7 @@
+"""The optimiser's side of a step: loss scaling, and stepping on whole tensors."""
+
+from .grad_scaler import GradScaler
+from .loss_scale import LossScale
+from .whole_tensor import WholeTensorOptimizer
+
+__all__ = ["GradScaler", "LossScale", "WholeTensorOptimizer"]

@@ -1,0 +1,66 @@
+"""Building a layout's process groups, and the context that owns them.
+
+`initialize` has the public calls. `create` checks their arguments and has the ranks agree, and
+`communicators` then builds the groups.
+"""
+
+from .context import ParallelContext
+from .context_peers import agreeing_after_audit, audit_channel_of, failing_together, peers_of
+from .coordinates import Coordinates
+from .current_context import current, is_lone_process, require, state, use
+from .device import device_arguments
+from .initialize import (
+    create_all_gather_groups,
+    create_context,
+    destroy_model_parallel,
+    initialize_current,
+    initialize_model_parallel,
+    single_rank_context,
+    update_pg_timeout,
+)
+from .queries import default_seed, groups_of, numbered, options_of, role_table_of
+from .teardown import TeardownStage, register_model_parallel_teardown, teardown_callbacks
+from .tuning import (
+    BLOCK_VARIABLE,
+    check_environment,
+    get_nccl_options,
+    ib_block,
+    nccl_options,
+    network_tuning,
+)
+
+__all__ = [
+    "BLOCK_VARIABLE",
+    "Coordinates",
+    "ParallelContext",
+    "TeardownStage",
+    "agreeing_after_audit",
+    "audit_channel_of",
+    "check_environment",
+    "create_all_gather_groups",
+    "create_context",
+    "current",
+    "default_seed",
+    "destroy_model_parallel",
+    "device_arguments",
+    "failing_together",
+    "get_nccl_options",
+    "groups_of",
+    "ib_block",
+    "initialize_current",
+    "initialize_model_parallel",
+    "is_lone_process",
+    "nccl_options",
+    "network_tuning",
+    "numbered",
+    "options_of",
+    "peers_of",
+    "register_model_parallel_teardown",
+    "require",
+    "role_table_of",
+    "single_rank_context",
+    "state",
+    "teardown_callbacks",
+    "update_pg_timeout",
+    "use",
+]
