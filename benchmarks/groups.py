@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import parallel_state as ps
-from parallel_state._groups import communicators
+from parallel_state._groups import build_groups
 from parallel_state._peers import CallLog, Proposal, RollCall
 
 from .harness import Row, duration, fake_world, megatron, on_ranks, versus, with_peak_memory
@@ -56,7 +56,7 @@ def _fake(who: str, world: int) -> tuple[float, float]:
     if who == "DeviceMesh":
         return with_peak_memory(lambda: _meshes(world))
     if who == "fallback":
-        communicators.can_build_alone = lambda: False
+        build_groups.can_build_alone = lambda: False
     initialize = _initializer(who)
     # Megatron's Gloo twins would wait for ranks that do not exist.
     return with_peak_memory(

@@ -1,7 +1,7 @@
 """Building a layout's process groups, and the context that owns them.
 
-`initialize` has the public calls. `create` checks their arguments and has the ranks agree, and
-`communicators` then builds the groups.
+`initialize` has the public calls. `create` checks their `arguments`, makes a `group_plan` and has
+the ranks agree on it. `build_groups` then calls torch, and `communicators` keeps the result.
 """
 
 from .context import ParallelContext

@@ -1,4 +1,4 @@
-"""One rank's place in a layout, with the groups that belong to it."""
+"""`ParallelContext`: one rank's place in a layout, with the process groups that serve it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from .._peers import AuditChannel, Peers, Settings
 from .._topology import BUILT_BY, PLAIN_ROLES, Layout, Options, RoleTable, Tuning, minutes
 from .._validation import one_of, suggest
 from .accessor_tables import AccessorTables
-from .communicators import Communicators, can_build_alone
+from .build_groups import can_build_alone
+from .communicators import Communicators
+from .group_plan import GroupPlan
 from .mesh import build_mesh
 
 if TYPE_CHECKING:
@@ -40,10 +42,10 @@ class ParallelContext:
     """
 
     def __init__(self, communicators: Communicators, rank: int, seed: int | None) -> None:
-        self.layout = communicators.table.layout
+        self.layout = communicators.plan.table.layout
         self.rank = rank
         self._communicators = communicators
-        self._table = communicators.table
+        self._table = communicators.plan.table
         self.global_rank = self._table.members[rank]
         self._seed = seed  # the first rank's torch.initial_seed(); None offline
         self._is_destroyed = False
@@ -59,7 +61,7 @@ class ParallelContext:
         if self.layout.vpp is not None:
             self._reported.sizes["vpp"] = self.layout.vpp
             self._reported.ranks["vpp"] = 0
-        if (split := communicators.options.pipeline_model_parallel_split_rank) is not None:
+        if (split := communicators.plan.options.pipeline_model_parallel_split_rank) is not None:
             self._reported.ranks["split"] = split
 
     @classmethod
@@ -71,7 +73,7 @@ class ParallelContext:
             rank: The rank of it to stand in for.
         """
         table = RoleTable(layout, Options(), range(layout.world_size))
-        return cls(Communicators(table, Options(), rank), rank, seed=None)
+        return cls(Communicators(GroupPlan(table, Options(), rank)), rank, seed=None)
 
     @property
     def is_offline(self) -> bool:
@@ -150,7 +152,9 @@ class ParallelContext:
         from ..compat._megatron_collection import collection_of
 
         self.group("tp")  # says why, if there are no groups
-        return collection_of(self._communicators.by_role, self.layout, self._communicators.options)
+        return collection_of(
+            self._communicators.by_role, self.layout, self._communicators.plan.options
+        )
 
     def barrier(self, name: str, *, timeout_minutes: float | None = None) -> None:
         """Wait until every rank of this context is at the barrier called `name`.
@@ -293,12 +297,12 @@ class ParallelContext:
 
     @property
     def _can_build_more(self) -> bool:
-        """Whether its ranks can make a group without the rest of the world."""
+        """Whether this context's ranks can make a group without the rest of the world."""
         return can_build_alone() or self.layout.world_size == dist.get_world_size()
 
     def _read_members(self) -> None:
         """Take the members of this rank's groups from the communicators, under every name."""
-        by_role = self._communicators.members
+        by_role = self._communicators.plan.members
         self._members = by_role | {
             alias: by_role[role] for alias, role in self._table.aliases.items()
         }

@@ -1,4 +1,4 @@
-"""What a layer keeps of the context that it was built under."""
+"""`Coordinates`: what a layer keeps of the context that it was built under."""
 
 import copy
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _AXES = ("tp", "cp", "dp", "pp", "etp", "ep", "edp")
 
 
 class Coordinates:
-    """A layer's size and rank on each axis, fixed when it is built, and its way to the groups.
+    """A layer's size and rank on each axis, fixed when it is built, and its access to the groups.
 
     With no context every axis has size 1, unless Megatron's setters say otherwise, or the layer
     is handed a group.

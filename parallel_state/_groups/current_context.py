@@ -57,7 +57,7 @@ class _CurrentState:
 
 
 class _ForSpawnedChild:
-    """Pickled as `multiprocessing` starts a child, which unlike a fork has none of our state.
+    """Carries state to a spawned child, by being pickled when `multiprocessing` starts one.
 
     A `DataLoader`'s worker gets this rank's place in the layout. Any other child may be meant as a
     job of its own, and learns only whether its parent is one of several ranks.
@@ -68,18 +68,18 @@ class _ForSpawnedChild:
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
         if context is not None and any(isinstance(caller, DataLoader) for caller in callers):
             tables = AccessorTables(state.sizes, state.ranks, state.members)
-            return _stand_in_for_parent, (context.layout, context.rank, tables)
+            return _take_parents_place, (context.layout, context.rank, tables)
         return bool, (dist.is_initialized() and dist.get_world_size() > 1,)
 
 
-def _stand_in_for_parent(layout: Layout, rank: int, tables: AccessorTables) -> None:
+def _take_parents_place(layout: Layout, rank: int, tables: AccessorTables) -> None:
     context = ParallelContext.offline(layout, rank)
     context._reported = tables
     state.switch(context)
 
 
 def _inherited_settings() -> dict[str, Any]:
-    """What `multiprocessing` hands each child. A fork server would miss a later variable."""
+    """The dict that `multiprocessing` hands each child. A fork server's environment is older."""
     return vars(multiprocessing.current_process()).get("_config", {})
 
 

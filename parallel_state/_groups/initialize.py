@@ -1,6 +1,5 @@
-"""The calls that make and end contexts."""
+"""`initialize_model_parallel`, and the other public calls that make and end contexts."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, cast, overload
@@ -11,33 +10,20 @@ from .._errors import ArgumentError, LayoutError, StateError
 from .._peers import world_group
 from .._topology import DEFAULT_ORDER, Layout, Options, RankChooser, RoleTable, check_tuning
 from .._validation import whole_number
-from .communicators import Communicators, can_build_alone
-from .context import ParallelContext
-from .create import LAYOUT_ARGUMENTS, OPTIONS, create, require_world
-from .current_context import current, require, state
-from .teardown import run_teardown_callbacks
-
-_DEFAULT_SIZES = {
-    "cp": 1,
-    "ep": 1,
-    "etp": None,
-    "order": DEFAULT_ORDER,
-    "gtp": 1,
-    "egtp": 1,
-    "gtp_sequence_shards": 1,
-}
-# The options that fit only a layout with model parallelism, or with all of its ranks.
-_OPTIONS_OF_A_SHAPE = (
-    "hierarchical_context_parallel_sizes",
-    "hybrid_context_parallel",
-    "min_dynamic_context_parallel_size",
-    "num_distributed_optimizer_instances",
-    "expert_num_distributed_optimizer_instances",
-    "pipeline_model_parallel_split_rank",
-    "get_embedding_ranks",
-    "get_position_embedding_ranks",
-    "sharp_enabled_group",
+from .arguments import (
+    DEFAULT_SIZES,
+    LAYOUT_ARGUMENTS,
+    OPTIONS,
+    ContextArguments,
+    keeps_only_replicas,
 )
+from .build_groups import can_build_alone
+from .communicators import Communicators
+from .context import ParallelContext
+from .create import create, require_world
+from .current_context import current, require, state
+from .group_plan import GroupPlan
+from .teardown import run_teardown_callbacks
 
 
 def initialize_model_parallel(
@@ -147,28 +133,30 @@ def initialize_model_parallel(
     arguments = dict(locals())
     sizes = {field: arguments[name] for field, name in LAYOUT_ARGUMENTS.items()}
     options = {name: arguments[name] for name in OPTIONS}
-    part = None if _keeps_only_replicas() else _part_of_world(rank_offset, local_world_size)
+    part = None if keeps_only_replicas() else _part_of_world(rank_offset, local_world_size)
     return initialize_current(sizes, options, part)
 
 
 def initialize_current(
-    sizes: dict[str, Any], options: dict[str, Any], part: range | None = None
+    sizes: Mapping[str, object], options: Mapping[str, object], part: range | None = None
 ) -> ParallelContext:
-    """Make a context current, from keywords of `Layout` and of `Options`.
+    """Create a context from keywords of `Layout` and of `Options`, and make it current.
 
     Args:
-        part: Its ranks, if those are not all.
+        part: The context's ranks, if those are not all.
     """
     if (existing := current()) is not None:
         raise StateError(
             f"Model parallelism is already initialized, as {existing.layout}. Call "
             "destroy_model_parallel() first, or create_context() for a second layout beside it."
         )
-    sizes = {**_DEFAULT_SIZES, **sizes}
+    sizes = {**DEFAULT_SIZES, **sizes}
     if part is not None:
-        sizes["world_size"] = len(part)
+        sizes |= {"world_size": len(part)}
     members_only = part is not None and can_build_alone()
-    context = _create("initialize_model_parallel", sizes, part, options, members_only=members_only)
+    context = create(
+        ContextArguments("initialize_model_parallel", sizes, options, part, members_only)
+    )
     if context is None:
         return cast(ParallelContext, None)  # so that other callers need no check of the type
     # As in Megatron, what the setters said beforehand still holds.
@@ -208,25 +196,8 @@ def create_context(
             f"create_context() got {layout!r}. Pass a Layout, such as Layout(8, tp=2)."
         )
     sizes = {field: getattr(layout, field) for field in ("world_size", *LAYOUT_ARGUMENTS)}
-    return _create("create_context", sizes, None if ranks is None else list(ranks), options)
-
-
-def _keeps_only_replicas() -> bool:
-    """Whether this is the run with which `parallel-state verify SCRIPT` compares a layout."""
-    return os.environ.get("PARALLEL_STATE_REPLICAS_ONLY") == "1"
-
-
-def _create(
-    purpose: str,
-    sizes: dict[str, Any],
-    ranks: Sequence[int] | None,
-    options: dict[str, Any],
-    members_only: bool = False,
-) -> ParallelContext | None:
-    if _keeps_only_replicas():
-        sizes, ranks = {**_DEFAULT_SIZES, "tp": 1, "pp": 1, "vpp": None}, None
-        options = {name: options[name] for name in options if name not in _OPTIONS_OF_A_SHAPE}
-    return create(purpose, sizes, ranks, options, members_only=members_only)
+    members = None if ranks is None else list(ranks)
+    return create(ContextArguments("create_context", sizes, options, members))
 
 
 def single_rank_context(context: ParallelContext | None) -> ParallelContext:
@@ -239,7 +210,7 @@ def single_rank_context(context: ParallelContext | None) -> ParallelContext:
         for axis in ("cp", "ep", "pp", "tp", "dp"):
             if context.layout.size(axis) == 1:
                 table = RoleTable(Layout(1), Options(), members=[context.global_rank])
-                communicators = Communicators(table, Options(), rank=0)
+                communicators = Communicators(GroupPlan(table, Options(), rank=0))
                 communicators.borrow(context.group(axis))
                 return ParallelContext(communicators, rank=0, seed=context._seed)
     return ParallelContext.offline(Layout(1), rank=0)
@@ -261,9 +232,9 @@ def destroy_model_parallel() -> None:
 def create_all_gather_groups(
     for_expert_parallelism: bool = False,
     timeout: timedelta | None = None,
-    nccl_comm_cfgs: Mapping[str, Mapping[str, Any]] | None = None,
+    nccl_comm_cfgs: Mapping[str, Mapping[str, object]] | None = None,
 ) -> tuple[dist.ProcessGroup, dist.ProcessGroup | None]:
-    """Second groups over the ranks that shard the optimiser, so that gathers overlap reductions.
+    """Build second groups over the ranks that shard the optimiser, to overlap gathers and sums.
 
     Every rank of the current context calls this. The context owns the groups.
 

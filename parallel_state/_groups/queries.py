@@ -26,7 +26,7 @@ def role_table_of(context: ParallelContext) -> RoleTable:
 
 
 def options_of(context: ParallelContext) -> Options:
-    return context._communicators.options
+    return context._communicators.plan.options
 
 
 def default_seed(context: ParallelContext | None) -> int:

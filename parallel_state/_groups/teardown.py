@@ -43,9 +43,9 @@ def register_model_parallel_teardown(stage: TeardownStage, callback: Callable[[]
 
 
 def run_teardown_callbacks() -> None:
-    """Raises the first error, but after validation only once all callbacks have run.
+    """Run the callbacks stage by stage, and raise the first error.
 
-    Some of them meet other ranks, which would otherwise wait for this one.
+    After validation, an error waits until all have run: other ranks may wait for this one in them.
     """
     validation, *releases = (teardown_callbacks[stage][::-1] for stage in TeardownStage)
     for validate in validation:

@@ -17,8 +17,8 @@ _SHARP_ROLES = {"dp": "dp_cp_no_gtp", "dp_replica": "inter_edp"}
 _MOST_CTAS = 64  # NCCL's default for max_ctas
 
 # NCCL lets each of these variables overrule the option, on every communicator of the process.
-_DEFEATED_BY = {"net_name": "NCCL_NET", "collnet_enable": "NCCL_COLLNET_ENABLE"}
-_OVERRULED_BY = {key: f"NCCL_{key.upper()}" for key in ("cga_cluster_size", "min_ctas", "max_ctas")}
+_REFUSED_WITH = {"net_name": "NCCL_NET", "collnet_enable": "NCCL_COLLNET_ENABLE"}
+_WARNED_WITH = {key: f"NCCL_{key.upper()}" for key in ("cga_cluster_size", "min_ctas", "max_ctas")}
 
 #: Megatron's settings for pipeline sends over UCC: asynchronous, over InfiniBand, and on no SM.
 UCC_ENVIRONMENT = {
@@ -40,7 +40,7 @@ class Tunings:
         self.from_file = {} if path is None else read_config(path)
         self.by_role: dict[str, Tuning] = {}  # for a role that was added with options of its own
         self.block = ib_block()
-        self._urgent = set(options.high_priority_stream_groups or ())
+        self._high_priority = set(options.high_priority_stream_groups or ())
         self._sharp_role = None
         if options.use_sharp:
             self._sharp_role = table.resolve(_SHARP_ROLES[options.sharp_enabled_group or "dp"])
@@ -62,14 +62,14 @@ class Tunings:
         if role.name in self.by_role:
             return self.by_role[role.name]
         tuning = dict(self.from_file.get(role.megatron_name or "", {}))
-        if role.megatron_name in self._urgent:
+        if role.megatron_name in self._high_priority:
             tuning["is_high_priority_stream"] = True
         if role.name == self._sharp_role:
             tuning["collnet_enable"] = 1
         return tuning
 
 
-def get_nccl_options(pg_name: str, nccl_comm_cfgs: Mapping[str, Mapping[str, Any]]) -> Any:
+def get_nccl_options(pg_name: str, nccl_comm_cfgs: Mapping[str, Mapping[str, object]]) -> Any:
     """The `pg_options` that Megatron's configuration gives a group, or None without an entry.
 
     Args:
@@ -89,8 +89,8 @@ def nccl_options(tuning: Tuning, timeout: timedelta | None = None) -> Any:
             "build."
         )
     config = dict(tuning)
-    is_urgent = bool(config.pop("is_high_priority_stream", False))
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=is_urgent)
+    is_high_priority = bool(config.pop("is_high_priority_stream", False))
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=is_high_priority)
     if "min_ctas" in config:  # NCCL compares it with max_ctas before it fills in the default
         config.setdefault("max_ctas", max(int(config["min_ctas"]), _MOST_CTAS))
     for key, value in config.items():
@@ -108,7 +108,7 @@ def nccl_options(tuning: Tuning, timeout: timedelta | None = None) -> Any:
 def check_environment(group: str, tuning: Tuning) -> None:
     """Refuse an environment in which NCCL would drop one of the options of `group`."""
     for key, value in tuning.items():
-        variable = _DEFEATED_BY.get(key) or _OVERRULED_BY.get(key, "")
+        variable = _REFUSED_WITH.get(key) or _WARNED_WITH.get(key, "")
         found = os.environ.get(variable)
         # Switches have few SHARP slots, so the variable is harmful even when it agrees.
         if found is None or (found.lower() == str(value).lower() and key != "collnet_enable"):
@@ -117,7 +117,7 @@ def check_environment(group: str, tuning: Tuning) -> None:
             f"The {group!r} group asks for {key}={value}, but NCCL applies {variable}={found} "
             f"to every communicator instead. Unset {variable}."
         )
-        if key in _DEFEATED_BY:
+        if key in _REFUSED_WITH:
             raise ArgumentError(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
@@ -134,7 +134,7 @@ def ib_block() -> int | None:
 
 
 def network_tuning(ranks: Sequence[int], block: int | None) -> Tuning:
-    """InfiniBand for ascending `ranks` that lie in one block, and sockets for those that do not."""
+    """NCCL's network for ascending `ranks`: InfiniBand within one block, and sockets across."""
     if block is None:
         return {}
     is_in_one_block = ranks[0] // block == ranks[-1] // block

@@ -56,8 +56,8 @@ class AuditChannel:
         has_peers: False if the other ranks are not real, as in a dry run, or the store is lost.
             This rank then raises its findings at once.
         calls: How many calls this rank has made that all ranks make, such as clipping or a save.
-        calls_by_name: The same, for each call of every step.
-        ordinals: For the caller to number what all ranks meet in the same order.
+        calls_by_name: The same count for each kind of step call.
+        ordinals: Counters with which the audit numbers what all ranks meet in the same order.
     """
 
     def __init__(self, peers: Peers) -> None:
@@ -115,7 +115,7 @@ class AuditChannel:
 
     @contextmanager
     def step_call(self, name: str) -> Iterator[None]:
-        """Surrounds a call of every step. It asks the store only after an audit."""
+        """Surround a call of every step. It asks the store for findings only after an audit."""
         self.calls_by_name[name] += 1
         number = self.calls_by_name[name]
         with self._explaining_absences():
@@ -127,7 +127,7 @@ class AuditChannel:
 
     @contextmanager
     def roll_call(self) -> Iterator[None]:
-        """Surrounds a roll call of all ranks, after which every comparison has been made."""
+        """Surround a roll call of all ranks, after which every comparison has been made."""
         self.calls += 1
         with self._explaining_absences():
             yield
@@ -149,7 +149,7 @@ class AuditChannel:
 
     @contextmanager
     def _unless_lost(self) -> Iterator[None]:
-        """Rank 0 may have finished, and taken the store with it."""
+        """Go on alone if the store is lost: rank 0 may have finished, and taken it along."""
         try:
             yield
         except RuntimeError:  # a file store raises plain ones
@@ -157,7 +157,7 @@ class AuditChannel:
 
     @contextmanager
     def _explaining_absences(self) -> Iterator[None]:
-        """A rank may have stayed away because it has raised a finding."""
+        """Raise a finding in place of the error of a missing rank, which may have raised it."""
         try:
             yield
         except AgreementError:
@@ -166,11 +166,11 @@ class AuditChannel:
             raise
 
     def _key(self, name: str) -> str:
-        """A program that catches the error and goes on has new findings under new keys."""
+        """A key that changes with each raised finding, since a program may catch it and go on."""
         return f"{self._prefix}/{self._log.count(self._peers.scope, _ERRORS)}/{name}"
 
     def _first_finding(self) -> Finding | None:
-        """Of all that are not allowed, the one that is likeliest to be the cause of the others."""
+        """The finding, of those not allowed, that is likeliest to be the cause of the others."""
         checks = [check for check in CHECKS if not is_allowed(check)]
         if self.has_peers:
             with self._unless_lost():
@@ -217,7 +217,7 @@ class AuditChannel:
         return False
 
     def _report_at_exit(self) -> None:
-        """The program has ended straight after the step at which this rank found a fault."""
+        """Print a finding of the program's last step, which no call has raised, and fail."""
         self.has_peers = False
         if (finding := self._first_finding()) is not None:
             print(f"parallel-state: {finding.error()}", file=sys.stderr)

@@ -116,7 +116,9 @@ class RollCall:
 
     def hold(self, proposal: Proposal, timeout: timedelta) -> dict[str, int]:
         """Return the largest of each of the proposals' numbers, or raise on every rank."""
-        if IS_SIMULATED:
+        if IS_SIMULATED or (
+            dist.is_initialized() and dist.get_backend() == "fake"
+        ):  # no other rank
             if proposal.failure:
                 raise proposal.failure
             return {**proposal.numbers, "seed": proposal.seed}

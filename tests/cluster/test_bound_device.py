@@ -11,7 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 
 import parallel_state as ps
 from parallel_state import _torch_private
-from parallel_state._groups import communicators
+from parallel_state._groups import build_groups
 from tests.ranks import fake_world, on_ranks, take_a_gpu
 
 DEVICE = torch.device("cuda", 0)
@@ -69,7 +69,7 @@ def test_the_recorder_sees_the_splits_that_would_hang(rank):
 @on_ranks(1, backend=None)
 def test_all_ranks_split_alike_and_only_for_the_programs_own_groups(rank, builds_alone):
     if not builds_alone:
-        communicators.can_build_alone = lambda: False
+        build_groups.can_build_alone = lambda: False
 
     def program():
         dist.new_group([0, 7])

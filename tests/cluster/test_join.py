@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state._groups.communicators import can_build_alone
+from parallel_state._groups.build_groups import can_build_alone
 from parallel_state._launch import rendezvous
 from tests.cluster.jobs import MPICH, OPEN_MPI, pose_as_rank
 from tests.core.test_groups import reached

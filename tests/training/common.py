@@ -6,7 +6,7 @@ import layers
 import parallel_state as ps
 from layers._ops import gradient_of
 from parallel_state._groups import single_rank_context
-from parallel_state._groups.create import LAYOUT_ARGUMENTS
+from parallel_state._groups.arguments import LAYOUT_ARGUMENTS
 from parallel_state._sharding import localize
 
 VOCAB, HIDDEN, LENGTH, SAMPLES = 11, 16, 8, 8
