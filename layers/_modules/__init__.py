@@ -1,4 +1,4 @@
-"""The layers: parameters, their shards and their FP8 state."""
+"""The layers as `nn.Module`s, which own the parameters, their shard specs and the FP8 state."""
 
 from .attention import DotProductAttention, Heads, MultiheadAttention
 from .base import EXTRA_STATE, Layer, drop_extra_state, takes_extra_state
@@ -13,16 +13,16 @@ from .declaration import (
     shard_specs_of,
 )
 from .declare import declare, equal_share_spec
-from .discovery import holders_of, live_modules, live_optimizers
 from .dropout import ActivationDropout, Dropout, mask_sources
 from .embedding import VocabParallelEmbedding
 from .experts import BalancingStats, GroupedLinear, MoE
 from .init import Normal, normal_init
 from .linear import LayerNormLinear, Linear
+from .linear_base import ProjectingLayer, pop_fp8_state
+from .live_objects import holders_of, live_modules, live_optimizers
 from .mlp import LayerNormMLP
 from .norm import LayerNorm, RMSNorm
 from .partial_sum import PartialSum
-from .projecting import ProjectingLayer, pop_fp8_state
 from .rotary import RotaryPositionEmbedding
 from .state_dicts import mark_state_of
 from .transformer import TransformerLayer

@@ -1,11 +1,11 @@
-"""What all layers share: sharded parameters, their initial values and their gradient sums."""
+"""`Layer`, the base class: sharded parameters, their initial values and their gradient sums."""
 
 import warnings
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,21 +17,23 @@ from parallel_state._sharding import has_padding, localize, of_one_expert, whole
 from .._backends import Backend, Norm, choose
 from .._ops import SumOverHolders, is_autocast_on
 from .config import LayerConfig, LayerOptions
-from .declaration import Declaration, converting, equip_all, initialize_all
+from .declaration import Declaration, apply_declarations, converting, initialize_all
 from .init import DEFAULT_INIT, Initializer, InitMethod
 from .state_dicts import mark_state_dict_of
 
 EXTRA_STATE = "_extra_state"  # torch's key for what `get_extra_state` returns
 
+_MaybeTensor = TypeVar("_MaybeTensor", bound=torch.Tensor | None)
+
 
 class Layer(_torch_private.ObservantModule):
-    """A module whose parameters are declared as they are made.
+    """The base class of our layers. It records a `Declaration` of each parameter that it makes.
 
     Attributes:
-        shard_specs: Which part of the whole each parameter holds, by its name.
+        shard_specs: Which part of the unsharded tensor each parameter holds, by its name.
     """
 
-    def __init__(self, options: LayerOptions) -> None:
+    def __init__(self, options: LayerOptions | LayerConfig) -> None:
         super().__init__()
         self._config = LayerConfig.of(type(self), options)
         self.shard_specs: dict[str, ShardSpec] = {}
@@ -39,17 +41,17 @@ class Layer(_torch_private.ObservantModule):
 
     @property
     def name(self) -> str:
-        """The path that the layer was given, or its number."""
+        """The layer's path in the whole model, as given by `name=`, or else its number."""
         return self._config.name
 
     @property
     def backend(self) -> str:
-        """The back end that serves on the present device: "te", "triton", "apex" or "torch"."""
+        """The back end in use on the layer's device: "te", "triton", "apex" or "torch"."""
         return choose(self._config.backend, self._device).backend.name
 
     @property
     def backend_reason(self) -> str:
-        """Why that `backend` was chosen."""
+        """A sentence that says why `backend` was chosen."""
         return choose(self._config.backend, self._device).reason
 
     def reset_parameters(self) -> None:
@@ -60,10 +62,10 @@ class Layer(_torch_private.ObservantModule):
                 module._reset_buffers()
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
-        """Transformer Engine's method. It only checks, as the layer has its shards already.
+        """Check `tp_group` against the layer's own. Unlike Transformer Engine's, it sets nothing.
 
         Args:
-            tp_group: The group that the layer was built for.
+            tp_group: The group that the layer was built for, and so is already sharded over.
         """
         if tp_group is None:
             return
@@ -83,7 +85,7 @@ class Layer(_torch_private.ObservantModule):
         key: str | None = None,
         expert_dim: int | None = None,
     ) -> None:
-        """Add a parameter that starts as a constant, or as an `init_method` leaves it.
+        """Create, register and initialise a parameter. `init` is a constant or an `init_method`.
 
         `key` and `expert_dim` are those of its `Declaration`.
         """
@@ -99,15 +101,18 @@ class Layer(_torch_private.ObservantModule):
 
         values = torch.empty(spec.local_shape, device=config.device, dtype=config.dtype)
         self.register_parameter(name, nn.Parameter(values))
-        declaration.equip(getattr(self, name), spec)
+        declaration.apply_to(getattr(self, name), spec)
         declaration.fill(getattr(self, name), spec)
         mark_state_dict_of(self)
 
     def _reset_buffers(self) -> None:
         """Give the layer's own buffers their initial values. Most layers have none."""
 
-    def _conventions(self) -> dict[str, Any]:
-        """The arguments that change what its own tensors mean, and not their shapes."""
+    def _after_tensors_replaced(self) -> None:
+        """Restore what is lost when a conversion, a load or a copy replaces the layer's tensors."""
+
+    def _conventions(self) -> dict[str, int]:
+        """The arguments that change the meaning of the layer's tensors, but not their shapes."""
         return {}
 
     def _declare_norm(
@@ -120,8 +125,8 @@ class Layer(_torch_private.ObservantModule):
         else:
             self.register_parameter(f"{prefix}bias", None)
 
-    def _with_gradient_sums(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """These parameters, to compute with. One all-reduce sums their partial gradients."""
+    def _with_gradient_sums(self, tensors: dict[str, _MaybeTensor]) -> dict[str, _MaybeTensor]:
+        """Pass parameters through an identity whose backward pass sums their partial gradients."""
         names = [name for name, tensor in tensors.items() if self._sums_gradient(name, tensor)]
         group = self._config.group() if names else None
         if group is None:
@@ -136,7 +141,7 @@ class Layer(_torch_private.ObservantModule):
         partial_sum = self._declarations[name].partial_sum
         return partial_sum is not None and not partial_sum.is_hook and not partial_sum.is_deferred
 
-    def _kernels(self, x: torch.Tensor) -> Backend:
+    def _backend_for(self, x: torch.Tensor) -> Backend:
         return choose(self._config.backend, x.device).backend
 
     def _check_input(self, x: torch.Tensor, width: int, weight: torch.Tensor) -> torch.dtype:
@@ -178,6 +183,7 @@ class Layer(_torch_private.ObservantModule):
     def _converting(self) -> Iterator[None]:
         with converting(self):
             yield
+        self._after_tensors_replaced()
         for name, spec in self.shard_specs.items():
             if has_padding(spec):
                 _zero_padding(*localize(getattr(self, name), spec))
@@ -190,17 +196,19 @@ class Layer(_torch_private.ObservantModule):
         }
         drop_extra_state(state, prefix, wanted)
         yield
-        equip_all(self)
+        apply_declarations(self)
+        self._after_tensors_replaced()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        self._is_copy = True  # which the audit must not take for another rank's original
-        equip_all(self)
+        self._is_copy = True  # so that the audit does not compare it with other ranks' originals
+        apply_declarations(self)
         mark_state_dict_of(self)
+        self._after_tensors_replaced()
 
 
 def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
-    """No load fills padding rows, and a NaN from `to_empty` there would reach every gradient."""
+    """Zero the padding rows. No load fills them, and a NaN there would reach every gradient."""
     real_rows = sum(piece.sizes[0] for piece in spec.pieces)
     held[real_rows:].data.zero_()
 
@@ -210,7 +218,7 @@ def takes_extra_state(module: nn.Module) -> bool:
 
 
 def drop_extra_state(state: dict[str, Any], prefix: str, wanted: Container[str]) -> None:
-    """Remove extra state that is not `wanted`: Transformer Engine's pickles, which we skip."""
+    """Remove the `_extra_state` keys that are not `wanted`: Transformer Engine's FP8 pickles."""
     for key in list(state):
         if key.startswith(prefix) and key.rpartition(".")[2] == EXTRA_STATE and key not in wanted:
             value = state.pop(key)

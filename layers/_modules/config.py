@@ -1,4 +1,4 @@
-"""The keywords that every layer takes: where it stands in the model, and where it runs."""
+"""The keywords of every layer (`LayerOptions`), and their checked form (`LayerConfig`)."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from parallel_state import ArgumentError, LayoutError, ParallelContext
 from parallel_state._groups import Coordinates
+from parallel_state._log import log_once
 from parallel_state._sharding import Span, equal_shares
 from parallel_state._validation import whole_number
 from parallel_state.rng._internal import next_name
@@ -19,19 +20,7 @@ from .te_keywords import check_keywords
 
 
 class LayerOptions(TypedDict, total=False):
-    """Keywords of every layer.
-
-    Attributes:
-        name: The layer's path in the whole model. It keys random values and stored state.
-        context: By default the current one. The layer keeps it.
-        backend: "auto", "te", "triton", "apex" or "torch".
-        generator: Draw initial values as torch would draw the whole tensors from it.
-        expert_index: Makes this a layer of that expert, counted over all ranks, split over expert
-            TP.
-        device: Of the parameters; by default torch's.
-        params_dtype: Of the parameters; by default torch's.
-        tp_group, tp_size: Checked against the context. A layer with none is split over `tp_group`.
-    """
+    """The keywords that every layer takes. The docstring of `Linear` explains them."""
 
     name: str | None
     context: ParallelContext | None
@@ -42,7 +31,7 @@ class LayerOptions(TypedDict, total=False):
     params_dtype: torch.dtype | None
     tp_group: dist.ProcessGroup | None
     tp_size: int
-    _config: LayerConfig
+    _config: LayerConfig  # from a parent layer, in place of all the others
 
 
 _KEYWORDS = [key for key in LayerOptions.__annotations__ if not key.startswith("_")]
@@ -50,7 +39,7 @@ _KEYWORDS = [key for key in LayerOptions.__annotations__ if not key.startswith("
 
 @dataclass(frozen=True)
 class LayerConfig:
-    """A layer's `LayerOptions`, resolved."""
+    """A layer's `LayerOptions`, checked and with the defaults filled in."""
 
     name: str
     is_named: bool  # by the user, rather than numbered
@@ -60,12 +49,16 @@ class LayerConfig:
     expert_index: int | None
     device: torch.device
     dtype: torch.dtype
-    has_experts: bool = False  # several, as a `GroupedLinear` has
+    has_experts: bool  # the layer holds several, as a `GroupedLinear` does
 
     @classmethod
-    def of(cls, layer: type, options: LayerOptions, has_experts: bool = False) -> LayerConfig:
+    def of(
+        cls, layer: type, options: LayerOptions | LayerConfig, has_experts: bool = False
+    ) -> LayerConfig:
         """Check the `options` that the class `layer` was given."""
-        if "_config" in options:  # a layer inside another
+        if isinstance(options, LayerConfig):
+            return options
+        if "_config" in options:
             return options["_config"]
         check_keywords(layer, options, _KEYWORDS)
         coordinates = Coordinates(options.get("context"))
@@ -111,8 +104,16 @@ class LayerConfig:
         return self.coordinates.ranks[self.axis]
 
     def group(self) -> dist.ProcessGroup | None:
-        """The ranks along `axis`, or None if this is the only one."""
+        """The process group along `axis`, or None if the axis has size 1."""
         return self.coordinates.group(self.axis)
+
+    def log_if_one_process(self) -> None:
+        """Log that a parallel layer is not split, if that is for lack of a context."""
+        if self.coordinates.context is None and max(self.coordinates.sizes.values()) == 1:
+            log_once(
+                "A parallel layer was built with no context, so it is whole and runs as on one "
+                "process. To split it, call initialize_model_parallel() first."
+            )
 
     def child(self, name: str) -> LayerConfig:
         return replace(self, name=f"{self.name}.{name}")
@@ -129,7 +130,7 @@ class LayerConfig:
         return total // ranks
 
     def spans(self, length: int, parts: int = 1) -> list[Span]:
-        """This rank's share, of `length`, in each of `parts` blocks."""
+        """This rank's span of `length` elements in each of `parts` consecutive blocks."""
         return equal_shares(length, parts, self.size, self.rank)
 
     def _take_tp_arguments(self, group: dist.ProcessGroup | None, size: int) -> None:
@@ -143,7 +144,7 @@ class LayerConfig:
 
 
 def _name_of(given: str | None, coordinates: Coordinates, expert_index: int | None) -> str:
-    """The layer's name or number. No other expert has the same."""
+    """The layer's given name or its number, with the expert's index added if that is missing."""
     name = given or next_name(coordinates, expert_index)
     if expert_index is None:
         return name

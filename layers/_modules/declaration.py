@@ -1,4 +1,4 @@
-"""What a module records of a parameter, whether one of our layers made it or a user declared it.
+"""`Declaration`: a module's record of a parameter, made by one of our layers or by `declare`.
 
 A module keeps two dictionaries by the parameter's name: `shard_specs` and `_declarations`. They
 are on the module because FSDP2, `deepcopy` and `to_empty` replace the parameters.
@@ -20,13 +20,13 @@ from parallel_state._sharding import is_dtensor, is_expert, tensor_axis
 from .init import Initializer, Normal
 from .partial_sum import PartialSum
 
-# The `end` and `has_init` of what gave a parameter its values. They are kept on the parameter,
-# since modules that share it know nothing else of each other, and as plain values, since
-# `torch.save` stores them.
+# An attribute of a parameter: the `use_id` and `has_init` of the declaration that initialised it.
+# It is on the parameter, since modules that share one know nothing else of each other. It holds
+# plain values, since `torch.save` stores it.
 _FILLED_BY = "_filled_by"
 _WAS_LOADED = "_was_loaded"  # an attribute of a module
 
-#: Called whenever a parameter is declared on several ranks. The audit, further up, starts then.
+#: Called whenever a parameter is declared on several ranks. This is how the audit starts.
 on_parallel_declaration: list[Callable[[], None]] = []
 
 
@@ -36,16 +36,16 @@ class Declaration:
 
     Attributes:
         partition_dim: The dimension that tensor parallelism splits, or -1.
-        partial_sum: None unless ranks each compute a term of its gradient.
+        partial_sum: The sum of its gradient over ranks, if each rank computes only a term of that.
         global_name: Its name in the whole model, in place of the one that its module gives it.
         key: The last part of that name, if it is not the parameter's own.
-        tie: Parameters of one model that have the same are one tensor.
+        tie: Parameters of one model that have the same `tie` are one tensor.
         is_of_layer: One of our layers made it, and computes with its shard.
         has_init: Its initializer is `declare`'s `init`, and not a layer's own.
         expert_dim: The dimension along which it is a stack of experts.
-        end: Stands for this module's use of the parameter, however often it is declared.
-        identity: Stands for this declaration where `init`, which may hold its module, must not
-            be kept alive.
+        use_id: Identifies this module's use of the parameter, however often it is declared.
+        identity: Identifies this declaration in a cache. The declaration itself would keep its
+            `init` alive there, and `init` may hold the module.
     """
 
     coordinates: Coordinates
@@ -58,7 +58,7 @@ class Declaration:
     has_init: bool = False
     expert_dim: int | None = None
     key: str | None = None
-    end: str = field(default_factory=lambda: uuid.uuid4().hex)
+    use_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     identity: object = field(default_factory=object, init=False)
 
     def __post_init__(self) -> None:
@@ -71,48 +71,49 @@ class Declaration:
     def of_layer(
         cls, spec: ShardSpec, coordinates: Coordinates, initializer: Initializer
     ) -> "Declaration":
+        """The declaration of a parameter that one of our layers makes."""
         axis = tensor_axis(spec)
         partition_dim = -1
         if axis in spec.split_axes:
             dims = range(len(spec.global_shape))
             split = [dim for dim in dims if spec.local_shape[dim] != spec.global_shape[dim]]
-            # The last, as a stack's first is split over EP.
+            # Take the last, since a stack of experts also has its first split, over EP.
             partition_dim = split[-1] if split else 0  # one rank holds all of it
         partial_sum = PartialSum(coordinates, axis, is_hook=False) if spec.partial_grad else None
         return cls(coordinates, initializer, partition_dim, partial_sum, is_of_layer=True)
 
-    def equip(self, parameter: Any, spec: ShardSpec) -> None:
-        """Give a tensor that has taken the parameter's place what must be on the tensor itself."""
+    def apply_to(self, parameter: Any, spec: ShardSpec) -> None:
+        """Set Megatron's attributes and the gradient hook on the parameter, or its replacement."""
         # Megatron's optimisers and DDP read these.
         parameter.tensor_model_parallel = self.partition_dim >= 0
         parameter.partition_dim = self.partition_dim
         parameter.partition_stride = max(1, len(spec.pieces))
         parameter.allreduce = not is_expert(spec)
-        # Under FSDP2, gradients arrive at the gathered tensor, which is equipped in its turn.
+        # Under FSDP2, gradients arrive at the gathered tensor, which gets its own hook later.
         if self.partial_sum is not None and self.partial_sum.is_hook and not is_dtensor(parameter):
             self.partial_sum.attach(parameter)
 
     def may_fill(self, parameter: torch.Tensor) -> bool:
-        """Whether this end of a tie decides the values, as it would on a stage of its own.
+        """Whether this use of a tied parameter sets its initial values.
 
-        That is the first end that has an `init`, or else the first.
+        The first use that has an `init` does, or else the first use, as across pipeline stages.
         """
         if _FILLED_BY not in vars(parameter) or not (self.tie or self.global_name):
             return True
-        end, has_init = vars(parameter)[_FILLED_BY]
-        return end == self.end or (self.has_init and not has_init)
+        use_id, has_init = vars(parameter)[_FILLED_BY]
+        return use_id == self.use_id or (self.has_init and not has_init)
 
     def fill(self, parameter: torch.Tensor, spec: ShardSpec) -> None:
-        """Give the parameter its initial values. With no initializer, those that it has count."""
+        """Give the parameter its initial values. With no initializer, it keeps those it has."""
         if not self.may_fill(parameter):
             return
         if self.initializer is not None:
             self.initializer.fill(parameter, spec, self.coordinates.context)
-        vars(parameter)[_FILLED_BY] = self.end, self.has_init
+        vars(parameter)[_FILLED_BY] = self.use_id, self.has_init
 
 
 def has_random_values(module: nn.Module, key: str) -> bool:
-    """Whether we have given that parameter only random values, so that its shards differ."""
+    """Whether the parameter `key` has only had our random initialisation, so its shards differ."""
     declaration = declarations_of(module).get(key)
     if declaration is None or declaration.initializer is None or _WAS_LOADED in vars(module):
         return False
@@ -121,7 +122,7 @@ def has_random_values(module: nn.Module, key: str) -> bool:
 
 
 def note_loaded(module: nn.Module) -> None:
-    """Its parameters have been filled from whole tensors, which may repeat their rows."""
+    """Record that the module's parameters were loaded. Loaded tensors may have equal shards."""
     vars(module)[_WAS_LOADED] = True
 
 
@@ -136,11 +137,11 @@ def shard_specs_of(module: Any) -> dict[str, ShardSpec]:
 
 
 def own_shard_specs(module: nn.Module) -> dict[str, ShardSpec]:
-    """`module.shard_specs`, to add to. It is made if the module has none of its own."""
+    """The instance's own `shard_specs`, to add to. It is created if the instance has none."""
     return vars(module).setdefault("shard_specs", dict(shard_specs_of(module)))
 
 
-def declared_parameters(module: nn.Module) -> Iterator[tuple[Declaration, Any, ShardSpec]]:
+def declared_parameters(module: nn.Module) -> Iterator[tuple[Declaration, torch.Tensor, ShardSpec]]:
     """The declared parameters that the module still has."""
     parameters = _torch_private.parameters_of(module)
     for name, declaration in declarations_of(module).items():
@@ -154,16 +155,16 @@ def initialize_all(root: nn.Module) -> None:
             declaration.fill(parameter, spec)
 
 
-def equip_all(module: nn.Module) -> None:
+def apply_declarations(module: nn.Module) -> None:
     for declaration, parameter, spec in declared_parameters(module):
-        declaration.equip(parameter, spec)
+        declaration.apply_to(parameter, spec)
 
 
 @contextmanager
 def converting(module: nn.Module) -> Iterator[None]:
-    """Around `to`, `to_empty` and their kin: keep the module's parameters shared and equipped.
+    """Keep a module's parameters shared and declared across `to`, `to_empty` and the like.
 
-    Off the meta device, torch gives each module a new `Parameter`, which would part two that
+    Off the meta device, torch gives each module a new `Parameter`, which would untie two that
     shared one. So the new memory goes into the old object.
     """
     parameters = _torch_private.parameters_of(module)
@@ -174,4 +175,4 @@ def converting(module: nn.Module) -> Iterator[None]:
             with suppress(RuntimeError):  # a live graph or a weak reference pins the old one
                 torch.utils.swap_tensors(old, parameters[name])
                 parameters[name] = old
-    equip_all(module)
+    apply_declarations(module)

@@ -39,9 +39,9 @@ def declare(
     tie: str | None = None,
     context: ParallelContext | None = None,
 ) -> None:
-    """Say how a parameter of any module relates to the whole model's.
+    """Declare how a parameter of any module is sharded, named, initialised and tied.
 
-    It then gets what our layers' parameters get: initial values, gradient sums, ties across
+    The parameter then gets what our layers' get: initial values, gradient sums, ties across
     stages, clipping, checkpoints, `verify` and FSDP2. The declaration is kept on the module, so it
     outlives `deepcopy` and `to_empty`. The collectives of the forward pass are yours to make: see
     `layers.mappings`. A later call keeps what it does not mention.
@@ -68,7 +68,7 @@ def declare(
         tie: Parameters with the same `tie` on several pipeline stages are one tensor. On one rank,
             share the `Parameter` yourself first. It starts with the values of the first end that
             has an `init`, or else of the first end.
-        context: By default the current one.
+        context: The `ParallelContext`; by default the current one.
     """
     parameter = _parameter_of(module, name)
     _check_label("global_name", global_name)
@@ -78,9 +78,9 @@ def declare(
 
     earlier = declarations_of(module).get(name)
     describes_shard = (split_dim, parts, expert_dim, partial_grad) != (None, 1, None, False)
-    if earlier is not None and _settles_shard(earlier, shard_specs_of(module)[name]):
+    if earlier is not None and _has_fixed_shard(earlier, shard_specs_of(module)[name]):
         if describes_shard or context not in (None, earlier.coordinates.context):
-            raise ArgumentError(_why_settled(module, name, earlier))
+            raise ArgumentError(_fixed_shard_message(module, name, earlier))
         spec = shard_specs_of(module)[name]
         declaration = earlier
     else:
@@ -103,17 +103,17 @@ def declare(
             expert_dim=expert_dim,
         )
 
-    declaration = _labelled(declaration, global_name, tie, init)
+    declaration = _with_names_and_init(declaration, global_name, tie, init)
     if init is not None:
         declaration.fill(parameter, spec)
     record_declaration(module, name, spec, declaration)
 
 
-def _settles_shard(earlier: Declaration, spec: ShardSpec) -> bool:
+def _has_fixed_shard(earlier: Declaration, spec: ShardSpec) -> bool:
     return earlier.is_of_layer or bool(spec.split_axes) or spec.partial_grad
 
 
-def _why_settled(module: nn.Module, name: str, earlier: Declaration) -> str:
+def _fixed_shard_message(module: nn.Module, name: str, earlier: Declaration) -> str:
     kind = type(module).__name__
     if earlier.is_of_layer:
         return f"{kind} has sharded {name!r} itself. Declare only global_name, init or tie for it."
@@ -123,10 +123,10 @@ def _why_settled(module: nn.Module, name: str, earlier: Declaration) -> str:
     )
 
 
-def _labelled(
+def _with_names_and_init(
     declaration: Declaration, global_name: str | None, tie: str | None, init: InitMethod | None
 ) -> Declaration:
-    """`declaration` with whichever of these arguments are not None."""
+    """A copy of `declaration` with each of the other arguments that is not None."""
     global_name = global_name or declaration.global_name
     tie = tie or declaration.tie
     label = tie or global_name
@@ -151,7 +151,7 @@ def equal_share_spec(
     parts: int = 1,
     expert_dim: int | None = None,
 ) -> ShardSpec:
-    """The spec of an equal share that has the local `shape`. The arguments are `declare`'s."""
+    """The `ShardSpec` of an evenly split tensor of local `shape`. See `declare` for the rest."""
     spec = whole(shape)
     if split_dim is not None:
         axis = "tp" if expert_dim is None else "etp"
@@ -195,7 +195,7 @@ def _check_label(argument: str, value: object) -> None:
 
 
 def _dimension(argument: str, dim: int | None, parameter: torch.Tensor) -> int | None:
-    """`dim`, counted from the front."""
+    """Check the dimension `dim` of `parameter`, and return it as a non-negative index."""
     if dim is None:
         return None
     count = parameter.dim()

@@ -24,7 +24,7 @@ class ActivationDropout:
         self.masks = MaskSource(argument, p, config.name, config.coordinates)
         self._coordinates = config.coordinates
         self._backend = config.backend
-        # Among the tensor-parallel ranks that split the sequence.
+        # The number of tensor-parallel ranks that split the sequence, and this rank's index.
         self._ranks = config.size if sequence_parallel else 1
         self._rank = config.rank if sequence_parallel else 0
 
@@ -35,7 +35,7 @@ class ActivationDropout:
         residual: torch.Tensor | None = None,
         cuts: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`residual + dropout(x)`. `cuts` are those of documents that were cut one by one."""
+        """Compute `residual + dropout(x)`. `cuts` are the boundaries that `cuts_of` returns."""
         if not training or not self.masks.p:
             return x if residual is None else residual + x
         own, length = self.positions_of(x, cuts)
@@ -45,7 +45,7 @@ class ActivationDropout:
     def positions_of(
         self, x: torch.Tensor, cuts: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, int]:
-        """Where the rows of `x` lie in the whole sequence, and the length of that."""
+        """The positions of the rows of `x` in the whole sequence, and that sequence's length."""
         coordinates = self._coordinates
         held = x.shape[0]
         length = self.whole_length(x)
@@ -82,8 +82,8 @@ class Dropout(nn.Module):
         name: Its path in the whole model, which keys its masks. By default it is numbered.
         sequence_parallel: Each tensor-parallel rank has its part of the sequence.
         split_features: Each tensor-parallel rank has its equal share of the last dimension.
-        batch_first: It takes [batch, sequence, ..., features], or [batch, features].
-        context: By default the current one.
+        batch_first: The input is [batch, sequence, ..., features], or [batch, features].
+        context: The `ParallelContext`; by default the current one.
         backend: As for `Linear`.
     """
 
@@ -106,6 +106,8 @@ class Dropout(nn.Module):
             )
         options: LayerOptions = {"name": name, "context": context, "backend": backend}
         self._config = LayerConfig.of(type(self), options)
+        if sequence_parallel or split_features:
+            self._config.log_if_one_process()
         self._dropout = ActivationDropout("p", p, self._config, sequence_parallel)
         self.sequence_parallel = sequence_parallel
         self.split_features = split_features
@@ -140,7 +142,7 @@ class Dropout(nn.Module):
         return f"p={self.p}, name={self._config.name!r}"
 
     def _drop(self, x: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> torch.Tensor:
-        """On [sequence, batch, ..., features]."""
+        """Apply dropout to [sequence, batch, ..., features]."""
         cuts = self._dropout.cuts_of(x, cu_seqlens_q)
         cut = Cut(self._dropout.whole_length(x), self._config.coordinates.sizes["cp"], cuts)
         cut.require_of(x, f"Dropout {self._config.name}")
@@ -155,14 +157,14 @@ class Dropout(nn.Module):
         return mask.apply(x.flatten(2), (own, samples, columns), strides, 1).reshape(x.shape)
 
     def _drop_samples(self, x: torch.Tensor) -> torch.Tensor:
-        """On [batch, features], which has no sequence to split."""
+        """Apply dropout to [batch, features], which has no sequence to split."""
         columns, width = self._columns(x.shape[1:], x.device)
         samples = torch.arange(x.shape[0], device=x.device)
         mask = self._dropout.masks.draw(x.device)
         return mask.apply(x, (samples, columns), strides=(width, 1), sample_dim=0)
 
     def _columns(self, shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, int]:
-        """Where a token's elements, of that `shape`, lie among all of its; and how many it has."""
+        """The indices of this rank's features, of `shape`, among a token's; and their total."""
         ranks = self._config.size if self.split_features else 1
         rank = self._config.rank if self.split_features else 0
         width = math.prod(shape) * ranks

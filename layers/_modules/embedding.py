@@ -27,7 +27,7 @@ from .init import InitMethod
 
 
 class VocabParallelEmbedding(Layer):
-    """Looks up tokens in a table whose rows are split among the tensor-parallel ranks.
+    """An embedding table whose rows are split among the tensor-parallel ranks.
 
     Each rank holds `ceil(num_embeddings / TP)` rows. Those past the end are padding.
 
@@ -57,6 +57,7 @@ class VocabParallelEmbedding(Layer):
         **options: Unpack[LayerOptions],
     ) -> None:
         super().__init__(options)
+        self._config.log_if_one_process()
         self.num_embeddings = whole_number("num_embeddings", num_embeddings)
         self.embedding_dim = whole_number("embedding_dim", embedding_dim)
         self.sequence_parallel = sequence_parallel and self._config.size > 1
@@ -65,7 +66,7 @@ class VocabParallelEmbedding(Layer):
         self._declare("weight", spec, init_method)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        """The tokens' embeddings.
+        """Look up the embeddings of `tokens`.
 
         Args:
             tokens: [sequence, batch], the same on every tensor-parallel rank.
@@ -93,7 +94,7 @@ class VocabParallelEmbedding(Layer):
 
     @works_in_place
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """This rank's columns of `hidden @ weight.T`, for the loss. Never in FP8.
+        """Compute this rank's columns of the logits, `hidden @ weight.T`. They never use FP8.
 
         The columns of padding are minus infinity.
 
@@ -103,7 +104,7 @@ class VocabParallelEmbedding(Layer):
         dtype = self._check_input(hidden, self.embedding_dim, self.weight)
         group = self._config.group()
         projection = Projection(
-            self._kernels(hidden),
+            self._backend_for(hidden),
             dtype,
             mode="column",
             group=group,
@@ -122,7 +123,7 @@ class VocabParallelEmbedding(Layer):
         return logits
 
     def gather_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        """The logits of the whole vocabulary, without padding, on every tensor-parallel rank.
+        """Gather the whole vocabulary's logits, without padding, on every tensor-parallel rank.
 
         They are for sampling, or for a loss that every one of those ranks computes alike.
 
@@ -148,7 +149,10 @@ class VocabParallelEmbedding(Layer):
 
 
 def _look_up(rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """A CPU adds up a row's gradient in the table's dtype, and bfloat16 stops at 256 tokens."""
+    """`F.embedding`, through float32 where a CPU trains a 16-bit table.
+
+    A CPU adds up a row's gradient in the table's dtype, and bfloat16 stops growing at 256 tokens.
+    """
     is_trained = table.requires_grad and torch.is_grad_enabled()
     if table.is_cpu and table.dtype.itemsize == 2 and is_trained:
         return F.embedding(rows, table.float()).to(table.dtype)

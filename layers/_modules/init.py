@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,12 +12,12 @@ from parallel_state import ArgumentError, ParallelContext, ShardSpec
 from parallel_state._sharding import localize
 from parallel_state.rng._internal import fill_normal, initial_key
 
-InitMethod = Callable[[torch.Tensor], Any]
+InitMethod = Callable[[torch.Tensor], object]
 
 
 @dataclass(frozen=True)
 class Normal:
-    """The `init_method` of which a rank can draw just its shard."""
+    """An `init_method` for normal values. It is the only one that is drawn shard by shard."""
 
     std: float
 
@@ -26,13 +25,13 @@ class Normal:
         nn.init.normal_(weight, std=self.std)
 
 
-DEFAULT_INIT = Normal(0.023)  # Transformer Engine's
+DEFAULT_INIT = Normal(0.023)  # Transformer Engine's default
 
 
 def normal_init(std: float) -> InitMethod:
     """An `init_method` for normal values around zero, of which each rank draws only its shard.
 
-    Any other function is given the whole tensor, on every rank's CPU.
+    Any other `init_method` is given the whole tensor, on every rank's CPU.
 
     Example:
         layers.Linear(4096, 16384, parallel_mode="column", init_method=layers.normal_init(0.02))
@@ -40,9 +39,28 @@ def normal_init(std: float) -> InitMethod:
     Args:
         std: The standard deviation.
     """
-    if isinstance(std, bool) or not isinstance(std, Real) or not 0 <= float(std) < math.inf:
-        raise ArgumentError(f"std={std!r} is not valid. Pass a standard deviation of 0 or more.")
-    return Normal(float(std))
+    return Normal(non_negative("std", std, "a standard deviation of 0 or more"))
+
+
+def non_negative(argument: str, value: object, wanted: str = "a number of at least 0") -> float:
+    """Return `value` as a float, or refuse it if it is not a finite number of at least 0."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ArgumentError(f"{argument}={value!r} is not valid. Pass {wanted}.")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class _PerExpertInit:
+    method: InitMethod
+
+    def __call__(self, stack: torch.Tensor) -> None:
+        for matrix in stack:
+            self.method(matrix)
+
+
+def for_each_expert(method: InitMethod | None) -> InitMethod | None:
+    """Apply `method` to each expert of a stack. On the whole stack its fan-in would be wrong."""
+    return method if method is None or isinstance(method, Normal) else _PerExpertInit(method)
 
 
 @dataclass(frozen=True)
@@ -50,9 +68,9 @@ class Initializer:
     """How one parameter gets its initial values.
 
     Attributes:
-        method: A constant, or what fills the whole tensor.
-        name: Picks the random values, with the seed.
-        generator: Picks them instead.
+        method: A constant, or a function that fills the unsharded tensor.
+        name: Together with the seed, the key of the random values.
+        generator: If given, the source of the random values in place of that key.
     """
 
     method: InitMethod | float
@@ -82,7 +100,7 @@ class Initializer:
     def _draw_whole(
         self, method: InitMethod, shape: tuple[int, ...], dtype: torch.dtype, key: int
     ) -> torch.Tensor:
-        """All of it, so that neither the fan-in nor the random values depend on the layout."""
+        """Fill the unsharded tensor, so that neither fan-in nor values depend on the layout."""
         unset = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
         full = torch.full(shape, unset, dtype=dtype, device="cpu")
         with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""Linear layers."""
+"""`Linear` and `LayerNormLinear`: column-parallel, row-parallel or unsplit."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,28 +10,28 @@ from parallel_state._validation import one_of, whole_number
 from .._backends import Norm
 from .config import LayerOptions
 from .init import InitMethod
+from .linear_base import LinearSettings, Product, ProjectingLayer, SizeArgument, shard_of_weight
 from .norm import NORMALIZATIONS
-from .projecting import Features, Product, ProjectingLayer
 
 _Split = Sequence[str] | Mapping[str, int] | None
 
 
 class _SingleProduct(ProjectingLayer):
+    """The base class of the layers with one matrix product."""
+
     def _declare_linear(
-        self, in_features: int, rows: dict[str, int], bias: bool, init_method: InitMethod | None
+        self, in_features: int, rows: dict[str, int], settings: LinearSettings
     ) -> None:
-        """`rows` has the output features of each weight, by its prefix."""
+        """Add the weights and biases. `rows` has each weight's output features, by its prefix."""
         self.parallel_mode = self._products[0].mode
         self.in_features = whole_number("in_features", in_features)
         self.out_features = sum(rows.values())
+        inputs = SizeArgument("in_features", in_features)
         for prefix, size in rows.items():
             argument = f"parameters_split[{prefix[:-1]!r}]" if prefix else "out_features"
-            spec = self._weight_spec(
-                self.parallel_mode,
-                inputs=Features("in_features", in_features),
-                outputs=Features(argument, size),
-            )
-            self._declare_product(prefix, spec, self.parallel_mode, bias, init_method)
+            outputs = SizeArgument(argument, size)
+            spec = shard_of_weight(self._config, self.parallel_mode, inputs, outputs)
+            self._declare_product(prefix, spec, self.parallel_mode, settings)
 
     def extra_repr(self) -> str:
         return (
@@ -41,7 +41,7 @@ class _SingleProduct(ProjectingLayer):
 
 
 class Linear(_SingleProduct):
-    """`x @ weight.T + bias`. Sizes are those of the whole layer, and each rank builds its shard.
+    """A linear layer, `x @ weight.T + bias`. It takes the whole sizes, and builds its shard.
 
     Example:
         up = layers.Linear(64, 256, parallel_mode="column", name="mlp.up")
@@ -69,7 +69,7 @@ class Linear(_SingleProduct):
     Keyword Args:
         name: Its path in the whole model, which keys its random values and stored state. Layers
             with one name on several stages are tied. By default it is numbered.
-        context: By default the current one. The layer keeps it.
+        context: The `ParallelContext` that the layer keeps; by default the current one.
         backend: "auto", "te", "triton", "apex" or "torch".
         generator: Draw initial values as torch would draw the whole tensors from it.
         expert_index: Makes it a layer of that expert, counted over all ranks, on the expert groups.
@@ -95,14 +95,11 @@ class Linear(_SingleProduct):
     ) -> None:
         one_of("parallel_mode", parallel_mode, (None, "column", "row"))
         rows = _rows_by_prefix(out_features, parameters_split)
-        super().__init__(
-            [Product(prefixes=tuple(rows), mode=parallel_mode)],
-            options,
-            sequence_parallel=sequence_parallel,
-            return_bias=return_bias,
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+        settings = LinearSettings(
+            bias, sequence_parallel, init_method, fuse_wgrad_accumulation, return_bias
         )
-        self._declare_linear(in_features, rows, bias, init_method)
+        super().__init__([Product(tuple(rows), parallel_mode)], settings, options)
+        self._declare_linear(in_features, rows, settings)
 
 
 class LayerNormLinear(_SingleProduct):
@@ -117,7 +114,7 @@ class LayerNormLinear(_SingleProduct):
         bias: Whether the product adds a learned bias.
         parallel_mode: "column" gives each tensor-parallel rank its part of the output features.
             None leaves it whole. It cannot be "row", since a norm needs whole rows.
-        sequence_parallel: It takes this rank's part of the first dimension.
+        sequence_parallel: The layer takes this rank's part of the first dimension.
         return_bias: Return the bias beside the product, and do not add it.
         init_method: Fills the whole weight, of which each rank then keeps its shard.
         fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`.
@@ -148,20 +145,17 @@ class LayerNormLinear(_SingleProduct):
         one_of("parallel_mode", parallel_mode, (None, "column"))
         norm = Norm(eps, zero_centered_gamma)
         rows = _rows_by_prefix(out_features, parameters_split)
-        super().__init__(
-            [Product(prefixes=tuple(rows), mode=parallel_mode, norm=norm)],
-            options,
-            sequence_parallel=sequence_parallel,
-            return_bias=return_bias,
-            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+        settings = LinearSettings(
+            bias, sequence_parallel, init_method, fuse_wgrad_accumulation, return_bias
         )
+        super().__init__([Product(tuple(rows), parallel_mode, norm)], settings, options)
         self.return_layernorm_output = return_layernorm_output
-        size = whole_number("in_features", in_features)
-        self._declare_norm("layer_norm_", size, normalization, norm, partial_grad=sequence_parallel)
-        self._declare_linear(in_features, rows, bias, init_method)
+        self._declare_input_norm(whole_number("in_features", in_features), normalization)
+        self._declare_linear(in_features, rows, settings)
 
 
 def _rows_by_prefix(out_features: int, split: _Split) -> dict[str, int]:
+    """Check `parameters_split`, and return each weight's output features by its name's prefix."""
     whole_number("out_features", out_features)
     if not split:
         return {"": out_features}

@@ -1,18 +1,45 @@
-"""The feed-forward half of a transformer layer."""
+"""The dense MLPs: `LayerNormMLP`, and the shared expert of a `MoE`."""
+
+from dataclasses import replace
 
 from typing_extensions import Unpack
 
 from parallel_state._validation import one_of, whole_number
 
 from .._backends import ACTIVATIONS, GATED, Norm
-from .config import LayerOptions
+from .config import LayerConfig, LayerOptions
 from .init import InitMethod
+from .linear_base import LinearSettings, Product, ProjectingLayer, SizeArgument, shard_of_weight
 from .norm import NORMALIZATIONS
-from .projecting import Features, Product, ProjectingLayer
 
 
-class LayerNormMLP(ProjectingLayer):
-    """A norm, `fc1`, an activation and `fc2`.
+class _MLPBase(ProjectingLayer):
+    """The base class of the layers with two matrix products, `fc1` and `fc2`."""
+
+    def _declare_mlp(self, hidden_size: int, inner: SizeArgument, settings: LinearSettings) -> None:
+        fc1, fc2 = self._products
+        outer = SizeArgument("hidden_size", hidden_size)
+        parts = 2 if fc2.activation in GATED else 1
+        fc1_spec = shard_of_weight(self._config, fc1.mode, outer, inner, parts)
+        fc2_spec = shard_of_weight(self._config, fc2.mode, inner, outer)
+        self._declare_product("fc1_", fc1_spec, fc1.mode, settings)
+        fc2_settings = replace(settings, init_method=settings.output_init)
+        self._declare_product("fc2_", fc2_spec, fc2.mode, fc2_settings)
+
+
+class SharedExpert(_MLPBase):
+    """The expert that takes every token: a tensor-parallel `LayerNormMLP` without its norm."""
+
+    def __init__(
+        self, config: LayerConfig, outer: int, inner: int, activation: str, settings: LinearSettings
+    ) -> None:
+        products = [Product(("fc1_",), "column"), Product(("fc2_",), "row", activation=activation)]
+        super().__init__(products, settings, config)
+        self._declare_mlp(outer, SizeArgument("shared_ffn_hidden_size", inner), settings)
+
+
+class LayerNormMLP(_MLPBase):
+    """The feed-forward half of a transformer layer: a norm, `fc1`, an activation and `fc2`.
 
     Example:
         mlp = layers.LayerNormMLP(64, 256, activation="swiglu", set_parallel_mode=True, name="mlp")
@@ -30,11 +57,11 @@ class LayerNormMLP(ProjectingLayer):
             each rank holds a share of both.
         bias: Whether the linear products add a learned bias.
         set_parallel_mode: Make `fc1` column-parallel and `fc2` row-parallel.
-        sequence_parallel: It takes and returns this rank's part of the first dimension.
+        sequence_parallel: The layer takes and returns this rank's part of the first dimension.
         return_bias: Return `fc2_bias` beside the result, and do not add it.
         return_layernorm_output: Return the norm's result too, last.
         init_method: Fills the whole `fc1_weight`, of which each rank then keeps its shard.
-        output_layer_init_method: The same for `fc2_weight`.
+        output_layer_init_method: Fills the whole `fc2_weight`.
         fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
         options: The keywords of every layer: see `Linear`.
     """
@@ -63,28 +90,21 @@ class LayerNormMLP(ProjectingLayer):
         norm = Norm(eps, zero_centered_gamma)
         fc1 = Product(("fc1_",), mode="column" if set_parallel_mode else None, norm=norm)
         fc2 = Product(("fc2_",), mode="row" if set_parallel_mode else None, activation=activation)
-        super().__init__(
-            [fc1, fc2],
-            options,
+        settings = LinearSettings(
+            bias=bias,
             sequence_parallel=sequence_parallel,
-            return_bias=return_bias,
+            init_method=init_method,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            return_bias=return_bias,
+            output_init=output_layer_init_method,
         )
+        super().__init__([fc1, fc2], settings, options)
         self.hidden_size = whole_number("hidden_size", hidden_size)
         self.ffn_hidden_size = whole_number("ffn_hidden_size", ffn_hidden_size)
         self.activation = activation
         self.return_layernorm_output = return_layernorm_output
-
-        outer = Features("hidden_size", hidden_size)
-        inner = Features("ffn_hidden_size", ffn_hidden_size)
-        parts = 2 if activation in GATED else 1
-        fc1_spec = self._weight_spec(fc1.mode, inputs=outer, outputs=inner, parts=parts)
-        fc2_spec = self._weight_spec(fc2.mode, inputs=inner, outputs=outer)
-        self._declare_norm(
-            "layer_norm_", hidden_size, normalization, norm, partial_grad=sequence_parallel
-        )
-        self._declare_product("fc1_", fc1_spec, fc1.mode, bias, init_method)
-        self._declare_product("fc2_", fc2_spec, fc2.mode, bias, output_layer_init_method)
+        self._declare_input_norm(hidden_size, normalization)
+        self._declare_mlp(hidden_size, SizeArgument("ffn_hidden_size", ffn_hidden_size), settings)
 
     def extra_repr(self) -> str:
         return (

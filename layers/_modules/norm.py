@@ -1,8 +1,7 @@
-"""Norms on their own."""
+"""`LayerNorm` and `RMSNorm` as separate layers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from typing_extensions import Unpack
@@ -15,6 +14,8 @@ from .._backends import Norm
 from .._ops import Normalize
 from .base import Layer
 from .config import LayerOptions
+
+_T = TypeVar("_T")
 
 
 class _NormLayer(Layer):
@@ -46,7 +47,7 @@ class _NormLayer(Layer):
         self.sequence_parallel = sequence_parallel = bool(sequence_parallel)
         size = whole_number("normalized_shape", size)
         self._declare_norm("", size, self._kind, self._norm, partial_grad=sequence_parallel)
-        self._mark_partial_gradients()
+        self._after_tensors_replaced()
 
     def forward(self, inp: torch.Tensor) -> torch.Tensor:
         """Normalise the last dimension.
@@ -57,42 +58,25 @@ class _NormLayer(Layer):
         size = self.weight.shape[0]
         self._check_width_and_device(inp, size, self.weight)
         if self.sequence_parallel:
-            # Refuses a layer that predates the layout.
-            self._config.group()
+            self._config.group()  # refuses a layer that predates the layout
         affine = self._with_gradient_sums({"weight": self.weight, "bias": self.bias})
         rows = inp.reshape(-1, size)
         normed = Normalize.apply(
-            rows, affine["weight"], affine["bias"], self._norm, self._kernels(inp)
+            rows, affine["weight"], affine["bias"], self._norm, self._backend_for(inp)
         )
         return reshape_result(normed, tuple(inp.shape))
 
-    def _mark_partial_gradients(self) -> None:
-        """With no group to sum over, ask the caller to, as Transformer Engine does.
+    def _after_tensors_replaced(self) -> None:
+        """Mark the parameters `sequence_parallel` if there is no group to sum their gradients over.
 
-        The mark is lost whenever a parameter is replaced.
+        That asks the caller to sum them, as Transformer Engine does.
         """
         config = self._config
         if self.sequence_parallel and config.coordinates.context is None and config.size == 1:
             for parameter in self.parameters():
                 vars(parameter)["sequence_parallel"] = True
 
-    @contextmanager
-    def _converting(self) -> Iterator[None]:
-        with super()._converting():
-            yield
-        self._mark_partial_gradients()
-
-    @contextmanager
-    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
-        with super()._loading(state, prefix):
-            yield
-        self._mark_partial_gradients()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._mark_partial_gradients()
-
-    def _conventions(self) -> dict[str, Any]:
+    def _conventions(self) -> dict[str, int]:
         return {"zero_centered_gamma": bool(self._norm.zero_centered)}
 
     def extra_repr(self) -> str:
@@ -100,7 +84,7 @@ class _NormLayer(Layer):
 
 
 class LayerNorm(_NormLayer):
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension.
+    """Layer norm: `(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension.
 
     Args:
         normalized_shape: The size of that dimension.
@@ -109,7 +93,7 @@ class LayerNorm(_NormLayer):
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
         hidden_size: Transformer Engine's other name for `normalized_shape`.
-        dtype: Its other name for `params_dtype`.
+        dtype: Transformer Engine's other name for `params_dtype`.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -117,7 +101,7 @@ class LayerNorm(_NormLayer):
 
 
 class RMSNorm(_NormLayer):
-    """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension.
+    """RMS norm: `x / sqrt(mean(x**2) + eps) * weight` over the last dimension.
 
     Args:
         normalized_shape: The size of that dimension.
@@ -126,7 +110,7 @@ class RMSNorm(_NormLayer):
         sequence_parallel: Tensor-parallel ranks feed it different rows, so sum its gradients over
             them.
         hidden_size: Transformer Engine's other name for `normalized_shape`.
-        dtype: Its other name for `params_dtype`.
+        dtype: Transformer Engine's other name for `params_dtype`.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -136,7 +120,7 @@ class RMSNorm(_NormLayer):
 NORMALIZATIONS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 
 
-def _either(**names: Any) -> Any:
+def _either(**names: _T) -> _T:
     """The value of an argument that has two names."""
     first, second = names.values()
     if first is not None and second is not None:

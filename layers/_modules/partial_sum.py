@@ -1,4 +1,7 @@
-"""Summing the gradient of a parameter to which each tensor-parallel rank adds a term."""
+"""Summing the gradient of a parameter to which each tensor-parallel rank adds a term.
+
+Each term is summed before it is accumulated, so it counts once however many backward passes follow.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +16,10 @@ from .._ops import reduce_from_tensor_model_parallel_region
 
 
 class PartialSum:
-    """The sum of a partial gradient over the tensor-parallel ranks, and who is to make it.
+    """The sum of a partial gradient over the tensor-parallel ranks, and where it is made.
 
-    By default each backward pass makes it: our layers inside their graph, and for any other module
-    this object, as a hook on the parameter. Once it is deferred, a `GradientSync` makes it.
+    By default each backward pass sums. Our layers do so inside their graph, and for any other
+    module this object is a hook on the parameter. Once `is_deferred`, a `GradientSync` sums.
     """
 
     def __init__(self, coordinates: Coordinates, axis: str, *, is_hook: bool) -> None:
@@ -34,7 +37,7 @@ class PartialSum:
         total = reduce_from_tensor_model_parallel_region(grad.to_dense(), group)
         return total.to_sparse(grad.sparse_dim())  # a hook must keep the layout
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "is_deferred": False}  # no GradientSync knows the copy
 
     def attach(self, tensor: torch.Tensor) -> None:
@@ -45,7 +48,7 @@ class PartialSum:
             if not _has_hooked_sources(tensor):
                 tensor.register_hook(self)
         elif isinstance(tensor, nn.Parameter) and not tensor.is_inference():
-            # It is frozen, and may be thawed later.
+            # A frozen parameter may be unfrozen later, but takes a hook only while it is not.
             tensor.requires_grad_(True).register_hook(self)
             tensor.requires_grad_(False)
 
@@ -55,7 +58,7 @@ def _is_hooked(tensor: torch.Tensor) -> bool:
 
 
 def _has_hooked_sources(tensor: torch.Tensor) -> bool:
-    """`functional_call` may put a cast of the parameter, say, in its place."""
+    """Whether `tensor` comes from hooked parameters, as a cast given to `functional_call` may."""
     are_hooked = [_is_hooked(leaf) for leaf in _sources_of(tensor)]
     if any(are_hooked) and not all(are_hooked):
         raise ArgumentError(
@@ -67,7 +70,7 @@ def _has_hooked_sources(tensor: torch.Tensor) -> bool:
 
 
 def _sources_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The leaves that its gradient goes on to."""
+    """The leaves of the autograd graph from which `tensor` was computed."""
     pending: list[Any] = [tensor.grad_fn]
     seen = {None}
     while pending:

@@ -1,7 +1,6 @@
 """Rotary position embeddings."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,11 +8,11 @@ from torch import nn
 from parallel_state import ArgumentError
 from parallel_state._validation import whole_number
 
-from .rotary_scaling import Scaling, scaling_of
+from .rotary_scaling import scaling_of
 
 
 class RotaryPositionEmbedding(nn.Module):
-    """Makes the angles that the layers with attention take as `rotary_pos_emb`.
+    """Rotary position embeddings (RoPE): the angles that attention takes as `rotary_pos_emb`.
 
     Example:
         angles = layers.RotaryPositionEmbedding(head_size)(sequence_length)
@@ -26,17 +25,12 @@ class RotaryPositionEmbedding(nn.Module):
             position to the next.
         interleaved: A pair is two neighbours, and not values half a span apart. The layer must have
             `rotary_pos_interleaved` too.
-        scaling: Slows the pairs, for a longer context. It is a Hugging Face configuration's
+        scaling: Lowers the frequencies, for a longer context. It is a Hugging Face configuration's
             `rope_parameters`, with a "rope_type" of "linear", "llama3" or "yarn".
         seq_len_interpolation_factor, pretrained_max_position_embeddings: Transformer Engine's
             linear scaling. Positions are divided by the factor, or by more if they would still
             exceed the pretrained length.
     """
-
-    # For pickles of earlier releases.
-    interleaved = False
-    seq_len_interpolation_factor: float | None = None
-    _scaling: Scaling | None = None
 
     def __init__(
         self,
@@ -45,7 +39,7 @@ class RotaryPositionEmbedding(nn.Module):
         *,
         rotary_base: float = 10000.0,
         interleaved: bool = False,
-        scaling: Mapping[str, Any] | None = None,
+        scaling: Mapping[str, object] | None = None,
         seq_len_interpolation_factor: float | None = None,
         pretrained_max_position_embeddings: int | None = None,
     ) -> None:
@@ -84,12 +78,12 @@ class RotaryPositionEmbedding(nn.Module):
             Float32 angles, [max_seq_len, 1, 1, rotated values]. If YaRN also lengthens the vectors,
                 the third dimension has two entries: the angles, and that factor.
         """
-        # Not a buffer, which `.bfloat16()` would round and `to_empty()` would lose.
+        # Computed in each call: `.bfloat16()` would round a buffer, and `to_empty()` would lose it.
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim
         rates = 1 / self.rotary_base**exponents
         scaling = self._scaling
         if scaling is not None:
-            rates = scaling.slowed(rates, self.rotary_base)
+            rates = scaling.scaled(rates, self.rotary_base)
         places = torch.arange(offset, offset + max_seq_len, dtype=torch.float32, device=device)
         if self.seq_len_interpolation_factor and self.pretrained_max_position_embeddings:
             stretch = max_seq_len / self.pretrained_max_position_embeddings

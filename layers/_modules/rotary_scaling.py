@@ -1,6 +1,7 @@
-"""Ways to stretch rotary positions over a longer context than a model was first trained on.
+"""RoPE scaling, which stretches rotary positions over a longer context than the original one.
 
-Each slows a pair by `factor`, leaves it alone, or blends the two. The keys are Hugging Face's.
+Each kind divides a pair's frequency by `factor`, leaves it alone, or blends the two. The fields are
+the keys of Hugging Face's `rope_parameters`.
 """
 
 import math
@@ -15,28 +16,28 @@ from parallel_state._validation import one_of, suggest
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """Linear scaling, which slows every pair."""
+class RopeScaling:
+    """Linear scaling, which divides every frequency, and the base class of the other kinds."""
 
     factor: float
 
     @property
     def magnitude(self) -> float:
-        """By how much the rotated values of queries and keys are multiplied."""
+        """The factor on the rotated values of queries and keys."""
         return 1.0
 
-    def slowed(self, rates: torch.Tensor, base: float) -> torch.Tensor:
-        """The angle by which each pair turns from one position to the next, given the plain one."""
-        return torch.lerp(rates / self.factor, rates, self._kept(rates, base).clamp(0, 1))
+    def scaled(self, rates: torch.Tensor, base: float) -> torch.Tensor:
+        """The scaled frequencies. `rates` has each pair's unscaled angle per position."""
+        return torch.lerp(rates / self.factor, rates, self._unscaled_share(rates, base).clamp(0, 1))
 
-    def _kept(self, rates: torch.Tensor, base: float) -> torch.Tensor:
-        """For each pair, 1 or more to leave it alone, and 0 or less to slow it in full."""
+    def _unscaled_share(self, rates: torch.Tensor, base: float) -> torch.Tensor:
+        """Each pair's blend: 1 or more keeps its frequency, and 0 or less scales it fully."""
         return torch.zeros_like(rates)
 
 
 @dataclass(frozen=True)
-class Llama3(Scaling):
-    """Blends by the number of turns that a pair made over the first context."""
+class Llama3Scaling(RopeScaling):
+    """Llama 3's scaling, which blends by the turns that a pair made over the original context."""
 
     original_max_position_embeddings: int
     low_freq_factor: float
@@ -49,14 +50,14 @@ class Llama3(Scaling):
                 f"low_freq_factor={self.low_freq_factor}. Llama 3.1 has 4 and 1."
             )
 
-    def _kept(self, rates: torch.Tensor, base: float) -> torch.Tensor:
+    def _unscaled_share(self, rates: torch.Tensor, base: float) -> torch.Tensor:
         turns = rates * self.original_max_position_embeddings / (2 * math.pi)
         return (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
 
 
 @dataclass(frozen=True)
-class Yarn(Scaling):
-    """Blends by a pair's index, between those that made `beta_fast` and `beta_slow` turns."""
+class YarnScaling(RopeScaling):
+    """YaRN, which blends by index between the pairs that made `beta_fast` and `beta_slow` turns."""
 
     original_max_position_embeddings: int
     beta_fast: float = 32.0
@@ -75,7 +76,7 @@ class Yarn(Scaling):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
-    def _kept(self, rates: torch.Tensor, base: float) -> torch.Tensor:
+    def _unscaled_share(self, rates: torch.Tensor, base: float) -> torch.Tensor:
         pairs = len(rates)
         fastest_turns = self.original_max_position_embeddings / (2 * math.pi)
         first = pairs * math.log(fastest_turns / self.beta_fast) / math.log(base)
@@ -89,11 +90,11 @@ class Yarn(Scaling):
         return 1 - (index - first) / ((last - first) or 0.001)
 
 
-_KINDS = {"default": None, "linear": Scaling, "llama3": Llama3, "yarn": Yarn}
+_KINDS = {"default": None, "linear": RopeScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
 
 
-def scaling_of(parameters: Mapping[str, Any], base: float, percent: float) -> Scaling | None:
-    """From a `scaling` argument. `base` and `percent` are the arguments beside it."""
+def scaling_of(parameters: Mapping[str, Any], base: float, percent: float) -> RopeScaling | None:
+    """Check and parse a `scaling` argument, which must agree with the `base` and the `percent`."""
     given = {key: value for key, value in parameters.items() if value is not None}
     _require_equal(given.pop("rope_theta", base), base, "rope_theta", "rotary_base")
     rotated = given.pop("partial_rotary_factor", percent)

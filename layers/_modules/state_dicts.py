@@ -1,4 +1,4 @@
-"""State dicts whose tensors say which part of the whole model they are.
+"""Hooks that mark each tensor in a state dict with its place in the whole model (`ShardMark`).
 
 `torch.distributed.checkpoint` would otherwise take every rank's shard for a replica, and
 `load_state_dict` would take any rank's. Where a rank holds the whole model, nothing is marked.
@@ -31,23 +31,23 @@ from parallel_state._torch_private import (
 
 from .config import LayerConfig
 from .declaration import Declaration, declarations_of, shard_specs_of
-from .discovery import live_optimizers
+from .live_objects import live_optimizers
 
 _CHECK = "state_dicts"
-_HAS_HOOKS = "_marks_state_dict"  # an attribute of a module, which its copies get with the hooks
-_LAST_NUMBER = re.compile(r"(?:.*\.)?\d+(\..*)")  # in a key, and what follows it
+_HAS_HOOKS = "_marks_state_dict"  # a module's attribute, which is copied along with its hooks
+_LAST_NUMBER = re.compile(r"(?:.*\.)?\d+(\..*)")  # captures what follows a key's last number
 
 _Marks = dict[torch.Tensor, ShardMark]  # by parameter
 
-# An optimiser has only parameters, and what describes them is on their modules.
+# The live modules with shards. An optimiser has only parameters, whose specs are on their modules.
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-# The marks at each one's first step. After a forward pass alone, FSDP2 shows other tensors.
+# Each optimiser's marks at its first step. After a lone forward pass, FSDP2 shows other tensors.
 _optimizers: weakref.WeakKeyDictionary[Optimizer, _Marks] = weakref.WeakKeyDictionary()
 
 
 def mark_state_dict_of(module: nn.Module) -> None:
-    """From now on, if other ranks hold other parts of the model."""
-    if not any(map(_is_divided, declarations_of(module).values())):
+    """Hook the module to mark its state dict and check loads, if the model is split over ranks."""
+    if not any(map(_is_model_parallel, declarations_of(module).values())):
         return
     register_module(module)
     if _HAS_HOOKS not in vars(module):
@@ -64,7 +64,7 @@ def register_module(module: nn.Module) -> None:
 
 
 def mark_state_of(optimizer: Optimizer, *, is_of_one_rank: bool = False) -> None:
-    """The same as `mark_state_dict_of`, for an optimiser.
+    """Hook the optimiser to mark its state dict and check loads, if any module has shards.
 
     Args:
         is_of_one_rank: Each rank's optimiser has other tensors, under the same numbers.
@@ -78,8 +78,8 @@ def mark_state_of(optimizer: Optimizer, *, is_of_one_rank: bool = False) -> None
     _check_state(optimizer)  # it may have been loaded already
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    """Torch has no hook for a new optimiser, but hardly any has state before its first step."""
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    """Hook an optimiser at its first step. Torch has no earlier hook; few have state before."""
     if torch.compiler.is_compiling():
         _mark_state_of_all()
     else:
@@ -88,17 +88,17 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
 
 @called_while_tracing
 def _mark_state_of_all() -> None:
-    """A compiled step runs no hook, and its trace cannot pass the optimiser on."""
+    """Hook every optimiser. A compiled step runs no hook, and its trace cannot pass one on."""
     for optimizer in live_optimizers():
         mark_state_of(optimizer)
 
 
-def _is_divided(declaration: Declaration) -> bool:
+def _is_model_parallel(declaration: Declaration) -> bool:
     return any(declaration.coordinates.sizes[axis] > 1 for axis in ("tp", "etp", "ep", "pp"))
 
 
 def _marks(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, ShardMark]]:
-    """Each parameter that is not the same on all ranks, with its attribute's name."""
+    """The name, tensor and mark of each of the module's parameters that differs between ranks."""
     if is_allowed(_CHECK):
         return
     for key, declaration in declarations_of(module).items():
@@ -126,12 +126,8 @@ def _mark_for(
     if declaration.key is not None:
         # Each EP rank has another expert under this key, so the key stands for all, end to end.
         spec = of_stacked_experts(spec, 0, sizes["ep"], ranks["ep"])
-    return ShardMark(
-        **_boxes(parameter, spec),
-        whole_name=name,
-        whole_id=whole_id,
-        stage_and_ep_rank=(ranks["pp"], ranks["ep"] if is_expert(spec) else 0),
-    )
+    stage_and_ep_rank = ranks["pp"], ranks["ep"] if is_expert(spec) else 0
+    return _new_mark(parameter, spec, name, whole_id, stage_and_ep_rank)
 
 
 def _config_of(module: nn.Module) -> LayerConfig | None:
@@ -144,30 +140,37 @@ def _expert_index(module: nn.Module) -> int | None:
     return None if config is None else config.expert_index
 
 
-def _boxes(tensor: torch.Tensor, spec: ShardSpec | None = None) -> dict[str, Any]:
+def _new_mark(
+    tensor: torch.Tensor, spec: ShardSpec | None, name: str, whole_id: str, ranks: tuple[int, int]
+) -> ShardMark:
     _, spec = localize(tensor, spec)
-    return {
-        "global_shape": spec.global_shape,
-        "global_offsets": tuple(piece.offsets for piece in spec.pieces),
-        "local_offsets": tuple(piece.local_offsets for piece in spec.pieces),
-        "local_sizes": tuple(piece.sizes for piece in spec.pieces),
-    }
+    return ShardMark(
+        global_shape=spec.global_shape,
+        global_offsets=tuple(piece.offsets for piece in spec.pieces),
+        local_offsets=tuple(piece.local_offsets for piece in spec.pieces),
+        local_sizes=tuple(piece.sizes for piece in spec.pieces),
+        whole_name=name,
+        whole_id=whole_id,
+        stage_and_ep_rank=ranks,
+    )
 
 
-def _is_like(value: object, parameter: torch.Tensor) -> bool:
-    """Whether `value` is cut as `parameter` is."""
+def _is_sharded_like(value: object, parameter: torch.Tensor) -> bool:
+    """Whether `value` is a tensor with the shape and the DTensor placements of `parameter`."""
     if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
         return False
     return getattr(value, "placements", None) == getattr(parameter, "placements", None)
 
 
-def _mark_weights(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+def _mark_weights(
+    module: nn.Module, state: dict[str, torch.Tensor], prefix: str, _metadata: object
+) -> None:
     for optimizer in optimizers_being_read():  # Adagrad has state before its first step
         mark_state_of(optimizer)
     for key, parameter, mark in _marks(module):
         value = state.get(prefix + key)
         # With `keep_vars=True`, the caller wants the parameter itself.
-        if _is_like(value, parameter) and value is not parameter:
+        if _is_sharded_like(value, parameter) and value is not parameter:
             _refuse_full_state_dict(prefix + key, parameter, mark)
             expert = _expert_index(module)
             if expert is not None and (match := _LAST_NUMBER.fullmatch(prefix + key)):
@@ -175,10 +178,12 @@ def _mark_weights(module: nn.Module, state: dict[str, Any], prefix: str, _metada
             state[prefix + key] = with_mark(state[prefix + key], mark)
 
 
-def _check_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _check_weights(
+    module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object
+) -> None:
     for key, parameter, mark in _marks(module):
         # A layer that is loaded alone may be meant to start as a copy of another.
-        _refuse_other_part(prefix + key, state.get(prefix + key), parameter, mark, bool(prefix))
+        _refuse_other_shard(prefix + key, state.get(prefix + key), parameter, mark, bool(prefix))
     for key in declarations_of(module):  # `assign=True` would make parameters of them
         if prefix + key in state:
             state[prefix + key] = without_mark(state[prefix + key])
@@ -210,24 +215,24 @@ def _mark_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
                 }
 
 
-def _marked_state(value: Any, parameter: torch.Tensor, mark: ShardMark) -> Any:
-    if _is_like(value, parameter):
+def _marked_state(value: object, parameter: torch.Tensor, mark: ShardMark) -> object:
+    """Mark one value of a parameter's optimiser state. Another shape counts as a whole tensor."""
+    if isinstance(value, torch.Tensor) and _is_sharded_like(value, parameter):
         return with_mark(value, mark)
     if not isinstance(value, torch.Tensor) or is_dtensor(value) or not value.dim():
         return value
     whole_id = f"the state of {mark.whole_id} at {mark.global_offsets}"
-    return with_mark(value, mark._replace(**_boxes(value), whole_id=whole_id))
+    return with_mark(
+        value, _new_mark(value, None, mark.whole_name, whole_id, mark.stage_and_ep_rank)
+    )
 
 
 def _mark_own_state(_optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    def marked(value: Any) -> Any:
+    def marked(value: object) -> object:
         if not isinstance(value, torch.Tensor) or is_allowed(_CHECK):
             return value
         whole_id = f"the state that rank {dist.get_rank()} owns"
-        mark = ShardMark(
-            **_boxes(value), whole_name="", whole_id=whole_id, stage_and_ep_rank=(0, 0)
-        )
-        return with_mark(value, mark)
+        return with_mark(value, _new_mark(value, None, "", whole_id, (0, 0)))
 
     for number, state in state_dict["state"].items():
         state_dict["state"][number] = {key: marked(value) for key, value in state.items()}
@@ -240,15 +245,19 @@ def _check_state(optimizer: Optimizer) -> None:
             if mark_of(value) is not None:
                 if parameter in marks:
                     name = f"The optimizer's {key!r}"
-                    _refuse_other_part(name, value, parameter, marks[parameter], True)
+                    _refuse_other_shard(name, value, parameter, marks[parameter], True)
                 state[key] = without_mark(value)
 
 
-def _refuse_other_part(
+def _refuse_other_shard(
     name: str, value: object, parameter: torch.Tensor, ours: ShardMark, is_in_model: bool
 ) -> None:
     theirs = mark_of(value)
-    if theirs is None or theirs.global_shape != ours.global_shape or not _is_like(value, parameter):
+    if (
+        theirs is None
+        or theirs.global_shape != ours.global_shape
+        or not _is_sharded_like(value, parameter)
+    ):
         return
     is_from_elsewhere = theirs.stage_and_ep_rank != ours.stage_and_ep_rank
     if theirs.global_offsets != ours.global_offsets:

@@ -1,4 +1,4 @@
-"""Transformer Engine's keywords that a layer lacks. Each is accepted where it asks for nothing."""
+"""Checks of the Transformer Engine keywords that we lack. Each passes if its feature is off."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from parallel_state import ArgumentError
 from parallel_state._validation import suggest
 
-# None, False and zero ask for nothing. Some of these one layer has, and the others lack.
+# None, False and zero leave these features off. A layer that implements one never passes it here.
 _OFF_BY_DEFAULT = """
     activation_params alibi_slopes apply_residual_connection_post_layernorm bf16_backward checkpoint
     context_fn core_attention_bias delay_wgrad_compute dgrad_out distribute_saved_activations
@@ -26,8 +26,8 @@ _DEFAULTS = {
     "num_splits": 1,
     "softmax_type": "vanilla",
 }
-# They prepare or tune TE's kernels, or matter only beside one of the above. No value changes a
-# result.
+# Keywords that are ignored, since no value changes a result. They prepare or tune TE's kernels, or
+# matter only beside one of the above.
 _HINTS = frozenset(
     {
         "cp_global_ranks",
@@ -42,7 +42,7 @@ _HINTS = frozenset(
         "seq_length",
         "thd_attention_policy_dispatch",
         "ub_name",
-        # Of TE's `checkpoint`, where a wrapper of the user's hands them on to a layer.
+        # Keywords of TE's `checkpoint`, which a user's wrapper may pass on to a layer.
         "debug",
         "determinism_check",
         "tp_group",
@@ -52,9 +52,9 @@ _HINTS = frozenset(
 
 
 def check_keywords(
-    called: Callable[..., Any], given: Mapping[str, Any], known: Collection[str] = ()
+    called: Callable[..., object], given: Mapping[str, object], known: Collection[str] = ()
 ) -> None:
-    """Refuse each keyword that is not `known`, unless it is TE's and asks for nothing.
+    """Refuse each keyword that is not `known`, unless it is TE's and leaves its feature off.
 
     Args:
         called: A layer's class, or one of its bound methods.
@@ -81,7 +81,7 @@ def check_keywords(
 def without_idle_overlaps(options: Any) -> Any:
     """Drop the `ub_` keywords that TE's `TransformerLayer` turns on by default.
 
-    It ignores them without `ub_tp_comm_overlap`, so alone they ask for nothing.
+    TE ignores them without `ub_tp_comm_overlap`, so alone they turn no feature on.
     """
     if options.get("ub_tp_comm_overlap"):
         return options
@@ -96,8 +96,8 @@ def _name_of(called: Any) -> str:
     return f"{type(called.__self__).__name__}.{called.__name__}"
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_default(value: object, default: object) -> bool:
     if value is None or (isinstance(value, dict | list | tuple) and not value):
         return True
-    # Not a tensor, which would be compared element by element.
+    # A tensor is never a default, and `==` would compare it element by element.
     return isinstance(value, str | float | int) and value == (default or 0)

@@ -1,6 +1,6 @@
-"""A transformer layer."""
+"""`TransformerLayer`, with Transformer Engine's keywords and submodule names."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from .attention import (
     FORMATS,
     MASK_TYPES,
     Angles,
-    AttendingLayer,
+    AttentionBase,
     AttentionMask,
     Boundaries,
     MaxSeqlen,
@@ -26,8 +26,8 @@ from .attention import (
     with_four_dimensions,
 )
 from .config import LayerOptions
+from .custom_mlp import call_mlp, checked_mlp
 from .dropout import ActivationDropout
-from .given_mlp import checked_mlp, mlp_keywords
 from .init import InitMethod
 from .mlp import LayerNormMLP
 from .norm import NORMALIZATIONS
@@ -35,9 +35,12 @@ from .te_keywords import check_keywords, without_idle_overlaps
 
 _WITHOUT_PADDING = {"padding": "no_mask", "padding_causal": "causal"}
 
+# The output of attention or the MLP, paired with its norm's output if that is the residual.
+_SublayerOutput = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
-class TransformerLayer(AttendingLayer):
-    """A `MultiheadAttention` and a `LayerNormMLP`, each after a norm and on a residual connection.
+
+class TransformerLayer(AttentionBase):
+    """A transformer layer: `MultiheadAttention` and `LayerNormMLP`, each with a norm and residual.
 
     Under context parallelism the input is this rank's part of the sequence, as `split_sequence`
     gives it.
@@ -75,21 +78,13 @@ class TransformerLayer(AttendingLayer):
         activation: As for `LayerNormMLP`.
         bias: Whether the linear products add a learned bias.
         set_parallel_mode: Split the heads and the MLP among the tensor-parallel ranks.
-        sequence_parallel: It takes and returns this rank's part of the sequence.
+        sequence_parallel: The layer takes and returns this rank's part of the sequence.
         init_method: Fills the whole QKV and `fc1` weights, of which each rank keeps its shard.
-        output_layer_init_method: The same for the attention's output and `fc2`.
+        output_layer_init_method: Fills the whole weights of the attention's output and of `fc2`.
         fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
         layer_number: Unused, as it is in Transformer Engine by default. `name` identifies a layer.
         options: The keywords of every layer: see `Linear`.
     """
-
-    # For pickles of earlier releases.
-    attn_input_format = "sbhd"
-    layer_type = "encoder"
-    window_size: tuple[int, int] | None = None
-    apply_residual_connection_post_layernorm = False
-    output_layernorm = False
-    parallel_attention_mlp = False
 
     def __init__(
         self,
@@ -144,37 +139,35 @@ class TransformerLayer(AttendingLayer):
         self.apply_residual_connection_post_layernorm = apply_residual_connection_post_layernorm
         self.output_layernorm = output_layernorm
         self.parallel_attention_mlp = parallel_attention_mlp
-        self._require_one_arrangement()
-        of_all: dict[str, Any] = {
-            "normalization": normalization,
-            "zero_centered_gamma": zero_centered_gamma,
-            "return_layernorm_output": apply_residual_connection_post_layernorm,
-            "bias": bias,
-            "set_parallel_mode": set_parallel_mode,
-            "sequence_parallel": sequence_parallel,
-            "init_method": init_method,
-            "output_layer_init_method": output_layer_init_method,
-            "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
-        }
-        of_attention: dict[str, Any] = {
-            **of_all,
-            "hidden_size": hidden_size,
-            "num_attention_heads": num_attention_heads,
-            "num_gqa_groups": num_gqa_groups,
-            "kv_channels": kv_channels,
-            "attention_dropout": attention_dropout,
-            "invariant_attention_dropout": invariant_attention_dropout,
-            "softmax_scale": softmax_scale,
-            "cp_comm_type": cp_comm_type,
-            "qkv_format": "thd" if attn_input_format == "thd" else "sbhd",
-            "layernorm_epsilon": layernorm_epsilon,
-            "qk_norm_type": qk_norm_type,
-            "qk_norm_eps": qk_norm_eps,
-            "qk_norm_before_rope": qk_norm_before_rope,
-            "rotary_pos_interleaved": rotary_pos_interleaved,
-            "fuse_qkv_params": fuse_qkv_params,
-            "qkv_weight_interleaved": qkv_weight_interleaved,
-        }
+        self._check_parallel_attention_mlp()
+        attention = partial(
+            MultiheadAttention,
+            hidden_size,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            num_gqa_groups=num_gqa_groups,
+            invariant_attention_dropout=invariant_attention_dropout,
+            softmax_scale=softmax_scale,
+            cp_comm_type=cp_comm_type,
+            qkv_format="thd" if attn_input_format == "thd" else "sbhd",
+            return_layernorm_output=apply_residual_connection_post_layernorm,
+            layernorm_epsilon=layernorm_epsilon,
+            normalization=normalization,
+            zero_centered_gamma=zero_centered_gamma,
+            bias=bias,
+            qk_norm_type=qk_norm_type,
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
+            rotary_pos_interleaved=rotary_pos_interleaved,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            set_parallel_mode=set_parallel_mode,
+            sequence_parallel=sequence_parallel,
+            init_method=init_method,
+            output_layer_init_method=output_layer_init_method,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+        )
 
         def dropout_after(name: str) -> ActivationDropout:
             return ActivationDropout(
@@ -190,16 +183,14 @@ class TransformerLayer(AttendingLayer):
                 _config=config.child(name),
             )
 
-        self.self_attention = MultiheadAttention(
-            **of_attention,
+        self.self_attention = attention(
             input_layernorm=not output_layernorm,
             bottom_right_diagonal=bottom_right_diagonal,
             _config=config.child("self_attention"),
         )
         self._after_attention = dropout_after("self_attention")
         if layer_type == "decoder":
-            self.inter_attention = MultiheadAttention(
-                **of_attention,
+            self.inter_attention = attention(
                 attention_type="cross",
                 input_layernorm=True,
                 attn_mask_type=enc_dec_attn_mask_type,
@@ -213,8 +204,16 @@ class TransformerLayer(AttendingLayer):
                 hidden_size,
                 ffn_hidden_size,
                 eps=layernorm_epsilon,
+                normalization=normalization,
+                zero_centered_gamma=zero_centered_gamma,
                 activation=activation,
-                **of_all,
+                bias=bias,
+                set_parallel_mode=set_parallel_mode,
+                sequence_parallel=sequence_parallel,
+                return_layernorm_output=apply_residual_connection_post_layernorm,
+                init_method=init_method,
+                output_layer_init_method=output_layer_init_method,
+                fuse_wgrad_accumulation=fuse_wgrad_accumulation,
                 _config=config.child("layernorm_mlp"),
             )
         else:
@@ -248,7 +247,7 @@ class TransformerLayer(AttendingLayer):
         max_seqlen_kv: MaxSeqlen = None,
         checkpoint_core_attention: bool = False,
         is_first_microbatch: bool | None = None,
-        **options: Any,
+        **options: object,
     ) -> torch.Tensor:
         """Apply the layer. Masks, angles, positions and boundaries describe the whole sequence.
 
@@ -263,7 +262,7 @@ class TransformerLayer(AttendingLayer):
             rotary_pos_emb, position_ids: As for `MultiheadAttention.forward`.
             cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q, checkpoint_core_attention:
                 As for `DotProductAttention.forward`.
-            cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv: The same for `encoder_output`.
+            cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv: Likewise, for `encoder_output`.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
@@ -293,7 +292,7 @@ class TransformerLayer(AttendingLayer):
             **shared,
         )
         if not self.parallel_attention_mlp:
-            x = self._add(x, attended, self._after_attention, cuts)
+            x = self._add_residual(x, attended, self._after_attention, cuts)
         if encoder_output is not None:
             result = self.inter_attention(
                 x,
@@ -307,11 +306,11 @@ class TransformerLayer(AttendingLayer):
                 max_seqlen_kv=max_seqlen_kv,
                 **shared,
             )
-            x = self._add(x, result, self._after_inter_attention, cuts)
+            x = self._add_residual(x, result, self._after_inter_attention, cuts)
         result = self._feed_forward(x, attention_mask, boundaries, is_first_microbatch)
         if self.parallel_attention_mlp:
             result = attended + result
-        x = self._add(x, result, self._after_mlp, cuts)
+        x = self._add_residual(x, result, self._after_mlp, cuts)
         if self.output_layernorm:
             x = self.layernorm(x)
         return x if x.dim() == 2 else from_sequence_first(x, hidden_states, self.attn_input_format)
@@ -322,22 +321,21 @@ class TransformerLayer(AttendingLayer):
         mask: AttentionMask,
         boundaries: Boundaries,
         is_first_microbatch: bool | None,
-    ) -> Any:
-        """The MLP's result, and its norm's too if that is the residual."""
+    ) -> _SublayerOutput:
         if hasattr(self, "layernorm_mlp"):
             return self.layernorm_mlp(x, is_first_microbatch)
         normed = self.pre_mlp_norm(x)
         is_packed = is_packed_input(x, self.attn_input_format, boundaries)
-        y = self.mlp(normed, **mlp_keywords(self.mlp, x, mask, boundaries, is_packed))
+        y = call_mlp(self.mlp, normed, mask, boundaries, is_packed)
         return (y, normed) if self.apply_residual_connection_post_layernorm else y
 
     def _sequence_first(self, x: torch.Tensor) -> torch.Tensor:
-        """An input as the parts take it: packed, or with the sequence first."""
+        """Convert an input to what the submodules take: packed tokens, or the sequence first."""
         return x if x.dim() == 2 else to_sequence_first(x, self.attn_input_format, self._label)
 
     def _mask_and_type(self, mask: AttentionMask, given: str | None) -> tuple[AttentionMask, str]:
         mask_type = one_of("self_attn_mask_type", given or self.self_attn_mask_type, MASK_TYPES)
-        if isinstance(mask, torch.Tensor):  # it hides keys alone
+        if isinstance(mask, torch.Tensor):  # a single mask hides only keys, never queries
             return with_four_dimensions(mask, mask_type), _WITHOUT_PADDING.get(mask_type, mask_type)
         return mask, mask_type
 
@@ -348,16 +346,20 @@ class TransformerLayer(AttendingLayer):
         padded = boundaries.cu_seqlens_q_padded
         return self._after_mlp.cuts_of(x, boundaries.cu_seqlens_q if padded is None else padded)
 
-    def _add(
-        self, x: torch.Tensor, result: Any, dropout: ActivationDropout, cuts: torch.Tensor | None
+    def _add_residual(
+        self,
+        x: torch.Tensor,
+        result: _SublayerOutput,
+        dropout: ActivationDropout,
+        cuts: torch.Tensor | None,
     ) -> torch.Tensor:
-        """A residual add. A part whose norm gives the residual returns that with its result."""
+        """Add `dropout(result)` to the residual, which is `x` unless `result` brings its own."""
         y, residual = result if isinstance(result, tuple) else (result, x)
         if y.dim() == 3:
             return dropout(y, self.training, residual, cuts)
         return dropout(y.unsqueeze(1), self.training, residual.unsqueeze(1), cuts).squeeze(1)
 
-    def _require_one_arrangement(self) -> None:
+    def _check_parallel_attention_mlp(self) -> None:
         is_post_norm = self.apply_residual_connection_post_layernorm or self.output_layernorm
         if self.parallel_attention_mlp and (is_post_norm or self.layer_type == "decoder"):
             raise ArgumentError(

@@ -55,4 +55,4 @@ def test_every_public_function_and_class_explains_every_argument():
 
 def test_the_keywords_of_every_layer_are_explained():
     keywords = {name for name in LayerOptions.__annotations__ if not name.startswith("_")}
-    assert keywords <= explained_by(LayerOptions)
+    assert keywords <= explained_by(layers.Linear)  # to which every other layer refers

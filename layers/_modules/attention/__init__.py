@@ -1,6 +1,6 @@
-"""Attention, with its projections and without."""
+"""The attention layers: `DotProductAttention`, and `MultiheadAttention` with its projections."""
 
-from .context_parallel import AttendingLayer
+from .context_parallel import AttentionBase
 from .dot_product import DotProductAttention
 from .formats import (
     FORMATS,
@@ -15,8 +15,9 @@ from .masks import (
     AttentionMask,
     Boundaries,
     MaxSeqlen,
-    Scores,
+    ScoresShape,
     check_window,
+    length_mask,
     with_four_dimensions,
 )
 from .multihead import Angles, MultiheadAttention
@@ -25,17 +26,18 @@ __all__ = [
     "FORMATS",
     "MASK_TYPES",
     "Angles",
-    "AttendingLayer",
+    "AttentionBase",
     "AttentionMask",
     "Boundaries",
     "DotProductAttention",
     "Heads",
     "MaxSeqlen",
     "MultiheadAttention",
-    "Scores",
+    "ScoresShape",
     "check_window",
     "from_sequence_first",
     "is_packed_input",
+    "length_mask",
     "sequence_first_ids",
     "to_sequence_first",
     "with_four_dimensions",

@@ -1,8 +1,7 @@
-"""What the modules with attention share: their context-parallel groups, and the use of them."""
+"""The context-parallel groups of the attention layers, and their base class `AttentionBase`."""
 
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,18 +19,18 @@ _Group = dist.ProcessGroup | None
 _COMPARISON_TIMEOUT = timedelta(seconds=20)
 
 
-class AttendingLayer(Layer):
-    """A layer that is, or holds, a `DotProductAttention`."""
+class AttentionBase(Layer):
+    """The base class of a layer that is, or holds, a `DotProductAttention`."""
 
     def set_context_parallel_group(
         self,
         cp_group: dist.ProcessGroup | list[dist.ProcessGroup] | None,
         cp_global_ranks: list[int] | None = None,
-        cp_stream: Any = None,
+        cp_stream: object = None,
         cp_comm_type: str = "p2p",
-        **options: Any,
+        **options: object,
     ) -> None:
-        """Transformer Engine's way to turn context parallelism on, which a context does itself.
+        """Turn context parallelism on, as in Transformer Engine. With a context it is on already.
 
         Args:
             cp_group: It must be the context's, or for "a2a+p2p" its two hierarchical groups. A
@@ -55,16 +54,16 @@ class AttendingLayer(Layer):
 
     def _set_cp_comm_type(self, cp_comm_type: str) -> None:
         for child in self.children():
-            if isinstance(child, AttendingLayer):
+            if isinstance(child, AttentionBase):
                 child._set_cp_comm_type(cp_comm_type)
 
     def _require_cut(self, x: torch.Tensor, length: int, packing: Packing | None) -> None:
-        """Refuse `x`, a part of `length` tokens, if it was not cut as the call's boundaries say."""
+        """Refuse `x`, a part of `length` tokens, if it was not split as the boundaries say."""
         cuts = None if packing is None else packing.cuts
         Cut(length, self._config.coordinates.sizes["cp"], cuts).require_of(x, self._label)
 
 
-def take_cp_group(coordinates: Coordinates, given: Any) -> None:
+def take_cp_group(coordinates: Coordinates, given: _Group | list[dist.ProcessGroup]) -> None:
     if isinstance(given, list | tuple):
         for level, group in enumerate(given):
             coordinates.take_group("cp_group", f"hcp_{level}", group)
@@ -73,7 +72,7 @@ def take_cp_group(coordinates: Coordinates, given: Any) -> None:
 
 
 def groups_for(cp_comm_type: str | None, coordinates: Coordinates) -> tuple[_Group, _Group]:
-    """The ranks that exchange heads, and those that then exchange keys. None is this rank alone."""
+    """The group that exchanges heads, and the one that then exchanges keys. None is no exchange."""
     whole = coordinates.group("cp")
     if cp_comm_type == "a2a":
         return whole, None
@@ -93,9 +92,10 @@ def groups_for(cp_comm_type: str | None, coordinates: Coordinates) -> tuple[_Gro
 
 
 def require_same_cp_comm_type(cp_comm_type: str, group: dist.ProcessGroup, label: str) -> None:
-    """Otherwise each rank would wait in a collective of its own. This goes through the store.
+    """Raise if the ranks differ in `cp_comm_type`, which would hang them in different collectives.
 
-    A rank that stays away is no fault: it may run the layer compiled, which cannot compare.
+    They compare through the store. An absent rank is no fault: it may run the layer compiled,
+    where it cannot compare.
     """
     peers = Peers.of(group)
     peers = replace(peers, scope=f"attention of {peers.scope}", timeout=_COMPARISON_TIMEOUT)
@@ -106,7 +106,7 @@ def require_same_cp_comm_type(cp_comm_type: str, group: dist.ProcessGroup, label
             raise AgreementError(f"{label}: {error}") from None
 
 
-def require_heads_to_share(heads: int, ranks: int) -> None:
+def require_divisible_heads(heads: int, ranks: int) -> None:
     if heads % ranks:
         raise LayoutError(
             f"An all-to-all cannot share this rank's {heads} attention heads among {ranks} "

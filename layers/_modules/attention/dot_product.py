@@ -1,9 +1,8 @@
-"""Attention between given queries, keys and values."""
+"""`DotProductAttention`: attention on queries, keys and values that are already projected."""
 
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,9 +24,9 @@ from ..._ops import (
 from ..config import LayerOptions
 from ..te_keywords import check_keywords
 from .context_parallel import (
-    AttendingLayer,
+    AttentionBase,
     groups_for,
-    require_heads_to_share,
+    require_divisible_heads,
     require_same_cp_comm_type,
     take_cp_group,
 )
@@ -39,14 +38,14 @@ from .masks import (
     Boundaries,
     Masking,
     MaxSeqlen,
-    Scores,
+    ScoresShape,
     check_window,
     refuse_inverted_mask,
 )
 
 
-class DotProductAttention(AttendingLayer):
-    """`softmax(q @ k.T * softmax_scale) @ v`, in memory that is linear in the length.
+class DotProductAttention(AttentionBase):
+    """Attention, `softmax(q @ k.T * softmax_scale) @ v`, in memory that is linear in the length.
 
     It takes all heads, or this tensor-parallel rank's share. Under context parallelism it takes
     this rank's part of the sequence, as `split_sequence` gives it.
@@ -80,9 +79,6 @@ class DotProductAttention(AttendingLayer):
         options: The keywords of every layer: see `Linear`.
     """
 
-    _has_read_mask = False
-    _compared_cp_comm_type: str | None = None
-
     def __init__(
         self,
         num_attention_heads: int,
@@ -110,8 +106,6 @@ class DotProductAttention(AttendingLayer):
             queries=whole_number("num_attention_heads", num_attention_heads),
             groups=num_attention_heads if num_gqa_groups is None else num_gqa_groups,
             size=sizes[0],
-            ranks=1,
-            rank=0,
         )
         self.qkv_format = one_of("qkv_format", qkv_format, FORMATS)
         self.attn_mask_type = one_of("attn_mask_type", attn_mask_type, MASK_TYPES)
@@ -123,6 +117,8 @@ class DotProductAttention(AttendingLayer):
         self.attention_type = one_of("attention_type", attention_type, ("self", "cross"))
         self.cp_comm_type = one_of("cp_comm_type", cp_comm_type, (None, *CP_COMM_TYPES))
         self.invariant_attention_dropout = invariant_attention_dropout
+        self._has_read_mask = False
+        self._compared_cp_comm_type: str | None = None
         take_cp_group(config.coordinates, cp_group)
         self._dropout = MaskSource(
             "attention_dropout", attention_dropout, config.name, config.coordinates
@@ -147,9 +143,9 @@ class DotProductAttention(AttendingLayer):
         max_seqlen_q: MaxSeqlen = None,
         max_seqlen_kv: MaxSeqlen = None,
         checkpoint_core_attention: bool = False,
-        **options: Any,
+        **options: object,
     ) -> torch.Tensor:
-        """Each query's result, with its heads joined. One that sees no key gets zeros.
+        """Compute each query's output, with its heads joined. A query that sees no key gets zeros.
 
         Masks and boundaries describe the whole sequence, also under context parallelism.
 
@@ -222,7 +218,7 @@ class DotProductAttention(AttendingLayer):
             self._has_read_mask = True
 
     def _compare_cp_comm_type(self) -> None:
-        """In the first call, and in the first after a change."""
+        """Check that all CP ranks have one `cp_comm_type`, in the first call and after a change."""
         cp_comm_type = self.cp_comm_type or "all_gather"
         if not torch.compiler.is_compiling() and cp_comm_type != self._compared_cp_comm_type:
             if (group := self._config.coordinates.group("cp")) is not None:
@@ -237,14 +233,14 @@ class DotProductAttention(AttendingLayer):
         self._compare_cp_comm_type()
         head_group, key_group = groups_for(self.cp_comm_type, coordinates)
         if head_group is not None:
-            require_heads_to_share(heads.local_queries, head_group.size())
+            require_divisible_heads(heads.local_queries, head_group.size())
         dropout = self._dropout.draw(q.device) if self.training and self._dropout.p else None
         invariant = self.invariant_attention_dropout
         if invariant is None or torch.compiler.is_compiling():
             # Always true in a graph, where torch's generator cannot be reseeded.
             invariant = dropout is not None and dropout.in_batch
         attention = Attention(
-            self._kernels(q),
+            self._backend_for(q),
             visibility,
             scale=self.softmax_scale,
             head_group=head_group,
@@ -266,7 +262,7 @@ class DotProductAttention(AttendingLayer):
     def _sequence_first(
         self, tensors: tuple[torch.Tensor, ...], qkv_format: str
     ) -> list[torch.Tensor]:
-        """As [sequence, batch, heads, head size], in the dtype to compute in."""
+        """Convert Q, K and V to [sequence, batch, heads, head size], and to the compute dtype."""
         first = tensors[0]
         if any(x.dim() != len(qkv_format) or x.device != first.device for x in tensors):
             found = ", ".join(f"{tuple(x.shape)} on {x.device}" for x in tensors)
@@ -286,7 +282,7 @@ class DotProductAttention(AttendingLayer):
         return [x.transpose(0, 1) if qkv_format == "bshd" else x for x in tensors]
 
     def _heads_of(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Heads:
-        """Which heads these are: all of them, or this rank's."""
+        """Check the inputs' shapes, and return their `Heads`: all of them, or this rank's."""
         heads = self._heads
         config = self._config
         if q.shape[2] != heads.queries:
@@ -306,9 +302,9 @@ class DotProductAttention(AttendingLayer):
         return heads
 
 
-def scores_of(q: torch.Tensor, k: torch.Tensor, cp: int) -> Scores:
-    """From one of `cp` ranks' [sequence, batch, heads, head size]."""
-    scores = Scores(q.shape[1], q.shape[2], len(q) * cp, len(k) * cp, q.device)
+def scores_of(q: torch.Tensor, k: torch.Tensor, cp: int) -> ScoresShape:
+    """The scores' shape, from one of `cp` ranks' Q and K of [sequence, batch, heads, head size]."""
+    scores = ScoresShape(q.shape[1], q.shape[2], len(q) * cp, len(k) * cp, q.device)
     require_even_chunks(scores.queries, cp)
     require_even_chunks(scores.keys, cp)
     return scores

@@ -1,6 +1,4 @@
-"""The orders in which a caller may hold tokens. Layers compute on [sequence, batch, hidden]."""
-
-from typing import Any
+"""Conversions between a caller's `qkv_format` and the layers' own [sequence, batch, hidden]."""
 
 import torch
 
@@ -11,8 +9,8 @@ from .masks import Boundaries
 FORMATS = ("sbhd", "bshd", "thd")
 
 
-def to_sequence_first(x: Any, order: str, label: str) -> torch.Tensor:
-    """`label` names the layer that got `x`."""
+def to_sequence_first(x: torch.Tensor, order: str, label: str) -> torch.Tensor:
+    """View `x` as [sequence, batch, hidden]. `label` names the layer in an error."""
     if x.dim() == 2:
         return x.unsqueeze(1)
     if x.dim() != 3:
@@ -33,14 +31,14 @@ def sequence_first_ids(position_ids: torch.Tensor | None, order: str) -> torch.T
 
 
 def from_sequence_first(y: torch.Tensor, given: torch.Tensor, order: str) -> torch.Tensor:
-    """`y` in the form of the input that was `given`."""
+    """Convert the output `y` back to the format of the input that was `given`."""
     if given.dim() == 2:
         return y.squeeze(1)
     return y.transpose(0, 1).contiguous() if order == "bshd" else y
 
 
 def is_packed_input(x: torch.Tensor, order: str, boundaries: Boundaries) -> bool:
-    """Whether TE's boundaries are of documents in `x`. Megatron gives those a batch of one."""
+    """Whether `x` is packed documents. Megatron passes those with a batch dimension of one."""
     if x.dim() == 2:
         return True
     return order == "thd" and x.shape[1] == 1 and boundaries.cu_seqlens_q is not None

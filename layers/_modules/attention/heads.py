@@ -11,16 +11,16 @@ from ..config import LayerConfig
 
 @dataclass(frozen=True)
 class Heads:
-    """The attention heads of one of `ranks` ranks.
+    """A layer's attention heads, and the share that `rank` of `ranks` TP ranks holds.
 
-    With fewer KV heads than ranks, neighbours hold copies of one.
+    With fewer KV heads than ranks, neighbouring ranks hold copies of one KV head.
     """
 
     queries: int
     groups: int  # KV heads
     size: int
-    ranks: int
-    rank: int
+    ranks: int = 1
+    rank: int = 0
 
     def __post_init__(self) -> None:
         whole_number("num_gqa_groups", self.groups)
@@ -59,7 +59,7 @@ class Heads:
         return Span(start + self.rank * rows, rows, holders=range(self.rank, self.rank + 1))
 
     def kv_rows(self, start: int = 0) -> Span:
-        """The same for keys or values."""
+        """This rank's rows of a matrix of keys or values that begins at row `start`."""
         rows = self.local_groups * self.size
         share = self.rank // self.copies
         holders = range(share * self.copies, (share + 1) * self.copies)
@@ -88,7 +88,7 @@ def heads_of_layer(
     size: int | None,
     config: LayerConfig | None,
 ) -> Heads:
-    """With the defaults of a layer's arguments. They are split if there is a `config`."""
+    """The `Heads` for a layer's arguments and their defaults. With a `config`, they are split."""
     whole_number("num_attention_heads", queries)
     if size is None and whole_number("hidden_size", hidden_size) % queries:
         raise ArgumentError(

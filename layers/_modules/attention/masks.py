@@ -1,8 +1,8 @@
-"""Reading Transformer Engine's mask types, masks, windows and boundaries."""
+"""Turning TE's mask types, masks, windows and `cu_seqlens` into a `Visibility`."""
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from parallel_state._torch_private import works_in_place
 from parallel_state._validation import whole_number
 
 from ..._ops import Packing, Visibility, checked_boundaries, require_all
-from .refusal import refuse_if
+from .value_checks import refuse_if
 
 MASK_TYPES = (
     "causal",
@@ -27,8 +27,8 @@ AttentionMask = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 MaxSeqlen = int | torch.Tensor | None
 
 
-class Scores(NamedTuple):
-    """The shape of a call's scores, for this rank's heads and the whole sequence."""
+class ScoresShape(NamedTuple):
+    """The shape of a call's attention scores, for this rank's heads and the whole sequence."""
 
     batch: int
     heads: int
@@ -39,7 +39,7 @@ class Scores(NamedTuple):
 
 @dataclass
 class Boundaries:
-    """The arguments of a call that tell documents apart."""
+    """A call's `cu_seqlens` arguments: the boundaries of packed documents, or samples' lengths."""
 
     cu_seqlens: torch.Tensor | None = None
     cu_seqlens_q: torch.Tensor | None = None
@@ -48,7 +48,7 @@ class Boundaries:
     cu_seqlens_kv_padded: torch.Tensor | None = None
 
     def packing(
-        self, scores: Scores, *, is_packed: bool, cp: int
+        self, scores: ScoresShape, *, is_packed: bool, cp: int
     ) -> tuple[Packing, Packing] | None:
         """The documents of the queries and of the keys, if several share a sequence.
 
@@ -84,18 +84,20 @@ class Boundaries:
             )
         return packing, of_kv
 
-    def padding(self, scores: Scores, *, is_self: bool) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The queries' and the keys' masks, from TE's boundaries of samples that are not packed."""
+    def padding(
+        self, scores: ScoresShape, *, is_self: bool
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The queries' and the keys' padding masks, from TE's `cu_seqlens` of unpacked samples."""
         if self.cu_seqlens_q is None:
             return None
-        of_queries = _past_each_length("cu_seqlens_q", self.cu_seqlens_q, scores.queries, scores)
+        batch, _, queries, keys, device = scores
+        of_queries = length_mask("cu_seqlens_q", self.cu_seqlens_q, batch, queries, device)
         if self.cu_seqlens_kv is not None:
-            return of_queries, _past_each_length(
-                "cu_seqlens_kv", self.cu_seqlens_kv, scores.keys, scores
-            )
-        if is_self and scores.queries == scores.keys:
+            of_keys = length_mask("cu_seqlens_kv", self.cu_seqlens_kv, batch, keys, device)
+            return of_queries, of_keys
+        if is_self and queries == keys:
             return of_queries, of_queries
-        return of_queries, of_queries.new_zeros(1, scores.keys)
+        return of_queries, of_queries.new_zeros(1, keys)
 
     def _require_one_kind(self) -> None:
         others = self.cu_seqlens_kv, self.cu_seqlens_q_padded, self.cu_seqlens_kv_padded
@@ -118,7 +120,7 @@ def _needs_both_lists(what: str) -> ArgumentError:
 
 @dataclass
 class Masking:
-    """The arguments of a call that hide keys."""
+    """The arguments of an attention call that decide which keys each query sees."""
 
     mask_type: str
     window_size: tuple[int, int] | None
@@ -127,7 +129,9 @@ class Masking:
     boundaries: Boundaries
     max_seqlens: tuple[MaxSeqlen, MaxSeqlen]  # of the queries, and of the keys
 
-    def visibility(self, scores: Scores, *, is_packed: bool, is_self: bool, cp: int) -> Visibility:
+    def visibility(
+        self, scores: ScoresShape, *, is_packed: bool, is_self: bool, cp: int
+    ) -> Visibility:
         visibility = Visibility(self._window(), self._is_bottom_right())
         visibility.packing = self.boundaries.packing(scores, is_packed=is_packed, cp=cp)
         # Past our own `cu_seqlens` lies one more document, which the caller's bound may not cover.
@@ -150,7 +154,7 @@ class Masking:
             )
         return visibility
 
-    def _apply_mask(self, visibility: Visibility, scores: Scores, is_self: bool) -> None:
+    def _apply_mask(self, visibility: Visibility, scores: ScoresShape, is_self: bool) -> None:
         mask = self.attention_mask
         if isinstance(mask, tuple | list):
             if len(mask) != 2 or not all(isinstance(part, torch.Tensor) for part in mask):
@@ -204,20 +208,20 @@ def _either(first: torch.Tensor | None, second: torch.Tensor) -> torch.Tensor:
     return second if first is None else first | second
 
 
-def check_window(argument: str, window: Any) -> tuple[int, int] | None:
+def check_window(argument: str, window: object) -> tuple[int, int] | None:
     if window is None or window is False:
         return None
-    is_pair = isinstance(window, tuple | list) and len(window) == 2
-    if not is_pair or not all(type(side) is int and side >= -1 for side in window):
+    sides = window if isinstance(window, tuple | list) else ()
+    if len(sides) != 2 or not all(type(side) is int and side >= -1 for side in sides):
         raise ArgumentError(
             f"{argument}={window!r} is not valid. Pass how many keys before a query and how many "
             "after it are visible, with -1 for all: (4095, 0) is a causal window of 4096."
         )
-    return window[0], window[1]
+    return sides[0], sides[1]
 
 
 def with_four_dimensions(mask: torch.Tensor, mask_type: str) -> torch.Tensor:
-    """A mask of two dimensions as one of four, if the mask type says what those two are."""
+    """View a 2-D mask as a 4-D one, if the mask type says what its two dimensions are."""
     if mask.dim() == 2 and mask_type == "arbitrary":
         return mask[None, None]
     return mask[:, None, None] if mask.dim() == 2 and "padding" in mask_type else mask
@@ -247,8 +251,8 @@ def refuse_inverted_mask(visibility: Visibility, *, may_wait: bool) -> None:
     )
 
 
-def _checked_mask(mask: torch.Tensor, scores: Scores) -> torch.Tensor:
-    """`mask` as [batch or 1, heads or 1, queries or 1, keys]."""
+def _checked_mask(mask: torch.Tensor, scores: ScoresShape) -> torch.Tensor:
+    """Check `mask`, and view it as [batch or 1, heads or 1, queries or 1, keys]."""
     batch, heads, queries, keys, device = scores
     if mask.dim() == 2 and mask.shape[0] == batch == queries > 1:
         raise ArgumentError(
@@ -273,17 +277,17 @@ def _checked_mask(mask: torch.Tensor, scores: Scores) -> torch.Tensor:
     return full
 
 
-def _past_each_length(
-    argument: str, cu_seqlens: torch.Tensor, length: int, scores: Scores
+def length_mask(
+    argument: str, cu_seqlens: torch.Tensor, batch: int, length: int, device: torch.device
 ) -> torch.Tensor:
-    """[batch, length], true past the end of each sample."""
-    bounds = checked_boundaries(argument, cu_seqlens, scores.batch * length, scores.device)
+    """A mask of [batch, length] that is true past the end of each sample in `cu_seqlens`."""
+    bounds = checked_boundaries(argument, cu_seqlens, batch * length, device)
     sizes = bounds.diff()[:-1]
-    if len(sizes) != scores.batch:
+    if len(sizes) != batch:
         raise ArgumentError(
-            f"{argument} describes {len(sizes)} sequences, but the batch has {scores.batch}. For "
+            f"{argument} describes {len(sizes)} sequences, but the batch has {batch}. For "
             'documents that lie end to end, pass tokens without a batch dimension ("thd").'
         )
     require_all(sizes <= length, sizes, f"length in {argument}", f"is more than {length}.")
-    sizes = sizes.to(scores.device, non_blocking=True)
-    return torch.arange(length, device=scores.device) >= sizes[:, None]
+    sizes = sizes.to(device, non_blocking=True)
+    return torch.arange(length, device=device) >= sizes[:, None]

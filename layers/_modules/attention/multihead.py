@@ -1,4 +1,4 @@
-"""Attention between its projections."""
+"""`MultiheadAttention`: attention with its input and output projections."""
 
 from typing import Any
 
@@ -16,22 +16,21 @@ from ..init import InitMethod
 from ..linear import Linear
 from ..norm import NORMALIZATIONS
 from ..te_keywords import check_keywords
-from .context_parallel import AttendingLayer, require_heads_to_share
+from .apply_rotary import require_pairing, rotation_of
+from .context_parallel import AttentionBase, require_divisible_heads
 from .dot_product import DotProductAttention, scores_of
 from .formats import from_sequence_first, is_packed_input, sequence_first_ids, to_sequence_first
 from .heads import heads_of_layer
 from .masks import AttentionMask, Boundaries, MaxSeqlen, check_window
-from .qkv import QKV, QKVProjection
-from .refusal import can_read
-from .rotation import require_pairing, rotation_of
-from .settings import AttentionSettings
+from .qkv import QKV, AttentionSettings, QKVProjection
+from .value_checks import can_read
 
 Angles = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
 PositionIds = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
 
 
-class MultiheadAttention(AttendingLayer):
-    """A norm if asked for, the projections to Q, K and V, attention, and the output projection.
+class MultiheadAttention(AttentionBase):
+    """An optional norm, the QKV projection, attention and the output projection.
 
     Example:
         attention = layers.MultiheadAttention(512, 8, set_parallel_mode=True, name="attention")
@@ -65,18 +64,12 @@ class MultiheadAttention(AttendingLayer):
         fuse_qkv_params: Keep one weight for Q, K and V, and not three.
         qkv_weight_interleaved: That weight's rows go by KV head, and not Q, then K, then V.
         set_parallel_mode: Split the heads among the tensor-parallel ranks.
-        sequence_parallel: It takes and returns this rank's part of the sequence.
+        sequence_parallel: The layer takes and returns this rank's part of the sequence.
         init_method: Fills the whole weights of Q, K and V, of which each rank keeps its shard.
-        output_layer_init_method: The same for the output projection.
+        output_layer_init_method: Fills the whole weight of the output projection.
         fuse_wgrad_accumulation: Add each weight's gradient into its `main_grad`.
         options: The keywords of every layer: see `Linear`.
     """
-
-    _has_checked_angles = False
-    # For pickles of earlier releases.
-    qkv_format = "sbhd"
-    attn_mask_type = "causal"
-    window_size: tuple[int, int] | None = None
 
     def __init__(
         self,
@@ -129,7 +122,7 @@ class MultiheadAttention(AttendingLayer):
             config=config if set_parallel_mode else None,
         )
         if cp_comm_type == "a2a":
-            require_heads_to_share(heads.local_queries, config.coordinates.sizes["cp"])
+            require_divisible_heads(heads.local_queries, config.coordinates.sizes["cp"])
         self._settings = AttentionSettings(
             hidden_size=hidden_size,
             heads=heads,
@@ -142,7 +135,7 @@ class MultiheadAttention(AttendingLayer):
             qkv_weight_interleaved=qkv_weight_interleaved,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             init_method=init_method,
-            output_layer_init_method=output_layer_init_method,
+            output_init=output_layer_init_method,
             qk_norm_type=one_of("qk_norm_type", qk_norm_type, (None, *NORMALIZATIONS)),
             qk_norm_eps=qk_norm_eps,
             qk_norm_before_rope=qk_norm_before_rope,
@@ -169,7 +162,8 @@ class MultiheadAttention(AttendingLayer):
         self.qkv_format = qkv_format
         self.attn_mask_type = attn_mask_type
         self.window_size = check_window("window_size", window_size)
-        self._add_parts(core_attention)
+        self._has_checked_angles = False
+        self._add_submodules(core_attention)
 
     def forward(
         self,
@@ -191,7 +185,7 @@ class MultiheadAttention(AttendingLayer):
         max_seqlen_kv: MaxSeqlen = None,
         checkpoint_core_attention: bool = False,
         is_first_microbatch: bool | None = None,
-        **options: Any,
+        **options: object,
     ) -> Any:
         """Apply the layer. Masks, angles, positions and boundaries describe the whole sequence.
 
@@ -221,7 +215,7 @@ class MultiheadAttention(AttendingLayer):
         boundaries = Boundaries(
             cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
         )
-        q, k, v, normed = self._project(hidden_states, encoder_output, is_first_microbatch)
+        (q, k, v), normed = self._project(hidden_states, encoder_output, is_first_microbatch)
         is_packed = is_packed_input(hidden_states, self.qkv_format, boundaries)
         packing: tuple[Packing | None, Packing | None] = None, None
         cp = self._config.coordinates.sizes["cp"]
@@ -231,7 +225,7 @@ class MultiheadAttention(AttendingLayer):
             self._require_cut(hidden_states, len(q) * cp, packing[0])
             if encoder_output is not None:
                 self._require_cut(encoder_output, len(k) * cp, packing[1])
-        q, k = self._position(q, k, rotary_pos_emb, position_ids, packing)
+        q, k = self._normalize_and_rotate(q, k, rotary_pos_emb, position_ids, packing)
         attended = self.core_attention(
             *(x.squeeze(1) if is_packed else x for x in (q, k, v)),
             attention_mask,
@@ -255,7 +249,7 @@ class MultiheadAttention(AttendingLayer):
         y = from_sequence_first(y, hidden_states, self.qkv_format)
         return (y, *rest) if rest else y
 
-    def _add_parts(self, core_attention: DotProductAttention) -> None:
+    def _add_submodules(self, core_attention: DotProductAttention) -> None:
         """Add the submodules, under Transformer Engine's names."""
         settings = self._settings
         config = self._config
@@ -271,13 +265,13 @@ class MultiheadAttention(AttendingLayer):
             return_bias=settings.return_bias,
             parallel_mode="row" if settings.is_parallel else None,
             sequence_parallel=settings.sequence_parallel,
-            init_method=settings.output_layer_init_method,
+            init_method=settings.output_init,
             fuse_wgrad_accumulation=settings.fuse_wgrad_accumulation,
             _config=config.child("proj"),
         )
 
     def _projections(self) -> dict[str, tuple[str, ...]]:
-        """Which of Q, K and V each projection gives, by its name."""
+        """Which of Q, K and V each projection gives, by the submodule's name."""
         has_norm = self._settings.input_layernorm
         if self._settings.attention_type == "self":
             return {"layernorm_qkv" if has_norm else "qkv": QKV}
@@ -291,15 +285,15 @@ class MultiheadAttention(AttendingLayer):
             settings.heads.size,
             settings.qk_norm_eps,
             zero_centered_gamma=settings.norm.zero_centered,
-            # Ranks feed it different heads, so its gradient is partial as under a split sequence.
+            # Ranks feed it different heads, so its gradient is summed as in sequence parallelism.
             sequence_parallel=settings.is_parallel,
             _config=self._config.child(name),
         )
 
     def _project(
         self, x: torch.Tensor, encoder_output: torch.Tensor | None, is_first_microbatch: bool | None
-    ) -> tuple[Any, ...]:
-        """Q, K and V as [sequence, batch, heads, head size], and the norm's result or None."""
+    ) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+        """Compute Q, K and V as [sequence, batch, heads, head size], and the norm's output."""
         kind = self._settings.attention_type
         if (encoder_output is None) != (kind == "self"):
             fix = "Pass it." if kind == "cross" else "Build it with attention_type='cross'."
@@ -309,16 +303,17 @@ class MultiheadAttention(AttendingLayer):
             )
         results: list[torch.Tensor] = []
         normed = None
-        for name, source in zip(self._projections(), (x, encoder_output), strict=False):
+        sources = [x] if encoder_output is None else [x, encoder_output]
+        for name, source in zip(self._projections(), sources, strict=True):
             projection = getattr(self, name)
             source = to_sequence_first(source, self.qkv_format, self._label)
             joined = projection(source, is_first_microbatch)
             if self._settings.return_layernorm_output and normed is None:
                 joined, normed = joined
             results += projection.split(joined)
-        return *results, normed
+        return results, normed
 
-    def _position(
+    def _normalize_and_rotate(
         self,
         q: torch.Tensor,
         k: torch.Tensor,
@@ -331,13 +326,13 @@ class MultiheadAttention(AttendingLayer):
         if self.q_norm is not None and self.k_norm is not None and is_norm_first:
             q, k = self.q_norm(q), self.k_norm(k)
         if angles is not None:
-            q, k = self._rotate(q, k, angles, self._pair_of(position_ids), packing)
+            q, k = self._rotate(q, k, angles, self._query_and_key_ids(position_ids), packing)
         if self.q_norm is not None and self.k_norm is not None and not is_norm_first:
             q, k = self.q_norm(q), self.k_norm(k)
         return q, k
 
-    def _pair_of(self, position_ids: PositionIds) -> list[torch.Tensor | None]:
-        """The positions of the queries and of the keys, with the sequence first."""
+    def _query_and_key_ids(self, position_ids: PositionIds) -> list[torch.Tensor | None]:
+        """The position ids of the queries and of the keys, with the sequence first."""
         if isinstance(position_ids, tuple | list):
             return [sequence_first_ids(ids, self.qkv_format) for ids in position_ids]
         ids = sequence_first_ids(position_ids, self.qkv_format)
@@ -363,5 +358,5 @@ class MultiheadAttention(AttendingLayer):
             require_pairing(of_q, is_interleaved)
         if len(of_q) and is_first:
             self._has_checked_angles = True
-        backend = self._kernels(q)
+        backend = self._backend_for(q)
         return for_q.apply(q, backend, is_interleaved), for_k.apply(k, backend, is_interleaved)

@@ -1,28 +1,46 @@
-"""The projections to queries, keys and values, split by attention head."""
+"""The projections to queries, keys and values, split by attention head, and their settings."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from parallel_state import ShardSpec
 from parallel_state._sharding import Span, cut, whole
 
+from ..._backends import Norm
 from ..config import LayerConfig
-from ..projecting import Product, ProjectingLayer
-from .settings import AttentionSettings
+from ..linear_base import LinearSettings, Product, ProjectingLayer
+from .heads import Heads
 
 QKV = ("query", "key", "value")
 
 
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings(LinearSettings):
+    """The checked arguments of a `MultiheadAttention`. `is_parallel` is `set_parallel_mode`."""
+
+    hidden_size: int
+    heads: Heads
+    normalization: str
+    norm: Norm
+    is_parallel: bool
+    fuse_qkv_params: bool
+    qkv_weight_interleaved: bool
+    qk_norm_type: str | None
+    qk_norm_eps: float
+    qk_norm_before_rope: bool
+    attention_type: str
+    input_layernorm: bool
+    return_layernorm_output: bool
+    rotary_pos_interleaved: bool
+
+
 class QKVProjection(ProjectingLayer):
-    """A `LayerNormLinear` or a `Linear` with Transformer Engine's three ways to store Q, K and V.
+    """The projection to Q, K and V, after an optional norm, in one of TE's three weight layouts.
 
     Args:
-        parts: All three, or for cross-attention the queries alone or the other two.
+        parts: Which of `QKV` it computes: all, or for cross-attention the first or the other two.
     """
-
-    _parts: tuple[str, ...] = QKV  # for pickles of earlier releases
 
     def __init__(
         self, settings: AttentionSettings, config: LayerConfig, parts: tuple[str, ...]
@@ -31,32 +49,20 @@ class QKVProjection(ProjectingLayer):
         is_one_matrix = settings.fuse_qkv_params or (parts == ("query",) and not has_norm)
         matrices = _matrices(settings, parts, is_one_matrix)
         mode = "column" if settings.is_parallel else None
-        super().__init__(
-            [Product(tuple(matrices), mode, settings.norm if has_norm else None)],
-            {"_config": config},
-            sequence_parallel=settings.sequence_parallel,
-            return_bias=False,
-            fuse_wgrad_accumulation=settings.fuse_wgrad_accumulation,
-        )
+        product = Product(tuple(matrices), mode, settings.norm if has_norm else None)
+        super().__init__([product], replace(settings, return_bias=False), config)
         self.return_layernorm_output = has_norm and settings.return_layernorm_output
         self._parts = parts
         self._heads = settings.heads
         self._interleaved = settings.fuse_qkv_params and settings.qkv_weight_interleaved
-        if has_norm:
-            self._declare_norm(
-                "layer_norm_",
-                settings.hidden_size,
-                settings.normalization,
-                settings.norm,
-                partial_grad=settings.sequence_parallel,
-            )
+        self._declare_input_norm(settings.hidden_size, settings.normalization)
         for prefix, (rows, spans) in matrices.items():
             shape = (rows, settings.hidden_size)
             spec = _shard(shape, spans) if settings.is_parallel else whole(shape)
-            self._declare_product(prefix, spec, mode, settings.bias, settings.init_method)
+            self._declare_product(prefix, spec, mode, settings)
 
     def split(self, joined: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """This layer's output as its parts, of [sequence, batch, heads, head size]."""
+        """Split this layer's output into its parts, each [sequence, batch, heads, head size]."""
         heads = self._heads
         groups = heads.local_groups
         counts = [heads.local_queries if part == "query" else groups for part in self._parts]
@@ -66,7 +72,7 @@ class QKVProjection(ProjectingLayer):
         parts = by_group.split([count // groups for count in counts], -2)
         return tuple(part.flatten(-3, -2) for part in parts)
 
-    def _conventions(self) -> dict[str, Any]:
+    def _conventions(self) -> dict[str, int]:
         heads = self._heads
         # With one KV head, or one part, both orders are the same.
         has_order = heads.groups > 1 and len(self._parts) > 1
@@ -80,7 +86,7 @@ class QKVProjection(ProjectingLayer):
 def _matrices(
     settings: AttentionSettings, parts: tuple[str, ...], is_one_matrix: bool
 ) -> dict[str, tuple[int, list[Span]]]:
-    """Each weight by its prefix: how many rows the whole has, and this rank's."""
+    """Each weight's total number of rows and this rank's spans of them, by its name's prefix."""
     heads = settings.heads
     matrices = {}
     end_to_end = []

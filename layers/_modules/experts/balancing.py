@@ -1,4 +1,4 @@
-"""What keeps experts equally busy: the auxiliary losses, and the counts that move the bias.
+"""Load balancing of experts: the auxiliary losses, and the counts that update the bias.
 
 Each loss is a sum over tokens of a term that depends only on the token and its own sequence, so it
 does not depend on how the batch is split.
@@ -17,12 +17,12 @@ from parallel_state import _torch_private
 
 @dataclass
 class BalancingStats:
-    """What one layer adds up on this rank during a `Balancer`'s step.
+    """The counts and losses that one `MoE` adds up on this rank during a `Balancer`'s step.
 
     Attributes:
-        tokens: Of the global batch, by which each loss is divided.
+        tokens: The number of tokens in the global batch, by which each loss is divided.
         scale_gradient: Multiplies the losses' gradient by the factor on the model's own loss.
-        counts: The slots of each expert, as int64.
+        counts: How many tokens were routed to each expert, as int64.
         losses: The auxiliary loss and the z-loss, with their coefficients, as float64.
     """
 
@@ -45,7 +45,7 @@ def will_have_gradients() -> bool:
 
 
 def count_slots(experts: torch.Tensor, size: int) -> torch.Tensor:
-    """How often each number below `size` occurs. `size` itself is padding's, and is left out.
+    """Count how often each index below `size` occurs. `size` itself marks padding.
 
     `bincount` would wait for the device.
     """
@@ -59,11 +59,11 @@ def relative_loads(
     sequences: tuple[torch.Tensor, int],
     group: dist.ProcessGroup | None,
 ) -> torch.Tensor:
-    """[tokens, experts]: each one's share of the token's sequence, where an equal share is 1.
+    """Each expert's load in each token's sequence, as [tokens, experts]. An even load is 1.
 
     Args:
         experts: [tokens, top_k], with `num_experts` for padding.
-        sequences: That of each token, and how many there are.
+        sequences: The index of each token's sequence, and the number of sequences.
         group: The ranks among which the sequences are split.
     """
     of_token, count = sequences

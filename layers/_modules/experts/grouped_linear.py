@@ -1,4 +1,4 @@
-"""A linear layer for each of a rank's experts."""
+"""`GroupedLinear`: Transformer Engine's linear layer for several experts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from typing_extensions import Unpack
 
-from fp8._calls import begin_call
 from parallel_state import ArgumentError, LayoutError
 from parallel_state._sharding import cut, of_one_expert, whole
 from parallel_state._torch_private import never_compiled, reshape_result
 from parallel_state._validation import one_of, whole_number
 
-from ..._ops import MainGrad, Parameters, Projection, RowGroups, project
+from ..._ops import RowGroups
 from ..base import Layer
 from ..config import LayerConfig, LayerOptions
 from ..init import InitMethod
+from ..linear_base import SizeArgument, shard_of_weight
 from ..te_keywords import check_keywords
-from .stack import Experts
+from .local_experts import Experts
 
 
 class GroupedLinear(Layer):
-    """`x[rows] @ weight.T + bias` for each of this rank's experts, on consecutive rows of `x`.
+    """A linear layer for each of this rank's experts, applied to consecutive rows of the input.
 
     Its parameters are `weight0`, `bias0`, `weight1` and so on. In the whole model, and so in
     checkpoints, they are numbered over all expert-parallel ranks.
@@ -59,8 +59,9 @@ class GroupedLinear(Layer):
         fuse_wgrad_accumulation: bool = False,
         **options: Unpack[LayerOptions],
     ) -> None:
-        super().__init__({"_config": LayerConfig.of(type(self), options, has_experts=True)})
+        super().__init__(LayerConfig.of(type(self), options, has_experts=True))
         config = self._config
+        config.log_if_one_process()
         self.num_gemms = whole_number("num_gemms", num_gemms)
         self.in_features = whole_number("in_features", in_features)
         self.out_features = whole_number("out_features", out_features)
@@ -73,15 +74,12 @@ class GroupedLinear(Layer):
                 "product. Pass bias=False, or return_bias=True."
             )
 
-        shape = out_features, in_features
-        weight_spec = whole(shape)
-        bias_spec = whole(shape[:1])
-        if parallel_mode == "row":
-            weight_spec = cut(shape, 1, config.spans(config.share("in_features", in_features)))
-        elif parallel_mode == "column":
-            spans = config.spans(config.share("out_features", out_features))
-            weight_spec = cut(shape, 0, spans)
-            bias_spec = cut(shape[:1], 0, spans)
+        inputs = SizeArgument("in_features", in_features)
+        outputs = SizeArgument("out_features", out_features)
+        weight_spec = shard_of_weight(config, parallel_mode, inputs, outputs)
+        bias_spec = whole((out_features,))
+        if parallel_mode == "column":
+            bias_spec = cut((out_features,), 0, config.spans(config.share(*outputs)))
         self.experts = Experts(config, num_gemms)
         for own, index in enumerate(self.experts):
             self._declare(
@@ -98,7 +96,7 @@ class GroupedLinear(Layer):
         inp: torch.Tensor,
         m_splits: Sequence[int] | torch.Tensor,
         is_first_microbatch: bool | None = None,
-        **options: Any,
+        **options: object,
     ) -> Any:
         """Apply the layer. An expert with no rows gets a gradient of zeros.
 
@@ -117,40 +115,16 @@ class GroupedLinear(Layer):
         x = inp.reshape(-1, inp.shape[-1]).to(dtype)
         groups = self._groups(m_splits, x)
         added = None if biases[0] is None or self.return_bias else biases
-        if self.fuse_wgrad_accumulation:
-            y = self._into_main_grads(x, groups, weights, added, bool(is_first_microbatch))
-        else:
-            y = self.experts.apply_to(x, groups, [(weights, added)], self._kernels(x))
+        overwrite = bool(is_first_microbatch) if self.fuse_wgrad_accumulation else None
+        y = self.experts.apply_to(x, groups, [(weights, added)], self._backend_for(x), overwrite)
         y = reshape_result(y, (*inp.shape[:-1], y.shape[1]))
         if not self.return_bias:
             return y
-        # Copies, since FSDP2 frees the parameters when this returns.
+        # Return copies, since FSDP2 frees the parameters when this returns.
         return y, [y.new_empty(0) if one is None else one.to(dtype, copy=True) for one in biases]
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, name={self.name!r}"
-
-    def _into_main_grads(
-        self,
-        x: torch.Tensor,
-        groups: RowGroups,
-        weights: list[torch.Tensor],
-        biases: list[torch.Tensor] | None,
-        overwrite: bool,
-    ) -> torch.Tensor:
-        """One expert after another. The grouped kernel would round the gradients to 16 bits."""
-        experts: list[Any] = list(self.experts.values())
-        results = []
-        for own, rows in enumerate(x.split(groups.sizes)):
-            projection = Projection(
-                self._kernels(x),
-                x.dtype,
-                fp8=begin_call(experts[own].fp8_meta, self.experts.training, rows),
-                main_grad=MainGrad([weights[own]], overwrite),
-            )
-            parameters = Parameters((weights[own],), biases[own] if biases else None)
-            results.append(project(rows, [(projection, parameters)]))
-        return torch.cat(results)
 
     def _groups(self, m_splits: Sequence[int] | torch.Tensor, x: torch.Tensor) -> RowGroups:
         given = m_splits.tolist() if isinstance(m_splits, torch.Tensor) else m_splits

@@ -1,10 +1,11 @@
-"""A mixture of experts."""
+"""`MoE`: a mixture of experts, with its router and its balancing losses."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from typing_extensions import Unpack
 
@@ -19,28 +20,29 @@ from ..attention import Boundaries
 from ..base import Layer
 from ..config import LayerOptions
 from ..declare import equal_share_spec
-from ..init import InitMethod
+from ..init import InitMethod, for_each_expert, non_negative
+from ..linear_base import LinearSettings
+from ..mlp import SharedExpert
 from ..te_keywords import check_keywords
 from .balancing import BalancingStats, count_slots, relative_loads, will_have_gradients
-from .parts import SharedExpert, checked_scoring, coefficient, for_each_expert
-from .stack import Experts
-from .tokens import Tokens
+from .local_experts import Experts
+from .tokens import RouterTokens
 
-# From the routed tokens, their scores with the bias, and their experts, to the experts to use.
+# Takes the routed tokens, their biased scores and the chosen experts. Returns the experts to use.
 RoutingHook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class _Routing(NamedTuple):
-    """What a forward pass decided. Its recomputation takes this over, whatever its scores are."""
+    """The routing of one forward pass. A recomputation reuses it, whatever its own scores are."""
 
     experts: torch.Tensor  # [tokens, top_k]
     dispatch: Dispatch
-    tally: BalancingStats | None  # None if the pass does not train, or is in no step
+    stats: BalancingStats | None  # None if the pass does not train, or is in no step
     loads: torch.Tensor | None  # for the auxiliary loss: `relative_loads`
 
 
 class MoE(Layer):
-    """A router sends each token to `top_k` MLPs, and their results are added up by its scores.
+    """A mixture of experts: a router sends each token to `top_k` MLPs, and mixes the results.
 
     The experts are split over EP, and each one over expert TP. No token is dropped. Every rank of a
     stage must call it, also with no tokens. It replaces a `LayerNormMLP`, but has no norm.
@@ -70,9 +72,9 @@ class MoE(Layer):
         shared_ffn_hidden_size: The size inside one more expert, which takes every token.
         activation: As for `LayerNormMLP`.
         bias: Whether the experts' products add a learned bias.
-        sequence_parallel: It takes and returns this rank's part of the first dimension.
+        sequence_parallel: The layer takes and returns this rank's part of the first dimension.
         init_method: Fills the router's weight, and each expert's whole `fc1` weight.
-        output_layer_init_method: The same for `fc2`.
+        output_layer_init_method: Fills each expert's whole `fc2` weight.
         options: The keywords of every layer: see `Linear`.
     """
 
@@ -82,9 +84,6 @@ class MoE(Layer):
     fc1_bias: torch.Tensor | None
     fc2_weight: torch.Tensor
     fc2_bias: torch.Tensor | None
-
-    _balancing_stats: BalancingStats | None = None  # a `Balancer` sets it for a step
-    _routing_hook: RoutingHook | None = None  # `verify` sets it for a step
 
     def __init__(
         self,
@@ -117,14 +116,17 @@ class MoE(Layer):
                 "MoE places its experts by the context's layout. Leave out expert_index and "
                 "tp_group, and call initialize_model_parallel() first."
             )
+        config.log_if_one_process()
+        self._balancing_stats: BalancingStats | None = None  # a `Balancer` sets it for a step
+        self._routing_hook: RoutingHook | None = None  # `verify` sets it for a step
         self.hidden_size = whole_number("hidden_size", hidden_size)
         self.ffn_hidden_size = whole_number("ffn_hidden_size", ffn_hidden_size)
         self.num_experts = whole_number("num_experts", num_experts)
         self.activation = one_of("activation", activation, ACTIVATIONS)
         self.sequence_parallel = sequence_parallel and config.size > 1
-        self.aux_loss_coeff = coefficient("aux_loss_coeff", aux_loss_coeff)
-        self.z_loss_coeff = coefficient("z_loss_coeff", z_loss_coeff)
-        self.bias_update_rate = coefficient("bias_update_rate", bias_update_rate or 0)
+        self.aux_loss_coeff = non_negative("aux_loss_coeff", aux_loss_coeff)
+        self.z_loss_coeff = non_negative("z_loss_coeff", z_loss_coeff)
+        self.bias_update_rate = non_negative("bias_update_rate", bias_update_rate or 0)
         scoring = RouterScoring(
             top_k=top_k,
             score_function=score_function,
@@ -134,23 +136,25 @@ class MoE(Layer):
             group_top_k=num_groups if group_top_k is None else group_top_k,
             group_score_experts=group_score_experts,
         )
-        self._scoring = checked_scoring(scoring, num_experts)
+        self._scoring = _checked_scoring(scoring, num_experts)
 
         # Each tensor-parallel rank routes other tokens.
         router = whole((num_experts, hidden_size), partial_grad=config.size > 1)
         self._declare("router_weight", router, init_method)
         zeros = torch.zeros(num_experts, dtype=torch.float32, device=config.device)
         self.register_buffer("router_bias", None if bias_update_rate is None else zeros)
-        self._declare_experts(bias, init_method, output_layer_init_method)
+        settings = LinearSettings(
+            bias, sequence_parallel, init_method, output_init=output_layer_init_method
+        )
+        self._declare_experts(settings)
         self.shared_expert = None
         if shared_ffn_hidden_size is not None:
             self.shared_expert = SharedExpert(
                 config.child("shared_expert"),
-                (hidden_size, shared_ffn_hidden_size),
-                (init_method, output_layer_init_method),
-                activation=activation,
-                bias=bias,
-                sequence_parallel=sequence_parallel,
+                hidden_size,
+                whole_number("shared_ffn_hidden_size", shared_ffn_hidden_size),
+                activation,
+                settings,
             )
 
     @_torch_private.never_compiled  # its shapes depend on the routing
@@ -162,7 +166,7 @@ class MoE(Layer):
         cu_seqlens: torch.Tensor | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
-        **options: Any,
+        **options: object,
     ) -> torch.Tensor:
         """Apply the layer. Padding goes to no expert, counts in no loss, and gets zeros.
 
@@ -179,13 +183,13 @@ class MoE(Layer):
         if x.dim() < 2:
             raise ArgumentError(f"{self._label} got one vector. Pass [tokens, {self.hidden_size}].")
         boundaries = Boundaries(cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded=cu_seqlens_q_padded)
-        tokens = Tokens(x, self._config, self.sequence_parallel, padding_mask, boundaries)
+        tokens = RouterTokens(x, self._config, self.sequence_parallel, padding_mask, boundaries)
         rows = tokens.own_rows()
         weights, dispatch = without_autocast(rows, self._route, rows, tokens)
 
         operands = [(self.fc1_weight, self.fc1_bias), (self.fc2_weight, self._fc2_bias_term())]
         results = self.experts.apply_to(
-            dispatch.to_experts(rows.to(dtype)), dispatch.groups, operands, self._kernels(x)
+            dispatch.to_experts(rows.to(dtype)), dispatch.groups, operands, self._backend_for(x)
         )
         y = tokens.all_rows(dispatch.from_experts(results, weights))
         y = _torch_private.reshape_result(y, tuple(x.shape))
@@ -202,9 +206,7 @@ class MoE(Layer):
             f"top_k={self._scoring.top_k}, name={self.name!r}"
         )
 
-    def _declare_experts(
-        self, has_bias: bool, fc1_init: InitMethod | None, fc2_init: InitMethod | None
-    ) -> None:
+    def _declare_experts(self, settings: LinearSettings) -> None:
         coordinates = self._config.coordinates
         count = self._config.share("num_experts", self.num_experts, "ep")
         inner = self._config.share("ffn_hidden_size", self.ffn_hidden_size, "etp")
@@ -215,31 +217,32 @@ class MoE(Layer):
 
         fc1 = stack(parts * inner, self.hidden_size, split_dim=1, parts=parts)
         fc2 = stack(self.hidden_size, inner, split_dim=2)
-        self._declare("fc1_weight", fc1, for_each_expert(fc1_init), expert_dim=0)
-        self._declare("fc2_weight", fc2, for_each_expert(fc2_init), expert_dim=0)
+        self._declare("fc1_weight", fc1, for_each_expert(settings.init_method), expert_dim=0)
+        self._declare("fc2_weight", fc2, for_each_expert(settings.output_init), expert_dim=0)
         for name, spec in (
             ("fc1_bias", stack(parts * inner, split_dim=1, parts=parts)),
             ("fc2_bias", stack(self.hidden_size, split_dim=None)),
         ):
-            if has_bias:
+            if settings.bias:
                 self._declare(name, spec, 0.0, expert_dim=0)
             else:
                 self.register_parameter(name, None)
         self.experts = Experts(self._config, count, (None, self.activation))
 
-    def _route(self, rows: torch.Tensor, tokens: Tokens) -> tuple[torch.Tensor, Dispatch]:
-        """Each slot's weight, which carries the balancing losses, and the way to the experts."""
+    def _route(self, rows: torch.Tensor, tokens: RouterTokens) -> tuple[torch.Tensor, Dispatch]:
+        """The chosen experts' weights, with the balancing losses attached, and the `Dispatch`."""
         router = self._with_gradient_sums({"router_weight": self.router_weight})["router_weight"]
         wide = at_least_float32(rows)
         logits = F.linear(wide, router.to(wide.dtype))
         scores = self._scoring.scores(logits)
         needs_grad = torch.is_grad_enabled() and rows.requires_grad
         routing, is_recomputed = replayable(
-            self.experts, lambda: self._decide(rows.detach(), scores.detach(), tokens, needs_grad)
+            self.experts,
+            lambda: self._choose_experts(rows.detach(), scores.detach(), tokens, needs_grad),
         )
         weights = self._scoring.weights(scores, routing.experts)
-        tally = routing.tally
-        if tally is None or not (self.aux_loss_coeff or self.z_loss_coeff):
+        stats = routing.stats
+        if stats is None or not (self.aux_loss_coeff or self.z_loss_coeff):
             return weights, routing.dispatch
 
         terms = [logits.new_zeros(len(logits))] * 2
@@ -251,19 +254,19 @@ class MoE(Layer):
         by_token = torch.stack(terms)
         if tokens.is_padding is not None:
             by_token = by_token.masked_fill(tokens.is_padding, 0)
-        losses = by_token.sum(1) / tally.tokens
+        losses = by_token.sum(1) / stats.tokens
         if not is_recomputed:
-            _add_(tally.losses, losses.detach())
+            _add_(stats.losses, losses.detach())
         loss = losses.sum()
         if loss.requires_grad:
-            loss.register_hook(tally.scale_gradient)
+            loss.register_hook(stats.scale_gradient)
         return with_loss(weights, loss), routing.dispatch
 
     @_torch_private.works_in_place
-    def _decide(
-        self, rows: torch.Tensor, scores: torch.Tensor, tokens: Tokens, needs_grad: bool
+    def _choose_experts(
+        self, rows: torch.Tensor, scores: torch.Tensor, tokens: RouterTokens, needs_grad: bool
     ) -> _Routing:
-        tally = self._tally_of_this_pass()
+        stats = self._stats_of_this_pass()
         if self.router_bias is not None:
             scores = scores + self.router_bias
         experts = self._scoring.choose(scores)
@@ -274,16 +277,16 @@ class MoE(Layer):
             routed = experts.masked_fill(tokens.is_padding[:, None], self.num_experts)
         counts = count_slots(routed, self.num_experts)
         loads = None
-        if tally is not None:
-            tally.counts += counts
-        if tally is not None and self.aux_loss_coeff:
+        if stats is not None:
+            stats.counts += counts
+        if stats is not None and self.aux_loss_coeff:
             group = self._group("tp_cp", "tp", "cp")
             loads = relative_loads(routed, self.num_experts, tokens.sequences(), group)
             loads = loads.to(scores.dtype)
-        dispatch = Dispatch.of(routed, counts, self._peers(), needs_grad)
-        return _Routing(experts, dispatch, tally, loads)
+        dispatch = Dispatch.of(routed, counts, self._dispatch_groups(), needs_grad)
+        return _Routing(experts, dispatch, stats, loads)
 
-    def _tally_of_this_pass(self) -> BalancingStats | None:
+    def _stats_of_this_pass(self) -> BalancingStats | None:
         if not (self.training and will_have_gradients()):
             return None
         balances = self.aux_loss_coeff or self.z_loss_coeff or self._moves_bias
@@ -296,10 +299,10 @@ class MoE(Layer):
 
     @property
     def _moves_bias(self) -> bool:
-        """The bias is a part of the router, and is frozen with it."""
+        """Whether a `Balancer` updates `router_bias`. Freezing the router freezes its bias too."""
         return bool(self.bias_update_rate) and self.router_weight.requires_grad
 
-    def _group(self, name: str, *axes: str) -> Any:
+    def _group(self, name: str, *axes: str) -> dist.ProcessGroup | None:
         """The context's group of that name over those axes, or None if it is this rank alone."""
         coordinates = self._config.coordinates
         groups = [coordinates.group(axis) for axis in axes]  # each refuses a stale layer
@@ -307,7 +310,7 @@ class MoE(Layer):
             return next(filter(None, groups), None)
         return coordinates.context.group(name)
 
-    def _peers(self) -> DispatchGroups:
+    def _dispatch_groups(self) -> DispatchGroups:
         coordinates = self._config.coordinates
         group = self._group("etp_ep", "etp", "ep")
         ep_ranks = [0]
@@ -318,7 +321,7 @@ class MoE(Layer):
         return DispatchGroups(group, ep_ranks, coordinates.ranks["ep"], len(self.experts))
 
     def _fc2_bias_term(self) -> torch.Tensor | None:
-        """One expert-TP rank adds the bias to its term of the sum. All get its whole gradient."""
+        """`fc2_bias` on the first expert-TP rank, and elsewhere zeros that get its gradient."""
         bias = self.fc2_bias
         if bias is None or self._config.coordinates.ranks["etp"] == 0:
             return bias
@@ -330,7 +333,7 @@ class MoE(Layer):
 
     @contextmanager
     def _converting(self) -> Iterator[None]:
-        """The bias stays in float32, where its small steps are not lost."""
+        """Keep `router_bias` in float32 through a conversion, or small updates would be lost."""
         before = self.router_bias
         with super()._converting():
             yield
@@ -341,18 +344,41 @@ class MoE(Layer):
                 torch.zeros_like(before, device=device) if is_new else before.to(device)
             )
 
-    @contextmanager
-    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
-        with super()._loading(state, prefix):
-            yield
-        if self.router_bias is not None:  # `assign=True` takes the stored dtype
+    def _after_tensors_replaced(self) -> None:
+        if self.router_bias is not None:  # a load with `assign=True` takes the stored dtype
             self.router_bias = self.router_bias.float()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_balancing_stats": None, "_routing_hook": None}
+
+
+def _checked_scoring(scoring: RouterScoring, num_experts: int) -> RouterScoring:
+    one_of("score_function", scoring.score_function, ("softmax", "sigmoid"))
+    non_negative("scaling_factor", scoring.scaling_factor)
+    groups = whole_number("num_groups", scoring.num_groups)
+    open_groups = whole_number("group_top_k", scoring.group_top_k)
+    if num_experts % groups or open_groups > groups:
+        raise ArgumentError(
+            f"num_experts={num_experts} cannot be cut into num_groups={groups}, of which a token "
+            f"takes group_top_k={open_groups}. Use equal groups, and no more than there are."
+        )
+    size = num_experts // groups
+    if whole_number("top_k", scoring.top_k) > size * open_groups:
+        raise ArgumentError(
+            f"top_k={scoring.top_k}, but a token has only {size * open_groups} experts to choose "
+            "from. Lower it."
+        )
+    if whole_number("group_score_experts", scoring.group_score_experts) > size and (
+        open_groups < groups
+    ):
+        raise ArgumentError(
+            f"group_score_experts={scoring.group_score_experts}, but a group has only {size} "
+            "experts. Lower it."
+        )
+    return scoring
 
 
 @_torch_private.works_in_place
 def _add_(total: torch.Tensor, term: torch.Tensor) -> None:
-    """Unseen by a selective checkpoint, whose second run does not do it."""
+    """Add in place, hidden from a selective checkpoint, whose recomputation skips this add."""
     total += term

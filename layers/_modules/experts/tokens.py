@@ -16,15 +16,15 @@ from ..._ops import (
     positions,
     scatter_to_sequence_parallel_region,
 )
-from ..attention import Boundaries, Scores
+from ..attention import Boundaries, ScoresShape
 from ..config import LayerConfig
 
 
 @dataclass
-class Tokens:
-    """Those of an input of [sequence, batch, ..., hidden], or packed [tokens, hidden].
+class RouterTokens:
+    """The tokens of a `MoE`'s input: [sequence, batch, ..., hidden], or packed [tokens, hidden].
 
-    Without sequence parallelism, tensor-parallel ranks have the same ones. Each then routes a
+    Without sequence parallelism, tensor-parallel ranks have the same tokens. Each then routes a
     share, or the experts would count every token several times.
     """
 
@@ -34,35 +34,47 @@ class Tokens:
     padding_mask: torch.Tensor | None
     boundaries: Boundaries
 
+    def __post_init__(self) -> None:
+        x = self.x
+        config = self.config
+        self._shares = 1 if self.sequence_parallel else config.size
+        self._extra_rows = -x.shape[:-1].numel() % self._shares  # they make the shares equal
+        self._batch = x.shape[1] if x.dim() > 2 else 1
+        self._is_packed = self.boundaries.cu_seqlens_q is not None and self._batch == 1
+        splits = config.size if self.sequence_parallel else 1
+        length = len(x) * splits * config.coordinates.sizes["cp"]
+        # `Boundaries` is written for attention, so describe the input as self-attention's scores.
+        self._scores = ScoresShape(self._batch, 1, length, length, x.device)
+
     def own_rows(self) -> torch.Tensor:
-        """This rank's share, as a matrix. Padding is zeros, whatever it held."""
+        """The tokens that this rank routes, as a matrix in which padding is set to zero."""
         rows = self.x.reshape(-1, self.x.shape[-1])
         if self._shares > 1:
-            rows = F.pad(rows, (0, 0, 0, self._filler))
+            rows = F.pad(rows, (0, 0, 0, self._extra_rows))
             rows = scatter_to_sequence_parallel_region(rows, self.config.group())
         return rows if self.is_padding is None else rows.masked_fill(self.is_padding[:, None], 0)
 
     def all_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        """From each rank's results for its `own_rows`, those for every row of the input."""
+        """Gather each rank's results for its `own_rows` into results for the whole input."""
         if self._shares == 1:
             return rows
         group = self.config.group()
         rows = gather_from_sequence_parallel_region(rows, False, group)
-        return rows[: len(rows) - self._filler].clone() if self._filler else rows
+        return rows[: len(rows) - self._extra_rows].clone() if self._extra_rows else rows
 
     @cached_property
     def is_padding(self) -> torch.Tensor | None:
-        """For each of `own_rows`, or None if there is none."""
+        """Whether each of `own_rows` is padding, or None if there is no padding."""
         flags = self.input_padding
-        if flags is None and not self._filler:
+        if flags is None and not self._extra_rows:
             return None
         if flags is None:
             flags = self.x.new_zeros((1, 1), dtype=torch.bool)
-        return self._own_share(flags, filler=1)
+        return self._own_share(flags, fill=1)
 
     @cached_property
     def input_padding(self) -> torch.Tensor | None:
-        """The same for the whole input, as [sequence, batch or 1]."""
+        """Whether each token of the input is padding, as [sequence, batch or 1]; or None."""
         flags = self._given_padding()
         lengths = None if self._is_packed else self.boundaries.padding(self._scores, is_self=True)
         if flags is None and lengths is not None:
@@ -73,7 +85,7 @@ class Tokens:
         return in_gaps if flags is None else flags | in_gaps
 
     def sequences(self) -> tuple[torch.Tensor, int]:
-        """The sequence of each of `own_rows`, and how many there are. A document is one."""
+        """The sequence or document that each of `own_rows` is in, and how many there are."""
         batch = self._batch
         sample = torch.arange(batch, device=self.x.device)[None]
         if self._packing is None and self.x.dim() == 2 and len(self.x):
@@ -82,45 +94,20 @@ class Tokens:
                 "where they end. Pass cu_seqlens, or [sequence, batch, hidden]."
             )
         if self._packing is None:
-            return self._own_share(sample, filler=0), max(1, batch)
+            return self._own_share(sample, fill=0), max(1, batch)
         document = self._packing.document_of(self._positions)[:, None]
         count = len(self._packing.stops) * batch
-        return self._own_share(document * batch + sample, filler=0), max(1, count)
+        return self._own_share(document * batch + sample, fill=0), max(1, count)
 
     def spread(self, values: torch.Tensor) -> torch.Tensor:
-        """[sequence or 1, batch or 1] as one value for each token of the input."""
+        """Expand [sequence or 1, batch or 1] to one value for each token of the input."""
         leading = self.x.shape[:-1]
         shaped = values[:, 0] if len(leading) == 1 else values[(..., *[None] * (len(leading) - 2))]
         return shaped.expand(leading)
 
-    @property
-    def _shares(self) -> int:
-        return 1 if self.sequence_parallel else self.config.size
-
-    @property
-    def _filler(self) -> int:
-        """The rows that make the shares equal."""
-        return -self.x.shape[:-1].numel() % self._shares
-
-    @property
-    def _batch(self) -> int:
-        return self.x.shape[1] if self.x.dim() > 2 else 1
-
-    @property
-    def _is_packed(self) -> bool:
-        bounds = self.boundaries.cu_seqlens_q
-        return bounds is not None and (self.x.dim() == 2 or self._batch == 1)
-
-    @property
-    def _scores(self) -> Scores:
-        """For `Boundaries`, which speak of attention."""
-        splits = self.config.size if self.sequence_parallel else 1
-        length = len(self.x) * splits * self.config.coordinates.sizes["cp"]
-        return Scores(self._batch, 1, length, length, self.x.device)
-
     @cached_property
     def _packing(self) -> Packing | None:
-        if not len(self.x):  # whose boundaries may be just [0]
+        if not len(self.x):  # an empty input's boundaries may be just [0]
             return None
         cp = self.config.coordinates.sizes["cp"]
         both = self.boundaries.packing(self._scores, is_packed=self._is_packed, cp=cp)
@@ -128,7 +115,7 @@ class Tokens:
 
     @cached_property
     def _positions(self) -> torch.Tensor:
-        """Of the input's rows, in the whole sequence."""
+        """The positions of the input's rows in the whole sequence."""
         coordinates = self.config.coordinates
         cuts = None if self._packing is None else self._packing.cuts
         cp = coordinates.sizes["cp"], coordinates.ranks["cp"]
@@ -156,11 +143,11 @@ class Tokens:
             f"({batch}, 1, 1, {length})."
         )
 
-    def _own_share(self, values: torch.Tensor, filler: int) -> torch.Tensor:
-        """[sequence or 1, batch or 1] as one value for each of `own_rows`."""
+    def _own_share(self, values: torch.Tensor, fill: int) -> torch.Tensor:
+        """Expand [sequence or 1, batch or 1] to one value for each of `own_rows`."""
         flat = self.spread(values).flatten()
         if self._shares == 1:
             return flat
         size = ceil_div(len(flat), self._shares)
-        filled = F.pad(flat, (0, self._filler), value=filler)
+        filled = F.pad(flat, (0, self._extra_rows), value=fill)
         return filled.narrow(0, self.config.rank * size, size)

@@ -1,4 +1,4 @@
-"""Giving queries and keys their rotary positions."""
+"""Applying rotary position embeddings to queries and keys, and checking the angles."""
 
 import math
 from typing import NamedTuple
@@ -12,11 +12,11 @@ from parallel_state._torch_private import works_in_place
 
 from ..._backends import Backend
 from ..._ops import Packing, positions, require_all, require_indices
-from .refusal import refuse_if
+from .value_checks import refuse_if
 
 
 class Rotation(NamedTuple):
-    """Cosines and sines, each of [this rank's sequence, batch or 1, 1, rotated values]."""
+    """RoPE's cosines and sines, each [this rank's sequence, batch or 1, 1, rotated values]."""
 
     cos: torch.Tensor
     sin: torch.Tensor
@@ -66,7 +66,7 @@ def rotation_of(
             sizes = packing.stops - packing.bounds[:-1]
             require_all(sizes <= len(angles), sizes - 1, "position", rule)
             if len(angles) == length > 0:
-                _refuse_a_row_for_each_token(angles, packing, may_wait)
+                _refuse_ambiguous_angles(angles, packing, may_wait)
             rows = packing.places(rows)
         angles = angles[rows] if rows.dim() == 1 else angles[:, 0][rows]
     angles = angles.to(torch.promote_types(angles.dtype, x.dtype))
@@ -78,7 +78,7 @@ def rotation_of(
 
 @works_in_place  # a recomputation does not run it again
 def require_pairing(angles: torch.Tensor, is_interleaved: bool) -> None:
-    """Refuse angles that were laid out for the other pairing. An eager layer waits for a GPU."""
+    """Refuse angles whose `interleaved` is not the layer's. In eager mode this waits for a GPU."""
     last = angles[-1, 0, 0]
     halves = torch.eq(*last.chunk(2)).all()
     neighbours = torch.eq(last[::2], last[1::2]).all()
@@ -91,7 +91,7 @@ def require_pairing(angles: torch.Tensor, is_interleaved: bool) -> None:
 
 
 @works_in_place  # a recomputation need not run it as the first run did
-def _refuse_a_row_for_each_token(angles: torch.Tensor, packing: Packing, may_wait: bool) -> None:
+def _refuse_ambiguous_angles(angles: torch.Tensor, packing: Packing, may_wait: bool) -> None:
     """Refuse a table as long as the packed tokens, if it matters whether documents restart in it.
 
     What counts is the angle between each token and the first of its document. In the evenly spaced

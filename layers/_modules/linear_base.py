@@ -1,4 +1,4 @@
-"""What the layers with matrix products share: weights, FP8 state and the call of a projection."""
+"""`ProjectingLayer`, the base of linear layers and MLPs: weights, FP8 state, forward."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,18 +16,32 @@ from parallel_state._torch_private import reshape_result
 from .._backends import Norm
 from .._ops import MainGrad, Normalize, Parameters, Projection, project, shared_input
 from .base import Layer
-from .config import LayerOptions
+from .config import LayerConfig, LayerOptions
 from .init import InitMethod
 from .te_keywords import check_keywords
+
+_Tensors = dict[str, torch.Tensor]  # by name
+
+
+@dataclass(frozen=True)
+class LinearSettings:
+    """The constructor keywords that the layers with matrix products share."""
+
+    bias: bool = False
+    sequence_parallel: bool = False
+    init_method: InitMethod | None = None
+    fuse_wgrad_accumulation: bool = False
+    return_bias: bool = False
+    output_init: InitMethod | None = None  # `output_layer_init_method`
 
 
 @dataclass(frozen=True)
 class Product:
-    """One matrix product of a layer."""
+    """One matrix product (GEMM) of a layer, with the norm or activation that comes before it."""
 
-    # Of its weights and biases; several are joined along the output features.
+    # The prefixes of its weights' and biases' names. Several are joined along the output features.
     prefixes: tuple[str, ...]
-    mode: str | None
+    mode: str | None  # the `parallel_mode`
     norm: Norm | None = None
     activation: str | None = None
 
@@ -36,34 +50,32 @@ class Product:
         return [f"{prefix}weight" for prefix in self.prefixes]
 
 
-class Features(NamedTuple):
-    """A size of the whole layer, and the argument that gave it."""
+class SizeArgument(NamedTuple):
+    """A size of the unsharded layer, with the name of its argument for error messages."""
 
     argument: str
     size: int
 
 
 class ProjectingLayer(Layer):
-    """Runs `products` one after the other. A subclass declares their parameters."""
-
-    return_layernorm_output = False
+    """A layer that runs matrix products in turn. A subclass declares their parameters."""
 
     def __init__(
         self,
         products: Sequence[Product],
-        options: LayerOptions,
-        *,
-        sequence_parallel: bool,
-        return_bias: bool,
-        fuse_wgrad_accumulation: bool,
+        settings: LinearSettings,
+        options: LayerOptions | LayerConfig,
     ) -> None:
         super().__init__(options)
         config = self._config
         self._products = tuple(products)
-        self._is_parallel = sequence_parallel or any(product.mode for product in products)
-        self.sequence_parallel = sequence_parallel and config.size > 1
-        self.return_bias = return_bias
-        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self._is_parallel = settings.sequence_parallel or any(product.mode for product in products)
+        if self._is_parallel:
+            config.log_if_one_process()
+        self.sequence_parallel = settings.sequence_parallel and config.size > 1
+        self.fuse_wgrad_accumulation = settings.fuse_wgrad_accumulation
+        self.return_bias = settings.return_bias
+        self.return_layernorm_output = False  # a subclass with a norm may set it
         self.fp8_meta = Fp8Meta(
             config.name,
             products=len(products),
@@ -71,11 +83,11 @@ class ProjectingLayer(Layer):
             axis=config.axis if self._is_parallel else None,
             expert_index=config.expert_index,
         )
-        if config.device.type != "meta":  # one rank alone may build that, to count parameters
+        if config.device.type != "meta":  # a lone rank may build on meta, to count parameters
             self.fp8_meta.take_identity()
 
     def forward(
-        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **options: Any
+        self, inp: torch.Tensor, is_first_microbatch: bool | None = None, **options: object
     ) -> Any:
         """Apply the layer.
 
@@ -94,17 +106,17 @@ class ProjectingLayer(Layer):
         weight = self._first_weight()
         dtype = self._check_input(inp, weight.shape[1], weight)
         group = self._config.group() if self._is_parallel else None
-        if group is not None and self._takes_copies:
+        if group is not None and self._needs_replicated_input:
             shared_input(inp, group, "activations", f"The input of {self._label}")
-        leading = self._leading_shape(inp, self._products[0].mode, self._products[-1].mode)
+        leading = self._leading_shape(inp)
         common = Projection(
-            self._kernels(inp),
+            self._backend_for(inp),
             dtype,
             group=group,
             sequence_parallel=self.sequence_parallel,
             fp8=begin_call(self.fp8_meta, self.training, inp),
         )
-        tensors, direct = self._operands(overwrite=bool(is_first_microbatch))
+        tensors, main_grads = self._operands(overwrite=bool(is_first_microbatch))
         x = inp.reshape(-1, inp.shape[-1])
         others = []
         if self.return_layernorm_output:
@@ -112,7 +124,7 @@ class ProjectingLayer(Layer):
             x = Normalize.apply(x, gamma, beta, self._products[0].norm, common.backend).to(dtype)
             others.append(x.view(inp.shape))
         products = [
-            self._bind(index, common, tensors, direct) for index in range(len(self._products))
+            self._bind(index, common, tensors, main_grads) for index in range(len(self._products))
         ]
         if self.return_bias:
             projection, parameters = products[-1]
@@ -124,11 +136,11 @@ class ProjectingLayer(Layer):
         return (y, *others) if others else y
 
     def _bind(
-        self, index: int, common: Projection, tensors: dict[str, Any], direct: dict[str, MainGrad]
+        self, index: int, common: Projection, tensors: _Tensors, main_grads: dict[str, MainGrad]
     ) -> tuple[Projection, Parameters]:
-        """That product, with what all of this call's have in `common`, and its parameters."""
+        """The operation and parameters of product `index`. `common` has what all products share."""
         product = self._products[index]
-        norm = None if self.return_layernorm_output else product.norm  # which has run on its own
+        norm = None if self.return_layernorm_output else product.norm  # it has run already
         projection = Projection(
             common.backend,
             common.dtype,
@@ -139,7 +151,7 @@ class ProjectingLayer(Layer):
             activation=product.activation,
             fp8=common.fp8,
             product=index,
-            main_grad=direct.get(product.weights[0]),
+            main_grad=main_grads.get(product.weights[0]),
         )
         parameters = Parameters(
             weight=tuple(tensors[name] for name in product.weights),
@@ -149,21 +161,22 @@ class ProjectingLayer(Layer):
         )
         return projection, parameters
 
+    def _declare_input_norm(self, size: int, normalization: str) -> None:
+        """Add the parameters of the first product's norm, if it has one."""
+        if (norm := self._products[0].norm) is not None:
+            partial_grad = self.sequence_parallel
+            self._declare_norm("layer_norm_", size, normalization, norm, partial_grad=partial_grad)
+
     def _declare_product(
-        self,
-        prefix: str,
-        spec: ShardSpec,
-        mode: str | None,
-        has_bias: bool,
-        init_method: InitMethod | None,
+        self, prefix: str, spec: ShardSpec, mode: str | None, settings: LinearSettings
     ) -> None:
         """Add the weight that `spec` describes, and its bias."""
         # Under sequence parallelism, whatever is applied to this rank's tokens alone has a partial
         # gradient.
         sees_own_tokens = self.sequence_parallel and mode is None
         weight_spec = replace(spec, partial_grad=spec.partial_grad or sees_own_tokens)
-        self._declare(f"{prefix}weight", weight_spec, init_method)
-        if not has_bias:
+        self._declare(f"{prefix}weight", weight_spec, settings.init_method)
+        if not settings.bias:
             self.register_parameter(f"{prefix}bias", None)
             return
 
@@ -176,29 +189,17 @@ class ProjectingLayer(Layer):
             bias_spec = whole(shape, partial_grad=sees_own_tokens or caller_adds_it)
         self._declare(f"{prefix}bias", bias_spec, init=0.0)
 
-    def _conventions(self) -> dict[str, Any]:
+    def _conventions(self) -> dict[str, int]:
         norm = self._products[0].norm
         return {} if norm is None else {"zero_centered_gamma": bool(norm.zero_centered)}
 
-    def _weight_spec(
-        self, mode: str | None, *, inputs: Features, outputs: Features, parts: int = 1
-    ) -> ShardSpec:
-        """The shard of a weight. Its outputs are `parts` blocks, each split alike."""
-        config = self._config
-        shape = (outputs.size * parts, inputs.size)
-        if mode == "row":
-            return cut(shape, 1, config.spans(config.share(*inputs)))
-        if mode == "column":
-            return cut(shape, 0, config.spans(config.share(*outputs), parts))
-        return whole(shape)
-
-    def _operands(self, *, overwrite: bool) -> tuple[dict[str, Any], dict[str, MainGrad]]:
+    def _operands(self, *, overwrite: bool) -> tuple[_Tensors, dict[str, MainGrad]]:
         """The parameters to compute with, and each product's `MainGrad` by its first weight."""
         tensors = {name: getattr(self, name) for name in self.shard_specs}
         if not self.fuse_wgrad_accumulation:
             return self._with_gradient_sums(tensors), {}
-        weights: dict[str, Any] = {}
-        direct = {}
+        weights: _Tensors = {}
+        main_grads = {}
         for product in self._products:
             own = {name: tensors.pop(name) for name in product.weights}
             partial = {
@@ -207,18 +208,17 @@ class ProjectingLayer(Layer):
                 if self._sums_gradient(name, own[name])
             }
             group = self._config.group() if partial else None
-            direct[product.weights[0]] = MainGrad(list(own.values()), overwrite, partial, group)
+            main_grads[product.weights[0]] = MainGrad(list(own.values()), overwrite, partial, group)
             weights |= own
-        return self._with_gradient_sums(tensors) | weights, direct
+        return self._with_gradient_sums(tensors) | weights, main_grads
 
-    def _leading_shape(
-        self, x: torch.Tensor, first_mode: str | None, last_mode: str | None
-    ) -> tuple[int, ...]:
-        """The output's shape, but for its features."""
+    def _leading_shape(self, x: torch.Tensor) -> tuple[int, ...]:
+        """The output's shape without its last dimension. Sequence parallelism changes the first."""
         if not self.sequence_parallel:
             return tuple(x.shape[:-1])
         ranks = self._config.size
-        length = x.shape[0] * ranks if first_mode == "column" else x.shape[0]
+        last_mode = self._products[-1].mode
+        length = x.shape[0] * ranks if self._products[0].mode == "column" else x.shape[0]
         if x.dim() < 2 or (last_mode == "row" and length % ranks):
             raise ArgumentError(
                 f"{self._label} splits the first dimension among {ranks} ranks, but its input has "
@@ -230,7 +230,7 @@ class ProjectingLayer(Layer):
         return length, *x.shape[1:-1]
 
     @property
-    def _takes_copies(self) -> bool:
+    def _needs_replicated_input(self) -> bool:
         """Whether all tensor-parallel ranks must be given the same input."""
         is_dense = self._config.expert_index is None
         return is_dense and self._products[0].mode == "column" and not self.sequence_parallel
@@ -239,7 +239,7 @@ class ProjectingLayer(Layer):
         return getattr(self, self._products[0].weights[0])
 
     def _reset_buffers(self) -> None:
-        self.fp8_meta.load({}, self._first_weight().device)  # the history was of other weights
+        self.fp8_meta.load({}, self._first_weight().device)  # forget the old weights' amaxes
 
     @contextmanager
     def _converting(self) -> Iterator[None]:
@@ -247,29 +247,45 @@ class ProjectingLayer(Layer):
             yield
         self.fp8_meta.follow(self._first_weight().device)
 
-    def _other_state(self) -> dict[str, torch.Tensor]:
-        # Copies, because a manager keeps all layers' state in one tensor, which safetensors would
-        # refuse.
+    def _other_state(self) -> _Tensors:
+        # Copy, because an FP8 manager keeps all layers' state as views of one tensor, and
+        # safetensors refuses tensors that share memory.
         return {
             key: tensor.clone(memory_format=torch.contiguous_format)
             for key, tensor in self.fp8_meta.tensors().items()
         }
 
     @contextmanager
-    def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
+    def _loading(self, state: _Tensors, prefix: str) -> Iterator[None]:
         stored = pop_fp8_state(state, prefix)
         self.fp8_meta.check(stored)
         with super()._loading(state, prefix):
             yield
-        # A partial load that passes this layer by leaves its scales alone.
+        # A partial load that has nothing for this layer leaves its scales alone.
         if stored or any(prefix + name in state for name in self.shard_specs):
             self.fp8_meta.load(stored, self._first_weight().device)
 
 
-def pop_fp8_state(state: dict[str, Any], prefix: str) -> dict[str, torch.Tensor]:
-    """Take one layer's FP8 state out of `state`."""
+def shard_of_weight(
+    config: LayerConfig,
+    mode: str | None,
+    inputs: SizeArgument,
+    outputs: SizeArgument,
+    parts: int = 1,
+) -> ShardSpec:
+    """This rank's shard of a weight whose output features are `parts` blocks, each split alike."""
+    shape = (outputs.size * parts, inputs.size)
+    if mode == "row":
+        return cut(shape, 1, config.spans(config.share(*inputs)))
+    if mode == "column":
+        return cut(shape, 0, config.spans(config.share(*outputs), parts))
+    return whole(shape)
+
+
+def pop_fp8_state(state: _Tensors, prefix: str) -> _Tensors:
+    """Remove one layer's FP8 state from the state dict `state`, and return it."""
     return {key: state.pop(prefix + key) for key in STATE_KEYS if prefix + key in state}
 
 
-def _join(parts: list[Any]) -> Any:
+def _join(parts: list[Any]) -> torch.Tensor | None:
     return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)

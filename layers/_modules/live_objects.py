@@ -1,4 +1,4 @@
-"""Finding the model that an optimiser trains. Torch tells a step's hook only the optimiser."""
+"""Finding the process's modules and optimisers, as torch tells a step hook only the optimiser."""
 
 import gc
 from collections.abc import Iterable
@@ -12,11 +12,11 @@ _T = TypeVar("_T")
 
 
 def _live_objects(kind: type[_T]) -> list[_T]:
-    """Every instance in this process. It takes about 0.1 s, so keep what you learn from it.
+    """Every instance of `kind` in this process. The search takes about 0.1 s, so do it rarely.
 
     Neither a parameter nor a module knows what holds it, so only the garbage collector can say.
     """
-    is_frozen = gc.get_freeze_count() > 0  # it does not list what a program has frozen
+    is_frozen = gc.get_freeze_count() > 0  # `get_objects` leaves out what `gc.freeze` has frozen
     if is_frozen:
         gc.collect()  # or the garbage would be frozen too
         gc.unfreeze()
@@ -28,18 +28,18 @@ def _live_objects(kind: type[_T]) -> list[_T]:
 
 
 def live_modules() -> list[nn.Module]:
-    """The same, for the modules whose constructors have run."""
+    """Every module in this process whose constructor has run."""
     return [module for module in _live_objects(nn.Module) if "_modules" in vars(module)]
 
 
 def live_optimizers() -> list[Optimizer]:
-    """The same, without the optimisers that only wrap another."""
+    """Every optimiser in this process, except those that only wrap another."""
     found = _live_objects(Optimizer)
     return [one for one in found if {"state", "param_groups"} <= vars(one).keys()]
 
 
 def holders_of(parameters: Iterable[torch.Tensor], modules: list[nn.Module]) -> list[nn.Module]:
-    """The fewest and smallest of `modules` that hold `parameters`, in the order of those."""
+    """The fewest and smallest of `modules` that hold `parameters`, in the parameters' order."""
     places = {parameter: place for place, parameter in enumerate(parameters)}
     held = {
         module: {places[one] for one in module.parameters() if one in places} for module in modules
