@@ -7,7 +7,7 @@ than it is given, and its results are then these keys' terms of the gradients.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,18 +30,18 @@ _ALL_BUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 
 
 class Varlen(NamedTuple):
-    """Sequences that lie end to end, as FlashAttention takes them."""
+    """The arguments of FlashAttention's varlen kernel, for sequences that lie end to end."""
 
     cu_seqlens_q: torch.Tensor  # int32
     cu_seqlens_k: torch.Tensor
-    longest: int  # at least that of any sequence, of queries or of keys
+    longest: int  # at least the length of every sequence, of queries or of keys
     window: tuple[int, int]  # round the diagonal that ends at the bottom right; -1 is no limit
     scale: float
     dropout: float
 
 
 def has_flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-    """Whether `flash_attention` takes these. ROCm's has other shapes, and no windows.
+    """Whether `flash_attention` takes these tensors. ROCm's kernel has other shapes and no window.
 
     These are the conditions of torch's `can_use_flash_attention`, whose `SDPAParams` Dynamo cannot
     trace on every release.
@@ -64,9 +64,9 @@ def has_flash_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bo
 
 
 def cudnn_for_round_lengths(q: torch.Tensor, k: torch.Tensor) -> AbstractContextManager[object]:
-    """A region for `F.scaled_dot_product_attention`, in which only round lengths may go to cuDNN.
+    """A context in which `F.scaled_dot_product_attention` uses cuDNN only for multiples of 512.
 
-    Torch prefers cuDNN on Hopper and Blackwell, and it builds a plan for each new shape. Round
+    Torch prefers cuDNN on Hopper and Blackwell, and cuDNN builds a plan for each new shape. Such
     lengths are few. The rule keeps no history, so a recomputation and a resumed run choose alike.
     """
     if not q.is_cuda or (len(q) % _ROUND_LENGTH == 0 and len(k) % _ROUND_LENGTH == 0):
@@ -75,7 +75,7 @@ def cudnn_for_round_lengths(q: torch.Tensor, k: torch.Tensor) -> AbstractContext
 
 
 def _are_all_kernels_enabled() -> bool:
-    """As they are until the user chooses, with `sdpa_kernel` or `enable_flash_sdp` and its like."""
+    """Whether the user has left the choice to torch, and not used `sdpa_kernel` or the like."""
     return (
         torch._C._get_cudnn_sdp_enabled()
         and torch._C._get_flash_sdp_enabled()
@@ -88,7 +88,7 @@ def _are_all_kernels_enabled() -> bool:
 def flash_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, call: Varlen
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output, which is differentiable, and the log-sum-exp. Dropout takes torch's generator."""
+    """FlashAttention's differentiable output, and log-sum-exp. Dropout uses torch's generator."""
     # Every sample has the same sequences, so the batch passes for more heads.
     out, lse, *_ = _aten._flash_attention_forward(
         *(x.flatten(1, 2) for x in (q, k, v)), *_flash_arguments(call), False, **_keywords(call)
@@ -99,7 +99,7 @@ def flash_attention(
 def flash_attention_backward(
     tensors: Sequence[torch.Tensor], call: Varlen, seed: int
 ) -> list[torch.Tensor]:
-    """`seed` is what torch's generator was given just before a forward pass with dropout."""
+    """The gradients of q, k and v. With dropout, the forward pass's generator had `seed`."""
     grad, q, k, v, out, lse = (x.flatten(1, 2) for x in tensors)
     seed_and_offset = torch.zeros(2, dtype=torch.int64, device=q.device)
     if call.dropout:
@@ -119,20 +119,20 @@ def flash_attention_backward(
     return [x.unflatten(1, (tensors[0].shape[1], -1)) for x in grads]
 
 
-def _flash_arguments(call: Varlen) -> tuple[Any, ...]:
+def _flash_arguments(call: Varlen) -> tuple[object, ...]:
     # One bound serves both sides, since the kernel takes that of the keys for "no limit" to a
     # window. A bound of 1 would select a path for decoding.
     longest = max(2, call.longest)
     return call.cu_seqlens_q, call.cu_seqlens_k, longest, longest, call.dropout, False
 
 
-def _keywords(call: Varlen) -> dict[str, Any]:
+def _keywords(call: Varlen) -> dict[str, float]:
     left, right = call.window
     return {"scale": call.scale, "window_size_left": left, "window_size_right": right}
 
 
 def has_biased_attention(q: torch.Tensor, v: torch.Tensor) -> bool:
-    """Whether `biased_attention` takes these."""
+    """Whether `biased_attention` takes these tensors."""
     if q.is_cpu:
         return q.shape[3] == v.shape[3]
     is_aligned = q.shape[3] % 8 == 0 and v.shape[3] % 8 == 0
@@ -144,10 +144,10 @@ def has_biased_attention(q: torch.Tensor, v: torch.Tensor) -> bool:
 def biased_attention(
     tensors: Sequence[torch.Tensor], bias: torch.Tensor | None, is_causal: bool, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and log-sum-exp of `(q, k, v)`: a CPU's flash kernel, or a GPU's efficient one.
+    """The output and log-sum-exp of attention on `(q, k, v)`, with `bias` added to the scores.
 
-    The causal diagonal starts at the top left. A row that `bias` hides wholly gets a wrong
-    log-sum-exp.
+    A CPU runs its flash kernel, and a GPU the memory-efficient one. The causal diagonal starts at
+    the top left. A row that `bias` hides wholly gets a wrong log-sum-exp.
     """
     q, k, v = (x.permute(1, 2, 0, 3) for x in tensors)
     if q.is_cpu:
@@ -155,9 +155,9 @@ def biased_attention(
             q, k, v, 0.0, is_causal, attn_mask=bias, scale=scale
         )
     else:
-        k, v = _ungrouped(q, k, v)
+        k, v = _repeat_kv_heads(q, k, v)
         out, lse, *_ = _aten._scaled_dot_product_efficient_attention(
-            q, k, v, _aligned(bias, q, k), True, 0.0, is_causal, scale=scale
+            q, k, v, _aligned_bias(bias, q, k), True, 0.0, is_causal, scale=scale
         )
     return out.permute(2, 0, 1, 3), lse[..., : q.shape[2]].permute(2, 0, 1)
 
@@ -173,13 +173,13 @@ def biased_attention_backward(
         return [x.permute(2, 0, 1, 3) for x in grads]
 
     groups = k.shape[1]
-    k, v = _ungrouped(q, k, v)
-    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # it assumes the forward pass's strides
+    k, v = _repeat_kv_heads(q, k, v)
+    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # the kernel assumes these strides
     lse = F.pad(lse, (0, -q.shape[2] % _LSE_ALIGNMENT), value=torch.inf).contiguous()
     no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
     wanted = [True, True, True, False]  # the gradients of q, k, v and the bias
     grad_q, *others, _ = _aten._scaled_dot_product_efficient_attention_backward(
-        *(grad, q, k, v, _aligned(bias, q, k), out, lse),
+        *(grad, q, k, v, _aligned_bias(bias, q, k), out, lse),
         *(no_seed, no_seed, 0.0, wanted, is_causal),
         scale=scale,
     )
@@ -187,13 +187,15 @@ def biased_attention_backward(
     return [x.permute(2, 0, 1, 3) for x in (grad_q, *by_group)]
 
 
-def _ungrouped(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
-    """The memory-efficient kernel needs a KV head for each query head."""
+def _repeat_kv_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """`k` and `v` with a head for each query head, as the memory-efficient kernel needs them."""
     group_size = q.shape[1] // k.shape[1]
     return [x if group_size == 1 else x.repeat_interleave(group_size, 1) for x in (k, v)]
 
 
-def _aligned(bias: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor | None:
+def _aligned_bias(
+    bias: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor
+) -> torch.Tensor | None:
     if bias is None:
         return None
     keys = k.shape[2]

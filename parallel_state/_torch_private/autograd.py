@@ -1,18 +1,17 @@
-"""What autograd, activation checkpoints and the compiler are doing just now."""
+"""The insides of autograd and of `torch.compile`: what is running, and a tensor's hidden state."""
 
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import Node
 
 from .._errors import StateError
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=Callable[..., object])
 
 
 class AutogradContext(Protocol):
@@ -37,16 +36,22 @@ def function_result(result: torch.Tensor) -> torch.Tensor:
 
 
 def never_compiled(function: _F) -> _F:
-    """As `torch.compiler.disable`, which would import the compiler at once."""
+    """Keep `function` uncompiled. `torch.compiler.disable` would import the compiler at once."""
     disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
     return cast(_F, call)
+
+
+def called_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def break_graph(reason: str) -> None:
@@ -55,39 +60,35 @@ def break_graph(reason: str) -> None:
 
 
 def are_plain_tensors(*tensors: torch.Tensor) -> bool:
-    """Whether a kernel may use these as bare memory, unseen by subclasses and tracers."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _is_traced():
+    """Whether a kernel may use the tensors as bare memory, unseen by subclasses and tracers."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return False
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
+    if make_fx is not None and make_fx.get_proxy_mode() is not None:
         return False
     if torch.autograd.forward_ad._current_level >= 0:  # they may have tangents
         return False
     return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
 
 
-def _is_traced() -> bool:
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-        return True
-    # Slow to import, and needed to trace.
-    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return make_fx is not None and make_fx.get_proxy_mode() is not None
-
-
 def backward_pass_id() -> int | None:
-    """Identifies the backward pass that this thread is running, if it is running one."""
+    """The id of the backward pass that this thread is running, or None outside one."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
 
 
-def wanted_gradients(ctx: Any) -> list[bool]:
+def wanted_gradients(ctx: AutogradContext) -> list[bool]:
     """For each tensor that an autograd function took, whether this pass will use its gradient.
 
-    Unlike `ctx.needs_input_grad`, it follows the `inputs` of `backward` and of
-    `torch.autograd.grad`.
+    Unlike `ctx.needs_input_grad`, this follows the `inputs` of `backward` and `autograd.grad`.
     """
 
-    def will_run(node: Any) -> bool:
+    def will_run(node: Node | None) -> bool:
         try:
             return node is not None and torch._C._will_engine_execute_node(node)
-        except RuntimeError:  # its answer for a leaf that `torch.autograd.grad` was asked about
+        except RuntimeError:  # torch raises for a leaf that `torch.autograd.grad` was asked about
             return True
 
     return [will_run(node) for node, _ in ctx.next_functions]
@@ -104,7 +105,7 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
 
 
 def after_outermost_backward_pass(callback: Callable[[], None]) -> None:
-    """The same, but not at the end of a pass within a pass, as a reentrant checkpoint runs."""
+    """Call `callback` when the outermost backward pass ends. A reentrant checkpoint nests them."""
 
     def at_end() -> None:
         node = torch._C._current_autograd_node()  # of the pass around this one
@@ -116,13 +117,20 @@ def after_outermost_backward_pass(callback: Callable[[], None]) -> None:
     after_backward_pass(at_end)
 
 
+def call_in_backward_pass(function: Callable[[], None]) -> None:
+    """Call `function` inside an empty backward pass, whose end runs the queued callbacks."""
+    start = torch.zeros((), device="cpu", requires_grad=True)
+    start.register_hook(lambda _: function())
+    start.backward()
+
+
 def inside_autograd_function() -> bool:
     """Whether gradients are off because an autograd function runs, not because of `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def may_be_checkpointed() -> bool:
-    """A quick test that is false when no activation checkpoint of any kind can be running."""
+    """Whether an activation checkpoint of any kind may be running. It is quick to ask."""
     hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return (
         hooks is None
@@ -132,53 +140,13 @@ def may_be_checkpointed() -> bool:
     )
 
 
-def running_checkpoints() -> list[tuple[Any, bool]]:
-    """Torch's checkpoints that this thread is inside, outermost first.
-
-    Each is an object that lives as long as the checkpoint, and whether it is recomputing. Torch
-    has no hook for this, so they are found on the Python stack.
-    """
-    found = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        checkpoint = _reentrant_checkpoint(frame) or _non_reentrant_checkpoint(frame)
-        if checkpoint is not None:
-            found.append(checkpoint)
-        frame = frame.f_back
-    return found[::-1]
-
-
-def _reentrant_checkpoint(frame: FrameType) -> tuple[Any, bool] | None:
-    """It is an autograd function, as Megatron's and DeepSpeed's are, and known by its context."""
-    code = frame.f_code
-    if code.co_name not in ("forward", "backward") or not code.co_argcount:
-        return None
-    first_argument = code.co_varnames[0]
-    if first_argument == "self":  # a module; reading a frame's locals is slow
-        return None
-    ctx = frame.f_locals.get(first_argument)
-    return (ctx, code.co_name == "backward") if isinstance(ctx, FunctionCtx) else None
-
-
-def _non_reentrant_checkpoint(frame: FrameType) -> tuple[Any, bool] | None:
-    """It is known by its `_CheckpointFrame`, which a paused generator holds in the first run."""
-    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-        return None
-    if frame.f_code.co_name == "unpack_hook" and "frame" in frame.f_locals:
-        return frame.f_locals["frame"], True
-    paused = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-    if paused is not None and "new_frame" in paused.f_locals:
-        return paused.f_locals["new_frame"], False
-    return None
-
-
 def writes_to(tensor: torch.Tensor) -> int:
     """How often `tensor` has been changed in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that `tensor` is a view of."""
+    """The tensor that `tensor` is a view of, if it is a view."""
     return tensor._base
 
 
@@ -191,12 +159,12 @@ def looked_up_indices(node: Any) -> torch.Tensor | None:
     return indices if isinstance(indices, torch.Tensor) else None
 
 
-def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
-    """What `register_hook` has put on `tensor`."""
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., object]]:
+    """The hooks that `register_hook` has put on `tensor`."""
     return list((tensor._backward_hooks or {}).values())
 
 
 def reconnect_gradient_hooks(tensor: torch.Tensor) -> None:
-    """After `swap_tensors`, a tensor still lists its hooks, but autograd has lost them."""
+    """Give autograd the hooks of `tensor` again. It loses them in `swap_tensors`."""
     if tensor._backward_hooks is not None:
         tensor._backward_hooks = tensor._backward_hooks

@@ -1,4 +1,4 @@
-"""Collectives and groups."""
+"""The insides of `torch.distributed`: its tables of groups, its back ends, and renamed calls."""
 
 import itertools
 import re
@@ -28,18 +28,15 @@ _MOMENT = timedelta(milliseconds=1)
 
 def all_gather(
     whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup, async_op: bool
-) -> Any:
-    """Join the ranks' parts along the first dimension of `whole`.
-
-    With `async_op`, gives the work to wait for.
-    """
+) -> dist.Work | None:
+    """Join the ranks' parts along the first dimension of `whole`."""
     work = getattr(dist, _ALL_GATHER)(whole, part, group=group, async_op=async_op)
     return work if async_op else None  # some compilers give a tensor
 
 
 def reduce_scatter(
     part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup, async_op: bool
-) -> Any:
+) -> dist.Work | None:
     """Sum `whole` over the ranks, and leave this rank's rows in `part`."""
     work = getattr(dist, _REDUCE_SCATTER)(part, whole, group=group, async_op=async_op)
     return work if async_op else None
@@ -56,7 +53,7 @@ def is_communication_error(error: BaseException | None) -> bool:
 
 
 def close_connections(group: dist.ProcessGroup) -> None:
-    """Make all that waits for this rank on a Gloo group fail at once. The group is then useless.
+    """Close a Gloo group's connections for good, so that ranks that wait for this one fail now.
 
     Gloo cannot abort a group, but a receive that times out closes all of its connections.
     """
@@ -82,7 +79,7 @@ def set_group_counter(count: int) -> None:
 
 
 def group_named(name: str) -> dist.ProcessGroup:
-    """The group with that `group_name`, which an operator can take in its place."""
+    """The group with that `group_name`. A custom operator can take a name, but not a group."""
     return torch._C._distributed_c10d._resolve_process_group(cast(Any, name))
 
 
@@ -92,7 +89,7 @@ def live_groups() -> list[dist.ProcessGroup]:
 
 
 def members_of(group: dist.ProcessGroup) -> Collection[int]:
-    """Its global ranks, in order, at a cost that does not grow with their number.
+    """The group's global ranks, in order, at a cost that does not grow with their number.
 
     `get_process_group_ranks` copies torch's table, and this is a view of it. The view stays valid
     after the group is destroyed.
@@ -102,12 +99,12 @@ def members_of(group: dist.ProcessGroup) -> Collection[int]:
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
-    """One for each kind of device that it serves."""
+    """The group's back ends, one for each kind of device that it serves."""
     return [group._get_backend(device) for device in group._device_types]
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """How long its collectives may wait."""
+    """How long the group's collectives may wait."""
     options = (getattr(backend, "options", None) for backend in backends_of(group))
     timeouts = [one._timeout for one in options if hasattr(one, "_timeout")]  # type: ignore[union-attr]
     return min(timeouts, default=dist.constants.default_pg_timeout)
@@ -115,9 +112,9 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 @contextmanager
 def unbound_world() -> Iterator[torch.device | None]:
-    """Take the world group's device from it for a while. Gives that device, if it has one.
+    """Unbind the world group from its `device_id` within the block, and yield that device or None.
 
-    While it has one, torch makes each new group by splitting the world's communicator. Every rank
+    While the world is bound, torch makes each new group by splitting its communicator. Every rank
     must join every split, and some releases miscount them for a group that is not NCCL's.
     """
     world: Any = dist.group.WORLD
@@ -157,8 +154,8 @@ def selected_gpu() -> torch.device | None:
     return torch.device("cuda", index) if is_selected else None
 
 
-def set_options_timeout(options: Any, timeout: object) -> None:
-    """Torch warns unless a back end's options hold the timeout that its group is made with."""
+def set_options_timeout(options: object, timeout: object) -> None:
+    """Put a group's timeout in its back end's options. Torch warns if the two differ."""
     if hasattr(options, "_timeout"):
         options._timeout = timeout
 
@@ -175,10 +172,7 @@ def suspendable_backend(group: dist.ProcessGroup) -> Any:
 
 
 def forget_device_meshes() -> None:
-    """Clear DTensor's caches.
-
-    A new mesh compares equal to a dead one, and would be served its groups.
-    """
+    """Clear DTensor's caches, which would give a new mesh the groups of an equal, dead one."""
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import debug
 

@@ -1,4 +1,4 @@
-"""Torch's record of this process's latest communications, and the sends that it leaves out."""
+"""Reading torch's flight recorder of communications, and observing the sends that it omits."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -31,7 +32,7 @@ class Operation(NamedTuple):
 
 
 def recorder_switched_off_by() -> str | None:
-    """The variable that leaves the recorder no room, if one does."""
+    """The environment variable that sets the flight recorder's size to 0, if one does."""
     given = (name for name in _SIZE_VARIABLES if os.environ.get(name))
     deciding = next(given, None)
     return deciding if deciding and os.environ[deciding].strip() == "0" else None
@@ -47,7 +48,7 @@ def communication_progress() -> dict[tuple[int, str], tuple[int, int]]:
 
 
 def recorded_operations() -> list[Operation]:
-    """The latest 2,000 or so, oldest first. It takes about 50 ms."""
+    """The latest 2,000 or so operations, oldest first. Reading them takes about 50 ms."""
     entries = [entry for dump in _dumps(with_operations=True) for entry in dump.get("entries", ())]
     # A batch has an entry for each member, which never finishes, and then one for the whole.
     batches = {_batch_of(entry): entry for entry in entries if _is_batch(entry)}
@@ -72,25 +73,25 @@ class SendObserver(Protocol):
     def note_transfer(
         self, operation: str, group: dist.ProcessGroup, peer: int | None, tag: int, work: Any
     ) -> None:
-        """A send or a receive has been begun.
+        """Called when a send or a receive has begun.
 
         The peer is a rank of the group, or None for any. For a tensor on a GPU the tag is 0, as
         NCCL has none, and the work is None, as the recorder has that wait.
         """
 
-    def note_waiting(self, work: Any) -> None:
-        """This thread begins to wait for `work`, of any kind. None says that it has stopped."""
+    def note_waiting(self, work: dist.Work | None) -> None:
+        """Called when this thread begins to wait for any `work`, and with None when it stops."""
 
 
 @contextmanager
 def observing_sends(observer: SendObserver) -> Iterator[None]:
-    """Torch has no hook for sends and receives, so its methods are wrapped."""
+    """Tell `observer` of each send, receive and wait. Torch has no hook, so this wraps methods."""
 
-    def beginning(name: str) -> Callable[..., Any]:
+    def beginning(name: str) -> Callable[..., object]:
         original = getattr(dist.ProcessGroup, name)
         operation = name.removesuffix("_anysource")
 
-        def begin(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        def begin(group: dist.ProcessGroup, *args: Any, **kwargs: object) -> dist.Work:
             work = original(group, *args, **kwargs)
             if args and not kwargs:  # as `isend` and `irecv` call it
                 peer = args[1] if operation == name else None
@@ -102,7 +103,7 @@ def observing_sends(observer: SendObserver) -> Iterator[None]:
 
     original_wait = dist.Work.wait
 
-    def wait(self: dist.Work, *args: Any, **kwargs: Any) -> Any:
+    def wait(self: dist.Work, *args: timedelta, **kwargs: timedelta) -> bool:
         observer.note_waiting(self)
         try:
             return original_wait(self, *args, **kwargs)
@@ -126,12 +127,12 @@ def _batch_of(entry: dict[str, Any]) -> tuple[str, int, int]:
 
 
 def _dumps(*, with_operations: bool) -> list[dict[str, Any]]:
-    """One from each recorder. They are asked for no stacks, which would import Inductor."""
+    """A dump of each flight recorder, without the stacks, which would import Inductor."""
     c10d: Any = torch._C._distributed_c10d
     dumpers = [c10d._dump_fr_trace]
     if hasattr(c10d, "_dump_nccl_trace"):
         dumpers.append(c10d._dump_nccl_trace)
-    # Each back end then has a recorder, under its name. C++ gives a signature only in a docstring.
+    # Later releases have a recorder for each back end. Only the docstring shows C++'s signature.
     if "backend:" in c10d._dump_fr_trace.__doc__:
         names = {backend.name() for group in live_groups() for backend in backends_of(group)}
         for name in sorted(names - {"gloo"}):

@@ -1,12 +1,14 @@
 """An FSDP2 parameter group whose replicas may use different parameters and microbatch counts.
 
-Importing this module imports FSDP2, which is slow.
+Each unit has a hidden parameter, its header, which travels in FSDP2's own collectives. It tells the
+replicas each other's unit, number of microbatches and used parameters.
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,33 +21,45 @@ from .._errors import AgreementError
 from .._simulation import IS_SIMULATED
 from .._validation import ceil_div, name_ranks
 from .autograd import backward_pass_id
-from .fsdp_copies import FreshParamGroup
-from .fsdp_order import GATHER, READ, REDUCE, SAME_PASSES, SAME_UNITS, require_same_action
+from .distributed import members_of
+from .fsdp import parameter_groups
+from .fsdp_copies import UpToDateParamGroup
 from .kernels import assert_on_device
-from .wrappers import parameter_groups, tensors_within
+from .modules import tensors_within
 
 _BITS = 16  # of a number in a header, one to a column, so that every dtype holds them exactly
 _UNIT = slice(0, _BITS)
 _COUNT = slice(_BITS, 2 * _BITS)
 _USES = 2 * _BITS  # the first column of the parameters' flags, in a header's gradient
 
+_GATHER, _REDUCE, _READ = range(3)  # what a replica is about to do
+_ACTIONS = ("gather {}", "reduce the gradients of {}", "clip or unscale the gradients")
+
+_SAME_PASSES = (
+    "Under FSDP2 every replica must run the same passes. For different numbers of microbatches, "
+    "use Pipeline. Never skip a backward pass: a batch with no labels can use 0 * output.sum() as "
+    "its loss."
+)
+_SAME_UNITS = (
+    "Choose units= so that every replica runs each unit, with the branches inside it, or use DDP."
+)
 _DIFFERENT_UNITS = (
     "Replicas ran different FSDP2 units at the same point of a pass, so one unit's weights or "
-    f"gradients were mixed with another's. {SAME_UNITS}"
+    f"gradients were mixed with another's. {_SAME_UNITS}"
 )
 _DIFFERENT_STEPS = (
     "One of {} has skipped a step, or has run more microbatches than another, so gradients of "
-    f"different steps were added up. {SAME_PASSES} {how_to_allow('settings')}"
+    f"different steps were added up. {_SAME_PASSES} {how_to_allow('settings')}"
 )
 
 
-class Header(nn.Module):
-    """A hidden parameter of a unit, through which replicas talk in FSDP2's own collectives.
+class UnitHeader(nn.Module):
+    """The module of a unit's header, a parameter that FSDP2 holds and the model does not.
 
     Each rank's shard is one row. Its values are gathered with the weights, and give the unit's
-    number and the rank's count of microbatches. Its gradient is summed with theirs, and has the
-    bits of the unit's number, their complements, and a flag for each parameter that was used. There
-    the last bit says instead whether the unit has had an odd number of optimiser steps.
+    number and the rank's count of microbatches. Its gradient is summed with the weights', and has
+    the bits of the unit's number, their complements, and a flag for each parameter that was used.
+    In the gradient, the number's last bit is instead the parity of the unit's optimiser steps.
     """
 
     def __init__(self, number: int, parameters: list[nn.Parameter], mesh: DeviceMesh) -> None:
@@ -56,53 +70,51 @@ class Header(nn.Module):
         rows = [_bits_of(number) + [0] * (width - _BITS)] * mesh.size(mesh.ndim - 1)
         self.rows = nn.Parameter(torch.tensor(rows, dtype=torch.float32, device=mesh.device_type))
 
-    @contextmanager
-    def inside(self, unit: nn.Module) -> Iterator[None]:
-        """Around `fully_shard`, which then keeps it for good. The model does not."""
-        unit.add_module("_fsdp_header", self)
-        try:
-            yield
-        finally:
-            del unit._modules["_fsdp_header"]
+
+class CollectiveObserver(Protocol):
+    """Follows a unit's collectives, so that a replica with fewer microbatches can repeat them."""
+
+    def launched(self, repeat: Callable[[], None], /) -> None:
+        """A collective has started. `repeat` starts another like it, with no data."""
+
+    def gathered(self, counts: torch.Tensor, /) -> None:
+        """An all-gather has brought each rank's count of microbatches, as a row of bits."""
 
 
-class ReplicatedParamGroup(FreshParamGroup):
+class ReplicatedParamGroup(UpToDateParamGroup):
     """FSDP2's parameter group, which reduces every trainable parameter on every replica.
 
     FSDP2 alone lays the gradients that a rank has end to end, and adds up whatever lies at the same
     place. Here a missing gradient counts as zeros, and is dropped again if no replica had it. Only
-    a rank that lacks one must ask, so others never wait for the device.
-
-    Attributes:
-        observer: If set, its `gathered` gets each rank's count of microbatches, and its `launched`
-            gets a function that repeats each collective, for a replica that has no more data.
+    a rank that lacks one must read the header's flags, so the others never wait for the device.
     """
 
-    observer: Any = None
+    observer: CollectiveObserver | None = None
 
-    def attach(self, header: Header) -> None:
-        """Call it after `set_up`."""
+    def attach(self, header: UnitHeader) -> None:
+        """Tell the group, after `set_up`, which of its parameters is the header."""
         (self._header,) = (one for one in self.fsdp_params if one._module_info.module is header)
         self._records = [one for one in self.fsdp_params if one is not self._header]
         self._number = header.number
+        self.mesh_dim_names = self.mesh_info.mesh.mesh_dim_names or ()
         self._parity = 0  # of the optimiser's steps
         self._has_trained = False  # since the last of them
         self._has_real_peers = not IS_SIMULATED and dist.get_backend() != "fake"
         self._different_steps = _DIFFERENT_STEPS.format(header.ranks)
-        self._count = 0
-        self._flags: dict[int, tuple[Any, torch.Tensor]] = {}  # the last of each parity
+        self._count = 0  # of microbatches, as it stands in the header
+        self._flags: dict[int, tuple[object, torch.Tensor]] = {}  # the last of each parity
         self._input_nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         self.forget_passes()
 
     def forget_passes(self) -> None:
         """Drop what is known of the gradients since the last reduction that was completed."""
-        self._is_due = False
+        self._is_due = False  # a reduction, even if this rank has no gradient
         self._used: set[int] = set()
-        self._zeroed: set[int] = set()  # which had no gradient before they got zeros
+        self._zeroed: set[int] = set()  # those that had no gradient before they got zeros
         self._header.sharded_param.grad = None
 
-    def begin_call(self, observer: Any, count: int) -> None:
-        """Start `count` microbatches, whose collectives owe nothing to earlier passes."""
+    def begin_call(self, observer: CollectiveObserver, count: int) -> None:
+        """Start `count` microbatches, whose collectives will not depend on earlier passes."""
         self.observer = observer
         self._to_sharded()
         self._post_forward_indices.clear()  # by which a backward pass would prefetch
@@ -113,36 +125,62 @@ class ReplicatedParamGroup(FreshParamGroup):
             self._header._sharded_param_data[_COUNT].copy_(bits, non_blocking=True)
 
     def holds_any(self, shards: set[torch.Tensor]) -> bool:
-        """Whether one of these parameters is the unit's."""
+        """Whether any of `shards` is a parameter of this group."""
         return any(record.sharded_param in shards for record in self._records)
 
     def count_step(self, *, is_compared: bool) -> None:
-        """An optimiser steps. Several that do so after one backward pass count once."""
+        """Count an optimiser's step. Several steps after one backward pass count as one."""
         self._parity ^= self._has_trained and is_compared
         self._has_trained = False
 
-    def announce(self, action: int = READ, wait: Callable[[Any], object] | None = None) -> None:
-        """On a CPU, raise unless the other replicas are about to do the same."""
+    def check_order(
+        self, action: int = _READ, wait: Callable[[dist.Work], object] = lambda work: work.wait()
+    ) -> None:
+        """On a CPU, raise on all replicas unless they are about to take the same `action`.
+
+        Gloo would abort the process, or hang. The check is a small all-gather, for which `wait`
+        waits. On a GPU it would make the host wait, so it is left out there.
+        """
         if self.device.type != "cpu" or not self._has_real_peers:
             return
         groups = [self._all_gather_process_group]
-        if self._is_hsdp and action != GATHER and self.all_reduce_grads:
+        if self._is_hsdp and action != _GATHER and self.all_reduce_grads:
             groups.append(self._all_reduce_process_group)
-        number = 0 if action == READ else self._number
-        for group in groups:
-            if group.size() > 1:
-                require_same_action(group, action, number, self._name_of, wait)
+        number = 0 if action == _READ else self._number
+        own = torch.tensor([action, number], device="cpu")
+        for group in (one for one in groups if one.size() > 1):
+            rows = [torch.empty_like(own) for _ in range(group.size())]
+            work = group.allgather([rows], [own])
+            try:
+                wait(work)
+            except RuntimeError as error:  # it keeps its type, by which callers know a lost rank
+                intent = self._describe(action, number)
+                error.args = (f"{error}\nThis rank was about to {intent}. {_SAME_PASSES}",)
+                raise
+            self._require_same_action(group, rows)
 
-    def _name_of(self, number: int) -> str:
-        unit: Any = self.modules[0]
-        for state in unit._get_fsdp_state()._state_ctx.all_states:
+    def _require_same_action(self, group: dist.ProcessGroup, rows: list[torch.Tensor]) -> None:
+        by_action = defaultdict(list)
+        for rank, row in zip(members_of(group), rows, strict=True):
+            by_action[tuple(row.tolist())].append(rank)
+        if len(by_action) > 1:
+            places = "; ".join(
+                f"{name_ranks(ranks)} to {self._describe(*row)}" for row, ranks in by_action.items()
+            )
+            raise AgreementError(
+                f"Replicas ran different FSDP2 units or passes. Their next actions: {places}. "
+                f"{_SAME_PASSES} {_SAME_UNITS}"
+            )
+
+    def _describe(self, action: int, number: int) -> str:
+        for state in self._unit_state._state_ctx.all_states:
             for group in parameter_groups(state):
                 if getattr(group, "_number", None) == number:
-                    return group._module_fqn or "the outermost unit"
-        return "another unit"
+                    return _ACTIONS[action].format(group._module_fqn or "the outermost unit")
+        return _ACTIONS[action].format("another unit")
 
     def lazy_init(self) -> None:
-        """FSDP2 wants one dtype in all that trains, and a cast of the model misses the header."""
+        """Cast the header first: FSDP2 wants one dtype, and a cast of the model misses it."""
         shards = [record.sharded_param for record in self._records]
         floats = [shard for shard in shards if shard.is_floating_point()]
         like = next((shard for shard in floats if shard.requires_grad), floats[0])
@@ -156,15 +194,15 @@ class ReplicatedParamGroup(FreshParamGroup):
         was_pending = self._all_gather_result is not None
         super().unshard(async_op)
         if self.observer is not None and not was_pending and self._all_gather_result is not None:
-            self.observer.launched(self._gather_idly)
+            self.observer.launched(self._gather_without_data)
 
     def _before_gather(self) -> None:
-        self.announce(GATHER)
+        self.check_order(_GATHER)
 
     def wait_for_unshard(self) -> None:
         was_pending = self._all_gather_result is not None
         super().wait_for_unshard()
-        is_in_backward = self._training_state is TrainingState.PRE_BACKWARD  # its sums will tell
+        is_in_backward = self._training_state is TrainingState.PRE_BACKWARD  # the reduction checks
         if was_pending and self._has_real_peers and not is_in_backward:
             rows = self._header.unsharded_param.detach()
             _require((rows[:, _UNIT] == rows[0, _UNIT]).all(), _DIFFERENT_UNITS)
@@ -175,7 +213,7 @@ class ReplicatedParamGroup(FreshParamGroup):
         self._is_due = True
         super().pre_backward(*args)
 
-    def post_backward(self, *unused: Any) -> None:
+    def post_backward(self, *unused: object) -> None:
         if not self.reduce_grads or not self._trainable:
             super().post_backward(*unused)
         elif self._has_more_uses():  # autograd gives no gradient before the last
@@ -189,6 +227,7 @@ class ReplicatedParamGroup(FreshParamGroup):
                 super().post_backward(*unused)
 
     def finalize_backward(self) -> None:
+        """Check the header's summed gradient, and drop the zeros that no replica added to."""
         super().finalize_backward()
         grad: Any = self._header.sharded_param.grad
         if grad is None:
@@ -210,7 +249,7 @@ class ReplicatedParamGroup(FreshParamGroup):
                 hook(shard)
 
     def _register_post_backward_hook(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """FSDP2 calls this in each forward pass, to put its node on the inputs."""
+        """Remember the autograd node that FSDP2 puts on the unit's inputs in each forward pass."""
         # While gradients add up, another replica's may be the only ones.
         self._is_due |= torch.is_grad_enabled() and not self.reduce_grads
         args, kwargs = super()._register_post_backward_hook(args, kwargs)
@@ -229,7 +268,7 @@ class ReplicatedParamGroup(FreshParamGroup):
         return any(map(torch._C._will_engine_execute_node, pending))
 
     def _fill_gradients(self) -> list[torch.Tensor]:
-        """Give all that trains a gradient, if a reduction is due. Returns the shards in doubt."""
+        """Fill in missing gradients, if a reduction is due. Returns shards that may be unused."""
         copies = [record.unsharded_param for record in self._records]
         uses = [
             copy.grad is not None or record.unsharded_accumulated_grad is not None
@@ -237,7 +276,7 @@ class ReplicatedParamGroup(FreshParamGroup):
         ]
         if not any(uses) and not (self._is_due and any(copy.requires_grad for copy in copies)):
             return []
-        self.announce(REDUCE)
+        self.check_order(_REDUCE)
         self._has_trained = True
         self._is_due = self._is_hsdp and not self.all_reduce_grads  # a later pass must finish it
         for index, (record, copy) in enumerate(zip(self._records, copies, strict=True)):
@@ -250,7 +289,7 @@ class ReplicatedParamGroup(FreshParamGroup):
                     self._zeroed.add(index)
         self._header.unsharded_param.grad = self._flags_of(uses)
         if self.observer is not None:
-            self.observer.launched(self._reduce_idly)
+            self.observer.launched(self._reduce_without_data)
         return [self._records[index].sharded_param for index in self._zeroed - self._used]
 
     def _flags_of(self, uses: list[bool]) -> torch.Tensor:
@@ -267,13 +306,13 @@ class ReplicatedParamGroup(FreshParamGroup):
             self._flags[self._parity] = (uses, dtype), flags
         return flags
 
-    def _gather_idly(self) -> None:
-        if not self.is_unsharded:  # or so it is on the other replicas
+    def _gather_without_data(self) -> None:
+        if not self.is_unsharded:  # if it is gathered, the other replicas do not gather either
             self.unshard()
             self.wait_for_unshard()
             self._to_sharded()
 
-    def _reduce_idly(self) -> None:
+    def _reduce_without_data(self) -> None:
         self._is_due = True
         self.post_backward()
 
@@ -291,7 +330,7 @@ def _require(condition: torch.Tensor, message: str) -> None:
 
 @contextmanager
 def _without_hooks(shards: list[torch.Tensor]) -> Iterator[None]:
-    """FSDP2 calls each shard's hooks after its reduction, and one may be an optimiser's step."""
+    """Suspend the hooks that FSDP2 calls on shards after a reduction. One may step an optimiser."""
     tables = [table for shard in shards if (table := shard._post_accumulate_grad_hooks)]
     contents = [dict(table) for table in tables]
     for table in tables:

@@ -10,19 +10,19 @@ import torch.nn.functional as F
 def allows_tf32() -> bool:
     """Whether float32 products on a GPU may round their operands.
 
-    `get_float32_matmul_precision` raises once this newer setting has been used, while this one
-    shows both.
+    `get_float32_matmul_precision` raises once the newer `fp32_precision` has been set, whereas
+    `fp32_precision` shows both settings.
     """
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def scaled_mm() -> Callable[..., torch.Tensor] | None:
-    """The FP8 matrix product, if this torch has it."""
+    """`torch._scaled_mm`, the FP8 matrix product, if this torch has it."""
     return getattr(torch, "_scaled_mm", None)
 
 
 class BlockScaled(NamedTuple):
-    """A matrix whose rows are summed, as `F.scaled_mm` takes it."""
+    """An operand of `F.scaled_mm`: a matrix with a scale for each block, summed along its rows."""
 
     data: torch.Tensor
     scales: torch.Tensor
@@ -31,10 +31,8 @@ class BlockScaled(NamedTuple):
 
 
 def block_scaled_mm(a: BlockScaled, b: BlockScaled, dtype: torch.dtype) -> torch.Tensor:
-    """`a @ b.T`.
-
-    Torch 2.11 cannot compile `F.scaled_mm`, so a graph gets the operation behind it.
-    """
+    """The product `a @ b.T` of two block-scaled matrices."""
+    # Torch 2.11 cannot compile `F.scaled_mm`, so a graph gets the operator behind it.
     if torch.compiler.is_compiling():
         a_scales = [a.scales], [a.scaling.value], [a.swizzle.value]
         b_scales = [b.scales], [b.scaling.value], [b.swizzle.value]
@@ -53,10 +51,7 @@ def block_scaled_mm(a: BlockScaled, b: BlockScaled, dtype: torch.dtype) -> torch
 
 
 def has_fused_rms_norm(x: torch.Tensor) -> bool:
-    """Whether `fused_rms_norm` takes the matrix `x`.
-
-    A compiler does better with the plain formula.
-    """
+    """Whether to use `fused_rms_norm` on `x`. A compiler does better with the plain formula."""
     is_there = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
     return (
         is_there
@@ -69,14 +64,14 @@ def has_fused_rms_norm(x: torch.Tensor) -> bool:
 def fused_rms_norm(
     x: torch.Tensor, gamma: torch.Tensor, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`F.rms_norm` of a matrix, with the reciprocal deviations that its backward pass needs."""
+    """`F.rms_norm` of a matrix, and each row's reciprocal RMS, which the backward pass needs."""
     return torch.ops.aten._fused_rms_norm(x, gamma.shape, gamma, eps)
 
 
 def fused_rms_norm_backward(
     grad: torch.Tensor, x: torch.Tensor, gamma: torch.Tensor, rstd: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradients of x and gamma."""
+    """The gradients of `x` and `gamma`, from that of `fused_rms_norm`'s output."""
     return torch.ops.aten._fused_rms_norm_backward(grad, x, gamma.shape, rstd, gamma, [True, True])
 
 

@@ -1,13 +1,14 @@
-"""The insides of `nn.Module` and of its wrappers."""
+"""The insides of `nn.Module`, and of the modules in which torch wraps one."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
 
 # Where `torch.compile` and `checkpoint_wrapper` keep the module that they wrap.
 _WRAPPED_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -19,7 +20,7 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 
 def tensors_of(module: nn.Module) -> dict[str, Any]:
-    """The same, with the module's own buffers that belong in its state dict."""
+    """The module's own parameters and persistent buffers by name, as it stores them."""
     if not module._buffers:
         return module._parameters
     transient = module._non_persistent_buffers_set
@@ -27,21 +28,22 @@ def tensors_of(module: nn.Module) -> dict[str, Any]:
     return {**module._parameters, **buffers}
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's children by name. Unlike `named_children`, it keeps repeats and None."""
     return module._modules
 
 
-def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return list(module._forward_pre_hooks.values())
 
 
-def fsdp_units(modules: Iterable[nn.Module]) -> list[Any]:
-    """Those that `fully_shard` was called on."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and needed to shard
-    if fsdp is None:
-        return []
-    return [module for module in modules if isinstance(module, fsdp.FSDPModule)]
+def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    return list(module._forward_hooks.values())
+
+
+def tensors_within(value: object) -> list[torch.Tensor]:
+    """The tensors in a module's arguments or output, as DDP finds them."""
+    return list(_find_tensors(value))
 
 
 def wrapped_key(module: nn.Module) -> str | None:
@@ -54,12 +56,8 @@ def wrapped_key(module: nn.Module) -> str | None:
     return None
 
 
-def forward_hooks(module: nn.Module) -> list[Any]:
-    return list(module._forward_hooks.values())
-
-
 def unwrapped(module: nn.Module) -> nn.Module:
-    """What is inside any number of torch's wrappers."""
+    """The module that is inside any number of torch's wrappers."""
     key = wrapped_key(module)
     return module if key is None else unwrapped(getattr(module, key))
 
@@ -70,41 +68,48 @@ def store_parameters_in(module: nn.Module, table: dict[str, Any]) -> None:
     module._parameters = table
 
 
-def convert(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """What `to`, `to_empty` and their kin do to a module, as its class defines it."""
+def convert(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+    """Run the class's own `_apply`, through which `to`, `to_empty` and the like convert tensors."""
     return type(module)._apply(module, *args, **kwargs)
 
 
-def override_convert(module: nn.Module, method: Callable[..., Any]) -> None:
-    """Have `to`, `to_empty` and their kin call `method` for this one module."""
+def override_convert(module: nn.Module, method: Callable[..., object]) -> None:
+    """Have `to`, `to_empty` and the like call `method` in place of `_apply`, on this module."""
     vars(module)["_apply"] = method
 
 
+class PassThroughWrapper(ActivationWrapper):
+    """A module that only calls the one that it wraps, and has its attributes and its state dict."""
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self._checkpoint_wrapped_module(*args, **kwargs)
+
+
 class ObservantModule(nn.Module):
-    """A module with a method for each event that torch reports only to private ones."""
+    """A module whose subclass can take part in conversions, loads and saves, which lack hooks."""
 
     def _converting(self) -> AbstractContextManager[None]:
-        """Surrounds `to`, `to_empty` and their kin."""
+        """A context manager around `to`, `to_empty` and the like."""
         return nullcontext()
 
     def _loading(self, state: dict[str, Any], prefix: str) -> AbstractContextManager[None]:
-        """Surrounds the load of the module's own tensors. It may take keys out of `state`."""
+        """A context manager around the load of the module's own tensors. It may edit `state`."""
         return nullcontext()
 
     def _other_state(self) -> dict[str, torch.Tensor]:
-        """What the state dict holds beside parameters and buffers."""
+        """The tensors that the state dict holds beside parameters and buffers."""
         return {}
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> object:
         with self._converting():
             return super()._apply(fn, recurse)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: object) -> None:
         with self._loading(state_dict, prefix):
             super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+        self, destination: dict[str, object], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key, tensor in self._other_state().items():

@@ -1,11 +1,11 @@
 """The insides of torch's gradient scaler and of its optimisers."""
 
+from __future__ import annotations
+
 import functools
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,14 +20,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class OpenGradScaler(torch.amp.GradScaler):
-    """A scaler whose subclass says which gradients there are, and may overrule its verdict."""
+    """A `GradScaler` whose subclass lists the gradients, and may decide that they overflowed."""
 
     def _gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor]:
-        """Dense local tensors, to unscale in place."""
+        """The optimiser's gradients as dense local tensors, to unscale in place."""
         raise NotImplementedError
 
     def _start_on(self, device: torch.device) -> None:
-        """Torch waits for the first `scale`, which only the last pipeline stage calls."""
+        """Make the scale. Torch waits for `scale()`, which only the last pipeline stage calls."""
         if self._scale is None:
             self._lazy_init_scale_growth_tracker(device)
 
@@ -35,7 +35,7 @@ class OpenGradScaler(torch.amp.GradScaler):
         return self._per_optimizer_states[id(optimizer)]["stage"] is not OptState.READY
 
     def _overflow_of(self, optimizers: Sequence[Optimizer]) -> torch.Tensor:
-        """Above 0 if `unscale_` found a gradient that is not finite."""
+        """A scalar that is above 0 if `unscale_` found a gradient that is not finite."""
         scale: Any = self._scale
         overflow = torch.zeros_like(scale)
         for optimizer in optimizers:
@@ -44,7 +44,7 @@ class OpenGradScaler(torch.amp.GradScaler):
         return overflow
 
     def _set_overflow(self, optimizers: Sequence[Optimizer], overflow: torch.Tensor) -> None:
-        """What `step` and `update` go by. On a rank that has no optimiser, None stands for one."""
+        """Have `step` and `update` go by `overflow`. With no optimiser, it is kept under None."""
         for key in list(map(id, optimizers)) or [id(None)]:
             state = self._per_optimizer_states[key]
             # A fused optimiser skips its step for exactly 1.
@@ -68,26 +68,14 @@ class OpenGradScaler(torch.amp.GradScaler):
         return found
 
 
-def is_stepped_by_torchs_scaler(optimizer: Optimizer) -> bool:
-    """Whether this thread is inside the `step` of an enabled scaler, and not of a subclass."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is torch.amp.GradScaler.step.__code__:
-            scaler = frame.f_locals["self"]
-            is_torchs = type(scaler).__module__.startswith("torch.")
-            return is_torchs and scaler.is_enabled() and frame.f_locals["optimizer"] is optimizer
-        frame = frame.f_back
-    return False
-
-
 @functools.cache
 def hook_optimizers(
     before: Callable[..., None], after: Callable[..., None] | None = None, *, is_first: bool = False
 ) -> None:
-    """Call these round the step of every optimiser from now on, once however often it is asked.
+    """Register hooks before and after the step of every optimiser. A repeated call does nothing.
 
     Args:
-        is_first: `before` runs ahead of the hooks that are there.
+        is_first: `before` runs ahead of the hooks that are registered already.
     """
     handle = register_optimizer_step_pre_hook(before)
     if is_first:
@@ -96,20 +84,20 @@ def hook_optimizers(
         register_optimizer_step_post_hook(after)
 
 
-def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
-    """Those of all optimisers, and its own."""
+def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., object]]:
+    """The hooks that run before the optimiser's step: the global ones, and its own."""
     return [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]
 
 
-def refusing_collectives() -> AbstractContextManager[Any]:
-    """Within it, a collective raises instead of waiting for other ranks."""
+def refusing_collectives() -> AbstractContextManager[object]:
+    """A context manager in which a collective raises instead of waiting for other ranks."""
     return _NoCollectives()
 
 
 class _NoCollectives(TorchDispatchMode):
     def __torch_dispatch__(
-        self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, operation: torch._ops.OpOverload, _types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if "c10d" in operation.namespace:
             raise RuntimeError(f"{operation} needs other ranks")
         return operation(*args, **(kwargs or {}))

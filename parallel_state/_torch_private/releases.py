@@ -7,7 +7,7 @@ NEWEST_TESTED = (2, 16)
 
 
 def why_untested(version: str) -> str | None:
-    """A sentence about a torch `version` that the tests do not cover, or None if they do."""
+    """The warning for a torch `version` that the tests do not cover, or None if they do."""
     release = major_and_minor(version)
     if release < OLDEST_TESTED:
         fix = "Upgrade it."

@@ -1,6 +1,6 @@
 """The warning for a wrapper that averages gradients, where our losses need their sum.
 
-Copies agree just as well on an average, and with a mean loss it is right. So this is no error.
+Replicas stay equal under an average too, and it is right for a mean loss. So this is no error.
 """
 
 import warnings
@@ -17,7 +17,10 @@ _checked: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the first chunk of e
 
 
 def warn_of_averaging(chunks: list[nn.Module], *, with_ddp: bool, stacklevel: int) -> None:
-    """Once for a model. Call it after the collectives, since a filter may make it an error."""
+    """Warn, once for each model, if FSDP2 or (`with_ddp`) DDP averages its gradients.
+
+    Call this after the collectives, since a filter may turn the warning into an error.
+    """
     if chunks[0] in _checked:
         return
     _checked.add(chunks[0])

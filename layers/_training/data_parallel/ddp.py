@@ -1,8 +1,11 @@
-"""A DDP wrapper that sums its gradients, and follows changes to the module's parameters."""
+"""Wrapping a model in DDP so that it sums its gradients, and follows changes to its parameters.
+
+DDP has one group. So stacks of experts get a second DDP over `edp`, to which a forward hook shows
+the model's output.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from parallel_state import _torch_private
+from parallel_state._log import log_once
 from parallel_state._sharding import is_expert
 
 from ..._index import Entry, ModelIndex
@@ -19,29 +23,28 @@ from .ddp_reductions import (
     UndoAverage,
     accumulator_of,
     accumulators_of,
-    are_negative,
+    all_negative,
 )
 from .experts import in_stacks, is_summed, note_summed
 
-_Places = Sequence[tuple[dict[str, Any], str]]  # a module's parameters by name, and one name
-
 
 def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
-    """The wrapper of the index's one chunk, or that chunk if it has nothing dense to reduce."""
+    """Wrap the index's one chunk in DDP. With nothing dense to reduce, return the chunk itself."""
     (module,) = index.chunks
-    wrapper = _wrap(index, find_unused_parameters=find_unused)
+    context = index.context
+    wrapper = _wrap_dense(index, find_unused, init_sync=True)
     if wrapper is not None:
-        _follow(wrapper)
-    elif index.context and _size_of(index, "dp_cp") > 1 and (frozen := _on_dense_group(index)):
-        module.register_forward_hook(_Unwrapped(frozen, index.context.group("dp_cp"), find_unused))
+        _add_hooks(wrapper)
+    elif context and context.size("dp_cp") > 1 and (frozen := _on_dense_group(index)):
+        log_once("data_parallel() found no dense parameter that trains. DDP starts when one does.")
+        module.register_forward_hook(_FrozenModuleHook(frozen, context.group("dp_cp"), find_unused))
     outermost = module if wrapper is None else wrapper
 
     stacks = in_stacks(index)
-    if stacks and index.context is not None and _size_of(index, "edp") > 1:
+    if stacks and context is not None and context.size("edp") > 1:
         if not _has_one_group(index):
             index.peers("edp").agree("data_parallel()")
-            group = index.context.group("edp")
-            outermost.register_forward_hook(_ExpertSums(stacks, group, find_unused))
+            outermost.register_forward_hook(_DdpHook(stacks, context.group("edp"), find_unused))
         note_summed([entry.tensor for entry in stacks])
     return outermost
 
@@ -53,43 +56,43 @@ def wrappers_in(chunk: nn.Module) -> list[DistributedDataParallel]:
         if isinstance(module, DistributedDataParallel):
             wrappers.append(module)
         for hook in _torch_private.forward_hooks(module):
-            if isinstance(hook, _ExpertSums) and (wrapper := hook.wrapper()) is not None:
+            if isinstance(hook, _DdpHook) and (wrapper := hook.wrapper()) is not None:
                 wrappers.append(wrapper)
     return wrappers
 
 
 def follow_replacements(chunk: nn.Module) -> None:
-    """Have `is_summed` know of experts that were replaced since the last forward pass."""
+    """Update `is_summed` for experts' parameters that were replaced since the last forward pass."""
     for module in chunk.modules():
         for hook in _torch_private.forward_hooks(module):
-            if isinstance(hook, _ExpertSums):
+            if isinstance(hook, _DdpHook):
                 hook.follow_replacements()
 
 
 def sums_gradients(wrapper: DistributedDataParallel) -> bool:
-    """Whether `replicate` made it."""
+    """Whether `replicate` made the wrapper, so that it sums where DDP would average."""
     return _before_forward in _torch_private.forward_pre_hooks(wrapper)
 
 
-def forget_unwrapped(module: nn.Module) -> None:
-    """Take `module` back from an earlier call that found it frozen, and left it unwrapped."""
+def disable_frozen_module_hooks(module: nn.Module) -> None:
+    """Disable the hooks of an earlier `data_parallel` that found a part of `module` frozen."""
     for part in module.modules():
         for hook in _torch_private.forward_hooks(part):
-            if isinstance(hook, _Unwrapped):
-                hook.retire()
+            if isinstance(hook, _FrozenModuleHook):
+                hook.disable()
 
 
-class _Stacks(nn.ParameterList):
-    """Some of a model's parameters, for a DDP wrapper that is shown the model's output."""
+class _HookParameters(nn.ParameterList):
+    """The module in a `_DdpHook`'s wrapper: some of the model's parameters, and no computation."""
 
-    def __call__(self, output: Any) -> Any:
+    def __call__(self, output: object) -> object:
         return output
 
 
-class _ExpertSums:
-    """A model's forward hook, which has a second DDP sum its stacks of experts over `edp`.
+class _DdpHook:
+    """A model's forward hook with a DDP of its own, which sums the stacks of experts over `edp`.
 
-    That one too reduces bucket by bucket, while the backward pass goes on.
+    That DDP is called on the model's output, so it too reduces while the backward pass goes on.
     """
 
     def __init__(
@@ -98,19 +101,17 @@ class _ExpertSums:
         group: dist.ProcessGroup | None = None,
         find_unused: bool = False,
     ) -> None:
-        self._places: _Places = [
-            (_torch_private.parameters_of(one.module), one.key) for one in entries
-        ]
-        self._stacks = _Stacks(entry.tensor for entry in entries)
+        self._places = [(_torch_private.parameters_of(one.module), one.key) for one in entries]
+        self._module = _HookParameters(entry.tensor for entry in entries)
         self._group = group
         self._find_unused = find_unused
         self._wrapper: DistributedDataParallel | None = None
-        self._await_call(False)  # as an earlier wrapper may
+        self._await_call(False)  # an earlier hook may have set it, and `_start` runs a pass
         self._start(init_sync=True)
         self._await_call(True)
 
     def wrapper(self) -> DistributedDataParallel | None:
-        """None while all stacks are frozen."""
+        """The hook's DDP wrapper, or None while all of its parameters are frozen."""
         self.follow_replacements()
         if self._wrapper is None and torch.is_grad_enabled():
             self._start(init_sync=False)
@@ -120,13 +121,13 @@ class _ExpertSums:
         """Take the parameters that the modules have now, as after a load with `assign=True`."""
         for number, (parameters, key) in enumerate(self._places):
             now = parameters.get(key)
-            if isinstance(now, nn.Parameter) and now is not self._stacks[number]:
-                if is_summed(self._stacks[number]):
+            if isinstance(now, nn.Parameter) and now is not self._module[number]:
+                if is_summed(self._module[number]):
                     note_summed([now])
-                self._stacks[number] = now
+                self._module[number] = now
 
     @_torch_private.never_compiled
-    def __call__(self, model: nn.Module, _args: Any, output: Any) -> Any:
+    def __call__(self, model: nn.Module, _args: object, output: object) -> object:
         wrapper = self.wrapper()
         if wrapper is None:
             return output
@@ -137,70 +138,66 @@ class _ExpertSums:
             return wrapper(output)
 
     def _await_call(self, awaits: bool) -> None:
+        """Set whether a gradient is an error, since this hook has yet to run."""
         self._awaits_call = awaits
-        for stack in self._stacks:
-            if stack.requires_grad:
-                UndoAverage.of(accumulator_of(stack)).awaits_call = awaits
+        for parameter in self._module:
+            if parameter.requires_grad:
+                UndoAverage.of(accumulator_of(parameter)).awaits_call = awaits
 
     def _start(self, init_sync: bool) -> None:
         if self._group is not None:
-            self._wrapper = _wrapper_of(
-                self._stacks,
-                self._group,
-                find_unused_parameters=self._find_unused,
-                init_sync=init_sync,
-            )
+            self._wrapper = _new_wrapper(self._module, self._group, self._find_unused, init_sync)
         if self._wrapper is not None:
-            _follow(self._wrapper)
+            _add_hooks(self._wrapper)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), ([],)  # a copy of the model is not wrapped
 
 
-class _Unwrapped(_ExpertSums):
-    """The same, for the dense parameters of a module that DDP would not take, as none trained.
+class _FrozenModuleHook(_DdpHook):
+    """A `_DdpHook` for the dense parameters of a module that DDP would refuse, as all are frozen.
 
-    Its DDP starts when one is thawed. Until then, the hook does not break a compiled graph.
+    Its DDP starts when one is unfrozen. Until then, the hook does not break a compiled graph.
     """
 
-    def __call__(self, model: nn.Module, args: Any, output: Any) -> Any:
+    def __call__(self, model: nn.Module, args: object, output: object) -> object:
         if any(getattr(held.get(key), "requires_grad", False) for held, key in self._places):
             return super().__call__(model, args, output)
         return output
 
-    def retire(self) -> None:
+    def disable(self) -> None:
         """Sum nothing from now on."""
         if self._wrapper is not None:
-            _torch_private.retire_reducer(self._wrapper)
+            _torch_private.remove_reducer_hooks(self._wrapper)
             for parameter in _torch_private.reduced_parameters(self._wrapper):
                 UndoAverage.of(accumulator_of(parameter)).indices.pop(self._wrapper, None)
         self._group = self._wrapper = None
-        self._places = ()
+        self._places = []
 
 
-def _follow(wrapper: DistributedDataParallel) -> None:
+def _add_hooks(wrapper: DistributedDataParallel) -> None:
     Reductions(wrapper)
     wrapper.register_forward_pre_hook(_before_forward)
     wrapper.register_forward_hook(_after_forward)
 
 
 @_torch_private.never_compiled
-def _before_forward(wrapper: DistributedDataParallel, _args: Any) -> None:
-    """DDP keeps to the parameters that it saw first. Restart it after a freeze, thaw or cast."""
+def _before_forward(wrapper: DistributedDataParallel, _args: object) -> None:
+    """Replace the reducer if parameters were frozen, unfrozen or cast. DDP would keep the old."""
     if not torch.is_grad_enabled():
         return
     reductions = Reductions.of(wrapper)  # a copy of a wrapper has none yet
     if reductions is not None and accumulators_of(wrapper) == reductions.accumulators:
         return
-    _torch_private.retire_reducer(wrapper)
+    _torch_private.remove_reducer_hooks(wrapper)
     if reductions is not None:
         reductions.forget_passes()
-    # The replicas are equal already. If they are not, making them so would hide it.
-    options = {"find_unused_parameters": wrapper.find_unused_parameters, "init_sync": False}
-    if isinstance(wrapper.module, _Stacks):
-        fresh = _wrapper_of(wrapper.module, wrapper.process_group, **options)
+    # No `init_sync`: the replicas are equal already, and if not, a broadcast would hide it.
+    find_unused = wrapper.find_unused_parameters
+    if isinstance(wrapper.module, _HookParameters):
+        fresh = _new_wrapper(wrapper.module, wrapper.process_group, find_unused, init_sync=False)
     else:
-        fresh = _wrap(ModelIndex(wrapper.module), **options)
+        fresh = _wrap_dense(ModelIndex(wrapper.module), find_unused, init_sync=False)
     if fresh is not None:
         _torch_private.replace_reducer(wrapper, fresh)
     if reductions is None:
@@ -210,39 +207,43 @@ def _before_forward(wrapper: DistributedDataParallel, _args: Any) -> None:
 
 
 @_torch_private.never_compiled
-def _after_forward(wrapper: DistributedDataParallel, _args: Any, output: Any) -> None:
+def _after_forward(wrapper: DistributedDataParallel, _args: object, output: object) -> None:
     if torch.is_grad_enabled() and (reductions := Reductions.of(wrapper)) is not None:
         reductions.after_forward(wrapper, output)
 
 
-def _wrap(index: ModelIndex, **options: bool) -> DistributedDataParallel | None:
+def _wrap_dense(
+    index: ModelIndex, find_unused: bool, init_sync: bool
+) -> DistributedDataParallel | None:
+    """A wrapper of the chunk over DP x CP, unless that is one rank or nothing dense trains."""
     (module,) = index.chunks
     reduced = {entry.tensor for entry in _on_dense_group(index)}
     trains = any(parameter.requires_grad for parameter in reduced)
-    if not trains or index.context is None or _size_of(index, "dp_cp") == 1:
+    if not trains or index.context is None or index.context.size("dp_cp") == 1:
         return None
     index.peers("dp_cp").agree("data_parallel()")
-    if others := [name for name, one in module.named_parameters() if one not in reduced]:
-        _torch_private.hide_from_ddp(module, others)
-    return _wrapper_of(module, index.context.group("dp_cp"), reduced, **options)
+    others = [name for name, one in module.named_parameters() if one not in reduced]
+    return _new_wrapper(module, index.context.group("dp_cp"), find_unused, init_sync, others)
 
 
-def _wrapper_of(
+def _new_wrapper(
     module: nn.Module,
     group: dist.ProcessGroup,
-    reduced: set[torch.Tensor] | None = None,
-    **options: bool,
+    find_unused: bool,
+    init_sync: bool,
+    ignored: Sequence[str] = (),
 ) -> DistributedDataParallel | None:
-    """None if none of the `reduced` parameters trains. By default those are all."""
-    parameters: list[torch.Tensor] = [
-        parameter
-        for parameter in module.parameters()
-        if parameter.requires_grad and (reduced is None or parameter in reduced)
-    ]
-    if not parameters:
+    """A wrapper whose buckets have their final layout, or None if all of `module` is frozen."""
+    if not any(parameter.requires_grad for parameter in module.parameters()):
         return None
-    wrapper = _torch_private.replicate(module, process_group=group, **options)
-    _settle_buckets(wrapper, parameters)
+    wrapper = _torch_private.new_ddp(
+        module,
+        ignored,
+        process_group=group,
+        find_unused_parameters=find_unused,
+        init_sync=init_sync,
+    )
+    _fix_bucket_layout(wrapper)
     return wrapper
 
 
@@ -253,35 +254,32 @@ def _on_dense_group(index: ModelIndex) -> list[Entry]:
 
 
 def _has_one_group(index: ModelIndex) -> bool:
-    """Whether experts have the dense layers' replicas. Two DDPs could then share a communicator."""
+    """Whether `edp` is DP x CP. One DDP then sums all, as two could share a communicator."""
     context = index.context
     return context is not None and context.members("edp") == context.members("dp_cp")
 
 
-def _size_of(index: ModelIndex, group: str) -> int:
-    return 1 if index.context is None else index.context.size(group)
-
-
-def _settle_buckets(wrapper: DistributedDataParallel, parameters: list[torch.Tensor]) -> None:
-    """Spend DDP's first backward pass, after which it lays its buckets out anew.
+def _fix_bucket_layout(wrapper: DistributedDataParallel) -> None:
+    """Run a dummy first backward pass, since DDP lays its buckets out anew after the first.
 
     An element's place in a bucket decides the order in which three or more ranks add it up, so the
     first step after a resume would otherwise differ in its last bits from the run that never
     stopped. The pass also shows whether the back end's sum of negative zeros is negative.
     """
+    parameters = _torch_private.reduced_parameters(wrapper)
 
-    class Touch(nn.Module):
+    class SumOfParameters(nn.Module):
         def forward(self) -> torch.Tensor:
             return torch.stack([parameter.sum().float() for parameter in parameters]).sum()
 
     module = wrapper.module
     grads = [parameter.grad for parameter in parameters]
-    wrapper.module = Touch()
+    wrapper.module = SumOfParameters()
     for parameter in parameters:
         parameter.grad = None
     with torch.enable_grad():
         (-0.0 * wrapper()).backward()  # from the last parameter to the first, as a real pass goes
-    signs = [are_negative(one.grad) for one in parameters if one.grad is not None]
+    signs = [all_negative(one.grad) for one in parameters if one.grad is not None]
     vars(wrapper)[KEEPS_SIGN] = torch.stack(signs).all()
     wrapper.module = module
     _torch_private.rebuild_buckets(wrapper)  # or the next forward pass would be a collective

@@ -14,20 +14,21 @@ _IS_SUMMED = "_is_summed_over_edp"  # an attribute of a parameter
 
 
 def in_stacks(index: ModelIndex) -> list[Entry]:
-    """The parameters of modules that hold all of a rank's experts, which every pass runs.
+    """The parameters of stacks: modules that hold all of a rank's experts, and run in every pass.
 
-    A layer with an `expert_index` may be left out of a pass, so those wait for `GradientSync`.
+    A layer with an `expert_index` may be left out of a pass, so `GradientSync` sums it.
     """
     return [entry for entry in index.parameters if is_expert(entry.spec) and _is_stack(entry)]
 
 
 def note_summed(parameters: list[torch.Tensor]) -> None:
-    """Mark experts that DDP sums. Those that FSDP2 sums need no mark, as they are DTensors."""
+    """Mark experts' parameters as summed by DDP. FSDP2's need no mark, as they are DTensors."""
     for parameter in parameters:
         vars(parameter)[_IS_SUMMED] = True
 
 
 def is_summed(parameter: torch.Tensor) -> bool:
+    """Whether DDP or FSDP2 sums the gradient of this parameter of an expert."""
     return is_dtensor(parameter) or _IS_SUMMED in vars(parameter)
 
 

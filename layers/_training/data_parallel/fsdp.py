@@ -1,7 +1,9 @@
-"""FSDP2 that sums its gradients, with mixed precision."""
+"""Sharding a model with FSDP2, set up to sum its gradients, with or without mixed precision.
+
+A module with a stack of experts is a unit of its own, on the mesh of the experts' replicas.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +18,7 @@ from parallel_state._validation import major_and_minor
 from ..._index import ModelIndex
 from ..._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
 from .experts import in_stacks
-from .fsdp_parameters import note_gathered, note_replaced, note_unit
+from .fsdp_parameters import mark_gathered, register_unit
 
 _Unit = nn.Module | type[nn.Module]
 Units = _Unit | Iterable[_Unit]
@@ -38,21 +40,21 @@ def shard(
         )
     # A unit has one mesh, so a module with experts cannot also be one for its dense parameters.
     holders = list(dict.fromkeys(entry.module for entry in stacks))
-    root = _torch_private.enclosed(module) if module in holders else module
+    root = _torch_private.PassThroughWrapper(module) if module in holders else module
     chosen = [unit for unit in _choose_units(root, units) if unit not in holders]
     _refuse_containers([*chosen, *holders])
     _refuse_parameters_of_two_units(root, chosen, experts)
-    _keep_megatron_marks(index)
+    _keep_megatron_specs(index)
     device = index.parameters[0].tensor.device
 
     dense_mesh = _mesh(index.context, "dp_cp", device)
     for number, unit in enumerate(chosen):
         _shard_unit(unit, number, dense_mesh, experts, param_dtype, reshards)
-    # These come last, although they lie inside: FSDP2 would not look into a unit for its router.
+    # Experts come last, although they lie inside: FSDP2 would not look into a unit for its router.
     expert_mesh = _mesh(index.context, "edp", device) if holders else dense_mesh
     for number, holder in enumerate(holders, len(chosen)):
         own = {entry.tensor for entry in stacks if entry.module is holder}
-        others = set(holder.parameters()) - own
+        others = set[torch.Tensor](holder.parameters()) - own
         _shard_unit(holder, number, expert_mesh, others, param_dtype, reshards)
     return root
 
@@ -61,25 +63,24 @@ def _shard_unit(
     unit: nn.Module,
     number: int,
     mesh: DeviceMesh,
-    ignored: Any,
+    ignored: set[torch.Tensor],
     param_dtype: torch.dtype | None,
     reshards: bool,
 ) -> None:
     from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
     from torch.distributed.tensor import Shard
 
-    own = [p for p in unit.parameters() if not is_dtensor(p) and p not in ignored]
+    own = _own_parameters(unit, ignored)
     policy = MixedPrecisionPolicy()
     if param_dtype is not None:
         # FSDP2's own cast of all inputs would round rotary angles and loss weights.
         policy = MixedPrecisionPolicy(param_dtype, _widen(own), cast_forward_inputs=False)
     ranks = mesh.size(mesh.ndim - 1)
-    stacks = {
-        p for key, p in unit.named_parameters(recurse=False) if _has_experts_in_first_dim(unit, key)
-    }
+    keys = {key for key, declared in declarations_of(unit).items() if declared.expert_dim == 0}
+    stacks = {parameter for key, parameter in unit.named_parameters(recurse=False) if key in keys}
 
     def placement(parameter: nn.Parameter) -> Shard | None:
-        """Few experts on many ranks would be padded to one for each."""
+        """Shard a stack's second dimension, if its experts would be padded to fill the ranks."""
         if parameter not in stacks or parameter.dim() < 2 or len(parameter) % ranks == 0:
             return None
         return Shard(1) if parameter.shape[1] % ranks == 0 else None
@@ -96,51 +97,47 @@ def _shard_unit(
     )
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
-    unit.register_forward_pre_hook(_Gathered(param_dtype, ignored))
-    note_replaced(own)
-    note_unit(unit)
+    unit.register_forward_pre_hook(_AfterGatherHook(param_dtype, ignored))
+    register_unit(unit, replaced=own)
 
 
-def _has_experts_in_first_dim(module: nn.Module, key: str) -> bool:
-    declaration = declarations_of(module).get(key)
-    return declaration is not None and declaration.expert_dim == 0
+def _own_parameters(unit: nn.Module, ignored: set[torch.Tensor]) -> list[nn.Parameter]:
+    """The parameters in `unit` that are neither ignored nor the shards of an inner unit."""
+    return [p for p in unit.parameters() if not is_dtensor(p) and p not in ignored]
 
 
 def param_dtype_of(index: ModelIndex) -> torch.dtype | None:
     """The `param_dtype` that `data_parallel` was given, if any."""
     for _, module in index.modules_of(0):
         for hook in _torch_private.forward_pre_hooks(module):
-            if isinstance(hook, _Gathered):
+            if isinstance(hook, _AfterGatherHook):
                 return hook.param_dtype
     return None
 
 
-class _Gathered:
-    """A unit's forward hook, which runs when FSDP2 has gathered its parameters."""
+class _AfterGatherHook:
+    """A unit's forward pre-hook, after FSDP2's. It marks the copies, and casts the first input."""
 
     def __init__(self, param_dtype: torch.dtype | None, ignored: set[torch.Tensor]) -> None:
         self.param_dtype = param_dtype
         self._ignored = ignored
         self._has_run = False
 
-    def __call__(self, unit: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def __call__(self, unit: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
         if not torch.compiler.is_compiling() and not self._has_run:
-            self._note_copies(unit)
+            self._has_run = True  # FSDP2 gathers into the same objects every time
+            mark_gathered(_own_parameters(unit, self._ignored))
         first = args[0] if args else None
-        is_float = isinstance(first, torch.Tensor) and first.is_floating_point()
-        if self.param_dtype is None or not is_float:
+        if self.param_dtype is None or not isinstance(first, torch.Tensor):
             return args
-        return args[0].to(self.param_dtype), *args[1:]
-
-    def _note_copies(self, unit: nn.Module) -> None:
-        """FSDP2 gathers into the same objects every time."""
-        self._has_run = True
-        note_gathered(p for p in unit.parameters() if not is_dtensor(p) and p not in self._ignored)
+        if first.is_floating_point():
+            first = first.to(self.param_dtype)
+        return first, *args[1:]
 
 
 def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:
-    """Inner ones first, and `module` last."""
-    wanted: list[Any] = [TransformerLayer if units is None else units]
+    """The modules that become units: inner ones first, as FSDP2 needs them, and `module` last."""
+    wanted: list[object] = [TransformerLayer if units is None else units]
     if isinstance(units, nn.ModuleDict):
         wanted = list(units.values())
     elif isinstance(units, Iterable) and not isinstance(units, str):
@@ -160,7 +157,7 @@ def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:
 
 
 def _refuse_containers(units: list[nn.Module]) -> None:
-    """FSDP2 would refuse them too, but only after it has sharded the units inside."""
+    """Refuse containers as units. FSDP2 would too, but only after sharding the units inside."""
     for unit in units:
         if not isinstance(unit, nn.ModuleList | nn.ModuleDict):
             continue
@@ -181,7 +178,7 @@ def _refuse_parameters_of_two_units(
     module: nn.Module, units: list[nn.Module], ignored: set[torch.Tensor]
 ) -> None:
     first_uses: dict[torch.Tensor, tuple[str, nn.Module]] = {}
-    for name, parameter, unit in _uses(module, "", module, set(units)):
+    for name, parameter, unit in _parameter_uses(module, "", module, set(units)):
         first_name, first_unit = first_uses.setdefault(parameter, (name, unit))
         if unit is not first_unit and parameter not in ignored:
             raise ArgumentError(
@@ -190,7 +187,7 @@ def _refuse_parameters_of_two_units(
             )
 
 
-def _uses(
+def _parameter_uses(
     module: nn.Module, prefix: str, unit: nn.Module, units: set[nn.Module]
 ) -> Iterator[tuple[str, torch.Tensor, nn.Module]]:
     """Each use of a parameter, with the innermost unit around it."""
@@ -198,18 +195,18 @@ def _uses(
     for key, parameter in module.named_parameters(recurse=False):
         yield prefix + key, parameter, unit
     for key, child in module.named_children():
-        yield from _uses(child, f"{prefix}{key}.", unit, units)
+        yield from _parameter_uses(child, f"{prefix}{key}.", unit, units)
 
 
-def _keep_megatron_marks(index: ModelIndex) -> None:
-    """FSDP2 replaces the parameters, so what a user's marks say of them moves to their modules."""
+def _keep_megatron_specs(index: ModelIndex) -> None:
+    """Move the specs from Megatron's attributes of parameters, which FSDP2 replaces, to modules."""
     for entry in index.entries:
         if entry.spec.split_axes and entry.key not in shard_specs_of(entry.module):
             own_shard_specs(entry.module)[entry.key] = entry.spec
 
 
 def _widen(parameters: list[nn.Parameter]) -> torch.dtype:
-    """Cast the parameters to fp32, or fp64 if any is, to serve as masters. Returns that dtype."""
+    """Cast the parameters to fp32, or fp64 if any is, as master weights. Returns that dtype."""
     floats = [parameter for parameter in parameters if parameter.is_floating_point()]
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in floats) else torch.float32
     for parameter in floats:
@@ -221,7 +218,7 @@ def _mesh(context: ParallelContext | None, name: str, device: torch.device) -> D
     """The mesh over the replicas in the group of that `name`."""
     device_type = None if device.type == "meta" else device.type
     if context is None or context.size(name) == 1:
-        return _torch_private.lone_mesh(device_type or _default_device_type(context))
+        return _torch_private.one_rank_mesh(device_type or _default_device_type(context))
     if context.size(f"intra_{name}") == context.size(name):
         return context.device_mesh(name, device_type=device_type)
     # HSDP: each of Megatron's optimiser instances is a run of replicas that shards one copy.
@@ -236,7 +233,7 @@ def _mesh(context: ParallelContext | None, name: str, device: torch.device) -> D
 
 
 def _default_device_type(context: ParallelContext | None) -> str:
-    """Where a model that is still on the meta device will be."""
+    """The type of device that a model which is still on the meta device will be moved to."""
     if context is not None and dist.is_initialized():
         return "cuda" if "nccl" in dist.get_backend_config() else "cpu"
     return "cuda" if torch.cuda.is_available() else "cpu"

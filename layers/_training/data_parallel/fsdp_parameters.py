@@ -1,4 +1,4 @@
-"""What clipping and an optimiser's step must know of FSDP2, which replaces a model's parameters."""
+"""Checks before clipping and an optimiser's step under FSDP2, which replaces the parameters."""
 
 import weakref
 from collections.abc import Iterable
@@ -15,48 +15,43 @@ from parallel_state._sharding import is_dtensor
 
 from ..._index import parameters_of
 
-_STAND_IN = "_stand_in"  # an attribute of a parameter that FSDP2 does not train, which says why
+_NOT_A_SHARD = "_not_a_shard"  # an attribute of a parameter that FSDP2 does not train: why not
 
 _units: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def note_replaced(parameters: Iterable[torch.Tensor]) -> None:
-    """FSDP2 has put shards in their place."""
-    for parameter in parameters:
-        vars(parameter)[_STAND_IN] = "before data_parallel() replaced the parameters by shards"
-
-
-def note_gathered(parameters: Iterable[torch.Tensor]) -> None:
-    """FSDP2 shows them in place of its shards, from a forward pass until the backward pass."""
-    for parameter in parameters:
-        vars(parameter)[_STAND_IN] = "of the gathered copies that a forward pass left in the model"
-
-
-def note_unit(unit: nn.Module) -> None:
-    """FSDP2 has sharded it. From now on, optimisers' steps are checked."""
+def register_unit(unit: nn.Module, replaced: Iterable[torch.Tensor]) -> None:
+    """Check optimisers' steps from now on for a new unit, whose shards have `replaced` these."""
+    for parameter in replaced:
+        vars(parameter)[_NOT_A_SHARD] = "before data_parallel() replaced the parameters by shards"
     _units.add(unit)
     _torch_private.hook_optimizers(_before_step)
 
 
+def mark_gathered(copies: Iterable[torch.Tensor]) -> None:
+    """Mark the copies that FSDP2 shows in place of its shards, so that no optimiser takes them."""
+    for copy in copies:
+        vars(copy)[_NOT_A_SHARD] = "of the gathered copies that a forward pass left in the model"
+
+
 def require_equal_passes(parameters: Iterable[torch.Tensor]) -> None:
-    """On CPUs, raise if other replicas of these shards are still in a pass. They all call this."""
+    """On CPUs, raise if other replicas of these shards are still in a pass. Each one calls this."""
     if _units and (shards := {one for one in parameters if is_dtensor(one) and one.is_cpu}):
-        _torch_private.announce_reading(_groups_of(shards), wait_for)
+        groups = _torch_private.groups_with_headers(_units)
+        by_mesh = {group.mesh_dim_names: group for group in groups if group.holds_any(shards)}
+        for names in sorted(by_mesh):  # every replica checks its meshes in one order
+            by_mesh[names].check_order(wait=wait_for)
 
 
-def _groups_of(shards: set[torch.Tensor]) -> list[Any]:
-    groups = _torch_private.groups_with_headers(list(_units))
-    return [group for group in groups if group.holds_any(shards)]
-
-
-def _before_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    """Refuse an optimiser that lacks the shards, free gathered copies, and count the step."""
     if torch.compiler.is_compiling() or _torch_private.backward_pass_id() is not None or not _units:
         return
     parameters = parameters_of(optimizer)
     for parameter in parameters:
-        if _STAND_IN in vars(parameter) and parameter.requires_grad and parameter.grad is None:
+        if _NOT_A_SHARD in vars(parameter) and parameter.requires_grad and parameter.grad is None:
             raise StateError(
-                f"This {type(optimizer).__name__} was made {vars(parameter)[_STAND_IN]}, so it "
+                f"This {type(optimizer).__name__} was made {vars(parameter)[_NOT_A_SHARD]}, so it "
                 f"would never train the one of shape {tuple(parameter.shape)}. Make the optimiser "
                 "just after data_parallel()."
             )
@@ -64,5 +59,7 @@ def _before_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         # A unit that the user has gathered, or told to keep its copies, would go on with those.
         for unit in _units:
             _torch_private.reshard(unit)
-        for group in _groups_of(set(parameters)):
-            group.count_step(is_compared=not is_allowed("settings"))
+        shards = set(parameters)
+        for group in _torch_private.groups_with_headers(_units):
+            if group.holds_any(shards):
+                group.count_step(is_compared=not is_allowed("settings"))

@@ -6,12 +6,13 @@ import torch
 from torch import nn
 
 from parallel_state import ArgumentError, _torch_private
+from parallel_state._log import log_once
 from parallel_state._sharding import is_dtensor
 
 from ..._checks.audit import register_model
 from ..._index import ModelIndex
 from ..._modules import DotProductAttention
-from .ddp import forget_unwrapped, replicate
+from .ddp import disable_frozen_module_hooks, replicate
 from .experts import in_stacks, warn_of_repeated_tokens
 from .fsdp import Units, shard
 
@@ -66,6 +67,7 @@ def data_parallel(
     has_replicas = has_replicas and context is not None
     warn_of_repeated_tokens(index, stacks, stacklevel=2)
     if not has_replicas and param_dtype is None:
+        log_once("data_parallel() leaves the module as it is, since it has no replicas.")
         return module
     if any(getattr(layer, "fuse_wgrad_accumulation", False) for layer in module.modules()):
         raise ArgumentError(
@@ -74,14 +76,14 @@ def data_parallel(
         )
     _refuse_dtensors(index, fsdp)
     _require_same_cp_comm_types(index)
-    forget_unwrapped(module)
+    disable_frozen_module_hooks(module)
     if not fsdp:
         return replicate(index, find_unused_parameters)
     return shard(index, units, param_dtype, reshard_after_forward)
 
 
 def _refuse_dtensors(index: ModelIndex, fsdp: bool) -> None:
-    """DDP cannot take them, and FSDP2 only on a mesh that has the user's own for a slice."""
+    """Refuse DTensors: DDP takes none, and FSDP2 only those whose mesh is a slice of its own."""
     (module,) = index.chunks
     units = _torch_private.fsdp_units(module.modules()) if fsdp else []
     sharded = {parameter for unit in units for parameter in unit.parameters()}
@@ -98,7 +100,7 @@ def _refuse_dtensors(index: ModelIndex, fsdp: bool) -> None:
 
 
 def _require_same_cp_comm_types(index: ModelIndex) -> None:
-    """Otherwise each rank would wait, in its first forward pass, in a collective of its own."""
+    """Refuse CP ranks that differ in `cp_comm_type`, which would wait in different collectives."""
     types = [
         module.cp_comm_type or "all_gather"
         for _, module in index.named_modules()
