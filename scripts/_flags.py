@@ -1,6 +1,6 @@
-"""The flags that several commands share.
+"""The flags that several commands share, and the layout that they ask for.
 
-No flag may be a prefix of one of torchrun's, which would take it.
+No flag may be a prefix of one of torchrun's, which torchrun would take for its own.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from parallel_state import Layout, LayoutError
+from parallel_state._topology import DEFAULT_ORDER
 
 RECIPES = ("off", "delayed", "current", "block", "mxfp8")
 BACKENDS = ("auto", "te", "triton", "apex", "torch")
@@ -35,27 +36,27 @@ def bounded(
     return parse
 
 
-size = bounded(int, 1)
-
-
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def add_count(
+    group: argparse._ActionsContainer, flag: str, meaning: str, default: int | None = None
+) -> None:
+    """Add a flag that takes a whole number of at least 1. Its help shows any `default`."""
+    if default is not None:
+        meaning += f" (default: {default})"
+    group.add_argument(flag, type=bounded(int, 1), default=default, metavar="N", help=meaning)
+
+
 def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    parser.set_defaults(ep=None, etp=None, order=DEFAULT_ORDER)  # where they have no flags
     group = parser.add_argument_group("layout")
-    group.add_argument("--tp", type=size, default=1, metavar="N", help="tensor-parallel ranks")
-    group.add_argument("--pp", type=size, default=1, metavar="N", help="pipeline stages")
-    group.add_argument(
-        "--vpp", type=size, default=1, metavar="N", help="interleaved model chunks on each stage"
-    )
-    group.add_argument("--cp", type=size, default=1, metavar="N", help="context-parallel ranks")
-    group.add_argument(
-        "--dp",
-        type=size,
-        metavar="N",
-        help="data-parallel ranks (default: those left over, or the fewest)",
-    )
+    add_count(group, "--tp", "tensor-parallel ranks", 1)
+    add_count(group, "--pp", "pipeline stages", 1)
+    add_count(group, "--vpp", "interleaved model chunks on each stage", 1)
+    add_count(group, "--cp", "context-parallel ranks", 1)
+    add_count(group, "--dp", "data-parallel ranks (default: those left over, or the fewest)")
     group.add_argument(
         "--sequence-parallel",
         action="store_true",
@@ -64,43 +65,32 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     return group
 
 
-def add_timeout_flag(group: argparse._ActionsContainer) -> None:
+def add_timeout_flag(group: argparse._ActionsContainer, default: float) -> None:
     group.add_argument(
         "--timeout",
         type=bounded(float, 0.1, _LONGEST_TIMEOUT),
-        default=600.0,
+        default=default,
         metavar="SECONDS",
-        help="longest wait for another rank (default: 600)",
+        help=f"longest wait for another rank (default: {default:g})",
     )
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """The model, and how it is trained. Returns the group of the latter."""
+    """Add the flags of the reference GPT and of its training. Returns the training's group."""
     model = parser.add_argument_group(
         "model", "The defaults suit every power-of-two layout of up to 8 ranks."
     )
-    for flag, default, meaning in (
-        ("--layers", 8, "transformer layers"),
-        ("--hidden", 64, "hidden size"),
-        ("--heads", 8, "attention heads"),
-        ("--seq-len", 64, "bytes in a sample"),
-        ("--batch", 16, "samples in a step, over all ranks"),
-    ):
-        model.add_argument(
-            flag, type=size, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
-    model.add_argument(
+    add_count(model, "--layers", "transformer layers", 8)
+    add_count(model, "--hidden", "hidden size", 64)
+    add_count(model, "--heads", "attention heads", 8)
+    add_count(model, "--seq-len", "bytes in a sample", 64)
+    add_count(model, "--batch", "samples in a step, over all ranks", 16)
+    add_count(
+        model,
         "--window",
-        type=size,
-        metavar="N",
-        help="positions that a token attends to, its own included (default: all earlier ones)",
+        "positions that a token attends to, its own included (default: all earlier ones)",
     )
-    model.add_argument(
-        "--micro-batch",
-        type=size,
-        metavar="N",
-        help="samples in a microbatch (default: what suits --pp)",
-    )
+    add_count(model, "--micro-batch", "samples in a microbatch (default: what suits --pp)")
 
     _add_expert_flags(parser)
 
@@ -153,29 +143,21 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     training.add_argument(
         "--fsdp", action="store_true", help="shard with FSDP2 instead of replicating with DDP"
     )
-    add_timeout_flag(training)
+    add_timeout_flag(training, default=600.0)
     return training
 
 
 def _add_expert_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("experts")
-    group.add_argument(
-        "--experts", type=size, metavar="N", help="make every MLP a mixture of this many"
-    )
-    group.add_argument(
-        "--top-k", type=size, metavar="N", help="experts of each token (default: 2, or all)"
-    )
+    add_count(group, "--experts", "make every MLP a mixture of this many")
+    add_count(group, "--top-k", "experts of each token (default: 2, or all)")
     group.add_argument(
         "--balance",
         choices=("aux", "bias", "none"),
         help="by a small auxiliary loss, or by a bias on the choice (default: aux)",
     )
-    group.add_argument(
-        "--ep", type=size, metavar="N", help="ranks that share out the experts (default: 1)"
-    )
-    group.add_argument(
-        "--etp", type=size, metavar="N", help="tensor-parallel ranks of an expert (default: --tp)"
-    )
+    add_count(group, "--ep", "ranks that share out the experts (default: 1)")
+    add_count(group, "--etp", "tensor-parallel ranks of an expert (default: --tp)")
 
 
 def settle_expert_flags(flags: argparse.Namespace) -> None:
@@ -192,13 +174,17 @@ def settle_expert_flags(flags: argparse.Namespace) -> None:
             )
 
 
+def fewest_ranks(flags: argparse.Namespace) -> int:
+    """The smallest world for the sizes in the flags. With --dp, it is the only one."""
+    replica = flags.tp * flags.cp
+    expert_replica = (flags.etp or flags.tp) * (flags.ep or 1)
+    stage = replica * flags.dp if flags.dp else math.lcm(replica, expert_replica)
+    return stage * flags.pp
+
+
 def layout_of(flags: argparse.Namespace, world_size: int | None) -> Layout:
     """The layout that the flags ask for, on `world_size` ranks or on as many as it needs."""
-    ep = getattr(flags, "ep", None) or 1  # not every command has these two
-    etp = getattr(flags, "etp", None) or flags.tp
-    replica = flags.tp * flags.cp
-    fewest_replicas = math.lcm(replica, etp * ep) // replica
-    needed = replica * flags.pp * (flags.dp or fewest_replicas)
+    needed = fewest_ranks(flags)
     if world_size is not None and flags.dp is not None and needed != world_size:
         raise LayoutError(
             f"--tp {flags.tp} x --pp {flags.pp} x --cp {flags.cp} x --dp {flags.dp} needs {needed} "
@@ -210,14 +196,15 @@ def layout_of(flags: argparse.Namespace, world_size: int | None) -> Layout:
         tp=flags.tp,
         pp=flags.pp,
         cp=flags.cp,
-        ep=ep,
-        etp=etp,
+        ep=flags.ep or 1,
+        etp=flags.etp or flags.tp,
         vpp=flags.vpp if flags.vpp > 1 else None,
+        order=flags.order,
     )
 
 
 def cp_levels(flags: argparse.Namespace) -> list[int] | None:
-    """For "a2a+p2p": the fewest ranks above one that can share the heads, and the ring's."""
+    """The CP sizes for "a2a+p2p": the fewest ranks above 1 that split the heads, and the rest."""
     if flags.cp_comm != "a2a+p2p":
         return None
     common = math.gcd(flags.cp, flags.heads // flags.tp)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from . import _commands
-from ._shadows import find_shadows
+from ._shadowed_modules import find_shadows
 
 _LINGER_SECONDS = 2
 
@@ -37,8 +37,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 for a failure, 2 for bad input, 130 after Ctrl-C or 143 after SIGTERM."""
-    # Looked for first, since nothing else can be imported.
+    """Run a command. Returns 0, 1 (failure), 2 (bad input), 130 (Ctrl-C) or 143 (SIGTERM)."""
+    # Checked first, since a user's parallel_state.py would break every import below.
     if shadows := find_shadows(["parallel_state"], sys.path):
         print(f"parallel-state: error: {shadows[0]}", file=sys.stderr)
         return 1
@@ -51,22 +51,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        _say_once("interrupted; every rank has been stopped.")
+        _print_once("interrupted; every rank has been stopped.")
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
     except ParallelStateError as error:
-        _say_once(f"error: {error}")
+        _print_once(f"error: {error}")
         status = 2 if isinstance(error, ArgumentError) else 1
         abort_mpiexec(status)
         return status
 
 
-def _say_once(message: str) -> None:
-    """The ranks of a launched job usually fail alike.
+def _print_once(message: str) -> None:
+    """Print an error on the first rank that has it, of those that share a launcher's process.
 
-    Of those that share a launcher's process, the first speaks.
+    The ranks usually fail alike. But no fixed one can print, since it may be the one that is late.
     """
     from parallel_state import LaunchError, detect_launch
 

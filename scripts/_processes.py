@@ -1,58 +1,69 @@
-"""Processes on this machine that report to the command, and never outlive it."""
+"""Child processes on this machine, which report to the command and never outlive it."""
 
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from parallel_state import ParallelStateError
+from parallel_state import ArgumentError, ParallelStateError
 
-# Takes the rank and the connection to the parent, and returns its last message.
+_LEAST_BYTES_OF_A_RANK = 32 << 20  # beside what it shares with the process that forked it
+
+# A child's function. It takes its rank and its pipe to the parent, and returns its last message.
 Work = Callable[[int, Connection], object]
 
 
-class Died(ParallelStateError):
-    """A process has gone without a word. The text is the rest of a sentence about it."""
+class RankFailed(ParallelStateError):
+    """A rank died or raised."""
+
+
+class ChildDied(ParallelStateError):
+    """A child ended before its last message. The text is like "was killed by SIGKILL"."""
 
 
 class Child(NamedTuple):
+    """A child process, with the parent's end of its pipe."""
+
     rank: int
     process: BaseProcess
     connection: Connection
 
     def receive(self) -> Any:
-        """Its next message, which may be an error of ours that has ended its work."""
+        """The child's next message. If its work raised a `ParallelStateError`, that is the last."""
         try:
             return self.connection.recv()
         except (EOFError, ConnectionError):
-            raise Died(_cause_of_death(self.process)) from None
+            raise ChildDied(_cause_of_death(self.process)) from None
 
 
 @contextmanager
-def started(
+def child_processes(
     ranks: Iterable[int], work: Work, prepare: Callable[[], None] | None = None
 ) -> Iterator[list[Child]]:
-    """One process for each of `ranks`, until the block ends. In it, SIGTERM acts as Ctrl-C does.
+    """Run `work` in one process for each of `ranks`, and kill them when the block ends.
 
-    They are forks, which spares each the import of torch. That is safe while this process has
-    computed nothing.
+    In the block, SIGTERM acts as Ctrl-C does. The children are forks, which spares each the import
+    of torch. That is safe while this process has computed nothing.
 
     Args:
-        prepare: Each calls it first, while it has only one thread.
+        prepare: Called first in each child, while that has only one thread.
     """
-    starter: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     children = []
     with sigterm_as_interrupt():
         try:
             for rank in ranks:
-                ours, theirs = starter.Pipe()
-                process = starter.Process(target=_main, args=(rank, theirs, work, prepare))
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_child_main, args=(rank, theirs, work, prepare))
                 process.start()
                 children.append(Child(rank, process, ours))
                 theirs.close()
@@ -73,8 +84,38 @@ def sigterm_as_interrupt() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _main(rank: int, parent: Connection, work: Work, prepare: Callable[[], None] | None) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and speaks for all
+@contextmanager
+def temporary_folder(prefix: str) -> Iterator[Path]:
+    """A folder to share with children. The first to end would delete a `TemporaryDirectory`."""
+    folder = Path(tempfile.mkdtemp(prefix=prefix))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def check_local_ranks(
+    count: int,
+    bytes_each: int = _LEAST_BYTES_OF_A_RANK,
+    fix: str = "Use fewer, or start it on several machines with a launcher.",
+) -> None:
+    """Refuse more ranks than this machine's memory can hold."""
+    most = memory_bytes() // bytes_each
+    if count > most:
+        raise ArgumentError(
+            f"This layout has {count:,} ranks, but this machine's {memory_bytes() / 1e9:.1f} GB "
+            f"hold at most {most:,}. {fix}"
+        )
+
+
+def _child_main(
+    rank: int, parent: Connection, work: Work, prepare: Callable[[], None] | None
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and prints the one message
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.register_at_fork(after_in_child=parent.close)  # its closing shows this process's death
     try:

@@ -6,9 +6,9 @@ import os
 from parallel_state import ArgumentError
 
 from .. import _flags
-from .._dry_run import VALUES, BuildError, Options, start
-from .._host import check_local_ranks
-from .._script import Script, add_script_flags
+from .._dry_run import VALUES, DryRunOptions, start
+from .._processes import check_local_ranks
+from .._user_script import Script, add_script_flags
 
 _MOST_RANKS = 2**20
 _BYTES_OF_A_RANK = 2**28  # an estimate, beside what it shares with the others
@@ -51,11 +51,8 @@ def run(flags: argparse.Namespace) -> int:
     check_local_ranks(len(ranks), _BYTES_OF_A_RANK, "Choose some with --ranks.")
     script = Script.of(flags)
     descriptor = None if flags.json is None else _open_report(flags.json, flags.script)
-    options = Options(flags.world, list(ranks), flags.values, script, descriptor)
-    try:
-        start(options, allow_writes=flags.allow_writes)
-    except BuildError as error:
-        raise ArgumentError(str(error)) from error
+    options = DryRunOptions(flags.world, list(ranks), flags.values, script, descriptor)
+    start(options, allow_writes=flags.allow_writes)
 
 
 def _ranks(text: str) -> list[int]:
@@ -63,7 +60,7 @@ def _ranks(text: str) -> list[int]:
 
 
 def _open_report(path: str, script: str) -> int:
-    """Now, since the job's process can write no file. That process replaces the contents."""
+    """Open the file of --json, which the job's process could not do inside its sandbox."""
     if os.path.realpath(path) == os.path.realpath(script):
         raise ArgumentError(f"--json {path} is the script. Name another file.")
     try:

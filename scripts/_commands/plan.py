@@ -22,19 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks in all (default: the job's, or as many as the layout needs)",
     )
-    cluster.add_argument(
-        "--gpus-per-node", type=_flags.size, default=8, metavar="N", help="(default: 8)"
-    )
+    _flags.add_count(cluster, "--gpus-per-node", "GPUs in a node", 8)
     layout = _flags.add_layout_flags(parser)
-    layout.add_argument(
-        "--ep", type=_flags.size, default=1, metavar="N", help="expert-parallel ranks"
-    )
-    layout.add_argument(
-        "--etp",
-        type=_flags.size,
-        metavar="N",
-        help="tensor-parallel ranks of an expert (default: --tp)",
-    )
+    _flags.add_count(layout, "--ep", "expert-parallel ranks", 1)
+    _flags.add_count(layout, "--etp", "tensor-parallel ranks of an expert (default: --tp)")
     layout.add_argument(
         "--order", default=DEFAULT_ORDER, help=f"the axes, fastest first (default: {DEFAULT_ORDER})"
     )
@@ -47,14 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    from .._plan import fit, model, svg, terminal
+    from .._plan import PlacementPlan, layout_or_suggestions, svg, terminal
 
-    plan = model.Plan(
-        fit.layout_of(flags, flags.world or job_size(os.environ)), flags.gpus_per_node, flags.rank
-    )
-    if plan.layout.world_size > _LARGEST_WORLD:
+    layout = layout_or_suggestions(flags, flags.world or job_size(os.environ))
+    plan = PlacementPlan(layout, flags.gpus_per_node, flags.rank)
+    if layout.world_size > _LARGEST_WORLD:
         raise ArgumentError(
-            f"This layout has {plan.layout.world_size:,} ranks. Plan at most {_LARGEST_WORLD:,}."
+            f"This layout has {layout.world_size:,} ranks. Plan at most {_LARGEST_WORLD:,}."
         )
     if detect_launch().rank != 0:
         return 0

@@ -1,24 +1,17 @@
 """Check that a layout computes what one process does: in your script, or in the reference GPT."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 from parallel_state import ArgumentError
 from parallel_state._launch import job_size
 
 from .. import _flags
-from .._host import check_local_ranks
-from .._script import NO_SAVES, Script, add_script_flags
-from .._shadows import PACKAGES, find_shadows
-
-if TYPE_CHECKING:
-    from .._data import Text
-    from .._job import Job
+from .._processes import check_local_ranks
+from .._shadowed_modules import PACKAGES, find_shadows
+from .._user_script import NO_SAVES, Script, add_script_flags
 
 _DROPOUT = 0.1  # so that masks are checked too
 _STEPS = 3
@@ -31,10 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     script = parser.add_argument_group(
         "your script", "Of the flags below these, a script takes only --tolerance and --timeout."
     )
-    script.add_argument("--world", type=_flags.size, metavar="N", help="the ranks to run it on")
+    _flags.add_count(script, "--world", "the ranks to run it on")
     script.add_argument(
         "--steps",
-        type=_flags.size,
+        type=_flags.bounded(int, 1),
         metavar="K",
         help=f"the optimiser steps to compare (default: {_STEPS})",
     )
@@ -63,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    # A flag of the other mode is refused. It shows by differing from its default.
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     for name, default in vars(parser.parse_args([])).items():
@@ -92,85 +86,20 @@ def _run_script(flags: argparse.Namespace) -> int:
         raise ArgumentError(shadows[0])
     if flags.allow_writes:
         os.environ.update(NO_SAVES)  # before the imports, since the library reads it then
-    from .._verify_script import Run, verify_script
+    from .._verify import ScriptRun, verify_script
 
     steps = flags.steps or _STEPS
-    run = Run(script, flags.world, steps, flags.timeout, flags.tolerance, flags.allow_writes)
+    run = ScriptRun(script, flags.world, steps, flags.timeout, flags.tolerance, flags.allow_writes)
     return verify_script(run, keep_dp=flags.keep_dp)
 
 
 def _run_reference_gpt(flags: argparse.Namespace) -> int:
-    from .._data import Text
     from .._job import launched_world_size, run_job
-    from .._limits import check_fit
+    from .._train import Text, check_fit
+    from .._verify import verify_reference_gpt
 
     layout = _flags.layout_of(flags, launched_world_size())
     check_fit(flags, layout)
     text = Text(flags.data, flags.seq_len, flags.seed)
-    return run_job(layout, partial(_verify, flags, text), flags.timeout, _flags.cp_levels(flags))
-
-
-def _verify(flags: argparse.Namespace, text: Text, job: Job) -> int:
-    from parallel_state import AgreementError
-
-    from .._report import describe_job, describe_model, show_facts
-
-    layout = job.context.layout
-    speaks = job.context.rank == 0
-    # In fp32 unless asked, even on a GPU: bf16's rounding would hide small faults.
-    exact = argparse.Namespace(**{**vars(flags), "fp8": "off", "dtype": flags.dtype or "fp32"})
-    if speaks:
-        show_facts(
-            {
-                "layout": describe_job(flags, layout, job.launcher, job.device.type),
-                "model": f"{describe_model(flags)}; {flags.batch} x {flags.seq_len} tokens",
-                "numbers": (
-                    f"{exact.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
-                ),
-            }
-        )
-    checks = {"": exact}
-    # FP8 matches only loosely, so the layout must first match closely without it.
-    if flags.fp8 != "off":
-        in_fp8 = argparse.Namespace(**{**vars(exact), "fp8": flags.fp8, "tolerance": None})
-        checks = {"Without FP8:\n": exact, f"With FP8 {flags.fp8}:\n": in_fp8}
-    for heading, settings in checks.items():
-        try:
-            verdict = _check(settings, text, job)
-            status = 0
-        except AgreementError as error:
-            verdict = str(error)
-            status = 1
-        if speaks:
-            print(f"\n{heading}{verdict}", flush=True)
-        if status:
-            return status
-    if layout.world_size == 1:
-        print("\nThat layout is one process too. Name another, such as --tp 2 --pp 2.")
-    return 0
-
-
-def _check(flags: argparse.Namespace, text: Text, job: Job) -> str:
-    import layers
-    import parallel_state as ps
-
-    from .._trainer import Trainer
-
-    trainers: list[Trainer] = []
-
-    def build() -> Any:
-        trainer = Trainer(flags, text, ps.current() or job.context, job.device)
-        trainers.append(trainer)
-        # At the first scales of 1, most gradients would round to zero.
-        if trainer.manager is not None:
-            trainer.compute_gradients(0)
-            trainer.manager.update()
-            trainer.zero_grad()
-        return trainer.model
-
-    return layers.verify(
-        build,
-        lambda _: trainers[-1].compute_gradients(1),
-        tolerance=flags.tolerance,
-        optimizer=lambda _: trainers[-1].optimizers,
-    )
+    worker = partial(verify_reference_gpt, flags, text)
+    return run_job(layout, worker, flags.timeout, _flags.cp_levels(flags))

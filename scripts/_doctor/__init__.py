@@ -1,5 +1,5 @@
 """The parts of the `doctor` command."""
 
-from . import examination, findings, terminal
+from .examination import examine
 
-__all__ = ["examination", "findings", "terminal"]
+__all__ = ["examine"]

@@ -1,9 +1,9 @@
-"""What the ranks do together: prove and time each group, and time each device."""
+"""What the ranks do together for `doctor`: check and time each group, and time each device."""
 
+import argparse
 import json
 import statistics
 import time
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,9 @@ from parallel_state._groups import role_table_of
 from parallel_state._peers import collective_device, world_group
 
 from .._job import Job
+from . import findings, terminal
 from .facts import gather_facts
+from .records import DoctorRecord, GroupProbe, GroupTiming
 
 _PAYLOAD_BYTES = {"cpu": 2**20, "cuda": 2**26}
 _MATRIX = {"cpu": (192, torch.float32), "cuda": (4096, torch.float16)}
@@ -22,11 +24,24 @@ _REPEATS = 5
 
 
 class GroupFailed(ParallelStateError):
-    """A collective raised."""
+    """A collective on a group that was being checked has raised."""
 
 
-def examine(job: Job) -> list[dict[str, Any]] | None:
-    """Every rank's record, on rank 0."""
+def examine(flags: argparse.Namespace, job: Job) -> int:
+    """One rank's part in `doctor`. Rank 0 prints the report, and returns the job's status."""
+    records = _gather_records(job)
+    if records is None:
+        return 0  # the job's status is the highest of any rank
+    report = findings.report(records, job.context.layout, strict=flags.strict)
+    if flags.json:
+        print(json.dumps(report))
+    else:
+        terminal.show(report, job.context.layout)
+    return 0 if report["ok"] else 1
+
+
+def _gather_records(job: Job) -> list[DoctorRecord] | None:
+    """Every rank's record on rank 0, and None on the others."""
     context = job.context
     record = gather_facts(job.device)
     record["launch"]["launcher"] = job.launcher
@@ -40,52 +55,45 @@ def examine(job: Job) -> list[dict[str, Any]] | None:
     context.barrier("doctor: reporting")
     if context.rank != 0:
         return None
-    return [
-        json.loads(text)
-        for text in store.multi_get([str(rank) for rank in range(context.layout.world_size)])
-    ]
+    keys = [str(rank) for rank in range(context.layout.world_size)]
+    return [json.loads(text) for text in store.multi_get(keys)]
 
 
-def _probe_groups(context: ParallelContext) -> dict[str, dict[str, Any]]:
-    """By role.
+def _probe_groups(context: ParallelContext) -> dict[str, GroupProbe]:
+    """Check the members of this rank's group for each role, and time it.
 
     All ranks walk the roles in one order, and roles that share a communicator share its timing.
     """
-    timings: dict[dist.ProcessGroup, dict[str, Any]] = {}
-    results = {}
+    timings: dict[dist.ProcessGroup, GroupTiming] = {}
+    probes: dict[str, GroupProbe] = {}
     for name in role_table_of(context).roles:
-        if name in context.roles and len(expected := context.members(name)) > 1:
+        if name in context.roles and len(expected := list(context.members(name))) > 1:
             group = context.group(name)
             try:
                 reached = _reached(group)
                 if group not in timings:
-                    timings[group] = {
-                        "communicator": name,
-                        "backend": str(dist.get_backend(group)),
-                        **_time(group),
-                    }
+                    timings[group] = _time(group, name)
             except RuntimeError as error:
                 raise GroupFailed(f"a collective on its {name!r} group raised: {error}") from error
-            wrong = (
-                None if reached == list(expected) else {"expected": expected, "reached": reached}
-            )
-            results[name] = {
+            wrong = None if reached == expected else {"expected": expected, "reached": reached}
+            probes[name] = {
                 "first": expected[0],
                 "size": len(expected),
                 "wrong": wrong,
                 **timings[group],
             }
-    return results
+    return probes
 
 
 def _reached(group: dist.ProcessGroup) -> list[int]:
+    """The global ranks that an all-gather on `group` really reaches."""
     mine = torch.tensor([dist.get_rank()], device=collective_device(group))
     everyone = [torch.empty_like(mine) for _ in range(group.size())]
     dist.all_gather(everyone, mine, group)
     return torch.cat(everyone).tolist()
 
 
-def _time(group: dist.ProcessGroup) -> dict[str, Any]:
+def _time(group: dist.ProcessGroup, role: str) -> GroupTiming:
     device = collective_device(group)
     ranks = group.size()
     payload = _PAYLOAD_BYTES[device.type]
@@ -94,6 +102,8 @@ def _time(group: dist.ProcessGroup) -> dict[str, Any]:
     # Bus bandwidth, as nccl-tests defines it, can be compared between groups of different sizes.
     rate = payload / seconds * 2 * (ranks - 1) / ranks
     return {
+        "communicator": role,
+        "backend": str(dist.get_backend(group)),
         "latency_us": round(latency * 1e6, 1),
         "gb_per_s": round(rate / 1e9, 4),
         "sum_is_right": is_right,
@@ -101,6 +111,7 @@ def _time(group: dist.ProcessGroup) -> dict[str, Any]:
 
 
 def _all_reduce(group: dist.ProcessGroup, values: torch.Tensor) -> tuple[float, bool]:
+    """The median seconds of an all-reduce of `values`, and whether its sum is right."""
     seconds = []
     for _ in range(1 + _REPEATS):
         values.fill_(1)

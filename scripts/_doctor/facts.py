@@ -1,4 +1,4 @@
-"""What one rank can find out by itself."""
+"""What one rank finds out by itself for `doctor`: its versions, device, environment and kernels."""
 
 import importlib.metadata
 import os
@@ -9,14 +9,14 @@ import sys
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import parallel_state as ps
 from parallel_state._launch import is_loopback
 
-from .._shadows import PACKAGES, find_shadows
+from .._shadowed_modules import PACKAGES, find_shadows
+from .records import DoctorRecord
 
 _DISTRIBUTIONS = (
     "parallel-state",
@@ -27,7 +27,7 @@ _DISTRIBUTIONS = (
     "megatron-core",
     "mpi4py",
 )
-# How the names of the variables that matter begin.
+# The prefixes of the environment variables that are reported and compared.
 _VARIABLES = (
     "CUBLAS_",
     "CUDA_",
@@ -53,12 +53,13 @@ _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILE_SYSTEMS = ("beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "wekafs")
 
 
-def gather_facts(device: torch.device) -> dict[str, Any]:
+def gather_facts(device: torch.device) -> DoctorRecord:
+    """This rank's record, without the timings, which the ranks measure together."""
     launch = ps.init_distributed()
     host = socket.gethostname()
     # A script that is run from this folder has it first on its path, though this command may not.
     shadows = find_shadows(PACKAGES, [os.getcwd(), *sys.path])
-    return {
+    record: DoctorRecord = {
         "host": host,
         "host_is_loopback": "GLOO_SOCKET_IFNAME" not in os.environ and is_loopback(host),
         "launch": {**vars(launch), "reasons": dict(launch.reasons)},
@@ -73,8 +74,15 @@ def gather_facts(device: torch.device) -> dict[str, Any]:
             if name.startswith(_VARIABLES) and name not in _PER_RANK
         },
         "shadows": shadows,
-        **_kernels(device),
+        "backends": {},
+        "kernels": {},
+        "fp8": "unknown",
+        "import_error": None,
+        "gflops": 0.0,
+        "groups": {},
     }
+    _check_kernels(record, device)
+    return record
 
 
 def _gpu_binding() -> str | None:
@@ -97,7 +105,7 @@ def _shared_triton_cache() -> str | None:
 
 
 def _file_system_type(path: Path) -> str | None:
-    """That of the innermost mount above `path`, which need not exist."""
+    """The file system type of the innermost mount above `path`, which need not exist."""
     kinds = {}  # a later mount hides an earlier one at the same point
     with suppress(OSError):
         for line in os.fsdecode(_MOUNTS.read_bytes()).split("\n")[:-1]:
@@ -135,19 +143,16 @@ def _device(device: torch.device) -> str:
     )
 
 
-def _kernels(device: torch.device) -> dict[str, Any]:
+def _check_kernels(record: DoctorRecord, device: torch.device) -> None:
+    """Fill in which back ends load, and whether their kernels agree with torch."""
     try:
         from fp8._casts import check_products, has_fp8_cores
         from layers._backends import check_triton_kernels, choose
     except Exception as error:  # a module that shadows ours can raise anything
-        return {
-            "backends": {},
-            "kernels": {},
-            "fp8": "unknown",
-            "import_error": f"{type(error).__name__}: {error}",
-        }
+        record["import_error"] = f"{type(error).__name__}: {error}"
+        return
 
-    backends: dict[str, dict[str, str | None]] = {}
+    backends = record["backends"]
     for requested in ("auto", "te", "triton", "apex"):
         try:
             with warnings.catch_warnings():
@@ -157,8 +162,7 @@ def _kernels(device: torch.device) -> dict[str, Any]:
         except ps.ParallelStateError as error:
             backends[requested] = {"name": None, "reason": str(error)}
 
-    kernels = check_products(device)
+    record["kernels"] = check_products(device)
     if backends["triton"]["name"]:
-        kernels |= check_triton_kernels(device)
-    products = "native" if has_fp8_cores(device) else "emulated"
-    return {"backends": backends, "kernels": kernels, "fp8": products, "import_error": None}
+        record["kernels"] |= check_triton_kernels(device)
+    record["fp8"] = "native" if has_fp8_cores(device) else "emulated"

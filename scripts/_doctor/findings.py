@@ -1,39 +1,29 @@
-"""From every rank's record to one report. An error will break a job; a warning may only slow it."""
+"""The doctor's checks, which turn all ranks' records into one report."""
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from parallel_state import Layout
 from parallel_state._torch_private import why_untested
 from parallel_state._validation import listed, name_ranks, ranges
 
-Record = dict[str, Any]
+from .records import DoctorFinding, DoctorRecord, DoctorReport, GroupProbe, Level, RoleSummary
+
 # The share of the usual speed below which a rank is slow. Ranks on CPUs compete for cores, and vary
 # far more.
 _SLOW_GPU = 0.8
 _SLOW_CPU = 0.4
 _SLOW_GROUP = 1 / 3
 _MOST_LISTED = 6
-_FACTS = (
-    "launch",
-    "versions",
-    "device",
-    "visible_gpus",
-    "backends",
-    "kernels",
-    "fp8",
-    "environment",
-)
+
+_Value = TypeVar("_Value")
 
 
-def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[str, Any]:
-    """What `doctor --json` prints.
-
-    Facts are rank 0's; where another rank's differ, a finding says so.
-    """
-    job = _Job(records)
+def report(records: Sequence[DoctorRecord], layout: Layout, *, strict: bool) -> DoctorReport:
+    """Run every check on the records, which are in the order of their ranks."""
+    job = _RecordChecks(records)
     checks = (
         job.broken_imports,
         job.untested_torch,
@@ -47,32 +37,46 @@ def report(records: Sequence[Record], layout: Layout, *, strict: bool) -> dict[s
     )
     findings = [finding for check in checks for finding in check()]
     findings.sort(key=lambda finding: finding["level"])
+    first = records[0]
     return {
         "ok": not any(strict or finding["level"] == "error" for finding in findings),
-        **{key: records[0][key] for key in _FACTS},
+        "launch": first["launch"],
+        "versions": first["versions"],
+        "device": first["device"],
+        "visible_gpus": first["visible_gpus"],
+        "backends": first["backends"],
+        "kernels": first["kernels"],
+        "fp8": first["fp8"],
+        "environment": first["environment"],
         "layout": {axis: getattr(layout, axis) for axis in ("world_size", "tp", "cp", "dp", "pp")},
         "ranks": [
-            {"rank": r, "host": record["host"], "gflops": record["gflops"]}
-            for r, record in enumerate(records)
+            {"rank": rank, "host": record["host"], "gflops": record["gflops"]}
+            for rank, record in enumerate(records)
         ],
         "groups": {name: job.summary(name) for name in job.groups},
         "findings": findings,
     }
 
 
-class _Job:
-    def __init__(self, records: Sequence[Record]) -> None:
+class _RecordChecks:
+    """The checks, each of which yields its findings on the whole job."""
+
+    def __init__(self, records: Sequence[DoctorRecord]) -> None:
         self.records = records
+        self.probes: dict[str, dict[int, GroupProbe]] = defaultdict(dict)  # by role and rank
         self.groups: dict[str, dict[int, list[int]]] = {}  # by role and first member: the members
         for rank, record in enumerate(records):
             for name, probe in record["groups"].items():
+                self.probes[name][rank] = probe
                 self.groups.setdefault(name, {}).setdefault(probe["first"], []).append(rank)
 
-    def summary(self, name: str) -> dict[str, Any]:
-        probes = [record["groups"][name] for record in self.records if name in record["groups"]]
+    def summary(self, name: str) -> RoleSummary:
+        probes = list(self.probes[name].values())
         rates = [self._rate(name, members) for members in self.groups[name].values()]
         return {
-            **{key: probes[0][key] for key in ("size", "backend", "communicator")},
+            "size": probes[0]["size"],
+            "backend": probes[0]["backend"],
+            "communicator": probes[0]["communicator"],
             "count": len(rates),
             "proved": all(probe["sum_is_right"] and not probe["wrong"] for probe in probes),
             "latency_us": statistics.median(probe["latency_us"] for probe in probes),
@@ -80,34 +84,24 @@ class _Job:
             "slowest_gb_per_s": min(rates),
         }
 
-    def broken_imports(self) -> Iterator[Record]:
-        shadows = _holders(
-            (rank, text) for rank, record in enumerate(self.records) for text in record["shadows"]
-        )
-        for text, ranks in shadows.items():
+    def broken_imports(self) -> Iterator[DoctorFinding]:
+        for text, ranks in self._ranks_by_each(lambda record: record["shadows"]).items():
             yield self._finding("error", "shadow", ranks, f"On {self._who(ranks)}, {text}")
-        for text, ranks in self._by_value("import_error").items():
-            if text is not None:
-                yield self._finding(
-                    "error",
-                    "import",
-                    ranks,
-                    f"On {self._who(ranks)}, importing our layers raised {text}",
-                )
+        for error, ranks in self._ranks_by(lambda record: record["import_error"]).items():
+            if error is not None:
+                text = f"On {self._who(ranks)}, importing our layers raised {error}"
+                yield self._finding("error", "import", ranks, text)
 
-    def untested_torch(self) -> Iterator[Record]:
-        versions = _holders(enumerate(record["versions"].get("torch") for record in self.records))
-        for version, ranks in versions.items():
+    def untested_torch(self) -> Iterator[DoctorFinding]:
+        for version, ranks in self._ranks_by(
+            lambda record: record["versions"].get("torch")
+        ).items():
             if version is not None and (text := why_untested(version)) is not None:
                 yield self._finding("warning", "untested", ranks, f"On {self._who(ranks)}, {text}")
 
-    def failed_kernels(self) -> Iterator[Record]:
-        checks = (
-            (rank, check)
-            for rank, record in enumerate(self.records)
-            for check in record["kernels"].items()
-        )
-        for (name, fault), ranks in _holders(checks).items():
+    def failed_kernels(self) -> Iterator[DoctorFinding]:
+        results = self._ranks_by_each(lambda record: record["kernels"].items())
+        for (name, fault), ranks in results.items():
             if fault is not None:
                 text = (
                     f"On {self._who(ranks)}, the kernel {name} failed its check: {fault}. A slower "
@@ -115,47 +109,38 @@ class _Job:
                 )
                 yield self._finding("warning", "kernel", ranks, text)
 
-    def wrong_groups(self) -> Iterator[Record]:
-        for name in self.groups:
-            probes = {
-                rank: record["groups"][name]
-                for rank, record in enumerate(self.records)
-                if name in record["groups"]
-            }
-            if ranks := [rank for rank, probe in probes.items() if probe["wrong"]]:
-                wrong = probes[ranks[0]]["wrong"]
-                expected = ranges(wrong["expected"])
-                reached = ranges(wrong["reached"])
+    def wrong_groups(self) -> Iterator[DoctorFinding]:
+        for name, probes in self.probes.items():
+            if wrong := {rank: probe["wrong"] for rank, probe in probes.items() if probe["wrong"]}:
+                first = wrong[min(wrong)]
                 text = (
-                    f"The {name} group is wrong on {self._who(ranks)}: it reached {reached}, not "
-                    f"{expected}."
+                    f"The {name} group is wrong on {self._who(wrong)}: it reached "
+                    f"{ranges(first['reached'])}, not {ranges(first['expected'])}."
                 )
-                yield self._finding("error", "members", ranks, text)
+                yield self._finding("error", "members", wrong, text)
             if ranks := [rank for rank, probe in probes.items() if not probe["sum_is_right"]]:
                 text = f"An all-reduce on the {name} group gave a wrong sum on {self._who(ranks)}."
                 yield self._finding("error", "sum", ranks, text)
 
-    def differences(self) -> Iterator[Record]:
-        for key, level, absent in (
-            ("versions", "error", "not installed"),
-            ("environment", "warning", "unset"),
-        ):
-            for name in dict.fromkeys(name for record in self.records for name in record[key]):
-                values = (record[key].get(name) for record in self.records)
-                yield from self._odd_ones(
-                    level, key, name, (absent if value is None else value for value in values)
-                )
-        yield from self._odd_ones(
-            "warning", "device", "The device", (record["device"] for record in self.records)
-        )
-        counts = (record["visible_gpus"] for record in self.records)
+    def differences(self) -> Iterator[DoctorFinding]:
+        records = self.records
+        for name in dict.fromkeys(name for record in records for name in record["versions"]):
+            versions = (record["versions"].get(name) or "not installed" for record in records)
+            yield from self._odd_ones("error", "versions", name, versions)
+        for name in dict.fromkeys(name for record in records for name in record["environment"]):
+            values = (record["environment"].get(name, "unset") for record in records)
+            yield from self._odd_ones("warning", "environment", name, values)
+        devices = (record["device"] for record in records)
+        yield from self._odd_ones("warning", "device", "The device", devices)
+        counts = (record["visible_gpus"] for record in records)
         yield from self._odd_ones("warning", "device", "The number of visible GPUs", counts)
-        chosen = (record["backends"].get("auto", {}).get("name") for record in self.records)
+        backends = (record["backends"] for record in records)
+        chosen = (one["auto"]["name"] if one else None for one in backends)
         yield from self._odd_ones("warning", "backend", "The layers' back end", chosen)
 
-    def placement(self) -> Iterator[Record]:
-        ranks = self._by_value("host_is_loopback").get(True)
-        if ranks and len(self._by_value("host")) > 1:
+    def placement(self) -> Iterator[DoctorFinding]:
+        ranks = self._ranks_by(lambda record: record["host_is_loopback"]).get(True)
+        if ranks and len(self._ranks_by(lambda record: record["host"])) > 1:
             text = (
                 f"For {self._who(ranks)}, the host's name resolves to loopback, where Gloo's "
                 "groups would wait for other hosts in vain. Set GLOO_SOCKET_IFNAME."
@@ -169,10 +154,10 @@ class _Job:
             )
             yield self._finding("warning", "placement", ranks, text)
 
-    def hidden_gpus(self) -> Iterator[Record]:
-        """NCCL reaches a peer on the same host through its GPU, which a cgroup may hide."""
-        hosts = self._by_value("host")
-        for binding, bound in self._by_value("gpu_binding").items():
+    def hidden_gpus(self) -> Iterator[DoctorFinding]:
+        """Slurm may hide the GPUs through which NCCL reaches the other ranks of a host."""
+        hosts = self._ranks_by(lambda record: record["host"])
+        for binding, bound in self._ranks_by(lambda record: record["gpu_binding"]).items():
             ranks = [
                 rank
                 for rank in bound
@@ -186,8 +171,8 @@ class _Job:
                 )
                 yield self._finding("warning", "hidden GPUs", ranks, text)
 
-    def shared_triton_caches(self) -> Iterator[Record]:
-        for cache, ranks in self._by_value("shared_triton_cache").items():
+    def shared_triton_caches(self) -> Iterator[DoctorFinding]:
+        for cache, ranks in self._ranks_by(lambda record: record["shared_triton_cache"]).items():
             if cache is not None:
                 text = (
                     f"On {self._who(ranks)}, Triton's cache is {cache}. Hosts that compile into "
@@ -196,7 +181,7 @@ class _Job:
                 )
                 yield self._finding("warning", "Triton cache", ranks, text)
 
-    def slowness(self) -> Iterator[Record]:
+    def slowness(self) -> Iterator[DoctorFinding]:
         speeds = [record["gflops"] for record in self.records]
         usual = statistics.median_high(speeds)
         limit = usual * (_SLOW_CPU if self.records[0]["device"].startswith("CPU") else _SLOW_GPU)
@@ -211,10 +196,10 @@ class _Job:
             if self.summary(name)["communicator"] == name:
                 # Only groups over equally many hosts can be expected to match.
                 spans = [(first, len(self._hosts(members))) for first, members in groups.items()]
-                for firsts in _holders(spans).values():
+                for firsts in _ranks_of(spans).values():
                     yield from self._slow_groups(name, [groups[first] for first in firsts])
 
-    def _slow_groups(self, name: str, groups: list[list[int]]) -> Iterator[Record]:
+    def _slow_groups(self, name: str, groups: list[list[int]]) -> Iterator[DoctorFinding]:
         rates = [self._rate(name, members) for members in groups]
         usual = statistics.median_high(rates)
         ranks = []
@@ -229,27 +214,29 @@ class _Job:
             yield self._finding("warning", "slow group", ranks, text)
 
     def _odd_ones(
-        self, level: str, kind: str, name: str, values: Iterable[Any]
-    ) -> Iterator[Record]:
-        camps = sorted(_holders(enumerate(values)).items(), key=lambda camp: -len(camp[1]))
-        (usual, most), *others = camps
+        self, level: Level, kind: str, name: str, values: Iterable[object]
+    ) -> Iterator[DoctorFinding]:
+        """A finding on the ranks whose value of `name` is not the commonest, if there are any."""
+        by_value = _ranks_of(enumerate(values))
+        (usual, most), *others = sorted(by_value.items(), key=lambda pair: -len(pair[1]))
         if others:
-            shown = "; ".join(
-                f"{value} on {self._who(ranks)}" for value, ranks in others[:_MOST_LISTED]
-            )
-            rest = (
-                f"; {len(others) - _MOST_LISTED} more values" if len(others) > _MOST_LISTED else ""
-            )
-            odd = [rank for _, ranks in others for rank in ranks]
-            yield self._finding(
-                level, kind, odd, f"{name} is {shown}{rest}, but {usual} on {name_ranks(most)}."
-            )
+            shown = [f"{value} on {self._who(ranks)}" for value, ranks in others[:_MOST_LISTED]]
+            if len(others) > _MOST_LISTED:
+                shown.append(f"{len(others) - _MOST_LISTED} more values")
+            text = f"{name} is {'; '.join(shown)}, but {usual} on {name_ranks(most)}."
+            yield self._finding(level, kind, [rank for _, ranks in others for rank in ranks], text)
 
     def _rate(self, name: str, members: list[int]) -> float:
-        return min(self.records[rank]["groups"][name]["gb_per_s"] for rank in members)
+        return min(self.probes[name][rank]["gb_per_s"] for rank in members)
 
-    def _by_value(self, key: str) -> dict[Any, list[int]]:
-        return _holders(enumerate(record[key] for record in self.records))
+    def _ranks_by(self, fact: Callable[[DoctorRecord], _Value]) -> dict[_Value, list[int]]:
+        return _ranks_of(enumerate(map(fact, self.records)))
+
+    def _ranks_by_each(
+        self, facts: Callable[[DoctorRecord], Iterable[_Value]]
+    ) -> dict[_Value, list[int]]:
+        by_rank = enumerate(map(facts, self.records))
+        return _ranks_of((rank, value) for rank, values in by_rank for value in values)
 
     def _hosts(self, ranks: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(self.records[rank]["host"] for rank in sorted(ranks)))
@@ -257,7 +244,9 @@ class _Job:
     def _who(self, ranks: Collection[int]) -> str:
         return f"{name_ranks(ranks)} ({listed(self._hosts(ranks), _MOST_LISTED)})"
 
-    def _finding(self, level: str, kind: str, ranks: Collection[int], message: str) -> Record:
+    def _finding(
+        self, level: Level, kind: str, ranks: Collection[int], message: str
+    ) -> DoctorFinding:
         return {
             "level": level,
             "kind": kind,
@@ -267,8 +256,9 @@ class _Job:
         }
 
 
-def _holders(pairs: Iterable[tuple[int, Any]]) -> dict[Any, list[int]]:
-    holders = defaultdict(list)
+def _ranks_of(pairs: Iterable[tuple[int, _Value]]) -> dict[_Value, list[int]]:
+    """From pairs of a rank and a value to the ranks that have each value."""
+    ranks = defaultdict(list)
     for rank, value in pairs:
-        holders[value].append(rank)
-    return holders
+        ranks[value].append(rank)
+    return ranks

@@ -10,11 +10,14 @@
     groups.py       finds out which group a communicator belongs to
     matcher.py      pairs up the ranks' operations, which reach it through `client`
 
+The stub is a preloaded C file that takes the calls of CUDA and NCCL, so torch's own code decides
+streams, batches and memory. Each operator's CUDA kernel is wrapped in the dispatcher, and where all
+values are computed, a kernel launched outside a wrapper is an error. Streams and events carry
+vector clocks of NCCL's launches, which say what a result must wait for.
+
 This folder is built on private interfaces of torch and Triton. Importing it loads neither.
 """
 
-from .build import BuildError
-from .launch import start
-from .options import VALUES, Options
+from .launch import VALUES, DryRunOptions, start
 
-__all__ = ["VALUES", "BuildError", "Options", "start"]
+__all__ = ["VALUES", "DryRunOptions", "start"]

@@ -1,4 +1,4 @@
-"""FlashAttention and the memory-efficient kernel, by the dense formulas.
+"""FlashAttention and the memory-efficient kernel, computed on the CPU by the dense formulas.
 
 The functions take the arguments of torch's operators. Like the kernels, a backward pass goes by the
 output and the log-sum-exp that it is given, which may be those of more keys than it sees.
@@ -7,7 +7,6 @@ output and the log-sum-exp that it is given, which may be those of more keys tha
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +19,14 @@ _CAUSAL_FROM_TOP_LEFT = 1  # its `custom_mask_type`; 2 is from the bottom right
 
 
 @dataclass
-class _Attention:
-    """Its tensors are [..., tokens, heads, head size], and a log-sum-exp is [..., heads, tokens].
+class _DenseAttention:
+    """One call's attention, computed with the whole matrix of scores.
+
+    Tensors are [..., tokens, heads, head size], and a log-sum-exp is [..., heads, tokens].
 
     Attributes:
         window: How many keys a query sees before and after its own. Negative is no limit.
-        from_top_left: Otherwise the last query's own key is the last key.
+        from_top_left: Whether the first query is aligned with the first key, or else the last ones.
     """
 
     scale: float | None
@@ -36,7 +37,7 @@ class _Attention:
     bias: Tensor | None = None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """A query that sees no key gets zeros, and an infinite log-sum-exp."""
+        """The output and log-sum-exp. A query that sees no key gets zeros and infinity."""
         q, k, v = _by_head(q, k, v)
         scores = self._scores(q, k)
         lse = scores.logsumexp(-1)
@@ -81,12 +82,12 @@ class _Attention:
 
 
 def _by_head(q: Tensor, *others: Tensor) -> list[Tensor]:
-    """As [..., heads, tokens, head size] in float32, with as many heads as q has."""
+    """The tensors as [..., heads, tokens, head size] in float32, with as many heads as q has."""
     repeated = (x.repeat_interleave(q.shape[-2] // x.shape[-2], -2) for x in (q, *others))
     return [x.transpose(-2, -3).float() for x in repeated]
 
 
-def _refuse(kernel: str, options: dict[str, Any]) -> None:
+def _refuse_options(kernel: str, options: dict[str, object]) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise NotImplementedError(
             f"The null GPU cannot compute {kernel} with {given[0]}. Use --values small."
@@ -96,7 +97,7 @@ def _refuse(kernel: str, options: dict[str, Any]) -> None:
 def _flash_window(
     left: int | None, right: int | None, is_causal: bool, keys: int
 ) -> tuple[int, int]:
-    """The kernel takes a side that is as long as the longest sequence of keys for no limit."""
+    """The window as FlashAttention reads it: a side as long as all `keys` means no limit."""
     left, right = (-1 if side is None or side >= keys else side for side in (left, right))
     return left, 0 if is_causal else right
 
@@ -104,7 +105,7 @@ def _flash_window(
 def _sequences(
     cu_q: Tensor | None, cu_k: Tensor | None, max_q: int, max_k: int
 ) -> Iterator[tuple[slice, slice]]:
-    """Each one's queries and keys. A batch without boundaries is taken at once."""
+    """The slices of each sequence's queries and keys. A batch without boundaries is one slice."""
     if cu_q is None or cu_k is None:
         yield slice(None), slice(None)
         return
@@ -135,11 +136,11 @@ def flash_forward(
     window_size_left: int | None = None,
     window_size_right: int | None = None,
     num_splits: int | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor | None, ...]:
-    _refuse("FlashAttention", {"return_debug_mask": return_debug_mask or None, **others})
+    _refuse_options("FlashAttention", {"return_debug_mask": return_debug_mask or None, **others})
     window = _flash_window(window_size_left, window_size_right, is_causal, max_k)
-    attention = _Attention(scale, dropout, philox.generator(), window)
+    attention = _DenseAttention(scale, dropout, philox.generator(), window)
     # The kernel does not write rows that belong to no sequence.
     out = torch.full_like(q, torch.nan)
     lse = torch.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), torch.nan, dtype=torch.float32)
@@ -169,7 +170,7 @@ def flash_backward(
     window_size_right: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     window = _flash_window(window_size_left, window_size_right, is_causal, max_k)
-    attention = _Attention(scale, dropout, Philox(*rng_state.tolist()).generator(), window)
+    attention = _DenseAttention(scale, dropout, Philox(*rng_state.tolist()).generator(), window)
     of_q, of_k, of_v = (torch.full_like(x, torch.nan) for x in (q, k, v))
     for rows, columns in _sequences(cu_q, cu_k, max_q, max_k):
         of_q[rows], of_k[columns], of_v[columns], _ = attention.backward(
@@ -180,10 +181,10 @@ def flash_backward(
 
 def _efficient(
     scale: float | None, dropout: float, philox: Philox, mask_type: int, bias: Tensor | None
-) -> _Attention:
+) -> _DenseAttention:
     window = -1, 0 if mask_type else -1
     from_top_left = mask_type == _CAUSAL_FROM_TOP_LEFT
-    return _Attention(scale, dropout, philox.generator(), window, from_top_left, bias)
+    return _DenseAttention(scale, dropout, philox.generator(), window, from_top_left, bias)
 
 
 def efficient_forward(
@@ -201,10 +202,10 @@ def efficient_forward(
     *,
     philox: Philox,
     scale: float | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor | None, ...]:
-    """Torch's host code writes the generator's state into the results that are left as they are."""
-    _refuse("memory-efficient attention", {"cu_seqlens_q": cu_q, **others})
+    """The results, with None for the generator's state, which torch's host code has written."""
+    _refuse_options("memory-efficient attention", {"cu_seqlens_q": cu_q, **others})
     out, lse = _efficient(scale, dropout, philox, mask_type, bias).forward(q, k, v)
     lse = lse.masked_fill(lse == torch.inf, 0)  # this kernel's value for a query that sees no key
     return out, F.pad(lse, (0, -lse.shape[-1] % _LSE_ALIGNMENT), value=torch.inf), *[None] * 4
@@ -230,9 +231,11 @@ def efficient_backward(
     *,
     scale: float | None = None,
     window_size: int | None = None,
-    **_tuning: Any,
+    **_tuning: object,
 ) -> tuple[Tensor, ...]:
-    _refuse("memory-efficient attention", {"cu_seqlens_q": cu_q, "window_size": window_size})
+    _refuse_options(
+        "memory-efficient attention", {"cu_seqlens_q": cu_q, "window_size": window_size}
+    )
     philox = Philox(int(seed), int(offset)) if dropout else Philox(0, 0)
     attention = _efficient(scale, dropout, philox, mask_type, bias)
     return attention.backward(grad, q, k, v, out, lse[..., : q.shape[1]])

@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from parallel_state import ArgumentError
+
 _SOURCE = Path(__file__).with_name("null_gpu.c")
 LIBRARY = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1")  # under which Triton and torch look for it
@@ -21,12 +23,12 @@ _UNKNOWN = """int null_unknown(const char *name);
 """
 
 
-class BuildError(Exception):
+class BuildError(ArgumentError):
     """Something that the stub needs is missing. The text says what to install."""
 
 
 def cache_folder() -> Path:
-    """Where the stubs are kept, with the compilers' caches of dry runs."""
+    """The folder of the compiled stubs, and of the compilers' caches for dry runs."""
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base, "parallel-state", "null-gpu").absolute()
 
@@ -57,7 +59,7 @@ def environment(stub_folder: Path, *, is_simulated: bool) -> dict[str, str]:
         "CUDA_CACHE_DISABLE": "1",
         "TORCH_DISABLE_NATIVE_JIT": "1",  # torch's own kernels in Python need a real driver
         "NVTE_FUSED_ATTN": "0",  # there is no stub of cuDNN
-        "TORCH_GLOO_LAZY_INIT": "1",  # so that it never connects
+        "TORCH_GLOO_LAZY_INIT": "1",  # so that Gloo never connects
         "GLOO_SOCKET_IFNAME": "lo",
         "TORCH_NCCL_ENABLE_MONITORING": "0",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -65,7 +67,7 @@ def environment(stub_folder: Path, *, is_simulated: bool) -> dict[str, str]:
 
 
 def build() -> Path:
-    """The folder that holds the stub, which is compiled unless it is there."""
+    """Compile the stub unless it is cached, and return its folder."""
     _check_torch()
     inputs = [_SOURCE.read_bytes(), Path(__file__).read_bytes(), *map(bytes, _real_libraries())]
     digest = hashlib.sha256(b"\0".join(inputs)).hexdigest()[:12]

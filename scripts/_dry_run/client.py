@@ -4,17 +4,17 @@ import ctypes
 import mmap
 import threading
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 from multiprocessing.connection import Client as connect
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from . import messages, stub
-from .messages import Incoming, Launch, Operation, Problem, Wait
+from .messages import Channel, Launch, LaunchResults, LaunchWait, Problem, RankOperation
 
 
 class Client:
-    """Any thread may call it.
+    """Sends one rank's launches to the matcher, and waits for them. Any thread may call it.
 
     Attributes:
         running: The ranks that run.
@@ -28,20 +28,20 @@ class Client:
         self._launches = connect(self._address)
         self._lock = threading.Lock()
         self._count = 0
-        self._counts: Counter[Hashable] = Counter()
+        self._counts: Counter[tuple[Channel, bool]] = Counter()
         self._thread = threading.local()
         with (folder / messages.finished_flags_name(rank)).open("r+b") as file:
             self._is_finished = mmap.mmap(file.fileno(), 0)
         stub.IS_FINISHED.value = ctypes.addressof(ctypes.c_char.from_buffer(self._is_finished))
 
-    def next_number(self, channel: Hashable) -> int:
-        """Count an operation on `channel`, where operations pair up by their order alone."""
+    def next_number(self, channel: Channel, *, is_receive: bool) -> int:
+        """Count an operation on `channel`. Receives count apart, as a rank may send to itself."""
         with self._lock:
-            self._counts[channel] += 1
-            return self._counts[channel]
+            self._counts[channel, is_receive] += 1
+            return self._counts[channel, is_receive]
 
-    def launch(self, operations: list[Operation], after: Iterable[int] = ()) -> int:
-        """Returns the launch's number."""
+    def launch(self, operations: list[RankOperation], after: Iterable[int] = ()) -> int:
+        """Start `operations` once the launches in `after` finish. Returns the launch's number."""
         with self._lock:
             self._count += 1
             self._launches.send(Launch(self.rank, self._count, list(after), operations))
@@ -50,12 +50,12 @@ class Client:
     def is_finished(self, launch: int) -> bool:
         return bool(self._is_finished[launch])
 
-    def wait(self, launches: list[int]) -> dict[int, dict[int, Incoming]]:
-        """What has come in for each of their operations. The matcher gives that only once."""
+    def wait(self, launches: list[int]) -> LaunchResults:
+        """Block until `launches` have finished. The matcher gives their results only once."""
         if not hasattr(self._thread, "connection"):
             self._thread.connection = connect(self._address)
         connection: Connection = self._thread.connection
-        connection.send(Wait(self.rank, launches, holds_up_rank=_is_only_thread()))
+        connection.send(LaunchWait(self.rank, launches, holds_up_rank=_is_only_thread()))
         return connection.recv()
 
     def report(self, problem: str) -> None:
@@ -66,7 +66,8 @@ class Client:
 def _is_only_thread() -> bool:
     """Whether no other thread could go on to communicate.
 
-    Daemons serve others. The main thread waits for autograd's, which Python has not started.
+    Daemon threads only serve others. Autograd's thread, which Python has not started, counts as
+    the main thread, since that waits for it.
     """
     current = threading.current_thread()
     if isinstance(current, threading._DummyThread):

@@ -12,15 +12,16 @@ import torch
 
 from parallel_state._validation import name_ranks
 
-from .._source_lines import current_line
+from .._user_script import current_line
 from .client import Client
-from .messages import Incoming, Operation
+from .messages import Channel, Incoming, RankOperation
 
 FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather")
 TRANSFERS = ("send", "recv")
 _POISON = 0xFF  # a NaN in every floating-point format, and -1 as an integer
-_REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+# In the order of NCCL's ncclRedOp_t.
+REDUCTIONS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
     "sum": torch.sum,
     "product": torch.prod,
     "max": torch.amax,
@@ -33,7 +34,7 @@ class Communicator(NamedTuple):
     """A set of ranks whose operations pair up by their order.
 
     Attributes:
-        name: The same on all members. Disjoint groups may share one.
+        name: A name that all members agree on. Disjoint groups may share one.
         role: The group's description, such as "tp".
         members: Global ranks.
     """
@@ -53,9 +54,9 @@ class Collective:
     Attributes:
         size: Its count and dtype, in words, if all members must agree on them.
         sources: One CPU tensor for all receivers or one for each. Empty if it is not computed.
-        targets: Likewise, by sender. A reduction has one.
+        targets: One CPU tensor for each sender, or one for a reduction. Empty likewise.
         peer: The global rank of the root, or of the other end.
-        tag: Gloo's. NCCL has none.
+        tag: The tag of a send or a receive on Gloo. NCCL has none.
         own_part: The bytes that stand for those of a sender that does not run.
     """
 
@@ -84,24 +85,22 @@ class Collective:
         self._outgoing = dict(zip(self._receivers, itertools.cycle(sent)))
         self.own_part = self._outgoing.get(rank, sent[0] if sent else None)
 
-    def operation(self) -> Operation:
-        """Count it on its communicator, and describe it to the matcher."""
+    def operation(self) -> RankOperation:
+        """Count this call on its channel, and describe it for the matcher."""
         name, _, members = self.communicator
         if self.kind in TRANSFERS:
             parties = (*self._senders, *self._receivers)
-            channel: tuple[object, ...] = (name, parties, self.tag)
-            number = self.client.next_number((channel, self.kind))
+            channel = Channel(name, hash(parties), self.tag)
             signature = "a send from rank {} to rank {}".format(*parties)
         else:
             parties = members
-            channel = (name, hash(members))
-            number = self.client.next_number(channel)
+            channel = Channel(name, hash(members))
             root = None if self.peer is None else f"root {self.peer}"
             details = ", ".join(filter(None, [self.reduction, root]))
             signature = f"{self.kind}({details})" if details else self.kind
         running = self.client.running
-        return Operation(
-            key=(channel, number),
+        return RankOperation(
+            key=(channel, self.client.next_number(channel, is_receive=self.kind == "recv")),
             parties=tuple(rank for rank in parties if rank in running),
             signature=f"{signature} of {self.size}" if self.size else signature,
             group=str(self.communicator),
@@ -110,18 +109,18 @@ class Collective:
         )
 
     def begin(self, *, poison: bool) -> None:
-        """With `poison`, fill what other ranks will write with NaN, for whoever reads it early."""
+        """Remember the targets' bytes. `poison` fills them with NaN first, to show early reads."""
         if poison:
             for target in self._from_others():
                 target.view(torch.uint8).fill_(_POISON)
         self._at_start = list(map(_as_bytes, self.targets))
 
     def was_overwritten(self) -> bool:
-        """As when its memory has been freed and used again, by a program that never waited."""
+        """Whether the targets have changed since `begin`, as when freed memory is used again."""
         return list(map(_as_bytes, self.targets)) != self._at_start
 
     def complete(self, incoming: Incoming) -> None:
-        """Write the result."""
+        """Write the result into the targets, from the bytes that each sender has sent."""
         if not self.targets:
             return
         parts = [incoming.get(sender, self.own_part) for sender in self._senders]
@@ -140,7 +139,7 @@ class Collective:
             return
         (target,) = self.targets
         terms = torch.stack([_like(target, part or b"") for part in parts])
-        total = _REDUCTIONS[self.reduction](terms, 0)
+        total = REDUCTIONS[self.reduction](terms, 0)
         target.copy_(total / len(terms) if self.reduction == "avg" else total)
 
     def _from_others(self) -> list[torch.Tensor]:

@@ -1,36 +1,36 @@
-"""Operators that torch has only for CUDA, or whose CPU kernels take other arguments.
+"""CPU versions of the operators that torch has only for CUDA, or with other arguments on a CPU.
 
 Each takes CPU tensors, and may give its results in any dtype, or None to leave one as it is.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
+
+from parallel_state._validation import ceil_div
 
 from . import attention
 
-_BLOCK = 128  # of the scales that Hopper has
+_BLOCK = 128  # the size of a block with one scale, on Hopper
 
 
-def _widened(value: Any) -> Any:
-    """In float32 at least, in which CUDA's kernels compute."""
-    if isinstance(value, Tensor) and value.is_floating_point() and value.dtype.itemsize < 4:
-        return value.float()
-    return value
+def _widened(x: Tensor) -> Tensor:
+    """`x` in at least float32, in which CUDA's kernels compute."""
+    return x.float() if x.is_floating_point() and x.dtype.itemsize < 4 else x
 
 
-def _in_float32(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """For norms, whose statistics CUDA keeps in float32."""
-    return lambda *args: operator(*map(_widened, args))
+def _in_float32(operator: Callable[..., object]) -> Callable[..., object]:
+    """`operator` on float32 inputs. It suits norms, whose statistics CUDA keeps in float32."""
+    return lambda *args: operator(*(_widened(x) if isinstance(x, Tensor) else x for x in args))
 
 
 def _product(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Only CUDA's take an `out_dtype`, and many CPUs multiply 16-bit numbers very slowly."""
+    """A matrix product in float32. CPUs take no `out_dtype`, and many are slow in 16 bits."""
 
-    def run(*args: Any, out: Tensor | None = None, **factors: float) -> Tensor:
+    def run(*args: object, out: Tensor | None = None, **factors: float) -> Tensor:
         return operator(*(_widened(x) for x in args if isinstance(x, Tensor)), **factors)
 
     return run
@@ -57,7 +57,12 @@ def _rms_norm(
 
 
 def _rms_norm_backward(
-    grad: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, weight: Tensor | None, _mask: Any
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    rstd: Tensor,
+    weight: Tensor | None,
+    _mask: object,
 ) -> tuple[Tensor, Tensor]:
     grad, x = (_widened(one).reshape(rstd.numel(), -1) for one in (grad, x))
     rstd = rstd.reshape(-1, 1)
@@ -68,7 +73,7 @@ def _rms_norm_backward(
 
 
 def _dequantized(data: Tensor, scales: Tensor) -> Tensor:
-    """Along each dimension there is one scale, one for each element or one for each block."""
+    """`data` times its scales. A dimension has a single scale, or one for each element or block."""
     scales = scales.reshape(1, 1) if scales.numel() == 1 else scales
     for dim, size in enumerate(data.shape):
         if scales.shape[dim] not in (1, size):
@@ -82,7 +87,7 @@ def _scaled_mm(
     scale_a: Tensor,
     scale_b: Tensor,
     bias: Tensor | None = None,
-    *_options: Any,
+    *_options: object,
     out: Tensor | None = None,
 ) -> Tensor:
     product = _dequantized(a, scale_a) @ _dequantized(b, scale_b)
@@ -99,11 +104,11 @@ def _scaled_mm_v2(
     recipe_b: list[int],
     _swizzle_b: list[int],
     bias: Tensor | None,
-    *_options: Any,
+    *_options: object,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Here cuBLAS's layouts of block scales are those of [rows or columns, summed dimension]."""
-    blocks = -(-a.shape[1] // _BLOCK)
+    """`_scaled_mm` for block scales in cuBLAS's layout: [rows or columns, summed dimension]."""
+    blocks = ceil_div(a.shape[1], _BLOCK)
     by_row = F.ScalingType.BlockWise1x128.value
     by_tile = F.ScalingType.BlockWise128x128.value  # transposed, and padded to four blocks
     (of_a,), (of_b,) = scale_a, scale_b
@@ -116,9 +121,9 @@ def _scaled_mm_v2(
     return _scaled_mm(a, b, of_a, of_b, bias)
 
 
-def _counterparts() -> dict[Any, Callable[..., Any]]:
+def _counterparts() -> dict[OpOverload, Callable[..., object]]:
     aten = torch.ops.aten
-    found: dict[Any, Callable[..., Any]] = {
+    found: dict[OpOverload, Callable[..., object]] = {
         aten._flash_attention_forward.default: attention.flash_forward,
         aten._flash_attention_backward.default: attention.flash_backward,
         aten._efficient_attention_forward.default: attention.efficient_forward,

@@ -5,25 +5,24 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from .._source_lines import SourceLine, current_line
+from .._user_script import SourceLine, current_line
 from . import stub
 from .client import Client
 from .gloo import Gloo
 from .groups import Groups
 from .interpreter import interpret_our_kernels
 from .nccl import Nccl
-from .operators import Operators, is_small
+from .operators import Operators
 
 
 class NullGpu:
-    """Takes the stub's calls. Make one in a process that has the stub preloaded, and fork it.
+    """Serves the stub's calls. Make one in a process that preloads the stub, then fork the ranks.
 
     Args:
-        values: Which to compute: "none", "small" or "all".
+        values: Which results to compute: "none", "small" or "all".
 
     Attributes:
         host_waits: How often each line has made the host wait for the device.
@@ -34,7 +33,7 @@ class NullGpu:
     def __init__(self, values: str) -> None:
         self.host_waits: Counter[SourceLine] = Counter()
         self.problems: list[str] = []
-        self._computes_all = stub.COMPUTES_ALL.value = values == "all"
+        stub.COMPUTES_ALL.value = values == "all"
         self._report: Callable[[str], None] = self.problems.append
         self._nccl: Nccl | None = None
         self._hook = stub.Hook(torch.compiler.disable(self._on_call))
@@ -43,11 +42,9 @@ class NullGpu:
         torch.backends.cudnn.enabled = False  # there is no stub of it
         torch.backends.cuda.enable_cudnn_sdp(False)
         if values != "none":
-            self._operators = Operators(
-                computes_all=self._computes_all, before_use=self._before_use
-            )
-            interpret_our_kernels(self._operators.are_computed, self._before_use)
-        if self._computes_all:
+            self._operators = Operators(self._before_use)
+            interpret_our_kernels(self._before_use)
+        if values == "all":
             torch._TorchCompileInductorWrapper.__call__ = _without_inductor  # type: ignore[method-assign,assignment]
 
     def join(self, folder: Path, rank: int, world: int, running: Collection[int]) -> None:
@@ -55,7 +52,7 @@ class NullGpu:
         client = Client(folder, rank, running)
         groups = Groups(rank, world, all_ranks_run=len(running) == world)
         self._report = client.report
-        self._nccl = Nccl(client, groups, self._is_computed)
+        self._nccl = Nccl(client, groups)
         self._gloo = Gloo(client)
 
     def finish(self) -> None:
@@ -67,19 +64,17 @@ class NullGpu:
 
     @property
     def sent_bytes(self) -> int:
-        """Through NCCL."""
+        """The bytes that this rank would have sent through NCCL."""
         return self._nccl.sent_bytes if self._nccl else 0
 
-    def _is_computed(self, dtype: torch.dtype, count: int) -> bool:
-        return self._computes_all or is_small(dtype, count)
-
     def _before_use(self) -> None:
+        """Write the results of NCCL that the current stream has waited for."""
         if self._nccl and stub.UNDELIVERED:
             with stub.plain_torch():
                 self._nccl.deliver(stub.current_clock())
 
-    def _on_call(self, pointer: Any) -> int:
-        """No exception can pass through C."""
+    def _on_call(self, pointer: "ctypes._Pointer[stub.StubCall]") -> int:
+        """The stub's hook. Returns nonzero for a problem, since no exception can pass through C."""
         try:
             with stub.plain_torch():
                 problem = self._serve(pointer.contents)
@@ -89,7 +84,7 @@ class NullGpu:
             self._report(problem)
         return problem is not None
 
-    def _serve(self, call: stub.Call) -> str | None:
+    def _serve(self, call: stub.StubCall) -> str | None:
         what = call.what.decode()
         if what == "unknown":
             return f"{current_line()} calls {call.name.decode()}, which the null GPU does not have."
@@ -111,6 +106,8 @@ class NullGpu:
         return None
 
 
-def _without_inductor(_wrapper: object, graph: Any, inputs: Any, **_options: Any) -> Any:
-    """The same graphs on torch's operators, since Inductor's kernels would write nothing."""
+def _without_inductor(
+    _wrapper: object, graph: torch.fx.GraphModule, inputs: list[torch.Tensor], **_options: object
+) -> object:
+    """Compile for torch's own operators, since Inductor's kernels would write nothing here."""
     return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

@@ -1,4 +1,4 @@
-"""Gloo's operations on one rank, served by the matcher, which so sees every wait of the job.
+"""Gloo's operations on one rank. They go through the matcher, so that it sees every wait of a job.
 
 They take the place of torch's `c10d` operators wherever a group's back end for the device is Gloo.
 """
@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._ops import OpOverload
 
 from . import stub
 from .client import Client
-from .collectives import Collective, size_of
+from .collectives import REDUCTIONS, Collective, size_of
 from .groups import gloo_communicator
-from .operators import Kernel, operators_with_kernel, replace_kernel
+from .operators import Args, Kernel, Kwargs, operators_with_kernel, replace_kernel
 
 # Each operator's kind, and the names of its arguments that are sent and that are written.
 _OPERATORS = {
@@ -37,16 +38,15 @@ _OPERATORS = {
     "barrier": ("barrier", "", ""),
     "monitored_barrier_": ("barrier", "", ""),
 }
-_REDUCTIONS = {
-    int(getattr(dist.ReduceOp, name.upper())): name
-    for name in ("sum", "product", "max", "min", "avg")
-}
+_REDUCTION_NAMES = {int(getattr(dist.ReduceOp, name.upper())): name for name in REDUCTIONS}
 
 
 class Gloo:
+    """Replaces the kernels of torch's `c10d` operators for as long as it lives."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._unfinished: set[_Work] = set()  # C++ does not keep their Python side alive
+        self._unfinished: set[_GlooWork] = set()  # C++ does not keep their Python side alive
         self._library = torch.library.Library("c10d", "IMPL")
         for device in ("cpu", "cuda"):
             for operator in operators_with_kernel("c10d", device.upper()):
@@ -54,8 +54,10 @@ class Gloo:
                     run = partial(self._run, device)
                     replace_kernel(self._library, operator, device.upper(), run)
 
-    def _run(self, device: str, operator: Any, kernel: Kernel, args: Any, kwargs: Any) -> Any:
-        given = {
+    def _run(
+        self, device: str, operator: OpOverload, kernel: Kernel, args: Args, _kwargs: Kwargs
+    ) -> object:
+        given: dict[str, Any] = {
             one.name: value for one, value in zip(operator._schema.arguments, args, strict=False)
         }
         group = dist.ProcessGroup.unbox(given["process_group"])
@@ -66,7 +68,7 @@ class Gloo:
         with stub.plain_torch():
             collective = self._collective(operator.overloadpacket.__name__, group, given)
             number = self._client.launch([collective.operation()])
-        work = _Work(self._client, number, collective, args, self._unfinished.discard)
+        work = _GlooWork(self._client, number, collective, args, self._unfinished.discard)
         self._unfinished.add(work)
         if not operator._schema.returns:
             work.wait()
@@ -94,17 +96,17 @@ class Gloo:
         peer = next((given[key] for key in ("root_rank", "dst", "src") if key in given), None)
         return Collective(
             *(self._client, communicator, kind, size, sources, targets),
-            reduction=_REDUCTIONS[given["reduce_op"].op()] if "reduce_op" in given else None,
+            reduction=_REDUCTION_NAMES[given["reduce_op"].op()] if "reduce_op" in given else None,
             peer=None if peer is None else communicator.members[peer],
             tag=given.get("tag", 0),
         )
 
 
-class _Work(dist.Work):
-    """Writes the result when it is waited for.
+class _GlooWork(dist.Work):
+    """The handle of one Gloo operation, which writes the result when it is waited for.
 
     Args:
-        arguments: The operator's, whose memory must live until then.
+        arguments: The operator's arguments, whose memory must live until then.
     """
 
     def __init__(
@@ -112,8 +114,8 @@ class _Work(dist.Work):
         client: Client,
         number: int,
         collective: Collective,
-        arguments: tuple[Any, ...],
-        forget: Callable[["_Work"], None],
+        arguments: Args,
+        forget: Callable[["_GlooWork"], None],
     ) -> None:
         super().__init__()
         self._client = client
@@ -134,9 +136,9 @@ class _Work(dist.Work):
             self._forget(self)
         return True
 
-    def get_future(self) -> torch.futures.Future[Any]:
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         self.wait()
-        future: torch.futures.Future[Any] = torch.futures.Future()
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         future.set_result(stub.tensors_in(self._arguments[0]))
         return future
 

@@ -22,7 +22,7 @@ _UNIQUE_ID_BYTES = 128
 
 
 class Groups:
-    """Follows torch as it makes this rank's groups."""
+    """Patches torch's making of groups, to learn the name and members of each communicator."""
 
     def __init__(self, rank: int, world: int, *, all_ranks_run: bool) -> None:
         self._thread = threading.local()
@@ -49,7 +49,7 @@ class Groups:
         make_group = c10d._new_process_group_helper
         signature = inspect.signature(make_group)
 
-        def with_own_stores(*args: Any, **kwargs: Any) -> Any:
+        def with_own_stores(*args: Any, **kwargs: Any) -> object:
             given = signature.bind(*args, **kwargs).arguments
             members = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
             role = _role(given.get("group_desc"))
@@ -69,7 +69,7 @@ class Groups:
     def _follow_splits(self) -> None:
         split_group = dist.ProcessGroup.split_group
 
-        def noting_members(parent: dist.ProcessGroup, ranks: list[int], **options: Any) -> Any:
+        def noting_members(parent: dist.ProcessGroup, ranks: list[int], **options: Any) -> object:
             of_parent = dist.get_process_group_ranks(parent)
             members = tuple(of_parent[index] for index in ranks)
             role = _role(options.get("group_desc"))
@@ -91,22 +91,24 @@ def _role(description: str | None) -> str:
 
 
 def _skip_rendezvous(rank: int, world: int, stores: list[dist.Store]) -> None:
-    def alone(*_args: Any, **_kwargs: Any) -> Iterator[tuple[dist.Store, int, int]]:
-        stores.append(_LoneStore())
+    """Give this rank a store of its own, since the rank that would host one may not run."""
+
+    def alone(*_args: object, **_kwargs: object) -> Iterator[tuple[dist.Store, int, int]]:
+        stores.append(_UnsharedStore())
         yield stores[-1], rank, world
 
     handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
     handlers.update(dict.fromkeys(handlers, alone))
 
 
-class _LoneStore(dist.Store):
+class _UnsharedStore(dist.Store):
     """A store that no other rank writes to, so that to wait for a key is an error."""
 
     def __init__(self) -> None:
         super().__init__()
         self._inner = dist.HashStore()
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: str) -> None:
         self._inner.set(key, value)
 
     def get(self, key: str) -> bytes:
@@ -123,7 +125,7 @@ class _LoneStore(dist.Store):
     def add(self, key: str, value: int) -> int:
         return self._inner.add(key, value)
 
-    def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> bytes:
+    def compare_set(self, key: str, expected_value: str, desired_value: str) -> bytes:
         return self._inner.compare_set(key, expected_value, desired_value)
 
     def check(self, keys: list[str]) -> bool:
@@ -136,15 +138,15 @@ class _LoneStore(dist.Store):
         return self
 
 
-class _BackendStore(_LoneStore):
-    """Answers each key with a made-up `ncclUniqueId`."""
+class _BackendStore(_UnsharedStore):
+    """One back end's store. It notes each key, and answers it with a made-up `ncclUniqueId`."""
 
     def __init__(self, group: Communicator, thread: threading.local) -> None:
         super().__init__()
         self._group = group
         self._thread = thread
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: str) -> None:
         self._thread.last_key = self._group, key
 
     def get(self, key: str) -> bytes:

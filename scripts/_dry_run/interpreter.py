@@ -1,4 +1,4 @@
-"""The values of our Triton kernels.
+"""Computing the values of our Triton kernels on the CPU.
 
 Each is compiled and launched as on a GPU, and then run in Triton's interpreter over the same bytes.
 Other kernels are only launched: the interpreter's bfloat16 arithmetic, which ours avoid, is wrong.
@@ -7,15 +7,16 @@ Other kernels are only launched: the interpreter's bfloat16 arithmetic, which ou
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import NDArray
 from triton.runtime import JITFunction, interpreter
 
 from . import stub
+from .operators import are_computed
 
 _OURS = "layers._backends.triton.kernels."
 _DTYPES = {
@@ -27,14 +28,14 @@ _DTYPES = {
 }
 
 
-def interpret_our_kernels(
-    are_computed: Callable[[Any], bool], before_use: Callable[[], None]
-) -> None:
-    """From now on, those whose arguments `are_computed`."""
+def interpret_our_kernels(before_use: Callable[[], None]) -> None:
+    """Patch Triton, so that our kernels are interpreted wherever their arguments are computed."""
     launch = JITFunction.run
     lock = threading.Lock()  # the interpreter changes `triton.language` while it runs
 
-    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(
+        kernel: JITFunction, *args: object, grid: object, warmup: bool, **kwargs: object
+    ) -> object:
         if warmup or not kernel.fn.__module__.startswith(_OURS) or not are_computed(args):
             return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         before_use()
@@ -62,13 +63,15 @@ def _interpreting() -> Iterator[None]:
         yield
 
 
-def _call_interpreted(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_interpreted(function: JITFunction, *args: object, **kwargs: object) -> object:
     rewritten = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
     return (rewritten or interpreter.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
 
 
-def _convert(data: Any, source: Any, target: Any, _rounding: object) -> Any:
-    """As Hopper does: to nearest even, and FP8 saturates. The interpreter's own rounds wrongly."""
+def _convert(
+    data: NDArray[np.generic], source: tl.dtype, target: tl.dtype, _rounding: object
+) -> NDArray[np.generic]:
+    """Cast as Hopper does: to nearest even, saturating in FP8. The interpreter rounds wrongly."""
     raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     values = torch.from_numpy(raw.copy()).view(_DTYPES[source.name]).float()
     dtype = _DTYPES[target.name]

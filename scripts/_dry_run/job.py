@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import sys
-import tempfile
 from collections import Counter
 from contextlib import closing
 from functools import partial
@@ -13,16 +11,18 @@ from pathlib import Path
 
 import torch
 
-from .._processes import Child, Died, sigterm_as_interrupt, started
-from .._script import Script, free_port, torchrun_variables
+from .._processes import Child, ChildDied, child_processes, sigterm_as_interrupt, temporary_folder
+from .._user_script import free_port, torchrun_variables
 from .device import NullGpu
+from .launch import DryRunOptions
 from .matcher import JobFailed, Matcher
-from .options import GPUS_PER_HOST, Options
-from .report import RankReport, Report
+from .report import DryRunReport, RankReport
+
+_GPUS_PER_HOST = 8  # as in null_gpu.c
 
 
 def main() -> int:
-    options = Options(**json.loads(sys.argv[1]))
+    options = DryRunOptions.from_json(sys.argv[1])
     try:
         with sigterm_as_interrupt():
             report = _run(options)
@@ -38,34 +38,28 @@ def main() -> int:
     return 1 if report.problems else 0
 
 
-def _run(options: Options) -> Report:
+def _run(options: DryRunOptions) -> DryRunReport:
     gpu = NullGpu(options.values)
     reports: list[RankReport] = []
     problems: list[str] = []
-    # Not a `TemporaryDirectory`, which the first rank to end would delete.
-    folder = Path(tempfile.mkdtemp(prefix="dry-run-"))
-    work = partial(_rank_main, gpu, options, free_port(), folder)
-    try:
-        with (
-            closing(Matcher(folder, options.ranks)) as matcher,
-            started(options.ranks, work) as children,
-        ):
-            running = {child.connection: child for child in children}
-            while running:
-                for connection in matcher.wait(list(running)):
-                    reports.append(_outcome(running.pop(connection)))
-                    matcher.rank_has_ended(reports[-1].rank)
-    except JobFailed as failure:
-        problems = list(failure.args)
-    finally:
-        shutil.rmtree(folder)
-    return Report(options, problems, sorted(reports, key=lambda report: report.rank))
+    with temporary_folder("dry-run-") as folder, closing(Matcher(folder, options.ranks)) as matcher:
+        work = partial(_rank_main, gpu, options, free_port(), folder)
+        try:
+            with child_processes(options.ranks, work) as children:
+                running = {child.connection: child for child in children}
+                while running:
+                    for connection in matcher.wait(list(running)):
+                        reports.append(_outcome(running.pop(connection)))
+                        matcher.rank_has_ended(reports[-1].rank)
+        except JobFailed as failure:
+            problems = list(failure.args)
+    return DryRunReport(options, problems, sorted(reports, key=lambda report: report.rank))
 
 
 def _outcome(child: Child) -> RankReport:
     try:
         outcome = child.receive()
-    except Died as cause:
+    except ChildDied as cause:
         outcome = f"{cause}."
     if not isinstance(outcome, RankReport):
         raise JobFailed(f"Rank {child.rank} {outcome}")
@@ -73,12 +67,12 @@ def _outcome(child: Child) -> RankReport:
 
 
 def _rank_main(
-    gpu: NullGpu, options: Options, port: int, folder: Path, rank: int, _parent: Connection
+    gpu: NullGpu, options: DryRunOptions, port: int, folder: Path, rank: int, _parent: Connection
 ) -> RankReport | str:
-    """Returns the report, or the rest of a sentence that says what has gone wrong."""
-    os.environ.update(torchrun_variables(rank, options.world, port, GPUS_PER_HOST))
+    """Run the script as one rank. Returns its report, or the text of its failure."""
+    os.environ.update(torchrun_variables(rank, options.world, port, _GPUS_PER_HOST))
     gpu.join(folder, rank, options.world, frozenset(options.ranks))
-    if failure := Script(*options.script).run():
+    if failure := options.script.run():
         return failure
     gpu.finish()
     return _report_of(gpu, rank)

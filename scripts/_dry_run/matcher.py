@@ -13,15 +13,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from parallel_state._validation import name_ranks
 
 from . import messages
-from .messages import Incoming, Launch, Operation, Problem, Wait
+from .messages import Incoming, Launch, LaunchWait, OperationKey, Problem, RankOperation
 
-# While some rank has a thread that does not wait, that may yet release the others.
-_PATIENCE_SECONDS = 30.0
+# How long a silence must last to be a hang, while a rank has another thread that may yet launch.
+_SILENCE_SECONDS = 30.0
+
+_Source = TypeVar("_Source", bound=Connection | int)
 
 
 class JobFailed(Exception):
@@ -29,13 +31,13 @@ class JobFailed(Exception):
 
 
 @dataclass
-class _Progress:
+class _LaunchState:
     """A launch that has not finished, or whose results have not been asked for."""
 
     launch: Launch
     earlier: int  # how many of the launches before it have not finished
     incoming: dict[int, Incoming] = field(default_factory=dict)  # by the index of an operation
-    followers: list["_Progress"] = field(default_factory=list)
+    followers: list["_LaunchState"] = field(default_factory=list)
 
     @property
     def is_finished(self) -> bool:
@@ -43,7 +45,9 @@ class _Progress:
 
 
 class _Arrival(NamedTuple):
-    progress: _Progress
+    """An operation that has started, by its launch and its position there."""
+
+    progress: _LaunchState
     position: int
 
     @property
@@ -51,12 +55,12 @@ class _Arrival(NamedTuple):
         return self.progress.launch.rank
 
     @property
-    def operation(self) -> Operation:
+    def operation(self) -> RankOperation:
         return self.progress.launch.operations[self.position]
 
 
 class Matcher:
-    """Serves the ranks that run, through a socket in `folder`, whenever its owner calls `wait`."""
+    """Matches the ranks' operations, through a socket in `folder`, while its owner calls `wait`."""
 
     def __init__(self, folder: Path, ranks: Collection[int]) -> None:
         self._running = set(ranks)
@@ -68,10 +72,10 @@ class Matcher:
         for rank in ranks:
             self._flags[rank] = (folder / messages.finished_flags_name(rank)).open("wb")
             self._flags[rank].truncate(messages.MOST_LAUNCHES)  # it takes no room until written
-        self._launches: dict[tuple[int, int], _Progress] = {}
+        self._launches: dict[tuple[int, int], _LaunchState] = {}
         self._latest = dict.fromkeys(ranks, 0)  # the number of each rank's last launch
-        self._meetings: dict[object, list[_Arrival]] = defaultdict(list)
-        self._waits: dict[Connection, Wait] = {}
+        self._arrivals: dict[OperationKey, list[_Arrival]] = defaultdict(list)
+        self._waits: dict[Connection, LaunchWait] = {}
 
     def close(self) -> None:
         self._listener.close()
@@ -83,7 +87,7 @@ class Matcher:
     def rank_has_ended(self, rank: int) -> None:
         self._running.discard(rank)
 
-    def wait(self, others: Sequence[Any], timeout: float | None = None) -> list[Any]:
+    def wait(self, others: Sequence[_Source], timeout: float | None = None) -> list[_Source]:
         """`multiprocessing.connection.wait` for `others`, which serves the ranks meanwhile.
 
         Raises:
@@ -92,10 +96,10 @@ class Matcher:
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            patience = self._patience()
-            is_last_chance = patience is not None and (left is None or patience <= left)
+            limit = self._silence_limit()
+            is_last_chance = limit is not None and (left is None or limit <= left)
             sources = [*others, self._listener, *self._connections]
-            ready: list[Any] = wait(sources, patience if is_last_chance else left)
+            ready: list[Any] = wait(sources, limit if is_last_chance else left)
             if not ready and is_last_chance:
                 raise JobFailed(*self._hangs())
             for source in ready:
@@ -107,12 +111,12 @@ class Matcher:
             if theirs or left == 0:
                 return theirs
 
-    def _patience(self) -> float | None:
+    def _silence_limit(self) -> float | None:
         """How long a silence proves a hang, or None while some rank is at work."""
         if not self._running or not self._running <= {one.rank for one in self._waits.values()}:
             return None
         held_up = {one.rank for one in self._waits.values() if one.holds_up_rank}
-        return 0.0 if self._running <= held_up else _PATIENCE_SECONDS
+        return 0.0 if self._running <= held_up else _SILENCE_SECONDS
 
     def _receive(self, connection: Connection) -> None:
         try:
@@ -133,7 +137,7 @@ class Matcher:
     def _add(self, launch: Launch) -> None:
         self._latest[launch.rank] = launch.number
         earlier = self._unfinished(launch.rank, launch.after)
-        progress = self._launches[launch.rank, launch.number] = _Progress(launch, len(earlier))
+        progress = self._launches[launch.rank, launch.number] = _LaunchState(launch, len(earlier))
         for one in earlier:
             one.followers.append(progress)
         startable = [] if earlier else [progress]
@@ -144,17 +148,17 @@ class Matcher:
                     if not follower.earlier:
                         startable.append(follower)
 
-    def _start(self, progress: _Progress) -> list[_Progress]:
-        """Returns the launches, of any rank, that have finished as a result."""
+    def _start(self, progress: _LaunchState) -> list[_LaunchState]:
+        """Start a launch's operations. Returns all ranks' launches that finish as a result."""
         finished = []
         for position, operation in enumerate(progress.launch.operations):
-            arrivals = self._meetings[operation.key]
+            arrivals = self._arrivals[operation.key]
             arrivals.append(_Arrival(progress, position))
             if operation.signature != arrivals[0].operation.signature:
                 raise JobFailed(_mismatch(arrivals[0], arrivals[-1]))
             if len(arrivals) < len(operation.parties):
                 continue
-            del self._meetings[operation.key]
+            del self._arrivals[operation.key]
             for arrival in arrivals:
                 arrival.progress.incoming[arrival.position] = {
                     other.rank: other.operation.outgoing[arrival.rank]
@@ -166,13 +170,13 @@ class Matcher:
                     finished.append(arrival.progress)
         return finished
 
-    def _finish(self, progress: _Progress) -> None:
+    def _finish(self, progress: _LaunchState) -> None:
         rank, number = progress.launch.rank, progress.launch.number
         os.pwrite(self._flags[rank].fileno(), b"\1", number)
         if not any(progress.incoming.values()):
             del self._launches[rank, number]
 
-    def _unfinished(self, rank: int, numbers: list[int]) -> list[_Progress]:
+    def _unfinished(self, rank: int, numbers: list[int]) -> list[_LaunchState]:
         known = (self._launches.get((rank, number)) for number in numbers)
         return [progress for progress in known if progress and not progress.is_finished]
 
@@ -187,7 +191,7 @@ class Matcher:
     def _hangs(self) -> list[str]:
         """A sentence for each operation that has started, and lacks a peer."""
         sentences = []
-        for arrivals in self._meetings.values():
+        for arrivals in self._arrivals.values():
             operation = arrivals[0].operation
             here = sorted({arrival.rank for arrival in arrivals})
             late = sorted(set(operation.parties) - set(here)) or here

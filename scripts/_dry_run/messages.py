@@ -1,10 +1,13 @@
-"""What ranks send to the matcher."""
+"""The messages between a dry run's ranks and its matcher."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 SOCKET = "matcher"  # in the job's folder
 MOST_LAUNCHES = 2**28  # of one rank
+
+OperationKey = tuple["Channel", int]
+Incoming = dict[int, bytes]  # what one operation receives, by sender
+LaunchResults = dict[int, dict[int, Incoming]]  # by a launch's number and an operation's position
 
 
 def finished_flags_name(rank: int) -> str:
@@ -12,18 +15,26 @@ def finished_flags_name(rank: int) -> str:
     return f"finished-{rank}"
 
 
-class Operation(NamedTuple):
+class Channel(NamedTuple):
+    """Operations that pair up by their order: a group's collectives, or sends with one tag."""
+
+    communicator: str
+    ranks_hash: int  # of the members, or of the sender and the receiver
+    tag: int | None = None  # None for collectives
+
+
+class RankOperation(NamedTuple):
     """One rank's part in a collective, or one end of a send.
 
     Attributes:
-        key: Operations with equal keys meet.
+        key: Its channel, and its number there. Operations with equal keys are matched.
         parties: The running ranks that take part. One that sends to itself stands twice.
         signature: What all parties must agree on, such as "all_reduce(sum) of 4 float32".
         group: The group, in words.
         outgoing: The bytes for each running rank, if they are computed.
     """
 
-    key: Hashable
+    key: OperationKey
     parties: tuple[int, ...]
     signature: str
     group: str
@@ -37,13 +48,11 @@ class Launch(NamedTuple):
     rank: int
     number: int
     after: list[int]
-    operations: list[Operation]
+    operations: list[RankOperation]
 
 
-class Wait(NamedTuple):
-    """A thread stops until these launches have finished.
-
-    The answer has, for each launch and each of its operations, the incoming bytes by their sender.
+class LaunchWait(NamedTuple):
+    """A thread's request to be answered, with `LaunchResults`, once these launches have finished.
 
     Attributes:
         holds_up_rank: False if another thread of the rank may go on.
@@ -58,6 +67,3 @@ class Problem(NamedTuple):
     """Why the job cannot go on."""
 
     text: str
-
-
-Incoming = dict[int, bytes]

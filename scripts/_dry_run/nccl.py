@@ -1,4 +1,4 @@
-"""NCCL's calls on one rank.
+"""Serving one rank's calls of NCCL, through the matcher.
 
 An operation reads its input when it is called. Its result is written as late as CUDA allows: when
 the host has waited for it, or when a stream that has waited for it next uses memory.
@@ -7,24 +7,31 @@ the host has waited for it, or when a stream that has waited for it next uses me
 import ctypes
 import threading
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from . import stub
 from .client import Client
-from .collectives import FROM_ROOT, TO_ROOT, TRANSFERS, Collective, Communicator, size_of
+from .collectives import (
+    FROM_ROOT,
+    REDUCTIONS,
+    TO_ROOT,
+    TRANSFERS,
+    Collective,
+    Communicator,
+    size_of,
+)
 from .groups import Groups
-from .messages import Operation
+from .messages import RankOperation
+from .operators import is_computed
 
-# In the order of ncclDataType_t and ncclRedOp_t.
+# In the order of ncclDataType_t.
 _DTYPES = (
     *(torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64),
     *(torch.float16, torch.float32, torch.float64, torch.bfloat16),
     *(torch.float8_e4m3fn, torch.float8_e5m2),
 )
-_REDUCTIONS = ("sum", "product", "max", "min", "avg")
 _HEADER_BYTES = 2**16  # of a large message of bytes, whose start may say what the rest is
 _SENDS_A_PART_TO_EACH = ("reduce_scatter", "all_to_all", "scatter")
 _GETS_A_PART_FROM_EACH = ("all_gather", "all_to_all", "gather")
@@ -34,7 +41,7 @@ class _Posted(NamedTuple):
     """An operation in a batch that has not been launched."""
 
     collective: Collective
-    operation: Operation
+    operation: RankOperation
     communicator: int  # its address
 
 
@@ -45,7 +52,7 @@ class _Launched(NamedTuple):
     collectives: list[Collective]
 
 
-class _Batch(threading.local):
+class _NcclBatch(threading.local):
     """What a thread has posted between `ncclGroupStart` and `ncclGroupEnd`, by stream."""
 
     def __init__(self) -> None:
@@ -54,56 +61,50 @@ class _Batch(threading.local):
 
 
 class Nccl:
-    """Its public methods that take a call are named as the stub names its calls.
-
-    Args:
-        is_computed: Whether the values of so many elements of a dtype are.
+    """One rank's NCCL. A method that takes a `StubCall` is named as that call's `what`.
 
     Attributes:
         sent_bytes: What this rank would have sent, with each collective as a ring.
     """
 
-    def __init__(
-        self, client: Client, groups: Groups, is_computed: Callable[[torch.dtype, int], bool]
-    ) -> None:
+    def __init__(self, client: Client, groups: Groups) -> None:
         self.sent_bytes = 0
         self._client = client
         self._groups = groups
-        self._is_computed = is_computed
         self._communicators: dict[int, Communicator] = {}
         self._factors: list[float] = []  # of scaled sums, whose numbers follow NCCL's reductions
-        self._batch = _Batch()
+        self._batch = _NcclBatch()
         self._streams: dict[int, int] = {}  # by the number of a launch
-        self._undelivered: dict[int, _Launched] = {}  # likewise
+        self._undelivered: dict[int, _Launched] = {}  # by the number of a launch
         self._delivering = threading.Lock()
 
-    def connect(self, call: stub.Call) -> None:
+    def connect(self, call: stub.StubCall) -> None:
         self._communicators[call.communicator] = self._groups.being_connected()
-        self._meet("connecting", self._communicators[call.communicator])
+        self._wait_for_members("connecting", self._communicators[call.communicator])
 
-    def split(self, call: stub.Call) -> None:
-        self._meet("splitting", self._communicators[call.communicator])
+    def split(self, call: stub.StubCall) -> None:
+        self._wait_for_members("splitting", self._communicators[call.communicator])
         if call.target:
             new = self._communicators[call.target] = self._groups.being_split_off()
             handle = stub.CommunicatorHandle.from_address(call.target)
             handle.size, handle.rank = len(new.members), new.members.index(self._client.rank)
 
-    def scaled_sum(self, call: stub.Call) -> None:
+    def scaled_sum(self, call: stub.StubCall) -> None:
         dtype = _DTYPES[call.dtype]
         factor = stub.memory_at(call.source, dtype.itemsize).view(dtype).item()
         if factor not in self._factors:
             self._factors.append(factor)
-        number = len(_REDUCTIONS) + self._factors.index(factor)
+        number = len(REDUCTIONS) + self._factors.index(factor)
         ctypes.c_int.from_address(call.target).value = number
 
-    def group_start(self, _call: stub.Call) -> None:
+    def group_start(self, _call: stub.StubCall) -> None:
         self._batch.depth += 1
 
-    def group_end(self, _call: stub.Call) -> None:
+    def group_end(self, _call: stub.StubCall) -> None:
         self._batch.depth -= 1
         self._launch_batch()
 
-    def post(self, call: stub.Call) -> None:
+    def post(self, call: stub.StubCall) -> None:
         collective = self._collective(call)
         posted = _Posted(collective, collective.operation(), call.communicator)
         self._batch.posted[ctypes.addressof(call.clock.contents)].append(posted)
@@ -138,12 +139,12 @@ class Nccl:
                 del self._undelivered[number]
             stub.UNDELIVERED.value = min(self._undelivered, default=0)
 
-    def _meet(self, purpose: str, communicator: Communicator) -> None:
-        """Making a communicator blocks the host until all members have come."""
+    def _wait_for_members(self, purpose: str, communicator: Communicator) -> None:
+        """Block the host until all members have come, as making a communicator does."""
         operation = Collective(self._client, communicator, purpose).operation()
         self._client.wait([self._client.launch([operation])])
 
-    def _collective(self, call: stub.Call) -> Collective:
+    def _collective(self, call: stub.StubCall) -> Collective:
         kind, dtype = call.name.decode(), _DTYPES[call.dtype]
         communicator = self._communicators[call.communicator]
         members = len(communicator.members)
@@ -158,19 +159,19 @@ class Nccl:
         self.deliver(call.clock.contents, sources + targets)
         self._drop_results_in(targets)
         reduction = None
-        if "reduce" in kind and call.reduction < len(_REDUCTIONS):
-            reduction = _REDUCTIONS[call.reduction]
+        if "reduce" in kind and call.reduction < len(REDUCTIONS):
+            reduction = list(REDUCTIONS)[call.reduction]
         elif "reduce" in kind:
             reduction = "sum"
-            sources = [x * self._factors[call.reduction - len(_REDUCTIONS)] for x in sources]
+            sources = [x * self._factors[call.reduction - len(REDUCTIONS)] for x in sources]
         size = size_of(call.count, dtype)
         return Collective(self._client, communicator, kind, size, sources, targets, reduction, peer)
 
-    def _parts(self, call: stub.Call, address: int | None, count: int) -> list[torch.Tensor]:
+    def _parts(self, call: stub.StubCall, address: int | None, count: int) -> list[torch.Tensor]:
         """One of the call's buffers, as `count` CPU tensors, if its values are computed."""
         dtype = _DTYPES[call.dtype]
         part_bytes = call.count * dtype.itemsize
-        if not self._is_computed(dtype, call.count):
+        if not is_computed(dtype, call.count):
             is_message = call.name.decode() in TRANSFERS and dtype == torch.uint8
             part_bytes = _HEADER_BYTES if is_message else 0
         if not address or not part_bytes:
@@ -178,7 +179,7 @@ class Nccl:
         return list(stub.memory_at(address, part_bytes * count).view(dtype).chunk(count))
 
     def _drop_results_in(self, buffers: list[torch.Tensor]) -> None:
-        """Nothing has waited for those, and their memory is being used again."""
+        """Forget the pending results in `buffers`: nothing waited for them, and they are reused."""
         for launch in list(self._undelivered.values()):
             for collective in launch.collectives:
                 if _writes_to(collective, buffers):
@@ -200,14 +201,17 @@ class Nccl:
 
 
 def _share_own_parts(batch: list[Collective]) -> None:
-    """Torch may make a gather of broadcasts, or an all-to-all of sends, of which one is ours."""
+    """Let this rank's own part stand for those of the ranks that do not run, across a batch.
+
+    Torch may build a gather from broadcasts, or an all-to-all from sends, of which one is ours.
+    """
     by_size = {one.size: one.own_part for one in batch if one.own_part}
     for one in batch:
         one.own_part = one.own_part or by_size.get(one.size)
 
 
 def _writes_to(collective: Collective, buffers: list[torch.Tensor]) -> bool:
-    """Each buffer is a part of a storage that is just the memory that NCCL was given."""
+    """Whether its targets overlap `buffers`. A storage is just the memory that NCCL was given."""
     if not collective.targets:
         return False
     written = collective.targets[0].untyped_storage()
@@ -219,7 +223,7 @@ def _writes_to(collective: Collective, buffers: list[torch.Tensor]) -> bool:
 
 
 def _sent_bytes(kind: str, part_bytes: int, members: int, is_peer: bool) -> int:
-    """`is_peer` is whether this rank is the root, or sends to itself."""
+    """The bytes that a rank sends. `is_peer` is whether it is the root, or sends to itself."""
     if kind in TRANSFERS:
         return part_bytes if kind == "send" and not is_peer else 0
     if kind == "all_reduce":

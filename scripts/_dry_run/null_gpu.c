@@ -1,8 +1,8 @@
-/* A GPU that is not there, for torch's CUDA build.
+/* The null GPU: a stub of NVIDIA's libraries, on which torch's CUDA build runs with no GPU.
  *
  * Preloaded, it takes the place of CUDA's runtime and driver, NVML, cuBLAS and NCCL. Device memory
  * is host memory that costs nothing until it is written. Kernels do nothing: Python computes their
- * results, and is told of NCCL's calls and of waits for the host through `null_hook`.
+ * results, and is told through `null_hook` of NCCL's calls and of the host's waits for the device.
  *
  * A function declares only the leading arguments that it reads, which the calling conventions of
  * x86-64 and AArch64 allow. Every other function of those libraries becomes a call of
@@ -27,7 +27,7 @@ static const size_t CAPACITY = (size_t)79 << 30;
 #define DOES_NOTHING(name) \
     int name(void) { return cudaSuccess; }
 
-/* A function that answers through its first argument. */
+/* A function that writes `value` through its first argument, and succeeds. */
 #define GIVES(name, type, value) \
     int name(type *out) {        \
         *out = (value);          \
@@ -36,7 +36,7 @@ static const size_t CAPACITY = (size_t)79 << 30;
 
 #define SAME_AS(original, name) int name() __attribute__((alias(#original)));
 
-/* Holds the one lock until the block ends. Never call the hook with it: that takes the GIL. */
+/* Holds the global lock until the block ends. Never call the hook with it: that takes the GIL. */
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&mutex)
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void unlock(int *held) { pthread_mutex_unlock(&mutex); }
@@ -48,7 +48,7 @@ static void *new_handle(void) {
 
 /* ---- The interface to stub.py ---- */
 
-/* For each stream, the number of its latest NCCL launch that is known to come earlier, or 0.
+/* A vector clock: for each stream, its latest NCCL launch that is known to come earlier, or 0.
  * Streams, events and communicators each have one. Kernels need none, as they end at once. */
 struct clock {
     uint32_t latest[MOST_STREAMS];
@@ -59,6 +59,7 @@ struct communicator {
     struct clock clock;
 };
 
+/* What the hook is told. `what` names the event, and decides which other fields are set. */
 struct call {
     const char *what, *name;
     struct clock *clock;
@@ -69,8 +70,8 @@ struct call {
     int dtype, reduction, peer;
 };
 
-int (*null_hook)(const struct call *); /* gives 0 if all is well */
-bool null_computes_all;                /* so a kernel that Python does not compute is an error */
+int (*null_hook)(const struct call *); /* returns 0 if all is well */
+bool null_computes_all;                /* if so, a kernel that Python skips is an error */
 uint32_t null_undelivered;             /* the first launch whose results Python has yet to write */
 struct clock null_polled;              /* what the host has seen to be complete, without waiting */
 const volatile char *null_is_finished; /* by the number of a launch; another process writes it */
@@ -88,7 +89,7 @@ bool null_set_in_operator(bool value) {
 
 static __thread int last_error;
 
-/* The runtime also keeps an error until it is asked for. The other libraries only return theirs. */
+/* Keeps an error for cudaGetLastError, as the runtime does. Other libraries only return theirs. */
 static int fail(int error) {
     if (error) last_error = error;
     return error;
@@ -317,7 +318,8 @@ int cudaStreamWaitEvent(void *stream, struct event *event) {
     return cudaSuccess;
 }
 
-/* Torch's NCCL watchdog polls while it holds a lock, so this must not need the GIL. */
+/* Whether all launches before `clock` have finished. Torch's NCCL watchdog polls while it holds a
+ * lock, so this must not need the GIL. */
 static int query(const struct clock *clock, bool is_recent) {
     for (int i = 0; i < stream_count; i++) {
         uint32_t launch = clock->latest[i];
@@ -393,7 +395,7 @@ static int add_region(void **out, struct region region) {
     return cudaSuccess;
 }
 
-/* Gives the size of the region at `start`, plus the byte that keeps it from being empty. */
+/* Forgets the region at `start`. Returns its size plus the byte that keeps it from being empty. */
 static size_t remove_region(void *start) {
     LOCKED;
     for (struct region *region = regions; region < regions + region_count; region++) {
@@ -422,7 +424,7 @@ int cudaHostUnregister(void *start) {
     return remove_region(start) ? cudaSuccess : fail(cudaErrorHostMemoryNotRegistered);
 }
 
-/* As on a GPU, this waits for the device, which may still have to write there. */
+/* Freeing waits for the device as on a GPU, since NCCL may still have to write there. */
 int cudaFree(void *start) {
     if (!start) return cudaSuccess;
     int error = null_undelivered ? cudaDeviceSynchronize() : cudaSuccess;
@@ -531,7 +533,7 @@ static int launch(struct dim grid) {
 
 int cudaLaunchKernel(void *kernel, struct dim grid) { return fail(launch(grid)); }
 
-/* These take a configuration, which begins with the grid. */
+/* These two launches take a configuration struct, which begins with the grid. */
 int cudaLaunchKernelExC(const struct dim *grid) { return fail(launch(*grid)); }
 int cuLaunchKernelEx(const struct dim *grid) { return launch(*grid); }
 
@@ -541,7 +543,7 @@ int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z) {
 
 SAME_AS(cudaLaunchKernel, __cudaLaunchKernel)
 
-/* What nvcc makes of `kernel<<<grid, block, shared, stream>>>`. */
+/* nvcc compiles `kernel<<<grid, block, shared, stream>>>` to a push and a pop of these values. */
 static __thread struct dim pushed_grid;
 
 int __cudaPushCallConfiguration(struct dim grid) {
@@ -639,7 +641,7 @@ int ncclCommInitRank(struct communicator **out, int size, struct unique_id id, i
     return ncclCommInitRankScalable(out, size, rank);
 }
 
-/* Only Python knows who else has this colour, so it fills in the new communicator. */
+/* Python fills in the new communicator, since only it knows which other ranks have this colour. */
 int ncclCommSplit(struct communicator *parent, int colour, int key, struct communicator **out) {
     *out = colour < 0 ? NULL : calloc(1, sizeof **out);
     return tell_python((struct call){"split", .communicator = parent, .target = *out});
@@ -674,7 +676,7 @@ DOES_NOTHING(ncclCommFinalize)
 DOES_NOTHING(ncclCommDestroy)
 DOES_NOTHING(ncclCommAbort)
 
-/* A sum whose terms are scaled first. Python gives it a number, through `target`. */
+/* Makes a reduction that scales its terms before summing. Python numbers it through `target`. */
 int ncclRedOpCreatePreMulSum(int *out, void *factor, int dtype) {
     struct call call = {"scaled_sum", .source = factor, .target = out, .dtype = dtype};
     return tell_python(call);

@@ -1,7 +1,7 @@
-"""The values of torch's CUDA operators.
+"""Computing the values of torch's CUDA operators on the CPU.
 
-Each runs twice. Its CUDA kernel makes its checks, its allocations and its launches, which do
-nothing. Then its CPU kernel, or a counterpart of ours, computes the result over the same bytes.
+Each operator runs twice. Its CUDA kernel makes its checks, its allocations and its launches, which
+do nothing. Then its CPU kernel, or one of `counterparts`, computes the result over the same bytes.
 
 The CUDA kernels are replaced in the dispatcher. A dispatch mode would hold for one thread only,
 and would change the paths that autograd, checkpoints and compilers take.
@@ -14,12 +14,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 
 from . import stub
 from .counterparts import COUNTERPARTS
 from .randomness import Philox
 
-Kernel = Callable[[], Any]  # with its arguments
+Kernel = Callable[[], object]  # an operator's original kernel, bound to the call's arguments
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+Replacement = Callable[[OpOverload, Kernel, Args, Kwargs], object]
 
 _MOST_SMALL_FLOATS = 2**10  # enough for losses, norms and scales
 _MOST_SMALL_INTEGERS = 2**17  # for tokens and counts
@@ -35,21 +39,29 @@ _CPU_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _ALLOCATIONS = ("empty", "empty_strided")
 
 
-def is_small(dtype: torch.dtype, count: int) -> bool:
+def is_computed(dtype: torch.dtype, count: int) -> bool:
+    """Whether the values of a tensor with `count` elements are computed, and not guessed."""
+    if stub.COMPUTES_ALL:
+        return True
     if dtype == torch.uint8:
         return count <= _MOST_SMALL_BYTES
     return count <= (_MOST_SMALL_FLOATS if dtype.is_floating_point else _MOST_SMALL_INTEGERS)
 
 
-def operators_with_kernel(namespace: str, key: str) -> list[Any]:
-    """Those that have one of their own for that dispatch key."""
+def are_computed(value: object) -> bool:
+    """Whether the values of all the CUDA tensors in `value` are computed."""
+    return all(is_computed(x.dtype, x.numel()) for x in stub.tensors_in(value) if x.is_cuda)
+
+
+def operators_with_kernel(namespace: str, key: str) -> list[OpOverload]:
+    """The operators of `namespace` that have a kernel of their own for the dispatch key `key`."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     prefix = f"{namespace}::"
     return [torch._library.utils.lookup_op(name) for name in names if name.startswith(prefix)]
 
 
 def replace_kernel(
-    library: torch.library.Library, operator: Any, key: str, run: Callable[..., Any]
+    library: torch.library.Library, operator: OpOverload, key: str, run: Replacement
 ) -> None:
     """Have `run(operator, kernel, args, kwargs)` called in place of the operator's `kernel`."""
     original = torch.library.get_kernel(operator, key)
@@ -60,21 +72,32 @@ def replace_kernel(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call(
-    run: Callable[..., Any], operator: Any, original: Any, keys: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    def kernel() -> Any:
-        # The dtype keeps that of the result, and the kernel does not read the value.
-        def stand_in(number: Any) -> torch.Tensor:
+    run: Replacement,
+    operator: OpOverload,
+    original: Any,
+    keys: torch.DispatchKeySet,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    def kernel() -> object:
+        # This dtype leaves the result's unchanged, and the kernel does not read the value.
+        def placeholder(number: complex) -> torch.Tensor:
             dtype = torch.result_type(stub.tensors_in(args)[0], number)
             return torch.ones((), dtype=dtype, device="cpu")
 
-        return original.call_boxed(keys, *_without_numbers(operator, args, stand_in), **kwargs)
+        return original.call_boxed(keys, *_without_numbers(operator, args, placeholder), **kwargs)
 
     return run(operator, kernel, args, kwargs)
 
 
-def _without_numbers(operator: Any, args: Any, as_tensor: Callable[[Any], torch.Tensor]) -> Any:
-    """In `x * 2`, C++ makes a tensor of the 2. Python gets the number, and cannot pass it on."""
+def _without_numbers(
+    operator: OpOverload, args: Args, as_tensor: Callable[[complex], torch.Tensor]
+) -> Args:
+    """`args` with a tensor for each number that stands where the operator takes a tensor.
+
+    In `x * 2`, C++ makes a tensor of the 2. Python gets the number, and cannot pass it on.
+    """
     for position, value in enumerate(args):
         if isinstance(value, int | float | complex) and _takes_tensor(operator, position):
             with stub.plain_torch():
@@ -82,23 +105,22 @@ def _without_numbers(operator: Any, args: Any, as_tensor: Callable[[Any], torch.
     return args
 
 
-def _takes_tensor(operator: Any, position: int) -> bool:
+def _takes_tensor(operator: OpOverload, position: int) -> bool:
     return str(operator._schema.arguments[position].type) in ("Tensor", "Optional[Tensor]")
 
 
-def _exact_tensor(number: Any) -> torch.Tensor:
+def _exact_tensor(number: complex) -> torch.Tensor:
     return torch.from_numpy(np.array(number))
 
 
 class Operators:
-    """Computes all values, or those of small tensors.
+    """Replaces each CUDA kernel by one that also computes or guesses its results.
 
     Args:
         before_use: Called before the current stream reads or writes memory.
     """
 
-    def __init__(self, *, computes_all: bool, before_use: Callable[[], None]) -> None:
-        self._computes_all = computes_all
+    def __init__(self, before_use: Callable[[], None]) -> None:
         self._before_use = before_use
         self._library = torch.library.Library("aten", "IMPL")
         for operator in _operators_with_values():
@@ -107,17 +129,11 @@ class Operators:
                 replace_kernel(self._library, operator, "CUDA", _power_of_number)
             elif name not in _ALLOCATIONS:
                 replace_kernel(self._library, operator, "CUDA", self._run)
-            elif not computes_all:  # a kernel that is not computed may be meant to fill it
+            elif not stub.COMPUTES_ALL:  # a kernel that is not computed may be meant to fill it
                 replace_kernel(self._library, operator, "CUDA", self._run_and_guess)
 
-    def are_computed(self, value: Any) -> bool:
-        """Whether all the CUDA tensors in `value` are."""
-        return self._computes_all or all(
-            is_small(x.dtype, x.numel()) for x in stub.tensors_in(value) if x.is_cuda
-        )
-
-    def _run(self, operator: Any, kernel: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self.are_computed([args, *kwargs.values()]):
+    def _run(self, operator: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs) -> object:
+        if not are_computed([args, *kwargs.values()]):
             return self._guess(operator, kernel())
         if _reads_its_size_back(operator, kwargs):
             return self._run_on_cpu_alone(operator, args, kwargs)
@@ -126,20 +142,20 @@ class Operators:
                 return kernel()
             philox = Philox.before(operator, args, kwargs)
             result = kernel()
-        if not self.are_computed(result):
+        if not are_computed(result):
             return self._guess(operator, result)
         try:
             with stub.plain_torch():
                 values = self._compute(operator, args, kwargs, philox)
                 return _fill(operator, result, values)
         except (RuntimeError, IndexError):
-            if self._computes_all:
+            if stub.COMPUTES_ALL:
                 raise
             return self._guess(operator, result)  # such as an index that was itself a guess
 
     def _compute(
-        self, operator: Any, args: Any, kwargs: dict[str, Any], philox: Philox | None = None
-    ) -> Any:
+        self, operator: OpOverload, args: Args, kwargs: Kwargs, philox: Philox | None = None
+    ) -> object:
         self._before_use()
         args = _without_numbers(operator, stub.on_cpu(args), _exact_tensor)
         kwargs = {name: stub.on_cpu(value) for name, value in kwargs.items()}
@@ -151,8 +167,8 @@ class Operators:
         with philox.as_default_generator():
             return operator(*args, **kwargs)
 
-    def _run_on_cpu_alone(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """For an operator whose CUDA kernel would read a size that no kernel has written."""
+    def _run_on_cpu_alone(self, operator: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """Skip a CUDA kernel that would read back its result's size, which nothing has written."""
         torch.cuda.current_stream().synchronize()
         device = stub.tensors_in(args)[0].device
         with stub.plain_torch():
@@ -161,24 +177,24 @@ class Operators:
             result = tuple(outputs) if isinstance(values, tuple) else outputs[0]
             return _fill(operator, result, values)
 
-    def _run_and_guess(self, operator: Any, kernel: Kernel, *_arguments: Any) -> Any:
+    def _run_and_guess(self, operator: OpOverload, kernel: Kernel, *_arguments: object) -> object:
         return self._guess(operator, kernel())
 
-    def _guess(self, operator: Any, result: Any) -> Any:
-        """In new small tensors, floats are 1, `all` is true, and the rest is 0."""
+    def _guess(self, operator: OpOverload, result: object) -> object:
+        """Fill the new small tensors in `result`: floats with 1, `all` with true, others with 0."""
         if operator._schema.is_mutable:
             return result
         is_all = operator.overloadpacket is torch.ops.aten.all
         for output in stub.tensors_in(result):
-            if output.is_cuda and is_small(output.dtype, output.numel()):
+            if output.is_cuda and is_computed(output.dtype, output.numel()):
                 self._before_use()
                 with stub.plain_torch():
                     stub.on_cpu(output).copy_(torch.tensor(output.is_floating_point() or is_all))
         return result
 
 
-def _operators_with_values() -> Iterator[Any]:
-    """The others either launch nothing themselves, or get the stub's error when they do."""
+def _operators_with_values() -> Iterator[OpOverload]:
+    """The CUDA operators to compute. The others launch no kernel, or get the stub's error."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     # `copy_` has one kernel for all devices.
     for operator in [*operators_with_kernel("aten", "CUDA"), torch.ops.aten.copy_.default]:
@@ -190,14 +206,19 @@ def _operators_with_values() -> Iterator[Any]:
             yield operator
 
 
-def _power_of_number(_operator: Any, _kernel: Kernel, args: Any, kwargs: Any) -> torch.Tensor:
-    """As torch's kernel does it, but for a mark on the base with which it cannot enter Python."""
+def _power_of_number(
+    _operator: OpOverload, _kernel: Kernel, args: Any, kwargs: Any
+) -> torch.Tensor:
+    """`2 ** x` as torch computes it, but with an ordinary tensor as the base.
+
+    Torch's own kernel marks the base as a wrapped number, which cannot enter Python.
+    """
     base, exponent = args
     dtype = torch.result_type(base, exponent)
     return torch.pow(exponent.new_full((), base, dtype=dtype), exponent, **kwargs)
 
 
-def _reads_its_size_back(operator: Any, kwargs: dict[str, Any]) -> bool:
+def _reads_its_size_back(operator: OpOverload, kwargs: Kwargs) -> bool:
     # Indexing does so only through `nonzero`, which is then computed although it is nested.
     return (
         torch.Tag.dynamic_output_shape in operator.tags
@@ -207,7 +228,7 @@ def _reads_its_size_back(operator: Any, kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _fill(operator: Any, result: Any, values: Any) -> Any:
+def _fill(operator: OpOverload, result: object, values: Any) -> object:
     """Write the CPU's `values` into the tensors of the CUDA kernel's `result`."""
     if isinstance(result, tuple | list):
         pairs = zip(result, values, strict=True)

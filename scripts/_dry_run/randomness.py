@@ -1,11 +1,12 @@
-"""Random values: not CUDA's own, but like them a function of its generator's state."""
+"""Random values on the null GPU. They are not CUDA's, but follow from its generator's state too."""
 
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch._ops import OpOverload
 
 
 class Philox(NamedTuple):
@@ -15,7 +16,9 @@ class Philox(NamedTuple):
     offset: int
 
     @classmethod
-    def before(cls, operator: Any, args: Any, kwargs: dict[str, Any]) -> "Philox | None":
+    def before(
+        cls, operator: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> "Philox | None":
         """The state from which an operator is about to draw, if it draws."""
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return None
@@ -30,13 +33,13 @@ class Philox(NamedTuple):
         return cls(generator.initial_seed(), generator.get_offset())
 
     def generator(self) -> torch.Generator:
-        """A new one on the CPU, which takes only 32 bits of a seed."""
+        """A CPU generator seeded from this state, by a hash, since it takes only 32 bits."""
         digest = hashlib.blake2b(f"{self.seed % 2**64} {self.offset}".encode(), digest_size=4)
         return torch.Generator().manual_seed(int(digest.hexdigest(), 16))
 
     @contextmanager
     def as_default_generator(self) -> Iterator[None]:
-        """For CPU kernels, some of which take no generator."""
+        """Have the default CPU generator draw from this state, since some kernels take no other."""
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(self.generator().get_state())
             yield

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from parallel_state._validation import name_ranks
 
-from .options import Options
+from .launch import DryRunOptions
 
 _MOST_PROBLEMS = 6
 _MOST_RANKS = 8
@@ -20,7 +19,7 @@ _VALUES = {
 
 @dataclass(frozen=True)
 class RankReport:
-    """Of a rank that has reached the script's end.
+    """The memory, traffic and waits of a rank that has reached the script's end.
 
     Attributes:
         host_waits: How often each source line has made the host wait for the device.
@@ -34,12 +33,12 @@ class RankReport:
 
 
 @dataclass(frozen=True)
-class Report:
-    options: Options
+class DryRunReport:
+    options: DryRunOptions
     problems: list[str]
     ranks: list[RankReport]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "world": self.options.world,
             "values": self.options.values,

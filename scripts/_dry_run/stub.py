@@ -15,7 +15,7 @@ _CPU = torch.device("cpu")
 
 
 class Clock(ctypes.Structure):
-    """For each stream, its latest NCCL launch that comes before a stream's or an event's work."""
+    """A stream's or an event's vector clock: each stream's latest NCCL launch that precedes it."""
 
     _fields_ = (("latest", c_uint32 * _MOST_STREAMS),)
 
@@ -27,7 +27,7 @@ class CommunicatorHandle(ctypes.Structure):
     _fields_ = (("size", c_int), ("rank", c_int))
 
 
-class Call(ctypes.Structure):
+class StubCall(ctypes.Structure):
     """What the stub passes to its hook. Which fields are set depends on `what`."""
 
     _fields_ = (
@@ -44,7 +44,7 @@ class Call(ctypes.Structure):
     )
 
 
-Hook = ctypes.CFUNCTYPE(c_int, POINTER(Call))
+Hook = ctypes.CFUNCTYPE(c_int, POINTER(StubCall))
 
 LIBRARY_HANDLE = ctypes.PyDLL(LIBRARY)
 HOOK = c_void_p.in_dll(LIBRARY_HANDLE, "null_hook")
@@ -61,7 +61,7 @@ LIBRARY_HANDLE.null_add_launch.argtypes = [c_void_p, c_void_p, c_uint32]
 
 
 def current_clock() -> Clock:
-    """That of the current stream."""
+    """The clock of the current CUDA stream."""
     stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
     return LIBRARY_HANDLE.null_clock_of(stream).contents
 
@@ -75,7 +75,7 @@ def add_launch(stream: int, communicator: int, number: int) -> None:
 def in_operator() -> Iterator[bool]:
     """Have the stub accept kernels and skip copies, since the caller will write the results.
 
-    Gives whether this thread was in an operator already.
+    Yields whether this thread was in an operator already.
     """
     was_inside = LIBRARY_HANDLE.null_set_in_operator(True)
     try:
@@ -124,8 +124,8 @@ def _view_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those in nested lists and tuples."""
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors in `value`, which may be nested lists and tuples."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, list | tuple):

@@ -1,6 +1,7 @@
 """The parts of the `plan` command. None of them imports torch."""
 
-from . import fit, model, svg, terminal
-from .model import count
+from . import svg, terminal
+from .placement import PlacementPlan
+from .suggestions import layout_or_suggestions
 
-__all__ = ["count", "fit", "model", "svg", "terminal"]
+__all__ = ["PlacementPlan", "layout_or_suggestions", "svg", "terminal"]

@@ -11,7 +11,7 @@ from html import escape
 
 from parallel_state._validation import ceil_div, ranges
 
-from .model import Plan
+from .placement import PlacementPlan
 
 _WIDTH = 1280
 _MARGIN = 24
@@ -36,7 +36,7 @@ _Legend = list[tuple[str, str]]
 
 @dataclass(frozen=True)
 class _Grid:
-    """Where things go: nodes in rows, and in each node its GPUs."""
+    """The picture's geometry in pixels: nodes in rows, and in each node a cell for each GPU."""
 
     labelled: bool
     cell: tuple[int, int]
@@ -46,12 +46,12 @@ class _Grid:
     per_row: int
 
     @classmethod
-    def of(cls, plan: Plan) -> "_Grid":
+    def of(cls, plan: PlacementPlan) -> "_Grid":
         world_size = plan.layout.world_size
         labelled = world_size <= _LABELLED_UP_TO
         gpus = min(plan.gpus_per_node, world_size)
         columns = min(gpus, 8 if labelled or gpus > 8 else 4)
-        room = _WIDTH - 2 * _MARGIN
+        usable_width = _WIDTH - 2 * _MARGIN
         if labelled:
             cell = 64, 26 + 12 * len(_labelled_axes(plan))
             border = 4
@@ -60,14 +60,14 @@ class _Grid:
             cell = (16, 16) if world_size <= 2048 else (7, 7)
             border = 0
             gap = 5, 5
-            room -= 2 * _GUTTER
+            usable_width -= 2 * _GUTTER
         node = columns * cell[0] + 2 * border, ceil_div(gpus, columns) * cell[1] + 2 * border
         pitch = node[0] + gap[0], node[1] + gap[1]
-        per_row = 2 ** ((room // pitch[0]).bit_length() - 1)  # the largest power of two that fits
+        per_row = 2 ** ((usable_width // pitch[0]).bit_length() - 1)  # the largest power of 2
         return cls(labelled, cell, columns, node, pitch, per_row)
 
 
-def draw(plan: Plan) -> str:
+def draw(plan: PlacementPlan) -> str:
     grid = _Grid.of(plan)
     colour, legend, key = _by_stage(plan) if plan.rank is None else _by_group(plan, plan.rank)
     parts = [_text(_MARGIN, 38, plan.title, 20, weight="bold")]
@@ -109,7 +109,7 @@ def draw(plan: Plan) -> str:
     )
 
 
-def _by_stage(plan: Plan) -> tuple[Callable[[int], str], _Legend, str]:
+def _by_stage(plan: PlacementPlan) -> tuple[Callable[[int], str], _Legend, str]:
     layout = plan.layout
     shades = [
         [_shade(stage, lightness) for lightness in (0.83, 0.68)] for stage in range(layout.pp)
@@ -121,7 +121,7 @@ def _by_stage(plan: Plan) -> tuple[Callable[[int], str], _Legend, str]:
     return lambda rank: shades[layout.index(rank, "pp")][layout.index(rank, "dp") % 2], legend, key
 
 
-def _by_group(plan: Plan, chosen: int) -> tuple[Callable[[int], str], _Legend, str]:
+def _by_group(plan: PlacementPlan, chosen: int) -> tuple[Callable[[int], str], _Legend, str]:
     fills = {}
     legend = [(_INK, f"rank {chosen}")]
     for axis in _labelled_axes(plan):
@@ -134,7 +134,11 @@ def _by_group(plan: Plan, chosen: int) -> tuple[Callable[[int], str], _Legend, s
 
 
 def _node(
-    plan: Plan, grid: _Grid, node: int, corner: tuple[int, int], colour: Callable[[int], str]
+    plan: PlacementPlan,
+    grid: _Grid,
+    node: int,
+    corner: tuple[int, int],
+    colour: Callable[[int], str],
 ) -> Iterator[str]:
     x, y = corner
     width, height = grid.cell
@@ -162,7 +166,9 @@ def _node(
     yield "</g>"
 
 
-def _row_labels(plan: Plan, grid: _Grid, node: int, corner: tuple[int, int]) -> Iterator[str]:
+def _row_labels(
+    plan: PlacementPlan, grid: _Grid, node: int, corner: tuple[int, int]
+) -> Iterator[str]:
     x, y = corner
     last = min(node + grid.per_row, plan.nodes) - 1
     baseline = y + grid.node[1] // 2 + 4
@@ -175,7 +181,7 @@ def _row_labels(plan: Plan, grid: _Grid, node: int, corner: tuple[int, int]) -> 
     )
 
 
-def _labelled_axes(plan: Plan) -> list[str]:
+def _labelled_axes(plan: PlacementPlan) -> list[str]:
     return [axis for axis in _AXIS_COLOURS if axis in plan.axes]
 
 

@@ -2,14 +2,13 @@
 
 from itertools import groupby
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from parallel_state._validation import ranges
 
-from .model import TRAFFIC, Axis, Plan, count
+from .._terminal import count, plain_console, table_of
+from .placement import TRAFFIC, AxisPlacement, PlacementPlan
 
 _ALL_NODES_UP_TO = 16
 _EACH_RANK_UP_TO = 8
@@ -17,8 +16,8 @@ _STAGE_COLOURS = ("cyan", "green", "magenta", "blue")
 _GROUPS = ("tp", "cp", "dp", "pp", "dp_cp", "tp_pp", "embedding", "amax")
 
 
-def show(plan: Plan, svg_path: str | None) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+def show(plan: PlacementPlan, svg_path: str | None) -> None:
+    console = plain_console()
     console.print(plan.title, style="bold")
     for note in plan.notes:
         console.print(note)
@@ -37,21 +36,14 @@ def show(plan: Plan, svg_path: str | None) -> None:
         console.print(f"\nWrote {svg_path}.")
 
 
-def _table(*headers: str, right: tuple[str, ...]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        table.add_column(header, justify="right" if header in right else "left", overflow="fold")
-    return table
-
-
-def _node_map(plan: Plan) -> Table:
+def _node_map(plan: PlacementPlan) -> Table:
     layout = plan.layout
     bracketed = (
         "tp" in plan.axes and plan.axes["tp"].stride == 1 and plan.gpus_per_node <= _EACH_RANK_UP_TO
     )
     axes = [a for a in plan.axes if a not in ("etp", "edp") and not (a == "tp" and bracketed)]
     labels = tuple(axis.upper() for axis in axes)
-    table = _table(
+    table = table_of(
         "node",
         "ranks, with [ ] around each TP group" if bracketed else "ranks",
         *labels,
@@ -74,8 +66,8 @@ def _node_map(plan: Plan) -> Table:
     return table
 
 
-def _shown_nodes(plan: Plan) -> list[int]:
-    """The ends, the nodes where each axis first moves on, and the chosen rank's."""
+def _shown_nodes(plan: PlacementPlan) -> list[int]:
+    """The nodes to list: the first and last, those where an axis first changes, and --rank's."""
     if plan.nodes <= _ALL_NODES_UP_TO:
         return list(range(plan.nodes))
     turns = [axis.stride // plan.gpus_per_node for axis in plan.axes.values()]
@@ -85,7 +77,7 @@ def _shown_nodes(plan: Plan) -> list[int]:
     return sorted(nodes | {node + 1 for node in nodes if node + 2 in nodes})  # never a gap of one
 
 
-def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
+def _cells(plan: PlacementPlan, ranks: range, bracketed: bool) -> Text:
     layout = plan.layout
     text = Text()
     width = len(str(layout.world_size - 1))
@@ -105,8 +97,8 @@ def _cells(plan: Plan, ranks: range, bracketed: bool) -> Text:
     return text
 
 
-def _axes(plan: Plan) -> Table:
-    table = _table(
+def _axes(plan: PlacementPlan) -> Table:
+    table = table_of(
         "axis", "size", "stride", "a group lies on", "and carries", right=("size", "stride")
     )
     for name, axis in plan.axes.items():
@@ -121,13 +113,13 @@ def _axes(plan: Plan) -> Table:
     return table
 
 
-def _span(axis: Axis) -> str:
+def _span(axis: AxisPlacement) -> str:
     return ("up to " if 0 < axis.crossing < axis.groups else "") + count(axis.most_nodes, "node")
 
 
-def _groups(plan: Plan, rank: int) -> Table:
+def _groups(plan: PlacementPlan, rank: int) -> Table:
     groups = plan.groups_of(rank)
-    table = _table("group", "index", "size", "nodes", "members", right=("index", "size", "nodes"))
+    table = table_of("group", "index", "size", "nodes", "members", right=("index", "size", "nodes"))
     for name in (*_GROUPS, *(("etp", "ep", "edp") if plan.has_experts else ())):
         if ranks := groups.get(name):
             table.add_row(

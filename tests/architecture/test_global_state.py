@@ -13,7 +13,6 @@ STATELESS = {
     "parallel_state._log.logger",
     "parallel_state._torch_private.attention._aten",
     "parallel_state.compat._deepspeed.deepspeed_mpu",
-    "parallel_state_cli._flags.size",
 }
 
 

@@ -14,10 +14,10 @@ import torch
 import layers
 import parallel_state as ps
 from parallel_state_cli import _flags
-from parallel_state_cli._commands import train
-from parallel_state_cli._data import Text
-from parallel_state_cli._limits import check_fit
 from parallel_state_cli._main import build_parser, main
+from parallel_state_cli._train import train
+from parallel_state_cli._train.data import Text
+from parallel_state_cli._train.flag_checks import check_fit
 from tests.cli.commands import (
     COMMAND,
     ENVIRONMENT,
@@ -147,6 +147,19 @@ def test_every_rank_ends_and_one_message_says_why(tmp_path, victim, status, mess
 
 
 @pytest.mark.slow
+def test_the_job_ends_when_nobody_reads_its_output():
+    # As under `train 2>&1 | head`. Rank 0 then fails, and its report cannot be written either.
+    arguments = [*COMMAND, "train", *TINY, "--tp", "2", "--steps", "100000"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(arguments, env=ENVIRONMENT, **pipes) as job:
+        job.stdout.close()
+        try:
+            assert job.wait(120) == 1
+        finally:
+            job.kill()
+
+
+@pytest.mark.slow
 def test_it_joins_torchrun_and_gives_the_same_losses(tmp_path):
     flags = [*TINY, "--tp", 2, "--steps", 3, "--log-file"]
     run("train", *flags, tmp_path / "joined", command=torchrun(4, "-m", "parallel_state_cli"))
@@ -173,7 +186,7 @@ def train_here(*arguments):
     flags = build_parser().parse_args(["train", *TINY, "--steps", "2", *map(str, arguments)])
     context = ps.create_context(_flags.layout_of(flags, 2))
     job = SimpleNamespace(context=context, device=torch.device("cpu"), launcher="local")
-    train._train(flags, Text(flags.data, flags.seq_len, flags.seed), job)
+    train(flags, Text(flags.data, flags.seq_len, flags.seed), job)
 
 
 @on_ranks(2)

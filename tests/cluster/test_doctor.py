@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import parallel_state as ps
-from parallel_state_cli._commands import doctor
-from parallel_state_cli._doctor import facts, findings
+from parallel_state_cli._doctor import examine, facts, findings
 from parallel_state_cli._job import Job
 from tests.cli.commands import BIN, COMMAND, run
 from tests.ranks import on_ranks
@@ -21,7 +20,7 @@ def consult(context, *, as_json=True):
     """The command's status and output, on ranks that are running already."""
     with contextlib.redirect_stdout(io.StringIO()) as shown:
         flags = argparse.Namespace(json=as_json, strict=False)
-        status = doctor._examine(flags, Job(context, torch.device("cpu"), "local"))
+        status = examine(flags, Job(context, torch.device("cpu"), "local"))
     return status, json.loads(shown.getvalue() or "null") if as_json else shown.getvalue()
 
 
@@ -63,6 +62,10 @@ def test_a_module_that_shadows_ours_is_named(tmp_path):
     (tmp_path / "parallel_state.py").write_text("raise SystemError('not ours')")
     refused = run("doctor", command=COMMAND, cwd=tmp_path, status=1)
     assert f"finds {tmp_path}/parallel_state.py" in refused.stderr
+
+
+def test_a_timeout_that_torch_cannot_count_is_refused():
+    assert "from 0.1 to 1000000000" in run("doctor", "--timeout", 1e10, status=2).stderr
 
 
 @on_ranks(4)

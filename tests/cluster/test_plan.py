@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from parallel_state import LayoutError
 from parallel_state_cli._main import build_parser, main
-from parallel_state_cli._plan import fit
+from parallel_state_cli._plan import layout_or_suggestions
 from tests.cli.commands import run
 
 LARGE = "--world 16384 --tp 8 --pp 16 --cp 2"
@@ -105,7 +105,7 @@ PARSER = build_parser()
 def test_every_suggestion_fits(world, sizes):
     def layout(words):
         flags = PARSER.parse_args(["plan", *words])
-        return fit.layout_of(flags, flags.world)
+        return layout_or_suggestions(flags, flags.world)
 
     try:
         found = [

@@ -307,7 +307,7 @@ def test_without_a_sandbox_our_own_saves_still_touch_no_file(tmp_path):
 @needs_namespaces
 def test_a_host_without_namespaces_gets_a_refusal(tmp_path):
     forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'  # inside the new namespace
-    code = "import sys; from parallel_state_cli._sandbox import main; sys.exit(main())"
+    code = "import sys; from parallel_state_cli._user_script.sandbox import main; sys.exit(main())"
     host = ["unshare", "-Ur", "sh", "-c", forbid, "sh", sys.executable, "-c", code]
     refused = run(tmp_path, "/bin/touch", tmp_path / "ran", command=host, status=2)
     assert "Pass --allow-writes" in refused.stderr and not (tmp_path / "ran").exists()

@@ -1,4 +1,4 @@
-"""Which line of the program has made a call."""
+"""Finding the line of the user's script that has made the current call."""
 
 import os
 import sys
@@ -12,15 +12,16 @@ _HIDDEN = {"torch", "triton", *sys.stdlib_module_names}
 _LIBRARY = {"parallel_state", "fp8", "layers"}
 # The parts of the command that run the program.
 _RUNNERS = tuple(
-    f"{__package__}.{name}" for name in ("_dry_run", "_processes", "_script", "_verify_script")
+    f"{__name__.partition('.')[0]}.{name}"
+    for name in ("_dry_run", "_processes", "_user_script", "_verify.user_script")
 )
 
 
 class SourceLine(NamedTuple):
-    """The innermost line outside torch.
+    """A line of source code: the innermost of a call stack that is outside torch.
 
     Attributes:
-        caller: If that is in our library, the program's own line that led there.
+        caller: If the line is in our library, the program's own line that led there.
     """
 
     file: str
@@ -49,7 +50,7 @@ def current_line() -> SourceLine:
 
 
 def _frames() -> Iterator[FrameType]:
-    """This thread's, and then the main thread's, on whose behalf autograd's thread works."""
+    """This thread's frames, and then the main thread's, on whose behalf autograd's thread works."""
     # Not the frames of this module: one that held itself would keep every caller's tensors alive.
     innermost = [sys._getframe(2)]
     if threading.current_thread() is not threading.main_thread():

@@ -1,4 +1,4 @@
-"""The checkpoints of `train`: which one a run goes on from, and when it writes the next."""
+"""The checkpoints of `train`: which one a run resumes from, and when it writes the next."""
 
 import argparse
 import math
@@ -7,64 +7,72 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import layers
 import parallel_state as ps
 from layers._checkpoint import MANIFEST_NAME, as_path, check_destination, read_manifest
 from parallel_state._errors import DamagedError, StorageError
 
-from ._flags import flag_of
-from ._trainer import Trainer
+from .._flags import flag_of
+from .trainer import Trainer
 
-# A resume cannot change these.
+# A resumed run must have the saved values of these flags.
 MODEL_FLAGS = ("layers", "hidden", "heads", "experts", "balance", "optimizer")
-# And these make it another run.
+# A change to these gets a warning, since it makes another run.
 RUN_FLAGS = ("seed", "batch", "seq_len", "window", "top_k", "lr", "dropout", "fp8")
 _KEEP = 2
 
+RunSettings = dict[str, object]  # by the name of a flag
+
 
 class Diverged(ps.ParallelStateError):
-    """The model is not worth saving."""
+    """The loss is not finite, so the model is not worth saving."""
 
 
-class _Found(NamedTuple):
-    """A folder's latest checkpoint."""
+class _SavedRun(NamedTuple):
+    """What `train` stores in a checkpoint's `extra`. Without `settings`, it is not `train`'s."""
 
-    extra: Any
-    is_in_series: bool
+    step: int
+    settings: RunSettings
+    slurm_job: object
 
-    @property
-    def step(self) -> int:
-        return _step_of(self.extra) or 0
+    @classmethod
+    def of(cls, extra: object) -> "_SavedRun":
+        match extra:
+            case {"step": int(step), "train": dict(settings), **others}:
+                # A checkpoint need not name the default optimiser.
+                return cls(step, {"optimizer": "adamw", **settings}, others.get("slurm_job"))
+        return cls(0, {}, None)
 
 
 def check_folders(flags: argparse.Namespace) -> None:
-    """Refuse what these flags cannot save in or go on from. It needs no rank to be running."""
+    """Refuse a --save that cannot be written or a --load that cannot be resumed, with no ranks."""
     for name, needed in (("save_every", "save"), ("keep", "save_every")):
         if getattr(flags, name) is not None and getattr(flags, needed) is None:
             raise ps.ArgumentError(f"{flag_of(name)} needs {flag_of(needed)}. Pass that too.")
     if flags.save is not None:
         check_destination(as_path(flags.save))
-    if (source := _source(flags)) is not None:
-        _check_resume(flags, source, _latest_in(source).extra)
+    if (source := _folder_to_resume(flags)) is not None:
+        saved, _ = _latest_in(source)
+        _check_resume(flags, source, saved)
 
 
-class Saves:
-    """Every rank makes one, and calls its methods.
+class RunCheckpoints:
+    """Loads and saves one run's checkpoints. Every rank makes one, and calls its methods.
 
     Args:
         warn: Shows a warning, once for the job.
 
     Attributes:
-        source: The folder that the run goes on from, if any.
+        source: The folder that the run resumes from, if any.
     """
 
     def __init__(
         self,
         flags: argparse.Namespace,
         trainer: Trainer,
-        settings: dict[str, Any],
+        settings: RunSettings,
         warn: Callable[[str], None],
     ) -> None:
         self._flags = flags
@@ -75,40 +83,42 @@ class Saves:
         self._series = None
         if flags.save_every is not None:
             self._series = layers.Checkpoints(flags.save, keep=flags.keep or _KEEP)
-        self.source = _source(flags)
+        self.source = _folder_to_resume(flags)
         self._saved_step: int | None = None
 
     def resume(self) -> tuple[int, list[str]]:
-        """Load the `source`. Returns its step, or 0, and what the user should be warned of."""
-        step = 0
-        cautions = []
-        if self.source is not None:
-            with warnings.catch_warnings(record=True) as caught:  # so that one rank shows them
-                extra = self._load(self.source)
-            cautions += [str(warning.message) for warning in caught]
-            step = extra["step"]
-            saved = _saved_settings(extra)
-            if saved.get("seed") != self._flags.seed:  # the flags win, and the load has set it
-                ps.manual_seed(self._flags.seed)
-            if changes := _changes(saved, self._settings):
-                cautions.append(f"this is not the run that was saved: {'; '.join(changes)}.")
-        return step, cautions + self._cautions_of_later_step(step)
+        """Load the `source`. Returns its step, or 0, and the warnings for the user."""
+        if self.source is None:
+            return 0, self._later_step_warnings(0)
+        with warnings.catch_warnings(record=True) as caught:  # so that one rank shows them
+            step, saved, _ = self._load(self.source)
+        messages = [str(warning.message) for warning in caught]
+        if saved.get("seed") != self._flags.seed:  # the flags win, and the load has set it
+            ps.manual_seed(self._flags.seed)
+        changes = [
+            f"{flag_of(name)} was {saved.get(name)} and is {value}"
+            for name, value in self._settings.items()
+            if saved.get(name) != value
+        ]
+        if changes:
+            messages.append(f"this is not the run that was saved: {'; '.join(changes)}.")
+        return step, messages + self._later_step_warnings(step)
 
-    def after(self, step: int) -> None:
-        """Begin a save in the background, if one is due."""
+    def save_if_due(self, step: int) -> None:
+        """Begin a save in the background, if --save-every asks for one after `step`."""
         if self._series is not None and step % self._flags.save_every == 0:
             # A second failure in a row ends the job, and should not wait for the next save.
             self._save_in_series(self._series, step, blocking=not self._last_save_succeeds())
 
-    def finish(self, step: int) -> None:
-        """Return once that step is stored."""
+    def save_last(self, step: int) -> None:
+        """Save the run's last step, unless that has been done, and wait until it is stored."""
         if self._series is None:
             layers.save_checkpoint(self._flags.save, *self._state, extra=self._extra(step))
         elif not self._last_save_succeeds() or step != self._saved_step:
             self._save_in_series(self._series, step, blocking=True)
 
     def _last_save_succeeds(self) -> bool:
-        """Waits for it. Its failure is no reason to lose the present state too."""
+        """Wait for the background save. Its failure only warns, so the present state is saved."""
         try:
             if self._series is not None:
                 self._series.wait()
@@ -124,23 +134,25 @@ class Saves:
             series.save(step, *self._state, extra=extra, blocking=blocking)
         self._saved_step = step
 
-    def _cautions_of_later_step(self, done: int) -> list[str]:
+    def _later_step_warnings(self, done: int) -> list[str]:
+        """A warning, if --save holds a later step than the one that this run resumes from."""
         folder = self._flags.save
         if folder is None or (self._series is not None and self.source == folder):
             return []
         with suppress(ps.ArgumentError):  # if it holds none
-            if (found := _latest_in(folder)).step > done:
+            saved, is_in_series = _latest_in(folder)
+            if saved.step > done:
                 outcome = "That stays the latest until this run gets there. Move it away."
-                if self._series is None and not found.is_in_series:
+                if self._series is None and not is_in_series:
                     outcome = "It will save over it. To keep it, stop now."
                 return [
-                    f"--save {folder} holds step {found.step}, but this run starts at step "
+                    f"--save {folder} holds step {saved.step}, but this run starts at step "
                     f"{done + 1}. {outcome}"
                 ]
         return []
 
-    def _extra(self, step: int) -> dict[str, Any]:
-        """Refuses a model that would take a good checkpoint's place for nothing."""
+    def _extra(self, step: int) -> dict[str, object]:
+        """The `extra` to save. Raises for a diverged model, which must not replace a good one."""
         # The step's own loss is from before its update.
         if not math.isfinite(loss := self._trainer.loss_on_batch(step + 1)):
             raise Diverged(
@@ -149,20 +161,22 @@ class Saves:
             )
         return {"step": step, "train": self._settings, "slurm_job": os.environ.get("SLURM_JOB_ID")}
 
-    def _load(self, folder: str) -> dict[str, Any]:
-        if _latest_in(folder).is_in_series:
+    def _load(self, folder: str) -> _SavedRun:
+        _, is_in_series = _latest_in(folder)
+        if is_in_series:
             series = layers.Checkpoints(folder)
             if self._series is not None and folder == self._flags.save:
                 series = self._series  # it must know which steps are damaged
             loaded = series.load_latest(*self._state)
-            extra = loaded and loaded.extra
+            saved = _SavedRun.of(loaded and loaded.extra)
         else:
-            extra = layers.load_checkpoint(folder, *self._state)
-        return _check_resume(self._flags, folder, extra)  # another job may have replaced it
+            saved = _SavedRun.of(layers.load_checkpoint(folder, *self._state))
+        _check_resume(self._flags, folder, saved)  # again, since another job may have replaced it
+        return saved
 
 
-def _source(flags: argparse.Namespace) -> str | None:
-    """A job that is started again goes on from its own saves, unless --load picks one of them."""
+def _folder_to_resume(flags: argparse.Namespace) -> str | None:
+    """--load, or with --save-every the run's own saves, unless --load picks one of those."""
     if flags.save_every is None:
         return flags.load
     series = layers.Checkpoints(flags.save)
@@ -173,14 +187,16 @@ def _source(flags: argparse.Namespace) -> str | None:
 
 
 def _saved_before_requeue(series: layers.Checkpoints) -> str | None:
-    """The last step that this Slurm job saved. Later ones are of the run that it went back from."""
+    """The last step that this Slurm job saved before it was requeued, if it was.
+
+    The folder may hold later steps, from the run that --load went back from.
+    """
     job = os.environ.get("SLURM_JOB_ID")
     if job is None or os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
         return None
     for path in map(series.path, reversed(series.steps())):
         with suppress(DamagedError):
-            extra = read_manifest(path).extra
-            if isinstance(extra, dict) and extra.get("slurm_job") == job:
+            if _SavedRun.of(read_manifest(path).extra).slurm_job == job:
                 return str(path)
     return None
 
@@ -190,66 +206,51 @@ def _is_step_of(path: str, series: layers.Checkpoints) -> bool:
     return folder.parent == series.folder.resolve() and folder.name.startswith("step-")
 
 
-def _latest_in(folder: str) -> _Found:
-    """It may hold a checkpoint of its own, one for each of several steps, or both."""
+def _latest_in(folder: str) -> tuple[_SavedRun, bool]:
+    """The latest readable checkpoint in `folder`, and whether it is in a `step-` subfolder.
+
+    The folder may be a checkpoint itself, hold a series of steps, or both.
+    """
     series = layers.Checkpoints(folder)
     steps = series.steps() if os.path.isdir(folder) else []
-    found: list[_Found] = []
+    found: list[tuple[_SavedRun, bool]] = []
     failures = []
     for path in [*map(series.path, reversed(steps)), as_path(folder)]:
         is_in_series = path != as_path(folder)
         if found and is_in_series:  # an earlier step
             continue
         try:
-            found.append(_Found(read_manifest(path).extra, is_in_series))
+            found.append((_SavedRun.of(read_manifest(path).extra), is_in_series))
         except DamagedError as error:
             failures.append(error)
     if not found:
         raise failures[0]
-    return max(found, key=lambda one: one.step)
+    return max(found, key=lambda pair: pair[0].step)
 
 
-def _step_of(extra: Any) -> int | None:
-    """None unless this command saved it."""
-    fields = extra if isinstance(extra, dict) else {}
-    is_ours = isinstance(fields.get("step"), int) and isinstance(fields.get("train"), dict)
-    return fields["step"] if is_ours else None
-
-
-def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changed = [name for name in now if saved.get(name) != now[name]]
-    return [f"{flag_of(name)} was {saved.get(name)} and is {now[name]}" for name in changed]
-
-
-def _saved_settings(extra: dict[str, Any]) -> dict[str, Any]:
-    return {"optimizer": "adamw", **extra["train"]}  # a checkpoint need not name the default
-
-
-def _check_resume(flags: argparse.Namespace, folder: str, extra: Any) -> dict[str, Any]:
-    """Refuse a checkpoint that these flags cannot go on from."""
+def _check_resume(flags: argparse.Namespace, folder: str, saved: _SavedRun) -> None:
+    """Refuse a checkpoint that a run with these flags cannot resume from."""
     source = f"{'--load' if folder == flags.load else '--save'} {folder}"
-    if (step := _step_of(extra)) is None:
+    if not saved.settings:
         raise ps.ArgumentError(
             f"{source} was not saved by this command, so it has no step to go on from. Load it "
             "with layers.load_checkpoint()."
         )
-    saved = _saved_settings(extra)
-    if others := [name for name in MODEL_FLAGS if saved.get(name) != getattr(flags, name)]:
-        theirs = _as_flags({name: saved.get(name) for name in others})
-        ours = _as_flags({name: getattr(flags, name) for name in others})
+    if others := [name for name in MODEL_FLAGS if saved.settings.get(name) != getattr(flags, name)]:
+        theirs = _as_flags(others, saved.settings)
+        ours = _as_flags(others, vars(flags))
         raise ps.ArgumentError(
             f"{source} holds a model of {theirs}, but this one has {ours}. Pass {theirs}."
         )
-    if flags.steps < step:
+    if flags.steps < saved.step:
         raise ps.ArgumentError(
             f"--steps {flags.steps} is the last step's number, but {source} is already at step "
-            f"{step}. Pass a larger one."
+            f"{saved.step}. Pass a larger one."
         )
-    return extra
 
 
-def _as_flags(values: dict[str, Any]) -> str:
+def _as_flags(names: list[str], settings: RunSettings) -> str:
     return " ".join(
-        f"no {flag_of(name)}" if value is None else f"{flag_of(name)} {value}"
-        for name, value in values.items()
+        f"no {flag_of(name)}" if settings.get(name) is None else f"{flag_of(name)} {settings[name]}"
+        for name in names
     )

@@ -21,7 +21,7 @@ Bytes = NDArray[np.uint8]
 
 
 class Text:
-    """Batches that depend on the seed and the step alone, so a resume needs only the step."""
+    """The text to train on. A batch depends only on the seed and the step, so resuming is exact."""
 
     def __init__(
         self, path: str | None, seq_len: int, seed: int, *, hold_out: bool = False
@@ -40,7 +40,7 @@ class Text:
         self.data, self.held_out = np.split(whole, [len(whole) - held_out])
 
     def fingerprint(self) -> str:
-        """Tells this text from others, wherever it lies. A large one is only sampled."""
+        """The text's length and checksum, whatever its path. A large text is only sampled."""
         starts = range(0, len(self.data), _BLOCK_BYTES)
         checksum = 0
         for start in starts[:: ceil_div(len(starts), _MOST_BLOCKS)]:
@@ -52,7 +52,7 @@ class Text:
         return self._draw(self.data, [self._seed, step], first, count)
 
     def held_out_samples(self, first: int, count: int) -> torch.Tensor:
-        """The same, of a batch that is the same at every step and for every seed."""
+        """Samples of the held-out batch, which is the same at every step and for every seed."""
         return self._draw(self.held_out, [0], first, count)
 
     def _draw(self, text: Bytes, seed: list[int], first: int, count: int) -> torch.Tensor:

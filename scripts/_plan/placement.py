@@ -1,13 +1,14 @@
-"""What a plan says, whichever way it is shown."""
+"""Where a layout's ranks and groups lie on the nodes, for the tables, the picture and JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any
 
 from parallel_state import Layout, LayoutError
 from parallel_state._topology import Options, RoleTable
 from parallel_state._validation import ceil_div
+
+from .._terminal import axis_product, count
 
 TRAFFIC = {
     "tp": "activations, in every layer",
@@ -21,7 +22,7 @@ TRAFFIC = {
 
 
 @dataclass(frozen=True)
-class Axis:
+class AxisPlacement:
     """How the groups along one axis lie on the nodes."""
 
     size: int
@@ -32,7 +33,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlacementPlan:
     """A layout on nodes that launchers fill in rank order, and perhaps one rank of interest."""
 
     layout: Layout
@@ -53,7 +54,7 @@ class Plan:
     def title(self) -> str:
         layout = self.layout
         sizes = {axis: layout.size(axis) for axis in layout.order.split("-") if axis != "ep"}
-        product = " x ".join(f"{axis.upper()} {size}" for axis, size in sizes.items() if size > 1)
+        product = axis_product(sizes)
         ranks = count(layout.world_size, "rank") + (f" = {product}" if product else "")
         return f"{ranks}, on {count(self.nodes, 'node')} of {count(self.gpus_per_node, 'GPU')}"
 
@@ -75,7 +76,7 @@ class Plan:
         return self.layout.ep > 1 or self.layout.etp != self.layout.tp
 
     @cached_property
-    def axes(self) -> dict[str, Axis]:
+    def axes(self) -> dict[str, AxisPlacement]:
         """The axes that are larger than 1."""
         names = ["tp", "cp", "dp", "pp", *(["etp", "ep", "edp"] if self.has_experts else [])]
         return {name: self._axis(name) for name in names if self.layout.size(name) > 1}
@@ -119,7 +120,7 @@ class Plan:
         }
         return {**groups, "amax": groups[table.aliases["amax"]]}
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         layout = self.layout
         names = ("world_size", "tp", "cp", "dp", "pp", "vpp", "ep", "etp", "edp", "order")
         result = {
@@ -136,17 +137,13 @@ class Plan:
             result["groups"] = self.groups_of(self.rank)
         return result
 
-    def _axis(self, name: str) -> Axis:
+    def _axis(self, name: str) -> AxisPlacement:
         spans = [len(self.nodes_of(ranks)) for ranks in self.layout.groups(name)]
         first = self.layout.ranks(0, name)
-        return Axis(
+        return AxisPlacement(
             size=len(first),
             stride=first[1],
             groups=len(spans),
             crossing=sum(span > 1 for span in spans),
             most_nodes=max(spans),
         )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

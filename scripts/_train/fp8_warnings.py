@@ -26,9 +26,9 @@ _INTERVAL = 100
 
 @contextmanager
 def checking_casts(model: list[nn.Module], step: int, uses_fp8: bool) -> Iterator[list[str]]:
-    """Monitor that step, if it is one of a few.
+    """Monitor the FP8 casts in the block, if `step` is one of the few that are checked.
 
-    Afterwards the list holds the job's warnings, on every rank.
+    Yields a list, which after the block holds the whole job's warnings on every rank.
     """
     warnings: list[str] = []
     if not (uses_fp8 and (step in _EARLY_STEPS or step % _INTERVAL == 0)):

@@ -1,16 +1,18 @@
-"""Refusing, before any rank runs, a model or a batch that cannot be trained."""
+"""Refusing, before any rank runs, a model, a batch or a log file that cannot work."""
 
 import argparse
+import os
+from contextlib import suppress
 
 import torch
 
 import layers
 import parallel_state as ps
 
-from ._flags import flag_of, settle_expert_flags
-from ._host import check_local_ranks, memory_bytes
-from ._job import launched_world_size
-from ._trainer import build_chunks, micro_batch_size
+from .._flags import flag_of, settle_expert_flags
+from .._job import launched_world_size
+from .._processes import check_local_ranks, memory_bytes
+from .trainer import build_chunks, micro_batch_size
 
 # Far beyond any model. Above them, even the other checks would take minutes or overflow.
 _MOST = {
@@ -24,6 +26,7 @@ _BYTES_OF_A_PARAMETER = 12  # at the least: itself, its gradient and one moment,
 
 
 def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
+    """Refuse a model or a batch that does not fit the layout, or this machine's memory."""
     is_local = launched_world_size() is None
     if is_local:
         check_local_ranks(layout.world_size)
@@ -41,6 +44,23 @@ def check_fit(flags: argparse.Namespace, layout: ps.Layout) -> None:
     chunks = build_chunks(flags, ps.ParallelContext.offline(layout, 0), torch.device("meta"))
     if not torch.cuda.device_count():
         _check_memory(flags, layout, chunks, ranks_here=layout.world_size if is_local else 1)
+
+
+def check_log_file(path: str | None, data: str | None) -> None:
+    """Refuse a log file that cannot be written, or is the `data`, without emptying it."""
+    with suppress(OSError):
+        if path and data and os.path.isfile(data) and os.path.samefile(path, data):
+            raise ps.ArgumentError(
+                f"--log-file {path} is the file of --data, which it would empty. Choose another "
+                "path."
+            )
+    try:
+        if path is not None:
+            open(path, "a").close()
+    except OSError as error:
+        raise ps.ArgumentError(
+            f"--log-file {path} cannot be written: {error.strerror}. Choose another path."
+        ) from error
 
 
 def _check_length(flags: argparse.Namespace, layout: ps.Layout) -> None:

@@ -32,6 +32,8 @@ def add_script_flags(parser: argparse._ActionsContainer, *, is_optional: bool = 
 
 
 class Script(NamedTuple):
+    """A script or a module, with its command-line arguments."""
+
     target: str  # a path, or a module's name
     arguments: list[str]
     is_module: bool
@@ -50,7 +52,7 @@ class Script(NamedTuple):
         return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target))
 
     def run(self) -> str | None:
-        """Run it in this process. Returns the rest of a sentence that says how it has failed."""
+        """Run the script in this process. Returns None, or a failure such as "exited with 3"."""
         faulthandler.enable()
         for stream in (sys.stdout, sys.stderr):  # a rank may be ended at any time
             stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
@@ -69,7 +71,7 @@ class Script(NamedTuple):
             return f"failed:\n{_traceback_of(error)}"
         finally:
             sys.stdout.flush()
-        # As Python does when it exits, which this process never will.
+        # Join threads and run exit hooks as Python does at exit, since this process will be killed.
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         return None
@@ -81,6 +83,7 @@ def free_port() -> int:
 
 
 def torchrun_variables(rank: int, world: int, port: int, ranks_per_host: int) -> dict[str, str]:
+    """The environment variables that torchrun would give `rank`."""
     host, local_rank = divmod(rank, ranks_per_host)
     variables = {
         "RANK": rank,
@@ -95,7 +98,7 @@ def torchrun_variables(rank: int, world: int, port: int, ranks_per_host: int) ->
 
 
 def _traceback_of(error: BaseException) -> str:
-    """From the script's first frame on."""
+    """The traceback of `error`, from the script's first frame on."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") != "__main__":
         trace = trace.tb_next

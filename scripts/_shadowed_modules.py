@@ -1,7 +1,4 @@
-"""Modules that an import would find in place of ours.
-
-Our names are common ones, and so are such files.
-"""
+"""Finding a user's module that shadows one of our packages, as any `layers.py` or `fp8.py` does."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -14,10 +11,7 @@ _HOME = Path(__file__).resolve().parent.parent
 
 
 def find_shadows(packages: Iterable[str], path: Sequence[str]) -> list[str]:
-    """A sentence for each of `packages` that means something else when imports search `path`.
-
-    Imports nothing.
-    """
+    """A message for each of `packages` that another module on `path` shadows. Imports nothing."""
     found = []
     for name in packages:
         spec = PathFinder.find_spec(name, list(path))

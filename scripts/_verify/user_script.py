@@ -1,4 +1,4 @@
-"""`verify SCRIPT`: the script's run in one process, and its run on several ranks.
+"""`verify SCRIPT`: comparing the script's run on several ranks with its run in one process.
 
 Each run has a sandbox of its own, in which a supervisor forks the ranks. They leave their
 recordings in a folder that all can write to.
@@ -7,20 +7,18 @@ recordings in a folder that all can write to.
 import importlib
 import os
 import random
-import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -30,14 +28,21 @@ from layers._checks.verify import Recorder, Recording, compare_runs, reference_o
 from parallel_state import AgreementError, Layout, ParallelStateError
 from parallel_state._validation import name_ranks
 
-from . import _sandbox
-from ._failure import RankFailed
-from ._processes import Child, Died, sigterm_as_interrupt, started
-from ._script import Script, free_port, torchrun_variables
-from ._source_lines import current_line
+from .._processes import (
+    Child,
+    ChildDied,
+    RankFailed,
+    child_processes,
+    sigterm_as_interrupt,
+    temporary_folder,
+)
+from .._user_script import Script, current_line, free_port, sandbox, torchrun_variables
+
+# "stopped" follows the last step to compare, and "asked" answers a request for the rank's line.
+_Event = Literal["step", "failed", "ended", "stopped", "asked"]
 
 _SEED = 0
-_IDLE_SHARE = 0.05  # of the timeout: so long without computing is a hang
+_IDLE_SHARE = 0.05  # of the timeout; if no rank computes for so long, the script hangs
 _LEAST_LOAD = 0.02  # of a core: a rank that takes less only polls
 _LEAST_SECONDS = 5.0  # to wait for a rank that lags, or for its answer
 _REFERENCE_ADVICE = (
@@ -47,7 +52,7 @@ _REFERENCE_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Run:
+class ScriptRun:
     """One run of the script.
 
     Attributes:
@@ -68,30 +73,30 @@ class Run:
     is_silent: bool = False
 
 
-class _Message(NamedTuple):
-    """From a rank. After any but a "step" or a failure, its recording is in its file."""
+class _RankMessage(NamedTuple):
+    """A rank's message to its supervisor. Its recording is saved, except at "step" and "failed"."""
 
-    event: str  # "step", "failed", "ended", "stopped" after the last step, or "asked"
+    event: _Event
     text: str = ""
 
 
-def verify_script(run: Run, *, keep_dp: bool) -> int:
-    """Print the verdict, and return the exit status."""
+def verify_script(run: ScriptRun, *, keep_dp: bool) -> int:
+    """Print the result, and return the exit status."""
     for module in ("torch._dynamo", "torch.distributed.fsdp"):  # once, and not on each rank
         importlib.import_module(module)
     on_gpus = torch.cuda.device_count() >= run.world
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with sigterm_as_interrupt(), _temporary_folder() as folder:
+    with sigterm_as_interrupt(), temporary_folder("verify-") as folder:
         try:
-            verdict, status = _compare(run, folder, keep_dp, "GPU" if on_gpus else "CPU"), 0
+            result, status = _compare(run, folder, keep_dp, "GPU" if on_gpus else "CPU"), 0
         except (AgreementError, RankFailed) as finding:
-            verdict, status = str(finding), 1
-    print(f"\n{verdict}")
+            result, status = str(finding), 1
+    print(f"\n{result}")
     return status
 
 
-def _compare(run: Run, folder: Path, keep_dp: bool, device: str) -> str:
+def _compare(run: ScriptRun, folder: Path, keep_dp: bool, device: str) -> str:
     replicas = 1
     if keep_dp:  # only the script knows how many there are
         trial = _load(_record(replace(run, steps=0, is_silent=True), folder))
@@ -104,45 +109,35 @@ def _compare(run: Run, folder: Path, keep_dp: bool, device: str) -> str:
     files = _record(alone, folder)
     print(f"== {run.script.target} {_describe(run)} ({device})")
     recordings = _load(_record(replace(run, reference=files), folder))
-    verdict = compare_runs(reference_of(_load(files), run.tolerance), recordings, run.tolerance)
+    result = compare_runs(reference_of(_load(files), run.tolerance), recordings, run.tolerance)
     if replicas == run.world == 1:
-        verdict += "\nBoth runs were one process. Raise --world."
+        result += "\nBoth runs were one process. Raise --world."
     elif replicas == run.world:
-        verdict += "\nBoth runs had this layout, so this shows only that its replicas agree."
+        result += "\nBoth runs had this layout, so this shows only that its replicas agree."
     elif replicas > 1:
-        verdict += "\nBoth runs had these replicas, so a fault of data parallelism would not show."
-    return verdict
+        result += "\nBoth runs had these replicas, so a fault of data parallelism would not show."
+    return result
 
 
-def _describe(run: Run) -> str:
+def _describe(run: ScriptRun) -> str:
     if run.world == 1:
         return "in one process"
     return f"on {run.world} {'replicas of one rank' if run.is_reference else 'ranks'}"
-
-
-@contextmanager
-def _temporary_folder() -> Iterator[Path]:
-    """Not a `TemporaryDirectory`, which the first rank to end would delete."""
-    folder = Path(tempfile.mkdtemp(prefix="verify-"))
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder)
 
 
 def _load(files: tuple[Path, ...]) -> list[Recording]:
     return [torch.load(file, weights_only=False, mmap=True) for file in files]
 
 
-def _record(run: Run, folder: Path) -> tuple[Path, ...]:
+def _record(run: ScriptRun, folder: Path) -> tuple[Path, ...]:
     """Run the script, and return each rank's file."""
     own = Path(tempfile.mkdtemp(dir=folder))
     files = tuple(own / str(rank) for rank in range(run.world))
     work = partial(_supervise, run, files)
-    with started([0], work, prepare=partial(_isolate, run, folder)) as (supervisor,):
+    with child_processes([0], work, prepare=partial(_isolate, run, folder)) as (supervisor,):
         try:
             outcome = supervisor.receive()
-        except Died as cause:
+        except ChildDied as cause:
             outcome = RankFailed(f"Its supervisor {cause}.")
         finally:
             supervisor.process.terminate()  # it ends its ranks, and waits for them
@@ -157,24 +152,25 @@ def _record(run: Run, folder: Path) -> tuple[Path, ...]:
     return files
 
 
-def _isolate(run: Run, folder: Path) -> None:
+def _isolate(run: ScriptRun, folder: Path) -> None:
+    """Give the supervisor a session of its own, which can be killed as one, and a sandbox."""
     os.setsid()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if not run.allow_writes:
-        _sandbox.enter(writable=folder)
+        sandbox.enter(writable=folder)
         os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")  # the usual one is read-only
     if run.is_silent:
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def _supervise(run: Run, files: tuple[Path, ...], _rank: int, _parent: Connection) -> None:
-    """Returns once every rank has left its recording."""
-    with started(range(run.world), partial(_rank_main, run, files, free_port())) as ranks:
+def _supervise(run: ScriptRun, files: tuple[Path, ...], _rank: int, _parent: Connection) -> None:
+    """Start the ranks, and return once all have saved their recordings. Raises for a hang."""
+    with child_processes(range(run.world), partial(_rank_main, run, files, free_port())) as ranks:
         running = {child.connection: child for child in ranks}
-        events: dict[int, str] = {}
+        events: dict[int, _Event] = {}
         start = last_step = last_work = time.monotonic()
-        patience = run.timeout
+        step_timeout = run.timeout
         worked = [0.0] * run.world
         while running:
             for connection in wait(list(running), 0.5):
@@ -186,25 +182,25 @@ def _supervise(run: Run, files: tuple[Path, ...], _rank: int, _parent: Connectio
                     del running[child.connection]
                 if message.event == "stopped":
                     # A stage with no optimiser never stops, but waits for this rank.
-                    patience = max(_LEAST_SECONDS, last_step - start)
+                    step_timeout = max(_LEAST_SECONDS, last_step - start)
             now = time.monotonic()
             seconds = list(map(_seconds_of_work, ranks))
             busiest = max(new - old for new, old in zip(seconds, worked, strict=True))
             if busiest > _LEAST_LOAD * max(now - last_work, _LEAST_SECONDS):
                 worked, last_work = seconds, now
             is_idle = now - last_work > max(_LEAST_SECONDS, _IDLE_SHARE * run.timeout)
-            if running and (is_idle or now - last_step > patience):
+            if running and (is_idle or now - last_step > step_timeout):
                 places = _ask_where(list(running.values()))
                 if "stopped" in events.values() and None not in places.values():
                     return  # the comparison finds any step that is missing
-                raise RankFailed(_hang(places, events, now - last_step, is_idle))
+                raise RankFailed(_describe_hang(places, events, now - last_step, is_idle))
 
 
-def _receive(child: Child) -> _Message:
+def _receive(child: Child) -> _RankMessage:
     try:
         message = child.receive()
-    except Died as cause:
-        message = _Message("failed", f"{cause}.")
+    except ChildDied as cause:
+        message = _RankMessage("failed", f"{cause}.")
     if isinstance(message, ParallelStateError):  # the reference leaves nothing to compare
         raise message
     if message.event == "failed":
@@ -213,7 +209,7 @@ def _receive(child: Child) -> _Message:
 
 
 def _seconds_of_work(child: Child) -> float:
-    """The CPU time of its main thread. Gloo's threads wake up even when nothing happens."""
+    """The CPU time of a rank's main thread. Gloo's threads wake up even when nothing happens."""
     pid = child.process.pid
     with suppress(OSError):
         fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
@@ -222,7 +218,7 @@ def _seconds_of_work(child: Child) -> float:
 
 
 def _ask_where(children: list[Child]) -> dict[int, str | None]:
-    """Have the ranks leave their recordings. Gives each one's line, or None if it is silent."""
+    """Have the ranks save their recordings. Returns each one's source line, or None if silent."""
     places: dict[int, str | None] = {child.rank: None for child in children}
     for child in children:
         with suppress(OSError):
@@ -234,8 +230,8 @@ def _ask_where(children: list[Child]) -> dict[int, str | None]:
     return places
 
 
-def _hang(
-    places: dict[int, str | None], events: dict[int, str], seconds: float, is_idle: bool
+def _describe_hang(
+    places: dict[int, str | None], events: dict[int, _Event], seconds: float, is_idle: bool
 ) -> str:
     states = defaultdict(list)
     for rank, place in places.items():
@@ -253,19 +249,19 @@ def _hang(
 
 
 def _rank_main(
-    run: Run, files: tuple[Path, ...], port: int, rank: int, parent: Connection
+    run: ScriptRun, files: tuple[Path, ...], port: int, rank: int, parent: Connection
 ) -> NoReturn:
-    lock = threading.Lock()  # the last message keeps it
+    lock = threading.Lock()  # the last message never releases it
 
     def on_step() -> None:
         with lock:
-            parent.send(_Message("step"))
+            parent.send(_RankMessage("step"))
 
-    def leave(event: str, text: str = "") -> NoReturn:
+    def leave(event: _Event, text: str = "") -> NoReturn:
         with lock:
             if event != "failed":
                 torch.save(recorder.finish(has_ended=event == "ended"), files[rank])
-            parent.send(_Message(event, text))
+            parent.send(_RankMessage(event, text))
             while True:  # until the supervisor ends us, so that no peer fails of our leaving
                 threading.Event().wait()
 
@@ -293,11 +289,11 @@ def _rank_main(
 
 
 def _keep_only_replicas(replicas: int) -> None:
-    """From now on every `Layout` has only data parallelism, and every context all ranks."""
+    """Patch `Layout` to have only data parallelism, and give every context all ranks."""
     os.environ["PARALLEL_STATE_REPLICAS_ONLY"] = "1"
     build = Layout.__init__
 
-    def build_replicas(layout: Layout, world_size: int, **_sizes: Any) -> None:
+    def build_replicas(layout: Layout, world_size: int, **_sizes: object) -> None:
         build(layout, min(world_size, replicas))
 
     Layout.__init__ = build_replicas  # type: ignore[method-assign,assignment]

@@ -1,37 +1,27 @@
-"""What one rank shows and logs while the job trains."""
+"""What rank 0 prints and logs while the job trains."""
 
 import argparse
 import json
 import math
-import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import IO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
-from parallel_state import ArgumentError, Layout
+from parallel_state import Layout
+
+from .._terminal import describe_layout
 
 _LINES_WITHOUT_A_TERMINAL = 20
-
-
-def describe_layout(layout: Layout) -> str:
-    sizes = {"TP": layout.tp, "CP": layout.cp, "DP": layout.dp, "PP": layout.pp}
-    axes = " x ".join(f"{axis} {size}" for axis, size in sizes.items() if size > 1)
-    if not axes:
-        return "1 rank"
-    text = f"{layout.world_size} ranks = {axes}"
-    return f"{text}, {layout.vpp} chunks a stage" if layout.vpp else text
 
 
 def describe_job(flags: argparse.Namespace, layout: Layout, launcher: str, device_type: str) -> str:
     sequence = ", sequence parallel" if flags.sequence_parallel and layout.tp > 1 else ""
     experts = ""
-    if getattr(flags, "experts", None) is not None and layout.ep * layout.etp > 1:
+    if flags.experts is not None and layout.ep * layout.etp > 1:
         experts = f", experts on EP {layout.ep} x TP {layout.etp}"
     return f"{describe_layout(layout)}{sequence}{experts} ({launcher}, {device_type})"
 
@@ -43,34 +33,8 @@ def describe_model(flags: argparse.Namespace) -> str:
     return f"{text}, top {flags.top_k} of {flags.experts} experts, balance {flags.balance}"
 
 
-def show_facts(facts: Mapping[str, str]) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_column(overflow="fold")
-    for label, text in facts.items():
-        table.add_row(label, Text(text))
-    Console().print(table)
-
-
-def check_log_file(path: str | None, data: str | None) -> None:
-    """Refuse a log file that cannot be written, or is the `data`, without emptying it."""
-    with suppress(OSError):
-        if path and data and os.path.isfile(data) and os.path.samefile(path, data):
-            raise ArgumentError(
-                f"--log-file {path} is the file of --data, which it would empty. Choose another "
-                "path."
-            )
-    try:
-        if path is not None:
-            open(path, "a").close()
-    except OSError as error:
-        raise ArgumentError(
-            f"--log-file {path} cannot be written: {error.strerror}. Choose another path."
-        ) from error
-
-
-class Reporter:
-    """Shows each step, and logs it."""
+class StepReporter:
+    """Shows each step in a progress bar, or as lines where there is no terminal, and logs it."""
 
     def __init__(
         self,
@@ -92,7 +56,7 @@ class Reporter:
     def add(
         self, step: int, loss: float, norm: float, loads: list[list[int]], held_out: float | None
     ) -> None:
-        """Its loss and gradient norm, each layer's experts' loads, and any held-out loss."""
+        """Report a step's loss, gradient norm, expert loads by layer, and any held-out loss."""
         self._losses.append(loss)
         speed = len(self._losses) * self._tokens_a_step / (time.perf_counter() - self._started)
         status = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
@@ -130,8 +94,8 @@ class Reporter:
 @contextmanager
 def reporting(
     steps: range, flags: argparse.Namespace, constants: Mapping[str, object]
-) -> Iterator[Reporter]:
-    """`constants` go into every line of the log."""
+) -> Iterator[StepReporter]:
+    """Open the progress bar and the log. `constants` go into every line of the log."""
     console = Console(highlight=False)
     columns = (
         BarColumn(24),
@@ -147,11 +111,11 @@ def reporting(
         bar = stack.enter_context(
             Progress(*columns, console=console, disable=not console.is_terminal)
         )
-        reporter = Reporter(steps, flags.batch * flags.seq_len, bar, log, constants)
+        reporter = StepReporter(steps, flags.batch * flags.seq_len, bar, log, constants)
         yield reporter
     reporter.summarize()
 
 
 def _or_null(value: float) -> float | None:
-    """JSON has no NaN and no infinity."""
+    """`value`, or None for a NaN or an infinity, which JSON lacks."""
     return value if math.isfinite(value) else None

@@ -3,20 +3,20 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 
 import fp8
 import layers
 import parallel_state as ps
+from fp8._recipes import Recipe
 from layers._training import check_microbatches
 from parallel_state._sharding import local
 
-from ._data import VOCAB_SIZE, Text
-from ._flags import settle_expert_flags
+from .._flags import settle_expert_flags
+from .data import VOCAB_SIZE, Text
 
-_RECIPES: dict[str, Any] = {
+_RECIPES: dict[str, Recipe | None] = {
     "off": None,
     "delayed": fp8.DelayedScaling(amax_history_len=16),
     "current": fp8.Float8CurrentScaling(),
@@ -35,7 +35,7 @@ def dtype_of(flags: argparse.Namespace, device: torch.device) -> str:
 
 
 def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
-    """The size asked for, or the largest that gives each stage a microbatch."""
+    """--micro-batch, or else the largest size that gives each pipeline stage a microbatch."""
     if flags.batch % (layout.dp * (flags.micro_batch or 1)):
         divisor = f"dp={layout.dp}"
         if flags.micro_batch:
@@ -53,7 +53,7 @@ def micro_batch_size(flags: argparse.Namespace, layout: ps.Layout) -> int:
 
 
 class Trainer:
-    """Everything here depends on the step's number, never on the layout or on the last step."""
+    """One rank's model and optimisers. Data, dropout and rate depend only on the step's number."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class Trainer:
             return self._pipeline.step(*batch, step=step, first_sample=self._first_sample)
 
     def loss_on_batch(self, step: int) -> float:
-        """On that step's batch, without dropout. It changes nothing."""
+        """The loss on that step's batch, without dropout and without changing any state."""
         return self._evaluate(self._text.samples(step, self._first_sample, self._samples))
 
     def held_out_loss(self) -> float:
@@ -175,7 +175,7 @@ def _build_optimizers(name: str, chunks: list[layers.GPT]) -> list[torch.optim.O
     )
     if name == "adamw":
         return [adamw]
-    # Its updates are scaled to the size of AdamW's, so that one learning rate suits both.
+    # Muon's updates are scaled to the size of AdamW's, so that one learning rate suits both.
     muon = layers.WholeTensorOptimizer(
         chunks, torch.optim.Muon, matrices, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"
     )
@@ -185,6 +185,7 @@ def _build_optimizers(name: str, chunks: list[layers.GPT]) -> list[torch.optim.O
 def build_chunks(
     flags: argparse.Namespace, context: ps.ParallelContext, device: torch.device
 ) -> list[layers.GPT]:
+    """This rank's chunks of the reference GPT: one for each virtual pipeline stage."""
     moe = None
     if flags.experts is not None:
         moe = {"num_experts": flags.experts, "top_k": flags.top_k, **_BALANCING[flags.balance]}

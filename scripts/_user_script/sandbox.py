@@ -1,7 +1,7 @@
-"""Running a script so that it changes none of the user's files, by Linux's namespaces.
+"""A sandbox of Linux namespaces, in which a script changes none of the user's files.
 
-What it writes under the working folder and the temporary folders goes to overlays, which vanish
-with it. Everything else is read-only, and the only network is loopback.
+What the script writes under the working folder and the temporary folders goes to overlays, which
+vanish with it. Everything else is read-only, and the only network is loopback.
 
 A process with threads cannot enter a user namespace, so this module must not import torch.
 """
@@ -49,7 +49,7 @@ def enter(writable: Path) -> None:
 
 
 def main() -> int:
-    """The arguments are the folder that stays writable, and a command to run in the sandbox."""
+    """Run a command in the sandbox. `sys.argv` has the writable folder, and then the command."""
     writable, *command = sys.argv[1:]
     try:
         enter(Path(writable))

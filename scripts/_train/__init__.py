@@ -1,0 +1,19 @@
+"""The parts of the `train` command. `verify` uses its trainer too."""
+
+from .checkpoints import check_folders
+from .data import Text
+from .flag_checks import check_fit, check_log_file
+from .loop import train
+from .progress import describe_job, describe_model
+from .trainer import Trainer
+
+__all__ = [
+    "Text",
+    "Trainer",
+    "check_fit",
+    "check_folders",
+    "check_log_file",
+    "describe_job",
+    "describe_model",
+    "train",
+]

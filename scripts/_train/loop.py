@@ -1,0 +1,126 @@
+"""One rank's part in `train`: resume, take the steps, report them and save."""
+
+import argparse
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from parallel_state import AgreementError, LayoutWarning
+from parallel_state._groups import peers_of
+
+from .._flags import flag_of
+from .._job import Job
+from .._job_monitor import DeferredSigterm
+from .._terminal import print_labelled
+from .checkpoints import MODEL_FLAGS, RUN_FLAGS, RunCheckpoints, RunSettings
+from .data import Text
+from .flag_checks import check_log_file
+from .fp8_warnings import checking_casts
+from .progress import StepReporter, describe_job, describe_model, reporting
+from .trainer import Trainer, dtype_of
+
+_STOPPED = 128 + signal.SIGTERM
+
+
+def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
+    """Train up to step --steps, or until SIGTERM. Returns this rank's exit status."""
+    peers = peers_of(job.context)
+    is_rank_0 = peers.rank == 0
+    settings = {name: getattr(flags, name) for name in (*MODEL_FLAGS, *RUN_FLAGS)}
+    settings |= {"dtype": dtype_of(flags, job.device), "data": text.fingerprint()}
+    peers.agree("train", _settings_to_agree_on(flags, settings))
+    trainer = Trainer(flags, text, job.context, job.device)
+    checkpoints = RunCheckpoints(
+        flags, trainer, settings, warn=_warn if is_rank_0 else lambda _: None
+    )
+    step, resume_warnings = checkpoints.resume()
+    steps = range(step + 1, flags.steps + 1)
+
+    with _layout_warnings_as_errors(), ExitStack() as stack:
+        sigterm = None if flags.save is None else stack.enter_context(DeferredSigterm())
+        with ExitStack() as while_reporting:
+            reporter = None
+            if is_rank_0:
+                check_log_file(flags.log_file, flags.data)
+                _print_header(flags, text, job, trainer, checkpoints.source, step)
+                for warning in resume_warnings:
+                    _warn(warning)
+                log = reporting(steps, flags, _log_constants(job, trainer))
+                reporter = while_reporting.enter_context(log)
+            for step in steps:
+                _take_step(flags, trainer, step, reporter)
+                if sigterm is not None and peers.any(sigterm.was_received):
+                    break
+                checkpoints.save_if_due(step)
+        if flags.save is not None:
+            checkpoints.save_last(step)
+            if is_rank_0:
+                reason = "Stopped by SIGTERM. " if step < flags.steps else ""
+                print(f"{reason}Saved step {step} in {flags.save}.")
+    return _STOPPED if step < flags.steps else 0
+
+
+def _take_step(
+    flags: argparse.Namespace, trainer: Trainer, step: int, reporter: StepReporter | None
+) -> None:
+    with checking_casts(trainer.model, step, trainer.recipe is not None) as lossy_casts:
+        loss, norm = trainer.train(step, flags.lr)
+    evaluates = flags.eval_every and (step % flags.eval_every == 0 or step == flags.steps)
+    held_out_loss = trainer.held_out_loss() if evaluates else None
+    if reporter is not None:
+        reporter.add(step, loss, norm, trainer.expert_loads(), held_out_loss)
+        for warning in lossy_casts:
+            _warn(warning)
+
+
+def _settings_to_agree_on(flags: argparse.Namespace, settings: RunSettings) -> RunSettings:
+    """The flags that all ranks must share to train one model. Paths may differ between hosts."""
+    names = "steps", "sequence_parallel", "cp_comm", "eval_every", "save_every", "keep"
+    shared = settings | {name: getattr(flags, name) for name in names}
+    shared |= {name: getattr(flags, name) is not None for name in ("load", "save")}
+    return {flag_of(name): value for name, value in shared.items()}
+
+
+@contextmanager
+def _layout_warnings_as_errors() -> Iterator[None]:
+    """Raise each `LayoutWarning`, since nobody reads a job's warnings until its time is spent."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", LayoutWarning)
+        try:
+            yield
+        except LayoutWarning as warning:
+            raise AgreementError(str(warning)) from None
+
+
+def _log_constants(job: Job, trainer: Trainer) -> dict[str, object]:
+    return {
+        "world_size": job.context.layout.world_size,
+        "launcher": job.launcher,
+        "local_parameters": trainer.local_parameters,
+    }
+
+
+def _print_header(
+    flags: argparse.Namespace, text: Text, job: Job, trainer: Trainer, source: str | None, done: int
+) -> None:
+    held = f"{trainer.local_parameters:,} parameters on rank 0"
+    numbers = f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
+    batch = f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}"
+    held_out = f", and {len(text.held_out):,} held out" if flags.eval_every else ""
+    facts = {
+        "layout": describe_job(flags, job.context.layout, job.launcher, job.device.type),
+        "model": f"{describe_model(flags)}; {held}",
+        "numbers": numbers,
+        "kernels": trainer.backend,
+        "data": f"{text.name}, {len(text.data):,} bytes{held_out}",
+        "batch": batch,
+    }
+    if source is not None:
+        facts["resumed"] = f"{source}, after step {done}"
+    print_labelled(facts.items())
+
+
+def _warn(text: str) -> None:
+    print(f"parallel-state: warning: {text}", file=sys.stderr)
