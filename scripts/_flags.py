@@ -91,9 +91,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
         "positions that a token attends to, its own included (default: all earlier ones)",
     )
     add_count(model, "--micro-batch", "samples in a microbatch (default: what suits --pp)")
-
     _add_expert_flags(parser)
+    return _add_training_flags(parser)
 
+
+def _add_training_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     training = parser.add_argument_group("training")
     training.add_argument(
         "--fp8", choices=RECIPES, default="off", help="the FP8 recipe (default: off)"
