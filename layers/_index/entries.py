@@ -39,19 +39,20 @@ class Entry:
     """A parameter or a persistent buffer. It keeps neither the tensor nor its module alive.
 
     Attributes:
-        name: In the whole model.
-        first_name: Of the first entry that is the same tensor.
-        path: In its chunk's state dict.
+        name: Its name in the whole model.
+        first_name: The name of the first entry that is the same tensor.
+        path: Its key in its chunk's state dict.
         chunk: Which of this rank's chunks has it.
-        tie: The same on another stage is the same tensor. It is a declared `tie`, or else a name
-            that the user gave. None for a tensor that is known only by its path.
+        tie: Entries of two stages with equal ties are the same tensor. It is a declared `tie`, or
+            else a name that the user gave. None for a tensor that is known only by its path.
         is_named: The user gave `name`, so it means this tensor on every stage.
-        scope: Equal on all ranks that mean this tensor by `name`.
+        scope: A value that is equal on all ranks that mean this tensor by `name`.
         has_init: This module has declared an `init` for it.
         is_alias: An earlier entry is the same tensor.
         copies: How many ranks of the stage hold its only piece. None if it has other pieces, or
             padding.
-        partial_sums: Those of all modules that hold it. Empty unless the whole gradient is partial.
+        partial_sums: The sums of its gradient over ranks, from all modules that hold it. Empty
+            unless the whole gradient is partial.
     """
 
     name: str
@@ -67,12 +68,12 @@ class Entry:
     is_alias: bool
     copies: int | None
     partial_sums: tuple[PartialSum, ...]
-    key: str  # its attribute of the module
+    key: str  # the module's attribute that holds it
     owner: Callable[[], Any]  # a weak reference to the module
 
     @property
     def name_in_stage(self) -> str:
-        """Two chunks of a rank may have one `name`."""
+        """`name` with the chunk's number, since two chunks of a rank may have one `name`."""
         return f"{self.chunk}:{self.name}"
 
     @property
@@ -81,7 +82,7 @@ class Entry:
 
     @property
     def tensor(self) -> torch.Tensor:
-        """What the module holds now."""
+        """The tensor that the module holds now, which FSDP2 may have replaced."""
         return _torch_private.tensors_of(self.owner())[self.key]
 
 
@@ -100,9 +101,9 @@ class _Use(NamedTuple):
 
 
 def walk(chunk: nn.Module) -> Chunk:
-    """Every module with its path, as if no wrappers were there.
+    """Every module of `chunk` with its path, as if no wrappers were there.
 
-    It has FSDP2 show the shards that last. After a forward pass alone, it shows whole tensors.
+    FSDP2's units are resharded, since after a forward pass alone they still show whole tensors.
     """
     found: Chunk = []
     wrappers: list[nn.Module] = []
@@ -112,13 +113,13 @@ def walk(chunk: nn.Module) -> Chunk:
     return found
 
 
-def fingerprint(chunks: list[Chunk]) -> list[Any]:
+def fingerprint(chunks: list[Chunk]) -> list[object]:
     """All that `read_entries` depends on, without keeping a module or a tensor alive.
 
     Every step pays for it, so it only collects what is there.
     """
-    facts: list[Any] = []
-    numbers: dict[int, int] = {}  # a shared tensor has the same one wherever it is used
+    facts: list[object] = []
+    numbers: dict[int, int] = {}  # a shared tensor has the same number wherever it is used
     for chunk in chunks:
         for path, module in chunk:
             specs = vars(module).get("shard_specs", ())
@@ -154,7 +155,7 @@ def module_names(chunks: list[Chunk], coordinates: Coordinates) -> list[list[str
 def read_entries(
     chunks: list[Chunk], names: list[list[str]], coordinates: Coordinates
 ) -> list[Entry]:
-    """Every use of a tensor, in order. Those of one tensor have the same shard and tie."""
+    """An entry for every use of a tensor, in order. Uses of one tensor share a shard and a tie."""
     uses = list(_uses(chunks, names))
     by_tensor: dict[int, list[_Use]] = defaultdict(list)
     for use in uses:
@@ -191,7 +192,7 @@ def _module_name(path: _Path, module: nn.Module, skipped: str, coordinates: Coor
 
 
 def _expert_path(path: _Path, expert_index: int) -> str:
-    """Where an unnamed layer with `expert_index=` is stored. Nothing else is named by this rule.
+    """The name of an unnamed layer with `expert_index=`. Nothing else is named by this rule.
 
     The last number in its path is its place in this rank's list, and the index replaces that.
     """
@@ -225,7 +226,7 @@ def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
 
 
 def _refuse_reparametrized(path: _Path, module: nn.Module) -> None:
-    """The parameters that have taken a declared one's place would pass for replicas."""
+    """Refuse a declared shard that is now computed, whose inputs would pass for replicas."""
     for key, declaration in declarations_of(module).items():
         spec = shard_specs_of(module)[key]
         is_replica = not (spec.split_axes or spec.partial_grad)
@@ -310,8 +311,8 @@ def _spec_of(uses: list[_Use], coordinates: Coordinates) -> ShardSpec:
     return spec
 
 
-def _megatron_marks(tensor: Any) -> tuple[bool, int | None, int]:
-    """Whether it is an expert's, the dimension that is split or None, and its number of parts."""
+def _megatron_marks(tensor: torch.Tensor) -> tuple[bool, int | None, int]:
+    """From Megatron's attributes: is it an expert's, any split dimension, and its stride."""
     of_expert = not getattr(tensor, "allreduce", True)
     if not getattr(tensor, "tensor_model_parallel", False):
         return of_expert, None, 1
@@ -319,7 +320,7 @@ def _megatron_marks(tensor: Any) -> tuple[bool, int | None, int]:
 
 
 def _spec_by_megatron_marks(tensor: torch.Tensor, coordinates: Coordinates) -> ShardSpec:
-    """A tensor that nobody declared is replicated, unless Megatron's marks call it a shard."""
+    """The shard of an undeclared tensor: a replica, unless Megatron's marks say otherwise."""
     of_expert, split_dim, parts = _megatron_marks(tensor)
     if of_expert and coordinates.sizes["ep"] > 1:
         raise ArgumentError(

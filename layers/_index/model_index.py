@@ -1,4 +1,10 @@
-"""The one index of a model, which clipping, gradient sums, checkpoints and `verify` all read."""
+"""`ModelIndex`, the one index of a model, which clipping, sums, checkpoints and `verify` read.
+
+Each use walks the model for a fingerprint of its modules, tensors and declarations, and reads names
+and shards anew only if that has changed. Clipping exchanges the names of the stages' ties only in
+its first call. After that it sends a digest of them inside its all-reduce, so that all stages
+notice a change on any.
+"""
 
 from __future__ import annotations
 
@@ -29,34 +35,31 @@ class Tie(NamedTuple):
     """A tensor that several pipeline ranks hold."""
 
     stages: list[int]
-    name: str  # on the first of them
-    is_ambiguous: bool  # one of them has two tensors with this tie
+    name: str  # on the first of those stages
+    is_ambiguous: bool  # one stage has two tensors with this tie
 
 
-class _Contents:
-    """What is kept of a model between calls. It keeps none of the model alive."""
+class _CachedIndex:
+    """The part of an index that is cached between calls. It keeps none of the model alive."""
 
-    def __init__(self, chunks: list[Chunk], coordinates: Coordinates, facts: list[Any]) -> None:
+    def __init__(self, chunks: list[Chunk], coordinates: Coordinates, facts: list[object]) -> None:
         _require_one_context(chunks)
         self.facts = facts
         self.names = module_names(chunks, coordinates)
         self.entries = read_entries(chunks, self.names, coordinates)
         self.parameters = [e for e in self.entries if e.is_parameter and not e.is_alias]
         self.ties: dict[str, Tie] = {}
-        self.ties_digest = math.nan  # of what all stages said; until they have, it equals none
+        self.ties_digest = math.nan  # of all stages' ties; NaN equals nothing, until they are known
         self.has_checked_sharing = False
 
 
-_contents_by_first_chunk: weakref.WeakKeyDictionary[nn.Module, _Contents] = (
+_contents_by_first_chunk: weakref.WeakKeyDictionary[nn.Module, _CachedIndex] = (
     weakref.WeakKeyDictionary()
 )
 
 
 class ModelIndex:
     """What this rank holds of a module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
-
-    Making one walks the model, but reads its tensors' names and shards anew only if its modules,
-    parameters or declarations have changed.
 
     Attributes:
         entries: Every parameter and persistent buffer, under each name that it has.
@@ -73,7 +76,7 @@ class ModelIndex:
         facts = [place, *fingerprint(self._walked)]
         contents = _contents_by_first_chunk.get(self.chunks[0])
         if contents is None or contents.facts != facts:
-            contents = _Contents(self._walked, self.coordinates, facts)
+            contents = _CachedIndex(self._walked, self.coordinates, facts)
             _contents_by_first_chunk[self.chunks[0]] = contents
         self._contents = contents
         self.entries = contents.entries
@@ -108,20 +111,20 @@ class ModelIndex:
         return peers_of(self.context, role)
 
     def whole_model_peers(self, role: str | None = None) -> Peers:
-        """`peers`, for a call that needs every shard. It refuses shards that they do not hold."""
+        """`peers`, for a call that needs every shard. It refuses a model with shards elsewhere."""
         self.coordinates.group("tp")  # refuses shards that exist only by the setters
         if self.context is None or self.context.layout.world_size == 1:
             self._refuse_shards_of_other_ranks()
         return self.peers(role)
 
     def loading_peers(self) -> Peers:
-        """The ranks that load the model. One of an offline context, or of none, loads alone."""
+        """The ranks that load the model. With an offline context or none, a rank loads alone."""
         if self.context is None or self.context.is_offline:
             return Peers()
         return self.peers() if self.context.layout.world_size == 1 else self.whole_model_peers()
 
     def modules_of(self, chunk: int) -> list[tuple[str, nn.Module]]:
-        """That chunk's modules, root first, with their names in the whole model."""
+        """The modules of one chunk, root first, with their names in the whole model."""
         pairs = zip(self._contents.names[chunk], self._walked[chunk], strict=True)
         return [(name, module) for name, (_, module) in pairs]
 
@@ -136,18 +139,17 @@ class ModelIndex:
             if isinstance(module, ProjectingLayer)
         ]
 
-    def conventions(self) -> dict[str, dict[str, Any]]:
+    def conventions(self) -> dict[str, dict[str, object]]:
         """By layer, the arguments that give its tensors another meaning at the same shapes."""
         layers = [(name, one) for name, one in self.named_modules() if isinstance(one, Layer)]
         return {name: found for name, layer in layers if (found := layer._conventions())}
 
     def ties(self) -> dict[str, Tie]:
         """The ties that span pipeline ranks. Every stage must ask, as they exchange names."""
-        group = self.coordinates.group("pp")
         contents = self._contents
-        if group is not None:
+        if (stages := self.stages).size > 1:
             mine = [(entry.tie, entry.name) for entry in self.parameters if entry.tie is not None]
-            by_stage = Peers.of(group).all_gather(mine)
+            by_stage = stages.all_gather(mine)
             contents.ties = _ties_across(by_stage)
             contents.ties_digest = _digest(by_stage)
         return contents.ties
@@ -158,18 +160,17 @@ class ModelIndex:
         It takes one all-reduce: each stage uses the ties that it last learned, and sends their
         digest along. Only if those differ are names exchanged, and the terms computed again.
         """
-        group = self.coordinates.group("pp")
+        stages = self.stages
         contents = self._contents
         term = term_given(contents.ties)
-        if group is None:
+        if stages.size == 1:
             return term
         mine = torch.stack([term, torch.full_like(term, contents.ties_digest)])
-        total, sum_of_digests = Peers.of(group).all_reduce(mine)
+        total, sum_of_digests = stages.all_reduce(mine)
         # A stage with a new index has sent NaN, which fails this test on every stage.
-        all_agree = sum_of_digests.item() == group.size() * contents.ties_digest
-        if all_agree:
+        if sum_of_digests.item() == stages.size * contents.ties_digest:
             return total
-        return Peers.of(group).all_reduce(term_given(self.ties()))
+        return stages.all_reduce(term_given(self.ties()))
 
     def stored_names(self) -> dict[str, str]:
         """For each name here, the one under which its tensor is stored. Every stage must ask."""
@@ -210,7 +211,7 @@ class ModelIndex:
             )
 
     def warn_of_unshared_ties(self, stacklevel: int = 4) -> None:
-        """Once for a model: two tensors here that a pipeline between them would make one."""
+        """Warn, once for a model, of two tensors that would be one if they were on two stages."""
         if self._contents.has_checked_sharing:
             return
         self._contents.has_checked_sharing = True
@@ -225,9 +226,7 @@ class ModelIndex:
             return
 
     def _refuse_shards_of_other_ranks(self) -> None:
-        layers = (
-            module for chunk in self._walked for _, module in chunk if isinstance(module, Layer)
-        )
+        layers = (module for _, module in self.named_modules() if isinstance(module, Layer))
         if self.context is None and any(one._config.coordinates.has_own_group for one in layers):
             raise NotInitializedError(
                 "The model is split over a tp_group or cp_group, but has no layout that knows its "
@@ -243,16 +242,16 @@ class ModelIndex:
 
 
 def as_chunks(model: Model) -> list[Any]:
-    """A list, which unlike an iterator can be read again. It is not checked."""
+    """The model's chunks, unchecked, as a list, which unlike an iterator can be read again."""
     is_list = isinstance(model, Iterable) and not isinstance(model, nn.Module)
     return list(model) if is_list else [model]  # type: ignore[arg-type]
 
 
 def _chunks_of(model: Model) -> list[nn.Module]:
     chunks = as_chunks(model)
-    strangers = [type(chunk).__name__ for chunk in chunks if not isinstance(chunk, nn.Module)]
-    if strangers or not chunks:
-        found = strangers[0] if strangers else "nothing"
+    non_modules = [type(chunk).__name__ for chunk in chunks if not isinstance(chunk, nn.Module)]
+    if non_modules or not chunks:
+        found = non_modules[0] if non_modules else "nothing"
         raise ArgumentError(
             f"The model holds {found}. Pass the module itself, or a list of pipeline chunks."
         )
@@ -278,7 +277,7 @@ def _require_one_context(chunks: list[Chunk]) -> None:
 
 
 def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:
-    """From each stage's (tie, name) pairs."""
+    """The ties that several stages hold, from each stage's (tie, name) pairs."""
     holders: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for stage, pairs in enumerate(by_stage):
         for tie, name in pairs:
@@ -292,7 +291,7 @@ def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:
     return ties
 
 
-def _digest(value: Any) -> float:
+def _digest(value: object) -> float:
     """A hash of JSON, short enough that float64 sums thousands of them exactly."""
     short_hash = hashlib.blake2b(json.dumps(value).encode(), digest_size=5)
     return float(int(short_hash.hexdigest(), 16))

@@ -42,7 +42,7 @@ _LAYERS = (
 
 
 class GPT(nn.Module):
-    """This pipeline rank's chunk of the model; without a pipeline, all of it.
+    """A GPT, or under pipeline parallelism this rank's chunk of it.
 
     Layers that do not divide evenly go to the earlier stages, as the last also computes the logits.
 
@@ -54,7 +54,7 @@ class GPT(nn.Module):
         vocab_size: The number of different tokens.
         hidden_size: The size of each token's activations.
         num_layers: The transformer layers of the whole model.
-        num_attention_heads: The heads of each, over all ranks.
+        num_attention_heads: The heads of each layer, over all ranks.
         ffn_hidden_size: The size inside each MLP; by default `4 * hidden_size`.
         dropout: The probability of dropout after the embedding, in attention and before each
             residual add.
@@ -86,8 +86,8 @@ class GPT(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        num_layers = _count("num_layers", num_layers, least=1)
-        vp_stage = _count("vp_stage", vp_stage, least=0)
+        num_layers = _whole_number("num_layers", num_layers, least=1)
+        vp_stage = _whole_number("vp_stage", vp_stage, least=0)
         self.vocab_size = vocab_size
         self.recompute = recompute
         self.shared_settings = {
@@ -115,7 +115,7 @@ class GPT(nn.Module):
             )
         self.layers = nn.ModuleDict()
         inner_size = ffn_hidden_size or 4 * hidden_size
-        of_blocks: dict[str, Any] = {
+        block_options: dict[str, Any] = {
             **options,
             "init_method": normal_init(_INIT_STD),
             "output_layer_init_method": normal_init(_INIT_STD / (2 * num_layers) ** 0.5),
@@ -124,7 +124,7 @@ class GPT(nn.Module):
             name = f"layers.{index}"
             mlp = None
             if moe is not None:
-                mlp = MoE(hidden_size, inner_size, name=f"{name}.mlp", **moe, **of_blocks)
+                mlp = MoE(hidden_size, inner_size, name=f"{name}.mlp", **moe, **block_options)
             self.layers[str(index)] = TransformerLayer(
                 hidden_size,
                 inner_size,
@@ -136,7 +136,7 @@ class GPT(nn.Module):
                 set_parallel_mode=True,
                 mlp=mlp,
                 name=name,
-                **of_blocks,
+                **block_options,
             )
         self.rotary = RotaryPositionEmbedding(hidden_size // num_attention_heads)
         if self.is_last:
@@ -216,6 +216,7 @@ class GPT(nn.Module):
 
 
 def _own_layers(num_layers: int, vp_stage: int) -> range:
+    """The numbers of the transformer layers that this chunk holds."""
     context = ps.current()
     chunks = 1
     if context is not None and context.layout.vpp is not None:
@@ -224,13 +225,13 @@ def _own_layers(num_layers: int, vp_stage: int) -> range:
         raise ps.LayoutError(
             f"vp_stage={vp_stage}, but each rank has {chunks} chunks. Use 0 to {chunks - 1}."
         )
-    ranks = _ask(ps.get_pipeline_model_parallel_world_size, default=1)
+    ranks = _or_default(ps.get_pipeline_model_parallel_world_size, default=1)
     if num_layers < ranks * chunks:
         raise ps.LayoutError(
             f"num_layers={num_layers} cannot fill pp x vpp = {ranks * chunks} stages. "
             "Add layers, or use fewer stages."
         )
-    stage = vp_stage * ranks + _ask(ps.get_pipeline_model_parallel_rank, default=0)
+    stage = vp_stage * ranks + _or_default(ps.get_pipeline_model_parallel_rank, default=0)
     each, longer_stages = divmod(num_layers, ranks * chunks)
     start = stage * each + min(stage, longer_stages)
     count = each + 1 if stage < longer_stages else each
@@ -239,21 +240,21 @@ def _own_layers(num_layers: int, vp_stage: int) -> range:
 
 def _sequence_splits(sequence_parallel: bool) -> int:
     """Among how many ranks a sequence is split between two layers."""
-    splits = _ask(ps.get_context_parallel_world_size, default=1)
+    splits = _or_default(ps.get_context_parallel_world_size, default=1)
     if sequence_parallel:
-        splits *= _ask(ps.get_tensor_model_parallel_world_size, default=1)
+        splits *= _or_default(ps.get_tensor_model_parallel_world_size, default=1)
     return splits
 
 
-def _ask(accessor: Callable[[], int], default: int) -> int:
-    """Without a context the layers are unsharded, also among other ranks."""
+def _or_default(accessor: Callable[[], int], default: int) -> int:
+    """The accessor's answer, or `default` if there is no context and so nothing is sharded."""
     try:
         return accessor()
     except ps.NotInitializedError:
         return default
 
 
-def _count(name: str, value: Any, least: int) -> int:
+def _whole_number(name: str, value: int, least: int) -> int:
     is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
     if not is_integer or operator.index(value) < least:
         raise ps.ArgumentError(

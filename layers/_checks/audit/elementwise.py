@@ -2,14 +2,16 @@
 
 import re
 import warnings
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import nn, optim
 
-from parallel_state import _torch_private
+from parallel_state import LayoutWarning, _torch_private
+from parallel_state._peers import Finding
+from parallel_state._sharding import is_whole
 
-from ..._index import Entry
+from ..._index import Entry, ModelIndex
 
 _SIZE = 8  # of each dimension in a trial
 _MEGATRON_MARKS = ("tensor_model_parallel", "partition_dim", "partition_stride", "allreduce")
@@ -32,35 +34,53 @@ _ELEMENTWISE = (
 _NAMES_OF_OTHERS = re.compile("adafactor|lamb|lars|lbfgs|muon|novograd|shampoo|soap", re.IGNORECASE)
 
 
-def is_elementwise(optimizer: optim.Optimizer, group: dict[str, Any], shard: Entry) -> bool | None:
-    """Whether its update of `shard` needs no other shard, with the settings of `group`.
+def check_optimizer(index: ModelIndex, optimizer: optim.Optimizer) -> Iterator[Finding]:
+    """Find the shards that `optimizer` would update otherwise than it does the whole tensor."""
+    shards = {entry.tensor: entry for entry in index.parameters if not is_whole(entry.spec)}
+    name = type(optimizer).__name__
+    for group in optimizer.param_groups:
+        entries = [shards[parameter] for parameter in group["params"] if parameter in shards]
+        # Shards that are split along the same dimensions need only one trial.
+        for entry in {_split_dims(one): one for one in reversed(entries)}.values():
+            is_elementwise = _is_elementwise(type(optimizer), group, entry)
+            message = (
+                f"{name} updates an element by others of its tensor, but this rank has only a "
+                f"shard of {entry.name}, so the step is not one process's. Use "
+                f"layers.WholeTensorOptimizer(model, {name}, ...)."
+            )
+            if is_elementwise is False:
+                yield Finding("optimizer", message)
+            elif is_elementwise is None and _NAMES_OF_OTHERS.search(name):
+                unless = "Unless it gathers the shards itself"
+                warnings.warn(f"{unless}, {message}", LayoutWarning, stacklevel=1)
+                return
+
+
+def _is_elementwise(kind: type, group: dict[str, object], shard: Entry) -> bool | None:
+    """Whether that optimiser's update of `shard` needs no other shard, with `group`'s settings.
 
     A class that is not known is tried on a small tensor. None if that fails, as it does for one
     that needs more arguments, a GPU or other ranks.
     """
-    kind = type(optimizer)
-    if kind in _ELEMENTWISE or kind is optim.LBFGS:  # which needs a closure
+    if kind in _ELEMENTWISE or kind is optim.LBFGS:  # a trial of LBFGS would need a closure
         return kind in _ELEMENTWISE
     try:
-        return torch.equal(_corner(kind, group, shard, 1.0), _corner(kind, group, shard, -3.0))
+        return torch.equal(
+            _try_steps(kind, group, shard, 1.0), _try_steps(kind, group, shard, -3.0)
+        )
     except Exception:
         return None
 
 
-def is_known_to_need_whole_tensors(optimizer: optim.Optimizer) -> bool:
-    """By the name of its class."""
-    return _NAMES_OF_OTHERS.search(type(optimizer).__name__) is not None
-
-
-def split_dims(shard: Entry) -> tuple[bool, ...]:
+def _split_dims(shard: Entry) -> tuple[bool, ...]:
     """For each dimension, whether other ranks hold a part of it."""
     sizes = zip(shard.spec.local_shape, shard.spec.global_shape, strict=True)
     return tuple(local < whole for local, whole in sizes)
 
 
-def _corner(kind: Any, group: dict[str, Any], shard: Entry, factor: float) -> torch.Tensor:
+def _try_steps(kind: type, group: dict[str, object], shard: Entry, factor: float) -> torch.Tensor:
     """Step a tensor whose other shard is scaled by `factor`, and return the first shard."""
-    own = tuple(slice(_SIZE // 2 if is_split else _SIZE) for is_split in split_dims(shard))
+    own = tuple(slice(_SIZE // 2 if is_split else _SIZE) for is_split in _split_dims(shard))
     with (
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),

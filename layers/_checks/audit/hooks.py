@@ -1,13 +1,17 @@
-"""The audit: now and then, a comparison of all that the ranks of a model must have in common.
+"""When the audit runs. Now and then it compares all that a model's ranks must have in common.
 
-It runs before the step of any torch optimiser, which every training loop reaches. Where no
-optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
+It runs from a hook before the step of every torch optimiser, which every training loop reaches.
+Where no optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
+
+Each rank posts a digest to the store, and then reads its neighbours'. The later of two ranks so
+sees both, and nobody waits. A finding goes to the store too, and every rank raises it at the next
+call that all ranks make: see `AuditChannel`. Saves and `reshard` compare the same fingerprints.
 """
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -20,33 +24,26 @@ from parallel_state._peers import AuditChannel, Finding, is_audited
 from parallel_state._sharding import is_dtensor
 
 from ..._index import ModelIndex, OptimizerOfMasters, parameters_of, settings_of
-from ..._modules import live_modules, on_parallel_declaration
+from ..._modules import on_parallel_declaration
 from ..._ops import gradient_of
-from .models import (
-    AuditedModel,
-    Steps,
-    has_stepped,
-    known_holders,
-    known_model,
-    model_of,
-    parallel_holders,
-)
-from .reading import Subject, compare_with_peers
-from .shard_users import findings_of_tools, wrappers_of
+from .audit_step import AuditRequest, compare_with_peers
+from .audited_models import AuditedModel, StepCounter, find_chunks, known_model, model_of
+from .digest import Scopes
+from .shard_unaware_tools import check_tools, wrappers_of
 
 # Other settings may be an optimiser's own state, such as its rank or a count.
 _SHARED_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 
 
-class _Trainee(NamedTuple):
-    """What an optimiser trains, as it was found when it had that many `groups`."""
+class _OptimizerTarget(NamedTuple):
+    """The model that an optimiser trains, as found when it had that many parameter `groups`."""
 
     groups: int
     model: AuditedModel | None = None
-    steps: Steps | None = None
+    steps: StepCounter | None = None
 
 
-_optimizers: weakref.WeakKeyDictionary[Optimizer, _Trainee] = weakref.WeakKeyDictionary()
+_optimizers: weakref.WeakKeyDictionary[Optimizer, _OptimizerTarget] = weakref.WeakKeyDictionary()
 
 
 def register_model(index: ModelIndex, *, on_all_stages: bool = False) -> None:
@@ -65,9 +62,9 @@ def register_model(index: ModelIndex, *, on_all_stages: bool = False) -> None:
 def audited_call(
     chunks: list[nn.Module], context: ParallelContext | None, name: str, *, is_backward: bool
 ) -> Iterator[Callable[[], None]]:
-    """Surrounds a call of every step. At its end, all ranks raise what the audit has found.
+    """Surround clipping or a pipeline's step. At its end, all ranks raise what the audit has found.
 
-    It gives a function to call once the gradients are there, and before a collective of all ranks.
+    It yields a function to call once the gradients are there, and before a collective of all ranks.
 
     Args:
         is_backward: The call makes the gradients, which its caller may still sum. Otherwise it
@@ -86,8 +83,9 @@ def audited_call(
         if channel.has_peers and is_audited(number) and not model.steps:
             index = ModelIndex(chunks)
             gradient = gradient_of if is_backward else _gradient_or_zeros
-            subject = Subject(name, name, number, index.parameters, gradient, not is_backward)
-            for check, message in compare_with_peers(channel, model, index, subject):
+            scopes = Scopes(name, name)
+            request = AuditRequest(scopes, number, index.parameters, gradient, not is_backward)
+            for check, message in compare_with_peers(channel, model, index, request):
                 channel.report(Finding(check, f"Call {number} of {name}: {message}"))
             if is_backward:  # an optimiser's first step may follow
                 model.rescaling.start(index)
@@ -101,7 +99,7 @@ def audited_call(
 
 
 def _hook_optimizers() -> None:
-    """Not at import, but once there is a model on several ranks."""
+    """Hook all optimisers. It is not done at import, but once a model is on several ranks."""
     _torch_private.hook_optimizers(_before_step, _after_step)
 
 
@@ -109,12 +107,12 @@ on_parallel_declaration.append(_hook_optimizers)
 
 
 @_torch_private.never_compiled
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _before_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     # Inside a backward pass each parameter has its own optimiser, and most have no gradient yet.
     if _torch_private.backward_pass_id() is not None or _is_capturing():
         return
     if optimizer not in _optimizers or _optimizers[optimizer].groups != len(optimizer.param_groups):
-        _optimizers[optimizer] = _find_trainee(optimizer)
+        _optimizers[optimizer] = _find_target(optimizer)
     _, model, steps = _optimizers[optimizer]
     if model is None or steps is None or steps.is_stepping:
         return
@@ -136,58 +134,53 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 @_torch_private.never_compiled
-def _after_step(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
     if optimizer in _optimizers and (steps := _optimizers[optimizer].steps) is not None:
         steps.is_stepping = False
 
 
-def _find_trainee(optimizer: Optimizer) -> _Trainee:
-    """Find its model, if other ranks have a part in that, and check the tools that train it."""
+def _find_target(optimizer: Optimizer) -> _OptimizerTarget:
+    """Find the optimiser's model, if other ranks share it, and check the tools that train it."""
     groups = len(optimizer.param_groups)
     parameters = parameters_of(optimizer)
-    chunks, others = known_holders(parameters)
-    # The search is slow, and a program may make a new optimiser for every step.
-    is_known = all(map(has_stepped, chunks)) and not any(
-        isinstance(p, nn.Parameter) for p in others
-    )
-    modules = [] if is_known else live_modules()
     try:
-        index = ModelIndex(chunks + parallel_holders(others, modules))
+        chunks, modules = find_chunks(parameters)
+        index = ModelIndex(chunks)
     except (RuntimeError, ValueError):  # no model, parts of several contexts, or lazy parameters
-        return _Trainee(groups)
+        return _OptimizerTarget(groups)
     context = index.context
     if context is None or (channel := audit_channel_of(context)) is None:
-        return _Trainee(groups)
+        return _OptimizerTarget(groups)
     wrappers = wrappers_of(index, modules)
-    for finding in findings_of_tools(context, index, optimizer, wrappers):
+    for finding in check_tools(context, index, optimizer, wrappers):
         if context.layout.pp > 1:  # other stages may not see it
             channel.report(finding)
         elif not is_allowed(finding.check):
             raise finding.error()
     model = model_of(index, context)
     model.is_registered |= bool(wrappers)
-    return _Trainee(groups, model, model.steps_on(parameters, ModelIndex(model.chunks), channel))
+    steps = model.steps_on(parameters, ModelIndex(model.chunks), channel)
+    return _OptimizerTarget(groups, model, steps)
 
 
 def _audit_step(
     channel: AuditChannel,
     model: AuditedModel,
-    steps: Steps,
+    steps: StepCounter,
     optimizer: Optimizer,
     has_closure: bool,
 ) -> None:
     index = ModelIndex(model.chunks)
     places = {parameter: place for place, parameter in enumerate(parameters_of(optimizer))}
     entries = {entry.tensor: entry for entry in index.parameters}
-    subject = Subject(
-        steps.scope,
-        steps.pipeline_scope,
+    request = AuditRequest(
+        steps.scopes,
         steps.count,
         # Another optimiser may have stepped its parameters, and not yet sent them round.
         parameters=[entries[one] for one in entries if one in places or not one.requires_grad],
         gradient_of=_gradient_unless_fused,
         are_gradients_final=not has_closure and _uses_gradients_as_they_are(optimizer),
-        outsiders={
+        extra_parameters={
             f"the optimiser's parameter {place}": parameter
             for parameter, place in places.items()
             if parameter not in entries and type(parameter) is nn.Parameter and not vars(parameter)
@@ -202,12 +195,12 @@ def _audit_step(
         factor=model.rescaling.factor_of(places),
         first_call=steps.first_call,
     )
-    for check, message in compare_with_peers(channel, model, index, subject):
+    for check, message in compare_with_peers(channel, model, index, request):
         channel.report(Finding(check, f"Step {steps.count}: {message}"))
 
 
 def _uses_gradients_as_they_are(optimizer: Optimizer) -> bool:
-    """Another library's optimiser may sum them in its step, and so may a hook of the user's."""
+    """Whether nothing sums the gradients in the step, as a user's hook or optimiser might."""
     hooks = _torch_private.step_pre_hooks(optimizer)
     if not all(getattr(hook, "__module__", "").startswith("layers.") for hook in hooks):
         return False
@@ -216,7 +209,7 @@ def _uses_gradients_as_they_are(optimizer: Optimizer) -> bool:
 
 
 def _gradient_unless_fused(parameter: torch.Tensor) -> torch.Tensor | None:
-    """Whoever made a `main_grad` sums it, and may hand the optimiser a copy."""
+    """`grad`, unless there is a `main_grad`, whose maker sums it and may put a copy in `grad`."""
     return None if hasattr(parameter, "main_grad") else parameter.grad
 
 

@@ -1,8 +1,8 @@
-"""Finding parameters whose copies have drifted apart."""
+"""`check_replicas`: the exact comparison of all copies of each parameter."""
 
 import zlib
 from collections import defaultdict
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -13,10 +13,14 @@ from parallel_state._peers import AuditChannel, Peers
 
 from ..._index import Entry, Model, ModelIndex
 from ..._ops import checksum
-from .digest import Digest, Pieces, exchange_across_stages, exchange_in_stage, label_of, read_pieces
+from .digest import Digest, Scopes, exchange_digests, label_of, read_pieces
 
+_CALL = "check_replicas()"
 _MOST_LINES = 20
 _FLAGS = 2**16  # a parameter whose copies differ sets the flag that its label's checksum picks
+
+# The parameter's name, what tells it from other stages' tensors of that path, and the box.
+_PieceName = tuple[str, str | None, str]
 
 
 def check_replicas(model: Model) -> None:
@@ -33,17 +37,17 @@ def check_replicas(model: Model) -> None:
         AgreementError: It names the parameters and the ranks.
     """
     index = ModelIndex(model)
-    index.require_layout("check_replicas()")
+    index.require_layout(_CALL)
     peers = index.whole_model_peers()
-    with agreeing_after_audit(index.context, "check_replicas()"):
+    with agreeing_after_audit(index.context, _CALL):
         entries = {label_of(entry): entry for entry in index.parameters}
-        digests = {label: read_pieces(e.tensor, e, checksum) for label, e in entries.items()}
+        checksums = {label: read_pieces(e.tensor, e, checksum) for label, e in entries.items()}
 
     flags = torch.zeros(_FLAGS, dtype=torch.uint8, device="cpu")
-    for peer in _digests_of_peers(index, digests):
-        for label in digests.keys() & peer.tensors.keys():
-            theirs = peer.tensors[label]
-            if any(theirs.get(box, digest) != digest for box, digest in digests[label].items()):
+    for peer in _digests_of_peers(index, checksums):
+        for label in checksums.keys() & peer.checksums.keys():
+            theirs = peer.checksums[label]
+            if any(theirs.get(box, own) != own for box, own in checksums[label].items()):
                 flags[_flag_of(label)] = 1
     raised = peers.all_reduce(flags, dist.ReduceOp.MAX).nonzero().flatten().tolist()
     if not raised:
@@ -52,10 +56,10 @@ def check_replicas(model: Model) -> None:
     # Only now, and only of the parameters that will be named, does one rank hear from all.
     shown = set(raised[:_MOST_LINES])
     suspects = [
-        (_name_of(entry, index), box, digest)
+        (_piece_name(entry, box, index), own)
         for label, entry in entries.items()
         if _flag_of(label) in shown
-        for box, digest in digests[label].items()
+        for box, own in checksums[label].items()
     ]
     lines = peers.run(lambda: suspects, lambda by_rank: _disagreements(by_rank, peers))
     if len(raised) > len(shown):
@@ -67,15 +71,14 @@ def check_replicas(model: Model) -> None:
     raise AgreementError("\n".join(["Copies of these parameters differ:", *lines, advice]))
 
 
-def _digests_of_peers(index: ModelIndex, tensors: dict[str, Pieces]) -> list[Digest]:
-    """Of any two ranks that hold copies, at least one gets the other's."""
+def _digests_of_peers(index: ModelIndex, checksums: dict[str, dict[str, str]]) -> list[Digest]:
+    """Exchange checksums. Of any two neighbours with copies, at least one gets the other's."""
     context = index.context
     if context is None or index.peers().is_alone:
         return []
     channel = cast(AuditChannel, audit_channel_of(context))
-    mine = Digest(context.rank, channel.calls, channel.calls, tensors)
-    arguments = channel, context, index, "check_replicas()", mine
-    digests = exchange_in_stage(*arguments) + exchange_across_stages(*arguments)
+    mine = Digest(context.rank, channel.calls, channel.calls, checksums=checksums)
+    digests = exchange_digests(channel, context, index, mine, Scopes(_CALL, _CALL))
     if not channel.has_peers:
         raise AgreementError("check_replicas() has lost the store, through which ranks compare.")
     return digests
@@ -85,19 +88,18 @@ def _flag_of(label: str) -> int:
     return zlib.crc32(label.encode()) % _FLAGS
 
 
-def _name_of(entry: Entry, index: ModelIndex) -> tuple[str, str | None]:
-    """What to call it, and what tells it from other stages' tensors of that path."""
+def _piece_name(entry: Entry, box: str, index: ModelIndex) -> _PieceName:
     if entry.tie is not None:
-        return entry.tie, None
-    return entry.name, f"{index.coordinates.ranks['pp']}:{entry.chunk}"
+        return entry.tie, None, box
+    return entry.name, f"{index.coordinates.ranks['pp']}:{entry.chunk}", box
 
 
-def _disagreements(by_rank: list[Any], peers: Peers) -> list[str]:
+def _disagreements(by_rank: list[list[tuple[_PieceName, str]]], peers: Peers) -> list[str]:
     """A line for each parameter, with the ranks that hold each version of a piece."""
-    versions: dict[Any, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    versions: dict[_PieceName, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, pieces in enumerate(by_rank):
-        for (name, stage), box, digest in pieces:
-            versions[name, stage, box][digest].append(rank)
+        for (name, stage, box), version in pieces:
+            versions[name, stage, box][version].append(rank)
     lines = []
     for (name, _, _), holders in versions.items():
         if len(holders) > 1:

@@ -18,11 +18,12 @@ from parallel_state._validation import ceil_div
 from ..._index import ModelIndex
 from ..._ops import Fingerprint, gradient_of, measure, read, tolerance_for
 
-_SAMPLES = 6  # of the matrices, and of the rest: enough to tell one factor from one for each
+# Of the matrices, and again of the rest: enough to tell a common factor from one for each tensor.
+_SAMPLES = 6
 
 
-class Rescaling:
-    """Measures a few of a model's gradients after each backward pass, while it is told to."""
+class RescalingTracker:
+    """Measures a few of a model's gradients after each backward pass, once it is started."""
 
     def __init__(self) -> None:
         self._parameters: list[torch.Tensor] = []
@@ -32,7 +33,7 @@ class Rescaling:
         self._hooks: list[RemovableHandle] = []
 
     def start(self, index: ModelIndex) -> None:
-        """Unless every rank holds the whole model, whose gradients are then compared themselves."""
+        """Begin to measure, unless all ranks hold the whole model and can compare gradients."""
         self._stop()
         trained = [entry.tensor for entry in index.parameters if entry.tensor.requires_grad]
         if not (index.is_split or any(map(is_dtensor, trained))):
@@ -54,13 +55,13 @@ class Rescaling:
             self._stop()
 
     def measure_now(self) -> None:
-        """The gradients are complete."""
+        """Measure the sampled gradients, which must be complete."""
         if self._parameters:
             self._before = _measure_gradients(self._parameters)
             self._has_measured = True
 
     def factor_of(self, parameters: Container[torch.Tensor]) -> float | None:
-        """By which their gradients have grown since then. None unless one factor explains all."""
+        """The factor by which the gradients of `parameters` have grown, if one explains all."""
         after = _measure_gradients([one for one in self._before if one in parameters])
         found = read([measures[one] for one in after for measures in (self._before, after)])
         pairs = [pair for pair in zip(found[::2], found[1::2], strict=True) if _is_usable(*pair)]

@@ -1,27 +1,18 @@
-"""Measuring one rank's trace against the trace of one process."""
-
-from __future__ import annotations
+"""Measuring how far a rank's `StepRecord` is from that of one process."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..._modules import Layer
-from .activations import Pair, align, joined
-from .trace import Point, Record, Shard, Trace
+from .step_record import ShardCopy, StepRecord, rms
 
-# By the coarsest dtype in use: the relative error that another order of additions explains.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_FP8_TOLERANCE = 0.3  # scales picked per shard gave errors of 0.11
-_FP8_NOISE = 0.05  # of a module's largest gradient
 _LEAST_UPDATE = 1e-3  # of its weight, whose last bit would be a large part of a smaller update
 
 
-class Subject(NamedTuple):
-    """One thing to compare."""
+class Quantity(NamedTuple):
+    """One tensor to compare, such as a parameter's gradient in the second step."""
 
     kind: str  # "initial value", "input", "output", "loss", "gradient" or "update"
     name: str = ""
@@ -37,164 +28,97 @@ class Subject(NamedTuple):
         return f"{text} in step {self.step + 1}" if self.step else text
 
 
-class Finding(NamedTuple):
-    """How one rank's part of a subject compares."""
+class Deviation(NamedTuple):
+    """How far one rank's part of a quantity is from one process's. It may be within tolerance."""
 
-    subject: Subject
+    quantity: Quantity
     error: float  # relative to the whole tensor in one process
-    # Otherwise a difference may be our wrong guess at which part the rank holds.
+    # If false, a difference may come from our wrong guess at which part the rank holds.
     is_certain: bool = True
     remark: str = ""
 
 
-def subjects_of(references: list[Trace]) -> list[Subject]:
+def quantities_of(references: Sequence[StepRecord]) -> list[Quantity]:
     """Everything that one process computed in its steps, in order."""
-    subjects = [Subject("initial value", name) for name in references[0].initial]
+    quantities = [Quantity("initial value", name) for name in references[0].initial]
     for step, reference in enumerate(references):
-        backward = dict.fromkeys([*reference.finished, *reversed(reference.initial)])
-        subjects += [
-            *(Subject(*point, step) for point in reference.activations),
-            Subject("loss", step=step),
-            *(Subject("gradient", name, step=step) for name in backward),
-            *(Subject("update", name, step=step) for name in reference.updates),
+        backward = dict.fromkeys([*reference.gradient_order, *reversed(reference.initial)])
+        quantities += [
+            *(Quantity(*key, step) for key in reference.activations),
+            Quantity("loss", step=step),
+            *(Quantity("gradient", name, step=step) for name in backward),
+            *(Quantity("update", name, step=step) for name in reference.updates),
         ]
-    return subjects
+    return quantities
 
 
-def coarsest_dtype(reference: Record) -> torch.dtype:
-    dtypes = reference.dtypes & _TOLERANCES.keys()
-    return max(dtypes, key=_TOLERANCES.__getitem__, default=torch.float32)
-
-
-def default_tolerance(reference: Record) -> float:
-    return _FP8_TOLERANCE if reference.in_fp8 else _TOLERANCES[coarsest_dtype(reference)]
-
-
-def compare(traces: list[Trace], references: list[Trace]) -> Iterator[Finding]:
-    """What this rank held in each step, against one process."""
-    yield from compare_initial_values(traces[0], references[0])
-    for step, pair in enumerate(zip(traces, references, strict=True)):
-        for part in (_compare_activations, _compare_loss, compare_gradients, compare_updates):
-            for finding in part(*pair):
-                yield finding._replace(subject=finding.subject._replace(step=step))
-
-
-def compare_initial_values(trace: Record, reference: Record) -> Iterator[Finding]:
-    for name, shard in trace.initial.items():
-        subject = Subject("initial value", name)
+def compare_initial_values(record: StepRecord, reference: StepRecord) -> Iterator[Deviation]:
+    for name, shard in record.initial.items():
+        quantity = Quantity("initial value", name)
         if name not in reference.initial:
-            yield Finding(subject, math.inf, remark="one process has no such parameter")
-        elif name not in trace.borrowed:
+            yield Deviation(quantity, math.inf, remark="one process has no such parameter")
+        elif name not in record.borrowed:
             whole, _ = reference.initial[name]
-            yield compare_shard(subject, shard, whole, _rms(whole))
+            yield compare_shard(quantity, shard, whole, rms(whole))
 
 
-def _compare_loss(trace: Trace, reference: Trace) -> Iterator[Finding]:
-    if trace.loss is not None and reference.loss is not None:
-        found = torch.tensor(trace.loss, dtype=torch.float64, device="cpu")
+def compare_step(record: StepRecord, reference: StepRecord) -> Iterator[Deviation]:
+    """Compare a rank's loss, gradients and updates in one step with one process's."""
+    step = record.step
+    if record.loss is not None and reference.loss is not None:
+        found = torch.tensor(record.loss, dtype=torch.float64, device="cpu")
         expected = torch.tensor(reference.loss, dtype=torch.float64, device="cpu")
-        remark = f"it is {trace.loss:.7g}, against {reference.loss:.7g}"
-        yield Finding(Subject("loss"), _error([(found, expected)], _rms(expected)), remark=remark)
-
-
-def compare_updates(trace: Record, reference: Record) -> Iterator[Finding]:
-    for name, shard in trace.updates.items():
+        error = relative_error([(found, expected)], rms(expected))
+        remark = f"it is {record.loss:.7g}, against {reference.loss:.7g}"
+        yield Deviation(Quantity("loss", step=step), error, remark=remark)
+    for name in record.initial:
+        if name in reference.initial and (name in record.gradients or name in reference.gradients):
+            yield _compare_gradient(name, record, reference)
+    for name, shard in record.updates.items():
         if name in reference.updates:
             whole, _ = reference.updates[name]
             weight, _ = reference.initial[name]
-            scale = max(_rms(whole), _LEAST_UPDATE * _rms(weight))
-            yield compare_shard(Subject("update", name), shard, whole, scale)
+            scale = max(rms(whole), _LEAST_UPDATE * rms(weight))
+            yield compare_shard(Quantity("update", name, step=step), shard, whole, scale)
 
 
-def compare_gradients(trace: Record, reference: Record) -> Iterator[Finding]:
-    """A missing gradient counts as zero."""
-    scales = gradient_scales(reference)
-    for name, (held, spec) in trace.initial.items():
-        has_gradient = name in trace.gradients or name in reference.gradients
-        if name not in reference.initial or not has_gradient:
-            continue
-        if name in reference.gradients:
-            whole, _ = reference.gradients[name]
-        else:
-            whole = torch.zeros_like(reference.initial[name][0])
-        shard = trace.gradients.get(name, (torch.zeros_like(held), spec))
-        finding = compare_shard(Subject("gradient", name), shard, whole, scales.get(name, 0.0))
-        if name not in trace.gradients:
-            finding = finding._replace(remark="there is none")
-        yield finding
+def _compare_gradient(name: str, record: StepRecord, reference: StepRecord) -> Deviation:
+    """Compare one parameter's gradient, before and after clipping. A missing one counts as zero."""
+    quantity = Quantity("gradient", name, step=record.step)
+    whole, _ = _gradient_or_zeros(name, reference)
+    scale = reference.gradient_scales.get(name, 0.0)
+    deviation = compare_shard(quantity, _gradient_or_zeros(name, record), whole, scale)
+    if name not in record.gradients:
+        deviation = deviation._replace(remark="there is none")
+    # Clipping takes away a difference in size, which then shows only in its factor.
+    ours, theirs = record.clipped_by.get(name), reference.clipped_by.get(name)
+    if not ours or not theirs or abs(theirs / ours - 1) <= 2 * deviation.error:
+        return deviation
+    remark = f"before clipping, it is {theirs / ours:.4g} times what it should be"
+    return Deviation(quantity, abs(theirs / ours - 1), remark=remark)
 
 
-def _compare_activations(trace: Trace, reference: Trace) -> Iterator[Finding]:
-    coordinates = trace.index.coordinates
-    for point, microbatches in trace.activations.items():
-        if point not in reference.activations or not _is_same_module(point, trace, reference):
-            continue
-        side, name, _ = point
-        module = trace.modules[name]
-        found = joined(microbatches)
-        whole = joined(reference.activations[point])
-        if found is None or whole is None:
-            continue
-        pair = align(found, whole, coordinates, source=module if side == "output" else None)
-        if pair is not None:
-            # Another module may well return a partial sum, or its features in an order of its own.
-            is_known = side == "output" and (isinstance(module, Layer) or not name)
-            yield Finding(
-                Subject(*point), _activation_error(pair, whole), pair.is_certain and is_known
-            )
+def _gradient_or_zeros(name: str, record: StepRecord) -> ShardCopy:
+    held, spec = record.initial[name]
+    return record.gradients.get(name) or (torch.zeros_like(held), spec)
 
 
-def _is_same_module(point: Point, trace: Trace, reference: Trace) -> bool:
-    """Whether the module sees here what the one of its name sees in one process."""
-    _, name, _ = point
-    module = trace.modules[name]
-    if isinstance(module, Layer) and module._config.axis == "etp":
-        return False  # a router decides which tokens an expert gets, and in which order
-    if not name or trace.index.coordinates.sizes["pp"] == 1:
-        return True
-    # Each stage may have a container of this name, with only its own layers in it.
-    return len(list(module.parameters())) == len(list(reference.modules[name].parameters()))
-
-
-def _activation_error(pair: Pair, whole: torch.Tensor) -> float:
-    if whole.is_floating_point():
-        return _error([(pair.found, pair.expected)], _rms(whole))
-    return 0.0 if torch.equal(pair.found, pair.expected) else math.inf
-
-
-def compare_shard(subject: Subject, shard: Shard, whole: torch.Tensor, scale: float) -> Finding:
+def compare_shard(
+    quantity: Quantity, shard: ShardCopy, whole: torch.Tensor, scale: float
+) -> Deviation:
+    """Compare a rank's `shard` with its part of `whole`. The error is relative to `scale`."""
     held, spec = shard
     if spec.global_shape != tuple(whole.shape):
-        return Finding(
-            subject,
+        return Deviation(
+            quantity,
             math.inf,
             remark=f"its whole shape is {spec.global_shape}, not {tuple(whole.shape)}",
         )
     pairs = [(held[piece.in_local], whole[piece.in_whole]) for piece in spec.pieces]
-    return Finding(subject, _error(pairs, scale), remark=_multiple(pairs))
+    return Deviation(quantity, relative_error(pairs, scale), remark=_describe_fault(pairs))
 
 
-def gradient_scales(reference: Record) -> dict[str, float]:
-    """What each gradient's error is measured against: its size, unless that is rounding error.
-
-    A key bias, for one, has a true gradient of zero. Such a gradient borrows the size of its
-    module's largest, and one whose terms nearly cancel borrows a little of it.
-    """
-    sizes = {name: _rms(grad) for name, (grad, _) in reference.gradients.items()}
-    largest: dict[str, float] = defaultdict(float)
-    for name, size in sizes.items():
-        largest[name.rpartition(".")[0]] = max(largest[name.rpartition(".")[0]], size)
-    noise = _FP8_NOISE
-    if not reference.in_fp8:
-        noise = min(1e-2, 1e3 * torch.finfo(coarsest_dtype(reference)).eps)
-    scales = {}
-    for name, size in sizes.items():
-        around = largest[name.rpartition(".")[0]]
-        scales[name] = max(size, around / 100) if size > noise * around else around
-    return scales
-
-
-def _error(pairs: list[tuple[torch.Tensor, torch.Tensor]], scale: float) -> float:
+def relative_error(pairs: list[tuple[torch.Tensor, torch.Tensor]], scale: float) -> float:
     """The root mean square of the differences, over `scale`.
 
     Equal infinities, as in masked logits, are equal.
@@ -209,11 +133,7 @@ def _error(pairs: list[tuple[torch.Tensor, torch.Tensor]], scale: float) -> floa
     return math.sqrt(squares / sum(a.numel() for a, _ in pairs)) / scale
 
 
-def _rms(x: torch.Tensor) -> float:
-    return math.sqrt(float(x.double().nan_to_num(0, 0, 0).square().sum()) / max(1, x.numel()))
-
-
-def _multiple(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> str:
+def _describe_fault(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> str:
     """A remark for the commonest faults: a NaN, or a sum where a mean belongs."""
     if not pairs or all(torch.equal(a, b) for a, b in pairs):
         return ""

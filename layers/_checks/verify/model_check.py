@@ -1,47 +1,44 @@
-"""Training steps on a layout, beside the same steps in one process."""
+"""`layers.verify`: a model's training steps on the current layout, against one process's."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 
-from parallel_state import (
-    AgreementError,
-    ArgumentError,
-    ParallelContext,
-    current,
-    manual_seed,
-    use,
-)
+from parallel_state import ArgumentError, ParallelContext, current, manual_seed, use
 from parallel_state._allow import CHECKS, allow
 from parallel_state._groups import is_lone_process, peers_of, require, single_rank_context
 from parallel_state._validation import whole_number
 from parallel_state.rng._internal import seed_of, stream
 
 from ..._index import Model, ModelIndex, Optimizers, optimizers_in
-from .compare import Finding, Subject, compare, default_tolerance, subjects_of
-from .routing import note_of_flips
-from .trace import Trace, record
-from .update import record_update
-from .verdict import fp8_note, judge
+from .compare import Deviation, Quantity, compare_initial_values, compare_step
+from .model_activations import compare_activations
+from .model_trace import ModelTrace, trace_passes, trace_update
+from .report import notes_on_rounding, require_match
+
+_M = TypeVar("_M", bound=Model)
 
 
-class _Program(NamedTuple):
-    """What the user has asked to check."""
+@dataclass(frozen=True)
+class _UserProgram(Generic[_M]):
+    """The arguments of `verify` that say what to run."""
 
-    build: Callable[[], Model]
-    run: Callable[[Any], Any]
-    optimizer: Callable[[Any], Optimizers] | None
+    build: Callable[[], _M]
+    run: Callable[[_M], object]
+    optimizer: Callable[[_M], Optimizers] | None
     steps: int
 
 
 def verify(
-    build: Callable[[], Model],
-    run: Callable[[Any], Any],
+    build: Callable[[], _M],
+    run: Callable[[_M], object],
     *,
     tolerance: float | None = None,
-    optimizer: Callable[[Any], Optimizers] | None = None,
+    optimizer: Callable[[_M], Optimizers] | None = None,
     steps: int = 1,
 ) -> str:
     """Check that a model computes on the current layout what it does in one process.
@@ -75,42 +72,38 @@ def verify(
     Raises:
         AgreementError: On every rank. It names the first tensor that differs, and the ranks.
     """
-    program = _checked(_Program(build, run, optimizer, steps))
-    is_valid = isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
-    if tolerance is not None and not is_valid:
-        raise ArgumentError(
-            f"tolerance={tolerance!r} is not valid. Pass a relative error of at least 0, or None."
-        )
+    program = _UserProgram(build, run, optimizer, steps)
+    _check_arguments(program, tolerance)
     context = current() if is_lone_process() else require("layout to verify")
     peers = peers_of(context)
     peers.agree("verify()", {"steps": steps, "optimizer": optimizer is not None})
-    references: list[Trace] = []
-    with stream.forked(), allow(*CHECKS):  # the verdict says more than the audit would
-        # A rank may run out of memory alone.
-        peers.run(lambda: references.extend(_references(program, context)))
-        limit = default_tolerance(references[0]) if tolerance is None else tolerance
-        traces = _traces(program, seed_of(context), references, limit)
-    flipped = sum(one.flipped for trace in traces for one in trace.routings.values())
-    note = ""
-    if references[0].in_fp8:
-        managers = [layer.fp8_meta.manager for _, layer in traces[0].index.fp8_layers()]
-        note = "\n" + fp8_note(is_managed=None not in managers)
+    references: list[ModelTrace] = []
+    with stream.forked(), allow(*CHECKS):  # the report says more than the audit would
+        # One rank may run out of memory on the whole model, and the others must hear of it.
+        peers.run(lambda: references.extend(_trace_one_process(program, context)))
+        limit = references[0].default_tolerance if tolerance is None else tolerance
+        traces = _trace_steps(program, seed_of(context), references, limit)
+    flipped = sum(trace.routing.flipped_tokens for trace in traces)
+    is_managed = all(one.fp8_meta.manager is not None for _, one in traces[0].index.fp8_layers())
 
-    def decide(shares: list[Any]) -> str:
-        findings = [
-            [Finding(Subject(*subject), *rest) for subject, *rest in share] for share, _ in shares
-        ]
-        notes = note + note_of_flips(sum(count for _, count in shares))
-        try:
-            return judge(subjects_of(references), findings, limit, peers.name) + notes
-        except AgreementError as error:
-            raise AgreementError(f"{error}{notes}") from None
+    def compare() -> tuple[list[Deviation], int]:
+        deviations = list(compare_initial_values(traces[0], references[0]))
+        for trace, reference in zip(traces, references, strict=True):
+            deviations += compare_activations(trace, reference)
+            deviations += compare_step(trace, reference)
+        return deviations, flipped
 
-    return peers.run(lambda: (list(compare(traces, references)), flipped), decide)
+    def report(by_rank: list[tuple[list[Deviation], int]]) -> str:
+        # They have travelled as JSON, which has made lists of them.
+        deviations = [[Deviation(Quantity(*one[0]), *one[1:]) for one in own] for own, _ in by_rank]
+        notes = notes_on_rounding(references[0].in_fp8, is_managed, sum(n for _, n in by_rank))
+        return "\n".join(require_match(references, deviations, limit, peers.name, notes) + notes)
+
+    return peers.run(compare, report)
 
 
-def _checked(program: _Program) -> _Program:
-    build, run, optimizer, steps = program
+def _check_arguments(program: _UserProgram[_M], tolerance: float | None) -> None:
+    build, run, optimizer, steps = program.build, program.run, program.optimizer, program.steps
     if isinstance(build, torch.nn.Module) or not callable(build) or not callable(run):
         raise ArgumentError(
             "verify() takes two functions, and no model: one that builds it, and one that runs it."
@@ -122,12 +115,19 @@ def _checked(program: _Program) -> _Program:
         )
     if whole_number("steps", steps) > 1 and optimizer is None:
         raise ArgumentError(f"steps={steps} would repeat one step. Pass optimizer= too.")
-    return program
+    is_valid = isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
+    if tolerance is not None and not is_valid:
+        raise ArgumentError(
+            f"tolerance={tolerance!r} is not valid. Pass a relative error of at least 0, or None."
+        )
 
 
-def _references(program: _Program, context: ParallelContext | None) -> list[Trace]:
+def _trace_one_process(
+    program: _UserProgram[_M], context: ParallelContext | None
+) -> list[ModelTrace]:
+    """Trace the whole model on this rank alone, and refuse steps that leave nothing to check."""
     with use(single_rank_context(context)):
-        traces = _traces(program, seed_of(context), references=[], tolerance=0.0)
+        traces = _trace_steps(program, seed_of(context), references=[], tolerance=0.0)
     if not any(grad.any() for grad, _ in traces[0].gradients.values()):
         raise ArgumentError(
             "run() left no gradient that is not zero, so half of the check could not fail. "
@@ -142,7 +142,9 @@ def _references(program: _Program, context: ParallelContext | None) -> list[Trac
     return traces
 
 
-def _traces(program: _Program, seed: int, references: list[Trace], tolerance: float) -> list[Trace]:
+def _trace_steps(
+    program: _UserProgram[_M], seed: int, references: list[ModelTrace], tolerance: float
+) -> list[ModelTrace]:
     """Build and run the model, and trace each step. For one process, `references` is empty."""
     manual_seed(seed)
     model = program.build()
@@ -156,7 +158,7 @@ def _traces(program: _Program, seed: int, references: list[Trace], tolerance: fl
     traces = []
     for step in range(program.steps):
         reference = references[step] if references else None
-        traces.append(record(model, program.run, reference, tolerance))
+        traces.append(trace_passes(model, partial(program.run, model), step, reference, tolerance))
         if optimizers is not None:
-            record_update(traces[-1], optimizers, reference)
+            trace_update(traces[-1], optimizers, reference)
     return traces

@@ -15,14 +15,14 @@ from parallel_state._validation import name_ranks
 from ..._index import Entry, ModelIndex
 from ..._modules import Layer, MoE, has_random_values, mask_sources
 from ..._ops import Fingerprint, InputSample, tolerance_for
-from .digest import SEED, Digest, Pieces, label_of
+from .digest import SEED, Digest, Fingerprints, label_of
 
 NUMBER_OF_LAYER = "the number of "  # a prefix of settings
 
 _DENSE_AXES = ("pp", "dp", "cp", "tp")
 _EXPERT_AXES = ("pp", "edp", "ep", "etp")
 _NOISE = 1e-3  # a tensor that is this much smaller than the largest may be all rounding error
-_LAST_BITS = 1e-5  # in which an adaptive learning rate may differ
+_LAST_BITS = 1e-5  # the share by which an adaptive learning rate may differ
 _LIKE_BATCHES = 4.0  # the norms of two real batches are within this factor; a placeholder's is not
 
 _SAME_BATCH = (
@@ -52,21 +52,21 @@ _WEIGHT_CAUSES = {
 
 
 @dataclass
-class Comparison:
-    """This rank's digest beside a peer's.
+class DigestComparison:
+    """Compares this rank's digest with one peer's.
 
     Attributes:
-        entries: The tensors that `mine` describes.
-        outsiders: The same, for parameters that are the optimiser's but not the model's.
-        samples: By group and key, the inputs that it describes.
+        entries: The model's tensors that `mine` describes.
+        extra_parameters: The parameters in `mine` that are the optimiser's but not the model's.
+        samples: The inputs that `mine` describes, by group and key.
         are_gradients_final: False if something may still sum them, such as the optimiser. They
-            are then a finding only if the weights have parted too.
+            are then a finding only if the weights differ too.
     """
 
     context: ParallelContext
     index: ModelIndex
     entries: list[Entry]
-    outsiders: list[Entry]
+    extra_parameters: list[Entry]
     samples: dict[str, dict[str, InputSample]]
     are_gradients_final: bool
     mine: Digest
@@ -74,31 +74,30 @@ class Comparison:
 
     def findings(self) -> list[Finding]:
         if self.mine.calls != self.theirs.calls and "pp" in self._axes_apart:
-            return list(self._skipped_steps())  # a stage that is thawed late counts from then on
-        weights, gradients = list(self._weights()), list(self._gradients())
-        if weights and self.mine.step == 1:  # no gradient can have parted them yet
+            return list(self._check_skipped_steps())  # a stage that is unfrozen late counts fewer
+        weights, gradients = list(self._check_weights()), list(self._check_gradients())
+        if weights and self.mine.step == 1:  # no gradient can have caused that yet
             gradients = []
         return [
-            *self._settings(have_tensors_parted=bool(weights or gradients)),
-            *self._skipped_steps(),
-            *self._inputs(),
-            *self._pipeline_inputs(),
-            *self._equal_shards(),
-            *self._rescaling(have_gradients_parted=bool(gradients)),
+            *self._check_settings(do_tensors_differ=bool(weights or gradients)),
+            *self._check_skipped_steps(),
+            *self._check_inputs(),
+            *self._check_pipeline_inputs(),
+            *self._check_equal_shards(),
+            *self._check_rescaling(do_gradients_differ=bool(gradients)),
             *gradients,
-            *self._outsiders(),
+            *self._check_extra_parameters(),
             *weights,
-            *self._buffers(),
+            *self._check_buffers(),
         ]
 
-    def _settings(self, *, have_tensors_parted: bool) -> Iterator[Finding]:
+    def _check_settings(self, *, do_tensors_differ: bool) -> Iterator[Finding]:
         for name, value in self.mine.settings.items():
             other = self.theirs.settings.get(name, value)
-            are_floats = isinstance(value, float) and isinstance(other, float)
-            if value == other or (are_floats and math.isclose(value, other, rel_tol=_LAST_BITS)):
+            if _are_equal_settings(value, other):
                 continue
-            keys_draws = name == SEED or name.startswith(NUMBER_OF_LAYER)
-            if keys_draws and not (have_tensors_parted or self._draws_matter()):
+            keys_random_draws = name == SEED or name.startswith(NUMBER_OF_LAYER)
+            if keys_random_draws and not (do_tensors_differ or self._do_random_draws_matter()):
                 continue
             found = self._on_ranks(value, other)
             if name == SEED:
@@ -119,42 +118,45 @@ class Comparison:
                 )
             yield Finding("settings", message)
 
-    def _draws_matter(self) -> bool:
+    def _do_random_draws_matter(self) -> bool:
         """Whether the seed and the layers' numbers decide what no comparison of copies shows."""
         modules = (module for _, module in self.index.named_modules())
         has_dropout = any(source.p for module in modules for source in mask_sources(module))
         return has_dropout or (self.index.is_split and self.mine.step == 1)
 
-    def _skipped_steps(self) -> Iterator[Finding]:
-        """Where no copies would show it: FSDP2's shards have none, and stages' fall out of step."""
+    def _check_skipped_steps(self) -> Iterator[Finding]:
+        """Find a skipped step that no copies would show, under FSDP2 or between stages."""
         if self.mine.calls == self.theirs.calls or self.mine.first_call != self.theirs.first_call:
             return
-        if "pp" in self._axes_apart:  # a stage may rest, unless it has a part in a tie
+        if "pp" in self._axes_apart:  # a stage may skip steps, unless it shares a tied weight
             matters = bool(self.mine.gradients.keys() & self.theirs.gradients.keys())
         else:
             matters = any(is_dtensor(entry.tensor) for entry in self.entries)
         if matters:
             yield Finding("settings", f"One of {self._ranks} has skipped a step. {_EVERY_STEP}")
 
-    def _inputs(self) -> Iterator[Finding]:
+    def _check_inputs(self) -> Iterator[Finding]:
         for axis in ("tp", "cp"):
             if self._apart(_DENSE_AXES) != [axis]:
                 continue
             for key, sample in self.samples.get(axis, {}).items():
-                pair = self._input(axis, key)
+                pair = self._input_pair(axis, key)
                 if pair and pair[0].is_far_from(pair[1], sample.tolerance):
                     message = f"{sample.name} differs along {axis}, on {self._ranks}. {_SAME_BATCH}"
                     if key.startswith("activations"):
                         message += " Random operations need the same seed on those ranks too."
                     yield Finding("inputs", message)
 
-    def _pipeline_inputs(self) -> Iterator[Finding]:
-        """A stage may pass zeros for what it does not read, so both must look like batches."""
+    def _check_pipeline_inputs(self) -> Iterator[Finding]:
+        """Compare the stages' batches if both look real, since a stage may pass placeholders."""
         if "pp" not in self._axes_apart:
             return
         for key, sample in self.samples.get("pp", {}).items():
             kind, _, number = key.partition(" ")
-            inputs, targets = self._input("pp", key), self._input("pp", f"targets {number}")
+            inputs, targets = (
+                self._input_pair("pp", key),
+                self._input_pair("pp", f"targets {number}"),
+            )
             if kind != "inputs" or not inputs or not targets:
                 continue
             if all(_are_unlike_batches(*pair, sample.tolerance) for pair in (inputs, targets)):
@@ -164,15 +166,17 @@ class Comparison:
                     f"{_SAME_BATCH} For what a stage does not read, pass meta tensors.",
                 )
 
-    def _equal_shards(self) -> Iterator[Finding]:
-        for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
+    def _check_equal_shards(self) -> Iterator[Finding]:
+        for entry, own, theirs in self._shared_entries(self.mine.tensors, self.theirs.tensors):
             # Training may give equal shards to a weight that started as a constant.
             are_other_shards = label_of(entry) in self.mine.new and not own.keys() & theirs.keys()
             if not (are_other_shards and has_random_values(entry.module, entry.key)):
                 continue
-            ours = [Fingerprint(*numbers) for numbers in own.values()]
-            is_varied = ours and all(one.spread > 0 for one in ours)  # constants are equal by right
-            if is_varied and ours == [Fingerprint(*numbers) for numbers in theirs.values()]:
+            ours = list(own.values())
+            is_varied = ours and all(
+                one.spread > 0 for one in ours
+            )  # a constant's shards are equal
+            if is_varied and ours == list(theirs.values()):
                 yield Finding(
                     "equal_shards",
                     f"Different shards of {_name(entry)} have the same values, on {self._ranks}. "
@@ -181,14 +185,14 @@ class Comparison:
                     "load_full_state_dict().",
                 )
 
-    def _rescaling(self, *, have_gradients_parted: bool) -> Iterator[Finding]:
+    def _check_rescaling(self, *, do_gradients_differ: bool) -> Iterator[Finding]:
         own, theirs = self.mine.factor, self.theirs.factor
         if own is None or theirs is None:
             return
         parameters = [entry.tensor for entry in self.entries if entry.is_parameter]
-        axis, *_ = self._apart(_DENSE_AXES) or ["dp"]
+        axis = self._first_apart(_DENSE_AXES)
         # Replicas that sum their own gradients multiply each rank's by another factor.
-        if axis in ("dp", "cp") and not (have_gradients_parted or any(map(is_dtensor, parameters))):
+        if axis in ("dp", "cp") and not (do_gradients_differ or any(map(is_dtensor, parameters))):
             return
         tolerance = max(tolerance_for(tensor, is_weight=True) for tensor in parameters)
         if not math.isclose(own, theirs, rel_tol=2 * tolerance):
@@ -201,17 +205,17 @@ class Comparison:
                 "all ranks.",
             )
 
-    def _gradients(self) -> Iterator[Finding]:
+    def _check_gradients(self) -> Iterator[Finding]:
         noise = self._noise_among(self.mine.gradients)
-        for entry, own, theirs in self._shared(self.mine.gradients, self.theirs.gradients):
-            if not (self.are_gradients_final or self._have_weights_parted(label_of(entry))):
+        for entry, own, theirs in self._shared_entries(self.mine.gradients, self.theirs.gradients):
+            if not (self.are_gradients_final or self._do_weights_differ(label_of(entry))):
                 continue
             if _differ(own, theirs, tolerance_for(entry.tensor, is_weight=False), noise):
                 what = f"The gradient of {_name(entry)} differs"
-                yield self._of("gradients", what, entry, _GRADIENT_CAUSES)
+                yield self._finding_about("gradients", what, entry, _GRADIENT_CAUSES)
         if "pp" in self._axes_apart:
             return
-        for entry, _, _ in self._shared(self.mine.tensors, self.theirs.tensors):
+        for entry, _, _ in self._shared_entries(self.mine.tensors, self.theirs.tensors):
             label = label_of(entry)
             is_in_one = (label in self.mine.gradients) != (label in self.theirs.gradients)
             if is_in_one and is_dtensor(entry.tensor):
@@ -222,14 +226,14 @@ class Comparison:
                     "the same parameters on all replicas.",
                 )
 
-    def _outsiders(self) -> Iterator[Finding]:
-        """Each rank may have its own, as in a sharded classifier, so only equal ones are copies."""
-        axis, *_ = self._apart(_DENSE_AXES) or ["dp"]
+    def _check_extra_parameters(self) -> Iterator[Finding]:
+        """Compare their gradients if they are equal. Otherwise each rank may have its own."""
+        axis = self._first_apart(_DENSE_AXES)
         if axis not in ("dp", "cp") or not self.are_gradients_final:
             return
-        if any(self._have_weights_parted(label_of(entry)) for entry in self.outsiders):
+        if any(self._do_weights_differ(label_of(entry)) for entry in self.extra_parameters):
             return
-        for entry in self.outsiders:
+        for entry in self.extra_parameters:
             label = label_of(entry)
             tolerance = tolerance_for(entry.tensor, is_weight=False)
             own, theirs = (one.gradients.get(label, {}) for one in (self.mine, self.theirs))
@@ -241,20 +245,22 @@ class Comparison:
                     "Put it in the module that you pass to data_parallel().",
                 )
 
-    def _weights(self) -> Iterator[Finding]:
+    def _check_weights(self) -> Iterator[Finding]:
         noise = self._noise_among(self.mine.tensors)
-        for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
+        for entry, own, theirs in self._shared_entries(self.mine.tensors, self.theirs.tensors):
             tolerance = tolerance_for(entry.tensor, is_weight=True)
             if entry.is_parameter and _differ(own, theirs, tolerance, noise, may_overflow=False):
-                yield self._of("weights", f"Copies of {_name(entry)} differ", entry, _WEIGHT_CAUSES)
+                yield self._finding_about(
+                    "weights", f"Copies of {_name(entry)} differ", entry, _WEIGHT_CAUSES
+                )
 
-    def _buffers(self) -> Iterator[Finding]:
+    def _check_buffers(self) -> Iterator[Finding]:
         changed = {*self.mine.changed, *self.theirs.changed}
-        for entry, own, theirs in self._shared(self.mine.tensors, self.theirs.tensors):
+        for entry, own, theirs in self._shared_entries(self.mine.tensors, self.theirs.tensors):
             tolerance = tolerance_for(entry.tensor, is_weight=False)
             if entry.is_parameter or not _differ(own, theirs, tolerance):
                 continue
-            axis = self._axis_for(entry)
+            axis = self._first_apart(_axes_of(entry))
             # A user's constant may be this rank's part of a table, such as its heads' slopes.
             is_constant = not (isinstance(entry.module, Layer) or label_of(entry) in changed)
             if axis in ("dp", "edp") or not is_constant:
@@ -264,31 +270,32 @@ class Comparison:
                     f"{_cause_for_buffer_of(entry.module)}",
                 )
 
-    def _shared(
-        self, own: dict[str, Pieces], theirs: dict[str, Pieces]
-    ) -> Iterator[tuple[Entry, Pieces, Pieces]]:
-        """The entries that both have. A neighbour on experts' axes may be none on the others."""
+    def _shared_entries(
+        self, own: dict[str, Fingerprints], theirs: dict[str, Fingerprints]
+    ) -> Iterator[tuple[Entry, Fingerprints, Fingerprints]]:
+        """The entries that both digests have, if the ranks are neighbours on the entry's axes."""
         for entry in self.entries:
             is_neighbour = len(self._apart(_axes_of(entry))) == 1 or is_dtensor(entry.tensor)
             if is_neighbour and (label := label_of(entry)) in own and label in theirs:
                 yield entry, own[label], theirs[label]
 
-    def _have_weights_parted(self, label: str) -> bool:
-        """By however little."""
+    def _do_weights_differ(self, label: str) -> bool:
+        """Whether the two ranks' copies of that tensor differ, by however little."""
         return _differ(self.mine.tensors.get(label, {}), self.theirs.tensors.get(label, {}), 0.0)
 
-    def _noise_among(self, tensors: dict[str, Pieces]) -> float:
+    def _noise_among(self, tensors: dict[str, Fingerprints]) -> float:
         labels = (label_of(entry) for entry in self.entries if entry.is_parameter)
-        pieces = (numbers for label in labels for numbers in tensors.get(label, {}).values())
-        norms = (Fingerprint(*numbers).norm for numbers in pieces)
+        norms = (piece.norm for label in labels for piece in tensors.get(label, {}).values())
         return _NOISE * max(filter(math.isfinite, norms), default=0.0)
 
-    def _input(self, group: str, key: str) -> tuple[Fingerprint, Fingerprint] | None:
+    def _input_pair(self, group: str, key: str) -> tuple[Fingerprint, Fingerprint] | None:
         own, theirs = (one.inputs.get(group, {}).get(key) for one in (self.mine, self.theirs))
-        return (Fingerprint(*own), Fingerprint(*theirs)) if own and theirs else None
+        return (own, theirs) if own and theirs else None
 
-    def _of(self, check: str, what: str, entry: Entry, causes: dict[str, str]) -> Finding:
-        axis = self._axis_for(entry)
+    def _finding_about(
+        self, check: str, what: str, entry: Entry, causes: dict[str, str]
+    ) -> Finding:
+        axis = self._first_apart(_axes_of(entry))
         cause = causes.get({"etp": "tp"}.get(axis, axis), causes["dp"])
         if self.mine.calls != self.theirs.calls:
             cause = f"One of them has skipped a step. {_EVERY_STEP}"
@@ -296,8 +303,8 @@ class Comparison:
             cause += f" {_EVERY_STEP}"
         return Finding(check, f"{what} along {axis}, on {self._ranks}. {cause}")
 
-    def _axis_for(self, entry: Entry) -> str:
-        return next(iter(self._apart(_axes_of(entry))), "dp")
+    def _first_apart(self, axes: tuple[str, ...]) -> str:
+        return next(iter(self._apart(axes)), "dp")
 
     def _apart(self, axes: tuple[str, ...]) -> list[str]:
         """Those of `axes` on which the two ranks are apart."""
@@ -324,18 +331,27 @@ def _axes_of(entry: Entry) -> tuple[str, ...]:
 
 
 def _name(entry: Entry) -> str:
-    """With its layer's name, even if that layer is the whole model."""
+    """What a message calls `entry`: with its layer's name, even if that is the whole model."""
     is_root = isinstance(entry.module, Layer) and entry.is_named and entry.name == entry.key
     return f"{entry.module.name}.{entry.key}" if is_root else entry.name
 
 
+def _are_equal_settings(one: object, other: object) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=_LAST_BITS)
+    return one == other
+
+
 def _differ(
-    own: Pieces, theirs: Pieces, tolerance: float, noise: float = 0.0, *, may_overflow: bool = True
+    own: Fingerprints,
+    theirs: Fingerprints,
+    tolerance: float,
+    noise: float = 0.0,
+    *,
+    may_overflow: bool = True,
 ) -> bool:
     return any(
-        Fingerprint(*own[box]).is_far_from(
-            Fingerprint(*theirs[box]), tolerance, noise, may_overflow=may_overflow
-        )
+        own[box].is_far_from(theirs[box], tolerance, noise, may_overflow=may_overflow)
         for box in own.keys() & theirs.keys()
     )
 

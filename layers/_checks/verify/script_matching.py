@@ -1,4 +1,4 @@
-"""Finding each of a rank's parameters among those of one process.
+"""Matching each of a rank's parameters in a script with its counterpart in one process.
 
 A path is not enough: every pipeline stage may call its first layer "0", and a script may have
 several models. So values decide, and a parameter that has none of its own, such as a bias of
@@ -9,22 +9,22 @@ from collections.abc import Collection
 
 import torch
 
-from .recording import History, Reference
-from .trace import Shard
+from .script_recording import ParameterHistory, ReferenceRun
+from .step_record import ShardCopy
 
 _CORNER = 16  # elements of each dimension, which are enough to tell initial values apart
 
 
 def find_counterparts(
-    histories: list[History],
-    gradients: list[Shard | None],
-    reference: Reference,
+    histories: list[ParameterHistory],
+    gradients: list[ShardCopy | None],
+    reference: ReferenceRun,
     taken: Collection[str | None],
 ) -> None:
     """Set the `counterpart` of each of one model's `histories`.
 
     Args:
-        gradients: Their first.
+        gradients: The first gradient of each.
         taken: The counterparts of this rank's other models.
     """
     places = {label: place for place, label in enumerate(reference.histories)}
@@ -35,7 +35,9 @@ def find_counterparts(
         labels = _candidates(history, free)
         same = [label for label in labels if _start_alike(history, free[label])]
         if len(same) > 1:
-            same = [label for label in same if reference.has_gradient(gradient, label, 0)] or same
+            same = [
+                label for label in same if reference.matches_gradient(gradient, label, 0)
+            ] or same
         if len(same) == 1:
             history.counterpart = same[0]
             offsets[place] = places[same[0]] - place
@@ -58,18 +60,18 @@ def find_counterparts(
             del free[history.counterpart]
 
 
-def _candidates(history: History, free: dict[str, History]) -> list[str]:
-    namesakes = [label for label, theirs in free.items() if _share_a_name(history, theirs)]
-    if history.is_named and namesakes:
-        return namesakes
-    return [label for label, theirs in free.items() if theirs.shape == history.shape] or namesakes
+def _candidates(history: ParameterHistory, free: dict[str, ParameterHistory]) -> list[str]:
+    same_name = [label for label, theirs in free.items() if _share_a_name(history, theirs)]
+    if history.is_named and same_name:
+        return same_name
+    return [label for label, theirs in free.items() if theirs.shape == history.shape] or same_name
 
 
-def _share_a_name(ours: History, theirs: History) -> bool:
+def _share_a_name(ours: ParameterHistory, theirs: ParameterHistory) -> bool:
     return not set(ours.names).isdisjoint(theirs.names)
 
 
-def _start_alike(ours: History, theirs: History) -> bool:
+def _start_alike(ours: ParameterHistory, theirs: ParameterHistory) -> bool:
     held, spec = ours.initial
     if ours.shape != theirs.shape or not spec.pieces:
         return False

@@ -1,4 +1,4 @@
-"""Comparing a script's run on a layout with its run in one process."""
+"""`verify SCRIPT`: comparing the recordings of a script on a layout and in one process."""
 
 import math
 from collections.abc import Iterator
@@ -8,18 +8,10 @@ import torch
 from parallel_state import AgreementError
 from parallel_state._validation import name_ranks
 
-from .compare import (
-    Finding,
-    Subject,
-    compare_gradients,
-    compare_initial_values,
-    compare_updates,
-    default_tolerance,
-)
-from .recording import History, Recording, Reference, records_of
-from .routing import note_of_flips
-from .trace import Record
-from .verdict import ADVICE, fp8_note, judge
+from .compare import Deviation, Quantity, compare_initial_values, compare_step
+from .report import ADVICE, counted, notes_on_rounding, require_match
+from .script_recording import ParameterHistory, Recording, ReferenceRun, records_of
+from .step_record import StepRecord
 
 # No activation is compared, so a gradient is also where a fault of the forward pass shows.
 _ADVICE = ADVICE | {
@@ -31,8 +23,8 @@ _ADVICE = ADVICE | {
 }
 
 
-def reference_of(recordings: list[Recording], tolerance: float | None) -> Reference:
-    """One process's run, ready for a comparison.
+def reference_of(recordings: list[Recording], tolerance: float | None) -> ReferenceRun:
+    """Join the recordings of the run in one process, or on its replicas, for a comparison.
 
     Raises:
         AgreementError: It leaves too little to compare.
@@ -45,10 +37,10 @@ def reference_of(recordings: list[Recording], tolerance: float | None) -> Refere
         )
     if waiting := [name for recording in recordings for name in recording.waiting_optimizers]:
         raise AgreementError(
-            f"One optimiser had taken {_count(steps, 'step')}, but another ({waiting[0]}) had "
+            f"One optimiser had taken {counted(steps, 'step')}, but another ({waiting[0]}) had "
             "taken none, so its parameters cannot be compared. Raise --steps."
         )
-    reference = Reference(recordings, tolerance)
+    reference = ReferenceRun(recordings, tolerance)
     by_hand = [
         label
         for label, history in reference.histories.items()
@@ -75,48 +67,44 @@ def reference_of(recordings: list[Recording], tolerance: float | None) -> Refere
     return reference
 
 
-def compare_runs(reference: Reference, recordings: list[Recording], tolerance: float | None) -> str:
-    """Say what matched. `recordings` is by rank.
+def compare_runs(
+    reference: ReferenceRun, recordings: list[Recording], tolerance: float | None
+) -> str:
+    """Compare the layout's `recordings`, which are by rank, with `reference`. Returns a summary.
 
     Raises:
         AgreementError: It names the first difference.
     """
     _require_steps(recordings)
-    hints = _separate_stages(reference, recordings) + _hints(reference, recordings)
+    hints = _rematch_repeated_parameters(reference, recordings) + _hints(reference, recordings)
     runs = [*reference.recordings, *recordings]
     steps = max(run.steps for run in runs)
-    expected = records_of(list(reference.histories.values()), steps, runs)
-    limit = default_tolerance(expected[0]) if tolerance is None else tolerance
-
-    findings = [list(_compare_rank(one, recordings, reference, expected)) for one in recordings]
-    wrong = {finding.subject for own in findings for finding in own if finding.error > limit}
-    for gap in _gaps(expected, recordings):
-        if gap.subject not in wrong:
-            for own in findings:
-                own.append(gap)
-
     held = {history.counterpart for one in recordings for history in one.histories}
-    labels = [name for name, one in reference.histories.items() if one.steps or name in held]
-    subjects = [Subject("initial value", label) for label in labels]
-    for step in range(steps):
-        subjects += [Subject("gradient", label, step=step) for label in reversed(labels)]
-        subjects += [Subject("update", label, step=step) for label in labels]
+    compared = [one for label, one in reference.histories.items() if one.steps or label in held]
+    expected = records_of(compared, steps, runs)
+    limit = expected[0].default_tolerance if tolerance is None else tolerance
 
-    notes = "\n" + fp8_note(is_managed=None) if expected[0].in_fp8 else ""
-    notes += note_of_flips(sum(recording.flipped for recording in recordings))
-    try:
-        summary = judge(subjects, findings, limit, name_ranks, _ADVICE)
-    except AgreementError as error:
-        raise AgreementError("\n".join([str(error), *hints]) + notes) from None
+    deviations = [list(_compare_rank(one, recordings, expected)) for one in recordings]
+    wrong = {one.quantity for own in deviations for one in own if one.error > limit}
+    unseen = [one for one in _unseen_gradients(expected, recordings) if one.quantity not in wrong]
+    deviations = [own + unseen for own in deviations]
+
+    flipped = sum(recording.flipped_tokens for recording in recordings)
+    notes = notes_on_rounding(expected[0].in_fp8, None, flipped)
+    lines = require_match(expected, deviations, limit, name_ranks, hints + notes, _ADVICE)
     _require_parallel_training(recordings)
-    if frozen := len(reference.histories) - len(labels):
-        summary += f"\n  not compared:  {_count(frozen, 'initial value')} that no optimiser trains"
+    if frozen := len(reference.histories) - len(compared):
+        lines.append(
+            f"  not compared:  {counted(frozen, 'initial value')} that no optimiser trains"
+        )
+    lines.append(f"  steps:         {steps}")
     if not all(run.has_ended for run in runs):
-        notes = f"\nThe script was ended early. Nothing that it does later was compared.{notes}"
-    return f"{summary}\n  steps:         {steps}{notes}"
+        lines.append("The script was ended early. Nothing that it does later was compared.")
+    return "\n".join(lines + notes)
 
 
-def _trained(recording: Recording) -> list[History]:
+def _trained(recording: Recording) -> list[ParameterHistory]:
+    """The parameters for which an optimiser has seen a gradient that is not zero."""
     return [
         history
         for history in recording.histories
@@ -131,7 +119,7 @@ def _advice_if_ended_early(recordings: list[Recording]) -> str:
 
 
 def _require_parallel_training(recordings: list[Recording]) -> None:
-    """A model that every rank fits alone matches one process whatever the layout does."""
+    """Refuse a run in which every rank trained alone, as that matches on any layout."""
     if len(recordings) == 1 or not any(recording.has_layout for recording in recordings):
         return
     trained = [_trained(recording) for recording in recordings]
@@ -147,23 +135,28 @@ def _require_parallel_training(recordings: list[Recording]) -> None:
 
 
 def _require_steps(recordings: list[Recording]) -> None:
-    """Only a rank that has nothing to train, or a whole stage, may go without steps."""
+    """Refuse ranks that took no step, unless they have nothing to train or their stage is idle."""
     stepping_stages = {recording.stage for recording in recordings if recording.steps}
 
-    def may_rest(recording: Recording) -> bool:
-        is_resting_stage = recording.stage not in {None, *stepping_stages}
-        has_nothing_to_train = is_resting_stage or not recording.has_trainable_parameters
+    def may_take_no_step(recording: Recording) -> bool:
+        is_idle_stage = recording.stage not in {None, *stepping_stages}
+        has_nothing_to_train = is_idle_stage or not recording.has_trainable_parameters
         return recording.has_run_a_module and has_nothing_to_train
 
-    if idle := [rank for rank, one in enumerate(recordings) if not (one.steps or may_rest(one))]:
+    if idle := [
+        rank for rank, one in enumerate(recordings) if not (one.steps or may_take_no_step(one))
+    ]:
         raise AgreementError(
             f"The script took no optimiser step on {name_ranks(idle)}, as it did in one process. "
             "Every rank that holds a trained parameter must step."
         )
 
 
-def _separate_stages(reference: Reference, recordings: list[Recording]) -> list[str]:
-    """Give a parameter that has passed for an earlier stage's a counterpart that no rank holds."""
+def _rematch_repeated_parameters(reference: ReferenceRun, recordings: list[Recording]) -> list[str]:
+    """Match a parameter that was taken for an earlier stage's with one that no rank holds.
+
+    Returns a hint on the cause, if there was such a parameter.
+    """
     first_stages: dict[str | None, int] = {}
     for recording in sorted(recordings, key=lambda recording: recording.stage or 0):
         for history in recording.histories:
@@ -189,13 +182,13 @@ def _separate_stages(reference: Reference, recordings: list[Recording]) -> list[
     return hints[:1]
 
 
-def _hints(reference: Reference, recordings: list[Recording]) -> list[str]:
-    """What may explain a difference."""
+def _hints(reference: ReferenceRun, recordings: list[Recording]) -> list[str]:
+    """Sentences on what may explain a difference between the runs."""
     both = reference.recordings, recordings
     hints = []
     alone, here = (max(one.steps for one in run) for run in both)
     if alone != here:
-        hints.append(f"One process took {_count(alone, 'step')}, and this layout took {here}.")
+        hints.append(f"One process took {counted(alone, 'step')}, and this layout took {here}.")
     elif len({max(one.scaler_updates for one in run) for run in both}) > 1:
         hints.append("The loss scaler skipped other steps in the two runs. Lower its init_scale.")
     if any(one.has_loose_tensors for one in recordings):
@@ -207,8 +200,8 @@ def _hints(reference: Reference, recordings: list[Recording]) -> list[str]:
 
 
 def _compare_rank(
-    recording: Recording, recordings: list[Recording], reference: Reference, expected: list[Record]
-) -> Iterator[Finding]:
+    recording: Recording, recordings: list[Recording], expected: list[StepRecord]
+) -> Iterator[Deviation]:
     # A stage may keep other stages' parameters, which it does not use.
     peers = [recording]
     if recording.stage is not None:
@@ -216,37 +209,25 @@ def _compare_rank(
     used = {h.counterpart for peer in peers for h in peer.histories if h.has_gradient}
     own = {history.counterpart: history for history in recording.histories}
 
-    (first,) = records_of(recording.histories, 1, runs=())
-    for finding in compare_initial_values(first, expected[0]):
-        history = own[finding.subject.name]
-        yield finding._replace(is_certain=history.is_frozen or history.counterpart in used)
+    (first,) = records_of(recording.histories, 1)
+    for deviation in compare_initial_values(first, expected[0]):
+        history = own[deviation.quantity.name]
+        yield deviation._replace(is_certain=history.is_frozen or history.counterpart in used)
     for history in recording.histories:
         if history.counterpart is None and history.has_gradient and history.steps:
-            subject = Subject("initial value", history.names[0])
-            yield Finding(subject, math.inf, remark="one process has no such parameter")
+            quantity = Quantity("initial value", history.names[0])
+            yield Deviation(quantity, math.inf, remark="one process has no such parameter")
 
     trained = [h for h in recording.histories if h.counterpart in used and not h.has_changed]
-    records = records_of(trained, len(expected), runs=())
-    for step, pair in enumerate(zip(records, expected, strict=True)):
-        for finding in (*compare_gradients(*pair), *compare_updates(*pair)):
-            kind, label, _, _ = finding.subject
-            if kind == "gradient":
-                finding = _with_clipping(finding, step, own[label], reference.histories[label])
-            yield finding._replace(subject=Subject(kind, label, step=step))
+    for record, reference in zip(records_of(trained, len(expected)), expected, strict=True):
+        yield from compare_step(record, reference)
 
 
-def _with_clipping(finding: Finding, step: int, *both: History) -> Finding:
-    """The worse of `finding` and the difference in size that clipping has taken away."""
-    ours, theirs = (one.steps[step].clipped_by if step < len(one.steps) else None for one in both)
-    if not ours or not theirs or abs(theirs / ours - 1) <= 2 * finding.error:
-        return finding
-    remark = f"before clipping, it is {theirs / ours:.4g} times what it should be"
-    return finding._replace(error=abs(theirs / ours - 1), remark=remark)
-
-
-def _gaps(expected: list[Record], recordings: list[Recording]) -> Iterator[Finding]:
+def _unseen_gradients(
+    expected: list[StepRecord], recordings: list[Recording]
+) -> Iterator[Deviation]:
     """The gradients of which some element has reached no rank's optimiser."""
-    by_rank = [records_of(one.histories, len(expected), runs=()) for one in recordings]
+    by_rank = [records_of(one.histories, len(expected)) for one in recordings]
     for step, record in enumerate(expected):
         for label, (gradient, _) in record.gradients.items():
             is_missing = torch.ne(gradient, 0)
@@ -258,8 +239,4 @@ def _gaps(expected: list[Record], recordings: list[Recording]) -> Iterator[Findi
                     is_missing[piece.in_whole] = False
             if is_missing.any():
                 remark = "no rank's optimiser sees it, or a part of it"
-                yield Finding(Subject("gradient", label, step=step), math.inf, remark=remark)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+                yield Deviation(Quantity("gradient", label, step=step), math.inf, remark=remark)

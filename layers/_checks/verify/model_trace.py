@@ -1,87 +1,69 @@
-"""Recording what one step computes, in the order in which it does."""
+"""Recording a step of a model for `layers.verify`, through hooks that last for that step."""
 
-from __future__ import annotations
-
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from parallel_state import ArgumentError, ShardSpec, _torch_private
-from parallel_state._sharding import localize
+from parallel_state import ArgumentError, _torch_private
 
 from ..._index import Model, ModelIndex
 from ..._modules import DotProductAttention, MoE
 from ..._ops import gradient_of
-from .routing import Routings
-
-Shard = tuple[torch.Tensor, ShardSpec]
-# "input" or "output", the module's name, and which of its calls in a microbatch.
-Point = tuple[str, str, int]
-
-
-@dataclass(kw_only=True)
-class Record:
-    """A rank's parameters in one step. Tensors are copies on the CPU."""
-
-    initial: dict[str, Shard] = field(default_factory=dict)
-    # Later stages' copies of tied weights. Training starts from the first stage's values.
-    borrowed: set[str] = field(default_factory=set)
-    gradients: dict[str, Shard] = field(default_factory=dict)
-    updates: dict[str, Shard] = field(default_factory=dict)
-    dtypes: set[torch.dtype] = field(default_factory=set)  # that the step has computed in
-    in_fp8: bool = False
+from .routing import RoutingReplay
+from .step_record import StepRecord, copy_of, first_of, overwrite_gradient, update_since, with_tf32
 
 
 @dataclass
-class Trace(Record):
-    """The same, with what the model has computed on the way."""
+class ModelTrace(StepRecord):
+    """A `StepRecord` of a model that is at hand, with the modules that gave its activations.
+
+    Attributes:
+        aliases: One process's first name of each parameter that has several, by its other names.
+            A stage may hold a tied parameter under a later name only.
+        follows_convention: Activations are [sequence, batch, ...], and `split_sequence` has cut
+            them as one sequence.
+    """
 
     index: ModelIndex
-    # By microbatch.
-    activations: dict[Point, list[torch.Tensor]] = field(default_factory=lambda: defaultdict(list))
+    routing: RoutingReplay
+    aliases: dict[str, str]
     modules: dict[str, nn.Module] = field(default_factory=dict)
-    loss: float | None = None
-    # Parameters, in the order that their gradients end.
-    finished: dict[str, None] = field(default_factory=dict)
-    routings: dict[str, Routings] = field(default_factory=dict)  # of each `MoE`
-    # Whether activations are [sequence, batch, ...], cut by `split_sequence` as one sequence.
     follows_convention: bool = True
 
-    @property
-    def aliases(self) -> dict[str, str]:
-        """The first name of each parameter that has several, by its others."""
-        return {entry.name: entry.first_name for entry in self.index.entries if entry.is_alias}
 
-
-def record(
-    model: Model, run: Callable[[Any], Any], reference: Trace | None, tolerance: float
-) -> Trace:
-    """Call `run(model)` and watch it.
+def trace_passes(
+    model: Model,
+    run: Callable[[], object],
+    step: int,
+    reference: ModelTrace | None,
+    tolerance: float,
+) -> ModelTrace:
+    """Call `run`, which makes the forward and backward passes of `model`, and record them.
 
     Args:
         reference: One process's step, or None if this is that step.
         tolerance: The relative difference in a router's scores that rounding may explain.
     """
-    # A stage may hold a tied parameter under a later name only.
-    aliases = {} if reference is None else reference.aliases
     index = ModelIndex(model)
     index.require_unique_names()
-    trace = Trace(index)
+    routing = RoutingReplay(None if reference is None else reference.routing.calls, tolerance)
+    entries = [] if reference is None else reference.index.entries
+    aliases = {entry.name: entry.first_name for entry in entries if entry.is_alias}
+    trace = ModelTrace(index, routing, aliases, step=step)
     stage = index.coordinates.ranks["pp"]
     from_earlier_stages = {label for label, tie in index.ties().items() if tie.stages[0] != stage}
     with ExitStack() as hooks:
         for chunk in range(len(index.chunks)):
-            _watch(trace, chunk, hooks)
+            _hook_activations(trace, chunk, hooks)
         for name, module in index.named_modules():
             if isinstance(module, MoE):
-                theirs = None if reference is None else reference.routings.get(name, Routings())
-                module._routing_hook = trace.routings[name] = Routings(theirs, tolerance)
+                module._routing_hook = partial(routing.route, name)
                 hooks.callback(setattr, module, "_routing_hook", None)
         for entry in index.parameters:
             name = aliases.get(entry.name, entry.name)
@@ -89,13 +71,13 @@ def record(
             if entry.tie in from_earlier_stages:
                 trace.borrowed.add(name)
             if entry.tensor.requires_grad:
-                note = partial(_note_finished, trace, name)
+                note = partial(_note_gradient, trace, name)
                 hooks.enter_context(entry.tensor.register_post_accumulate_grad_hook(note))
-        trace.loss = _as_number(run(model))
+        trace.loss = _as_number(run())
     dtypes = {x.dtype for batches in trace.activations.values() for x in batches}
     dtypes |= {tensor.dtype for tensor, _ in trace.initial.values()}
     trace.dtypes = with_tf32(dtypes, on_gpu=any(entry.tensor.is_cuda for entry in index.entries))
-    if not trace.follows_convention:  # they would be compared with the wrong tokens
+    if not trace.follows_convention:  # activations would be compared with the wrong tokens
         trace.activations.clear()
     for entry in ModelIndex(index.chunks).parameters:
         if (grad := gradient_of(entry.tensor)) is not None:
@@ -104,10 +86,24 @@ def record(
     return trace
 
 
-def with_tf32(dtypes: set[torch.dtype], *, on_gpu: bool) -> set[torch.dtype]:
-    """`dtypes`, and float16 if products are computed in TF32, which has its ten bits."""
-    in_tf32 = on_gpu and torch.float32 in dtypes and _torch_private.allows_tf32()
-    return dtypes | {torch.float16} if in_tf32 else dtypes
+@torch.no_grad()
+def trace_update(
+    trace: ModelTrace, optimizers: list[Optimizer], reference: ModelTrace | None
+) -> None:
+    """Step on the gradients of any `reference`, clear them, and add the updates to `trace`."""
+    parameters = ModelIndex(trace.index.chunks).parameters
+    entries = {trace.aliases.get(entry.name, entry.name): entry for entry in parameters}
+    for name, entry in entries.items():
+        if reference is not None and name in reference.gradients:
+            overwrite_gradient(gradient_of(entry.tensor), entry.spec, reference.gradients[name])
+    before = {name: copy_of(entry.tensor, entry.spec) for name, entry in entries.items()}
+    for optimizer in optimizers:
+        optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    for name, entry in entries.items():
+        if entry.tensor.is_floating_point():
+            trace.updates[name] = update_since(before[name], entry.tensor, entry.spec)
 
 
 def _as_number(loss: object) -> float | None:
@@ -121,26 +117,27 @@ def _as_number(loss: object) -> float | None:
     raise ArgumentError(f"run() returned {found}. Return the loss of the whole batch, or None.")
 
 
-def _watch(trace: Trace, chunk: int, hooks: ExitStack) -> None:
+def _hook_activations(trace: ModelTrace, chunk: int, hooks: ExitStack) -> None:
+    """Have one chunk's modules leave their first inputs and outputs in `trace`."""
     index = trace.index
     pipeline_ranks = index.coordinates.sizes["pp"]
     stage = chunk * pipeline_ranks + index.coordinates.ranks["pp"]
     last_stage = pipeline_ranks * len(index.chunks) - 1
     calls: Counter[tuple[str, str]] = Counter()  # in this microbatch
 
-    def keep(side: str, name: str, module: nn.Module, *seen: Any) -> None:
-        """A hook. The last thing that it is shown is the inputs, or the output."""
+    def keep(side: str, name: str, module: nn.Module, *seen: object) -> None:
+        """A forward hook or pre-hook. Its last argument is the module's output, or its inputs."""
         value = first_of(seen[-1])
         is_recomputed = _torch_private.backward_pass_id() is not None
         if is_recomputed or not isinstance(value, torch.Tensor):
             return
         trace.modules[name] = module
         if type(value) is torch.Tensor and value.dim():  # nothing places a DTensor or a scalar
-            point = side, name, calls[side, name]
-            trace.activations[point].append(value.detach().to("cpu", copy=True))
+            key = side, name, calls[side, name]
+            trace.activations.setdefault(key, []).append(value.detach().to("cpu", copy=True))
         calls[side, name] += 1
 
-    def note_cut(_module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    def note_packed_documents(_module: nn.Module, _args: object, kwargs: dict[str, object]) -> None:
         if kwargs.get("cu_seqlens_q") is not None and index.coordinates.sizes["cp"] > 1:
             trace.follows_convention = False
 
@@ -150,24 +147,22 @@ def _watch(trace: Trace, chunk: int, hooks: ExitStack) -> None:
     first_names = {id(module): (name, module) for name, module in reversed(modules)}
     for name, module in first_names.values():
         if isinstance(module, DotProductAttention):
-            hooks.enter_context(module.register_forward_pre_hook(note_cut, with_kwargs=True))
+            hooks.enter_context(
+                module.register_forward_pre_hook(note_packed_documents, with_kwargs=True)
+            )
         if "bshd" in (vars(module).get("qkv_format"), vars(module).get("attn_input_format")):
             trace.follows_convention = False
         if next(module.parameters(), None) is None:
-            continue  # what it gives, such as rotary angles, need not be a batch
+            continue  # its output, such as rotary angles, need not be a batch
         # Of all stages, only the ends take and give what the whole model does.
         is_stage = module is root and not name
         if not is_stage or stage == 0:
             hooks.enter_context(module.register_forward_pre_hook(partial(keep, "input", name)))
-        if (not is_stage or stage == last_stage) and not _gives_a_term(module):
+        if (not is_stage or stage == last_stage) and not _returns_partial_sum(module):
             hooks.enter_context(module.register_forward_hook(partial(keep, "output", name)))
 
 
-def first_of(values: Any) -> Any:
-    return values[0] if isinstance(values, tuple | list) and values else values
-
-
-def _gives_a_term(module: nn.Module) -> bool:
+def _returns_partial_sum(module: nn.Module) -> bool:
     """Whether this is a module of torch's, sharded so that its caller must sum the outputs."""
     summed_dims: dict[type, int] = {nn.Linear: 1, nn.Embedding: 0}
     if type(module) not in summed_dims:
@@ -176,12 +171,6 @@ def _gives_a_term(module: nn.Module) -> bool:
     return is_split and getattr(module.weight, "partition_dim", None) == summed_dims[type(module)]
 
 
-def _note_finished(trace: Trace, name: str, _: torch.Tensor) -> None:
-    trace.finished.pop(name, None)
-    trace.finished[name] = None
-
-
-def copy_of(tensor: torch.Tensor, spec: ShardSpec) -> Shard:
-    """This rank's elements on the CPU. A sparse gradient is made dense, so it can be sliced."""
-    held, spec = localize(tensor, spec)
-    return held.to("cpu", copy=True).to_dense(), spec
+def _note_gradient(trace: ModelTrace, name: str, _: torch.Tensor) -> None:
+    trace.gradient_order.pop(name, None)
+    trace.gradient_order[name] = None

@@ -1,4 +1,4 @@
-"""Telling the model that the ranks train together from one that each of them fits alone."""
+"""Telling a model that a script's ranks train together from one that each trains alone."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ def parameters_in(modules: Iterable[nn.Module], kind: type = Layer) -> set[torch
 
 
 def is_sharded(parameter: torch.Tensor) -> bool:
-    """Whether it is meant to be split, even if there is one rank."""
+    """Whether `parameter` is meant to be split, even if there is only one rank."""
     return is_dtensor(parameter) or getattr(parameter, "tensor_model_parallel", False)
 
 
@@ -36,7 +36,7 @@ class LocalTraining:
         self._first_norms: dict[torch.Tensor, float] = {}
 
     def watch(self, module: nn.Module, parameter: torch.Tensor) -> None:
-        """Call it at each of the module's forward passes."""
+        """Note the parameter's first gradient and any later change. Called at each forward pass."""
         if module in self.changed or not isinstance(parameter, nn.Parameter):
             return
 
@@ -52,7 +52,7 @@ class LocalTraining:
 
 
 def norm_of(tensor: torch.Tensor | None) -> float:
-    """Of this rank's part."""
+    """The norm of this rank's part of `tensor`, or 0 if it has no values."""
     if tensor is None or tensor.is_meta:
         return 0.0
     return float(local(tensor.detach()).double().norm())

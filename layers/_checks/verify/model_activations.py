@@ -1,0 +1,147 @@
+"""Comparing a rank's activations with their part of one process's, for `layers.verify`.
+
+Activations carry no `ShardSpec`, so the layers' convention is assumed: [sequence, batch, ...,
+features], with consecutive samples for each data-parallel rank and each of its microbatches.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from parallel_state._groups import Coordinates
+
+from ..._modules import Layer, ProjectingLayer
+from ..._ops import positions
+from .compare import Deviation, Quantity, relative_error
+from .model_trace import ModelTrace
+from .step_record import rms
+
+
+class _Aligned(NamedTuple):
+    """The same elements of an activation, on a rank and in one process."""
+
+    found: torch.Tensor
+    expected: torch.Tensor
+    is_certain: bool  # the shapes follow the convention on every axis
+
+
+def compare_activations(trace: ModelTrace, reference: ModelTrace) -> Iterator[Deviation]:
+    """Compare those of a rank's activations whose place in one process's can be told."""
+    for key, microbatches in trace.activations.items():
+        side, name, _ = key
+        if key not in reference.activations or not _is_same_module(name, trace, reference):
+            continue
+        found = _concatenate(microbatches)
+        whole = _concatenate(reference.activations[key])
+        if found is None or whole is None:
+            continue
+        source = trace.modules[name] if side == "output" else None
+        if (pair := _align(found, whole, trace.index.coordinates, source)) is None:
+            continue
+        if whole.is_floating_point():
+            error = relative_error([(pair.found, pair.expected)], rms(whole))
+        else:
+            error = 0.0 if torch.equal(pair.found, pair.expected) else math.inf
+        # Another module may well return a partial sum, or its features in an order of its own.
+        is_known = side == "output" and (isinstance(source, Layer) or not name)
+        yield Deviation(Quantity(*key, trace.step), error, pair.is_certain and is_known)
+
+
+def _is_same_module(name: str, trace: ModelTrace, reference: ModelTrace) -> bool:
+    """Whether the module of that name sees here what it sees in one process."""
+    module = trace.modules[name]
+    if isinstance(module, Layer) and module._config.axis == "etp":
+        return False  # a router decides which tokens an expert gets, and in which order
+    if not name or trace.index.coordinates.sizes["pp"] == 1:
+        return True
+    # Each stage may have a container of this name, with only its own layers in it.
+    return len(list(module.parameters())) == len(list(reference.modules[name].parameters()))
+
+
+def _concatenate(microbatches: list[torch.Tensor]) -> torch.Tensor | None:
+    """A rank's whole batch, or None if its microbatches cannot be laid side by side."""
+    first = microbatches[0]
+    dim = 1 if _has_sequence(first) else 0
+    if len({(x.dim(), x.shape[:dim], x.shape[dim + 1 :]) for x in microbatches}) > 1:
+        return None
+    return first if len(microbatches) == 1 else torch.cat(microbatches, dim)
+
+
+def _align(
+    found: torch.Tensor, whole: torch.Tensor, coordinates: Coordinates, source: nn.Module | None
+) -> _Aligned | None:
+    """`found` beside its part of `whole`, or None if the shapes fit no part.
+
+    `source` is the module whose output `found` is, or None for an input.
+    """
+    if found.dim() != whole.dim():
+        return None
+    sizes = coordinates.sizes
+    ranks = coordinates.ranks
+    batch_dim = 1 if _has_sequence(whole) else 0
+    is_certain = batch_dim == 1 or sizes["dp"] * sizes["cp"] == 1
+    for dim, (held, size) in enumerate(zip(found.shape, whole.shape, strict=True)):
+        if held == size:
+            # Along these two dimensions, ranks should have held only a part.
+            if dim <= batch_dim and sizes["dp" if dim == batch_dim else "cp"] > 1:
+                is_certain = False
+            continue
+        if dim < batch_dim:
+            own = _own_tokens(held, size, coordinates)
+        elif dim == batch_dim and held * sizes["dp"] == size:
+            own = torch.arange(held, device="cpu") + held * ranks["dp"]
+        # Sequence parallelism over [tokens, features].
+        elif dim == 0 and held * sizes["tp"] == size:
+            own = torch.arange(held, device="cpu") + held * ranks["tp"]
+        elif dim == batch_dim:
+            own = None
+        elif dim == found.dim() - 1 and isinstance(source, ProjectingLayer):
+            own = _own_features(source)
+        else:
+            own = _own_share(held, size, sizes["tp"], ranks["tp"], is_last=dim == found.dim() - 1)
+        if own is None:
+            return None
+        # Whatever the rank holds beyond its own part is padding.
+        found = found.narrow(dim, 0, len(own))
+        whole = whole.index_select(dim, own)
+    return _Aligned(found, whole, is_certain)
+
+
+def _has_sequence(x: torch.Tensor) -> bool:
+    return x.dim() >= (3 if x.is_floating_point() else 2)  # tokens have no features
+
+
+def _own_tokens(held: int, length: int, coordinates: Coordinates) -> torch.Tensor | None:
+    cp = coordinates.sizes["cp"]
+    tp = coordinates.sizes["tp"]
+    if length not in (held * cp, held * cp * tp) or (cp > 1 and length % (2 * cp)):
+        return None
+    own = positions(length, cp, coordinates.ranks["cp"], torch.device("cpu"))
+    return own if len(own) == held else own.chunk(tp)[coordinates.ranks["tp"]]
+
+
+def _own_features(layer: ProjectingLayer) -> torch.Tensor:
+    """This rank's output features: its rows of the last weights, which for QKV are in pieces."""
+    own = []
+    start = 0
+    for name in layer._products[-1].weights:
+        spec = layer.shard_specs[name]
+        for piece in spec.pieces:
+            rows = piece.in_whole[0]
+            own.append(start + torch.arange(rows.start, rows.stop, device="cpu"))
+        start += spec.global_shape[0]
+    return torch.cat(own)
+
+
+def _own_share(
+    held: int, size: int, ranks: int, rank: int, *, is_last: bool
+) -> torch.Tensor | None:
+    if held != -(-size // ranks):
+        return None
+    start = rank * held
+    if size < ranks and not is_last:  # KV heads are copied, not padded
+        start = rank * size // ranks
+    return torch.arange(min(start, size), min(start + held, size), device="cpu")
