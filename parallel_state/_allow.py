@@ -54,10 +54,10 @@ class allow:
 
 
 def is_allowed(check: str) -> bool:
-    """Whether the user has turned that check off."""
+    """Whether the user has turned `check` off."""
     return _allowed[check] > 0
 
 
 def how_to_allow(check: str) -> str:
-    """The last sentence of a check's error."""
+    """The last sentence of a check's error, which says how to turn the check off."""
     return f'If this is meant, call parallel_state.allow("{check}").'

@@ -14,7 +14,7 @@ class LayoutError(ArgumentError):
 
 
 class DamagedError(ArgumentError):
-    """A checkpoint is not what was saved, so an earlier one may serve."""
+    """A checkpoint's files differ from what was saved. An earlier checkpoint may still load."""
 
 
 class StateError(ParallelStateError, AssertionError, RuntimeError):

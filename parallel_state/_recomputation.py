@@ -1,11 +1,12 @@
-"""Lets a recomputed forward pass see what the original one saw.
+"""`replayable`, which lets a recomputed forward pass see the values that the original one saw.
 
-Dropout keys and FP8 scales move on between a forward pass and its recomputation. So a layer
-obtains them through `replayable`, which keeps them on a tape that lives exactly as long as the
-activation checkpoint around the call.
+Dropout keys, FP8 scales and a router's choices may change between a forward pass and its
+recomputation. So a layer obtains them through `replayable`, which records them in the
+`RecomputeLog` of the activation checkpoint around the call.
 
-`layers.checkpoint` owns a `RecomputeLog`, and enters it for each run. Torch's own checkpoints have
-no hook for that, so `_runs_of_torchs_checkpoints` finds them and gives each a log.
+`layers.checkpoint` owns its log, and enters it for each run. Torch's checkpoints have no hook, so
+they are found on the Python stack, and a log is kept on each. A log thus lives exactly as long as
+the activations would have, with no count of the microbatches in flight.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class RecomputeLog:
-    """The values that each caller obtained inside one checkpoint, in order."""
+    """The values that each caller of `replayable` obtained inside one checkpoint, in order."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, list[Any]] = {}
@@ -32,12 +33,12 @@ class RecomputeLog:
 
     @contextmanager
     def running(self, *, replaying: bool) -> Iterator[None]:
-        """Record what this thread obtains in the block, or give it that again."""
+        """Record the values that this thread obtains in the block, or replay them."""
         self._cursors.clear()
         outer = _thread.nesting
         of_torch = _runs_of_torchs_checkpoints()
-        runs = [*outer.with_later(of_torch), _Run(self, replaying)]
-        _thread.nesting = _Nesting(runs, of_torch=len(of_torch))
+        runs = [*outer.with_later(of_torch), _CheckpointRun(self, replaying)]
+        _thread.nesting = _CheckpointNesting(runs, of_torch=len(of_torch))
         try:
             yield
         finally:
@@ -46,7 +47,7 @@ class RecomputeLog:
     def has(self, caller: Hashable) -> bool:
         return caller in self._values
 
-    def record(self, caller: Hashable, value: Any) -> None:
+    def record(self, caller: Hashable, value: object) -> None:
         self._values.setdefault(caller, []).append(value)
 
     def replay(self, caller: Hashable) -> Any:
@@ -60,29 +61,29 @@ class RecomputeLog:
         return values[position]
 
 
-class _Run(NamedTuple):
+class _CheckpointRun(NamedTuple):
     """One run of a checkpointed function."""
 
-    tape: RecomputeLog
+    log: RecomputeLog
     replaying: bool
 
 
-class _Nesting(NamedTuple):
-    """The runs that were under way when a tape was last entered, outermost first."""
+class _CheckpointNesting(NamedTuple):
+    """The runs that were under way when a log was last entered, outermost first."""
 
-    runs: list[_Run]
+    runs: list[_CheckpointRun]
     of_torch: int  # how many of them are runs of torch's checkpoints
 
-    def with_later(self, of_torch: list[_Run]) -> list[_Run]:
-        """All runs now, given all those of torch's checkpoints."""
+    def with_later(self, of_torch: list[_CheckpointRun]) -> list[_CheckpointRun]:
+        """These runs, and then the runs of torch's checkpoints that have begun since."""
         return [*self.runs, *of_torch[self.of_torch :]]
 
 
-class _Thread(threading.local):
-    nesting = _Nesting([], of_torch=0)
+class _CheckpointThreadState(threading.local):
+    nesting = _CheckpointNesting([], of_torch=0)
 
 
-_thread = _Thread()
+_thread = _CheckpointThreadState()
 
 
 def replayable(
@@ -102,9 +103,9 @@ def replayable(
     recorders = []
     for run in reversed(_thread.nesting.with_later(_runs_of_torchs_checkpoints())):
         if run.replaying:
-            source = run.tape
+            source = run.log
             break
-        recorders.append(run.tape)
+        recorders.append(run.log)
 
     replayed = False
     if source is not None and source.has(caller):
@@ -118,15 +119,15 @@ def replayable(
         )
     else:
         value = produce()
-    for tape in recorders:
-        tape.record(caller, value)
+    for log in recorders:
+        log.record(caller, value)
     return value, replayed
 
 
-def _runs_of_torchs_checkpoints() -> list[_Run]:
-    """Outermost first. Each tape is kept on torch's record of its checkpoint, and dies with it."""
+def _runs_of_torchs_checkpoints() -> list[_CheckpointRun]:
+    """The runs of torch's checkpoints, outermost first. Each log dies with torch's record."""
     runs = []
     for record, replaying in _torch_private.running_checkpoints():
-        tape = vars(record).setdefault("_parallel_state_tape", RecomputeLog())
-        runs.append(_Run(tape, replaying))
+        log = vars(record).setdefault("_parallel_state_recompute_log", RecomputeLog())
+        runs.append(_CheckpointRun(log, replaying))
     return runs

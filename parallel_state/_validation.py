@@ -4,7 +4,7 @@ import difflib
 import itertools
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ._errors import ArgumentError
 
@@ -38,18 +38,18 @@ def runs_of(numbers: Iterable[int]) -> Iterator[range]:
 
 
 def listed(items: Sequence[str], most: int) -> str:
-    """`a, b and 3 more`."""
+    """Write at most `most` items, and count the rest: `a, b and 3 more`."""
     return ", ".join(items[:most]) + _and_more(len(items) - most)
 
 
 def name_ranks(ranks: Collection[int]) -> str:
-    """`rank 3` or `ranks 0-2`."""
+    """Name ranks in a message: `rank 3` or `ranks 0-2`."""
     noun = "rank" if len(ranks) == 1 else "ranks"
     return f"{noun} {ranges(ranks)}"
 
 
 def suggest(value: object, choices: Iterable[object]) -> str:
-    """The fix for a value that is not among `choices`."""
+    """The advice for a value that is not among `choices`: the closest one, and all of them."""
     by_text = {str(choice).lower(): choice for choice in choices}
     listing = f"Use one of: {', '.join(map(repr, by_text.values()))}."
     close = difflib.get_close_matches(str(value).lower(), by_text, n=1)
@@ -67,17 +67,16 @@ def one_of(name: str, value: _T, choices: Iterable[object]) -> _T:
 
 
 def whole_number(
-    name: str, value: Any, least: int = 1, error: type[ArgumentError] = ArgumentError
+    name: str, value: object, least: int = 1, error: type[ArgumentError] = ArgumentError
 ) -> int:
     """Return `value` as an int, or refuse it. NumPy's integers pass; floats and booleans do not."""
-    is_integer = hasattr(value, "__index__") and not isinstance(value, bool)
-    if not is_integer or operator.index(value) < least:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or operator.index(value) < least:
         raise error(f"{name}={value!r} is not valid: pass a whole number that is at least {least}.")
     return operator.index(value)
 
 
 def probability(name: str, value: float) -> float:
-    """Return `value`, or refuse it."""
+    """Return `value`, or refuse it if it is not a number from 0 to 1."""
     try:
         is_valid = 0 <= value <= 1
     except TypeError:
@@ -88,7 +87,7 @@ def probability(name: str, value: float) -> float:
 
 
 def major_and_minor(version: str) -> tuple[int, ...]:
-    """`(2, 13)` for "2.13.0+cpu"."""
+    """The first two numbers of a version: `(2, 13)` for "2.13.0+cpu"."""
     return tuple(int(number) for number in version.split(".")[:2])
 
 

@@ -106,7 +106,7 @@ from .ranks import (
 )
 from .ranks import joined_ranks as joined_ranks
 
-# The public ones.
+# The names that `parallel_state` exports.
 __all__ = [
     "destroy_global_memory_buffer",
     "destroy_global_symmetric_memory_buffer",

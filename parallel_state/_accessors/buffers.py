@@ -1,7 +1,4 @@
-"""The scratch memory that Megatron's layers keep in `parallel_state`.
-
-It lives and dies with the context.
-"""
+"""The scratch memory that Megatron's layers keep in `parallel_state`. It dies with the context."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +24,7 @@ class _MemoryBuffer:
         tensor_shape: Sequence[int],
         dtype: torch.dtype,
         name: str,
-        mem_alloc_context: Callable[[], AbstractContextManager[Any]] | None = None,
+        mem_alloc_context: Callable[[], AbstractContextManager[object]] | None = None,
     ) -> torch.Tensor:
         count = math.prod(tensor_shape)
         held = self.buffer.get((name, dtype))

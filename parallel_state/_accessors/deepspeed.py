@@ -1,4 +1,4 @@
-"""Which layouts DeepSpeed's engine trains as one process would."""
+"""The group for DeepSpeed's gradients, refused under layouts that it would train wrongly."""
 
 from torch.distributed import ProcessGroup
 
@@ -7,7 +7,7 @@ from .._groups import require
 
 
 def gradient_group(*, shards_over_cp: bool) -> ProcessGroup:
-    """DP x CP. `shards_over_cp` says that the `mpu` also gives it as its data-parallel group."""
+    """The DP x CP group. With `shards_over_cp`, the `mpu` also gives it as its DP group."""
     context = require("'dp_cp' group")
     layout = context.layout
     if layout.pp > 1:

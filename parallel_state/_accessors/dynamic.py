@@ -13,7 +13,7 @@ def get_dynamic_data_context_parallel_groups(
 
     Args:
         check_initialized: If false, give None instead of raising when this rank has no such group.
-        group_size: One that `dynamic_context_parallel` has built, or the size of all DP x CP.
+        group_size: A size that `dynamic_context_parallel` has built, or the size of all DP x CP.
     """
     if group("dp_cp_no_gtp", check_initialized) is None:
         return None
@@ -44,7 +44,7 @@ def get_dynamic_data_context_parallel_group_map() -> dict[int, _Group]:
 
 
 def get_dynamic_tensor_data_context_parallel_group_map() -> dict[int, _Group]:
-    """The same under the same keys, but each with its members' tensor-parallel peers."""
+    """This rank's dynamic groups joined with their TP peers, by their size without the peers."""
     return by_size("tp_dynamic_")
 
 

@@ -21,12 +21,12 @@ def is_initialized() -> bool:
 
 
 def model_parallel_is_initialized() -> bool:
-    """The same as `is_initialized`."""
+    """Whether there is a current context with process groups, as `is_initialized` says."""
     return is_initialized()
 
 
 def is_unitialized() -> bool:
-    """Deprecated, and spelt as in Megatron. Use `not is_initialized()`."""
+    """Whether there are no groups. Deprecated, and spelt as in Megatron: use `is_initialized`."""
     warnings.warn(
         "is_unitialized() is deprecated: use is_initialized().", DeprecationWarning, stacklevel=2
     )
@@ -43,7 +43,7 @@ def get_tensor_model_parallel_group(check_initialized: bool = True) -> _Group | 
 
 
 def get_pipeline_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """One rank of each pipeline stage.
+    """The ranks of this rank's pipeline, one for each stage.
 
     Args:
         check_initialized: If false, give None instead of raising when this rank has no such group.
@@ -70,7 +70,7 @@ def get_model_parallel_group(check_initialized: bool = True) -> _Group | None:
 
 
 def get_tensor_and_context_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """TP x CP.
+    """The TP x CP ranks, which work on one batch in one pipeline stage.
 
     Args:
         check_initialized: If false, give None instead of raising when this rank has no such group.
@@ -115,7 +115,7 @@ def get_expert_tensor_parallel_group(check_initialized: bool = True) -> _Group |
 
 
 def get_expert_tensor_and_model_parallel_group(check_initialized: bool = True) -> _Group | None:
-    """Expert TP x EP.
+    """The expert TP x EP ranks, which hold one copy of a layer's experts.
 
     Args:
         check_initialized: If false, give None instead of raising when this rank has no such group.
@@ -184,7 +184,7 @@ def get_data_parallel_group_gloo(
     *,
     check_initialized: bool = True,
 ) -> _Group | None:
-    """The Gloo twin of `get_data_parallel_group`, for tensors on the CPU.
+    """A Gloo group with the ranks of `get_data_parallel_group`, for tensors on the CPU.
 
     Args:
         with_context_parallel: Include the context-parallel ranks.
@@ -206,14 +206,14 @@ def get_sequence_data_parallel_group() -> _Group:
 
 
 def has_separate_all_gather_group() -> bool:
-    """Whether `create_all_gather_group` was set."""
+    """Whether there is a second DP x CP group, which `create_all_gather_group` builds."""
     return is_member("dp_cp_all_gather")
 
 
 def get_tensor_and_data_parallel_group(
     check_initialized: bool = True, with_context_parallel: bool = False
 ) -> _Group | None:
-    """TP x DP, or TP x DP x CP: one pipeline stage.
+    """The TP x DP ranks, or the TP x DP x CP ranks, which make up one pipeline stage.
 
     Args:
         check_initialized: If false, give None instead of raising when this rank has no such group.
@@ -257,7 +257,7 @@ def get_hybrid_data_context_parallel_groups(
 
     Args:
         check_initialized: If false, give None instead of raising when this rank has no such group.
-        group_size: One that `hybrid_context_parallel` has built, or the size of all DP x CP.
+        group_size: A size that `hybrid_context_parallel` has built, or the size of all DP x CP.
     """
     return get_dynamic_data_context_parallel_groups(check_initialized, group_size)
 
@@ -282,7 +282,7 @@ def get_expert_data_parallel_group(
 def get_expert_data_parallel_group_gloo(
     partial_expert_data_parallel: bool = False, *, check_initialized: bool = True
 ) -> _Group | None:
-    """The Gloo twin of `get_expert_data_parallel_group`.
+    """A Gloo group with the ranks of `get_expert_data_parallel_group`, for tensors on the CPU.
 
     Args:
         partial_expert_data_parallel: Only this rank's optimiser instance.
@@ -295,7 +295,7 @@ def get_expert_data_parallel_group_gloo(
 def get_data_modulo_expert_parallel_group(
     partial_expert_data_parallel: bool = False,
 ) -> _Group | None:
-    """Deprecated. Use `get_expert_data_parallel_group`.
+    """The deprecated name of `get_expert_data_parallel_group`.
 
     Args:
         partial_expert_data_parallel: Only this rank's optimiser instance.

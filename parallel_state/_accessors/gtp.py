@@ -1,6 +1,6 @@
 """Accessors for the axes of Megatron's generalised tensor parallelism (GTP).
 
-Each takes some of the data-parallel ranks, and has size 1 unless it was asked for.
+Each axis takes some of the data-parallel ranks, and has size 1 unless it was asked for.
 """
 
 from torch.distributed import ProcessGroup as _Group

@@ -1,11 +1,13 @@
-"""What the accessors share."""
+"""The look-ups and overrides in the current context's tables that the accessors share."""
 
 from typing import Literal, overload
 
+import torch
 import torch.distributed as dist
 
 from .._errors import NotInitializedError, StateError
 from .._groups import current, is_lone_process, numbered, require, state
+from .._log import log_once
 from .._validation import whole_number
 
 # What a setter calls its argument, and its least value.
@@ -45,10 +47,7 @@ def is_member(name: str) -> bool:
 
 
 def lone_value(value: int, what: str) -> int:
-    """`value` in a lone process.
-
-    Among other ranks it would be silently wrong, so there it is an error.
-    """
+    """An accessor's default `value`, in a lone process. Among other ranks it would be wrong."""
     if not is_lone_process():
         require(what)
     elif state.is_child_of_a_rank and current() is None:
@@ -57,6 +56,8 @@ def lone_value(value: int, what: str) -> int:
             "no context. Pass it the value. If it is a job of its own, set "
             "PARALLEL_STATE_LAUNCHER=local in it."
         )
+    elif not torch.compiler.is_compiling() and current() is None:
+        log_once("This process is alone and has no context: the accessors give size 1 and rank 0.")
     return value
 
 

@@ -61,7 +61,7 @@ def set_virtual_pipeline_model_parallel_world_size(world_size: int | None) -> No
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
-    """Deprecated. Pass `vp_stage` to the functions that need it.
+    """Set the current model chunk. Deprecated: pass `vp_stage` to the functions that need it.
 
     Args:
         rank: The chunk, from 0, or None.

@@ -1,6 +1,6 @@
 """Accessors and setters for sizes and ranks.
 
-They give 1 and 0 in a lone process, and raise in a larger world that has no context. A setter
+Getters give 1 and 0 in a lone process, and raise in a larger world that has no context. A setter
 changes what is reported and how new layers are sharded, never the groups; None undoes it. Each
 getter is spelt out because a shared helper would double its cost.
 """

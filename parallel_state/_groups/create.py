@@ -13,7 +13,7 @@ from .. import _torch_private
 from .._errors import LayoutError, NotInitializedError
 from .._launch import mpi
 from .._peers import Proposal, RollCall, world_log
-from .._topology import Layout, Options, RoleTable, require_served_by, stand_in_release
+from .._topology import Layout, Options, RoleTable, replaced_megatron_release, require_served_by
 from .._validation import one_of, ranges, whole_number
 from .communicators import NAMES_PER_RANK, Communicators, can_build_alone
 from .context import ParallelContext
@@ -84,7 +84,7 @@ def create(
         timeout = options.timeout
         layout = Layout(**{"world_size": world_size, **sizes})
         options.check(layout)
-        if release := stand_in_release():
+        if release := replaced_megatron_release():
             require_served_by(release, layout, options)
         table = RoleTable(layout, options, _members(layout, ranks, world_size))
         rank = table.members.index(global_rank) if global_rank in table.members else None

@@ -1,6 +1,6 @@
 """Starting under torchrun, Slurm or MPI.
 
-What is offered here reads the launcher's environment, and needs no torch. `join` builds on the
+The names listed here read the launcher's environment, and need no torch. `join` builds on the
 rest of the package to start `torch.distributed`, so it is imported by its own name.
 """
 

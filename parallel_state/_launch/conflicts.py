@@ -1,4 +1,4 @@
-"""Two launchers' variables that give one process different places in its job."""
+"""Conflicts between two launchers' variables, which give one process different ranks."""
 
 from collections.abc import Mapping
 
@@ -31,14 +31,14 @@ def numbering_launcher(environ: Mapping[str, str], launcher: Launcher) -> Launch
     if other is None or number_or_zero(environ, other.rank) == 0:
         return launcher
     size = first_set(environ, *other.world_size)
-    is_as_large = size not in (None, "WORLD_SIZE") and _agree(environ, str(size), "WORLD_SIZE")
+    is_as_large = size not in (None, "WORLD_SIZE") and _are_equal(environ, str(size), "WORLD_SIZE")
     has_hosts = other is SRUN and number_or_zero(environ, "SLURM_STEP_NUM_NODES") > 1
     is_job_of_one_host = has_hosts and environ.get("MASTER_ADDR") in _LOOPBACK
     return other if is_as_large and not is_job_of_one_host else launcher
 
 
 def describe_conflict(environ: Mapping[str, str]) -> str | None:
-    """For a failure to join: the variables of each launcher, if there are several.
+    """A hint for a failure to join: each launcher's variables, if those of several are set.
 
     One process cannot tell which are right, since launchers do run inside each other.
     """
@@ -52,23 +52,23 @@ def describe_conflict(environ: Mapping[str, str]) -> str | None:
         and environ.get(other.rank)
         and (other is not SRUN or slurm_step(environ) is not None)
         # If all tasks have inherited RANK=0, the first task sees no difference.
-        and (TORCHRUN in (launcher, other) or not _agree(environ, launcher.rank, other.rank))
+        and (TORCHRUN in (launcher, other) or not _are_equal(environ, launcher.rank, other.rank))
     ]
     if not others:
         return None
     choices = " or ".join(dict.fromkeys(one.name for one in (launcher, *others)))
     return (
-        f"This process has {_shown(environ, launcher)}, but also "
-        f"{'; and '.join(_shown(environ, other) for other in others)}. Unset those that it has "
-        f"only inherited, as from a batch script, or set {CHOICE} to {choices}."
+        f"This process has {_format_variables(environ, launcher)}, but also "
+        f"{'; and '.join(_format_variables(environ, other) for other in others)}. Unset those that "
+        f"it has only inherited, as from a batch script, or set {CHOICE} to {choices}."
     )
 
 
-def _agree(environ: Mapping[str, str], first: str, second: str) -> bool:
+def _are_equal(environ: Mapping[str, str], first: str, second: str) -> bool:
     return number_or_zero(environ, first) == number_or_zero(environ, second)
 
 
-def _shown(environ: Mapping[str, str], launcher: Launcher) -> str:
+def _format_variables(environ: Mapping[str, str], launcher: Launcher) -> str:
     size = first_set(environ, *launcher.world_size)
     names = launcher.rank, size, first_set(environ, *launcher.local_rank)
     return " ".join(f"{name}={environ[name]}" for name in names if name)

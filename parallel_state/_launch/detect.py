@@ -14,7 +14,7 @@ from .conflicts import numbering_launcher
 from .hostlist import expand_hostlist
 from .launcher_precedence import CHOICE, RUN_ALONE, innermost_launcher, slurm_step, world_size
 from .launchers import LAUNCHERS, SRUN, Launcher
-from .no_launcher import announced_size, refuse_stray_rank, why_alone
+from .no_launcher import announced_size, refuse_partial_variables, why_alone
 from .variables import first_set, number_or_zero, read_number
 
 # Below torchrun's default, and below the ports that Linux hands out by itself.
@@ -22,7 +22,7 @@ _PORTS = range(15000, 29000)
 # The launcher's own name for an MPI job, or else that of the allocation.
 _MPI_JOB_IDS = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "FLUX_JOB_ID", "PALS_APID")
 # Without one of these, nothing started ranks.
-_TELLING = frozenset(
+_LAUNCHER_VARIABLES = frozenset(
     variable
     for launcher in LAUNCHERS
     for variable in (CHOICE, launcher.rank, *launcher.world_size, *launcher.local_rank)
@@ -36,11 +36,11 @@ class LaunchInfo:
     Attributes:
         launcher: "torchrun", "slurm", "mpi", or "local" for a process that none of them started.
             "mpi" covers every launcher of MPI programs but srun, such as jsrun and Flux.
-        rank: Among all ranks of the job.
-        world_size: How many those are.
-        local_rank: Among the ranks of this host. It is not always the index of the device.
+        rank: This process's number among all ranks of the job.
+        world_size: The number of ranks in the job.
+        local_rank: Its number among the ranks of this host, which is not always its device's index.
         master_addr: The host of rank 0, where the ranks meet.
-        master_port: The port there.
+        master_port: The port of the store on that host.
         device: Such as "cuda:3". `init_distributed` chooses it.
         backend: Such as "nccl". `init_distributed` chooses it.
         reasons: Where each value came from, by its name.
@@ -69,7 +69,7 @@ class LaunchInfo:
         )
         return "\n".join(line.rstrip() for line in lines)
 
-    def _with(self, name: str, value: Any, reason: str) -> LaunchInfo:
+    def _with(self, name: str, value: object, reason: str) -> LaunchInfo:
         changes: dict[str, Any] = {name: value, "reasons": {**self.reasons, name: reason}}
         return dataclasses.replace(self, **changes)
 
@@ -110,11 +110,11 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
 def job_size(environ: Mapping[str, str]) -> int | None:
     """How many ranks a launcher started, or None if none did."""
     # A lone process gets here on every call of an accessor, and os.environ is slow to miss.
-    if _TELLING.isdisjoint(environ):
+    if _LAUNCHER_VARIABLES.isdisjoint(environ):
         return None
     launcher = innermost_launcher(environ)
     if launcher is None:
-        refuse_stray_rank(environ)
+        refuse_partial_variables(environ)
         return announced_size(environ)
     return _checked_size(environ, launcher)[0]
 
@@ -128,7 +128,7 @@ def is_launched_alone(environ: Mapping[str, str]) -> bool:
 
 
 def job_name(info: LaunchInfo, environ: Mapping[str, str]) -> str:
-    """What tells this job from others on the same hosts, as far as all its ranks know it."""
+    """A name that tells this job from others on its hosts, or "" if its ranks share none."""
     if info.launcher == "slurm":
         return f"Slurm step {environ.get('SLURM_JOB_ID', '')}.{slurm_step(environ)}"
     if info.launcher == "mpi" and (variable := first_set(environ, *_MPI_JOB_IDS)):
@@ -137,10 +137,7 @@ def job_name(info: LaunchInfo, environ: Mapping[str, str]) -> str:
 
 
 def step_hosts(environ: Mapping[str, str]) -> list[str]:
-    """The hosts of this Slurm step.
-
-    The job's list may start with a host that the step does not use.
-    """
+    """The hosts of this Slurm step. The job's list may start with one that the step leaves out."""
     variable = _node_list(environ)
     try:
         return list(expand_hostlist(environ[variable])) if variable else []
@@ -151,7 +148,7 @@ def step_hosts(environ: Mapping[str, str]) -> list[str]:
 def _checked_size(environ: Mapping[str, str], launcher: Launcher) -> tuple[int, str]:
     size, source = world_size(environ, launcher)
     if size == 1:
-        refuse_stray_rank(environ, only_task_of=launcher)
+        refuse_partial_variables(environ, only_task_of=launcher)
     is_users = source == "WORLD_SIZE" and launcher.name == "mpi"
     if is_users and number_or_zero(environ, launcher.rank) >= size:
         raise LaunchError(
@@ -201,10 +198,7 @@ def _with_port(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
 
 
 def with_job_port(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
-    """Add a port that every rank can work out alone.
-
-    Two steps of one Slurm job get different ones.
-    """
+    """`info` with a port that every rank can work out alone. Each Slurm step gets its own."""
     name = job_name(info, environ)
     if not name:
         return info._with("master_port", 29500, "torch's default")

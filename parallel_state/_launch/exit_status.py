@@ -1,4 +1,4 @@
-"""Failing a process that is already ending."""
+"""Changing the exit status of a process that is already ending."""
 
 import ctypes
 

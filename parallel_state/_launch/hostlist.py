@@ -15,7 +15,7 @@ _Run = tuple[range, int]  # numbers, and the width that they are padded to
 
 
 def expand_hostlist(text: str) -> Iterator[str]:
-    """The hosts, in the order of `scontrol show hostnames`.
+    """The hosts that `text` lists, in the order of `scontrol show hostnames`.
 
     The whole list is checked before the first is given.
     """
@@ -60,7 +60,7 @@ def _hosts(literals: list[str], brackets: list[list[_Run]]) -> Iterator[str]:
 
 
 def _prefixes(literals: list[str], brackets: list[list[_Run]]) -> Iterator[str]:
-    """Slurm varies the last bracket fastest, but the ones before it from the left."""
+    """The names up to the last bracket. Among these Slurm varies the leftmost bracket fastest."""
     if not brackets:
         return iter(literals)
     return (

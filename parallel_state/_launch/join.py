@@ -2,11 +2,11 @@
 
 import os
 import socket
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from .._groups import (
     nccl_options,
     network_tuning,
 )
+from .._log import log_once, logger
 from .._peers import (
     CallLog,
     Proposal,
@@ -45,15 +46,16 @@ from .rendezvous import Deadline, Rendezvous
 _LEAST_WAIT_SECONDS = 1.0
 
 
-class _Joined:
-    """What this process keeps of its job. A connection outlives a world, so another can follow."""
+class _JoinedJob:
+    """This process's connections to its job's store, and how each of its worlds was launched."""
 
     def __init__(self) -> None:
-        self.connections: dict[LaunchInfo, Rendezvous] = {}  # by what the environment says
-        self.worlds: weakref.WeakKeyDictionary[Any, LaunchInfo] = weakref.WeakKeyDictionary()
+        # By what the environment says. A connection outlives a world, so that another can follow.
+        self.connections: dict[LaunchInfo, Rendezvous] = {}
+        self.worlds: WeakKeyDictionary[dist.ProcessGroup, LaunchInfo] = WeakKeyDictionary()
 
 
-_joined = _Joined()
+_joined = _JoinedJob()
 
 
 def init_distributed(
@@ -97,7 +99,7 @@ def init_distributed(
     device = torch.device(cast(str, info.device))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    arguments: dict[str, Any] = {}
+    arguments = {}
     try:
         arguments = _world_arguments(info, timeout, bind_device)
         failure = None
@@ -114,7 +116,7 @@ def init_distributed(
         }
         proposal = Proposal(settings, failure=failure, gpu=_exclusive_gpu(info))
         with _naming_other_launchers():
-            info, store = _meet(info, proposal, deadline)
+            info, store = _rendezvous(info, proposal, deadline)
     elif failure:
         raise failure
     elif info.world_size > 1:  # a dry run adapts torch's rendezvous to the ranks that it runs
@@ -133,18 +135,20 @@ def init_distributed(
         )
     start_world_log()
     _joined.worlds[world_group()] = info
+    logger.info(_summary(info))
     return info
 
 
 def master_address() -> str | None:
-    """Where the ranks of the world that is up have met, if that is known."""
-    info = _joined.worlds.get(dist.group.WORLD)
+    """The host of rank 0 in the world that is up, if that is known."""
+    info = _joined.worlds.get(world_group())
     return info.master_addr if info else os.environ.get("MASTER_ADDR")
 
 
-def _meet(
+def _rendezvous(
     info: LaunchInfo, proposal: Proposal, deadline: Deadline
 ) -> tuple[LaunchInfo, dist.Store]:
+    """Hold a roll call in the job's store. Returns `info` with the address, and the store."""
     detected = detect_launch()
     if detected not in _joined.connections:
         _joined.connections[detected] = Rendezvous(detected, deadline)
@@ -171,7 +175,10 @@ def _meet(
 
 @contextmanager
 def _naming_other_launchers() -> Iterator[None]:
-    """Wrong ranks show only as a port that is taken, a rank that is missing or a shared GPU."""
+    """Add conflicting launchers' variables to an error in the block, which they may have caused.
+
+    Wrong ranks show only as a port that is taken, a rank that is missing or a shared GPU.
+    """
     try:
         yield
     except (AgreementError, LaunchError) as error:
@@ -209,6 +216,7 @@ def _with_backend(info: LaunchInfo, backend: str | None) -> LaunchInfo:
 
 
 def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) -> dict[str, Any]:
+    """The keywords that `init_process_group` needs for this back end and device."""
     backend = cast(str, info.backend)
     usable = [
         name
@@ -227,9 +235,7 @@ def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) ->
             f"{asked} needs a GPU, but torch sees none on {socket.gethostname()}. Leave it out."
         )
     device = torch.device(cast(str, info.device))
-    arguments: dict[str, Any] = (
-        {"device_id": device} if bind_device else device_arguments(backend, device)
-    )
+    arguments = {"device_id": device} if bind_device else device_arguments(backend, device)
     tuning = network_tuning(range(info.world_size), ib_block())
     if tuning and "nccl" in backend:
         check_environment("world", tuning)
@@ -238,10 +244,7 @@ def _world_arguments(info: LaunchInfo, timeout: timedelta, bind_device: bool) ->
 
 
 def _exclusive_gpu(info: LaunchInfo) -> str | None:
-    """The GPU that this rank must have to itself.
-
-    An index would not do: ranks may see different sets.
-    """
+    """The GPU that this rank must not share, by its UUID, as ranks may number GPUs differently."""
     if info.device == "cpu" or "nccl" not in cast(str, info.backend):
         return None
     return f"GPU-{torch.cuda.get_device_properties(info.device).uuid} on {socket.gethostname()}"
@@ -277,7 +280,7 @@ def _existing_world(backend: str | None) -> LaunchInfo:
             f"{found!r}. Leave the argument out, or call torch.distributed.destroy_process_group() "
             "first."
         )
-    if known := _joined.worlds.get(dist.group.WORLD):
+    if known := _joined.worlds.get(world_group()):
         return known
     try:
         info = detect_launch()
@@ -293,4 +296,12 @@ def _existing_world(backend: str | None) -> LaunchInfo:
     }
     for name, value in facts.items():
         info = info._with(name, value, reason)
+    log_once(_summary(info))
     return info
+
+
+def _summary(info: LaunchInfo) -> str:
+    return (
+        f"Launcher {info.launcher}: rank {info.rank} of {info.world_size}, device {info.device}, "
+        f"back end {info.backend} ({info.reasons['backend']})."
+    )

@@ -28,7 +28,7 @@ def innermost_launcher(environ: Mapping[str, str]) -> Launcher | None:
     other = other_launcher(environ)
     if not has_rank:
         return other
-    if other is None or _overrules(environ, other):
+    if other is None or _rank_variables_win(environ, other):
         return TORCHRUN
     return other
 
@@ -117,7 +117,7 @@ def _only_started_another(environ: Mapping[str, str], launcher: Launcher) -> boo
 
 
 def _is_set_by_srun(environ: Mapping[str, str], launcher: Launcher) -> bool:
-    """srun's --mpi plugins imitate other launchers, for the MPI library's sake."""
+    """Whether the variables of `launcher` come from an --mpi plugin of srun that imitates it."""
     if not is_under_srun(environ):
         return False
     if launcher is PMIX:
@@ -127,8 +127,8 @@ def _is_set_by_srun(environ: Mapping[str, str], launcher: Launcher) -> bool:
     return launcher in (PALS, ALPS)
 
 
-def _overrules(environ: Mapping[str, str], other: Launcher) -> bool:
-    """Whether RANK and WORLD_SIZE, set by who knows what, count for more than `other`'s."""
+def _rank_variables_win(environ: Mapping[str, str], other: Launcher) -> bool:
+    """Whether RANK and WORLD_SIZE, whose source is unknown, win over the variables of `other`."""
     lacks_size = first_set(environ, *other.world_size) in (None, "WORLD_SIZE")
     if not (environ.get("LOCAL_RANK") or lacks_size):
         return False  # exported by hand, so the real launcher is further in

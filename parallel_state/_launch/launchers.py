@@ -8,12 +8,12 @@ class Launcher:
     """One launcher's variables. Of several for one value, the first that is set counts.
 
     Attributes:
-        name: As `LaunchInfo.launcher`. It decides how the ranks find rank 0.
+        name: The value of `LaunchInfo.launcher`. It decides how the ranks find rank 0.
         reason: What `LaunchInfo` prints beside the name.
-        rank: Holds the rank among all.
-        world_size: Hold the number of ranks. `WORLD_SIZE` stands last for a launcher that may tell
-            it to the MPI library alone, so that the user can export it.
-        local_rank: Hold the rank among those of this host.
+        rank: The variable with the global rank.
+        world_size: The variables with the number of ranks. `WORLD_SIZE` stands last for a launcher
+            that may tell it to the MPI library alone, so that the user can export it.
+        local_rank: The variables with the rank among those of this host.
     """
 
     name: str

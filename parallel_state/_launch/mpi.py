@@ -1,4 +1,6 @@
-"""Everything that touches mpi4py."""
+"""Starting MPI through mpi4py with a timeout, and working around how its launchers end a job."""
+
+from __future__ import annotations
 
 import importlib
 import importlib.util
@@ -9,12 +11,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from types import TracebackType
+from typing import TYPE_CHECKING
 
 from .._errors import LaunchError
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
 # MPI_Init has no timeout and holds the GIL, so only another process can end the wait.
-_WATCHDOG = """
+_KILL_ON_TIMEOUT = """
 import os, select, signal, sys
 if not select.select([0], [], [], float(sys.argv[1]))[0]:
     print(sys.argv[2], file=sys.stderr, flush=True)
@@ -33,7 +39,7 @@ def require(purpose: str) -> None:
         )
 
 
-def world(purpose: str, rank: int, world_size: int, timeout: timedelta) -> Any:
+def world(purpose: str, rank: int, world_size: int, timeout: timedelta) -> Intracomm:
     """`COMM_WORLD`, if it numbers the processes as torch does.
 
     The first call starts MPI, on every rank at once.
@@ -59,7 +65,7 @@ def world(purpose: str, rank: int, world_size: int, timeout: timedelta) -> Any:
     return communicator
 
 
-def subset(communicator: Any, ranks: Sequence[int]) -> Any:
+def subset(communicator: Intracomm, ranks: Sequence[int]) -> Intracomm:
     """A communicator of `ranks`, which only they need to ask for."""
     everyone = communicator.Get_group()
     members = everyone.Incl(list(ranks))
@@ -79,12 +85,21 @@ def deadline(purpose: str, rank: int, timeout: timedelta) -> Iterator[None]:
         "MPI cannot tell which. With MASTER_ADDR and MASTER_PORT set, init_distributed needs no "
         "MPI and names the rank."
     )
-    command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(seconds), message, str(os.getpid())]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as watchdog:
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        _KILL_ON_TIMEOUT,
+        str(seconds),
+        message,
+        str(os.getpid()),
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as timer:
         try:
             yield
         finally:
-            watchdog.kill()
+            timer.kill()
 
 
 def _mpiexec_descriptor() -> int | None:
@@ -97,22 +112,19 @@ def _mpiexec_descriptor() -> int | None:
 def outlasting_mpiexec(seconds: float) -> Iterator[None]:
     """If this process dies in the block, leave the other ranks that long to say so.
 
-    MPICH kills the whole job the instant that a rank's descriptors close. A helper holds them.
+    MPICH kills the whole job the instant that a rank's descriptors close. A shell holds them.
     """
     with ExitStack() as stack:
         if (descriptor := _mpiexec_descriptor()) is not None:
             with suppress(OSError):
                 command = ["sh", "-c", f"read line || sleep {seconds:.0f}"]
-                helper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[descriptor])
-                stack.callback(helper.communicate, b"\n")
+                shell = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[descriptor])
+                stack.callback(shell.communicate, b"\n")
         yield
 
 
 def abort_mpiexec(status: int) -> None:
-    """Have MPICH end the job.
-
-    It overlooks a rank that fails before starting MPI, and the others wait for it.
-    """
+    """Have MPICH end the job. It overlooks a rank that fails before starting MPI, and hangs."""
     if (descriptor := _mpiexec_descriptor()) is not None:
         with suppress(OSError):
             # A child process inherits only the variable.
@@ -122,11 +134,11 @@ def abort_mpiexec(status: int) -> None:
 
 
 def _abort_after_an_exception() -> None:
-    """Otherwise a rank that has raised waits in MPI_Finalize for ranks that wait for it."""
+    """Have an uncaught exception abort MPI, whose finalizer would wait for the other ranks."""
     show = sys.excepthook
 
-    def hook(*failure: Any) -> None:
-        importlib.import_module("mpi4py.run").set_abort_status(failure[1])
-        show(*failure)
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        importlib.import_module("mpi4py.run").set_abort_status(error)
+        show(kind, error, trace)
 
     sys.excepthook = hook

@@ -2,14 +2,14 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from .._errors import LaunchError
 from .launcher_precedence import CHOICE, RUN_ALONE, is_under_srun
 from .launchers import LAUNCHERS, MPI_LAUNCHERS, SRUN, TORCHRUN, Launcher
 from .variables import first_set, number_or_zero
 
-# What marks a batch script's shell.
+# The variables that mark a batch script's shell, each with the reason why it is alone.
 _ALLOCATIONS = {
     "SLURM_JOB_ID": "this shell is in a Slurm allocation, but srun started no ranks",
     "SLURM_NTASKS": "this shell is in a Slurm allocation, but srun started no ranks",
@@ -17,19 +17,20 @@ _ALLOCATIONS = {
     "LSB_JOBID": "this shell is in an LSF job, but no launcher started ranks",
     "FLUX_URI": "this shell is in a Flux allocation, but flux run started no ranks",
 }
-# Platforms that run one command on each node, by the variable that counts or lists the nodes.
-_PLATFORMS = {
-    "AWS_BATCH_JOB_NUM_NODES": "AWS Batch",
-    "CLUSTER_SPEC": "Vertex AI",
-    "PET_NNODES": "Kubeflow",
-    "SKYPILOT_NUM_NODES": "SkyPilot",
-    "SM_HOSTS": "SageMaker",
+# Platforms that run one command on each node, where each node would silently train alone. By the
+# variable that describes the nodes: the platform's name, and how to count them.
+_PLATFORMS: dict[str, tuple[str, Callable[[str], int]]] = {
+    "AWS_BATCH_JOB_NUM_NODES": ("AWS Batch", int),
+    "CLUSTER_SPEC": ("Vertex AI", lambda text: sum(map(len, json.loads(text)["cluster"].values()))),
+    "PET_NNODES": ("Kubeflow", lambda text: int(text.rpartition(":")[2])),  # may be "least:most"
+    "SKYPILOT_NUM_NODES": ("SkyPilot", int),
+    "SM_HOSTS": ("SageMaker", lambda text: len(json.loads(text))),
 }
 _RANKS = {name for launcher in LAUNCHERS for name in (launcher.rank, *launcher.local_rank)}
 # A batch script's shell has Slurm's sizes, and often WORLD_SIZE.
 _SIZES = {name for launcher in MPI_LAUNCHERS for name in launcher.world_size} - {"WORLD_SIZE"}
-# Each with the highest value that a lone process may have in it.
-_SIGNS_OF_PEERS = dict.fromkeys(sorted(_RANKS), 0) | dict.fromkeys(sorted(_SIZES), 1)
+# Each variable with the highest value that a lone process may have in it.
+_MOST_WHEN_ALONE = dict.fromkeys(sorted(_RANKS), 0) | dict.fromkeys(sorted(_SIZES), 1)
 
 
 def announced_size(environ: Mapping[str, str]) -> int | None:
@@ -40,7 +41,9 @@ def announced_size(environ: Mapping[str, str]) -> int | None:
     return None
 
 
-def refuse_stray_rank(environ: Mapping[str, str], only_task_of: Launcher | None = None) -> None:
+def refuse_partial_variables(
+    environ: Mapping[str, str], only_task_of: Launcher | None = None
+) -> None:
     """Raise if part of a launcher's variables say that this process has peers.
 
     Args:
@@ -48,11 +51,11 @@ def refuse_stray_rank(environ: Mapping[str, str], only_task_of: Launcher | None 
     """
     if environ.get(CHOICE) or only_task_of is TORCHRUN:
         return
-    signs = _SIGNS_OF_PEERS
+    limits = _MOST_WHEN_ALONE
     # Inside a launcher's task or shell, the variables of MPI and Slurm may be an outer launcher's.
     if only_task_of is not None or is_under_srun(environ):
-        signs = {"RANK": 0, "LOCAL_RANK": 0}
-    for variable, most in signs.items():
+        limits = {"RANK": 0, "LOCAL_RANK": 0}
+    for variable, most in limits.items():
         if number_or_zero(environ, variable) > most:
             raise _unreadable(environ, variable)
 
@@ -61,11 +64,15 @@ def why_alone(environ: Mapping[str, str]) -> str:
     """The reason for a world of one. Raises or warns if it may be a mistake."""
     if environ.get(CHOICE):
         return CHOICE
-    refuse_stray_rank(environ)
+    refuse_partial_variables(environ)
     if announced_size(environ):
         raise _unreadable(environ, "WORLD_SIZE")
-    for variable, platform in _PLATFORMS.items():
-        if (nodes := _count_nodes(environ, variable)) > 1:
+    for variable, (platform, count_nodes) in _PLATFORMS.items():
+        try:
+            nodes = count_nodes(environ[variable])
+        except (ValueError, TypeError, KeyError, AttributeError):  # unset, or another program's
+            continue
+        if nodes > 1:
             # Not an error: a node's script may run one process on purpose, before its torchrun.
             warnings.warn(
                 f"{variable} says that this {platform} job has {nodes} nodes, but no launcher "
@@ -95,16 +102,3 @@ def _unreadable(environ: Mapping[str, str], variable: str) -> LaunchError:
         f"{missing} this process has no place in it. Pass the launcher's whole environment on, or "
         f"export RANK, WORLD_SIZE and LOCAL_RANK on every rank. {RUN_ALONE}"
     )
-
-
-def _count_nodes(environ: Mapping[str, str], variable: str) -> int:
-    """0 if the variable is unset, or is another program's."""
-    text = environ.get(variable, "")
-    try:
-        if variable == "SM_HOSTS":
-            return len(json.loads(text))
-        if variable == "CLUSTER_SPEC":
-            return sum(len(pool) for pool in json.loads(text)["cluster"].values())
-        return int(text.rpartition(":")[2])  # an elastic job has "least:most"
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return 0

@@ -6,6 +6,7 @@ where something other than a store listens.
 
 import errno
 import ipaddress
+import math
 import os
 import socket
 import threading
@@ -19,14 +20,15 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._errors import LaunchError
+from .._log import log_once
 from . import LaunchInfo, job_name, listen, mpi, with_job_port
 
 WARN_AFTER_SECONDS = 20.0
-_HOPELESS_AFTER_SECONDS = 30.0  # enough for a new pod's name to reach DNS
+_UNREACHABLE_AFTER_SECONDS = 30.0  # enough for a new pod's name to reach DNS
 _ATTEMPT_SECONDS = 5.0
 _JOB = "parallel_state/launch/job"
 _WORLDS = "parallel_state/launch/worlds"  # how many worlds the store has served
-_PULSE = "parallel_state/launch/pulse"
+_HEARTBEAT = "parallel_state/launch/heartbeat"
 
 
 class Deadline:
@@ -45,12 +47,13 @@ class Deadline:
     def left(self) -> float:
         return self.limit.total_seconds() - self.spent
 
-    def pause(self, problem: str, advice: str) -> None:
-        """Wait before another try.
+    def pause(self, problem: str, advice: str, patience: float = math.inf) -> None:
+        """Wait before another try. Warn once when `problem` has lasted, and raise if time is up.
 
-        Warn once when `problem` has lasted, and raise when time is up.
+        Args:
+            patience: The seconds after which to give up, if no longer wait can cure `problem`.
         """
-        if self.left <= 0:
+        if self.left <= 0 or self.spent > patience:
             raise LaunchError(
                 f"init_distributed gave up after {self.spent:.0f} s: {problem}. {advice}"
             )
@@ -65,10 +68,7 @@ class Deadline:
 
 
 class Rendezvous:
-    """This process's connection to its job's store.
-
-    It outlives a world group, so a second one can follow.
-    """
+    """This process's connection to its job's store. It outlives a world, so another can follow."""
 
     def __init__(self, info: LaunchInfo, deadline: Deadline) -> None:
         listener = None
@@ -94,28 +94,29 @@ class Rendezvous:
 
     @contextmanager
     def new_world(self, deadline: Deadline) -> Iterator[dist.Store]:
-        """Gives a part of the store that no earlier world has used.
+        """Yield a part of the store that no earlier world has used.
 
         Meet all ranks in it before the block ends. After a restart, torchrun's store still holds
         the last attempt's keys, and its nodes may disagree on how many restarts there were. So rank
-        0 picks the number, and proves by a pulse that it is current.
+        0 picks the number, and proves by a heartbeat that it is current.
         """
         if self.info.rank != 0:
-            self._world_number = self._await_pulse(deadline)
-            yield self._enter()
+            self._world_number = self._await_heartbeat(deadline)
+            yield self._claim_rank()
             return
         self._world_number = self._store.add(_WORLDS, 1)
         met = threading.Event()
-        client = self._store.clone()  # type: ignore[attr-defined]  # a client serves one thread at a time
-        pulse = threading.Thread(target=_pulse, args=(client, met), daemon=True)
-        pulse.start()
+        # A client serves one thread at a time.
+        client = self._store.clone()  # type: ignore[attr-defined]
+        heartbeat = threading.Thread(target=_send_heartbeats, args=(client, met), daemon=True)
+        heartbeat.start()
         try:
-            yield self._enter()
+            yield self._claim_rank()
         finally:
             met.set()
-            pulse.join()
+            heartbeat.join()
 
-    def _enter(self) -> dist.Store:
+    def _claim_rank(self) -> dist.Store:
         store = dist.PrefixStore(f"parallel_state/launch/{self._world_number}", self._store)
         if store.add(f"taken/{self.info.rank}", 1) > 1:
             raise LaunchError(
@@ -125,11 +126,11 @@ class Rendezvous:
             )
         return store
 
-    def _await_pulse(self, deadline: Deadline) -> int:
+    def _await_heartbeat(self, deadline: Deadline) -> int:
         """The number of the new world, once rank 0 has shown that it is alive and in it."""
-        before = self._store.add(_PULSE, 0)
+        before = self._store.add(_HEARTBEAT, 0)
         while True:
-            if self._store.add(_PULSE, 0) != before:
+            if self._store.add(_HEARTBEAT, 0) != before:
                 number = self._store.add(_WORLDS, 0)
                 if number > self._world_number:
                     return number
@@ -190,24 +191,17 @@ class Rendezvous:
                     f"rank {self.info.rank} on {socket.gethostname()} cannot reach "
                     f"{self._where()}: {getattr(error, 'strerror', None) or error}"
                 )
-                # A refusal is normal while rank 0 is still starting. No wait cures the other
-                # faults.
-                may_be_early = (
-                    isinstance(error, ConnectionRefusedError) and not self._launcher_hosts
-                )
-            if may_be_early:
+                is_refused = isinstance(error, ConnectionRefusedError)
+            # A refusal is normal while rank 0 is still starting. No wait cures the other faults.
+            if is_refused and not self._launcher_hosts:
                 advice = (
                     "Rank 0 is late or dead, or it runs on another host: read its log, and check "
                     "MASTER_ADDR."
                 )
+                deadline.pause(problem, advice)
             else:
                 advice = "Check that name, the route to it and its firewall, or set MASTER_ADDR."
-                if deadline.spent > _HOPELESS_AFTER_SECONDS:
-                    raise LaunchError(
-                        f"init_distributed gave up after {deadline.spent:.0f} s: {problem}. "
-                        f"{advice}"
-                    )
-            deadline.pause(problem, advice)
+                deadline.pause(problem, advice, _UNREACHABLE_AFTER_SECONDS)
 
     def _where(self) -> str:
         reasons = self.info.reasons
@@ -232,12 +226,10 @@ def _listen_as_master(info: LaunchInfo) -> socket.socket:
 
 
 def _ask_rank_zero(info: LaunchInfo, deadline: Deadline) -> tuple[LaunchInfo, socket.socket | None]:
-    """Complete the master's address through MPI.
-
-    Rank 0 keeps its port bound, so nothing else can take it.
-    """
+    """Complete the master's address through MPI. Rank 0 also gets the socket holding its port."""
     if not mpi.is_installed():
         if info.master_addr:
+            log_once("mpi4py is not installed, so the ranks work out their port from the job.")
             return with_job_port(info, os.environ), None
         raise LaunchError(
             f"This is rank {info.rank} of {info.world_size} under MPI, which does not say where "
@@ -248,15 +240,15 @@ def _ask_rank_zero(info: LaunchInfo, deadline: Deadline) -> tuple[LaunchInfo, so
     with mpi.deadline("init_distributed", info.rank, deadline.limit):
         hosts = world.gather(socket.gethostname())
         listener = None
-        address = None
+        address: tuple[str | None, str, int] | str | None = None  # a string is an error
         if info.rank == 0:
             if not info.master_addr:
-                info = _with_host_of_rank_zero(info, hosts)
+                info = _with_host_of_rank_zero(info, hosts or [])
             try:
                 listener = _listen_as_master(info)
                 address = info.master_addr, info.reasons["master_addr"], listener.getsockname()[1]
             except LaunchError as error:
-                address = str(error)  # type: ignore[assignment]
+                address = str(error)
         answer = world.bcast(address)
     if isinstance(answer, str):
         raise LaunchError(answer)
@@ -273,7 +265,7 @@ def _with_host_of_rank_zero(info: LaunchInfo, hosts: list[str]) -> LaunchInfo:
     return info._with("master_addr", hosts[0], "the host of rank 0, broadcast through MPI")
 
 
-def _pulse(store: dist.Store, met: threading.Event) -> None:
+def _send_heartbeats(store: dist.Store, met: threading.Event) -> None:
     with suppress(dist.DistError):  # the main thread reports a lost store
         while not met.wait(0.02):
-            store.add(_PULSE, 1)
+            store.add(_HEARTBEAT, 1)

@@ -20,7 +20,7 @@ def read_number(environ: Mapping[str, str], variable: str, allowed: range) -> in
 
 
 def number_or_zero(environ: Mapping[str, str], variable: str) -> int:
-    """For a variable that is only a hint, and may belong to another program."""
+    """The number in `variable`, or 0. It is only a hint, and may belong to another program."""
     return _as_number(environ.get(variable, "")) or 0
 
 

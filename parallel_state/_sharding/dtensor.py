@@ -16,26 +16,27 @@ from .transfer import Box
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed.tensor import Placement
 
 
-class _Run(NamedTuple):
+class _IndexRun(NamedTuple):
     """Consecutive indices of one dimension, and where the first lies in the local tensor."""
 
     indices: range
     local_start: int
 
 
-class _Cut(NamedTuple):
-    """What one dimension of a mesh does to a tensor."""
+class _MeshSplit(NamedTuple):
+    """How one dimension of a device mesh splits a tensor, and this rank's place along it."""
 
     dim: int
     ranks: int
     rank: int
-    parts: int  # FSDP2 over DTensor's own tensor parallelism cuts each of several
+    parts: int  # FSDP2 over DTensor's own tensor parallelism splits each of several
 
 
 def is_dtensor(tensor: object) -> bool:
-    # Importing it is slow, and until someone does there are no DTensors.
+    # Importing DTensor is slow, and until someone does there are no DTensors.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -46,7 +47,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def shard_count(tensor: Any) -> int:
-    """Into how many parts a DTensor is cut; 1 for any other tensor."""
+    """Into how many parts a DTensor is split; 1 for any other tensor."""
     if not is_dtensor(tensor):
         return 1
     dimensions = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
@@ -54,9 +55,9 @@ def shard_count(tensor: Any) -> int:
 
 
 def localize(tensor: Any, spec: ShardSpec | None) -> tuple[torch.Tensor, ShardSpec]:
-    """`local(tensor)` and its spec.
+    """The part of a tensor or DTensor that is in this process, and that part's spec.
 
-    `spec` places all of `tensor` in a larger whole. None means that there is none.
+    `spec` places all of `tensor` in a larger whole. None means that `tensor` is the whole.
     """
     spec = spec or whole(tensor.shape)
     if spec.local_shape != tuple(tensor.shape):
@@ -71,27 +72,29 @@ def localize(tensor: Any, spec: ShardSpec | None) -> tuple[torch.Tensor, ShardSp
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:  # this rank holds nothing
         return held, replace(spec, local_shape=tuple(held.shape), pieces=())
-    cuts = tuple(
-        _cut(placement, ranks, rank)
+    splits = tuple(
+        _mesh_split(placement, ranks, rank)
         for ranks, rank, placement in zip(mesh.shape, coordinate, tensor.placements, strict=True)
         if not placement.is_replicate()
     )
-    return held, _after_cuts(spec, cuts, tuple(held.shape))
+    return held, _after_cuts(spec, splits, tuple(held.shape))
 
 
-def _cut(placement: Any, ranks: int, rank: int) -> _Cut:
+def _mesh_split(placement: Placement, ranks: int, rank: int) -> _MeshSplit:
     if not hasattr(placement, "dim"):
         raise ArgumentError(
             f"The placement {placement} has no slice of the whole tensor. "
             "Redistribute the DTensor to Shard or Replicate first."
         )
-    return _Cut(placement.dim, ranks, rank, int(getattr(placement, "split_factor", 1)))
+    return _MeshSplit(placement.dim, ranks, rank, int(getattr(placement, "split_factor", 1)))
 
 
 @functools.lru_cache(maxsize=1024)  # a model repeats a few shapes, in every layer and moment
-def _after_cuts(spec: ShardSpec, cuts: tuple[_Cut, ...], local_shape: tuple[int, ...]) -> ShardSpec:
+def _after_cuts(
+    spec: ShardSpec, splits: tuple[_MeshSplit, ...], local_shape: tuple[int, ...]
+) -> ShardSpec:
     pieces = []
-    for runs in itertools.product(*map(_laid_end_to_end, _held_indices(spec.local_shape, cuts))):
+    for runs in itertools.product(*map(_laid_end_to_end, _held_indices(spec.local_shape, splits))):
         offsets = tuple(run.indices.start for run in runs)
         sizes = tuple(len(run.indices) for run in runs)
         for piece in narrow(spec, Box(offsets, sizes)).pieces:
@@ -100,20 +103,20 @@ def _after_cuts(spec: ShardSpec, cuts: tuple[_Cut, ...], local_shape: tuple[int,
     return replace(spec, local_shape=local_shape, pieces=tuple(pieces))
 
 
-def _held_indices(shape: tuple[int, ...], cuts: tuple[_Cut, ...]) -> list[list[range]]:
+def _held_indices(shape: tuple[int, ...], splits: tuple[_MeshSplit, ...]) -> list[list[range]]:
     """For each dimension, the indices that this rank holds."""
     indices = [[range(size)] for size in shape]
-    for cut in cuts:
+    for split in splits:
         held = []
-        for part in range(cut.parts):
-            of_part = _chunk(indices[cut.dim], cut.parts, part)
-            held += _chunk(of_part, cut.ranks, cut.rank)
-        indices[cut.dim] = held
+        for part in range(split.parts):
+            of_part = _chunk(indices[split.dim], split.parts, part)
+            held += _chunk(of_part, split.ranks, split.rank)
+        indices[split.dim] = held
     return indices
 
 
 def _chunk(indices: list[range], count: int, which: int) -> list[range]:
-    """One of `count` chunks, cut as by `torch.chunk`: the last are short, or empty."""
+    """One of `count` chunks, split as by `torch.chunk`: the last are short, or empty."""
     size = ceil_div(sum(map(len, indices)), count)
     chunk = []
     for run in _laid_end_to_end(indices):
@@ -124,6 +127,6 @@ def _chunk(indices: list[range], count: int, which: int) -> list[range]:
     return chunk
 
 
-def _laid_end_to_end(indices: list[range]) -> list[_Run]:
+def _laid_end_to_end(indices: list[range]) -> list[_IndexRun]:
     starts = itertools.accumulate(map(len, indices), initial=0)
-    return [_Run(run, start) for run, start in zip(indices, starts, strict=False) if run]
+    return [_IndexRun(run, start) for run, start in zip(indices, starts, strict=False) if run]

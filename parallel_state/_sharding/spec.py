@@ -1,11 +1,9 @@
-"""The one description of a shard, for initial values, gradient sums, clipping and checkpoints."""
-
-from __future__ import annotations
+"""`ShardSpec`: the description of a shard, for initial values, gradients and checkpoints."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
 from .._validation import whole_number
@@ -48,7 +46,7 @@ class Piece:
 
 
 class Span(NamedTuple):
-    """A run of one dimension, and the tensor-parallel ranks that hold it."""
+    """Consecutive indices of one dimension, and the tensor-parallel ranks that hold them."""
 
     start: int
     length: int
@@ -68,13 +66,15 @@ class ShardSpec:
         spec.replicated_axes  # ("cp", "dp")
 
     Attributes:
-        global_shape: Of the whole tensor.
-        local_shape: Of the local one. Its elements that are in no piece are padding.
+        global_shape: The shape of the whole tensor.
+        local_shape: The shape of the local tensor. Its elements that are in no piece are padding.
         pieces: The boxes that it holds. Each has the slices `in_whole` and `in_local`.
         partial_grad: Each tensor-parallel holder of a piece computes a term of its gradient.
         split_axes: The axes along which ranks hold different elements. An expert's tensor has "ep"
             among them, and lies on the expert axes.
     """
+
+    __module__ = "parallel_state"  # so that pickles of it do not name this file
 
     global_shape: tuple[int, ...]
     local_shape: tuple[int, ...]
@@ -85,11 +85,11 @@ class ShardSpec:
     @classmethod
     def box(
         cls, global_shape: Sequence[int], offsets: Sequence[int], sizes: Sequence[int]
-    ) -> ShardSpec:
+    ) -> "ShardSpec":
         """The shard `whole[offsets[0] : offsets[0] + sizes[0], ...]`.
 
         Args:
-            global_shape: Of the whole tensor.
+            global_shape: The shape of the whole tensor.
             offsets: Where the shard starts, in each dimension.
             sizes: The shard's shape.
         """
@@ -115,6 +115,13 @@ class ShardSpec:
         weight_axis = tensor_axis(self)
         data_axes = tuple(axis for axis in self.replicated_axes if axis != weight_axis)
         return (weight_axis, *data_axes) if self.partial_grad else data_axes
+
+    def __getstate__(self) -> dict[str, object]:
+        """The fields, with the pieces as plain values, since `Piece` has no public name."""
+        return {**vars(self), "pieces": [vars(piece) for piece in self.pieces]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, pieces=tuple(Piece(**fields) for fields in state["pieces"]))
 
 
 def is_expert(spec: ShardSpec) -> bool:
@@ -142,7 +149,7 @@ def count_copies(spec: ShardSpec, piece: Piece, sizes: Mapping[str, int]) -> int
 
 
 def whole(shape: Sequence[int], *, partial_grad: bool = False) -> ShardSpec:
-    """A tensor that every rank holds in full."""
+    """The spec of a tensor that every rank holds in full."""
     spec = ShardSpec.box(shape, [0] * len(shape), shape)
     return replace(spec, partial_grad=partial_grad)
 
@@ -154,7 +161,7 @@ def equal_shares(length: int, parts: int, ranks: int, rank: int) -> list[Span]:
 
 
 def cut(shape: Sequence[int], dim: int, spans: Iterable[Span]) -> ShardSpec:
-    """A TP rank's `spans` of `dim`, laid end to end. What overhangs the end is padding."""
+    """The spec of a TP rank's `spans` of `dim`, laid end to end. Any overhang is padding."""
     origin = (0,) * len(shape)
     pieces = []
     filled = 0

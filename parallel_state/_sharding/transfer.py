@@ -1,4 +1,4 @@
-"""The one transfer plan: which box of a whole tensor is copied from where to where."""
+"""Boxes of a tensor, and the plan of copies that fills one set of boxes from another."""
 
 from __future__ import annotations
 
@@ -30,16 +30,16 @@ class Box(NamedTuple):
         return math.prod(self.sizes)
 
     def shifted(self, steps: Sequence[int]) -> Box:
-        """The same box in a tensor in which this one's origin lies at `steps`."""
+        """This box, moved by `steps` along each dimension."""
         offsets = tuple(offset + step for offset, step in zip(self.offsets, steps, strict=True))
         return Box(offsets, self.sizes)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Its elements, as a view."""
+        """The elements of `tensor` that lie in this box, as a view."""
         return tensor if self.sizes == tensor.shape else tensor[self.slices]
 
     def blocks(self, most: int, dim: int = 0) -> Iterator[Box]:
-        """Itself in boxes of at most so many elements, and at least one, in row-major order."""
+        """Split this box into boxes of at most `most` elements (or one), in row-major order."""
         if self.numel <= max(1, most):
             yield self
             return

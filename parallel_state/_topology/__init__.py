@@ -1,7 +1,7 @@
 """Layouts, the table of groups and their options. All of it loads without torch."""
 
 from .layout import DEFAULT_ORDER, Layout, with_word
-from .megatron_releases import require_served_by, stand_in_release
+from .megatron_releases import replaced_megatron_release, require_served_by
 from .nccl_config import Tuning, check_tuning, read_config
 from .options import (
     Options,
@@ -31,7 +31,7 @@ __all__ = [
     "get_valid_dynamic_context_parallel_group_sizes",
     "minutes",
     "read_config",
+    "replaced_megatron_release",
     "require_served_by",
-    "stand_in_release",
     "with_word",
 ]

@@ -1,4 +1,4 @@
-"""All rank arithmetic, without torch and without processes."""
+"""`Layout`: all rank arithmetic, without torch and without processes."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -65,6 +65,8 @@ class Layout:
         gtp_sequence_shards: The factor of `gtp` that is taken from `cp` instead of `dp`. Above 1,
             dense layers have the order tp-gtp-cp-dp-pp, as in Megatron.
     """
+
+    __module__ = "parallel_state"  # so that pickles of it do not name this file
 
     world_size: int
     tp: int
@@ -136,7 +138,7 @@ class Layout:
         """How many ranks a group has.
 
         Args:
-            axes: Those along which its members differ: dense ones, or expert ones.
+            axes: The axes along which its members differ: dense ones, or expert ones.
         """
         inside, _ = self._digits(axes)
         return math.prod(size for _, size in inside)
@@ -146,7 +148,7 @@ class Layout:
 
         Args:
             rank: From 0 to `world_size - 1`.
-            axes: Those along which the group's members differ.
+            axes: The axes along which the group's members differ.
         """
         self._check_rank(rank)
         inside, _ = self._digits(axes)
@@ -160,7 +162,7 @@ class Layout:
 
         Args:
             rank: From 0 to `world_size - 1`.
-            axes: Those along which the group's members differ.
+            axes: The axes along which the group's members differ.
         """
         self._check_rank(rank)
         inside, _ = self._digits(axes)
@@ -171,13 +173,13 @@ class Layout:
         """Every group of one kind, ordered by first member.
 
         Args:
-            axes: Those along which a group's members differ.
+            axes: The axes along which a group's members differ.
         """
         inside, outside = self._digits(axes)
         return (tuple(_span(first, inside)) for first in _span(0, outside))
 
     def __repr__(self) -> str:
-        """The sizes of GTP are left out where they have their default."""
+        """The sizes and the order. GTP's sizes are left out where they have their default."""
         given = [one for one in fields(self) if one.repr]
         shown = [one.name for one in given if getattr(self, one.name) != one.default]
         return f"Layout({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
@@ -283,7 +285,7 @@ def with_word(words: Sequence[str], word: str, after: str) -> list[str]:
 
 
 def _view(digits: _Sizes, words: Iterable[str]) -> dict[str, _Digit]:
-    """Lay the digits out in the order of `words`."""
+    """The stride and size of each digit, when they are laid out in the order of `words`."""
     view = {}
     stride = 1
     for word in words:

@@ -7,8 +7,8 @@ from .layout import Layout
 from .options import Options
 
 
-def stand_in_release() -> tuple[int, int] | None:
-    """The version of the megatron-core that runs on our stand-in, if one does."""
+def replaced_megatron_release() -> tuple[int, int] | None:
+    """The version of megatron-core whose `parallel_state` we have replaced, if we have."""
     release = getattr(sys.modules.get("megatron.core.parallel_state"), "_release", None)
     return None if release is None else release.version
 

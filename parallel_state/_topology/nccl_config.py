@@ -1,27 +1,16 @@
-"""Megatron's file of NCCL options for each group. Needs no torch.
+"""Megatron's file of NCCL options for each group, read as Megatron reads it and then checked."""
 
-It is read from YAML's syntax tree, not from loaded values. That gives each error a line, shows a
-key that is written twice, and lets `"8"`, `8.0` and `08` all mean 8.
-"""
-
-from __future__ import annotations
-
-import codecs
 import os
 import re
-import warnings
-from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from .._errors import ArgumentError
 from .._validation import suggest
 
-if TYPE_CHECKING:
-    from yaml import Node
-
-Tuning = dict[str, int | str]
-_Entries = dict[str, tuple[Any, Any]]  # a mapping's key and value nodes, by name
+Tuning = dict[str, int | str]  # one group's NCCL options, by name
 
 # Every name that Megatron passes to `get_nccl_options`.
 GROUPS = (
@@ -54,16 +43,6 @@ GROUPS = (
     "ep_gtp_remat_dp",
     "tp_ep_gtp_remat_pp",
 )
-# Names that older releases of Megatron read, with what those groups are called now. Megatron skips
-# them today, so applying them would tune a group that it leaves alone.
-_RETIRED = {
-    "exp": "ep",
-    "tp_exp": "tp_ep_mp",
-    "mp_exp": "tp_ep_pp",
-    "dp_modulo_exp": "ep_dp",
-    "dp_modulo_exp_cp": "ep_dp",
-    "inter_dp_cp": "inter_ep_dp",
-}
 # Our names for groups, where the closest spelling among Megatron's would be another group.
 _TRANSLATED = {
     "edp": "ep_dp",
@@ -73,7 +52,7 @@ _TRANSLATED = {
     "amax": "tp_dp_cp",
 }
 _MOST_BYTES = 2**16  # a file with every option of every group has 3 KiB
-_WIDEST_TAB = 16
+_MOST_ENTRIES = 2000  # that file has 162
 _UNLIMITED = 2**31
 _NUMBERS = {
     "cga_cluster_size": range(9),
@@ -89,16 +68,30 @@ _WORDS: dict[str, dict[str, int | str]] = {
     },
 }
 _KEYS = (*_NUMBERS, *_WORDS)
-_EXAMPLE = "Write a group, such as 'dp:', and under it indented lines such as 'max_ctas: 8'."
-# A no-break space and curly quotes become plain. Byte-order marks, zero-width spaces and DOS's
-# end-of-file character go.
-_TYPOGRAPHY = str.maketrans("\u00a0\u2018\u2019\u201c\u201d", " ''\"\"", "\ufeff\u200b\x1a")
+_EXAMPLE = (
+    "Write a group, such as 'dp:', and indent lines such as 'max_ctas: 8' under it by spaces."
+)
+
+
+class _Outline(NamedTuple):
+    """What a YAML file shows and its loaded values do not."""
+
+    lines: dict[tuple[str, ...], int]  # of each key, by the keys that lead to it
+    templates: set[tuple[str, ...]]  # the entries that an alias refers to
+
+    @contextmanager
+    def at(self, *keys: object) -> Iterator[None]:
+        """Begin an error in the block with the line of that key, or else of the one above it."""
+        try:
+            yield
+        except ArgumentError as error:
+            path = tuple(map(str, keys))
+            line = self.lines.get(path) or self.lines.get(path[:-1], 1)
+            raise ArgumentError(f"line {line}: {error}") from None
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
-    """The options that the file gives each group, checked."""
-    import yaml  # not at the top: few jobs have such a file
-
+    """The NCCL options that the file at `path` gives each group, checked."""
     try:
         with open(os.fspath(path), "rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -113,40 +106,18 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
             "KiB. Check nccl_communicator_config_path."
         )
     try:
-        roots = yaml.compose_all(_decode(data), yaml.SafeLoader)
-        documents = [root for root in roots if not _is_empty(root)]
-        if len(documents) > 1:
-            raise _at(
-                documents[1], "a second YAML document starts here. Remove the '---' before it."
-            )
-        groups = _groups(documents[0]) if documents else {}
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ArgumentError(
-            f"{path}, line {line}: this is not YAML: {error.problem}. {_EXAMPLE}"
-        ) from None
-    except (yaml.YAMLError, RecursionError):
-        raise ArgumentError(f"{path} is not YAML text in UTF-8 or UTF-16. {_EXAMPLE}") from None
+        return _check_groups(*_load(data))
     except ArgumentError as error:
         raise ArgumentError(f"{path}, {error}") from None
-    for name in groups:
-        if name in _RETIRED:
-            warnings.warn(
-                f"{path}: the options of {name!r} have no effect, here or in Megatron, which has "
-                f"retired that name. Rename it to {_RETIRED[name]!r}, or remove it.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-    return {name: tuning for name, tuning in groups.items() if name in GROUPS}
 
 
 def no_such_group(name: str) -> str:
-    meant = _TRANSLATED.get(name) or _RETIRED.get(name, name)
-    return f"there is no group called {name!r}. {suggest(meant, GROUPS)}"
+    """The message for a name that Megatron has for no group, with the likeliest one that it has."""
+    return f"there is no group called {name!r}. {suggest(_TRANSLATED.get(name, name), GROUPS)}"
 
 
-def check_tuning(group: str, given: Mapping[str, Any]) -> Tuning:
-    """One group's options, each in its one spelling."""
+def check_tuning(group: str, given: Mapping[str, object]) -> Tuning:
+    """One group's options, checked, and each in its one spelling: 8 for "8", "IB" for "ib"."""
     tuning = {key: _value(group, key, value) for key, value in given.items()}
     if "max_ctas" in tuning and int(tuning.get("min_ctas", 1)) > int(tuning["max_ctas"]):
         raise ArgumentError(
@@ -157,7 +128,8 @@ def check_tuning(group: str, given: Mapping[str, Any]) -> Tuning:
 
 
 def _value(group: str, key: str, value: object) -> int | str:
-    text = str(value).strip().lower()
+    is_nested = isinstance(value, list | dict)  # through aliases, too long to print
+    text = "" if is_nested else str(value).strip().lower()
     if key in _NUMBERS:
         allowed = _NUMBERS[key]
         found = _WHOLE_NUMBER.fullmatch(text)
@@ -171,110 +143,95 @@ def _value(group: str, key: str, value: object) -> int | str:
         rule = " or ".join(dict.fromkeys(map(str, _WORDS[key].values())))
     else:
         raise ArgumentError(f"{group} has the unknown option {key!r}. {suggest(key, _KEYS)}")
-    raise ArgumentError(f"{group} has {key}: {value!r}, which is not valid. Write {rule}.")
+    raise ArgumentError(
+        f"{group} has {key}: {reprlib.repr(value)}, which is not valid. Write {rule}."
+    )
 
 
-def _decode(data: bytes) -> str:
-    """Undo what editors and word processors do: other encodings, tabs, curly quotes."""
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Every name and value is ASCII, so a byte of another encoding can only be in a comment, or an
-    # error.
-    text = data.decode("utf-16" if is_wide else "utf-8", "replace").translate(_TYPOGRAPHY)
-    # Among lines with spaces, a tab is one level.
-    indent = re.search(r"^ +(?=\w)", text, re.MULTILINE)
-    return text.expandtabs(min(len(indent[0]), _WIDEST_TAB) if indent else 4)
+def _load(data: bytes) -> tuple[object, _Outline]:
+    """The values of a YAML file, and its outline. Each error begins with its line."""
+    import yaml  # not at the top: few jobs have such a file
+
+    try:
+        outline = _outline(data)
+        return yaml.safe_load(data), outline
+    except ArgumentError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise ArgumentError(f"line {line}: this is not YAML: {cause}. {_EXAMPLE}") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ArgumentError(
+            f"line {line}: this is not YAML text: it has the character {error.character:#04x} "
+            f"({error.reason}). Save the file as plain UTF-8."
+        ) from None
+    except Exception as error:  # deep nesting, a wrong tag, or a date that does not exist
+        raise ArgumentError(f"somewhere: this is not YAML text: {error}. {_EXAMPLE}") from None
 
 
-def _groups(root: Node) -> dict[str, Tuning]:
+def _outline(data: bytes) -> _Outline:
+    """Refuse what `safe_load` would not: a repeated key, and aliases that multiply without end."""
+    import yaml
+
+    outline = _Outline({}, set())
+    first_paths: dict[object, tuple[str, ...]] = {}
+    nodes: list[tuple[tuple[str, ...], object]] = [((), yaml.compose(data, yaml.SafeLoader))]
+    for path, node in nodes:  # which grows, by an alias's entries each time that it is used
+        if len(nodes) > _MOST_ENTRIES:
+            with outline.at(*path[:1]):
+                raise ArgumentError(
+                    f"with its aliases expanded the file has over {_MOST_ENTRIES} entries. Write "
+                    "the options out, or nest fewer aliases."
+                )
+        if first_paths.setdefault(node, path) != path:
+            outline.templates.add(first_paths[node])
+        if isinstance(node, yaml.SequenceNode):
+            nodes += [((*path, str(index)), item) for index, item in enumerate(node.value)]
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise ArgumentError(f"line {line}: expected a name before ':'. {_EXAMPLE}")
+                if earlier := outline.lines.get((*path, key.value)):
+                    raise ArgumentError(
+                        f"line {line}: {key.value!r} is given again, after line {earlier}. "
+                        "Keep one."
+                    )
+                outline.lines[(*path, key.value)] = line
+                nodes.append(((*path, key.value), value))
+    return outline
+
+
+def _check_groups(loaded: object, outline: _Outline) -> dict[str, Tuning]:
+    with outline.at():
+        entries = _mapping(loaded)
     groups = {}
-    entries = _entries(root)
-    uses = Counter(id(body) for _, body in entries.values())
-    bodies = {id(body): body for _, body in entries.values()}
-    templates = {id(used) for body in bodies.values() for used in _reused(body)}
-    for group, (label, body) in entries.items():
-        if group in GROUPS or group in _RETIRED:
-            groups[group] = _options(group, body)
-        elif group in _KEYS:
-            raise _at(label, f"{group!r} is an option, and not a group. Indent it under a group.")
-        else:  # any name will do for an entry that defines an anchor, which others use
-            is_used = id(body) in templates or uses[id(body)] > 1
-            if not is_used or body.start_mark.line < label.start_mark.line:
-                raise _at(label, no_such_group(group))
+    for group, body in entries.items():
+        with outline.at(group):
+            if group in _KEYS:
+                raise ArgumentError(
+                    f"{group!r} is an option, and not a group. Indent it under a group."
+                )
+            if group not in GROUPS and (group,) in outline.templates:  # which may have any name
+                continue
+            if group not in GROUPS:
+                raise ArgumentError(no_such_group(group))
+            options = _mapping(body)
+        for key, value in options.items():
+            with outline.at(group, key):
+                _value(group, key, value)
+        with outline.at(group):
+            groups[group] = check_tuning(group, options)
     return groups
 
 
-def _options(group: str, body: Node) -> Tuning:
-    given = {}
-    for key, (label, value) in _entries(body).items():
-        try:
-            given[key] = _value(
-                group, key, value.value if value.id == "scalar" else f"a {value.id}"
-            )
-        except ArgumentError as error:
-            raise _at(label, str(error)) from None
-    try:
-        return check_tuning(group, given)
-    except ArgumentError as error:
-        raise _at(body, str(error)) from None
-
-
-def _entries(node: Any) -> _Entries:
-    """A mapping's entries, with what `<<` merges in.
-
-    The first entry of a name wins, so a mapping adds nothing when it is merged in again. Skipping
-    it keeps the work from multiplying with each level of templates.
-    """
-    entries: _Entries = {}
-    seen = set()
-    pending = [node]
-    while pending:
-        mapping = pending.pop()
-        if id(mapping) in seen:
-            continue
-        seen.add(id(mapping))
-        for name, entry in _own_entries(mapping).items():
-            entries.setdefault(name, entry)
-        templates = _reused(mapping)
-        if node in templates:
-            raise _at(node, "this entry merges itself in with '<<'. Remove that line.")
-        pending += reversed(templates)
-    return entries
-
-
-def _own_entries(node: Any) -> _Entries:
-    if _is_empty(node):
+def _mapping(value: object) -> dict[str, object]:
+    """`value` if it is a mapping. One whose entries are all commented out has loaded as None."""
+    if value is None:
         return {}
-    if node.id != "mapping":
-        found = repr(node.value[:40]) if node.id == "scalar" else "a list"
-        raise _at(node, f"expected 'name: value' lines, but found {found}. {_EXAMPLE}")
-    entries: _Entries = {}
-    for label, value in node.value:
-        # Printing one that is made of nested aliases would never end.
-        if label.id != "scalar":
-            raise _at(label, f"expected a name before ':', but found a {label.id}. {_EXAMPLE}")
-        name = label.value.strip()
-        if name in entries:
-            line = entries[name][0].start_mark.line + 1
-            raise _at(label, f"{name!r} is given again, after line {line}. Keep one.")
-        if name != "<<":
-            entries[name] = label, value
-    return entries
-
-
-def _reused(node: Any) -> list[Node]:
-    """The mappings that `<<` merges into `node`."""
-    if node.id != "mapping":
-        return []
-    templates: list[Node] = []
-    for label, value in node.value:
-        if label.value == "<<":
-            templates += value.value if value.id == "sequence" else [value]
-    return templates
-
-
-def _is_empty(node: Node) -> bool:
-    return node.tag.endswith(":null")
-
-
-def _at(node: Node, message: str) -> ArgumentError:
-    return ArgumentError(f"line {node.start_mark.line + 1}: {message}")
+    if not isinstance(value, dict):
+        found = "a list" if isinstance(value, list) else reprlib.repr(value)
+        raise ArgumentError(f"expected 'name: value' lines, but found {found}. {_EXAMPLE}")
+    return {str(key): item for key, item in value.items()}

@@ -1,4 +1,4 @@
-"""Everything beyond the layout that decides which groups are built, and how."""
+"""`Options`: the settings beyond the layout that decide which groups are built, and how."""
 
 import math
 import os
@@ -169,12 +169,12 @@ class Options:
             )
 
     def _check_streams_and_sharp(self) -> None:
-        urgent = self.high_priority_stream_groups
-        if isinstance(urgent, str):
+        names = self.high_priority_stream_groups
+        if isinstance(names, str):
             raise ArgumentError(
-                f"high_priority_stream_groups={urgent!r} is not a list. Pass [{urgent!r}]."
+                f"high_priority_stream_groups={names!r} is not a list. Pass [{names!r}]."
             )
-        for group in urgent or ():
+        for group in names or ():
             if group not in GROUPS:
                 raise ArgumentError(f"high_priority_stream_groups: {no_such_group(str(group))}")
         sharp = one_of("sharp_enabled_group", self.sharp_enabled_group, (None, "dp", "dp_replica"))
@@ -190,7 +190,7 @@ class Options:
 
 
 def minutes(name: str, value: object) -> timedelta:
-    """The timeout that the argument `name` gives."""
+    """`value` minutes as a timeout. If that is not valid, the error names the argument `name`."""
     if not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise ArgumentError(f"{name}={value!r} is not valid: pass a finite number above 0.")
     return timedelta(minutes=float(value))

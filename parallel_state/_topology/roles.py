@@ -22,7 +22,7 @@ Ranks = tuple[int, ...]
 
 
 class Lane(Enum):
-    """Roles share a communicator only within a lane.
+    """The kind of traffic that a group carries. Roles share a communicator only within a lane.
 
     Two lanes run in no fixed order relative to each other (DDP's buckets against a layer's
     backward, say). On one communicator, ranks could then pair up the wrong collectives and swap
@@ -74,18 +74,18 @@ PLAIN_ROLES = {
     )
 }
 
-# Under GTP, Megatron's model-parallel groups gain its axis, and its data-parallel groups have twins
-# that leave it out. Without GTP, each is only another name for the role that it is listed under.
-_GTP_TWINS = {
+# Under GTP, Megatron's model-parallel groups gain its axis, and its data-parallel groups have
+# variants without it. With no GTP, each is only another name for the role that it is listed under.
+_GTP_VARIANTS = {
     "dp_cp": Role("dp_cp_no_gtp", _GRADIENTS, ("dp_no_gtp", "cp_no_gtp"), "dp_cp"),
     "dp": Role("dp_no_gtp", _GRADIENTS, ("dp_no_gtp",), "dp"),
     "tp_pp": Role("mp", _MODEL, ("tp", "gtp", "pp"), "mp"),
 }
-_EXPERT_GTP_TWINS = {
+_EXPERT_GTP_VARIANTS = {
     "edp": Role("edp_no_gtp", _GRADIENTS, ("edp_no_gtp",), "ep_dp"),
     "etp_ep_pp": Role("etp_ep_egtp_pp", _MODEL, ("etp", "ep", "egtp", "pp"), "tp_ep_gtp_remat_pp"),
 }
-# Such a twin takes over the role's key in the NCCL file, and Megatron has these for the role.
+# Such a variant takes over the role's key in the NCCL file, and Megatron has these for the role.
 _KEYS_UNDER_GTP = {"dp_cp": "gtp_remat_dp_cp", "dp": "gtp_remat_dp", "edp": "ep_gtp_remat_dp"}
 
 _DENSE_WITH_GLOO = ("dp_cp", "dp", "intra_dp_cp")
@@ -105,7 +105,7 @@ BUILT_BY = {
 
 
 class RoleTable:
-    """The roles of one context.
+    """The roles, or kinds of group, that a layout and its options call for.
 
     Attributes:
         members: Maps the layout's ranks to global ones, in ascending order.
@@ -118,9 +118,9 @@ class RoleTable:
         self.members = members
         self.roles = dict(PLAIN_ROLES)
         self.aliases = {"amax": "tp_dp_cp"}
-        self._add_gtp("gtp", "gtp_remat", _GTP_TWINS)
-        self._add_gtp("egtp", "expt_gtp_remat", _EXPERT_GTP_TWINS)
-        self._add(*_embeddings(options), *_hierarchy(options))
+        self._add_gtp("gtp", "gtp_remat", _GTP_VARIANTS)
+        self._add_gtp("egtp", "expt_gtp_remat", _EXPERT_GTP_VARIANTS)
+        self._add(*_embedding_roles(options), *_hierarchical_cp_roles(options))
         self._add_dynamic(options)
         self._add_instances(options.num_distributed_optimizer_instances, options.expert_instances)
         if options.create_all_gather_group:
@@ -128,14 +128,14 @@ class RoleTable:
         if options.create_separate_param_all_gather_groups:
             self.add_param_all_gather(with_experts=True)
         if options.create_gloo_process_groups and layout.gtp == 1:
-            self._add_gloo_twins()
+            self._add_gloo_roles()
 
     def resolve(self, name: str) -> str:
         """The name of the role that `name` means."""
         return self.aliases.get(name, name)
 
     def add_param_all_gather(self, *, with_experts: bool) -> None:
-        """Second groups over the ranks that shard the parameters, for gathering those."""
+        """Add second groups over the ranks that shard the parameters, for all-gathering those."""
         self._add_all_gather("param_all_gather", like="intra_dp_cp_no_gtp", key="dp_cp")
         if with_experts and self.layout.ep > 1:
             self._add_all_gather("expert_param_all_gather", like="intra_edp_no_gtp", key="ep_dp")
@@ -162,13 +162,13 @@ class RoleTable:
     def _alias(self, alias: str, name: str) -> None:
         self.aliases[alias] = self.resolve(name)
 
-    def _add_gtp(self, axis: str, megatron_name: str, twins: dict[str, Role]) -> None:
+    def _add_gtp(self, axis: str, megatron_name: str, variants: dict[str, Role]) -> None:
         self._add(Role(axis, _MODEL, (axis,), megatron_name))
-        for name, twin in twins.items():
+        for name, variant in variants.items():
             if self.layout.size(axis) == 1:
-                self._alias(twin.name, name)
+                self._alias(variant.name, name)
                 continue
-            self._add(twin)
+            self._add(variant)
             if name in _KEYS_UNDER_GTP:
                 self._add(replace(self.roles[name], megatron_name=_KEYS_UNDER_GTP[name]))
 
@@ -186,7 +186,9 @@ class RoleTable:
             if size == total:
                 self._alias(name, "dp_cp_no_gtp")
             else:
-                self._add(Role(name, _MODEL, DYNAMIC_AXES, "dp_cp", partial(_level, 1, size)))
+                self._add(
+                    Role(name, _MODEL, DYNAMIC_AXES, "dp_cp", partial(_strided_groups, 1, size))
+                )
             if self.layout.tp == 1:
                 self._alias(f"tp_{name}", name)
             elif options.dynamic_context_parallel:
@@ -205,16 +207,20 @@ class RoleTable:
                 self._alias(f"intra_{name}_no_gtp", f"{name}_no_gtp")
             else:
                 axes = self.roles[name].axes
-                self._add(Role(f"intra_{name}", _GRADIENTS, axes, key, partial(_level, 1, copies)))
+                self._add(
+                    Role(
+                        f"intra_{name}", _GRADIENTS, axes, key, partial(_strided_groups, 1, copies)
+                    )
+                )
                 self._alias(f"intra_{name}_no_gtp", f"intra_{name}")
 
         if expert > 1:
-            one_of_each = partial(_level, expert_copies, expert)
+            one_of_each = partial(_strided_groups, expert_copies, expert)
             self._add(Role("inter_edp", _GRADIENTS, ("edp",), "inter_ep_dp", one_of_each))
         if dense == expert > 1:  # Megatron then has one group for both
             self._alias("inter_dp_cp", "inter_edp")
         elif dense > 1:
-            one_of_each = partial(_level, dense_copies, dense)
+            one_of_each = partial(_strided_groups, dense_copies, dense)
             self._add(Role("inter_dp_cp", _GRADIENTS, ("dp", "cp"), "inter_ep_dp", one_of_each))
 
         world = ("etp", "ep", "edp", "pp")
@@ -233,7 +239,7 @@ class RoleTable:
         role = self.roles[self.resolve(like)]
         self._add(replace(role, name=name, lane=Lane.ALL_GATHER, megatron_name=key))
 
-    def _add_gloo_twins(self) -> None:
+    def _add_gloo_roles(self) -> None:
         for name in _WITH_GLOO if self.layout.egtp == 1 else _DENSE_WITH_GLOO:
             if name in self.aliases:
                 self._alias(f"{name}_gloo", f"{self.aliases[name]}_gloo")
@@ -242,7 +248,7 @@ class RoleTable:
                 self._add(replace(role, name=f"{name}_gloo", lane=Lane.GLOO, megatron_name=None))
 
 
-def _level(step: int, size: int, ranks: Ranks) -> list[Ranks]:
+def _strided_groups(step: int, size: int, ranks: Ranks) -> list[Ranks]:
     """Groups of `size` ranks that lie `step` apart in `ranks`."""
     block = step * size
     return [
@@ -260,21 +266,21 @@ def _with_tp_peers(layout: Layout, size: int, ranks: Ranks) -> list[Ranks]:
     return list(map(tuple, groups.values()))
 
 
-def _hierarchy(options: Options) -> Iterator[Role]:
+def _hierarchical_cp_roles(options: Options) -> Iterator[Role]:
     step = 1
     for level, size in enumerate(options.hierarchical_context_parallel_sizes or ()):
-        yield Role(f"hcp_{level}", _MODEL, ("cp",), "hcp", partial(_level, step, size))
+        yield Role(f"hcp_{level}", _MODEL, ("cp",), "hcp", partial(_strided_groups, step, size))
         step *= size
 
 
-def _embeddings(options: Options) -> Iterator[Role]:
+def _embedding_roles(options: Options) -> Iterator[Role]:
     split = options.pipeline_model_parallel_split_rank
 
     def role(name: str, megatron_name: str, default: RankChooser) -> Role:
         option = f"get_{name}_ranks"
         given = getattr(options, option)
         decoder_stage = None if given else split  # a user's function has the last word
-        choose = partial(_stages, option, given or default, decoder_stage)
+        choose = partial(_chosen_stages, option, given or default, decoder_stage)
         return Role(name, Lane.PIPELINE, ("pp",), megatron_name, choose)
 
     yield role("embedding", "embd", default_embedding_ranks)
@@ -285,15 +291,15 @@ def _embeddings(options: Options) -> Iterator[Role]:
             halves = dict.fromkeys(halves, slice(1))
         for side, stages in halves.items():
             name = f"{side}_relative_position_embedding"
-            yield Role(name, Lane.PIPELINE, ("pp",), split=partial(_cut, stages))
+            yield Role(name, Lane.PIPELINE, ("pp",), split=partial(_slice_of_stages, stages))
 
 
-def _cut(stages: slice, pipeline: Ranks) -> list[Ranks]:
+def _slice_of_stages(stages: slice, pipeline: Ranks) -> list[Ranks]:
     chosen = pipeline if len(pipeline) == 1 else pipeline[stages]
     return [chosen] if chosen else []
 
 
-def _stages(
+def _chosen_stages(
     option: str, choose: RankChooser, decoder_stage: int | None, pipeline: Ranks
 ) -> list[Ranks]:
     chosen = set(choose(list(pipeline)))

@@ -1,6 +1,7 @@
 """The thread on rank 0 that hears from all ranks, and decides when something is wrong."""
 
 import math
+import os
 import secrets
 import selectors
 import socket
@@ -8,71 +9,76 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._launch import raise_open_files_limit
 from .._peers import REQUESTS_PER_SECOND
-from .connection import Line, Pace, await_hang_ups
-from .diagnosis import Diagnosis, HangReport, RankFailure, Trouble, died, fell_silent
-from .status import Status
+from .connection import GRACE_SECONDS, Connection, Intervals
+from .diagnosis import Diagnosis, died, fell_silent
+from .messages import FailureKind, HangReport, Hello, LeftBlock, RankFailure, Status
 
 _SETTLE_SECONDS = 0.3  # for a failure to reach the ranks that wait for the one that failed
 
+_Fault = tuple[HangReport, Collection[int]]  # a report, and the ranks that are at fault
 
-class Policy(NamedTuple):
-    """What the hub does about trouble.
+
+class ReportPolicy(NamedTuple):
+    """What the coordinator does about a failure.
 
     Attributes:
-        say: Shows a report's headline, or with an empty headline the details that follow.
-        detailed: The kinds of trouble for which the ranks are asked for their status.
-        spares_seconds: If all ranks have left the block this long after one raised, it is no
-            trouble. With None it always is.
+        show: Shows a report's headline, or with an empty headline the details that follow.
+        detailed: The kinds of failure for which the ranks are asked for their status.
+        grace_seconds: If all ranks have left the block this long after one raised, nothing is
+            reported. With None every exception is.
     """
 
     abort: bool
-    say: Callable[[HangReport], None]
-    detailed: Collection[Trouble]
-    spares_seconds: float | None
+    show: Callable[[HangReport], None]
+    detailed: Collection[FailureKind]
+    grace_seconds: float | None
 
 
-class Hub:
-    """Rank 0's own thread is a rank like any other here, at the far end of `own_line`."""
+class Coordinator:
+    """Keeps a connection to every rank, and reports those that die, freeze, raise or stall.
 
-    def __init__(self, size: int, pace: Pace, policy: Policy, listener: socket.socket) -> None:
+    Rank 0's own monitor is a rank like any other here, which connects through `own_socket`.
+    """
+
+    def __init__(
+        self, size: int, intervals: Intervals, policy: ReportPolicy, listener: socket.socket
+    ) -> None:
         self.password = secrets.token_hex(8)
         self._size = size
-        self._pace = pace
+        self._intervals = intervals
         self._policy = policy
         self._listener = listener
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
-        near, far = socket.socketpair()
-        self._selector.register(Line(near), selectors.EVENT_READ)
-        self.own_line = Line(far)
+        self.own_socket, other_end = socket.socketpair()
+        self._accept(other_end)
 
-        self._lines: dict[int, Line] = {}
+        self._connections: dict[int, Connection] = {}
         self._hosts: dict[int, str] = {}
-        self._heard: dict[int, float] = {}  # when each rank that is still there last spoke
-        self._beaten_at = 0.0
+        self._heard: dict[int, float] = {}  # when each connected rank last sent a message
+        self._heartbeat_at = 0.0
         self._dead: set[int] = set()
         self._exit_statuses: dict[int, int] = {}  # of the ranks that have left the block
         self._failures: dict[int, RankFailure] = {}  # in the order of their coming
         self._failed_at = math.inf
         self._stop: HangReport | None = None
-        self._has_alarm = False
-        self._answers: dict[int, Status] = {}
-        self._blamed: set[int] = set()  # ranks that a report has named, under `abort=False`
-        self._hang: set[object] = set()  # the waits of the latest one
+        self._is_stalled = False
+        self._statuses: dict[int, Status] = {}
+        self._reported: set[int] = set()  # ranks that a report has named, under `abort=False`
+        self._reported_waits: set[object] = set()  # those of the latest report
         self._is_over = False
-        self._thread = threading.Thread(target=self._run, name="watchdog hub", daemon=True)
-
-    def start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="watchdog coordinator", daemon=True)
         raise_open_files_limit()  # the program may have started torch.distributed itself
         self._thread.start()
 
     def close(self) -> None:
+        """End the thread, which wakes when rank 0's own socket closes, and close all sockets."""
         self._is_over = True
-        self.own_line.close()  # which wakes the thread
+        self.own_socket.close()
         self._thread.join()
         for key in list(self._selector.get_map().values()):
             key.fileobj.close()  # type: ignore[union-attr]
@@ -81,183 +87,186 @@ class Hub:
     def _run(self) -> None:
         while not self._is_over:
             self._listen()
-            if self._is_over or 0 not in self._lines:  # rank 0 joins last, once all have come
+            if self._is_over or 0 not in self._connections:  # rank 0 joins once all have come
                 continue
-            if trouble := self._trouble():
-                self._respond(*trouble)
+            if fault := self._new_fault():
+                self._report_fault(*fault)
             elif self._all_have_left():
-                self._end("done", max(self._exit_statuses.values()))
-            elif self._has_alarm:
-                self._look_into_stall()
+                self._end(LeftBlock(max(self._exit_statuses.values())))
+            elif self._is_stalled:
+                self._report_stall()
 
     def _all_have_left(self) -> bool:
-        if self._failures.keys() - self._blamed and self._policy.spares_seconds is None:
+        if self._failures.keys() - self._reported and self._policy.grace_seconds is None:
             return False
-        gone = self._exit_statuses.keys() | self._dead | self._blamed.intersection(self._silent())
+        gone = self._exit_statuses.keys() | self._dead | (self._reported & self._silent())
         return len(gone) == self._size
 
-    def _silent(self) -> list[int]:
-        since = time.monotonic() - self._pace.silence
-        return [rank for rank, heard in self._heard.items() if heard < since]
+    def _silent(self) -> set[int]:
+        since = time.monotonic() - self._intervals.silence
+        return {rank for rank, heard in self._heard.items() if heard < since}
 
-    def _trouble(self, *, is_settled: bool = False) -> tuple[HangReport, Collection[int]] | None:
-        """The gravest that is new, and the ranks at fault."""
+    def _new_fault(self, *, is_settled: bool = False) -> _Fault | None:
+        """The gravest fault that has not been reported, if there is one."""
         if self._stop is not None:
             return self._stop, ()
-        if dead := self._dead - self._blamed:
+        if dead := self._dead - self._reported:
             return died(dead, self._hosts), dead
-        if silent := set(self._silent()) - self._blamed:
-            return fell_silent(silent, self._hosts, self._pace.silence), silent
-        failures = {rank: one for rank, one in self._failures.items() if rank not in self._blamed}
+        if silent := self._silent() - self._reported:
+            return fell_silent(silent, self._hosts, self._intervals.silence), silent
+        failures = {rank: one for rank, one in self._failures.items() if rank not in self._reported}
         waited = time.monotonic() - self._failed_at
-        if failures and (is_settled or waited >= (self._policy.spares_seconds or _SETTLE_SECONDS)):
+        if failures and (is_settled or waited >= (self._policy.grace_seconds or _SETTLE_SECONDS)):
             rank = min(failures, key=lambda rank: failures[rank].is_secondary)
             failure = failures[rank]
             report = HangReport("raised", failure.text, exit_status=failure.exit_status)
             return report, () if failure.is_secondary else [rank]
         return None
 
-    def _respond(self, report: HangReport, culprits: Collection[int]) -> None:
-        has_reported = self._blamed or self._hang
+    def _report_fault(self, report: HangReport, culprits: Collection[int]) -> None:
+        has_reported = self._reported or self._reported_waits
         if has_reported and report.trouble == "raised" and not culprits:  # only a consequence
             self._conclude(report, culprits)
             return
         # The headline goes first, since a launcher kills the job as soon as any rank is gone.
-        self._policy.say(report)
+        self._policy.show(report)
         if report.trouble in self._policy.detailed:
-            self._listen_for(_SETTLE_SECONDS)
-            details = "\n".join(self._inquire(culprits).lines(culprits))
+            settled_at = time.monotonic() + _SETTLE_SECONDS
+            while time.monotonic() < settled_at:
+                self._listen()
+            details = "\n".join(self._diagnose(culprits).lines(culprits))
             report = report._replace(details=details)
-            self._policy.say(report._replace(headline=""))
+            self._policy.show(report._replace(headline=""))
         self._conclude(report, culprits)
 
-    def _look_into_stall(self) -> None:
-        diagnosis = self._inquire(())
-        if trouble := self._trouble(is_settled=True) or self._mute_ranks():
-            report, culprits = trouble
+    def _report_stall(self) -> None:
+        diagnosis = self._diagnose(())
+        if fault := self._new_fault(is_settled=True) or self._unresponsive_ranks():
+            report, culprits = fault
             if report.trouble in self._policy.detailed:
                 report = report._replace(details="\n".join(diagnosis.lines(culprits)))
-            self._policy.say(report)
+            self._policy.show(report)
             self._conclude(report, culprits)
         # Otherwise the wait has ended meanwhile, or has been reported.
-        elif diagnosis.overdue and diagnosis.overdue.isdisjoint(self._hang):
+        elif diagnosis.overdue and diagnosis.overdue.isdisjoint(self._reported_waits):
             headline, *details = diagnosis.lines()
             report = HangReport("stalled", headline, "\n".join(details))
-            self._policy.say(report)
+            self._policy.show(report)
             self._conclude(report, ())
 
-    def _mute_ranks(self) -> tuple[HangReport, Collection[int]] | None:
-        """Those that have not answered the inquiry."""
-        mute = self._heard.keys() - self._answers.keys() - self._blamed
-        if not mute:
+    def _unresponsive_ranks(self) -> _Fault | None:
+        """The fault of the ranks that have not sent their status, if there are any."""
+        ranks = self._heard.keys() - self._statuses.keys() - self._reported
+        if not ranks:
             return None
-        seconds = time.monotonic() - max(self._heard[rank] for rank in mute)
-        return fell_silent(mute, self._hosts, seconds), mute
+        seconds = time.monotonic() - max(self._heard[rank] for rank in ranks)
+        return fell_silent(ranks, self._hosts, seconds), ranks
 
-    def _inquire(self, culprits: Collection[int]) -> Diagnosis:
-        self._has_alarm = False
-        self._answers = {}
-        for line in self._lines.values():
-            line.send("ask")
-        hopeless = {*self._silent(), *(rank for rank in culprits if rank not in self._failures)}
-        deadline = time.monotonic() + self._pace.answer + self._size / REQUESTS_PER_SECOND
-        while len(self._answers) < len(self._lines) - len(hopeless & self._lines.keys()):
+    def _diagnose(self, culprits: Collection[int]) -> Diagnosis:
+        """Ask every rank for its status, and wait for those that can still answer."""
+        self._is_stalled = False
+        self._statuses = {}
+        for connection in self._connections.values():
+            connection.send("send_status")
+        lost = self._silent() | set(culprits).difference(self._failures)
+        deadline = time.monotonic() + self._intervals.answer + self._size / REQUESTS_PER_SECOND
+        while len(self._statuses) < len(self._connections) - len(lost & self._connections.keys()):
             if time.monotonic() > deadline:
                 break
             self._listen()
-        return Diagnosis(self._answers, self._hosts)
+        return Diagnosis(self._statuses, self._hosts)
 
     def _conclude(self, report: HangReport, culprits: Collection[int]) -> None:
-        if self._policy.abort or 0 in self._failures:  # rank 0 takes the hub with it
-            self._end("report", report)
+        """Send the ranks a report that has been shown. Under `abort` it is the last message."""
+        if self._policy.abort or 0 in self._failures:  # rank 0 takes the coordinator with it
+            self._end(report)
             return
-        self._blamed.update(culprits, self._failures)
-        self._hang = Diagnosis(self._answers, self._hosts).waits
-        for line in self._lines.values():
-            line.send("report", report)
+        self._reported.update(culprits, self._failures)
+        self._reported_waits = Diagnosis(self._statuses, self._hosts).waits
+        for connection in self._connections.values():
+            connection.send(report)
 
-    def _end(self, *message: Any) -> None:
-        """Rank 0 hears it last, since it then exits or closes the hub."""
+    def _end(self, message: HangReport | LeftBlock) -> None:
+        """Send every rank a last message. Rank 0 gets it last, since it then ends this thread."""
         self._is_over = True
-        others = [line for rank, line in self._lines.items() if rank != 0]
-        for line in others:
-            line.send(*message)
-            line.send("bye")
-        slow = {0, *self._silent()}
-        await_hang_ups(line for rank, line in self._lines.items() if rank not in slow)
-        if own := self._lines.get(0):
-            own.send(*message)
+        own = self._connections.pop(0, None)
+        for connection in self._connections.values():
+            connection.send(message)
+            connection.send("bye")
+        deadline = time.monotonic() + GRACE_SECONDS
+        for rank in self._connections.keys() - self._silent():
+            self._connections[rank].drain(deadline)
+        if own is not None:
+            own.send(message)
             own.send("bye")
 
-    def _listen_for(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            self._listen()
-
     def _listen(self) -> None:
+        """Send a heartbeat if one is due, and take what arrives within one polling interval."""
         started = time.monotonic()
-        if started - self._beaten_at >= self._pace.beat:
-            self._beaten_at = started
-            for line in self._lines.values():
-                line.send("beat")
-        is_urgent = self._failures or self._dead
-        for key, _ in self._selector.select(min(self._pace.tick, 0.05 if is_urgent else math.inf)):
-            if key.fileobj is self._listener:
+        if started - self._heartbeat_at >= self._intervals.heartbeat:
+            self._heartbeat_at = started
+            for connection in self._connections.values():
+                connection.send("heartbeat")
+        longest = 0.05 if self._failures or self._dead else math.inf
+        for key, _ in self._selector.select(min(self._intervals.poll, longest)):
+            if not isinstance(key.fileobj, Connection):
                 with suppress(OSError):
-                    self._selector.register(Line(self._listener.accept()[0]), selectors.EVENT_READ)
+                    self._accept(self._listener.accept()[0])
+            elif key.data is None:
+                self._authenticate(key.fileobj)
             else:
-                self._read(key.fileobj, key.data)  # type: ignore[arg-type]
-        if self._pace.was_suspended(started):
+                self._receive_from(key.data)
+        if self._intervals.was_suspended(started):
             self._start_clocks()
 
     def _start_clocks(self) -> None:
         self._heard = dict.fromkeys(self._heard, time.monotonic())
 
-    def _read(self, line: Line, rank: int | None) -> None:
-        messages = line.receive()
-        if rank is None and messages:
-            rank = self._greet(line, messages.pop(0))
-            if rank is None:  # a stranger
-                messages = None
-        if messages is None:
-            self._drop(line, rank)
-        elif rank is not None:
-            self._heard[rank] = time.monotonic()
-            if rank not in self._failures:  # it was silent, and is back
-                self._blamed.discard(rank)
-            for message in messages:
-                self._hear(rank, message)
+    def _accept(self, sock: socket.socket) -> None:
+        connection = Connection(sock, self._intervals)
+        # A rank's `Hello` is one packet. Any other program is dropped, and never waited for.
+        os.set_blocking(connection.fileno(), False)
+        self._selector.register(connection, selectors.EVENT_READ)
 
-    def _greet(self, line: Line, message: Any) -> int | None:
-        match message:
-            case ["hello", int(rank), str(host), self.password]:
-                self._selector.modify(line, selectors.EVENT_READ, rank)
-                self._lines[rank] = line
-                self._hosts[rank] = host
-                if rank == 0:
-                    self._start_clocks()
-                return rank
-        return None
+    def _authenticate(self, connection: Connection) -> None:
+        """Take a new connection for a rank's if its first message has the password, or drop it."""
+        hello = connection.receive()
+        if not isinstance(hello, Hello) or hello.password != self.password:
+            self._drop(connection)
+            return
+        os.set_blocking(connection.fileno(), True)
+        self._selector.modify(connection, selectors.EVENT_READ, hello.rank)
+        self._connections[hello.rank] = connection
+        self._hosts[hello.rank] = hello.host
+        self._heard[hello.rank] = time.monotonic()
+        if hello.rank == 0:
+            self._start_clocks()
 
-    def _drop(self, line: Line, rank: int | None) -> None:
-        self._selector.unregister(line)
-        line.close()
-        if rank is not None:
-            del self._lines[rank], self._heard[rank]
+    def _drop(self, connection: Connection) -> None:
+        self._selector.unregister(connection)
+        connection.close()
+
+    def _receive_from(self, rank: int) -> None:
+        message = self._connections[rank].receive()
+        if message is None:
+            self._drop(self._connections.pop(rank))
+            del self._heard[rank]
             if rank not in self._failures:
                 self._dead.add(rank)
-
-    def _hear(self, rank: int, message: list[Any]) -> None:
+            return
+        self._heard[rank] = time.monotonic()
+        if rank not in self._failures:  # it was silent, and is back
+            self._reported.discard(rank)
         match message:
-            case ["stalled"]:
-                self._has_alarm = True
-                self._lines[rank].send("beat")  # so that it does not report alone
-            case ["status", fields]:
-                self._answers[rank] = Status.from_json(fields)
-            case ["stop", fields]:
-                self._stop = self._stop or HangReport(*fields)
-            case ["left", exit_status, failure]:
+            case "stalled":
+                self._is_stalled = True
+                self._connections[rank].send("heartbeat")  # so that it does not report alone
+            case Status():
+                self._statuses[rank] = message
+            case HangReport():
+                self._stop = self._stop or message
+            case LeftBlock(exit_status, failure):
                 self._exit_statuses[rank] = exit_status
                 if failure is not None:
-                    self._failures[rank] = RankFailure(*failure)
+                    self._failures[rank] = failure
                     self._failed_at = min(self._failed_at, time.monotonic())

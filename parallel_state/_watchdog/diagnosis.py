@@ -1,37 +1,17 @@
-"""From the ranks' statuses to one text that says who waits for whom."""
+"""The text that says who waits for whom, worked out from the ranks' statuses."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from .._peers import missing_ranks
 from .._validation import listed, name_ranks
-from .status import Status, Wait, transfer_key
-
-Trouble = Literal["stopped", "died", "silent", "raised", "stalled"]
+from .messages import HangReport, Status, Wait, transfer_key
 
 _MOST_STALLS = 8
 _MOST_STACKS = 4
 _BLOCKED_SECONDS = 0.5  # a rank that has waited for less is only passing through
 _COUNTERPARTS = {"send": "recv", "recv": "send"}
-
-
-class HangReport(NamedTuple):
-    """What ends a job, or would under `abort=True`."""
-
-    trouble: Trouble
-    headline: str
-    details: str = ""
-    exit_status: int = 1
-
-
-class RankFailure(NamedTuple):
-    """An exception that has left a rank's block."""
-
-    text: str
-    exit_status: int = 1
-    is_secondary: bool = False  # a communication failed, so the cause lies with another rank
 
 
 def died(ranks: Collection[int], hosts: Mapping[int, str]) -> HangReport:
@@ -42,8 +22,8 @@ def fell_silent(ranks: Collection[int], hosts: Mapping[int, str], seconds: float
     return HangReport("silent", missing_ranks.fell_silent(ranks, hosts, seconds))
 
 
-def alone(rank: int, hosts: Mapping[int, str], status: Status) -> str:
-    """The details that a rank can give without the others."""
+def describe_one_rank(rank: int, hosts: Mapping[int, str], status: Status) -> str:
+    """The waits and the stack of one rank, for a report that it makes without the others."""
     me = missing_ranks.on_hosts([rank], hosts)
     lines = [
         f"{me} has waited {wait.age:.0f} s in {wait.operation} {wait.place}{_among(wait)}."
@@ -65,21 +45,21 @@ class _Stall:
 
 
 class Diagnosis:
-    """Reads the statuses of the ranks that have answered. The others have entered nothing."""
+    """Who waits for whom. A rank that has sent no status counts as having entered nothing."""
 
     def __init__(self, statuses: Mapping[int, Status], hosts: Mapping[int, str]) -> None:
         self._statuses = statuses
         self._hosts = hosts
-        self._stalls = self._gather()
+        self._stalls = self._find_stalls()
 
     @property
     def waits(self) -> set[object]:
-        """What tells this hang from a later one."""
+        """An identity for each rank's wait, which tells this hang from a later one."""
         return {identity for identity, _ in self._identified()}
 
     @property
     def overdue(self) -> set[object]:
-        """Those of `waits` that are."""
+        """The identities of the waits that are past their limit."""
         return {identity for identity, wait in self._identified() if wait.is_overdue}
 
     def lines(self, culprits: Collection[int] = ()) -> list[str]:
@@ -103,9 +83,9 @@ class Diagnosis:
         at_fault = set(culprits) or _union(stall.absent for stall in causes)
         if not culprits and at_fault and at_fault <= named:
             lines.append("They wait for each other: make these calls in one order on all ranks.")
-        return lines + self._stacks(at_fault or named | _peers(causes))
+        return lines + self._stacks(at_fault or named.union(*(one.oldest.ranks for one in causes)))
 
-    def _gather(self) -> list[_Stall]:
+    def _find_stalls(self) -> list[_Stall]:
         stalls: dict[object, _Stall] = defaultdict(_Stall)
         for rank, status in sorted(self._statuses.items()):
             for wait in status.waits:
@@ -122,7 +102,7 @@ class Diagnosis:
         return sorted(stalls.values(), key=lambda stall: -stall.oldest.age)
 
     def _discount_queued(self, stall: _Stall) -> None:
-        """On a GPU a rank begins a collective at once, but it may lie behind an earlier one."""
+        """Count a rank as absent if its collective is queued behind another, as on a GPU."""
         if stall.absent or stall.oldest.number is None:
             return
         firsts = {rank: self._statuses[rank].waits[0] for rank in stall.waits}
@@ -162,7 +142,7 @@ class Diagnosis:
         }
 
     def _causes(self) -> list[_Stall]:
-        """Those that lack a rank which waits for nobody, or else those that wait in a circle."""
+        """The stalls that lack a rank which waits for nobody, or else those that form a cycle."""
         blocked = self._blocked()
         stalls = [stall for stall in self._stalls if blocked.intersection(stall.waits)]
         if roots := [stall for stall in stalls if not stall.absent or stall.absent - blocked]:
@@ -179,42 +159,33 @@ class Diagnosis:
         waiting = f"{name_ranks(stall.waits)} {_verb(stall.waits, 'have')} waited {wait.age:.0f} s"
         text = f"{waiting} in {wait.operation} {wait.place}{_among(wait)}"
         if stall.absent:
-            absent = (
-                f"{missing_ranks.on_hosts(stall.absent, self._hosts)} {_verb(stall.absent, 'have')}"
-            )
+            absent = f"{self._name(stall.absent)} {_verb(stall.absent, 'have')}"
             what = "it" if wait.number else f"the {_COUNTERPARTS.get(wait.operation, 'other side')}"
             return f"{text}; {absent} not entered {what}."
         callers = defaultdict(list)
         for rank, theirs in stall.waits.items():
             callers[f"{theirs.operation}({theirs.inputs})"].append(rank)
         if len(callers) > 1:
-            calls = [
-                f"{call} on {missing_ranks.on_hosts(ranks, self._hosts)}"
-                for call, ranks in callers.items()
-            ]
+            calls = [f"{call} on {self._name(ranks)}" for call, ranks in callers.items()]
             return f"{text}; they made different calls: {listed(calls, _MOST_STALLS)}."
         if wait.number:
             return f"{text}; all have entered it, so suspect the network or a device."
         return f"{text}; the other side has begun it too." if wait.runs else f"{text}."
 
     def _stacks(self, ranks: Collection[int]) -> list[str]:
-        """Ranks at the same place share one."""
+        """The lines with the stacks of `ranks`. Ranks at the same place share one stack."""
         by_stack = defaultdict(list)
         for rank in sorted(self._statuses.keys() & ranks):
             by_stack[self._statuses[rank].stack].append(rank)
         lines = []
         for stack, alike in list(by_stack.items())[:_MOST_STACKS]:
-            lines += [
-                f"{missing_ranks.on_hosts(alike, self._hosts)} {_verb(alike, 'are')} at:",
-                stack,
-            ]
+            lines += [f"{self._name(alike)} {_verb(alike, 'are')} at:", stack]
         if rest := _union(list(by_stack.values())[_MOST_STACKS:]):
             lines.append(f"The stacks of {name_ranks(rest)} are left out.")
         return lines
 
-
-def _peers(stalls: Iterable[_Stall]) -> set[int]:
-    return _union(stall.oldest.ranks for stall in stalls)
+    def _name(self, ranks: Collection[int]) -> str:
+        return missing_ranks.on_hosts(ranks, self._hosts)
 
 
 def _among(wait: Wait) -> str:

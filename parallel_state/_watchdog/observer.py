@@ -10,21 +10,21 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from .. import _torch_private
 from .._groups import current, groups_of, role_table_of
 from .._peers import CallLog, SharedCall
-from .._torch_private import Operation
+from .._torch_private import Operation, is_communication_error
 from .._validation import listed, runs_of
-from .connection import Pace
-from .status import Runs, Status, Wait, transfer_key
+from .connection import Intervals
+from .messages import Runs, Status, Wait, transfer_key
 
 # Of a group's own timeout, at which NCCL kills the process. The report must be out by then.
 _SHARE_OF_TIMEOUT = 0.75
@@ -32,14 +32,14 @@ _SHARE_OF_TIMEOUT = 0.75
 _GROUP_DESTROYED = (KeyError, ValueError, RuntimeError)
 _MOST_FRAMES = 20
 _MOST_ROLES = 6
-_PLUMBING = {"_call_impl", "_wrapped_call_impl", "decorate_context"}
-_COMMUNICATING = {
+_HIDDEN_FRAMES = {"_call_impl", "_wrapped_call_impl", "decorate_context"}
+_COMMUNICATION_MODULES = {
     f"torch.distributed.{name}" for name in ("distributed_c10d", "utils", "_functional_collectives")
 }
 _TRANSFERS = {"send", "recv", "isend", "irecv", "batch_isend_irecv"}
 
 
-class _Transfer(NamedTuple):
+class _PointToPoint(NamedTuple):
     """A send or a receive."""
 
     group_name: str
@@ -50,7 +50,10 @@ class _Transfer(NamedTuple):
 
 
 class Observer:
-    """Make it in the thread that trains. Afterwards, that calls only the `note_` methods."""
+    """Follows this rank's communications, and tells when one is overdue.
+
+    Make it in the thread that trains, which afterwards calls only the `note_` methods.
+    """
 
     def __init__(self, seconds: float, log: CallLog) -> None:
         self._seconds = seconds
@@ -58,44 +61,49 @@ class Observer:
         self._main_thread = threading.get_ident()
         self._has_recorder = _torch_private.recorder_switched_off_by() is None
         self._transfers: Counter[str] = Counter()
-        self._works: weakref.WeakKeyDictionary[Any, _Transfer] = weakref.WeakKeyDictionary()
-        self._blocked: dict[int, _Transfer] = {}  # by thread, each as begun when the wait was
-        self._latest_transfer: _Transfer | None = None
+        self._works: WeakKeyDictionary[dist.Work, _PointToPoint] = WeakKeyDictionary()
+        self._blocked: dict[int, _PointToPoint] = {}  # by thread, each as begun when the wait was
+        self._latest_transfer: _PointToPoint | None = None
         self._progress: object = None
         self._lags: dict[object, float] = {}  # since when a communicator has finished nothing
-        self._shortest = self._shortest_limit(_groups_by_name())  # of the groups' limits
+        self._least_limit = self._shortest_limit(_groups_by_name())  # of the groups' limits
         self.start_clocks()
 
     @property
     def pause(self) -> float:
-        """Until `has_new_stall` is due again."""
-        tick = Pace(self._shortest).tick
-        left = self._next_look - time.monotonic()
-        return left if 0 < left < tick else tick
+        """The seconds until `has_new_stall` should be called again."""
+        interval = Intervals(self._least_limit).poll
+        left = self._next_read_at - time.monotonic()
+        return left if 0 < left < interval else interval
 
     def start_clocks(self) -> None:
-        """Count no wait from before now."""
+        """Measure the age of every wait from now, as after the process was suspended."""
         self._started_at = time.monotonic()
         self._moved_at = self._started_at  # when any communication last began or ended
         self._out_of_torch_at = self._started_at
-        self._next_look = 0.0
-        self._alarms: set[object] = set()
+        self._next_read_at = 0.0
+        self._overdue: set[object] = set()
 
     def note_transfer(
-        self, operation: str, group: dist.ProcessGroup, peer: int | None, tag: int, work: Any
+        self,
+        operation: str,
+        group: dist.ProcessGroup,
+        peer: int | None,
+        tag: int,
+        work: dist.Work | None,
     ) -> None:
         name = group.group_name
         if peer is not None and name:  # a group without a name is not torch.distributed's
             peer = dist.get_global_rank(group, peer)
         channel = f"{name}/{tag}" if tag else name
-        transfer = _Transfer(name, channel, operation, peer, time.monotonic())
+        transfer = _PointToPoint(name, channel, operation, peer, time.monotonic())
         self._transfers[transfer_key(channel, operation, peer)] += 1
         self._latest_transfer = transfer
         if work is not None:
             self._works[work] = transfer
 
-    def note_waiting(self, work: Any) -> None:
-        """A transfer counts only while a thread waits for it: Gloo does not say when it is over."""
+    def note_waiting(self, work: dist.Work | None) -> None:
+        """Count a transfer as a wait while a thread blocks on it: Gloo does not report its end."""
         thread = threading.get_ident()
         if work is None:
             self._blocked.pop(thread, None)
@@ -110,17 +118,17 @@ class Observer:
         except _GROUP_DESTROYED:
             return False
 
-    def status(self, error: BaseException | None = None, *, has_failed: bool = False) -> Status:
-        """With `has_failed`, the latest communication counts as a wait: `error` came from it."""
+    def status(self, error: BaseException | None) -> Status:
+        """This rank's `Status`. If `error` is a communication's, the latest counts as a wait."""
         if error is None:
             stack = self._stacks()
         else:  # its traceback begins in the watchdog's own block
-            stack = _shown(traceback.extract_tb(error.__traceback__)[1:])
+            stack = _format_stack(traceback.extract_tb(error.__traceback__)[1:])
         try:
             groups = _groups_by_name()
             operations = _torch_private.recorded_operations()
             waits = self._waits(groups, operations)
-            if has_failed and not waits:
+            if not waits and is_communication_error(error):
                 waits = self._latest(groups, operations)
         except _GROUP_DESTROYED:
             return Status([], {}, {}, stack)
@@ -133,28 +141,28 @@ class Observer:
 
     def _has_new_stall(self) -> bool:
         now = time.monotonic()
-        still_for = now - self._suspect_since(now)
-        if still_for < Pace(self._shortest).tick:
+        still_for = now - self._no_progress_since(now)
+        if still_for < Intervals(self._least_limit).poll:
             return False
         groups = _groups_by_name()  # there may be new ones, or new timeouts
-        shortest = self._shortest = self._shortest_limit(groups)
-        # It may have stood still for a tick before that was seen.
-        if still_for + Pace(shortest).tick < shortest or now < self._next_look:
+        shortest = self._least_limit = self._shortest_limit(groups)
+        # It may have stood still for one polling interval before that was seen.
+        if still_for + Intervals(shortest).poll < shortest or now < self._next_read_at:
             return False
         waits = self._waits(groups, _torch_private.recorded_operations())
         remaining = [self._limit_of(wait, groups) - wait.age for wait in waits]
-        self._next_look = now + min([shortest, *(left for left in remaining if left > 0)])
+        self._next_read_at = now + min([shortest, *(left for left in remaining if left > 0)])
         overdue = {
             (wait.channel, wait.number or self._latest_transfer)
             for wait in waits
             if wait.is_overdue
         }
-        is_new = not overdue <= self._alarms
-        self._alarms = set(overdue)
+        is_new = not overdue <= self._overdue
+        self._overdue = set(overdue)
         return is_new
 
-    def _suspect_since(self, now: float) -> float:
-        """No wait is older than this, or else the recorder's quick summary would not show it."""
+    def _no_progress_since(self, now: float) -> float:
+        """The earliest time at which a wait may have begun, by the recorder's cheap summary."""
         progress = _torch_private.communication_progress()
         if (progress, self._latest_transfer) != self._progress:
             self._progress = progress, self._latest_transfer
@@ -191,8 +199,8 @@ class Observer:
             return [self._of_transfer(transfer, groups)]
         return [self._of_operation(one, groups) for one in operations[-1:]]
 
-    def _blocked_transfers(self) -> list[_Transfer]:
-        """Of the threads that train. Another may well listen for as long as the job runs."""
+    def _blocked_transfers(self) -> list[_PointToPoint]:
+        """The transfers that training threads block on. Other threads may listen all job long."""
         blocked = dict(self._blocked)
         threads = self._training_frames() if blocked else ()
         return [blocked[thread] for thread in threads if thread in blocked]
@@ -213,7 +221,7 @@ class Observer:
             inputs=operation.inputs,
         )
 
-    def _of_transfer(self, transfer: _Transfer, groups: dict[str, dist.ProcessGroup]) -> Wait:
+    def _of_transfer(self, transfer: _PointToPoint, groups: dict[str, dist.ProcessGroup]) -> Wait:
         age = time.monotonic() - transfer.begun_at
         peers = _runs([] if transfer.peer is None else [transfer.peer])
         place = _place(groups.get(transfer.group_name))
@@ -235,6 +243,7 @@ class Observer:
         return self._log.store_calls.copy()  # other threads change the list
 
     def _of_stack(self, operations: list[Operation]) -> list[Wait]:
+        """The wait of a thread that is inside a call of torch's which the recorder lacks."""
         frame = self._call_into_torch()
         if frame is None or not self._has_recorder:  # without it, any progress would go unseen
             return []
@@ -255,12 +264,12 @@ class Observer:
 
     def _call_into_torch(self) -> FrameType | None:
         for frame in self._training_frames().values():
-            if frame.f_globals.get("__name__") in _COMMUNICATING:
+            if frame.f_globals.get("__name__") in _COMMUNICATION_MODULES:
                 return frame
         return None
 
     def _training_frames(self) -> dict[int, FrameType]:
-        """By thread: the main one, and then those that Python did not start, as autograd's."""
+        """The frames of the main thread, and of those that Python did not start, as autograd's."""
         started = {thread.ident for thread in threading.enumerate() if "Dummy" not in thread.name}
         frames = sys._current_frames()
         threads = [self._main_thread, *(thread for thread in frames if thread not in started)]
@@ -270,7 +279,7 @@ class Observer:
         frames = list(self._training_frames().values())
         working = {call.thread for call in self._store_calls() if call.blocking_since}
         frames += [frame for thread, frame in sys._current_frames().items() if thread in working]
-        stacks = [_shown(traceback.extract_stack(frame)) for frame in frames]
+        stacks = [_format_stack(traceback.extract_stack(frame)) for frame in frames]
         return "\nand in another thread at:\n".join(stacks)
 
     def _shortest_limit(self, groups: dict[str, dist.ProcessGroup]) -> float:
@@ -298,7 +307,7 @@ def _runs(ranks: Iterable[int]) -> Runs:
 
 
 def _place(group: dist.ProcessGroup | None) -> str:
-    """The group by its roles: several may share one communicator."""
+    """Name a group for a report by its roles, of which several may share one communicator."""
     if group is None:
         return "on a group that has been destroyed"
     if group is dist.group.WORLD:
@@ -314,10 +323,10 @@ def _place(group: dist.ProcessGroup | None) -> str:
     return f"on the {first} group{also}"
 
 
-def _shown(stack: Iterable[traceback.FrameSummary]) -> str:
+def _format_stack(stack: Iterable[traceback.FrameSummary]) -> str:
     frames = [
         frame
         for frame in stack
-        if frame.name not in _PLUMBING and "_torch_private" not in frame.filename
+        if frame.name not in _HIDDEN_FRAMES and "_torch_private" not in frame.filename
     ]
     return "".join(traceback.format_list(frames[-_MOST_FRAMES:])).rstrip()

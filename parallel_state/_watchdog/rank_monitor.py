@@ -1,13 +1,9 @@
-"""One rank's part in the watchdog."""
-
-from __future__ import annotations
+"""`watchdog`, and the thread on each rank that talks to the coordinator."""
 
 import functools
 import json
 import math
 import os
-import queue
-import selectors
 import socket
 import sys
 import threading
@@ -15,24 +11,26 @@ import time
 import traceback
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from numbers import Real
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
 from .. import _torch_private
-from .._errors import ArgumentError, LaunchError, NotInitializedError, StateError
+from .._errors import ArgumentError, NotInitializedError, StateError
 from .._groups import is_lone_process
 from .._launch import listen, outlasting_mpiexec
 from .._launch.join import master_address
+from .._log import log_once
 from .._peers import Peers, is_first, missing_ranks, within, world_group, world_log
 from .._simulation import IS_SIMULATED
 from .._torch_private import is_communication_error
-from .connection import FAREWELL_SECONDS, Address, Line, Pace, connect
-from .coordinator import Hub, Policy
-from .diagnosis import HangReport, RankFailure, Trouble, alone, died, fell_silent
+from .connection import GRACE_SECONDS, Connection, CoordinatorAddress, Intervals, connect
+from .coordinator import Coordinator, ReportPolicy
+from .diagnosis import describe_one_rank, died, fell_silent
+from .messages import FailureKind, HangReport, Hello, LeftBlock, RankFailure
 from .observer import Observer
 
 
@@ -67,85 +65,80 @@ def _watching(seconds: float, abort: bool) -> Iterator[None]:
             "init_distributed() first."
         )
     if not dist.is_initialized() or IS_SIMULATED or dist.get_backend() == "fake":
-        yield  # there may be no other rank to watch
+        log_once("The watchdog is off: there may be no other rank to watch.")
+        yield
         return
-    watch = RankMonitor(seconds, abort=abort)
-    with watch.connected():
+    monitor = RankMonitor(seconds, abort=abort)
+    with monitor.connected():
         try:
             yield
         except BaseException as error:
             is_success = isinstance(error, SystemExit) and not error.code
-            watch.leave(error=None if is_success else error)
+            monitor.leave(error=None if is_success else error)
             raise
-        watch.leave()
+        monitor.leave()
 
 
 class RankMonitor:
-    """The thread that watches this rank. A command overrides how it speaks and ends."""
+    """The thread that watches this rank. The commands override how it reports and ends."""
 
-    DETAILED: Collection[Trouble] = ("died", "silent", "raised", "stalled")
+    DETAILED: Collection[FailureKind] = ("died", "silent", "raised", "stalled")
     # An exception that all ranks raise, within this time, is the program's own business.
     SPARES_SECONDS: float | None = 2.0
 
     def __init__(self, seconds: float, *, abort: bool = True, rank: int = 0) -> None:
         self.rank = rank
-        self._pace = Pace(seconds)
+        self._intervals = Intervals(seconds)
         self._abort = abort
         self._hosts = {rank: socket.gethostname()}
-        self._line: Line | None = None
         self._is_connected = False
-        self._heard_at = 0.0  # from the hub
-        self._hub_due_at = math.inf  # if it has not spoken by then, it is lost
-        self._outbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._coordinator_due_at = math.inf  # if it has sent nothing by then, it is lost
         self._error: BaseException | None = None
-        self._has_left = False
         self._exit_status = 0
         self._released = threading.Event()  # the main thread may leave the block
 
     @contextmanager
     def connected(self, address: str | None = None) -> Iterator[None]:
-        """Every rank enters this, and calls `leave` as its last act inside.
+        """Watch this rank in the block. All ranks enter it, and call `leave` as their last act.
 
         Args:
-            address: Of rank 0. By default the job's master address, or the name of its host.
+            address: That of rank 0. By default the job's master address, or the name of its host.
         """
         log = self._log = world_log()
         if log.has_reporter:
             raise StateError("watchdog() is running already. Leave that block before the next.")
         self.rank = dist.get_rank()
         self._hosts = {self.rank: socket.gethostname()}
-        self._observer = Observer(self._pace.seconds, log)
+        self._observer = Observer(self._intervals.limit, log)
         with ExitStack() as stack:
-            self._open_line(stack, address or master_address())
-            # The thread sleeps on sockets, so `_post` wakes it through a pair of them.
-            self._bell, self._ringer = map(stack.enter_context, socket.socketpair())
-            stack.enter_context(outlasting_mpiexec(FAREWELL_SECONDS))
+            self._connect(stack, address or master_address())
+            stack.enter_context(outlasting_mpiexec(GRACE_SECONDS))
             stack.enter_context(_torch_private.observing_sends(self._observer))
             log.has_reporter = True
             stack.callback(setattr, log, "has_reporter", False)
+            self._is_connected = True
             thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
             thread.start()
             stack.callback(thread.join)
-            stack.callback(self._post, "quit")
-            self._is_connected = True
+            stack.callback(setattr, self, "_is_connected", False)
             yield
 
     def leave(self, exit_status: int = 0, *, error: BaseException | None = None) -> int:
-        """Wait for the other ranks or for a report, and return the highest status of all.
+        """Wait for the other ranks or for a report, and return the highest exit status of all.
 
         A rank that has raised stays too, so that no other fails of its going.
         """
         self._error = error
         self._exit_status = exit_status
-        self._has_left = True
-        self._post("left", exit_status, None if error is None else self.describe(error))
+        failure = None if error is None else self.describe(error)
+        self._connection.send(LeftBlock(exit_status, failure))
         self._released.wait()
         return self._exit_status
 
     def stop(self, report: HangReport) -> None:
         """Have the job end with `report`. Any thread may call this, also before `connected`."""
-        if self._is_connected and self._line is not None:
-            self._post("stop", report)
+        if self._is_connected:
+            self._connection.send(report)
             return
         if self.rank == 0:
             self.say(report)
@@ -154,6 +147,7 @@ class RankMonitor:
         self.end(report)
 
     def describe(self, error: BaseException) -> RankFailure:
+        """What the report says of an exception that has left this rank's block."""
         summary = "".join(traceback.format_exception_only(error)).strip()
         text = f"{self.name} raised {summary}"
         return RankFailure(text, is_secondary=is_communication_error(error))
@@ -163,26 +157,27 @@ class RankMonitor:
         return missing_ranks.on_hosts([self.rank], self._hosts)
 
     def say(self, report: HangReport) -> None:
-        """Show it. An empty headline means that the details belong to the one before."""
+        """Print `report`. With an empty headline, its details belong to the report before."""
         headline = report.headline and f"parallel-state: watchdog: {report.headline}"
         text = "\n".join(filter(None, [headline, report.details]))
         if text:
             show = functools.partial(print, f"{text}\n", end="", file=sys.stderr, flush=True)
             with suppress(TimeoutError, OSError, ValueError):  # the main thread may hold stderr
-                within(FAREWELL_SECONDS, show)
+                within(GRACE_SECONDS, show)
 
     def hear(self, report: HangReport) -> None:
-        """Runs on the other ranks, for a report that rank 0 has shown."""
+        """A hook that runs on the other ranks, for a report that rank 0 has printed."""
 
     def speaks_alone(self) -> bool:
-        """Whether to report without the hub. One rank does, if the store can still choose it."""
+        """Whether this rank reports a lost rank 0. Only one does, if the store can choose it."""
         key = f"watchdog/{self._log.count('watchdog')}/speakers"
         try:
-            return within(FAREWELL_SECONDS, lambda: is_first(self._log.store, key))
+            return within(GRACE_SECONDS, lambda: is_first(self._log.store, key))
         except (TimeoutError, RuntimeError):
             return True
 
     def end(self, report: HangReport) -> None:
+        """Act on `report`: exit, or let a rank that has raised go on to its traceback."""
         # An error that only says that another rank has gone would bury the report in tracebacks.
         has_own_error = self._error is not None and not is_communication_error(self._error)
         if self._abort and not has_own_error:
@@ -190,31 +185,26 @@ class RankMonitor:
         if self._error is not None:
             self._released.set()
 
-    def _open_line(self, stack: ExitStack, address: str | None) -> None:
-        world = world_group()
-        store = self._log.store
-        everyone = replace(Peers.of(world), scope="watchdog")
+    def _connect(self, stack: ExitStack, address: str | None) -> None:
+        """Connect to the coordinator, which rank 0 starts first. If one rank cannot, all raise."""
+        everyone = replace(Peers.of(world_group()), scope="watchdog")
         if self.rank == 0:
-            hub = self._start_hub(stack, world.size(), address)
-        everyone.agree("watchdog()", {"seconds": self._pace.seconds, "abort": bool(self._abort)})
-        self._hosts[0], *fields = json.loads(store.get("watchdog/address"))
-        where = Address(*fields)
+            coordinator = self._start_coordinator(stack, everyone.size, address)
+        everyone.agree("watchdog()", {"seconds": self._intervals.limit, "abort": bool(self._abort)})
+        self._hosts[0], *fields = json.loads(self._log.store.get("watchdog/address"))
+        where = CoordinatorAddress(*fields)
         if self._hosts[0] == self._hosts[self.rank]:
             where.hosts.insert(-1, "localhost")  # in case the host's own name does not resolve
-        failure = None
-        try:
-            self._line = hub.own_line if self.rank == 0 else connect(where, self.name)
-            stack.callback(self._line.close)
-        except LaunchError as error:
-            failure = error
-        hello = "hello", self.rank, self._hosts[self.rank], where.password
-        if self.rank != 0:
-            self._send(*hello)
-        everyone.agree("watchdog()", failure=failure)
-        if self.rank == 0:  # which starts the hub's clocks
-            self._send(*hello)
+        hello = Hello(self.rank, self._hosts[self.rank], where.password)
+        with everyone.agreeing("watchdog()"):
+            sock = coordinator.own_socket if self.rank == 0 else connect(where, self.name)
+            self._connection = stack.enter_context(closing(Connection(sock, self._intervals)))
+            if self.rank != 0:
+                self._connection.send(hello)
+        if self.rank == 0:  # which starts the coordinator's clocks
+            self._connection.send(hello)
 
-    def _start_hub(self, stack: ExitStack, size: int, address: str | None) -> Hub:
+    def _start_coordinator(self, stack: ExitStack, size: int, address: str | None) -> Coordinator:
         if variable := _torch_private.recorder_switched_off_by():
             warnings.warn(
                 f"{variable}=0 turns torch's flight recorder off, so the watchdog cannot see a "
@@ -223,116 +213,84 @@ class RankMonitor:
                 stacklevel=2,
             )
         listener = listen("localhost" if size == 1 else address or "", 0)
-        policy = Policy(self._abort, self.say, self.DETAILED, self.SPARES_SECONDS)
-        hub = Hub(size, self._pace, policy, listener)
-        hub.start()
-        stack.callback(hub.close)
+        policy = ReportPolicy(self._abort, self.say, self.DETAILED, self.SPARES_SECONDS)
+        coordinator = Coordinator(size, self._intervals, policy, listener)
+        stack.callback(coordinator.close)
         hosts = list(filter(None, [address, self._hosts[0]]))
-        where = Address(hosts, listener.getsockname()[1], hub.password)
+        where = CoordinatorAddress(hosts, listener.getsockname()[1], coordinator.password)
         self._log.store.set("watchdog/address", json.dumps([self._hosts[0], *where]))
-        return hub
-
-    def _post(self, *message: Any) -> None:
-        self._outbox.put(message)
-        with suppress(OSError):  # the block has been left
-            self._ringer.send(b"\0")
+        return coordinator
 
     # Everything below runs in the thread.
 
     def _run(self) -> None:
-        with selectors.DefaultSelector() as self._selector:
-            self._selector.register(self._bell, selectors.EVENT_READ)
-            self._selector.register(self._line, selectors.EVENT_READ)  # type: ignore[arg-type]
-            self._note_hub()
-            try:
-                self._watch()
-            finally:
-                self._released.set()  # so that no fault of ours holds the program
+        self._heartbeat_at = 0.0
+        self._note_coordinator_alive()
+        try:
+            while self._is_connected:
+                self._poll()
+        finally:
+            self._released.set()  # also after a fault of ours, which must not hold the program
 
-    def _watch(self) -> None:
-        beaten_at = 0.0
-        while True:
-            started = time.monotonic()
-            if started - beaten_at >= self._pace.beat:
-                beaten_at = started
-                self._send("beat")
-            for key, _ in self._selector.select(self._observer.pause):
-                if key.fileobj is not self._bell:
-                    self._read()
-                elif not self._send_outbox():
-                    return
-            if self._pace.was_suspended(started):
-                self._observer.start_clocks()
-                self._note_hub()
-            self._check_clocks()
-
-    def _note_hub(self) -> None:
-        self._heard_at = time.monotonic()
-        self._hub_due_at = self._heard_at + self._pace.silence
-
-    def _check_clocks(self) -> None:
-        if self._line is None and self._has_left:
-            self._released.set()
-        elif self._line is not None and time.monotonic() > self._hub_due_at:
-            self._lose_hub(fell_silent([0], self._hosts, time.monotonic() - self._heard_at))
-        elif self._line is not None and self._observer.has_new_stall():
-            self._send("stalled")
-            self._hub_due_at = min(self._hub_due_at, time.monotonic() + self._pace.answer)
-
-    def _send(self, *message: Any) -> None:
-        if self._line is not None:
-            self._line.send(*message)
-
-    def _send_outbox(self) -> bool:
-        """Returns whether to go on."""
-        self._bell.recv(256)
-        while not self._outbox.empty():
-            message = self._outbox.get()
-            if message == ("quit",):
-                return False
-            self._send(*message)
-        return True
-
-    def _read(self) -> None:
-        messages = None if self._line is None else self._line.receive()
-        if messages is None:
-            self._lose_hub(died([0], self._hosts))
+    def _poll(self) -> None:
+        """Send a heartbeat if one is due, take a message if one comes, and check the clocks."""
+        started = time.monotonic()
+        if started - self._heartbeat_at >= self._intervals.heartbeat:
+            self._heartbeat_at = started
+            self._connection.send("heartbeat")
+        if self._connection.poll(self._observer.pause):
+            self._receive()
+        if not self._is_connected:
             return
-        self._note_hub()
-        for message in messages:
-            match message:
-                case ["ask"]:
-                    self._send("status", self._status())
-                case ["report", fields]:
-                    if self.rank != 0:
-                        self.hear(HangReport(*fields))
-                    self.end(HangReport(*fields))
-                case ["done", exit_status]:
-                    self._exit_status = exit_status
-                case ["bye"]:
-                    self._hang_up()
+        if self._intervals.was_suspended(started):
+            self._observer.start_clocks()
+            self._note_coordinator_alive()
+        if time.monotonic() > self._coordinator_due_at:
+            self._report_alone(fell_silent([0], self._hosts, time.monotonic() - self._heard_at))
+        elif self._observer.has_new_stall():
+            self._connection.send("stalled")
+            answer_due_at = time.monotonic() + self._intervals.answer
+            self._coordinator_due_at = min(self._coordinator_due_at, answer_due_at)
 
-    def _status(self) -> Any:
-        return self._observer.status(self._error, has_failed=is_communication_error(self._error))
+    def _note_coordinator_alive(self) -> None:
+        self._heard_at = time.monotonic()
+        self._coordinator_due_at = self._heard_at + self._intervals.silence
 
-    def _hang_up(self) -> None:
-        if self._line is not None:
-            self._selector.unregister(self._line)
-            self._line.close()
-            self._line = None
+    def _receive(self) -> None:
+        message = self._connection.receive()
+        self._note_coordinator_alive()
+        match message:
+            case None:
+                self._report_alone(died([0], self._hosts))
+            case "send_status":
+                self._connection.send(self._observer.status(self._error))
+            case HangReport():
+                if self.rank != 0:
+                    self.hear(message)
+                self.end(message)
+            case LeftBlock():
+                self._exit_status = message.exit_status
+            case "bye":
+                self._disconnect()
 
-    def _lose_hub(self, report: HangReport) -> None:
-        self._hang_up()
+    def _disconnect(self) -> None:
+        self._is_connected = False
+        self._connection.close()
+
+    def _report_alone(self, report: HangReport) -> None:
+        """Report that rank 0 is lost, and the coordinator with it."""
+        self._disconnect()
         if self.speaks_alone():
             if report.trouble in self.DETAILED:
-                report = report._replace(details=alone(self.rank, self._hosts, self._status()))
+                status = self._observer.status(self._error)
+                report = report._replace(details=describe_one_rank(self.rank, self._hosts, status))
             self.say(report)
-        time.sleep(FAREWELL_SECONDS / 2)  # or the launcher might kill another before it has spoken
+        time.sleep(GRACE_SECONDS / 2)  # or the launcher might kill another before it has reported
         self.end(report)
 
 
 def exit_now(status: int) -> NoReturn:
-    """The main thread may be inside a collective, which nothing can interrupt."""
+    """End the process from any thread. Nothing can interrupt the main one in a collective."""
     with suppress(TimeoutError, OSError, ValueError):
-        within(FAREWELL_SECONDS, sys.stdout.flush)
+        within(GRACE_SECONDS, sys.stdout.flush)
     os._exit(status)

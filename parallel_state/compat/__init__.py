@@ -1,4 +1,4 @@
-"""Stand-ins for the `parallel_state` modules of other libraries."""
+"""Replacements for the `parallel_state` modules of other libraries."""
 
 from . import apex
 from ._deepspeed import deepspeed_mpu

@@ -9,7 +9,6 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from .. import _api
 from .._errors import ParallelStateError, StateError
@@ -22,13 +21,13 @@ from .._groups import (
     state,
 )
 from .._topology import require_served_by
-from ._megatron_functions import serve
+from ._megatron_functions import adapt_function
 from ._megatron_globals import properties
 from ._megatron_release import Release, core_folder, read_release, require_known
 
 _NAME = "megatron.core.parallel_state"
 # These read none of Megatron's state, so its own definitions serve. So do its classes.
-_BUILDING_BLOCKS = {
+_STATELESS_FUNCTIONS = {
     "_clear_dtensor_sharding_cache",
     "_destroy_created_process_groups",
     "_inject_gtp_remat_axis",
@@ -45,7 +44,7 @@ _FOR_DEEPSPEED = (
     "get_model_parallel_world_size",
     "get_sequence_data_parallel_group",
 )
-_SYMMETRIC_MEGABYTES = 256  # Megatron's
+_SYMMETRIC_MEGABYTES = 256  # as in Megatron
 
 
 def install_as_megatron() -> None:
@@ -58,7 +57,7 @@ def install_as_megatron() -> None:
         StateError: It is too late, or the release is a newer one.
     """
     loaded = sys.modules.get(_NAME)
-    if loaded is not None and not isinstance(loaded, _StandIn):
+    if loaded is not None and not isinstance(loaded, _MegatronModule):
         raise StateError(
             f"install_as_megatron() came too late: {_NAME} is already imported, and Megatron's "
             "modules keep the functions that they took from it. Call it first, above every import "
@@ -66,25 +65,25 @@ def install_as_megatron() -> None:
         )
     if folder := core_folder():
         require_known(folder)
-    if not any(isinstance(finder, _Importer) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Importer())
+    if not any(isinstance(finder, _MegatronImporter) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _MegatronImporter())
 
 
 class _NotServedError(ParallelStateError, AttributeError):
-    """An AttributeError, so that `hasattr` goes on working."""
+    """The stand-in lacks a name. It is an AttributeError, so that `hasattr` goes on working."""
 
 
-class _StandIn(ModuleType):
-    """A module whose private globals are properties, of a subclass for the installed release.
+class _MegatronModule(ModuleType):
+    """The stand-in for Megatron's module. A subclass has the installed release's private globals.
 
-    A plain one would take an assignment and ignore it.
+    Those are properties, since a plain module would take an assignment and ignore it.
     """
 
     _release: Release
-    _borrowed: set[str]  # the names that Megatron's own module serves
+    _delegated: set[str]  # the names that Megatron's own module serves
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self._borrowed:
+    def __getattr__(self, name: str) -> object:
+        if name in self._delegated:
             return getattr(_original(), name)
         raise _NotServedError(
             f"{_NAME} is parallel-state's stand-in, which has no {name!r}. It has the names of the "
@@ -103,8 +102,8 @@ class _StandIn(ModuleType):
         super().__setattr__(name, value)
 
 
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Serves the stand-in when Megatron's module is imported.
+class _MegatronImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """The import hook that gives the stand-in when Megatron's module is imported.
 
     With an entry in `sys.modules` instead, that import would skip the packages above it.
     """
@@ -118,20 +117,21 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         release = read_release(spec.loader_state)
-        borrowed = release.classes | (_BUILDING_BLOCKS & release.functions.keys())
+        delegated = release.classes | (_STATELESS_FUNCTIONS & release.functions.keys())
         known = properties(release.version)
         members = {name: known[name] for name in release.globals & known.keys()}
-        kind = type("StandIn", (_StandIn,), {**members, "_release": release, "_borrowed": borrowed})
+        attributes = {**members, "_release": release, "_delegated": delegated}
+        kind = type("MegatronModule", (_MegatronModule,), attributes)
         return kind(spec.name, "parallel-state's stand-in for Megatron's module.")
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
         release = module._release
         served = {name: getattr(_api, name) for name in _FOR_DEEPSPEED}
-        for name in release.functions.keys() - module._borrowed:
-            served[name] = _SETTERS.get(name) or serve(name, release)
+        for name in release.functions.keys() - module._delegated:
+            served[name] = _SETTERS.get(name) or adapt_function(name, release)
         if "TeardownStage" in release.classes:
             served["TeardownStage"] = TeardownStage
-        public = [name for name in {*served, *module._borrowed} if not name.startswith("_")]
+        public = [name for name in {*served, *module._delegated} if not name.startswith("_")]
         vars(module).update(served, __all__=sorted(public))
         _register_teardown(release)
         if context := current():
@@ -152,7 +152,7 @@ def _original() -> ModuleType:
 
 
 def _register_teardown(release: Release) -> None:
-    """What that release's `destroy_model_parallel` does beyond its groups and callbacks."""
+    """Register what the `destroy_model_parallel` of `release` does beyond groups and callbacks."""
     if (0, 19) <= release.version < (0, 21):
         register_model_parallel_teardown(TeardownStage.RELEASE_COMMUNICATION, _finalize_nccl_ep)
     if "_destroy_created_process_groups" in release.functions:

@@ -4,13 +4,14 @@ import dataclasses
 import importlib
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
 from .._errors import StateError
 from .._groups import numbered
-from .._topology import Layout, Options, require_served_by, stand_in_release
+from .._topology import Layout, Options, replaced_megatron_release, require_served_by
 
 _Groups = Mapping[str, dist.ProcessGroup]  # by role
 
@@ -50,7 +51,7 @@ _ROLES = {
 
 
 def collection_of(groups: _Groups, layout: Layout, options: Options) -> Any:
-    """An instance of the installed release's class. A group that this rank lacks is None."""
+    """`groups` as the installed release's collection. A group that this rank lacks is None."""
     try:
         config = importlib.import_module("megatron.core.process_groups_config")
     except ImportError as error:
@@ -62,7 +63,7 @@ def collection_of(groups: _Groups, layout: Layout, options: Options) -> Any:
     info = importlib.import_module("megatron.core.package_info")
     require_served_by((info.MAJOR, info.MINOR), layout, options)
 
-    values: dict[str, Any] = {name: groups.get(role) for name, role in _ROLES.items()}
+    values: dict[str, object] = {name: groups.get(role) for name, role in _ROLES.items()}
     values["hcp"] = list(numbered(groups, "hcp_").values()) or None
     values["dynamic_cp"] = numbered(groups, "dynamic_")
     values["dynamic_tp_cp"] = numbered(groups, "tp_dynamic_")
@@ -73,24 +74,24 @@ def collection_of(groups: _Groups, layout: Layout, options: Options) -> Any:
             RuntimeWarning,
             stacklevel=3,
         )
-    _lend_scratch_buffer(config.parallel_state)
+    _ensure_memory_buffer(config.parallel_state)
     return config.ProcessGroupCollection(**{name: values[name] for name in names if name in values})
 
 
-def _lend_scratch_buffer(module: Any) -> None:
-    """Megatron's layers take scratch memory from its `parallel_state`, whatever their groups.
+def _ensure_memory_buffer(module: ModuleType) -> None:
+    """Make the scratch buffer in Megatron's `parallel_state`, which its layers always use.
 
     Only its initializer makes that buffer, and it refuses to make a second. So the one that is made
-    here steps aside if the initializer runs later.
+    here is destroyed if the initializer runs later.
     """
-    if stand_in_release() or module._GLOBAL_MEMORY_BUFFER is not None:
+    if replaced_megatron_release() or module._GLOBAL_MEMORY_BUFFER is not None:
         return
     make = module._set_global_memory_buffer
 
     def replace() -> None:
-        module._set_global_memory_buffer = make
+        vars(module)["_set_global_memory_buffer"] = make
         module.destroy_global_memory_buffer()
         make()
 
     make()
-    module._set_global_memory_buffer = replace
+    vars(module)["_set_global_memory_buffer"] = replace

@@ -1,4 +1,4 @@
-"""Our functions as one release of Megatron has them: with its positions, results and meanings."""
+"""Our functions, adapted to the signatures, results and meanings of one release of Megatron."""
 
 import functools
 import inspect
@@ -12,15 +12,15 @@ from .._groups import state
 from .._topology import DEFAULT_ORDER, with_word
 from ._megatron_release import Release
 
-_Function = Callable[..., Any]
+_Function = Callable[..., object]
 
 
-def serve(name: str, release: Release) -> _Function:
-    """What stands in for that release's function `name`."""
+def adapt_function(name: str, release: Release) -> _Function:
+    """Our function `name`, with the signature and the meaning that it has in `release`."""
     theirs = release.functions[name]
     ours = getattr(_api, name, None)
     if ours is None:
-        return _refusing(name, release)
+        return _unsupported_function(name, release)
     meant = _with_meaning_of(release, name, ours)
     parameters = inspect.signature(ours).parameters
     positional = [one.name for one in parameters.values() if one.kind is not one.KEYWORD_ONLY]
@@ -31,17 +31,21 @@ def serve(name: str, release: Release) -> _Function:
     unknown = {key: one.default for key, one in theirs.parameters.items() if key not in parameters}
 
     @functools.wraps(ours)
-    def served(*args: Any, **kwargs: Any) -> Any:
+    def adapted(*args: object, **kwargs: object) -> object:
         if len(args) > len(names):
             raise TypeError(f"{name}() takes {len(names)} arguments in {release}, not {len(args)}.")
         given = dict(**dict(zip(names, args, strict=False)), **kwargs)  # which refuses repeats
         for key, default in unknown.items():
             if (value := given.pop(key, default)) != default:
-                _refuse_argument(name, key, value, release)
+                raise ArgumentError(
+                    f"This copy of {release} passes {key}={value!r} to parallel_state.{name}(), "
+                    "which the stand-in does not take. Use an official release, or leave "
+                    "install_as_megatron() out."
+                )
         return meant(**given)
 
-    served.__signature__ = theirs  # type: ignore[attr-defined]
-    return served
+    adapted.__signature__ = theirs  # type: ignore[attr-defined]
+    return adapted
 
 
 def _with_meaning_of(release: Release, name: str, ours: _Function) -> _Function:
@@ -50,15 +54,15 @@ def _with_meaning_of(release: Release, name: str, ours: _Function) -> _Function:
     if name == "get_all_ranks" and release.version >= (0, 19):
         return lambda: joined_ranks(with_gtp=True)
     # Megatron asks for these where there may be no groups, and takes 0 to mean that.
-    for prefix, role in (("get_gtp", "gtp"), ("get_expert_gtp", "egtp")):
-        if name == f"{prefix}_weight_remat_world_size":
-            return functools.partial(_size_or_zero, role)
-        if name == f"{prefix}_weight_remat_rank":
-            return functools.partial(_rank_or_zero, role)
+    role = "egtp" if name.startswith("get_expert") else "gtp"
+    if name.endswith("gtp_weight_remat_world_size"):
+        return lambda: state.sizes.get(role, 0)
+    if name.endswith("gtp_weight_remat_rank"):
+        return lambda: state.ranks.get(role, 0)
     return ours
 
 
-def _initialize(version: tuple[int, int], **arguments: Any) -> Any:
+def _initialize(version: tuple[int, int], **arguments: Any) -> object:
     if version == (0, 19) and arguments.get("gtp_remat_size", 1) != 1:
         # Its GTP axis follows TP. Later releases have it after CP.
         words = str(arguments.get("order", DEFAULT_ORDER)).split("-")
@@ -73,18 +77,10 @@ def _initialize(version: tuple[int, int], **arguments: Any) -> Any:
     return context.process_group_collection()
 
 
-def _size_or_zero(role: str) -> int:
-    return state.sizes.get(role, 0)
+def _unsupported_function(name: str, release: Release) -> _Function:
+    """A function that raises only when called. A fork may import some that a job never calls."""
 
-
-def _rank_or_zero(role: str) -> int:
-    return state.ranks.get(role, 0)
-
-
-def _refusing(name: str, release: Release) -> _Function:
-    """It lets Megatron be imported. A fork may define functions that a job never calls."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise StateError(
             f"This copy of {release} calls parallel_state.{name}(), which the stand-in does not "
             "have. Use an official release, or leave install_as_megatron() out."
@@ -92,10 +88,3 @@ def _refusing(name: str, release: Release) -> _Function:
 
     refuse.__name__ = name
     return refuse
-
-
-def _refuse_argument(name: str, key: str, value: object, release: Release) -> NoReturn:
-    raise ArgumentError(
-        f"This copy of {release} passes {key}={value!r} to parallel_state.{name}(), which the "
-        "stand-in does not take. Use an official release, or leave install_as_megatron() out."
-    )

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
+
+from torch.distributed import ProcessGroup
 
 from .._accessors import (
     get_global_memory_buffer,
@@ -76,7 +78,7 @@ _OVERRIDES = {
 
 def properties(version: tuple[int, int]) -> dict[str, property]:
     """A property for each global of any release, by its name."""
-    fixed: dict[str, Callable[[], Any]] = {
+    fixed: dict[str, Callable[[], object]] = {
         **{name: partial(lookup.group, role, False) for name, role in _GROUPS.items()},
         **{name: partial(_members, role) for name, role in _MEMBERS.items()},
         "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": partial(
@@ -101,17 +103,17 @@ def _members(role: str) -> list[int] | None:
     return list(lookup.members(role)) if lookup.is_member(role) else None
 
 
-def _dynamic_groups(*, with_largest: bool) -> dict[int, Any]:
+def _dynamic_groups(*, with_largest: bool) -> dict[int, ProcessGroup]:
     groups = list(lookup.by_size("dynamic_").items())
     return dict(groups if with_largest else groups[:-1])
 
 
-def _dynamic_groups_with_tp() -> dict[int, Any]:
+def _dynamic_groups_with_tp() -> dict[int, ProcessGroup]:
     return lookup.by_size("tp_dynamic_") if len(state.members.get("tp", ())) > 1 else {}
 
 
 def _weight_replicas() -> list[list[int]] | None:
-    """Of the whole layout, and not only this rank's."""
+    """The ranks of every DP x CP group of the layout, and not only of this rank's."""
     context = current()
     if context is None:
         return None
@@ -119,7 +121,7 @@ def _weight_replicas() -> list[list[int]] | None:
     return list(map(list, table.all(table.roles[table.resolve("dp_cp_no_gtp")])))
 
 
-def _read_only(name: str, read: Callable[[], Any]) -> property:
+def _read_only(name: str, read: Callable[[], object]) -> property:
     def write(_: object, value: object) -> None:
         if value != read():
             raise StateError(
@@ -132,7 +134,7 @@ def _read_only(name: str, read: Callable[[], Any]) -> property:
 
 
 def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> property:
-    """None while the accessors report the real groups, so that restoring it changes nothing."""
+    """A global that overrides a rank or size. It reads None while the real one is reported."""
 
     def read(_: object) -> int | None:
         reported = getattr(state, table)
@@ -149,7 +151,7 @@ def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> prope
 
 
 def _buffer(kind: str) -> property:
-    def read(_: object) -> Any:
+    def read(_: object) -> object:
         if kind == "plain" and is_initialized():
             return get_global_memory_buffer()  # which is made on first use
         return state.buffers.get(kind)

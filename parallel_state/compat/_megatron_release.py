@@ -1,6 +1,6 @@
 """What the installed megatron-core's `parallel_state` defines, read from its source.
 
-It cannot be imported for that: the stand-in is needed in the middle of Megatron's own import.
+The module cannot be imported for that: the stand-in is needed in the middle of Megatron's import.
 """
 
 import ast
@@ -19,7 +19,7 @@ _KNOWN = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_KNOWN, NEWES
 
 
 class Release(NamedTuple):
-    """One release of megatron-core."""
+    """The version of one release of megatron-core, and the names in its `parallel_state`."""
 
     version: tuple[int, int]
     patch: int
@@ -32,7 +32,7 @@ class Release(NamedTuple):
 
 
 def core_folder() -> Path | None:
-    """Where `megatron.core` would be imported from."""
+    """The folder that `megatron.core` would be imported from, if it is installed."""
     spec = importlib.util.find_spec("megatron")
     places = (spec and spec.submodule_search_locations) or ()
     folders = (Path(place, "core") for place in places)

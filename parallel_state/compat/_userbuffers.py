@@ -2,9 +2,8 @@
 
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import torch.distributed as dist
 
@@ -17,7 +16,9 @@ from .._validation import one_of, ranges, whole_number
 class Userbuffers:
     """One call of TE's `initialize_ub`, checked first so that all ranks can agree on it."""
 
-    def __init__(self, table: RoleTable, shape: Sequence[int], options: dict[str, Any]) -> None:
+    def __init__(
+        self, table: RoleTable, shape: Sequence[int], options: Mapping[str, object]
+    ) -> None:
         _check_layout(table)
         tp = table.layout.tp
         if not isinstance(shape, Sequence) or len(shape) != 2:
@@ -49,7 +50,7 @@ class Userbuffers:
         # TE would prefer torch's MPI back end wherever that is built in, even in a job that MPI did
         # not start.
         backend = "nccl" if "nccl" in dist.get_backend_config() else "gloo"
-        self.arguments = {
+        self.arguments: dict[str, object] = {
             "shape": [tokens, hidden],
             "tp_size": tp,
             "bootstrap_backend": backend,

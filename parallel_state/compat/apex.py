@@ -113,7 +113,7 @@ def initialize_model_parallel(
         init_mpi_proc_group: Start MPI, as userbuffers that were built with it need. That is by a
             group of torch's MPI back end, as in Apex, or through mpi4py where torch has none.
         default_backend: "nccl", "ucc" or "gloo", for most groups. By default the world's.
-        p2p_backend: The same for the pipeline and embedding groups.
+        p2p_backend: The back end of the pipeline and embedding groups.
     """
     sizes = {
         "tp": tensor_model_parallel_size_,
@@ -148,27 +148,27 @@ def get_rank_info() -> tuple[int, int, int, int | None]:
 
 
 def get_encoder_relative_position_embedding_group() -> ProcessGroup:
-    """The stages before the split; without one, the first stage."""
+    """The group of the encoder's stages, before the split. With no split, the first stage."""
     return _lookup.group("encoder_relative_position_embedding")
 
 
 def get_decoder_relative_position_embedding_group() -> ProcessGroup:
-    """The stages from the split on; without one, the first stage."""
+    """The group of the decoder's stages, from the split on. With no split, the first stage."""
     return _lookup.group("decoder_relative_position_embedding")
 
 
 def is_rank_in_encoder_relative_position_embedding_group() -> bool:
-    """Whether this rank has that group."""
+    """Whether this rank holds the encoder's relative position embedding."""
     return _lookup.is_member("encoder_relative_position_embedding")
 
 
 def is_rank_in_decoder_relative_position_embedding_group() -> bool:
-    """Whether this rank has that group."""
+    """Whether this rank holds the decoder's relative position embedding."""
     return _lookup.is_member("decoder_relative_position_embedding")
 
 
 def set_virtual_pipeline_model_parallel_rank(rank: int | None) -> None:
-    """Say which model chunk is running. Apex's stage tests read this.
+    """Say which model chunk is running. `is_pipeline_first_stage` and its like read it.
 
     Args:
         rank: The chunk, from 0. None goes back to having none.
@@ -215,7 +215,7 @@ def get_pipeline_model_parallel_split_rank() -> int | None:
 
 
 def set_pipeline_model_parallel_split_rank(pipeline_model_parallel_split_rank: int | None) -> None:
-    """Move the split. The embedding groups stay as they were built.
+    """Set the first decoder stage. The embedding groups stay as they were built.
 
     Args:
         pipeline_model_parallel_split_rank: The first decoder stage, or None for no split.

@@ -21,7 +21,7 @@ ROUNDS = ((30, signed(0xBF58476D1CE4E5B9)), (27, signed(0x94D049BB133111EB)))
 
 
 def make_key(*parts: object) -> int:
-    """A stream for each different tuple. Sums of seeds and ranks would collide; a hash does not."""
+    """The key of the stream that `parts` name. It is a hash, as sums of seeds would collide."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
@@ -44,7 +44,7 @@ def counters(
 
 
 def mix_high_(state: torch.Tensor, scratch: torch.Tensor | None = None) -> torch.Tensor:
-    """Mix in place, up to the last step, which leaves the top 31 bits as they are."""
+    """Mix `state` in place, but for SplitMix64's last step, which keeps the top 31 bits."""
     for shift, multiplier in ROUNDS:
         _xor_shift_(state, shift, scratch).mul_(multiplier)
     return state

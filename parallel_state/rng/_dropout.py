@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from .._encoding import as_bytes
 from .._errors import StateError
 from .._groups import Coordinates, default_seed
-from .._torch_private import works_in_place
+from .._torch_private import AutogradContext, works_in_place
 from .._validation import ceil_div, probability
 from ._counter import counters, make_key, mix_high_, signed
 from ._stream import dropout_key
@@ -31,13 +30,13 @@ class MaskSource:
 
     @property
     def name(self) -> str:
-        """What keys its masks."""
+        """The layer's name, from which the keys of its masks are made."""
         name, _, _ = self._identity
         return name
 
     @property
     def default_seed(self) -> int:
-        """The seed that held when it was built, which serves until `manual_seed` is called."""
+        """The seed from when the layer was built, which serves until `manual_seed` is called."""
         _, seed, _ = self._identity
         return seed % 2**64
 
@@ -61,7 +60,7 @@ class Mask:
 
     @property
     def threshold(self) -> int:
-        """An element is kept if its mixed counter, as an int64, is at least this."""
+        """The least mixed counter, as an int64, for which an element is kept."""
         dropped_of_2_to_the_32 = int(self.p * 2**32)
         return _INT64_MIN + (dropped_of_2_to_the_32 << 32)
 
@@ -97,7 +96,7 @@ class Mask:
     def keep(
         self, indices: Sequence[torch.Tensor], strides: Sequence[int], sample_dim: int
     ) -> torch.Tensor:
-        """Bytes that are 1 where `apply` keeps an element. Not in a compiled graph."""
+        """The mask as bytes, 1 where `apply` keeps an element. A compiled graph cannot call it."""
         shape = [len(index) for index in indices]
         if self.p == 1:
             return indices[0].new_zeros(shape, dtype=torch.uint8)
@@ -107,18 +106,18 @@ class Mask:
         return _keep(rows.view(-1, 1), columns, self.threshold).view(shape)
 
     def as_tensor(self) -> torch.Tensor:
-        """The key and the first sample, for an operator."""
+        """The key and the first sample as one tensor, which a custom operator can take."""
         if isinstance(self.key, torch.Tensor) and isinstance(self.first_sample, torch.Tensor):
             return torch.stack([self.key, self.first_sample])
         return torch.tensor([self.key, self.first_sample], device="cpu")
 
     def seed_for(self, *shard: int) -> int:
-        """What `seeding_torch` gives torch's generator."""
+        """The seed for torch's generator in a fused kernel that drops from this `shard`."""
         return make_key(self.key, self.first_sample, *shard)
 
     @contextmanager
     def seeding_torch(self, device: torch.device, *shard: int) -> Iterator[None]:
-        """For a fused kernel: seed torch's generator by this mask and shard, then restore it."""
+        """Seed torch's generator by this mask and `shard` in the block, for a fused kernel."""
         generator = torch.default_generator
         if device.type == "cuda":
             generator = torch.cuda.default_generators[device.index]
@@ -131,16 +130,18 @@ class Mask:
 
 
 class _Drop(torch.autograd.Function):
-    """Keeps the mask as bytes, but multiplies in one dtype, which a CPU does much faster."""
+    """Applies a mask. It is saved as bytes, but multiplied in `x`'s dtype, for a CPU's speed."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, keep: torch.Tensor, scale: float) -> torch.Tensor:
+    def forward(
+        ctx: AutogradContext, x: torch.Tensor, keep: torch.Tensor, scale: float
+    ) -> torch.Tensor:
         ctx.save_for_backward(keep)
         ctx.scale = scale
         return keep.to(x.dtype).mul_(x).mul_(scale)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return ctx.saved_tensors[0].to(grad.dtype).mul_(grad).mul_(ctx.scale), None, None
 
 
@@ -158,7 +159,7 @@ def _keep(rows: torch.Tensor, columns: torch.Tensor, threshold: int) -> torch.Te
 
 
 def _as_tensor(identity: tuple[str, int, int]) -> torch.Tensor:
-    """As JSON of a round length, so that one compiled graph serves every layer."""
+    """`identity` as JSON bytes, padded so that one compiled graph serves every layer."""
     text = json.dumps(identity).encode()
     return as_bytes(text.ljust(256 * ceil_div(len(text), 256))).clone()
 

@@ -39,7 +39,7 @@ def normal_(
     Args:
         tensor: The shard. Its padding gets zeros.
         spec: Where it lies in the whole. None for a whole tensor or a DTensor.
-        mean: Of the distribution.
+        mean: The mean of the distribution.
         std: Its standard deviation.
         name: Picks the values, with the seed. Calls without one are numbered.
         generator: Draw as torch would draw the whole tensor from it, and leave it where that would.
@@ -66,9 +66,9 @@ def uniform_(
         tensor: The shard. Its padding gets zeros.
         spec: Where it lies in the whole. None for a whole tensor or a DTensor.
         a: The least value.
-        b: The values are below this.
+        b: The bound that all values are below.
         name: Picks the values, with the seed. Calls without one are numbered.
-        generator: As for `normal_`.
+        generator: Draw from it as torch would draw the whole tensor, as in `normal_`.
     """
     if not a <= b:
         raise ArgumentError(f"a={a!r} and b={b!r} are not a range. Pass a <= b.")
@@ -95,7 +95,7 @@ def fill_normal(
     std: float,
     source: int | torch.Generator,
 ) -> None:
-    """`normal_`, from a key or a generator."""
+    """Fill a shard as `normal_` does, from a stream's key or from a generator."""
     generator = None if isinstance(source, int) else source
     _fill(
         tensor,

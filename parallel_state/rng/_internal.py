@@ -1,4 +1,4 @@
-"""What this folder offers the rest of the library. Its `__init__` is what it offers users."""
+"""The names of `rng` that the rest of the library uses. Its `__init__` has the users' names."""
 
 from ._counter import GAMMA, ROUNDS, signed
 from ._dropout import Mask, MaskSource

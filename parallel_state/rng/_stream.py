@@ -17,22 +17,22 @@ from ._counter import make_key
 
 
 @dataclass
-class _Batch:
+class _BatchPosition:
     step: int
     first_sample: int
     calls: Counter[str] = field(default_factory=Counter)
 
 
-class _Thread(threading.local):
-    batch: _Batch | None = None
+class _DropoutThreadState(threading.local):
+    batch: _BatchPosition | None = None
     counted: tuple[Mapping[str, int], dict[str, int]] | None = None  # see `counting_calls`
 
 
-class Stream:
+class RandomState:
     """The process's random state. Like torch's default generator, there is one."""
 
     def __init__(self) -> None:
-        self.thread = _Thread()
+        self.thread = _DropoutThreadState()
         self.restart(None)
 
     def restart(self, seed: int | None) -> None:
@@ -42,13 +42,13 @@ class Stream:
         self.built: WeakKeyDictionary[object, Counter[int | None]] = WeakKeyDictionary()
 
     def resume(self, seed: int, calls: Mapping[str, int]) -> None:
-        """Go on from where a checkpoint was saved."""
+        """Take the seed and the counts of dropout calls that a checkpoint has saved."""
         self.seed = seed
         self.calls = Counter(calls)
 
     @contextmanager
     def forked(self) -> Iterator[None]:
-        """Start afresh, and afterwards put this state and that of torch's generators back."""
+        """Count from zero in the block, and then restore this state and torch's generators."""
         before = self.seed, self.calls, self.built
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         with torch.random.fork_rng(devices):
@@ -59,7 +59,7 @@ class Stream:
                 self.seed, self.calls, self.built = before
 
 
-stream = Stream()
+stream = RandomState()
 
 
 def manual_seed(seed: int) -> None:
@@ -89,7 +89,7 @@ def batch(step: int, first_sample: int) -> Iterator[None]:
         first_sample: The index, in that step's global batch, of the microbatch's first sample.
     """
     before = stream.thread.batch
-    stream.thread.batch = _Batch(
+    stream.thread.batch = _BatchPosition(
         step=whole_number("step", step, least=0),
         first_sample=whole_number("first_sample", first_sample, least=0),
     )
@@ -126,10 +126,7 @@ def next_name(coordinates: Coordinates, expert_index: int | None = None) -> str:
 
 
 def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
-    """This dropout call's key and, inside `batch`, its first sample.
-
-    A recomputation gets the same.
-    """
+    """A dropout call's key and, inside `batch`, its first sample. Recomputation repeats both."""
 
     def fresh() -> tuple[int, int | None]:
         seed = fallback_seed % 2**64 if stream.seed is None else stream.seed

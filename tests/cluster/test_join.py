@@ -151,7 +151,7 @@ def test_an_unreachable_master_is_a_warning_and_then_an_error(rank):
         ):
             ps.init_distributed(join_timeout_minutes=1 / 60)
 
-        rendezvous.WARN_AFTER_SECONDS, rendezvous._HOPELESS_AFTER_SECONDS = 600, 0.1
+        rendezvous.WARN_AFTER_SECONDS, rendezvous._UNREACHABLE_AFTER_SECONDS = 600, 0.1
         # That store is up before any rank, so no wait helps.
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         with pytest.raises(ps.LaunchError, match="Check that name, the route"):

@@ -82,13 +82,10 @@ def path(tmp_path):
     "data",
     [
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
-        FILE.replace("\n", "\r").encode("cp1252"),
+        FILE.replace("\n", "\r").encode(),
         FILE.encode("utf-16"),
-        FILE.replace("  ", "\t").encode(),
-        FILE.replace("  ", "\t", 1).encode(),
-        FILE.replace(" ", "\u00a0").replace("Socket", "\u201csocket\u201d").encode(),
         FILE.replace("8", '"08"').replace("2", "2.0").replace("true", "Yes").encode(),
-        f"---\n{FILE}\n---\n".encode(),
+        f"---\n{FILE}\n...\n".encode(),
         b'{"dp": {"min_ctas": 2, "max_ctas": 8}, '
         b'"pp": {"net_name": "SOCKET", "is_high_priority_stream": 1}}',
         b"base: &base\n  max_ctas: 8\n  min_ctas: 4\n"
@@ -108,9 +105,10 @@ def test_options_may_be_commented_out(path, text, expected):
     assert read_config(path) == expected
 
 
-def test_nested_merges_are_read_once_each(path):
-    path.write_text(f"dp: {nested('{max_ctas: 8}', '{{<<: [{}]}}')}")
-    assert read_config(path) == {"dp": {"max_ctas": 8}}
+def test_a_file_in_another_encoding_is_refused_with_its_line(path):
+    path.write_bytes(f"tp:\n{FILE}".encode("cp1252"))
+    with pytest.raises(ps.ArgumentError, match="line 2: .* 0xf6 .* Save the file as plain UTF-8"):
+        read_config(path)
 
 
 def test_a_groups_own_option_wins_and_then_the_first_merge(path):
@@ -127,21 +125,6 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
 
 
 @pytest.mark.parametrize(
-    ("retired", "successor"),
-    [
-        ("tp_exp", "tp_ep_mp"),
-        ("exp", "ep"),
-        ("dp_modulo_exp", "ep_dp"),
-        ("dp_modulo_exp_cp", "ep_dp"),
-    ],
-)
-def test_a_retired_name_is_skipped_as_in_megatron_with_a_warning(path, retired, successor):
-    path.write_text(f"{FILE}{retired}:\n  max_ctas: 4\n", encoding="utf-8")
-    with pytest.warns(RuntimeWarning, match=f"'{retired}' have no effect.* to '{successor}'"):
-        assert read_config(path) == READ
-
-
-@pytest.mark.parametrize(
     ("text", "message"),
     [
         (
@@ -154,31 +137,41 @@ def test_a_retired_name_is_skipped_as_in_megatron_with_a_warning(path, retired, 
         ),
         ("tp: &a\n  max_ctas: 8\ndq: *a", "line 3: there is no group called 'dq'"),
         ("dp:\nmax_ctas: 8", "Indent it under a group"),
-        ("dp:\n  max_ctas:8", "line 2: expected 'name: value' lines"),
+        ("dp:\n  max_ctas:8", "line 1: expected 'name: value' lines"),
         ("dp:\n  - max_ctas: 8", "found a list"),
         ("dp:\n  max_ctas: 0", "Write a whole number from 1 up"),
-        ("dp:\n  max_ctas:", "max_ctas: '', which is not valid"),
+        ("dp:\n  max_ctas:", "max_ctas: None, which is not valid"),
         ("dp:\n  cga_cluster_size: 16", "from 0 to 8"),
         ("dp:\n  net_name: eth", "Write IB or Socket"),
         ("dp:\n  min_ctas: 9\n  max_ctas: 8", "min_ctas: 9 above max_ctas: 8"),
         ("dp:\n  max_ctas: 8\ndp:\n  min_ctas: 1", "line 3: 'dp' is given again, after line 1"),
-        ("dp:\n---\ntp:\n", "second YAML document"),
+        ("dp:\n---\ntp:\n", "line 2: .*found another document"),
         ("dp: {max_ctas: 8", "this is not YAML"),
-        ("dp: &a\n  <<: *a", "line 1: this entry merges itself"),
+        ("dp: &a\n  <<: *a", "line 1: with its aliases expanded"),
         pytest.param(
             f"dp:\n  max_ctas: {nested('[x]', '[{}]')}",
-            "'a sequence', which is not valid",
+            "line 1: with its aliases expanded",
             id="value",
         ),
         pytest.param(f"? {nested('[x]', '[{}]')}\n: 1", "expected a name before ':'", id="key"),
+        pytest.param(
+            f"tp:\ndp: {nested('{max_ctas: 8}', '{{<<: [{}]}}')}",
+            "line 2: with its aliases expanded",
+            id="merges",
+        ),
+        ("dp:\n  max_ctas: [8]", r"line 2: dp has max_ctas: \[8\], which is not valid"),
+        ("dp:\n  max_ctas: 8\n  max_ctas: 4", "line 3: 'max_ctas' is given again, after line 2"),
+        ("dp:\n\tmax_ctas: 8", r"line 2: .*found character '\\t'.* by spaces"),
+        ("dp:\n  net_name: \u201cIB\u201d", "line 2: dp has net_name: '\u201cIB\u201d'"),
+        ("dp:\n  max_ctas: 2026-13-01", "month must be in"),
         pytest.param("[" * 600, "is not YAML text", id="deep"),
         pytest.param("#" * 70000, "may have 64 KiB", id="long"),
-        ("tp_exp:\n  max_cta: 8", "line 2: tp_exp has the unknown option"),
+        ("tp_exp:\n  max_cta: 8", "line 1: there is no group called 'tp_exp'"),
         ("\0\1", "is not YAML text"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(path, text, message):
-    path.write_text(text)
+    path.write_text(text, encoding="utf-8")
     with pytest.raises(ps.ArgumentError, match=f"nccl.yaml.*{message}"):
         read_config(path)
 

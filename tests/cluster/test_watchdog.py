@@ -1,11 +1,13 @@
 """Planted faults on real ranks, and what the watchdog says of each."""
 
+import json
 import os
 import re
 import signal
 import socket
 import threading
 import time
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -14,9 +16,11 @@ import torch.distributed as dist
 
 import layers
 import parallel_state as ps
+from parallel_state._peers import world_log
 from parallel_state._torch_private import flight_recorder
+from parallel_state._watchdog.connection import Connection, Intervals
 from parallel_state._watchdog.diagnosis import Diagnosis
-from parallel_state._watchdog.status import Status, Wait
+from parallel_state._watchdog.messages import Hello, LeftBlock, RankFailure, Status, Wait, encode
 from tests import pickling
 from tests.cluster.jobs import free_port, pose_as_rank, wait_until
 from tests.ranks import _SERVER, on_ranks
@@ -319,6 +323,41 @@ def test_ranks_must_enter_alike_and_once(rank):
         ps.watchdog(5 + rank).__enter__()
     with ps.watchdog(60), pytest.raises(ps.StateError, match="running already"):
         ps.watchdog(60).__enter__()
+
+
+def test_messages_keep_their_types_and_a_close_shows_while_a_fork_holds_a_copy():
+    ours, theirs = (Connection(end, Intervals(1)) for end in socket.socketpair())
+    status = Status([Wait("tp", "on tp", "all_reduce", 7, [])], {"tp": 7}, {}, "x" * 50000)
+    ours.send(status)
+    assert theirs.receive().waits[0].operation == "all_reduce"
+    ours.send(LeftBlock(1, RankFailure("no")))
+    assert theirs.receive().failure.text == "no"
+    copy = os.dup(ours.fileno())
+    ours.close()
+    assert theirs.poll(0) and theirs.receive() is None
+    os.close(copy)
+    theirs.close()
+
+
+def test_half_a_message_is_not_awaited_for_long():
+    ours, theirs = socket.socketpair()
+    with ours, closing(Connection(theirs, Intervals(1))) as connection:
+        ours.sendall(b"\0\0\0\x09[")
+        assert connection.receive() is None
+
+
+@on_ranks(1)
+def test_other_programs_that_connect_are_dropped(rank):
+    def framed(data):
+        return len(data).to_bytes(4, "big") + data
+
+    texts = [b"\0", b"GET / HTTP/1.1\r\n", framed(b"[1, 2]")[:-1], framed(b'["Status", [1]]')]
+    with ps.watchdog(SECONDS):
+        _, _, port, _ = json.loads(world_log().store.get("watchdog/address"))
+        for text in [*texts, framed(encode(Hello(0, "host", "a wrong password")))]:
+            with socket.create_connection(("127.0.0.1", port), timeout=10) as client:
+                client.sendall(text)
+                assert client.recv(1) == b""
 
 
 def test_a_lone_process_needs_no_world(monkeypatch):
