@@ -160,6 +160,8 @@ def _load(data: bytes) -> tuple[object, _Outline]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        if "\xa0".encode() in data:  # which no editor shows
+            cause += ". The file has a no-break space, which YAML does not take for a space"
         raise ArgumentError(f"line {line}: this is not YAML: {cause}. {_EXAMPLE}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1

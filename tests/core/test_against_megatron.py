@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 import parallel_state as ps
-from parallel_state.compat._megatron import _BUILDING_BLOCKS
-from parallel_state.compat._megatron_functions import serve
+from parallel_state.compat._megatron import _STATELESS_FUNCTIONS
+from parallel_state.compat._megatron_functions import adapt_function
 from parallel_state.compat._megatron_release import read_release
 from tests.ranks import fake_world, on_ranks
 
@@ -39,7 +39,7 @@ def public_functions(module):
         for name, function in inspect.getmembers(module, inspect.isfunction)
         if function.__module__ == module.__name__
         and name[0] != "_"
-        and name not in _BUILDING_BLOCKS
+        and name not in _STATELESS_FUNCTIONS
     }
 
 
@@ -143,7 +143,7 @@ def test_accessors_setters_and_collections_agree_on_random_layouts(rank):
     megatron = load_megatron()
     release = read_release(Path(megatron.__file__).parent)
     theirs = public_functions(megatron)
-    served = {name: serve(name, release) for name in theirs}
+    served = {name: adapt_function(name, release) for name in theirs}
     check_signatures(theirs, served, release)
     collection = importlib.import_module("megatron.core.process_groups_config")
     keywords = inspect.signature(megatron.initialize_model_parallel).parameters
