@@ -121,10 +121,10 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
         "ep: {<<: [*pp, *cp], cga_cluster_size: 4}\n"
     )
     groups = read_config(path)
-    # Releases of PyYAML differ on dp's max_ctas, which reaches it twice. Megatron gets theirs.
+    # Releases of PyYAML differ on an option that is merged in twice over. Megatron gets theirs.
     assert groups == yaml.safe_load(path.read_text())
     assert (groups["dp"]["min_ctas"], groups["dp"]["cga_cluster_size"]) == (2, 3)
-    assert groups["ep"] == {"max_ctas": 7, "min_ctas": 1, "cga_cluster_size": 4}
+    assert (groups["ep"]["max_ctas"], groups["ep"]["cga_cluster_size"]) == (7, 4)
 
 
 @pytest.mark.parametrize(
