@@ -10,7 +10,7 @@ from .._errors import NotInitializedError
 from .._launch import mpi
 from .._log import logger
 from .._peers import Proposal, RollCall, world_log
-from .._topology import Options, RoleTable, require_served_by, stand_in_release
+from .._topology import Options, RoleTable, replaced_megatron_release, require_served_by
 from .arguments import ContextArguments, keeps_only_replicas
 from .build_groups import NAMES_PER_RANK
 from .communicators import Communicators
@@ -72,7 +72,7 @@ def _checked_plan(
     """Make every check that needs no other rank. What ranks must compare is added to `settings`."""
     layout = arguments.layout()
     options.check(layout)
-    if release := stand_in_release():
+    if release := replaced_megatron_release():
         require_served_by(release, layout, options)
     table = RoleTable(layout, options, arguments.members(layout))
     rank = table.members.index(dist.get_rank()) if dist.get_rank() in table.members else None
