@@ -1,11 +1,11 @@
-"""State that has no shards, and that may differ between ranks in any way.
+"""Objects: state that has no shards, and that may differ between ranks in any way.
 
-That is the caller's `extra`, modules' extra state, and buffers whose copies are not equal. Each
-distinct value is kept once, under its digest. A `Record` says which ranks have which.
+They are the caller's `extra`, modules' extra state, and buffers whose copies are not equal. Each
+distinct value is kept once, under its digest. An `ObjectRecord` says which ranks have which.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypedDict
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from parallel_state._sharding import is_dtensor, is_whole
 
 from .._index import Entry, ModelIndex, prefix_of
 from .._modules import EXTRA_STATE, takes_extra_state
-from .serialization import bytes_of, digest_of, serialize
+from .serialization import bytes_of, digest_of
 
 EXTRA = ":extra"  # the name of the caller's `extra`, which no tensor has
 _DENSE_AXES = ("tp", "cp", "dp", "pp")  # they determine a rank
@@ -25,20 +25,28 @@ _MODEL_AXES = ("tp", "ep", "pp")  # along which ranks hold other parts of the mo
 Position = Mapping[str, int]  # a rank's index on each axis
 
 
-class Record(TypedDict):
-    """One object's values.
+class ObjectRecord(TypedDict):
+    """The distinct values of one object, and the ranks that have each.
 
     Attributes:
-        axes: Those along which it differs, with their sizes.
-        values: Digests, by a holder's indices on those axes, such as "0,1". The first rank's first.
+        axes: The axes along which it differs, with their sizes.
+        values: Digests, by a holder's indices on those axes, such as "0,1". Rank 0's is first.
     """
 
     axes: dict[str, int]
     values: dict[str, str]
 
 
-def merge_objects(shares: list[Any]) -> dict[str, Record]:
-    """From what `describe_objects` gave on each rank."""
+class ObjectDigests(TypedDict):
+    """One rank's objects, and its place in the layout."""
+
+    digests: dict[str, str]  # by the object's name
+    position: Position
+    sizes: Mapping[str, int]
+
+
+def merge_objects(shares: list[ObjectDigests]) -> dict[str, ObjectRecord]:
+    """Each object's record, from all ranks' digests."""
     holders: dict[str, list[tuple[Position, str]]] = {}
     for share in shares:
         for name, digest in share["digests"].items():
@@ -46,13 +54,13 @@ def merge_objects(shares: list[Any]) -> dict[str, Record]:
     return {name: _record(name, found, shares[0]["sizes"]) for name, found in holders.items()}
 
 
-def describe_objects(index: ModelIndex, digests: dict[str, str]) -> dict[str, Any]:
+def describe_objects(index: ModelIndex, digests: dict[str, str]) -> ObjectDigests:
     coordinates = index.coordinates
     return {"digests": digests, "position": coordinates.ranks, "sizes": coordinates.sizes}
 
 
 def choose_value(
-    name: str, record: Record, position: Position, sizes: Mapping[str, int]
+    name: str, record: ObjectRecord, position: Position, sizes: Mapping[str, int]
 ) -> tuple[str, str | None]:
     """The digest of a rank's value on some layout, and a warning if it has none of its own."""
     axes = record["axes"]
@@ -85,15 +93,6 @@ def extra_state_modules(index: ModelIndex) -> dict[str, nn.Module]:
     return found
 
 
-def extra_states(index: ModelIndex) -> dict[str, torch.Tensor]:
-    """This rank's, serialized."""
-    return {
-        name: serialize(module.get_extra_state(), f"get_extra_state() of {type(module).__name__}")
-        for name, module in extra_state_modules(index).items()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-    }
-
-
 def replicated_buffers(index: ModelIndex) -> list[Entry]:
     """The persistent buffers that are taken to be the same on all their holders."""
     buffers = (entry for entry in index.entries if not (entry.is_parameter or entry.is_alias))
@@ -124,7 +123,7 @@ def find_unequal(
 
 
 def _prefix_in_whole(index: ModelIndex, module: nn.Module, path: str) -> str:
-    """A path means something else on each stage, so the name of a tensor inside it is better."""
+    """A module's prefix in the whole model: from a named tensor in it, as paths vary by stage."""
     has_stages = index.coordinates.sizes["pp"] > 1
     inside = {one: name for name, one in module.named_modules()} if has_stages else {module: ""}
     for entry in index.entries:
@@ -135,7 +134,11 @@ def _prefix_in_whole(index: ModelIndex, module: nn.Module, path: str) -> str:
     return prefix_of(path)
 
 
-def _record(name: str, holders: list[tuple[Position, str]], sizes: Mapping[str, int]) -> Record:
+def _record(
+    name: str, holders: list[tuple[Position, str]], sizes: Mapping[str, int]
+) -> ObjectRecord:
+    """One object's record, with the fewest axes that determine its value."""
+
     def depends_only_on(axes: list[str]) -> bool:
         seen: dict[str, str] = {}
         return all(seen.setdefault(_key(at, axes), digest) == digest for at, digest in holders)
@@ -153,5 +156,5 @@ def _record(name: str, holders: list[tuple[Position, str]], sizes: Mapping[str, 
     return {"axes": {axis: sizes[axis] for axis in axes}, "values": values}
 
 
-def _key(position: Position, axes: Any) -> str:
+def _key(position: Position, axes: Iterable[str]) -> str:
     return ",".join(str(position[axis]) for axis in axes)

@@ -6,6 +6,7 @@ docs/checkpoints.md specifies the encoding, which is part of the checkpoint form
 import hashlib
 import json
 from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,21 +23,21 @@ _COLLECTIONS = {"Size": torch.Size, "tuple": tuple, "set": set, "frozenset": fro
 _BYTES = {"bytes": bytes, "bytearray": bytearray}
 
 
-def serialize(value: Any, name: str) -> torch.Tensor:
-    """A copy of `value`, as bytes on the CPU. `name` is for the error if there can be none."""
-    writer = _Writer()
+def serialize(value: object, name: str) -> torch.Tensor:
+    """A copy of `value`, as bytes on the CPU. `name` is what an error message calls it."""
+    encoder = _ValueEncoder()
     try:
-        text = json.dumps(writer.encode(value), separators=(",", ":")).encode()
+        text = json.dumps(encoder.encode(value), separators=(",", ":")).encode()
     except (TypeError, RecursionError) as error:
         raise ArgumentError(
             f"{name} cannot be stored without pickle: {error}. Use tensors, arrays, numbers, "
             "strings and bytes, in lists, tuples, sets and dicts."
         ) from None
-    return torch.cat([as_bytes(len(text).to_bytes(_LENGTH_BYTES, "little") + text), *writer.data])
+    return torch.cat([as_bytes(len(text).to_bytes(_LENGTH_BYTES, "little") + text), *encoder.data])
 
 
 def deserialize(data: torch.Tensor, device: torch.device) -> Any:
-    """Tensors that were not on the CPU go to `device`."""
+    """The inverse of `serialize`. Tensors that were not on the CPU go to `device`."""
     end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].numpy().tobytes(), "little")
     return _decode(json.loads(data[_LENGTH_BYTES:end].numpy().tobytes()), data[end:], device)
 
@@ -46,20 +47,20 @@ def digest_of(data: torch.Tensor) -> str:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values in row-major order, as bytes on the CPU. They may be the tensor's own memory."""
+    """A tensor's values in row-major order, as bytes on the CPU. They may be its own memory."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = dense.as_strided((dense.numel(),), (1,))  # `view` would keep a lone element's stride
     return flat.view(torch.uint8)
 
 
-class _Writer:
-    """Turns a value into JSON, and collects the `data` that this points into."""
+class _ValueEncoder:
+    """Turns a value into JSON, and collects the `data` that the JSON points into."""
 
     def __init__(self) -> None:
         self.data: list[torch.Tensor] = []
         self._size = 0
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any) -> object:
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value)
         if isinstance(value, int | float | str | None):
@@ -75,21 +76,21 @@ class _Writer:
         if kind := _kind_of(value, _MAPPINGS):
             return {kind: [self.encode(list(pair)) for pair in value.items()]}
         if kind := _kind_of(value, _COLLECTIONS):
-            items = self.encode(list(value))
+            items = list(map(self.encode, value))
             # A set's order differs between processes.
             return {kind: items if isinstance(value, tuple) else sorted(items, key=json.dumps)}
         if kind := _kind_of(value, _BYTES):
             return {kind: [self._add_bytes(value)]}
         raise TypeError(f"it holds a value of type {type(value).__name__}")
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
+    def _tensor(self, tensor: torch.Tensor) -> object:
         is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
         if is_dtensor(tensor) or tensor.is_meta or not is_dense:
             raise TypeError("it holds a DTensor, or a tensor that is not dense or has no values")
         span = self._add(bytes_of(tensor))
         return {"tensor": [span, dtype_name(tensor.dtype), tensor.shape, tensor.is_cpu]}
 
-    def _array(self, array: Any) -> Any:
+    def _array(self, array: np.ndarray | np.generic) -> object:
         if array.dtype.kind in "OV":
             raise TypeError(f"it holds an array of dtype {array.dtype}")
         shape = array.shape if isinstance(array, np.ndarray) else None
@@ -104,11 +105,11 @@ class _Writer:
         return self._size - len(data), self._size
 
 
-def _kind_of(value: Any, kinds: dict[str, Any]) -> str | None:
+def _kind_of(value: object, kinds: Mapping[str, type]) -> str | None:
     return next((kind for kind, base in kinds.items() if isinstance(value, base)), None)
 
 
-def _decode(value: Any, data: torch.Tensor, device: torch.device) -> Any:
+def _decode(value: object, data: torch.Tensor, device: torch.device) -> Any:
     if isinstance(value, list):
         return [_decode(item, data, device) for item in value]
     if not isinstance(value, dict):

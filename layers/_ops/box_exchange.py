@@ -1,9 +1,9 @@
-"""Copying many boxes between ranks, in one message for each peer and dtype."""
+"""Copying many boxes between ranks, packed into few messages."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,84 +11,64 @@ import torch.distributed as dist
 from parallel_state._peers import collective_device
 from parallel_state._sharding import Box
 
-_Views = dict[tuple[int, torch.dtype], list[torch.Tensor]]  # by peer and by dtype on the wire
+_Views = dict[torch.dtype, list[torch.Tensor]]  # by their dtype on the wire
 _WIDEST = torch.complex128.itemsize  # a bucket holds at least one element
 
 
-class _Bucket(NamedTuple):
+class _PackedViews(NamedTuple):
+    """The views that travel in one message."""
+
     peer: int
-    message: torch.Tensor
+    dtype: torch.dtype
     views: list[torch.Tensor]
 
 
 class BoxExchange:
-    """Two ranks must list the boxes that go from one to the other in the same order.
+    """Collects the views that this rank sends and receives, and then copies them all.
+
+    Two ranks must list the views that go from one to the other in the same order.
 
     Args:
         group: None for this process alone.
     """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self._group: Any = group
+        self._group = group
         self._rank = 0 if group is None else group.rank()
-        self._sends: _Views = defaultdict(list)
-        self._receives: _Views = defaultdict(list)
+        self._device = None if group is None else collective_device(group)
+        self._sends: dict[int, _Views] = defaultdict(dict)  # by peer
+        self._receives: dict[int, _Views] = defaultdict(dict)
 
     def send(self, view: torch.Tensor, peer: int, dtype: torch.dtype) -> None:
-        self._sends[peer, dtype].append(view)
+        self._sends[peer].setdefault(dtype, []).append(view)
 
     def receive(self, view: torch.Tensor, peer: int, dtype: torch.dtype) -> None:
-        self._receives[peer, dtype].append(view)
+        self._receives[peer].setdefault(dtype, []).append(view)
 
-    def run(self) -> None:
-        """Returns when all that this rank receives is in place."""
-        messages: dict[Any, torch.Tensor] = {}  # replicas all get the same one
-        operations = []
-        for (peer, dtype), views in self._sends.items():
-            if peer != self._rank:
-                contents = dtype, *map(_identity, views)
-                if contents not in messages:
-                    messages[contents], parts = self._buffer_for(views, dtype)
-                    _copy(parts, views)
-                operations.append(self._operation(dist.isend, messages[contents], peer))
-        arrivals = []
-        for (peer, dtype), views in self._receives.items():
-            if peer == self._rank:
-                _copy(views, self._sends[peer, dtype])
-            else:
-                message, parts = self._buffer_for(views, dtype)
-                operations.append(self._operation(dist.irecv, message, peer))
-                arrivals.append((views, parts))
+    def run(self, bucket_bytes: int | None = None) -> None:
+        """Copy the views, and return when all that this rank receives is in place.
 
-        for work in dist.batch_isend_irecv(operations) if operations else []:
-            work.wait()
-        for views, parts in arrivals:
-            _copy(views, parts)
-
-    def run_in_buckets(self, bucket_bytes: int) -> None:
-        """The same, with at most one bucket on its way out and one on its way in.
-
-        In turn `n`, every rank sends to the one `n` further on, so none waits for a later turn.
+        Args:
+            bucket_bytes: The most that is on its way out at one time, and the most on its way in.
+                With None, all travels in one batch, of a message for each peer and dtype.
         """
-        for (peer, dtype), views in self._receives.items():
-            if peer == self._rank:
-                _copy(views, self._sends[peer, dtype])
+        for dtype, views in self._receives[self._rank].items():
+            _copy(views, self._sends[self._rank][dtype])
         if self._group is None:
             return
-        count = self._group.size()
-        device = collective_device(self._group)
-        sends = _by_turn(self._sends, self._rank, count, 1)
-        receives = _by_turn(self._receives, self._rank, count, -1)
-        # The same two serve all buckets: fresh memory costs more than the copy into it.
-        outbox, inbox = (
-            torch.empty(min(size, max(bucket_bytes, _WIDEST)), dtype=torch.uint8, device=device)
-            for size in self.traffic()
-        )
-        for turn in sorted((sends.keys() | receives.keys()) - {0}):
-            outgoing = _buckets(sends.get(turn, {}), outbox, bucket_bytes)
-            incoming = _buckets(receives.get(turn, {}), inbox, bucket_bytes)
+        if bucket_bytes is None:
+            self._run_batch(self._remote(self._sends), self._remote(self._receives))
+            return
+        # Two buffers serve all buckets: fresh memory costs more than the copy into it.
+        most = max(bucket_bytes, _WIDEST)
+        outbox, inbox = (self._allocate(min(size, most)) for size in self.traffic())
+        size = self._group.size()
+        # In turn `n`, every rank sends to the one `n` further on, so none waits for a later turn.
+        for turn in range(1, size):
+            outgoing = _buckets(self._sends, (self._rank + turn) % size, bucket_bytes)
+            incoming = _buckets(self._receives, (self._rank - turn) % size, bucket_bytes)
             for sent, received in zip_longest(outgoing, incoming):
-                self._swap(sent, received)
+                self._run_batch(filter(None, [sent]), filter(None, [received]), outbox, inbox)
 
     def broadcast(
         self, views: list[torch.Tensor], root: int, dtype: torch.dtype, bucket_elements: int
@@ -98,65 +78,79 @@ class BoxExchange:
             message, parts = self._buffer_for(blocks, dtype)
             if self._rank == root:
                 _copy(parts, blocks)
-            dist.broadcast(message.view(torch.uint8), group=self._group, group_src=root)
+            dist.broadcast(message, group=self._group, group_src=root)
             if self._rank != root:
                 _copy(blocks, parts)
-
-    def _swap(self, sent: _Bucket | None, received: _Bucket | None) -> None:
-        operations = []
-        if sent is not None:
-            _copy(_parts(sent.message, sent.views), sent.views)
-            operations.append(self._operation(dist.isend, sent.message, sent.peer))
-        if received is not None:
-            operations.append(self._operation(dist.irecv, received.message, received.peer))
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
-        if received is not None:
-            _copy(received.views, _parts(received.message, received.views))
 
     def traffic(self) -> tuple[int, int]:
         """The bytes that go to other ranks, and those that come from them."""
         sent, received = (
-            sum(
-                view.numel() * dtype.itemsize
-                for (peer, dtype), views in listed.items()
-                for view in views
-                if peer != self._rank
-            )
-            for listed in (self._sends, self._receives)
+            sum(_bytes_on_wire(views, dtype) for _, dtype, views in self._remote(by_peer))
+            for by_peer in (self._sends, self._receives)
         )
         return sent, received
 
+    def _run_batch(
+        self,
+        sends: Iterable[_PackedViews],
+        receives: Iterable[_PackedViews],
+        outbox: torch.Tensor | None = None,
+        inbox: torch.Tensor | None = None,
+    ) -> None:
+        """Pack, make one `batch_isend_irecv`, and unpack. A given buffer serves one message."""
+        packed: dict[Hashable, torch.Tensor] = {}  # replicas all get the same message
+        operations = []
+        for peer, dtype, views in sends:
+            contents = dtype, *map(_identity, views)
+            if contents not in packed:
+                packed[contents], parts = self._buffer_for(views, dtype, outbox)
+                _copy(parts, views)
+            message = packed[contents]
+            operations.append(dist.P2POp(dist.isend, message, group=self._group, group_peer=peer))
+        arrivals = []
+        for peer, dtype, views in receives:
+            message, parts = self._buffer_for(views, dtype, inbox)
+            operations.append(dist.P2POp(dist.irecv, message, group=self._group, group_peer=peer))
+            arrivals.append((views, parts))
+
+        for work in dist.batch_isend_irecv(operations) if operations else []:
+            work.wait()
+        for views, parts in arrivals:
+            _copy(views, parts)
+
+    def _remote(self, by_peer: dict[int, _Views]) -> Iterator[_PackedViews]:
+        """One message for each other rank and dtype."""
+        for peer, by_dtype in by_peer.items():
+            if peer != self._rank:
+                yield from (_PackedViews(peer, *pair) for pair in by_dtype.items())
+
     def _buffer_for(
-        self, views: list[torch.Tensor], dtype: torch.dtype
+        self, views: list[torch.Tensor], dtype: torch.dtype, reused: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """A flat one, and its parts in the views' shapes."""
-        size = sum(view.numel() for view in views)
-        flat = torch.empty(size, dtype=dtype, device=collective_device(self._group))
-        return flat, _parts(flat, views)
+        """The bytes of a message, and their parts in the shapes of `views`."""
+        size = _bytes_on_wire(views, dtype)
+        message = self._allocate(size) if reused is None else reused[:size]
+        parts = message.view(dtype).split([view.numel() for view in views])
+        return message, [part.view(view.shape) for part, view in zip(parts, views, strict=True)]
 
-    def _operation(self, function: Any, message: torch.Tensor, peer: int) -> dist.P2POp:
-        return dist.P2POp(function, message.view(torch.uint8), group=self._group, group_peer=peer)
+    def _allocate(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
 
-def _identity(view: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for views that show the same values, which a transpose or a conjugate does not."""
+def _identity(view: torch.Tensor) -> Hashable:
+    """A key that is equal for views of the same values, unlike for a transpose or a conjugate."""
     return view.data_ptr(), view.dtype, view.shape, view.stride(), view.is_conj(), view.is_neg()
 
 
-def _by_turn(listed: _Views, rank: int, count: int, direction: int) -> dict[int, _Views]:
-    turns: dict[int, _Views] = defaultdict(dict)
-    for (peer, dtype), views in listed.items():
-        turns[direction * (peer - rank) % count][peer, dtype] = views
-    return turns
+def _bytes_on_wire(views: list[torch.Tensor], dtype: torch.dtype) -> int:
+    return sum(view.numel() for view in views) * dtype.itemsize
 
 
-def _buckets(listed: _Views, room: torch.Tensor, bucket_bytes: int) -> Iterator[_Bucket]:
-    """Both ends cut alike, since only shapes and the wire's dtypes count."""
-    for (peer, dtype), views in listed.items():
+def _buckets(by_peer: dict[int, _Views], peer: int, bucket_bytes: int) -> Iterator[_PackedViews]:
+    """Cut one peer's views into messages. Both ends cut alike, by shapes and the wire's dtypes."""
+    for dtype, views in by_peer.get(peer, {}).items():
         for blocks in _in_groups(views, max(1, bucket_bytes // dtype.itemsize)):
-            size = sum(block.numel() for block in blocks) * dtype.itemsize
-            yield _Bucket(peer, room[:size].view(dtype), blocks)
+            yield _PackedViews(peer, dtype, blocks)
 
 
 def _in_groups(views: list[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:
@@ -173,11 +167,6 @@ def _in_groups(views: list[torch.Tensor], limit: int) -> Iterator[list[torch.Ten
             size += block.numel
     if size:
         yield group
-
-
-def _parts(flat: torch.Tensor, views: list[torch.Tensor]) -> list[torch.Tensor]:
-    pairs = zip(flat.split([view.numel() for view in views]), views, strict=True)
-    return [part.view(view.shape) for part, view in pairs]
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -19,7 +19,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._checkpoint.files.commit import LOCK_NAME, locked
+from layers._checkpoint.files.lock import LOCK_NAME, locked
 from tests.checkpoints.models import Block, adam, assert_same, layout, snapshot, train
 from tests.cluster.jobs import pose_as_rank
 from tests.ranks import on_ranks
@@ -108,7 +108,9 @@ def test_one_ranks_mistake_is_an_error_on_all(rank, tmp_path):
             layers.save_checkpoint(tmp_path / "ab"[rank], model)
         for name in "ab":
             layers.save_checkpoint(tmp_path / name, model)
-        with pytest.raises(ps.AgreementError, match="in the folder: .* on rank 0; .* on rank 1"):
+        with pytest.raises(
+            ps.AgreementError, match=r"folder: \S+/a/\S+ on rank 0; \S+/b/\S+ on rank 1"
+        ):
             layers.load_checkpoint(tmp_path / "ab"[rank], model)
 
         # Rank 0's own files are sound, and it must not load them either.

@@ -10,7 +10,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._checkpoint.files.commit import LOCK_NAME
+from layers._checkpoint.files.lock import LOCK_NAME
 from tests.checkpoints.models import Block, adam, assert_same, snapshot, train
 from tests.ranks import on_ranks
 

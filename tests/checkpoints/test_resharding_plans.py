@@ -1,11 +1,14 @@
 """`reshard` with models that share memory, that differ unseen, or that change between calls."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import layers
 import parallel_state as ps
+from parallel_state._peers import Peers
 from tests.checkpoints.models import Block, adam, assert_same, layout, snapshot, train
 from tests.ranks import on_ranks
 
@@ -42,6 +45,23 @@ def test_a_plan_notices_replicas_that_have_parted(rank):
     with ps.allow("weights"), pytest.warns(match="holds only the first"):
         plan()
     assert_same(snapshot(target), first)
+
+
+@on_ranks(2)
+def test_a_repeated_call_checks_its_plan_with_two_all_reduces(rank):
+    with layout(2):
+        source = column(0)
+    with layout(2, tp=2):
+        target = column(1)
+    plan = layers.reshard(source, target)
+    source.weight.detach().add_(1)
+    with (
+        mock.patch.object(Peers, "run", side_effect=AssertionError("planned anew")),
+        mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as spy,
+    ):
+        plan()
+    assert spy.call_count == 2
+    assert_same(layers.full_state_dict(target), snapshot(source))
 
 
 @on_ranks(2)

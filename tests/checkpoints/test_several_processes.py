@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from contextlib import ExitStack
 
 import pytest
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from torch import nn
 
 import layers
 import parallel_state as ps
-from layers._checkpoint.files import commit, save, series
+from layers._checkpoint.files import cleanup, commit, lock, paths, save, series
 from tests.checkpoints.test_background import before_writing
 from tests.cli.commands import TINY
 from tests.cluster.test_watchdog import SECONDS, run, the_report  # noqa: F401
@@ -152,9 +153,35 @@ def test_a_load_follows_a_step_that_replaces_the_one_it_found(tmp_path, monkeypa
 
 
 def test_a_save_makes_its_folder_again_if_another_job_has_pruned_it(tmp_path, monkeypatch):
-    once_before(monkeypatch, commit, "locked", lambda: commit.delete(tmp_path / "a"))
+    once_before(monkeypatch, commit, "locked", lambda: cleanup.delete(tmp_path / "a"))
     layers.save_checkpoint(tmp_path / "a", nn.Linear(2, 2), extra="whole")
     assert layers.load_checkpoint(tmp_path / "a", nn.Linear(2, 2)) == "whole"
+
+
+def test_a_save_that_is_about_to_take_its_lock_does_not_count_as_abandoned(tmp_path, monkeypatch):
+    (tmp_path / lock.LOCK_NAME).touch()
+    with ExitStack() as save_of_another_job:
+        held = lock.locked(tmp_path, to_write=True)
+        monkeypatch.setattr(time, "sleep", lambda _: save_of_another_job.enter_context(held))
+        assert not cleanup.is_abandoned(tmp_path)
+    monkeypatch.undo()
+    assert cleanup.is_abandoned(tmp_path)
+
+
+def test_a_save_locks_a_lock_file_that_it_may_not_write(tmp_path, monkeypatch):
+    def open_as_another_user(file, flags, *mode, real_open=os.open):
+        if flags & os.O_RDWR:
+            raise PermissionError
+        return real_open(file, flags, *mode)
+
+    layers.save_checkpoint(tmp_path, nn.Linear(2, 2))
+    monkeypatch.setattr(os, "open", open_as_another_user)
+    with (
+        lock.locked(tmp_path, to_write=True),
+        pytest.raises(OSError, match="has held the lock"),
+        lock.locked(tmp_path, to_write=False),
+    ):
+        pass
 
 
 @pytest.mark.slow
@@ -187,7 +214,7 @@ def test_with_saves_switched_off_they_make_their_checks_and_change_no_file(rank,
     model, checkpoints = sharded(), layers.Checkpoints(tmp_path / "run", keep=1)
     checkpoints.save(1, model, extra="kept")
     before = contents(tmp_path)
-    save.NO_SAVES = commit.NO_SAVES = True
+    save.NO_SAVES = paths.NO_SAVES = cleanup.NO_SAVES = True
     checkpoints.save(1, model)
     checkpoints.save(2, model, blocking=False).wait()
     layers.save_checkpoint(tmp_path / "new" / "inner", model)

@@ -1,10 +1,10 @@
-"""All ranks' offers as one: a catalog, and who can supply each box of it."""
+"""`GlobalShards`: all ranks' shards merged into one catalog, with the ranks that hold each box."""
 
 import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from parallel_state import AgreementError, ArgumentError
 from parallel_state._allow import how_to_allow, is_allowed
@@ -13,10 +13,10 @@ from parallel_state._sharding import Box
 
 from ..._ops import Fingerprint, tolerance_of
 from ..objects import merge_objects
-from .local_shards import Kind
+from .local_shards import ShardList, TensorInfo
 from .optimizer import merge_optimizers
 from .random_state import merge_random
-from .schema import SECTIONS, Catalog, Stored
+from .schema import SECTIONS, Catalog, StoredTensor
 
 _LEAST_NORM = 1e-2  # beside the norm of values that started at zero, any drift is large
 _IF_SHARDS = (
@@ -25,118 +25,130 @@ _IF_SHARDS = (
 )
 
 
-class Copy(NamedTuple):
+class BoxCopy(NamedTuple):
     """One rank's copy of a box."""
 
     rank: int
-    part: int  # its place in that rank's offer
-    sample: Fingerprint | None  # None if its rank knows of no other copy
+    part: int  # its index in that rank's `LocalShards.parts`
 
 
-class Holdings:
-    """Refuses offers that do not make up one model.
+class GlobalShards:
+    """Merges the ranks' lists of shards, and refuses a name that means two tensors.
 
     Args:
-        offers: By rank: `Offer.describe()`, with the "samples".
-        name_ranks: For messages, as is `result`: what the state goes into.
+        lists: By rank.
+        name_ranks: Names ranks in error messages.
 
     Attributes:
         catalog: Its tensors have no boxes yet.
-        copies: By section, name and box, those that will serve. Of unlike ones, only the first.
+        copies: By section, name and box, in the order of the ranks.
+        parameters: The sections and names of the tensors that are parameters.
     """
 
     def __init__(
-        self, offers: Mapping[int, Any], name_ranks: Callable[[list[int]], str], result: str
+        self, lists: Mapping[int, ShardList], name_ranks: Callable[[list[int]], str]
     ) -> None:
-        self._offers = offers
+        self._lists = lists
         self._name_ranks = name_ranks
-        self._result = result
-        self._parameters: set[tuple[str, str]] = set()
-        self.warnings: list[str] = []
+        self.parameters: set[tuple[str, str]] = set()
         self.catalog = self._merge_fields()
         self._merge_tensors()
-        self.copies = self._find_copies()
-        self._check_cover()
+        self.copies: dict[tuple[str, str, Box], list[BoxCopy]] = defaultdict(list)
+        for rank, listed in lists.items():
+            for part, (section, name, offsets, sizes) in enumerate(listed["parts"]):
+                box = Box(tuple(offsets), tuple(sizes))
+                self.copies[section, name, box].append(BoxCopy(rank, part))
 
-    def is_parameter(self, section: str, name: str) -> bool:
-        return (section, name) in self._parameters
+    def check(self, destination: str) -> list[str]:
+        """Refuse replicas that have diverged, and shards that do not cover their tensor.
+
+        Of `copies` whose samples are not equal, only the first is kept. Returns any warnings.
+
+        Args:
+            destination: What the state goes into, for messages.
+        """
+        warnings = []
+        if lost := self._drop_unequal_copies():
+            problem = f"Copies of {len(lost)} parameter(s) differ, such as {lost[0]}"
+            if not is_allowed("weights"):
+                raise AgreementError(
+                    f"{problem}. Each is taken for a replica, and {destination} would lose all "
+                    f"but the first. {_IF_SHARDS} {how_to_allow('weights')}"
+                )
+            warnings.append(f"{problem}, and {destination} holds only the first.")
+        self._check_cover()
+        return warnings
 
     def _merge_fields(self) -> Catalog:
-        offers = list(self._offers.values())
-        shares = [offer["optimizer"] for offer in offers]
-        without = [rank for rank, offer in self._offers.items() if offer["optimizer"] is None]
-        if any(shares) and without:
+        lists = list(self._lists.values())
+        optimizers = [one["optimizer"] for one in lists if one["optimizer"] is not None]
+        without = [rank for rank, one in self._lists.items() if one["optimizer"] is None]
+        if optimizers and without:
             raise ArgumentError(
                 f"Some ranks passed an optimizer, but not {self._name_ranks(without)}. Pass it on "
                 "all."
             )
         return Catalog(
-            layout=offers[0]["layout"],
+            layout=lists[0]["layout"],
             tensors={section: {} for section in SECTIONS},
-            aliases={alias: name for offer in offers for alias, name in offer["aliases"].items()},
-            # With one rank, the lists in it are the optimiser's own.
-            optimizer=copy.deepcopy(merge_optimizers(shares)) if any(shares) else None,
-            random=merge_random([offer["random"] for offer in offers]),
-            conventions={k: v for offer in offers for k, v in offer["conventions"].items()},
-            objects=merge_objects([offer["objects"] for offer in offers]),
+            aliases={alias: name for one in lists for alias, name in one["aliases"].items()},
+            # With one rank nothing has gone through JSON, so the values are the optimiser's own.
+            optimizer=copy.deepcopy(merge_optimizers(optimizers)) if optimizers else None,
+            random=merge_random([one["random"] for one in lists]),
+            conventions={k: v for one in lists for k, v in one["conventions"].items()},
+            objects=merge_objects([one["objects"] for one in lists]),
         )
 
     def _merge_tensors(self) -> None:
-        firsts: dict[tuple[str, str], tuple[int, Kind]] = {}  # the first rank that offers each
-        for rank, offer in self._offers.items():
-            for section, name, fields in offer["tensors"]:
-                theirs = Kind(*fields)
-                first, kind = firsts.setdefault((section, name), (rank, theirs))
-                if kind != theirs:
-                    raise self._two_meanings(name, [first, rank])
-        for rank, offer in self._offers.items():
-            for alias, name in offer["aliases"].items():
+        firsts: dict[tuple[str, str], tuple[int, TensorInfo]] = {}  # the first rank that has each
+        for rank, listed in self._lists.items():
+            for section, name, fields in listed["tensors"]:
+                theirs = TensorInfo(*fields)
+                first, info = firsts.setdefault((section, name), (rank, theirs))
+                if info != theirs:
+                    raise self._name_clash(name, [first, rank])
+        for rank, listed in self._lists.items():
+            for alias, name in listed["aliases"].items():
                 if ("model", alias) in firsts:
                     first, _ = firsts["model", alias]
-                    raise self._two_meanings(alias, [first, rank])
+                    raise self._name_clash(alias, [first, rank])
                 if self.catalog.aliases[alias] != name:
-                    raise self._two_meanings(alias, [rank])
-        for (section, name), (_, kind) in firsts.items():
-            self.catalog.tensors[section][name] = Stored(dtype_named(kind.dtype), tuple(kind.shape))
-            if kind.is_parameter:
-                self._parameters.add((section, name))
+                    raise self._name_clash(alias, [rank])
+        for (section, name), (_, info) in firsts.items():
+            stored = StoredTensor(dtype_named(info.dtype), tuple(info.shape))
+            self.catalog.tensors[section][name] = stored
+            if info.is_parameter:
+                self.parameters.add((section, name))
 
-    def _find_copies(self) -> dict[tuple[str, str, Box], list[Copy]]:
-        copies: dict[tuple[str, str, Box], list[Copy]] = defaultdict(list)
-        for rank, offer in self._offers.items():
-            for part, (section, name, offsets, sizes) in enumerate(offer["parts"]):
-                sample = offer["samples"][part]
-                one = Copy(rank, part, sample and Fingerprint(*sample))
-                copies[section, name, Box(tuple(offsets), tuple(sizes))].append(one)
-
+    def _drop_unequal_copies(self) -> list[str]:
+        """Keep the first of unequal copies. Returns the parameters whose copies have diverged."""
         lost = []
-        for (section, name, _), holders in copies.items():
-            first, *others = holders
-            if all(other.sample == first.sample for other in others):
+        for (section, name, _), copies in self.copies.items():
+            first, *others = copies
+            sample = self._sample(first)
+            if all(self._sample(other) == sample for other in others):
                 continue
-            del holders[1:]
-            far = [other for other in others if self._have_parted(section, name, first, other)]
-            if far and self.is_parameter(section, name):
+            del copies[1:]
+            far = [other for other in others if self._have_diverged(section, name, first, other)]
+            if far and (section, name) in self.parameters:
                 lost.append(f"{name} on {self._name_ranks([first.rank, far[0].rank])}")
-        if lost:
-            problem = f"Copies of {len(lost)} parameter(s) differ, such as {lost[0]}"
-            if not is_allowed("weights"):
-                raise AgreementError(
-                    f"{problem}. Each is taken for a replica, and {self._result} would lose all "
-                    f"but the first. {_IF_SHARDS} {how_to_allow('weights')}"
-                )
-            self.warnings.append(f"{problem}, and {self._result} holds only the first.")
-        return copies
+        return lost
 
-    def _have_parted(self, section: str, name: str, one: Copy, other: Copy) -> bool:
-        """By more than rounding. A sample is noisier than its tensor, so the bound is wide."""
-        if one.sample is None or other.sample is None:
+    def _sample(self, one: BoxCopy) -> Fingerprint | None:
+        """The fingerprint of a copy, or None if its rank knows of no other copy."""
+        numbers = self._lists[one.rank]["samples"][one.part]
+        return None if numbers is None else Fingerprint(*numbers)
+
+    def _have_diverged(self, section: str, name: str, one: BoxCopy, other: BoxCopy) -> bool:
+        """Whether two copies differ by more than rounding. Samples are noisy, so it is lenient."""
+        mine, theirs = self._sample(one), self._sample(other)
+        if mine is None or theirs is None:
             return False
         dtype = self.catalog.tensors[section][name].dtype
-        tolerance = tolerance_of(dtype, self._offers[one.rank]["is_on_cpu"], is_weight=False)
-        return one.sample.is_far_from(other.sample, tolerance, _LEAST_NORM, may_overflow=False)
+        tolerance = tolerance_of(dtype, self._lists[one.rank]["is_on_cpu"], is_weight=False)
+        return mine.is_far_from(theirs, tolerance, _LEAST_NORM, may_overflow=False)
 
-    def _two_meanings(self, name: str, ranks: list[int]) -> ArgumentError:
+    def _name_clash(self, name: str, ranks: list[int]) -> ArgumentError:
         return ArgumentError(
             f"{name!r} means different tensors on {self._name_ranks(ranks)}. Give each layer its "
             "path in the whole model as name=, and keep other modules under paths that no other "

@@ -1,4 +1,4 @@
-"""The boxes of whole tensors that lie in this rank's memory, and those that would fill them."""
+"""The boxes of whole tensors that lie in this rank's memory, and the copies that fill them."""
 
 import math
 from collections import defaultdict
@@ -25,14 +25,14 @@ class Part(NamedTuple):
 def parts_of(
     section: str, name: str, tensor: torch.Tensor, spec: ShardSpec | None = None
 ) -> list[Part]:
-    """What this rank holds of a whole tensor. With no `spec`, all of it."""
+    """The boxes of a whole tensor that this rank's `tensor` holds. With no `spec`, it is whole."""
     held, spec = localize(tensor, spec)
     pieces = (piece for piece in spec.pieces if math.prod(piece.sizes))
     return [Part(section, name, piece.box, piece.local_box.of(held)) for piece in pieces]
 
 
-class Read(NamedTuple):
-    """One copy out of a stored box."""
+class ReadItem(NamedTuple):
+    """One copy: the elements `in_stored` of a stored box go into `target`."""
 
     section: str
     name: str
@@ -41,18 +41,18 @@ class Read(NamedTuple):
     target: torch.Tensor
 
 
-class Reads:
+class ReadPlan:
     """The copies that fill some parts from a catalog's boxes.
 
     Attributes:
-        by_place: Only the places that have something wanted.
+        by_place: The copies, by the `StoredBox.place` that they read from.
     """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self.by_place: dict[int, list[Read]] = defaultdict(list)
+        self.by_place: dict[int, list[ReadItem]] = defaultdict(list)
 
-    def want(self, parts: Iterable[Part]) -> None:
+    def add(self, parts: Iterable[Part]) -> None:
         for section, name, box, view in parts:
             if 0 in view.stride() and view.numel() > 1 and not view.is_contiguous():
                 raise ArgumentError(
@@ -61,12 +61,14 @@ class Reads:
             boxes = self._catalog.tensors[section][name].boxes
             for transfer in plan_transfers([stored.box for stored in boxes], [box]):
                 stored = boxes[transfer.source]
-                read = Read(section, name, stored, transfer.in_source, transfer.in_target.of(view))
+                read = ReadItem(
+                    section, name, stored, transfer.in_source, transfer.in_target.of(view)
+                )
                 self.by_place[stored.place].append(read)
 
-    def want_whole(self, section: str, name: str) -> torch.Tensor:
-        """New memory on the CPU, which the copies will fill."""
+    def add_whole(self, section: str, name: str) -> torch.Tensor:
+        """Plan the read of a whole tensor, and return the new CPU memory that it will fill."""
         stored = self._catalog.tensors[section][name]
-        room = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.want(parts_of(section, name, room))
-        return room
+        buffer = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.add(parts_of(section, name, buffer))
+        return buffer

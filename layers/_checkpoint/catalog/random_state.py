@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -10,6 +10,15 @@ from parallel_state.rng._internal import seed_of, stream
 
 from ..._index import ModelIndex
 from ..._modules import mask_sources
+from .schema import RandomRecord
+
+
+class RankRandomState(TypedDict):
+    """One rank's share of a `RandomRecord`."""
+
+    seed: int
+    calls: dict[str, int]
+    generators: int  # a checksum of the states of torch's generators
 
 
 def generator_states(index: ModelIndex) -> dict[str, torch.Tensor]:
@@ -17,8 +26,7 @@ def generator_states(index: ModelIndex) -> dict[str, torch.Tensor]:
     return {kind: generator.get_state() for kind, generator in _generators(index).items()}
 
 
-def describe_random(index: ModelIndex) -> dict[str, Any]:
-    """This rank's share of the catalog's "random"."""
+def describe_random(index: ModelIndex) -> RankRandomState:
     states = b"".join(state.numpy().tobytes() for state in generator_states(index).values())
     return {
         "seed": _dropout_seed(index),
@@ -27,7 +35,7 @@ def describe_random(index: ModelIndex) -> dict[str, Any]:
     }
 
 
-def merge_random(shares: list[dict[str, Any]]) -> dict[str, Any]:
+def merge_random(shares: list[RankRandomState]) -> RandomRecord:
     calls: dict[str, int] = {}
     for share in shares:  # each stage counts its own layers' calls
         for name, count in share["calls"].items():
@@ -36,9 +44,7 @@ def merge_random(shares: list[dict[str, Any]]) -> dict[str, Any]:
     return {"seed": shares[0]["seed"], "calls": calls, "generators_alike": alike}
 
 
-def restore_random(
-    index: ModelIndex, saved: dict[str, Any], states: dict[str, torch.Tensor]
-) -> None:
+def restore_random(index: ModelIndex, saved: RandomRecord, states: dict[str, torch.Tensor]) -> None:
     stream.resume(saved["seed"], saved["calls"])
     for kind, generator in _generators(index).items():
         try:
@@ -59,7 +65,7 @@ def _generators(index: ModelIndex) -> dict[str, torch.Generator]:
 
 
 def _dropout_seed(index: ModelIndex) -> int:
-    """Without `manual_seed`, layers keep the seed that held when they were built."""
+    """The seed of our dropout. Without `manual_seed`, layers keep the one they were built with."""
     if stream.seed is not None:
         return seed_of(index.context)
     sources = (masks for _, module in index.named_modules() for masks in mask_sources(module))

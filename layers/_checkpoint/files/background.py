@@ -1,4 +1,4 @@
-"""The one save that a process may have under way."""
+"""Saving in the background, and reporting its failure. A process has one such save at most."""
 
 import atexit
 import multiprocessing.util
@@ -13,7 +13,7 @@ from parallel_state._peers import StoreTransport
 
 
 class PendingSave:
-    """What `save_checkpoint(blocking=False)` returns."""
+    """A save that runs in a thread, as `save_checkpoint(blocking=False)` returns it."""
 
     def __init__(
         self, work: Callable[[], object], _transport: StoreTransport | None = None
@@ -21,9 +21,9 @@ class PendingSave:
         self._work: Callable[[], object] | None = work
         self._transport = _transport
         self._failure: Exception | None = None
-        # Not `join`: once Ctrl-C has interrupted that, Python takes the thread for finished.
+        # An event, since Python takes a thread for finished once Ctrl-C has interrupted its `join`.
         self._ended = threading.Event()
-        # Python waits for it before it exits, since it is no daemon.
+        # Python waits for the thread before it exits, since it is no daemon.
         threading.Thread(target=self._run, name="save_checkpoint", daemon=False).start()
         _unreported.append(self)
         if multiprocessing.parent_process() is not None:  # a forked one runs no `atexit` function
@@ -65,13 +65,13 @@ os.register_at_fork(after_in_child=_unreported.clear)  # no thread there would e
 
 
 def finish_pending_save() -> None:
-    """Raises its failure, unless its `wait` has."""
+    """Wait for the save in the background, and raise its failure, unless its `wait` has."""
     for save in _unreported[:]:
         save.wait()
 
 
 def failure_of_pending_save() -> Exception | None:
-    """The same, but it returns the failure."""
+    """Wait for the save in the background, and return its failure, unless `wait` has raised it."""
     try:
         finish_pending_save()
     except Exception as failure:
@@ -80,12 +80,13 @@ def failure_of_pending_save() -> Exception | None:
 
 
 def _without_frames(failure: Exception) -> Exception:
-    """They would keep the copy of the state alive."""
+    """Drop an exception's traceback, whose frames would keep the copy of the state alive."""
     failure.__context__ = failure.__cause__ = None
     return failure.with_traceback(None)
 
 
 def _report_failure() -> bool:
+    """At exit, wait for the save and print its failure. Returns whether there was one."""
     for save in _unreported:
         if save._transport is not None:
             save._transport.is_process_exiting = True

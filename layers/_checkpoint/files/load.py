@@ -3,6 +3,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from parallel_state._peers import Peers
 from parallel_state._validation import one_of
 
 from ..._index import Model, ModelIndex, Optimizers
-from ..catalog import Restore, left_over
-from ..full_state import some_of
+from ..catalog import LoaderReport, StateLoader, summarize, unexpected_tensors
 from ..objects import EXTRA
 from ..serialization import deserialize
 from .background import finish_pending_save
-from .commit import as_path, locked
-from .manifest import File, read_manifest
-from .tensor_files import Reader, check_file
+from .lock import locked
+from .manifest import TensorFile, read_manifest
+from .paths import as_path
+from .tensor_files import TensorFileReader, check_file
 
 
 @torch.no_grad()
@@ -49,30 +50,39 @@ def load_checkpoint(
             optimiser, so that loading a reference model does not change the run's dropout.
     """
     index = ModelIndex(model)
-    peers = meet_to_load(index, "load_checkpoint()")
+    peers = agree_to_load(index, "load_checkpoint()")
     with ExitStack() as stack:
 
         def lock(_paths: list[str]) -> None:
             stack.enter_context(locked(Path(path), to_write=False, timeout=peers.timeout))
 
         peers.run(lambda: str(as_path(path)), lock)
-        load = _Load(Path(path), index, peers)
-        agreed = peers.run(lambda: load.prepare(optimizer, random_state), load.compare)
-        peers.run(lambda: load.check_files(with_optimizer=agreed["reads_optimizer"]))
-        peers.run(lambda: load.finish(agreed["generators_alike"]))
-    load.restore.warn(stacklevel=3)
+        load = _LoadOperation(Path(path), index, peers)
+        prepare = partial(load.prepare, optimizer, random_state)
+        generators_alike, reads_optimizer = peers.run(prepare, load.compare)
+        peers.run(lambda: load.check_files(with_optimizer=reads_optimizer))
+        peers.run(lambda: load.finish(generators_alike))
+    load.loader.warn(stacklevel=3)
     return load.extra()
 
 
-def meet_to_load(index: ModelIndex, purpose: str) -> Peers:
-    """The ranks that load together, once they have all come and none is still saving."""
+def agree_to_load(index: ModelIndex, purpose: str) -> Peers:
+    """Return the ranks that load together, once all have come and none is still saving."""
     peers = index.loading_peers()
     with peers.agreeing(purpose):
         finish_pending_save()
     return peers
 
 
-class _Load:
+class _FileLoadReport(LoaderReport):
+    """A loader's report, with what the rank has asked for and has found."""
+
+    arguments: dict[str, object]
+    path: str
+    folder: str  # the subfolder that the manifest names, which differs for each save
+
+
+class _LoadOperation:
     """One rank's part in a load."""
 
     def __init__(self, path: Path, index: ModelIndex, peers: Peers) -> None:
@@ -80,7 +90,7 @@ class _Load:
         self._index = index
         self._peers = peers
 
-    def prepare(self, optimizer: Optimizers | None, random_state: bool | None) -> dict[str, Any]:
+    def prepare(self, optimizer: Optimizers | None, random_state: bool | None) -> _FileLoadReport:
         """Work out the reads, and change nothing. Returns what the ranks must compare."""
         if one_of("random_state", random_state, (None, True, False)) is None:
             random_state = optimizer is not None
@@ -89,34 +99,36 @@ class _Load:
         optimizers_files = (self._path / manifest.folder).glob("optimizer/*")
         if optimizer is None and not any(optimizers_files):  # deleted, and the masters with them
             catalog = replace(catalog, optimizer=None)
-        self.restore = Restore(self._index, optimizer, catalog, self._misfit)
-        generators = self.restore.want_random_state() if random_state else None
-        self._extra = self.restore.want_object(EXTRA)
-        self._reader = Reader(self._path, manifest, self.restore.reads)
+        self.loader = StateLoader(
+            self._index, optimizer, catalog, self._mismatch_error, random_state=bool(random_state)
+        )
+        self._extra = self.loader.plan_object(EXTRA)
+        self._reader = TensorFileReader(self._path, manifest, self.loader.reads)
         return {
-            "request": {
-                "the save that is in the folder": manifest.folder,
-                "has an optimizer": optimizer is not None,
-                "random_state": random_state,
-            },
-            "names": self.restore.names,
-            "generators": generators,
-            "reads_optimizer": optimizer is not None or self.restore.wants_masters,
+            **self.loader.report,
+            "arguments": {"has an optimizer": optimizer is not None, "random_state": random_state},
+            "path": str(self._path),
+            "folder": manifest.folder,
         }
 
-    def compare(self, shares: list[Any]) -> dict[str, bool]:
-        """On rank 0: refuse what no rank can see alone."""
+    def compare(self, reports: list[_FileLoadReport]) -> tuple[bool, bool]:
+        """On rank 0: refuse what no rank can see alone.
+
+        Returns whether all generators are alike, and whether any reads the optimiser's files.
+        """
         advice = (
             "Pass the same folder and random_state on every rank, and an optimizer on all or none."
         )
-        self._peers.require_equal("load_checkpoint()", [one["request"] for one in shares], advice)
-        names = (name for share in shares for name in share["names"])
-        if self._peers.size > 1 and (problems := left_over(self.manifest.catalog, names)):
-            raise self._misfit(problems)
-        return {
-            "generators_alike": len({share["generators"] for share in shares}) == 1,
-            "reads_optimizer": any(share["reads_optimizer"] for share in shares),
-        }
+        settings = [one["arguments"] for one in reports]
+        if len({one["folder"] for one in reports}) > 1:  # other paths may lead to the same save
+            for own, one in zip(settings, reports, strict=True):
+                own["the save that is in the folder"] = Path(one["path"], one["folder"])
+        self._peers.require_equal("load_checkpoint()", settings, advice)
+        names = (name for one in reports for name in one["names"])
+        if self._peers.size > 1 and (problems := unexpected_tensors(self.manifest.catalog, names)):
+            raise self._mismatch_error(problems)
+        generators_alike = len({one["generators"] for one in reports}) == 1
+        return generators_alike, any(one["reads_optimizer"] for one in reports)
 
     def check_files(self, *, with_optimizer: bool) -> None:
         for file in self._files_to_check(with_optimizer=with_optimizer):
@@ -125,23 +137,23 @@ class _Load:
 
     def finish(self, generators_alike: bool) -> None:
         self._reader.read()
-        self.restore.finish(generators_alike)
+        self.loader.finish(generators_alike)
 
-    def extra(self) -> Any:
+    def extra(self) -> object:
         if self._extra is None:
             return self.manifest.extra
         return deserialize(self._extra, self._index.device)
 
-    def _files_to_check(self, *, with_optimizer: bool) -> list[File]:
-        """Ranks share the checksums out, so that each file is read once for them."""
+    def _files_to_check(self, *, with_optimizer: bool) -> list[TensorFile]:
+        """The files whose checksums this rank verifies. Each file falls to one rank."""
         if self._peers.size == 1:
             return self._reader.files()
         files = [f for f in self.manifest.files if with_optimizer or f.section != "optimizer"]
         files.sort(key=lambda file: file.size)  # so that the shares are about equal
         return files[self._peers.rank :: self._peers.size]
 
-    def _misfit(self, problems: list[str]) -> ArgumentError:
+    def _mismatch_error(self, problems: list[str]) -> ArgumentError:
         return ArgumentError(
-            f"The checkpoint in {self._path} does not fit the model: {some_of(problems)}. "
+            f"The checkpoint in {self._path} does not fit the model: {summarize(problems)}. "
             "Build the model with the sizes and the names that it was saved with."
         )

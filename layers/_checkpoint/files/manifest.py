@@ -17,9 +17,10 @@ from parallel_state import ArgumentError
 from parallel_state._errors import DamagedError
 
 from ..catalog import SECTIONS, Catalog
-from .extra import decode_extra
+from .extra import ExtraFields, decode_extra
 
 NAME = "manifest.json"
+DRAFT_NAME = f"{NAME}.new"  # in the folder of tensors, until the commit
 FORMAT = "parallel-state checkpoint"
 START = f'{{"format": "{FORMAT}"'.encode()  # of the text
 VERSION = 1
@@ -28,8 +29,8 @@ FILE_NAME = re.compile(rf"({'|'.join(SECTIONS)})/\d+-\d+\.safetensors")
 _CHECKSUM = re.compile(r"manifest crc32 [0-9a-f]{8}")
 
 
-class File(NamedTuple):
-    """One safetensors file."""
+class TensorFile(NamedTuple):
+    """The manifest's record of one safetensors file."""
 
     name: str  # within the manifest's folder of tensors
     size: int
@@ -42,21 +43,21 @@ class File(NamedTuple):
 
 @dataclass
 class Manifest:
-    """All that a checkpoint holds but the tensors' elements. The catalog's places are `files`."""
+    """The contents of `manifest.json`. The places of the catalog's boxes index `files`."""
 
-    extra_fields: dict[str, Any]
+    extra_fields: ExtraFields
     folder: str
-    files: list[File]
+    files: list[TensorFile]
     catalog: Catalog
 
     @property
     def extra(self) -> Any:
-        """The first rank's, if it is JSON, and otherwise None."""
+        """The first rank's `extra` if it is JSON, and otherwise None."""
         return decode_extra(self.extra_fields)
 
     def encode(self) -> bytes:
-        """One line for each field, so that `head` shows what a person looks for."""
-        fields: dict[str, Any] = {
+        """The file's text, with a line for each field, so that `head` shows the main ones."""
+        fields: dict[str, object] = {
             "format": FORMAT,
             "version": VERSION,
             **self.extra_fields,
@@ -106,11 +107,15 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def damaged(file: Path, how: str) -> DamagedError:
-    return DamagedError(f"{file} {how}. Restore that file from a copy, or load another checkpoint.")
+    return DamagedError(
+        f"{file} {how}. StateLoader that file from a copy, or load another checkpoint."
+    )
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
-    files = [File(file["name"], int(file["size"]), int(file["crc32"])) for file in fields["files"]]
+    files = [
+        TensorFile(file["name"], int(file["size"]), int(file["crc32"])) for file in fields["files"]
+    ]
     # Names of a fixed form cannot lead out of the checkpoint.
     are_ours = all(FILE_NAME.fullmatch(file.name) for file in files)
     if not (are_ours and FOLDER_NAME.fullmatch(fields["folder"])):
@@ -121,15 +126,15 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         for name, stored in named.items():
             if any(box.place not in own for box in stored.boxes):
                 raise ValueError(f"the boxes of {name} are not in its files")
-    decode_extra(fields)
-    extra_fields: dict[str, Any] = {
-        key: fields[key] for key in ("extra", "typed_extra") if key in fields
-    }
+    extra_fields: ExtraFields = {"extra": fields["extra"]}
+    if "typed_extra" in fields:
+        extra_fields["typed_extra"] = fields["typed_extra"]
+    decode_extra(extra_fields)  # so that damage shows now
     return Manifest(extra_fields, fields["folder"], files, catalog)
 
 
-def _has_its_checksum(fields: dict[str, Any]) -> bool:
-    """True also if it has none, as those of earlier releases."""
+def _has_its_checksum(fields: dict[str, object]) -> bool:
+    """Whether the manifest matches its checksum, or has none, as those of earlier releases."""
     others = {key: value for key, value in fields.items() if key != "checksum"}
     if "checksum" in fields:
         return fields["checksum"] == _checksum(others)
@@ -138,10 +143,10 @@ def _has_its_checksum(fields: dict[str, Any]) -> bool:
     return not any(isinstance(value, str) and _CHECKSUM.match(value) for value in others.values())
 
 
-def _checksum(fields: dict[str, Any]) -> str:
-    """Of the values, and not of the text, which an editor or Git may lay out anew."""
+def _checksum(fields: dict[str, object]) -> str:
+    """The checksum of the values, and not of the text, which an editor or Git may lay out anew."""
     return f"manifest crc32 {zlib.crc32(_compact(fields).encode()):08x}"
 
 
-def _compact(value: Any) -> str:
+def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))

@@ -1,4 +1,4 @@
-"""Saving: ranks offer what they hold, rank 0 picks each box's writer, and the manifest is last."""
+"""Saving: ranks list their shards, rank 0 picks each box's writer, and the manifest goes last."""
 
 import gc
 import itertools
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -17,16 +17,16 @@ from parallel_state._peers import StoreTransport
 from parallel_state._simulation import IS_SIMULATED, NO_SAVES
 
 from ..._index import Model, ModelIndex, Optimizers
-from ..catalog import Holdings, Offer, StoredBox
-from ..full_state import gather_fp8_state
+from ..catalog import GlobalShards, LocalShards, ShardList, StoredBox, gather_fp8_state
 from ..objects import EXTRA, find_unequal
 from ..serialization import serialize
 from .background import PendingSave, failure_of_pending_save
-from .commit import as_path, check_destination, commit, replacing, writing
+from .commit import commit, replacing, writing
 from .extra import decode_extra, encode_extra
-from .manifest import File, Manifest
+from .manifest import Manifest, TensorFile
+from .paths import as_path, check_destination
 from .snapshot import release_snapshot, snapshot
-from .tensor_files import Contents, dtype_code, pack, write_files
+from .tensor_files import FileParts, WrittenFile, dtype_code, pack, write_files
 
 
 def save_checkpoint(
@@ -56,12 +56,12 @@ def save_checkpoint(
             training goes on. The result has a `wait()`, which raises any failure. Otherwise the
             next load does, or the next save once it is stored, or the process exits with status 1.
     """
-    return Save(path, model, optimizer, extra).run(blocking)
+    return SaveOperation(path, model, optimizer, extra).run(blocking)
 
 
 @contextmanager
 def _without_gc() -> Iterator[None]:
-    """A plan's many small objects would set off a full collection, which can double the pause."""
+    """Pause the garbage collector. A plan's many objects would set it off, and double the pause."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -71,7 +71,16 @@ def _without_gc() -> Iterator[None]:
             gc.enable()
 
 
-class Save:
+class _WritePlan(TypedDict):
+    """Rank 0's answer to the ranks' lists of shards."""
+
+    folder: str | None  # the new subfolder, or None if saves are switched off
+    parts: list[list[int]]  # by rank, which of its parts it writes
+    warnings: list[str]
+    follows_failure: bool  # whether any rank's last save in the background has failed
+
+
+class SaveOperation:
     """One rank's part in a save.
 
     Args:
@@ -85,7 +94,7 @@ class Save:
         path: str | os.PathLike[str],
         model: Model,
         optimizer: Optimizers | None,
-        extra: Any,
+        extra: object,
         settings: Mapping[str, object] | None = None,
         beforehand: Callable[[], list[str]] = list,
         afterwards: Callable[[], None] = lambda: None,
@@ -98,12 +107,12 @@ class Save:
         self._settings = settings or {}
         self._beforehand = beforehand
         self._afterwards = afterwards
-        self._held = ExitStack()  # by rank 0: the lock, and the new folder
+        self._lock = ExitStack()  # rank 0's; closing it also removes unused subfolders
 
     @torch.no_grad()
     @_without_gc()
     def run(self, blocking: bool) -> PendingSave | None:
-        """The failure of an earlier save is no reason to lose this one, so it is raised last."""
+        """Save. An earlier save's failure is no reason to lose this one, so it is raised last."""
         self._earlier_failure = failure_of_pending_save()
         try:
             plan, pending = self._save(blocking)
@@ -118,21 +127,21 @@ class Save:
             self._peers.run(self._raise_earlier_failure)
         return None if blocking else pending or PendingSave(lambda: None)
 
-    def _save(self, blocking: bool) -> tuple[dict[str, Any], PendingSave | None]:
+    def _save(self, blocking: bool) -> tuple[_WritePlan, PendingSave | None]:
         settings = {"blocking": bool(blocking), **self._settings}
         with agreeing_after_audit(self._index.context, "save_checkpoint()", settings):
             pass
         if IS_SIMULATED:  # its weights mean nothing, and must not replace real ones
-            return {"warnings": [], "follows_failure": False}, None
-        offer = Offer(self._index)
+            return {"folder": None, "parts": [], "warnings": [], "follows_failure": False}, None
+        shards = LocalShards(self._index, self._index.stored_names())
         fp8_state = gather_fp8_state(self._index)
         describe = partial(
-            self._describe, offer, fp8_state, find_unequal(self._index, self._copy_extra)
+            self._describe, shards, fp8_state, find_unequal(self._index, self._copy_extra)
         )
         pending = None
         try:
             plan = self._peers.run(describe, self._assign)
-            files = pack(offer.parts[part] for part in plan["parts"][self._peers.rank])
+            files = pack(shards.parts[part] for part in plan["parts"][self._peers.rank])
             if plan["folder"] is None:
                 return plan, None
             if blocking or plan["follows_failure"]:
@@ -142,7 +151,7 @@ class Save:
                 pending = self._write_in_background(plan["folder"], files)
         finally:
             if pending is None:
-                self._held.close()
+                self._lock.close()
         return plan, pending
 
     def _raise_earlier_failure(self) -> None:
@@ -159,48 +168,50 @@ class Save:
         return {EXTRA: self._extra_data}
 
     def _describe(
-        self, offer: Offer, fp8_state: dict[str, torch.Tensor], unequal: list[str]
-    ) -> dict[str, Any]:
+        self, shards: LocalShards, fp8_state: dict[str, torch.Tensor], unequal: list[str]
+    ) -> tuple[ShardList, bool]:
+        """Fill `shards`. Returns their list, and whether this rank's last save has failed."""
         self._path = as_path(self._given_path).absolute()  # the program may change its folder
-        offer.add_model(self._optimizer, "save_checkpoint()")
-        offer.add_random_state()
-        offer.add_fp8_state(fp8_state)
-        offer.add_own_buffers(unequal)
+        shards.add_model(self._optimizer, "save_checkpoint()")
+        shards.add_random_state()
+        shards.add_fp8_state(fp8_state)
+        shards.add_own_buffers(unequal)
         as_json = serialize(decode_extra(self._extra_fields), "extra")
         if EXTRA in unequal or not torch.equal(as_json, self._extra_data):
-            offer.add_object(EXTRA, self._extra_data)
-        for part in offer.parts:
-            dtype_code(part.view.dtype)
-        follows_failure = self._earlier_failure is not None
-        return {**offer.describe(), "samples": offer.samples(), "follows_failure": follows_failure}
+            shards.add_object(EXTRA, self._extra_data)
+        for part in shards.parts:
+            dtype_code(part.view.dtype)  # refuses a dtype before any file is written
+        return shards.describe(with_samples=True), self._earlier_failure is not None
 
-    def _assign(self, offers: list[Any]) -> dict[str, Any]:
-        """On rank 0: which of its parts each rank writes, and where."""
-        holdings = Holdings(dict(enumerate(offers)), self._peers.name, "the checkpoint")
-        loads = [0] * len(offers)
-        parts: list[list[int]] = [[] for _ in offers]
-        for (_, _, box), copies in holdings.copies.items():
+    def _assign(self, messages: list[tuple[ShardList, bool]]) -> _WritePlan:
+        """On rank 0: give each box to its least loaded holder, and make the new subfolder."""
+        lists, have_failed = zip(*messages, strict=True)
+        merged = GlobalShards(dict(enumerate(lists)), self._peers.name)
+        problems = merged.check("the checkpoint")
+        loads = [0] * len(lists)
+        parts: list[list[int]] = [[] for _ in lists]
+        for (_, _, box), copies in merged.copies.items():
             writer = min(copies, key=lambda copy: loads[copy.rank])
             parts[writer.rank].append(writer.part)
             loads[writer.rank] += box.numel
-        holdings.warnings += self._beforehand()
+        problems += self._beforehand()
         folder = None
         if NO_SAVES:
             check_destination(self._path)
         else:
-            folder = self._held.enter_context(replacing(self._path, self._peers.timeout))
-            self._manifest = Manifest(self._extra_fields, folder, [], holdings.catalog)
+            folder = self._lock.enter_context(replacing(self._path, self._peers.timeout))
+            self._manifest = Manifest(self._extra_fields, folder, [], merged.catalog)
         return {
             "folder": folder,
             "parts": list(map(sorted, parts)),
-            "warnings": holdings.warnings,
-            "follows_failure": any(offer["follows_failure"] for offer in offers),
+            "warnings": problems,
+            "follows_failure": any(have_failed),
         }
 
-    def _write_in_background(self, folder: str, files: list[Contents]) -> PendingSave:
-        """From here on, ranks speak through the store, and leave the groups to training."""
+    def _write_in_background(self, folder: str, files: list[FileParts]) -> PendingSave:
+        """Start the writing thread. It uses the store, and leaves the groups to training."""
         transport = self._peers.background_transport("the save in the background", folder)
-        copies: list[Contents] | Exception
+        copies: list[FileParts] | Exception
         try:
             copies = snapshot(files, self._index.chunks[0])
         except Exception as failure:  # the others must hear of it
@@ -210,26 +221,27 @@ class Save:
     def _write(
         self,
         folder: str,
-        files: list[Contents] | Exception,
+        files: list[FileParts] | Exception,
         transport: StoreTransport | None = None,
     ) -> None:
-        def write() -> list[Any]:
+        def write() -> list[WrittenFile]:
             if isinstance(files, Exception):
                 raise files
             with writing(self._path):
                 return write_files(self._path / folder, self._peers.rank, files)
 
         # Closed before the ranks are told, so that none returns to a folder that is still changing.
-        self._peers.run(write, self._commit, always=self._held.close, transport=transport)
+        self._peers.run(write, self._commit, always=self._lock.close, transport=transport)
 
-    def _commit(self, written: list[Any]) -> None:
+    def _commit(self, written: list[list[WrittenFile]]) -> None:
+        """On rank 0: enter all ranks' files in the manifest, and commit it."""
         manifest = self._manifest
         for fields, boxes in itertools.chain.from_iterable(written):
-            file = File(*fields)
+            file = TensorFile(*fields)
             for name, offsets, sizes in boxes:
-                box = StoredBox(len(manifest.files), offsets, sizes)
+                box = StoredBox(len(manifest.files), list(offsets), list(sizes))
                 manifest.catalog.tensors[file.section][name].boxes.append(box)
             manifest.files.append(file)
         commit(self._path, manifest)
-        self._held.close()
+        self._lock.close()
         self._afterwards()

@@ -1,4 +1,4 @@
-"""A run's checkpoints, one for each saved step."""
+"""`Checkpoints`: a run's checkpoints, one for each saved step."""
 
 import os
 import re
@@ -14,9 +14,10 @@ from parallel_state._validation import whole_number
 from ..._index import Model, ModelIndex, Optimizers, as_chunks
 from . import manifest
 from .background import PendingSave, finish_pending_save
-from .commit import as_path, delete, is_abandoned
-from .load import load_checkpoint, meet_to_load
-from .save import Save
+from .cleanup import delete, is_abandoned
+from .load import agree_to_load, load_checkpoint
+from .paths import as_path
+from .save import SaveOperation
 
 _STEP = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 
@@ -41,7 +42,7 @@ class Checkpoints:
         checkpoints.wait()
 
     Args:
-        folder: One that all ranks share. It need not exist.
+        folder: A folder that all ranks share. It need not exist.
         keep: Once a save is whole, earlier steps are deleted until this many are left, with it.
             None keeps all.
     """
@@ -49,7 +50,7 @@ class Checkpoints:
     def __init__(self, folder: str | os.PathLike[str], *, keep: int | None = None) -> None:
         self.folder = as_path(folder).absolute()
         self.keep = None if keep is None else whole_number("keep", keep)
-        self._damaged: set[int] = set()  # as a load has found
+        self._damaged: set[int] = set()  # the steps that a load has found damaged
 
     def save(
         self,
@@ -60,14 +61,14 @@ class Checkpoints:
         extra: Any = None,
         blocking: bool = True,
     ) -> PendingSave | None:
-        """`save_checkpoint` for that step. Every rank calls it.
+        """Save a checkpoint for `step`, as `save_checkpoint` does. Every rank calls it.
 
         Args:
             step: From 0. A later step that is already there stays the latest, with a warning.
             model, optimizer, extra, blocking: As for `save_checkpoint`.
         """
         step = whole_number("step", step, least=0)
-        save = Save(
+        save = SaveOperation(
             self.path(step),
             model,
             optimizer,
@@ -90,12 +91,12 @@ class Checkpoints:
             model, optimizer, random_state: As for `load_checkpoint`.
         """
         model = as_chunks(model)
-        ranks = meet_to_load(ModelIndex(model), "load_latest()")
+        peers = agree_to_load(ModelIndex(model), "load_latest()")
         loaded = None
         errors: dict[int, str] = {}
         while loaded is None:
             # Listed anew after each failure: another job may have replaced that step by a later.
-            finished, abandoned = ranks.run(lambda: None, lambda _: self._survey())
+            finished, abandoned = peers.run(lambda: None, lambda _: self._finished_and_abandoned())
             if not (untried := [step for step in finished if step not in errors]):
                 break
             path = self.path(untried[-1])
@@ -121,11 +122,11 @@ class Checkpoints:
         finish_pending_save()
 
     def steps(self) -> list[int]:
-        """Those whose saves have finished, ascending. It needs no other rank."""
+        """The steps whose saves have finished, ascending. It needs no other rank."""
         while True:
             begun = self._begun()
             finished = [step for step in begun if (self.path(step) / manifest.NAME).exists()]
-            # Otherwise another job may have deleted all of these, after saving one that is not.
+            # If the list has changed, another job may have saved a step and deleted all of these.
             if finished or self._begun() == begun:
                 return finished
 
@@ -137,13 +138,14 @@ class Checkpoints:
         """
         return self.folder / f"step-{step:08d}"
 
-    def _survey(self) -> tuple[list[int], list[int]]:
+    def _finished_and_abandoned(self) -> tuple[list[int], list[int]]:
         """The steps whose saves have finished, and those whose saves never will."""
         finished = self.steps()
         others = (step for step in self._begun() if step not in finished)
         return finished, [step for step in others if is_abandoned(self.path(step))]
 
     def _begun(self) -> list[int]:
+        """The steps that have a folder, ascending."""
         try:
             names = os.listdir(self.folder)
         except FileNotFoundError:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..catalog import Part
-from .tensor_files import Contents
+from .tensor_files import FileParts
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
@@ -20,8 +20,8 @@ _buffers_by_model: weakref.WeakKeyDictionary[nn.Module, list[torch.Tensor]] = (
 )
 
 
-def snapshot(files: list[Contents], model: nn.Module) -> list[Contents]:
-    """The same with copies on the CPU, in one buffer for each file. `model` keeps the buffers."""
+def snapshot(files: list[FileParts], model: nn.Module) -> list[FileParts]:
+    """Copy the parts of `files` to the CPU, into a buffer for each file, which `model` keeps."""
     gpus = {part.view.device for contents in files for part in contents if part.view.is_cuda}
     sizes = [sum(part.view.nbytes for part in contents) for contents in files]
     if model not in _buffers_by_model or list(map(len, _buffers_by_model[model])) != sizes:
@@ -66,10 +66,10 @@ def _unpin(address: int, gpu: torch.device) -> None:
             torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def _copy_into(buffer: torch.Tensor, contents: Contents) -> Contents:
+def _copy_into(buffer: torch.Tensor, contents: FileParts) -> FileParts:
     copies = []
-    rooms = buffer.split([part.view.nbytes for part in contents])
-    for part, room in zip(contents, rooms, strict=True):
-        copy = room.view(part.view.dtype).view(part.box.sizes).copy_(part.view, non_blocking=True)
+    slices = buffer.split([part.view.nbytes for part in contents])
+    for part, memory in zip(contents, slices, strict=True):
+        copy = memory.view(part.view.dtype).view(part.box.sizes).copy_(part.view, non_blocking=True)
         copies.append(Part(part.section, part.name, part.box, copy))
     return copies

@@ -17,19 +17,21 @@ import torch
 from parallel_state import ArgumentError
 from parallel_state._sharding import Box
 
-from ..catalog import Part, Read, Reads
+from ..catalog import Part, ReadItem, ReadPlan
 from ..serialization import bytes_of
-from .manifest import File, Manifest, damaged
+from .manifest import Manifest, TensorFile, damaged
 
 FILE_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 20  # stays in a CPU's cache between its checksum and its copy
 _LENGTH_BYTES = 8  # before a header, and what that is padded to
 _OFFSETS = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint looks for a box's place
 
-Contents = list[Part]  # of one file, the widest dtypes first, which keeps all aligned
+FileParts = list[Part]  # of one file, the widest dtypes first, which keeps all aligned
+# A file, and the name, offsets and sizes of each box in it.
+WrittenFile = tuple[TensorFile, list[tuple[str, tuple[int, ...], tuple[int, ...]]]]
 
 
-def pack(parts: Iterable[Part]) -> list[Contents]:
+def pack(parts: Iterable[Part]) -> list[FileParts]:
     """Divide parts among files.
 
     A file holds one box of a tensor, so each tensor's n-th parts go together.
@@ -51,8 +53,8 @@ def pack(parts: Iterable[Part]) -> list[Contents]:
     return [sorted(file.values(), key=lambda part: -part.view.itemsize) for file in files]
 
 
-def write_files(folder: Path, rank: int, files: list[Contents]) -> list[tuple[File, list[Any]]]:
-    """Write this rank's files. Returns each with the (name, offsets, sizes) of the boxes in it.
+def write_files(folder: Path, rank: int, files: list[FileParts]) -> list[WrittenFile]:
+    """Write this rank's files, and sync them to the disk.
 
     Torch's and safetensors' own writers would copy a file in memory, and hold Python's lock
     against a training thread.
@@ -62,19 +64,21 @@ def write_files(folder: Path, rank: int, files: list[Contents]) -> list[tuple[Fi
         name = f"{contents[0].section}/{rank:05d}-{number:03d}.safetensors"
         checksum = 0
         with (folder / name).open("xb") as file:
-            for data in chain([_header(contents)], *map(_chunks, contents)):
+            for data in chain([memoryview(_header(contents))], *map(_chunks, contents)):
                 checksum = zlib.crc32(data, checksum)
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
-        written.append((File(name, size, checksum), [(part.name, *part.box) for part in contents]))
+        written.append(
+            (TensorFile(name, size, checksum), [(part.name, *part.box) for part in contents])
+        )
     return written
 
 
 @functools.cache
 def dtype_code(dtype: torch.dtype) -> str:
-    """What the installed safetensors calls it."""
+    """The installed safetensors' name for `dtype`."""
     from safetensors.torch import save  # here, so that the layers import with torch alone
 
     try:
@@ -87,7 +91,7 @@ def dtype_code(dtype: torch.dtype) -> str:
     return json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + length])["x"]["dtype"]
 
 
-def check_file(folder: Path, file: File) -> None:
+def check_file(folder: Path, file: TensorFile) -> None:
     """Refuse a file that is not, to the byte, the one that was saved."""
     path = folder / file.name
     try:
@@ -105,15 +109,15 @@ def check_file(folder: Path, file: File) -> None:
         raise _unreadable(path, error) from error
 
 
-class Reader:
-    """Does `reads`, and opens no other file than they need."""
+class TensorFileReader:
+    """Carries out a plan of reads from a checkpoint's files, and opens only those that it needs."""
 
-    def __init__(self, path: Path, manifest: Manifest, reads: Reads) -> None:
+    def __init__(self, path: Path, manifest: Manifest, reads: ReadPlan) -> None:
         self._folder = path / manifest.folder
         self._tensors = manifest.catalog.tensors
         self._reads = {manifest.files[place]: some for place, some in reads.by_place.items()}
 
-    def files(self) -> list[File]:
+    def files(self) -> list[TensorFile]:
         return list(self._reads)
 
     def check(self) -> None:
@@ -134,7 +138,7 @@ class Reader:
             for read in reads:  # the file is mapped, so only the pages of the box are read
                 read.target.copy_(read.in_stored.of(opened.get_tensor(read.name)))
 
-    def _opened(self) -> Iterator[tuple[Path, Any, list[Read]]]:
+    def _opened(self) -> Iterator[tuple[Path, Any, list[ReadItem]]]:
         from safetensors import SafetensorError, safe_open
 
         for file, reads in self._reads.items():
@@ -148,7 +152,7 @@ class Reader:
 
 
 def _blocks(part: Part) -> Iterator[Part]:
-    """`part` in boxes that each fit in a file."""
+    """Cut `part` into boxes that each fit in a file."""
     if part.view.nbytes <= FILE_BYTES:
         yield part
         return
@@ -156,10 +160,10 @@ def _blocks(part: Part) -> Iterator[Part]:
         yield Part(part.section, part.name, block.shifted(part.box.offsets), block.of(part.view))
 
 
-def _header(contents: Contents) -> bytes:
+def _header(contents: FileParts) -> bytes:
     places = {part.name: {"saved_offsets": part.box.offsets} for part in contents}
     metadata = {"format": "pt", "DCP_VERSION": "1.0", _OFFSETS: json.dumps(places)}
-    fields: dict[str, Any] = {"__metadata__": metadata}
+    fields: dict[str, object] = {"__metadata__": metadata}
     start = 0
     for _, name, box, view in contents:
         span = start, start + view.nbytes
@@ -170,7 +174,7 @@ def _header(contents: Contents) -> bytes:
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def _chunks(part: Part) -> Iterator[Any]:
+def _chunks(part: Part) -> Iterator[memoryview]:
     data = bytes_of(part.view).numpy().data
     for start in range(0, len(data), _CHUNK_BYTES):
         yield data[start : start + _CHUNK_BYTES]

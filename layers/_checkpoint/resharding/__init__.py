@@ -1,5 +1,5 @@
 """Moving a live model's state from one layout to another, with no files."""
 
-from .plan import reshard
+from .reshard import reshard
 
 __all__ = ["reshard"]

@@ -1,6 +1,6 @@
 """The state and settings of optimisers, keyed by the parameters' names in the whole model."""
 
-from .load import OptimizerLoad
+from .load import OptimizerLoader
 from .save import describe_optimizers, merge_optimizers
 
-__all__ = ["OptimizerLoad", "describe_optimizers", "merge_optimizers"]
+__all__ = ["OptimizerLoader", "describe_optimizers", "merge_optimizers"]

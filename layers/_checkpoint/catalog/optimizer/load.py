@@ -1,4 +1,4 @@
-"""Giving optimisers the state and the settings of a catalog."""
+"""`OptimizerLoader`: gives optimisers the state and the settings that a catalog lists."""
 
 import itertools
 from contextlib import AbstractContextManager, nullcontext
@@ -10,21 +10,21 @@ from parallel_state import ArgumentError
 
 from ...._index import Entry, ModelIndex, OptimizerOfMasters, Optimizers
 from ...._modules import mark_state_of
-from ..parts import Reads, parts_of
-from ..schema import Catalog
-from .holders import Holder, Keeper, keepers_of, kind_of, not_elementwise
+from ..parts import ReadPlan, parts_of
+from ..schema import Catalog, ParameterRecord, StateItem
+from .unwrap import StateKey, UnwrappedOptimizer, algorithm_of, not_elementwise, unwrap_optimizers
 
 _WITHOUT = "or load the weights alone, with optimizer=None"
 
 
-class OptimizerLoad:
-    """Checks optimisers against a catalog and finds memory for their state.
+class OptimizerLoader:
+    """Checks optimisers against a catalog, and adds the reads of their state to `reads`.
 
-    Only the `reads` and `finish` change them.
+    The optimisers do not change until those reads are carried out and `finish` is called.
     """
 
     def __init__(
-        self, index: ModelIndex, optimizers: Optimizers, catalog: Catalog, reads: Reads
+        self, index: ModelIndex, optimizers: Optimizers, catalog: Catalog, reads: ReadPlan
     ) -> None:
         if catalog.optimizer is None:
             raise ArgumentError(
@@ -33,24 +33,29 @@ class OptimizerLoad:
         self._catalog = catalog
         self._saved = catalog.optimizer
         self._reads = reads
-        self._settings: dict[Keeper, list[dict[str, Any]]] = {}  # of each group
-        self._states: dict[torch.Tensor, dict[str, Any]] = {}
-        self._exact: set[torch.Tensor] = set()  # of the dtype that their state was computed for
-        for keeper in keepers_of(index, optimizers):
-            self._settings[keeper] = [self._settings_for(keeper, *one) for one in keeper.groups]
-            for entry in (entry for _, entries in keeper.groups for entry in entries):
-                for holder in keeper.holders_of(entry):
-                    self._want_state(holder, keeper.inner.state.get(holder.tensor, {}))
+        self._settings: dict[UnwrappedOptimizer, list[dict[str, object]]] = {}  # of each group
+        self._states: dict[torch.Tensor, dict[str, object]] = {}
+        self._exact: set[torch.Tensor] = set()  # the keys whose dtype is the one that was saved
+        for optimizer in unwrap_optimizers(index, optimizers):
+            self._settings[optimizer] = [
+                self._settings_for(optimizer, *one) for one in optimizer.groups
+            ]
+            for entry in optimizer.entries:
+                for state_key in optimizer.state_keys_of(entry):
+                    self._plan_state(state_key, optimizer.inner.state.get(state_key.tensor, {}))
 
     def finish(self) -> None:
-        """Hand over the state, once it has been read."""
-        for keeper, settings in self._settings.items():
-            self._hand_over(keeper.inner, settings)
-            mark_state_of(keeper.inner, is_of_one_rank=isinstance(keeper.outer, OptimizerOfMasters))
-            for group, saved in zip(keeper.outer.param_groups, settings, strict=True):
+        """Give the optimisers their state and settings, once the state has been read."""
+        for optimizer, settings in self._settings.items():
+            self._load_state_dict(optimizer.inner, settings)
+            has_masters = isinstance(optimizer.outer, OptimizerOfMasters)
+            mark_state_of(optimizer.inner, is_of_one_rank=has_masters)
+            for group, saved in zip(optimizer.outer.param_groups, settings, strict=True):
                 group.update(saved)
 
-    def _hand_over(self, optimizer: torch.optim.Optimizer, settings: list[dict[str, Any]]) -> None:
+    def _load_state_dict(
+        self, optimizer: torch.optim.Optimizer, settings: list[dict[str, object]]
+    ) -> None:
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         numbers = itertools.count()
         groups = [
@@ -66,12 +71,12 @@ class OptimizerLoad:
             is_exact = tensor in self._exact
             for key, value in self._states[tensor].items():
                 cast = optimizer.state[tensor][key]
-                if isinstance(value, str | list | dict):  # which it takes apart
+                if isinstance(value, str | list | dict):  # which torch takes apart
                     optimizer.state[tensor][key] = value
                 elif is_exact and isinstance(value, torch.Tensor) and cast.dtype != value.dtype:
                     optimizer.state[tensor][key] = value.to(cast.device)
 
-    def _record(self, entry: Entry) -> dict[str, Any]:
+    def _record(self, entry: Entry) -> ParameterRecord:
         record = self._saved["parameters"].get(self._catalog.stored_name(entry.name))
         if record is None:
             raise ArgumentError(
@@ -81,16 +86,16 @@ class OptimizerLoad:
         return record
 
     def _settings_for(
-        self, keeper: Keeper, group: dict[str, Any], entries: list[Entry]
-    ) -> dict[str, Any]:
+        self, optimizer: UnwrappedOptimizer, group: dict[str, object], entries: list[Entry]
+    ) -> dict[str, object]:
         numbers = [self._record(entry)["group"] for entry in entries]
         if not entries:
             return {}
         saved = self._saved["groups"][numbers[0]]
-        if saved["kind"] not in (kind_of(keeper.inner), kind_of(keeper.outer)):
+        if saved["kind"] not in (algorithm_of(optimizer.inner), algorithm_of(optimizer.outer)):
             raise ArgumentError(
-                f"The optimizer is {kind_of(keeper.inner)}, but the saved one is {saved['kind']}. "
-                f"Use that, {_WITHOUT}."
+                f"The optimizer is {algorithm_of(optimizer.inner)}, but the saved one is "
+                f"{saved['kind']}. Use that, {_WITHOUT}."
             )
         for entry, number in zip(entries, numbers, strict=True):
             if number != numbers[0]:
@@ -106,29 +111,29 @@ class OptimizerLoad:
                 )
         return {key: _like(group.get(key), value) for key, value in saved["settings"].items()}
 
-    def _want_state(self, holder: Holder, present: dict[str, Any]) -> None:
-        record = self._record(holder.entry)
-        section, name = "model", self._catalog.stored_name(holder.entry.name)
+    def _plan_state(self, state_key: StateKey, present: dict[str, object]) -> None:
+        record = self._record(state_key.entry)
+        section, name = "model", self._catalog.stored_name(state_key.entry.name)
         if "master" in record:
             section, name = "optimizer", record["master"]
-        if holder.is_master:
-            self._reads.want(parts_of(section, name, *holder.placed(holder.tensor)))
-        if self._catalog.tensors[section][name].dtype == holder.tensor.dtype:
-            self._exact.add(holder.tensor)
+        if state_key.is_master:
+            self._reads.add(parts_of(section, name, *state_key.placed(state_key.tensor)))
+        if self._catalog.tensors[section][name].dtype == state_key.tensor.dtype:
+            self._exact.add(state_key.tensor)
 
-        state = self._states[holder.tensor] = {}
-        for key, stored in self._state_of(holder, record).items():
+        state = self._states[state_key.tensor] = {}
+        for key, stored in self._state_of(state_key, record).items():
             if "value" in stored:
                 state[key] = stored["value"]
             elif stored["elementwise"]:
-                state[key] = self._want_elements(holder, stored["tensor"], present.get(key))
+                state[key] = self._plan_elements(state_key, stored["tensor"], present.get(key))
             else:
-                state[key] = self._want_whole(holder, key, stored["tensor"])
+                state[key] = self._plan_whole(state_key, key, stored["tensor"])
 
-    def _state_of(self, holder: Holder, record: dict[str, Any]) -> dict[str, Any]:
-        """An optimiser takes a stack of experts for one tensor, or each expert for one."""
-        name = holder.entry.name
-        if holder.expert is None:
+    def _state_of(self, state_key: StateKey, record: ParameterRecord) -> dict[str, StateItem]:
+        """The saved state of one key, which is a whole stack of experts, or one expert in it."""
+        name = state_key.entry.name
+        if state_key.expert is None:
             if "experts" in record:
                 raise ArgumentError(
                     f"Each expert in {name} was saved with its own state. Use "
@@ -142,22 +147,24 @@ class OptimizerLoad:
                     f"The saved {key!r} for {name} is of all its experts, but WholeTensorOptimizer "
                     f"steps each alone. Use the optimizer that was saved, {_WITHOUT}."
                 )
-        return record["state"] | record.get("experts", {}).get(str(holder.expert.number), {})
+        return record["state"] | record.get("experts", {}).get(str(state_key.expert.number), {})
 
-    def _want_elements(self, holder: Holder, name: str, present: Any) -> torch.Tensor:
-        """Reading into the `present` state spares a second copy of it."""
+    def _plan_elements(self, state_key: StateKey, name: str, present: object) -> torch.Tensor:
+        """Plan the read of elementwise state. If `present` fits, it is reused to spare memory."""
         dtype = self._catalog.tensors["optimizer"][name].dtype
-        has_shape = isinstance(present, torch.Tensor) and present.shape == holder.tensor.shape
-        fits = has_shape and present.dtype == dtype
-        room = present if fits else torch.zeros_like(holder.tensor, dtype=dtype)
-        self._reads.want(parts_of("optimizer", name, *holder.placed(room)))
-        return room
+        shape = state_key.tensor.shape
+        if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
+            buffer = present
+        else:
+            buffer = torch.zeros_like(state_key.tensor, dtype=dtype)
+        self._reads.add(parts_of("optimizer", name, *state_key.placed(buffer)))
+        return buffer
 
-    def _want_whole(self, holder: Holder, key: str, name: str) -> torch.Tensor:
+    def _plan_whole(self, state_key: StateKey, key: str, name: str) -> torch.Tensor:
         found = self._catalog.tensors["optimizer"][name]
-        if found.shape and holder.is_sharded:
-            raise not_elementwise(holder.entry, key, found.shape)
-        return self._reads.want_whole("optimizer", name)
+        if found.shape and state_key.is_sharded:
+            raise not_elementwise(state_key.entry, key, found.shape)
+        return self._reads.add_whole("optimizer", name)
 
 
 def _casting_state() -> AbstractContextManager[None]:
@@ -166,7 +173,7 @@ def _casting_state() -> AbstractContextManager[None]:
     return nullcontext() if preserve is None else preserve(False)
 
 
-def _like(present: Any, value: Any) -> Any:
+def _like(present: object, value: Any) -> object:
     """A setting in the form that the optimiser has it in: JSON has no tuples and no tensors."""
     if isinstance(present, torch.Tensor):
         return torch.full_like(present, value)

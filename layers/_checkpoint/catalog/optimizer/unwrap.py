@@ -1,7 +1,7 @@
-"""Where an optimiser keeps the state of each parameter on this rank."""
+"""Finding where an optimiser, or one that it wraps, keeps each parameter's state on this rank."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -12,8 +12,8 @@ from parallel_state._sharding import is_dtensor, is_whole, whole, with_item
 from ...._index import Entry, Expert, ModelIndex, OptimizerOfMasters, Optimizers, optimizers_in
 
 
-class Holder(NamedTuple):
-    """A key of an optimiser's state: a parameter, or a master of it or of one `expert` in it."""
+class StateKey(NamedTuple):
+    """A key of `optimizer.state`: a parameter, or a master of it or of one `expert` in it."""
 
     entry: Entry
     tensor: torch.Tensor
@@ -28,7 +28,7 @@ class Holder(NamedTuple):
         return not self.is_master and (is_dtensor(self.tensor) or not is_whole(self.entry.spec))
 
     def placed(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ShardSpec]:
-        """A view of a tensor shaped like this one, and where that lies in the whole parameter."""
+        """A view of `tensor`, which is shaped like this key, and its place in the parameter."""
         if not self.is_master:
             return tensor, self.entry.spec
         shape = self.entry.spec.global_shape
@@ -39,43 +39,50 @@ class Holder(NamedTuple):
         return view, ShardSpec.box(shape, with_item([0] * len(shape), dim, number), view.shape)
 
 
-class Keeper:
-    """One of the user's optimisers.
+class UnwrappedOptimizer:
+    """One of the user's optimisers, and the optimiser inside it that has the state.
 
     Attributes:
-        outer: The user's. Its groups have the model's parameters.
-        inner: The one that has the state, in as many groups. Mostly it is the same.
+        outer: The user's optimiser. Its groups have the model's parameters.
+        inner: The optimiser that has the state, in as many groups. Mostly it is `outer` itself.
         groups: Each of the outer groups, with the entries of its parameters.
+        entries: Those of all groups.
     """
 
     def __init__(self, optimizer: Optimizer, entries: dict[torch.Tensor, Entry]) -> None:
         self.outer = optimizer
         self.inner = _inner_of(optimizer)
-        self.groups = [(group, _entries_of(group, entries)) for group in optimizer.param_groups]
+        self.groups = [
+            (group, _entries_of(group["params"], entries)) for group in optimizer.param_groups
+        ]
+        self.entries = [entry for _, in_group in self.groups for entry in in_group]
         self._owned = {tensor for group in self.inner.param_groups for tensor in group["params"]}
 
-    def holders_of(self, entry: Entry) -> list[Holder]:
-        """Empty if another rank keeps that parameter's state."""
+    def state_keys_of(self, entry: Entry) -> list[StateKey]:
+        """The keys of a parameter's state in `inner`. Empty if another rank keeps that state."""
         if isinstance(self.outer, OptimizerOfMasters):
-            return [Holder(entry, *master) for master in self.outer._masters.get(entry.tensor, [])]
-        return [Holder(entry, entry.tensor)] if entry.tensor in self._owned else []
+            return [
+                StateKey(entry, *master) for master in self.outer._masters.get(entry.tensor, [])
+            ]
+        return [StateKey(entry, entry.tensor)] if entry.tensor in self._owned else []
 
 
-def keepers_of(index: ModelIndex, optimizers: Optimizers) -> list[Keeper]:
+def unwrap_optimizers(index: ModelIndex, optimizers: Optimizers) -> list[UnwrappedOptimizer]:
+    """Unwrap each optimiser, and refuse a parameter that two of them train."""
     entries = {entry.tensor: entry for entry in index.parameters}
-    keepers = [Keeper(optimizer, entries) for optimizer in optimizers_in(optimizers)]
-    firsts: dict[torch.Tensor, Keeper] = {}
-    for keeper in keepers:
-        for entry in (entry for _, entries in keeper.groups for entry in entries):
-            if firsts.setdefault(entry.tensor, keeper) is not keeper:
+    unwrapped = [UnwrappedOptimizer(optimizer, entries) for optimizer in optimizers_in(optimizers)]
+    firsts: dict[torch.Tensor, UnwrappedOptimizer] = {}
+    for optimizer in unwrapped:
+        for entry in optimizer.entries:
+            if firsts.setdefault(entry.tensor, optimizer) is not optimizer:
                 raise ArgumentError(
                     f"Two of the optimizers train {entry.name}, but a checkpoint holds one state "
                     "for each parameter. Give it to one, or save each in a folder of its own."
                 )
-    return keepers
+    return unwrapped
 
 
-def kind_of(optimizer: Optimizer) -> str:
+def algorithm_of(optimizer: Optimizer) -> str:
     """The algorithm's name, which a subclass of one of torch's optimisers keeps."""
     classes = type(optimizer).__mro__
     known = [
@@ -95,7 +102,7 @@ def not_elementwise(entry: Entry, key: str, shape: tuple[int, ...]) -> ArgumentE
 def _inner_of(optimizer: Optimizer) -> Optimizer:
     if isinstance(optimizer, OptimizerOfMasters):
         return optimizer._inner
-    package: Any = sys.modules.get("torch.distributed.optim")  # slow to import
+    package = sys.modules.get("torch.distributed.optim")  # slow to import
     if package is None or not isinstance(optimizer, package.ZeroRedundancyOptimizer):
         return optimizer
     inner = getattr(optimizer, "optim", None)
@@ -107,12 +114,12 @@ def _inner_of(optimizer: Optimizer) -> Optimizer:
     return inner
 
 
-def _entries_of(group: dict[str, Any], entries: dict[torch.Tensor, Entry]) -> list[Entry]:
-    for parameter in group["params"]:
+def _entries_of(parameters: list[torch.Tensor], entries: dict[torch.Tensor, Entry]) -> list[Entry]:
+    for parameter in parameters:
         if parameter not in entries:
             raise ArgumentError(
                 f"The optimizer has a parameter of shape {tuple(parameter.shape)} that is not in "
                 "the model, so its state has no name. Pass every chunk of the model, and make the "
                 "optimizer after data_parallel()."
             )
-    return [entries[parameter] for parameter in group["params"]]
+    return [entries[parameter] for parameter in parameters]
