@@ -209,7 +209,7 @@ def _counting(backend: str) -> Iterator[Count]:
             mock.patch.object(trials, "fault_of", return_value=None),
             mock.patch.object(launching, "run", launch),
             mock.patch("fp8._casts.products.has_fp8_cores", return_value=True),
-            mock.patch("fp8._casts.block_products.serves", return_value=True),
+            mock.patch("fp8._casts.block_products.can_multiply", return_value=True),
             mock.patch("parallel_state._torch_private.fused_rms_norm", fused_rms_norm),
             mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
         ):

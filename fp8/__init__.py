@@ -1,4 +1,4 @@
-"""FP8 recipes and scaling, with state that belongs to the model."""
+"""FP8 recipes, autocast regions and delayed scaling, whose state belongs to the model."""
 
 from ._autocast import autocast, fp8_autocast
 from ._delayed import Fp8Manager

@@ -1,4 +1,4 @@
-"""Regions in which layers multiply in FP8. A region selects the recipe and holds no history."""
+"""`autocast`: regions in which layers multiply in FP8. A region has a recipe, and no history."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,6 +27,8 @@ from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
 
 @dataclass(frozen=True)
 class Region:
+    """The arguments of an `autocast` that is enabled or calibrating."""
+
     recipe: Recipe
     casts: bool  # false when only calibrating
     calibrating: bool
@@ -35,25 +36,26 @@ class Region:
 
 
 class Scope:
-    """What happened between entering and leaving the outermost region."""
+    """What delayed-scaling layers have recorded since the outermost region was entered."""
 
     def __init__(self) -> None:
         self.update = PendingUpdate(backward=False)
-        # A region in which other ranks may have amaxes to reduce.
+        # A delayed-scaling region inside this one, in which other ranks may have amaxes to reduce.
         self.delayed: Region | None = None
         self.saw_delayed_layer = False
         self.calibrated = False
-        # For each layer that recorded: the amaxes of both directions, and whether each had run.
+        # For each layer that has recorded: both directions' earlier amaxes and `ran` flags.
         self._before: dict[Fp8Meta, tuple[torch.Tensor, list[bool]]] = {}
 
     def will_record(self, meta: Fp8Meta) -> None:
-        """Note what `undo` must put back."""
+        """Save a layer's present amaxes for `undo`, before the layer raises them."""
         if meta not in self._before:
             scalings = meta.scalings()
             amaxes = torch.cat([scaling.amax_history[0] for scaling in scalings])
             self._before[meta] = amaxes, [scaling.ran for scaling in scalings]
 
     def undo(self) -> None:
+        """Put back the amaxes that layers had before the region, which has raised."""
         for meta, (amaxes, had_run) in self._before.items():
             start = 0
             # A load may have dropped the state.
@@ -64,6 +66,7 @@ class Scope:
                 start = stop
 
     def finish(self) -> None:
+        """Update the forward scales of the unmanaged layers that ran in the region."""
         # A reentrant checkpoint turns gradients off during a forward pass that does train.
         trains = torch.is_grad_enabled() or _torch_private.inside_autograd_function()
         if not (trains or self.calibrated):
@@ -73,27 +76,27 @@ class Scope:
         is_recomputed = _torch_private.backward_pass_id() is not None
         if region is None or self.saw_delayed_layer or is_recomputed:
             return
-        # This rank ran no layer, and must not leave those that did to hang.
+        # This rank ran no layer. It joins the comparison, or the ranks that ran one would hang.
         if not is_managed(region.recipe):
             group = amax_group(None, region.group, is_alone=runs_alone())
             require_same_layers("forward", [], group)
 
 
-class _Thread(threading.local):
+class _AutocastState(threading.local):
     def __init__(self) -> None:  # not class-level defaults, which some compilers take for constants
         self.region: Region | None = None
         self.scope: Scope | None = None
         self.reentered = False
 
 
-thread = _Thread()
+thread = _AutocastState()
 
 
 @contextmanager
 def autocast(
     enabled: bool = True,
     calibrating: bool = False,
-    recipe: Any = None,
+    recipe: object = None,
     amax_reduction_group: dist.ProcessGroup | None = None,
 ) -> Iterator[None]:
     """Run this thread's forward passes in FP8. Their backward passes follow, inside or not.
@@ -107,9 +110,10 @@ def autocast(
         enabled: False turns FP8 off, also inside another region.
         calibrating: Record amaxes even in evaluation mode, and with `enabled=False` do so without
             casting.
-        recipe: Ours or Transformer Engine's. By default current scaling, or delayed when
-            calibrating.
-        amax_reduction_group: For delayed scaling. By default TP x CP x DP of each layer's context.
+        recipe: A recipe of this package or of Transformer Engine. By default current scaling, or
+            delayed scaling when calibrating.
+        amax_reduction_group: The ranks that share delayed scaling's amaxes. By default TP x CP x DP
+            of each layer's context.
     """
     region = _region(enabled, calibrating, recipe, amax_reduction_group)
     outer_region = thread.region
@@ -135,23 +139,23 @@ def autocast(
 def fp8_autocast(
     enabled: bool = True,
     calibrating: bool = False,
-    fp8_recipe: Any = None,
+    fp8_recipe: object = None,
     fp8_group: dist.ProcessGroup | None = None,
 ) -> AbstractContextManager[None]:
-    """`autocast`, in Transformer Engine's older spelling.
+    """Run forward passes in FP8: `autocast`, in Transformer Engine's older spelling.
 
     Args:
-        enabled: As for `autocast`.
-        calibrating: As for `autocast`.
-        fp8_recipe: Its `recipe`.
-        fp8_group: Its `amax_reduction_group`.
+        enabled: False turns FP8 off, as for `autocast`.
+        calibrating: Record amaxes even in evaluation mode, as for `autocast`.
+        fp8_recipe: The `recipe` of `autocast`.
+        fp8_group: The `amax_reduction_group` of `autocast`.
     """
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
 
 @contextmanager
 def reentering(region: Region | None) -> Iterator[None]:
-    """Select `region` again for a recomputation, which updates nothing."""
+    """Enter `region` again for an activation recomputation, which updates no scale."""
     before = thread.region, thread.reentered
     thread.region = region
     thread.reentered = True
@@ -161,7 +165,7 @@ def reentering(region: Region | None) -> Iterator[None]:
         thread.region, thread.reentered = before
 
 
-def _region(enabled: bool, calibrating: bool, recipe: Any, group: Group) -> Region | None:
+def _region(enabled: bool, calibrating: bool, recipe: object, group: Group) -> Region | None:
     if not isinstance(enabled, int):
         raise ArgumentError(f"enabled={enabled!r} is not True or False. Pass a recipe as recipe=.")
     if not (enabled or calibrating):

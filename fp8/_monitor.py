@@ -1,4 +1,4 @@
-"""Measuring what the casts to FP8 lose."""
+"""`monitor`: measuring how many values the casts to FP8 saturate or round to zero."""
 
 from __future__ import annotations
 
@@ -10,45 +10,43 @@ from torch import nn
 
 from parallel_state import StateError, _torch_private
 
-from ._casts import CastConfig, LayerMonitor, Quantized, Reading, Stack, converted, tally_of
+from ._casts import CastConfig, CastStats, LayerMonitor, Quantized, Stack, converted, count_cast
 from ._delayed import Fp8Meta, fp8_layers, meta_of
 
 
-class Report(dict[str, dict[str, Reading]]):
-    """Readings by layer and operand. It prints as a table."""
+class CastReport(dict[str, dict[str, CastStats]]):
+    """The statistics of the casts, by layer and then by operand. It prints as a table."""
 
     def __str__(self) -> str:
-        readings = {
-            f"{layer} {name}": reading for layer in self for name, reading in self[layer].items()
-        }
-        if not readings:
+        rows = {f"{layer} {name}": stats for layer in self for name, stats in self[layer].items()}
+        if not rows:
             return "No layer has cast anything to FP8."
-        width = max(map(len, readings))
+        width = max(map(len, rows))
         lines = [f"{'':{width}}  {'amax':>9}  {'scale':>9}  saturated  underflowed"]
-        for label, (amax, scale, saturated, underflowed) in readings.items():
+        for label, (amax, scale, saturated, underflowed) in rows.items():
             lines.append(
                 f"{label:{width}}  {amax:9.3g}  {scale:9.3g}  {saturated:9.2%}  {underflowed:11.2%}"
             )
         return "\n".join(lines)
 
 
-class Monitor:
-    """What `monitor` gives."""
+class CastMonitor:
+    """The object that `monitor` yields, from which its report is read."""
 
     def __init__(self, layers: dict[str, LayerMonitor]) -> None:
         self._layers = layers
 
-    def report(self) -> Report:
-        """The casts so far, as `report[layer][operand]`.
+    def report(self) -> CastReport:
+        """Return the statistics of the casts so far, as `report[layer][operand]`.
 
         It waits for the device, but for no other rank.
         """
-        readings = {name: layer.readings() for name, layer in self._layers.items()}
-        return Report({name: found for name, found in readings.items() if found})
+        stats = {name: layer.stats() for name, layer in self._layers.items()}
+        return CastReport({name: found for name, found in stats.items() if found})
 
 
 @contextmanager
-def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[Monitor]:
+def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[CastMonitor]:
     """Measure the casts of the forward and backward passes that run inside this scope.
 
     It changes no result. It is slow, so use it on a step now and then; outside it, it costs
@@ -79,14 +77,14 @@ def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[Monitor]:
     for name, meta in metas.items():
         meta.monitor = layers[name]
     try:
-        yield Monitor(layers)
+        yield CastMonitor(layers)
     finally:
         for meta in metas.values():
             meta.monitor = None
 
 
 def _by_label(model: nn.Module | Iterable[nn.Module]) -> dict[str, Fp8Meta]:
-    """Each layer's state, under a label that no other has."""
+    """Each FP8 layer's state, under its name, or its path if the name is missing or taken."""
     metas: dict[str, Fp8Meta] = {}
     for path, layer in fp8_layers(model).items():
         meta = layer.fp8_meta
@@ -102,7 +100,7 @@ def _by_label(model: nn.Module | Iterable[nn.Module]) -> dict[str, Fp8Meta]:
 def measured(
     meta: Fp8Meta, product: int, operand: str, source: Stack, cast: CastConfig, result: Quantized
 ) -> Quantized:
-    """`result`, once the layer's monitor has compared it with its `source`."""
+    """Have the layer's monitor compare the cast `result` with its `source`, and return `result`."""
     parts = [part.detach() for part in source]
     block = list(result.block or ())
     scale_inv = _measure(
@@ -124,17 +122,16 @@ def _measure(
     block: list[int],
     scale: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Opaque, so that it works in a graph too.
+    """Add one cast to the layer's monitor. As a custom op, it also runs in a compiled graph.
 
-    It passes `scale_inv` on, so that the compiler cannot drop it.
+    It returns `scale_inv` for the product to use, so that the compiler cannot drop it.
     """
     meta = meta_of(handle)
     is_recomputed = operand != "gradient" and _torch_private.backward_pass_id() is not None
     if meta is not None and meta.monitor is not None and data.numel() and not is_recomputed:
         result = Quantized(data, scale_inv, (block[0], block[1]) if block else None)
-        meta.monitor.add(
-            product, operand, tally_of(converted(tuple(source), torch.float32), result, scale)
-        )
+        counts = count_cast(converted(tuple(source), torch.float32), result, scale)
+        meta.monitor.add(product, operand, counts)
     return scale_inv.clone()
 
 

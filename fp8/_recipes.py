@@ -1,10 +1,10 @@
-"""How scales are chosen. The fields are Transformer Engine's."""
+"""The FP8 recipes, which say how scales are chosen. Their fields are Transformer Engine's."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,8 +30,11 @@ class Format(Enum):
     E5M2 = _Limits(57344.0, 57344.0)
     HYBRID = _Limits(448.0, 57344.0)
 
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return Format, (tuple(self.value),)  # a plain tuple, so that no pickle names `_Limits`
 
-# Fields of TE's recipes that we have only at their default.
+
+# Fields of TE's recipes that are implemented only at their default.
 _FIXED = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
 
 
@@ -43,7 +46,7 @@ class _Recipe:
 
     def __post_init__(self) -> None:
         fields = vars(self)
-        # TE's own Format will do.
+        # By name, so that TE's own `Format` is accepted.
         name = getattr(fields["fp8_format"], "name", fields["fp8_format"])
         if name not in ("E4M3", "HYBRID"):
             raise ArgumentError(
@@ -72,7 +75,7 @@ class DelayedScaling(_Recipe):
             the scales.
         reduce_amax: Share amaxes, and so scales, over the amax group.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -108,7 +111,7 @@ class Float8CurrentScaling(_Recipe):
         use_power_2_scales: Round each scale down to a power of two.
         fp8_format: `Format.HYBRID` or `Format.E4M3`.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -124,10 +127,10 @@ class Float8BlockScaling(_Recipe):
         use_f32_scales: Allow any scale, and not only powers of two.
         fp8_format: `Format.E4M3` or `Format.HYBRID`.
         x_block_scaling_dim: For inputs: 1 for runs of values, or 2 for tiles.
-        w_block_scaling_dim: The same for weights. At most one of the three can have tiles.
-        grad_block_scaling_dim: The same for gradients.
+        w_block_scaling_dim: For weights: 1 or 2. At most one of the three operands can have tiles.
+        grad_block_scaling_dim: For gradients: 1 or 2.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -153,11 +156,11 @@ class MXFP8BlockScaling(_Recipe):
     """One power-of-two scale per 32 values along the summed dimension.
 
     Args:
-        margin: Transformer Engine's. It must be 0.
+        margin: Accepted because Transformer Engine has it. It must be 0.
         fp8_format: `Format.E4M3` or `Format.HYBRID`.
         enable_2d_quantization: Give weights one scale per tile of 32 x 32 instead.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -176,9 +179,13 @@ class MXFP8BlockScaling(_Recipe):
 Recipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
 _RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, MXFP8BlockScaling)
 
+# Users' pickles then name the public package, and survive a move of this file.
+for _public in (Format, *_RECIPES):
+    _public.__module__ = "fp8"
 
-def as_recipe(recipe: Any) -> Recipe:
-    """`recipe`, or our equal of it if it is one of Transformer Engine's."""
+
+def as_recipe(recipe: object) -> Recipe:
+    """Return `recipe`, converted to this package's class if it is one of Transformer Engine's."""
     if isinstance(recipe, _RECIPES):
         return recipe
     theirs = [

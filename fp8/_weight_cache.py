@@ -1,4 +1,4 @@
-"""Casting each weight once for all the microbatches of a step."""
+"""`cache_weights`: casting each weight once for all the microbatches of a step."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,17 +33,17 @@ def cache_weights(model: nn.Module | Iterable[nn.Module]) -> Iterator[None]:
             layer that finds a weight changed in place raises a `StateError`. Nothing sees a write
             through `.data`.
     """
-    # Outer scopes keep theirs.
+    # A layer that an outer scope already caches stays with that scope.
     metas = [meta for meta in _cacheable(root_of(model)) if meta.weight_cache is None]
 
-    def start_afresh(*_: object) -> None:
+    def empty_caches(*_: object) -> None:
         for meta in metas:
             meta.weight_cache = WeightCache(meta.name)
 
-    start_afresh()
+    empty_caches()
     try:
         # Fused optimisers, and those that keep master weights, change a weight without marking it.
-        with register_optimizer_step_post_hook(start_afresh):
+        with register_optimizer_step_post_hook(empty_caches):
             yield
     finally:
         for meta in metas:
@@ -51,18 +51,18 @@ def cache_weights(model: nn.Module | Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _cacheable(root: nn.Module) -> Iterator[Fp8Meta]:
-    """The layers whose weights stay in place.
+    """The FP8 state of each layer whose weights are the same tensors in every call.
 
-    A whole copy of one that FSDP2 shards would undo the sharding.
+    Weights that FSDP2 shards are left out, since a whole cached copy would undo the sharding.
     """
     under_fsdp: set[nn.Module] = set()
     for unit in _torch_private.fsdp_units(root.modules()):
         under_fsdp.update(unit.modules())
     for layer in fp8_layers(root).values():
-        # After a forward pass alone, FSDP2 shows plain tensors. `data_parallel` keeps experts out
-        # of it.
+        # After a forward pass with no backward pass, an FSDP2 unit has plain tensors in place of
+        # DTensors. `data_parallel` keeps experts out of the units.
         is_gathered = layer in under_fsdp and layer.fp8_meta.expert_index is None
-        # An expert in a stack has none of its own, and gets a new view of the stack in each call.
+        # An expert in a stack has no parameter, and gets a new view of the stack in each call.
         own = list(layer.parameters(recurse=False))
         if own and not is_gathered and not any(map(is_dtensor, own)):
             yield layer.fp8_meta

@@ -1,4 +1,4 @@
-"""Choosing a forward pass's casts: by this thread's region, or as the run that it repeats did."""
+"""Choosing a forward pass's FP8 casts: by this thread's region, or as the first run chose them."""
 
 import torch
 
@@ -12,12 +12,12 @@ from .compiled import CompiledDelayedCall
 from .delayed import DelayedCall
 from .stateless import Fp8Call
 
-# The compiler keeps an operation that claims to write to this.
+# The compiler drops an op that has no result, unless it claims to write to a tensor such as this.
 _NEVER_DROPPED = torch.zeros(1, device="cpu")
 
 
 def begin_call(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Fp8Call | None:
-    """The casts for a layer's forward pass on `x`, or None for high precision."""
+    """Choose the casts for a layer's forward pass on `x`. None means high precision."""
     if torch.compiler.is_compiling():
         return _begin_in_graph(meta, training, x)
     # Only a recomputation reads the scales after this forward pass, when they may have moved.
@@ -56,24 +56,24 @@ def _begin_in_graph(meta: Fp8Meta, training: bool, x: torch.Tensor) -> Fp8Call |
     region = thread.region
     if region is None:
         if meta.used:
-            _refuse_blind_recompute(_NEVER_DROPPED)
+            _refuse_recompute_outside_region(_NEVER_DROPPED)
         return None
     if not isinstance(region.recipe, DelayedScaling):
         meta.used = True
         return Fp8Call(meta, region.recipe)
     if meta.manager is not None and region.casts:
         return CompiledDelayedCall(meta, region, training, x)
-    # Without a manager, updates hang on the end of the region and of the backward pass, which no
-    # graph sees.
+    # Without a manager, scales are updated at the end of the region and of the backward pass,
+    # which no graph sees.
     _torch_private.break_graph(
         "Delayed scaling compiles into one graph only with an fp8.Fp8Manager."
     )
     return torch.compiler.disable(_begin)(meta, training, x, copy_scales=True)
 
 
-@torch.library.custom_op("parallel_state::refuse_blind_recompute", mutates_args=("token",))
-def _refuse_blind_recompute(token: torch.Tensor) -> None:
-    """A compiled layer has no tape, so it cannot know whether its first run was in FP8."""
+@torch.library.custom_op("parallel_state::refuse_recompute_outside_region", mutates_args=("token",))
+def _refuse_recompute_outside_region(token: torch.Tensor) -> None:
+    """Raise in a recomputation, where a compiled layer cannot tell if it first ran in FP8."""
     if _torch_private.backward_pass_id() is not None and not thread.reentered:
         raise StateError(
             "A compiled layer that has run in FP8 is being recomputed outside its autocast region, "

@@ -1,8 +1,8 @@
-"""Managed delayed scaling inside one compiled graph.
+"""The casts of delayed scaling under an `Fp8Manager`, inside one compiled graph.
 
 The graph holds the casts. The state stays outside it, behind two operations that the compiler
 cannot see into: one reads a layer's scales, and one records an amax. They run with the graph, so
-they keep the same books as an eager call, and a checkpoint's tape replays them.
+they change the state as an eager call does, and a recomputation gets its first run's scales.
 """
 
 from collections.abc import Callable
@@ -28,10 +28,7 @@ from .stateless import FORWARD_DTYPE, Fp8Call, Source
 
 
 class CompiledDelayedCall(Fp8Call):
-    """One call of a managed layer, as the compiler traces it.
-
-    Both directions' scales are read as it begins.
-    """
+    """The casts of one call of a managed layer, as traced. It reads all its scales at once."""
 
     recipe: DelayedScaling
 
@@ -47,22 +44,18 @@ class CompiledDelayedCall(Fp8Call):
 
     def input(self, product: int, group: Group) -> CastConfig:
         check_shards_share_a_scale(self.recipe, group)
-        return _cast_config(
-            FORWARD_DTYPE, self._forward_scales[column_of(product, "input")], self._records_forward
-        )
+        return self._forward(column_of(product, "input"))
 
     def weight(self, product: int) -> CastConfig:
-        return _cast_config(
-            FORWARD_DTYPE, self._forward_scales[column_of(product, "weight")], self._records_forward
-        )
+        return self._forward(column_of(product, "weight"))
 
     def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
         if not self._records_backward:
             return cast_without_history(self.recipe)
-        # The choice stays in the graph, which would otherwise be compiled again after a step.
+        # The graph chooses the scale. A Python branch would compile it again after the first step.
         scale = self._backward_scales[column_of(product, "gradient")]
         scale = scale_or_own(scale, values(), self.recipe)
-        return _cast_config(gradient_dtype(self.recipe), scale, records=True)
+        return CastConfig(gradient_dtype(self.recipe), scale, amax=torch.zeros_like(scale))
 
     def finish(
         self, product: int, operand: str, cast: CastConfig, result: Quantized, source: Source
@@ -74,9 +67,10 @@ class CompiledDelayedCall(Fp8Call):
             result = Quantized(result.data, scale_inv)
         return super().finish(product, operand, cast, result, source)
 
-
-def _cast_config(dtype: torch.dtype, scale: torch.Tensor, records: bool) -> CastConfig:
-    return CastConfig(dtype, scale, torch.zeros_like(scale) if records else None)
+    def _forward(self, column: int) -> CastConfig:
+        scale = self._forward_scales[column]
+        amax = torch.zeros_like(scale) if self._records_forward else None
+        return CastConfig(FORWARD_DTYPE, scale, amax)
 
 
 @torch.library.custom_op(
@@ -85,17 +79,18 @@ def _cast_config(dtype: torch.dtype, scale: torch.Tensor, records: bool) -> Cast
 def _read_scales(
     handle: torch.Tensor, products: int, records: bool, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Copies of a layer's forward scales and of its `gradient_scales`."""
+    """Begin a layer's call, and return copies of its forward scales and its `gradient_scales`."""
     meta = meta_of(handle)
     if meta is None or meta.manager is None:
         raise StateError(
             "A compiled layer has lost its Fp8Manager. Keep a reference to it while the model runs."
         )
+    recipe = meta.manager.recipe
 
     def first_run() -> torch.Tensor:
-        # A region that was entered inside the graph has left no trace on the thread.
+        # A region that was entered inside the graph is not set on the thread at run time.
         group = None if thread.region is None else thread.region.group
-        region = Region(meta.manager.recipe, casts=True, calibrating=False, group=group)
+        region = Region(recipe, casts=True, calibrating=False, group=group)
         meta.used = True
         call = DelayedCall(
             meta,
@@ -129,9 +124,9 @@ def _(
 def _record_amax(
     handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor, scale_inv: torch.Tensor
 ) -> torch.Tensor:
-    """Raise an operand's amax.
+    """Raise the amax that a layer has recorded for an operand to at least `amax`.
 
-    It passes `scale_inv` on to the product, so that the compiler cannot drop it.
+    It returns `scale_inv` for the product to use, so that the compiler cannot drop it.
     """
     meta = meta_of(handle)
     is_recomputed = operand != "gradient" and _torch_private.backward_pass_id() is not None

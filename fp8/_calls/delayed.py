@@ -33,7 +33,7 @@ def column_of(product: int, operand: str) -> int:
 
 
 def cast_without_history(recipe: DelayedScaling) -> CastConfig:
-    """A gradient's cast, with a scale from the gradient itself.
+    """The cast of a gradient that has no amax history: its scale comes from the gradient itself.
 
     A scale of 1 would round the gradients of a large batch's mean loss to zero. Under a power of
     two, a value rounds alike whichever other values its rank has.
@@ -44,17 +44,16 @@ def cast_without_history(recipe: DelayedScaling) -> CastConfig:
 def scale_or_own(
     scale: torch.Tensor, gradient: torch.Tensor, recipe: DelayedScaling
 ) -> torch.Tensor:
-    """One of a layer's `gradient_scales`, or in place of a 0 the gradient's own."""
+    """`scale`, from a layer's `gradient_scales`, or if that is 0 the scale that fits `gradient`."""
     return torch.where(scale > 0, scale, scale_for(amax_of(gradient), cast_without_history(recipe)))
 
 
 class DelayedCall(Fp8Call):
-    """One call of a layer, outside a compiled graph.
+    """The casts of one call of a layer under delayed scaling, outside a compiled graph.
 
     Args:
         has_tokens: False for an expert that got none, which counts as idle.
-        copy_scales: Keep the forward scales as they are now, for a reader that comes after an
-            update.
+        copy_scales: Copy the forward scales, for a recomputation that may follow their update.
     """
 
     recipe: DelayedScaling
@@ -77,9 +76,8 @@ class DelayedCall(Fp8Call):
         self._managed = meta.manager is not None
         self._scale_updates = meta.scale_updates
         self._backward_update: PendingUpdate | None = None
-        if self._managed:
-            check_recipe(meta, region.recipe)
-            _check_group(meta, region.group)
+        check_recipe(meta, region.recipe)
+        _check_group(meta, region.group)
         meta.prepare(self.recipe.amax_history_len, device)
         forward = meta["scaling_fwd"]
         self.forward_scales = forward.scale.clone() if copy_scales else forward.scale
@@ -103,7 +101,7 @@ class DelayedCall(Fp8Call):
         return self._forward(column_of(product, "weight"))
 
     def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
-        if not self._training:  # it records no amax, so no history follows these gradients
+        if not self._training:  # evaluation records no amax, so the history may not fit
             return cast_without_history(self.recipe)
         backward = self._meta["scaling_bwd"]
         column = column_of(product, "gradient")
@@ -129,13 +127,13 @@ class DelayedCall(Fp8Call):
         again._amax = None
         is_in_backward = _torch_private.backward_pass_id() is not None
         if is_in_backward and not self._managed and not self._backward_update:
-            # A reentrant checkpoint runs a pass of its own, but scales must hold until the outer
-            # one ends.
+            # A reentrant checkpoint runs a nested backward pass, but the scales must not change
+            # until the outer pass ends.
             again._backward_update = update_after_backward()
         return again
 
     def _schedule_update(self, region: Region, scope: Scope) -> None:
-        """Without a manager, the forward scales move when the outermost region ends."""
+        """Have an unmanaged layer's forward scales updated when the outermost region ends."""
         meta = self._meta
         if meta.is_tied:
             raise StateError(
@@ -150,7 +148,7 @@ class DelayedCall(Fp8Call):
         scope.calibrated |= region.calibrating
 
     def _weight_scales(self) -> Hashable | None:
-        # Without a manager they move with every microbatch.
+        # Without a manager the scales change with every microbatch, so nothing is cached.
         return self._scale_updates if self._managed else None
 
     def _forward(self, column: int) -> CastConfig:
@@ -168,7 +166,7 @@ def check_shards_share_a_scale(recipe: DelayedScaling, group: Group) -> None:
 
 def check_recipe(meta: Fp8Meta, recipe: Recipe) -> None:
     """Refuse a region whose recipe is not that of the layer's manager."""
-    if recipe != meta.manager.recipe:
+    if meta.manager is not None and recipe != meta.manager.recipe:
         raise ArgumentError(
             f"autocast() has {recipe}, but the Fp8Manager of layer {meta.name} has "
             f"{meta.manager.recipe}. Pass recipe=manager.recipe."
@@ -176,10 +174,12 @@ def check_recipe(meta: Fp8Meta, recipe: Recipe) -> None:
 
 
 def _check_group(meta: Fp8Meta, group: Group) -> None:
-    if group is not None and group is not (theirs := meta.manager._group()):
-        members = dist.get_process_group_ranks(theirs) if theirs else [dist.get_rank()]
-        if dist.get_process_group_ranks(group) != members:
-            raise ArgumentError(
-                f"autocast() has an amax group of {group.size()} ranks, but the Fp8Manager of "
-                f"layer {meta.name} reduces over another. Give the group to the manager instead."
-            )
+    """Refuse a region whose amax group has other ranks than that of the layer's manager."""
+    if group is None or meta.manager is None or group is (theirs := meta.manager._group()):
+        return
+    members = dist.get_process_group_ranks(theirs) if theirs else [dist.get_rank()]
+    if dist.get_process_group_ranks(group) != members:
+        raise ArgumentError(
+            f"autocast() has an amax group of {group.size()} ranks, but the Fp8Manager of "
+            f"layer {meta.name} reduces over another. Give the group to the manager instead."
+        )

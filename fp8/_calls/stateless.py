@@ -1,4 +1,4 @@
-"""What a layer asks of FP8 for one forward pass and its backward pass."""
+"""`Fp8Call`: the casts of one forward and backward pass, and those of the stateless recipes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Source = Callable[[], torch.Tensor | Stack]
 
 
 class Fp8Call:
-    """The casts of a stateless recipe. `product` counts the layer's matrix products from 0.
+    """The casts of one call of a layer. `product` counts the layer's matrix products from 0.
 
     For each operand the layer asks for a `CastConfig`, has a kernel cast with it, and hands the
     result to `finish`.
@@ -33,14 +33,14 @@ class Fp8Call:
         self._monitored = meta.monitor is not None
 
     def input(self, product: int, group: Group) -> CastConfig:
-        """`group` is the ranks that will gather the cast shards, and so need one scale."""
+        """How to cast the input. The ranks of `group` gather their shards, so need one scale."""
         return self._stateless("x", FORWARD_DTYPE, group)
 
     def weight(self, product: int) -> CastConfig:
         return self._stateless("w", FORWARD_DTYPE, None)
 
     def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
-        """Only during the backward pass. `values` gives the gradient, and may have to compute it.
+        """How to cast the output's gradient. `values` gives it, and may have to compute it.
 
         Ranks gather a gradient before they cast it, so they never have to agree on its scale.
         """
@@ -49,7 +49,7 @@ class Fp8Call:
     def finish(
         self, product: int, operand: str, cast: CastConfig, result: Quantized, source: Source
     ) -> Quantized:
-        """The matrix to multiply, once a kernel has cast the "input", "weight" or "gradient".
+        """Take a kernel's cast of the "input", "weight" or "gradient", and return the operand.
 
         Args:
             source: Gives the values before the cast. Only a monitor asks, as a fused kernel never
@@ -69,8 +69,8 @@ class Fp8Call:
         """The weight in FP8, from the layer's cache or else from `quantize`."""
         cast = self.weight(product)
         cast.columnwise = columnwise
-        # A graph would own the cached memory, and a selective checkpoint needs both runs to do the
-        # same.
+        # A compiled graph would own the cached memory, and a selective checkpoint needs its first
+        # run and its recomputation to run the same operations.
         bypass = torch.compiler.is_compiling() or _torch_private.in_selective_checkpoint()
         cache = None if bypass else self._meta.weight_cache
         if cache is None or (scales := self._weight_scales()) is None:
@@ -80,14 +80,14 @@ class Fp8Call:
         return self.finish(product, "weight", cast, result, lambda: weight)
 
     def observe(self, product: int, x: torch.Tensor, weight: Stack) -> None:
-        """Note the amaxes of operands that are not cast."""
+        """Record the amaxes of operands that are not cast, as in calibration."""
 
     def replayed(self) -> Fp8Call:
-        """The call for a recomputation of this one."""
+        """The casts for an activation recomputation of this call, which record nothing again."""
         return self
 
     def _weight_scales(self) -> Hashable | None:
-        """Equal for calls that give equal weights equal scales; None if no other call does."""
+        """A cache key that changes with the weights' scales, or None if every call has its own."""
         return self.recipe
 
     def _stateless(self, role: str, dtype: torch.dtype, group: Group) -> CastConfig:

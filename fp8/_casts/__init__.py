@@ -16,7 +16,7 @@ from .cast import (
     quantize,
     scale_for,
 )
-from .cast_stats import LayerMonitor, Reading, tally_of
+from .cast_stats import CastStats, LayerMonitor, count_cast
 from .products import ALIGNMENT, aligned, has_fp8_cores, matmul
 from .trial import difference, is_capturing, run_trial
 
@@ -24,9 +24,9 @@ __all__ = [
     "ALIGNMENT",
     "FLOAT32_MAX",
     "CastConfig",
+    "CastStats",
     "LayerMonitor",
     "Quantized",
-    "Reading",
     "Stack",
     "WeightCache",
     "aligned",
@@ -36,6 +36,7 @@ __all__ = [
     "capability",
     "check_products",
     "converted",
+    "count_cast",
     "dequantize",
     "difference",
     "has_fp8_cores",
@@ -45,5 +46,4 @@ __all__ = [
     "quantize",
     "run_trial",
     "scale_for",
-    "tally_of",
 ]

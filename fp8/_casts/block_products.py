@@ -1,12 +1,12 @@
-"""Native products with a scale for each block: 128 values on Hopper, MXFP8 on Blackwell."""
+"""Native FP8 products with a scale for each block: 128 values on Hopper, MXFP8 on Blackwell."""
 
 import warnings
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from parallel_state._log import log_once
 from parallel_state._torch_private import BlockScaled, block_scaled_mm
 from parallel_state._validation import major_and_minor
 
@@ -19,13 +19,13 @@ _TRIAL_SIZES = (300, 700, 200)  # none is a multiple of a block, and no two have
 _TRIAL_TOLERANCE = 0.01
 
 _Block = tuple[int, int]
-_verdicts: dict[tuple[Any, ...], bool] = {}
+_has_passed_trial: dict[tuple[object, ...], bool] = {}  # by the arguments of `_can_multiply`
 
 
 def capability(device: torch.device) -> tuple[int, int]:
     """The compute capability of an NVIDIA GPU, and zeros for any other device.
 
-    AMD's FP8 types are other ones.
+    An AMD GPU gets zeros too, because its FP8 types are not the ones used here.
     """
     if device.type != "cuda" or torch.version.hip is not None:
         return 0, 0
@@ -34,31 +34,26 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def has_block_cores(device: torch.device, microscaling: bool) -> bool:
-    """Whether torch multiplies such blocks natively on `device`."""
+    """Whether torch has MXFP8 products on `device`, or without `microscaling` those of 128."""
     major = capability(device)[0]
     if microscaling:
         return major >= 10
     return major == 9 and major_and_minor(str(torch.version.cuda)) >= (12, 9)
 
 
-def serves(a: Quantized, b: Quantized, dtype: torch.dtype) -> bool:
-    """Whether `block_matmul` can multiply these.
-
-    The first product of each kind on a device is tried first.
-    """
-    if dtype.itemsize > 4:
-        return False
-    return _serves(a.data.device, a.data.dtype, a.block, b.data.dtype, b.t().block, dtype)
+def can_multiply(a: Quantized, b: Quantized, dtype: torch.dtype) -> bool:
+    """Whether `block_matmul` can multiply `a` by `b`. Each kind gets one trial on a device."""
+    return _can_multiply(a.data.device, a.data.dtype, a.block, b.data.dtype, b.t().block, dtype)
 
 
 def block_matmul(a: Quantized, b: Quantized, dtype: torch.dtype) -> torch.Tensor:
-    """`a @ b`."""
+    """`a @ b` on tensor cores, for operands that `can_multiply` has accepted."""
     product = block_scaled_mm(_operand(a), _operand(b.t()), dtype)
     return product[: a.shape[0], : b.shape[1]].contiguous()
 
 
 def check_products(device: torch.device) -> dict[str, str | None]:
-    """The kinds of block product that `device` has, each with its trial's fault or None."""
+    """Try each kind of block product that `device` has. Returns each one's fault, or None."""
     dtype = torch.float8_e4m3fn
     microscaled = CastConfig(dtype, block=(1, 32), microscaling=True)
     kinds = {
@@ -94,7 +89,7 @@ def _operand(x: Quantized) -> BlockScaled:
 
 
 def _swizzled(exponents: torch.Tensor) -> torch.Tensor:
-    """MXFP8 scales in cuBLAS's order.
+    """Reorder MXFP8 scales as cuBLAS reads them.
 
     That is tile by tile of 128 x 4, and in a tile rows 0, 32, 64, 96, 1, 33 and so on.
     """
@@ -106,7 +101,7 @@ def _swizzled(exponents: torch.Tensor) -> torch.Tensor:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _serves(
+def _can_multiply(
     device: torch.device,
     a_dtype: torch.dtype,
     a_block: _Block,
@@ -115,22 +110,28 @@ def _serves(
     dtype: torch.dtype,
 ) -> bool:
     kind = device, a_dtype, a_block, b_dtype, b_block, dtype
-    if kind not in _verdicts:
+    if kind not in _has_passed_trial:
         microscaling = a_block[1] == 32
-        if not has_block_cores(device, microscaling) or is_capturing(device):
+        emulated = f"FP8 products of {a_block} by {b_block} blocks are emulated on {device}"
+        if dtype.itemsize > 4 or not has_block_cores(device, microscaling):
+            log_once(f"{emulated}, which has no such product with a result in {dtype}.")
+            return False
+        if is_capturing(device):
+            log_once(f"{emulated} in a CUDA graph that was captured before they could be checked.")
             return False
         left = CastConfig(a_dtype, block=a_block, microscaling=microscaling)
         right = CastConfig(b_dtype, block=b_block, microscaling=microscaling)
         fault = run_trial(partial(_trial, device, left, right, dtype))
-        _verdicts[kind] = fault is None
+        _has_passed_trial[kind] = fault is None
         if fault is not None:
+            log_once(f"{emulated}, because the native product failed its check: {fault}.")
             warnings.warn(
                 f"The native product of {a_block} by {b_block} blocks failed its check on "
                 f"{device}: {fault}. It is emulated instead, which is right but slow. A per-tensor "
                 "recipe does not need it.",
                 stacklevel=2,
             )
-    return _verdicts[kind]
+    return _has_passed_trial[kind]
 
 
 def _trial(
@@ -139,7 +140,7 @@ def _trial(
     generator = torch.Generator().manual_seed(0)
 
     def draw(rows: int, columns: int) -> torch.Tensor:
-        """Each 32 x 32 tile has a size of its own, so that a scale in the wrong place shows."""
+        """A matrix whose 32 x 32 tiles differ in magnitude, so that a misplaced scale shows."""
         sizes = torch.rand(rows, columns, generator=generator).mul(3).exp()[::32, ::32]
         sizes = sizes.repeat_interleave(32, 0).repeat_interleave(32, 1)[:rows, :columns]
         ramp = torch.linspace(-2, 0, rows).exp()[:, None] * torch.linspace(-2, 0, columns).exp()

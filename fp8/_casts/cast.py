@@ -54,7 +54,7 @@ class Quantized:
 
 @dataclass
 class CastConfig:
-    """How to cast one matrix."""
+    """How to cast one matrix: the FP8 type, where its scales come from, and their blocks."""
 
     dtype: torch.dtype
     scale: torch.Tensor | None = None  # delayed scaling's; None takes it from the data
@@ -89,7 +89,7 @@ def as_stack(x: torch.Tensor | Stack) -> Stack:
 
 
 def converted(parts: Stack, dtype: torch.dtype) -> torch.Tensor:
-    """The matrix in `dtype`. Several parts are joined by the one copy that converts them."""
+    """Join the `parts` of a matrix in `dtype`, with the one copy that also converts them."""
     if len(parts) == 1:
         return parts[0].to(dtype)
     heights = [part.shape[0] for part in parts]
@@ -100,9 +100,9 @@ def converted(parts: Stack, dtype: torch.dtype) -> torch.Tensor:
 
 
 def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
-    """Cast the matrix `x`.
+    """Cast the matrix `x` to FP8.
 
-    Finite values saturate; a NaN or an infinity spoils the scale, and so stays visible.
+    Finite values saturate. A NaN or an infinity makes the scale NaN, and so stays visible.
     """
     parts = as_stack(x)
     values = converted(parts, torch.float32)
@@ -124,7 +124,7 @@ def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
 
 
 def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
-    """Spoil the scales of values that overflowed.
+    """`scale_inv`, with NaN wherever `amax` shows that a value was not finite.
 
     Adding `amax * 0` would not do: Inductor folds it to zero.
     """
@@ -132,7 +132,7 @@ def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tens
 
 
 def dequantize(x: Quantized) -> torch.Tensor:
-    """The float32 values that `x` stands for."""
+    """Convert an FP8 matrix to float32, and undo its scaling."""
     if not x.data.is_contiguous() and x.data.t().is_contiguous():
         return dequantize(x.t()).t()
     if x.block is None:
@@ -180,9 +180,9 @@ def _quantize_blocks(x: torch.Tensor, how: CastConfig, block: tuple[int, int]) -
 
 
 def _fitting_exponent(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The smallest power of two that divides `amax` into the range of `dtype`.
+    """The exponent of the smallest power of two that divides `amax` into the range of `dtype`.
 
-    No division rounds the answer.
+    It is found from mantissas and exponents, since a division could round across a power.
     """
     top_mantissa, top_exponent = math.frexp(torch.finfo(dtype).max)
     mantissa, exponent = torch.frexp(amax)
@@ -216,7 +216,7 @@ def _saturate(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _widen(data: torch.Tensor) -> torch.Tensor:
-    """FP8 as float32. A CPU converts one value at a time, but moves bits in whole vectors."""
+    """Convert FP8 to float32. On a CPU bit shifts do it, as torch converts one value at a time."""
     if not data.is_cpu or torch.compiler.is_compiling():
         return data.float()
     bits = data.view(torch.int8).to(torch.int16)

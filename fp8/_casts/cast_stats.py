@@ -1,4 +1,4 @@
-"""Counting what one layer's casts lose, while `monitor` holds it."""
+"""Counting the values that one layer's casts saturate or round to zero, inside `monitor`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _OPERANDS = ("input", "weight", "gradient")
 _ROUNDING = 1 + 2**-20
 
 
-class Reading(NamedTuple):
-    """One operand of one layer, over all its casts on this rank.
+class CastStats(NamedTuple):
+    """What the casts of one operand of one layer have lost on this rank.
 
     Attributes:
         amax: The largest magnitude; infinite if a value was not finite.
@@ -31,8 +31,8 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class _Tally:
-    """Tensors stay on the device until someone asks for a report."""
+class CastCounts:
+    """The running totals behind a `CastStats`. They stay on the device until a report is read."""
 
     amax: torch.Tensor
     scale: torch.Tensor
@@ -40,8 +40,8 @@ class _Tally:
     underflowed: torch.Tensor
     values: int
 
-    def __add__(self, later: _Tally) -> _Tally:
-        return _Tally(
+    def __add__(self, later: CastCounts) -> CastCounts:
+        return CastCounts(
             amax=torch.maximum(self.amax, later.amax),
             scale=torch.where(later.amax >= self.amax, later.scale, self.scale),
             saturated=self.saturated + later.saturated,
@@ -51,40 +51,41 @@ class _Tally:
 
 
 class LayerMonitor:
-    """One layer's tallies, by product and operand."""
+    """One layer's `CastCounts`, by product and operand."""
 
     def __init__(self, products: int) -> None:
         self._products = products
-        self._tallies: dict[tuple[int, int], _Tally] = {}
+        self._counts: dict[tuple[int, int], CastCounts] = {}
 
-    def add(self, product: int, operand: str, tally: _Tally) -> None:
+    def add(self, product: int, operand: str, counts: CastCounts) -> None:
         key = product, _OPERANDS.index(operand)
-        if key in self._tallies:
-            tally = self._tallies[key] + tally
-        self._tallies[key] = tally
+        self._counts[key] = self._counts[key] + counts if key in self._counts else counts
 
-    def readings(self) -> dict[str, Reading]:
-        readings = {}
-        for (product, operand), tally in sorted(self._tallies.items()):
+    def stats(self) -> dict[str, CastStats]:
+        stats = {}
+        for (product, operand), counts in sorted(self._counts.items()):
             prefix = f"fc{product + 1}_" if self._products > 1 else ""
-            readings[prefix + _OPERANDS[operand]] = Reading(
-                amax=float(tally.amax),
-                scale=float(tally.scale),
-                saturated=int(tally.saturated) / tally.values,
-                underflowed=int(tally.underflowed) / tally.values,
+            stats[prefix + _OPERANDS[operand]] = CastStats(
+                amax=float(counts.amax),
+                scale=float(counts.scale),
+                saturated=int(counts.saturated) / counts.values,
+                underflowed=int(counts.underflowed) / counts.values,
             )
-        return readings
+        return stats
 
 
-def tally_of(source: torch.Tensor, result: Quantized, known_scale: torch.Tensor | None) -> _Tally:
-    if known_scale is not None:  # an overflow spoils the result's own scale
+def count_cast(
+    source: torch.Tensor, result: Quantized, known_scale: torch.Tensor | None
+) -> CastCounts:
+    """Compare a cast's `result` with its `source`. `known_scale` is that of delayed scaling."""
+    if known_scale is not None:  # after an overflow, the result's own scale is NaN
         result = Quantized(result.data, known_scale.reciprocal())
     magnitudes = source.abs().nan_to_num(torch.inf, torch.inf)
     stored = result.data.float().abs()
     is_at_limit = stored == torch.finfo(result.data.dtype).max
     was_clamped = is_at_limit & (magnitudes > dequantize(result).abs() * _ROUNDING)
     amax, position = magnitudes.flatten().max(0)
-    return _Tally(
+    return CastCounts(
         amax=amax,
         scale=_scale_at(result, position),
         saturated=(was_clamped | magnitudes.isinf()).sum(),

@@ -3,6 +3,7 @@
 import torch
 
 from parallel_state import _torch_private
+from parallel_state._log import log_once
 
 from . import block_products
 from .cast import Quantized, emulated_matmul, padded
@@ -29,21 +30,26 @@ def matmul(
         fast_accum: Let tensor cores keep the whole sum in their own, narrower accumulators.
     """
     if a.data.numel() and b.data.numel():
-        if a.block is None and has_fp8_cores(a.data.device):
+        if a.block is None and _is_native(a.data.device):
             return _per_tensor_matmul(a, b, dtype, bias, fast_accum)
-        if a.block is not None and block_products.serves(a, b, dtype):
+        if a.block is not None and block_products.can_multiply(a, b, dtype):
             product = block_products.block_matmul(a, b, dtype)
             return product if bias is None else product.add_(bias)
     return emulated_matmul(a, b, dtype, bias)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_native(device: torch.device) -> bool:
+    """`has_fp8_cores`, with the fallback logged. The compiler calls it and does not trace it."""
+    if not (has_cores := has_fp8_cores(device)):
+        log_once(f"FP8 products are emulated on {device}, which has no FP8 tensor cores.")
+    return has_cores
+
+
 def _per_tensor_matmul(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None, fast_accum: bool
 ) -> torch.Tensor:
-    """`matmul` through `torch._scaled_mm`.
-
-    The operands are padded after their cast, so amaxes never see it.
-    """
+    """`matmul` through `torch._scaled_mm`. Operands are padded after the cast and its amax."""
     rows = a.shape[0]
     columns = b.shape[1]
     left = aligned(a.data)

@@ -1,4 +1,4 @@
-"""Trying a kernel on a small input, before it is trusted with a model's."""
+"""Trials: running a kernel on a small input, before it is trusted with a model's tensors."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from parallel_state._simulation import IS_SIMULATED
 
 
 def run_trial(trial: Callable[[], str | None]) -> str | None:
-    """What `trial` finds wrong, or the error that it raises.
+    """Run `trial`, and return the fault that it finds or the error that it raises, or None.
 
-    It runs on a thread of its own. Torch keeps autocast, gradient mode, checkpoint hooks and
+    The trial has a thread of its own. Torch keeps autocast, gradient mode, checkpoint hooks and
     dispatch modes per thread, so the caller's neither affect the trial nor see it.
     """
     if IS_SIMULATED:
@@ -29,7 +29,7 @@ def run_trial(trial: Callable[[], str | None]) -> str | None:
             return thread.submit(alone).result()
         except Exception as error:  # compilers, drivers and kernels raise anything
             lines = str(error).strip().splitlines() or [""]
-            # A compiler ends with the cause.
+            # A compiler's long message has the cause in its last line.
             return f"it raised {type(error).__name__}: {lines[-1]}"
 
 
@@ -39,7 +39,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
-    """How two tensors differ, if by more than that relative L2 error or in what is finite."""
+    """Describe how two tensors differ: in shape, in what is finite, or in relative L2 error."""
     if found.shape != expected.shape:
         return f"its result has shape {tuple(found.shape)}, not {tuple(expected.shape)}"
     found = found.detach().cpu().double()

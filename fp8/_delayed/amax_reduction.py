@@ -1,4 +1,4 @@
-"""Which ranks share amaxes, and the collectives that share them."""
+"""The amax reduction: which ranks share amaxes, and the collectives that share them."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ _UNMANAGED = "The update of FP8 scales without an Fp8Manager"
 
 
 def runs_alone(*layers: Coordinates) -> bool:
-    """Whether these are a one-process reference: they know no other rank, inside `use(None)`."""
+    """Whether the layers are a one-process reference: with no group, and inside `use(None)`."""
     return state.is_hidden and not any(one.context or one.has_own_group for one in layers)
 
 
@@ -28,7 +28,7 @@ def amax_group(
     *,
     is_alone: bool,
 ) -> Group:
-    """The group for layers that are split along `axes`: `given` if it is sound, or the default."""
+    """The amax group of layers split along `axes`: `given`, once checked, or else the default."""
     context = context or current()
     if given is not None:
         if context is not None:
@@ -55,7 +55,7 @@ def check_is_group(given: object) -> None:
 
 
 def _check_once(group: dist.ProcessGroup, context: ParallelContext, axes: frozenset[str]) -> None:
-    """The check takes time in proportion to the stage's size, and every layer's call asks."""
+    """Check a user's group only once: every layer's call asks, and the cost grows with a stage."""
     checked = process_registry.checked_groups.setdefault(context, set())
     if (group.group_name, axes) not in checked:
         _check_members(set(dist.get_process_group_ranks(group)), context, sorted(axes))
@@ -71,15 +71,15 @@ def _check_members(members: set[int], context: ParallelContext, axes: Iterable[s
                 f"with which this layer is split along {axis}, so one tensor would get several "
                 f"scales. {fix}"
             )
-    if strangers := members - set(context.members("amax")):
+    if beyond := members - set(context.members("amax")):
         raise ArgumentError(
             f"The amax reduction group ({name_ranks(members)}) reaches beyond this pipeline stage, "
-            f"to {name_ranks(strangers)}, where other layers run. {fix}"
+            f"to {name_ranks(beyond)}, where other layers run. {fix}"
         )
 
 
 def reduce_max(values: torch.Tensor, group: Group, call: str = _UNMANAGED) -> torch.Tensor:
-    """The largest of each element over `group`, for that `call`. May overwrite `values`."""
+    """All-reduce `values` with MAX, perhaps in place. A hang is reported as one in `call`."""
     if group is None:
         return values
     peers = Peers.of(group)
@@ -88,10 +88,7 @@ def reduce_max(values: torch.Tensor, group: Group, call: str = _UNMANAGED) -> to
 
 
 def require_same_layers(direction: str, layers: list[str], group: Group) -> None:
-    """Make sure that all of `group` is about to reduce the same layers' amaxes.
-
-    Waits for the host.
-    """
+    """Raise unless all of `group` is about to reduce these layers' amaxes. The host waits."""
     if group is None:
         return
     fix = "Use an fp8.Fp8Manager, which gives every layer a fixed slot."

@@ -1,4 +1,4 @@
-"""Reading booleans that are on the device, without waiting for it."""
+"""Reading booleans that are on the device, without making the host wait for the device."""
 
 import torch
 
@@ -15,20 +15,20 @@ class HostFlags:
 
     def __init__(self, count: int) -> None:
         self.values = [False] * count
-        self._under_way: tuple[torch.Tensor, torch.cuda.Event] | None = None
+        self._pending: tuple[torch.Tensor, torch.cuda.Event] | None = None
 
     def refresh(self, flags: torch.Tensor) -> None:
-        """Take the last copy if it has arrived, and start one of `flags`."""
+        """Read the previous copy to the host if it has arrived, and start to copy `flags`."""
         if flags.is_meta or not _torch_private.are_plain_tensors(flags):
-            # There are no values. Whoever counts operations wants those of an ordinary step.
+            # These have no values. On meta, a count of operations wants those of a later step.
             self.values = [flags.is_meta] * len(flags)
         elif flags.is_cpu:
             self.values = flags.tolist()
         elif flags.is_cuda and not is_capturing(flags.device):
-            if self._under_way is not None:
-                copy, arrival = self._under_way
+            if self._pending is not None:
+                copy, arrival = self._pending
                 if not arrival.query():
                     return
                 self.values = copy.tolist()
             copy = flags.to("cpu", non_blocking=True)
-            self._under_way = copy, torch.cuda.current_stream(flags.device).record_event()
+            self._pending = copy, torch.cuda.current_stream(flags.device).record_event()

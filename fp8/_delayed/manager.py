@@ -1,8 +1,8 @@
-"""Delayed scaling with fixed slots and one all-reduce a step."""
+"""`Fp8Manager`: delayed scaling with one all-reduce a step, in which each layer has a slot."""
 
 import copy
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,10 +14,12 @@ from parallel_state._peers import Peers, collective_device
 
 from .._recipes import DelayedScaling, Recipe, as_recipe
 from .amax_reduction import Group, amax_group, check_is_group, reduce_max, runs_alone
-from .no_layers import NO_LAYERS, StageNotes
+from .no_layers import NO_LAYERS, StageLayerCheck
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
 from .state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
+
+_UPDATE = "Fp8Manager.update()"
 
 
 def is_managed(recipe: Recipe) -> bool:
@@ -25,18 +27,15 @@ def is_managed(recipe: Recipe) -> bool:
     return any(manager.recipe == recipe for manager in list(process_registry.managers))
 
 
-_UPDATE = "Fp8Manager.update()"
-
-
-class _Slot(NamedTuple):
-    """One layer's place in the all-reduce."""
+class _AmaxSlot(NamedTuple):
+    """One layer's columns in the all-reduce of the amaxes."""
 
     path: str
     expert_index: int  # -1 for a dense layer
     columns: int
 
     @classmethod
-    def of(cls, path: str, meta: Fp8Meta) -> "_Slot":
+    def of(cls, path: str, meta: Fp8Meta) -> "_AmaxSlot":
         expert_index = -1 if meta.expert_index is None else meta.expert_index
         return cls(path, expert_index, meta.products * sum(COLUMNS_PER_PRODUCT.values()))
 
@@ -44,9 +43,9 @@ class _Slot(NamedTuple):
 class Fp8Manager:
     """Updates a model's delayed scales once per optimiser step.
 
-    Scales then hold still over a step's microbatches, ranks may run different layers, and nothing
-    waits for the host. Every rank of the amax group makes one. The model is managed for as long as
-    this object lives.
+    Scales then stay fixed over a step's microbatches, ranks may run different layers, and nothing
+    waits for the host. Every rank of the amax group makes a manager. The model is managed for as
+    long as this object lives.
 
     Example:
         manager = fp8.Fp8Manager(model, fp8.DelayedScaling())
@@ -60,21 +59,17 @@ class Fp8Manager:
         model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. On some stage it must
             have a layer of ours that can run in FP8.
         recipe: A `DelayedScaling`, ours or Transformer Engine's.
-        amax_reduction_group: By default TP x CP x DP of the layers' context.
+        amax_reduction_group: The ranks that share amaxes. By default the layers' TP x CP x DP.
 
     Attributes:
         recipe: The recipe, to pass to `autocast`.
         overflowed: What the last `update` returned.
     """
 
-    _slots: torch.Tensor  # where each local column lies in the reduced tensor
-    _is_alone = False
-    _stage_notes: StageNotes | None = None  # until the first update
-
     def __init__(
         self,
         model: nn.Module | Iterable[nn.Module],
-        recipe: Any,
+        recipe: object,
         *,
         amax_reduction_group: dist.ProcessGroup | None = None,
     ) -> None:
@@ -97,15 +92,16 @@ class Fp8Manager:
         self._is_alone = runs_alone(*(meta.coordinates for meta in self._metas))
         self._given_group = amax_reduction_group
         self._axes = {"cp", *(meta.axis for meta in self._metas)}
-        self._agree_on_slots(list(found))
+        self._stage_check: StageLayerCheck | None = None  # until the first update
+        self._slots, self._width = self._agree_on_slots(list(found))
         for meta, module in zip(self._metas, found.values(), strict=True):
             meta.prepare(recipe.amax_history_len, module._device)
         self.overflowed = torch.tensor(False, device="cpu")
-        self._take_over()
+        self._register()
 
     @torch.no_grad()
     def update(self) -> torch.Tensor:
-        """Move both directions' scales, by one all-reduce of the amaxes since the last call.
+        """Update forward and backward scales, by one all-reduce of the amaxes since last time.
 
         Every rank of the amax group calls this.
 
@@ -113,9 +109,9 @@ class Fp8Manager:
             A boolean tensor on the model's device, which is true if any rank of the group met a
             NaN or an infinity. Those amaxes are dropped, and the caller should skip the step.
         """
-        if self._stage_notes is not None:
-            self._stage_notes.require_layers()
-            self._stage_notes = None
+        if self._stage_check is not None:
+            self._stage_check.require_layers()
+            self._stage_check = None
         table = self._current_table()
         group = self._group()
         if table is None:
@@ -143,7 +139,7 @@ class Fp8Manager:
         The step has been taken by then. To skip one that overflows, call `update` yourself.
 
         Args:
-            optimizer: The one that trains the model.
+            optimizer: The optimiser that trains the model.
 
         Returns:
             A handle whose `remove()` undoes this.
@@ -166,74 +162,70 @@ class Fp8Manager:
                     "Pipeline.step() or GradientSync.finish(), also when you calibrate."
                 )
 
-    def _agree_on_slots(self, paths: list[str]) -> None:
-        """Give a slot to every layer on any rank of the group. Ranks hold different experts."""
-        mine = [_Slot.of(path, meta) for path, meta in zip(paths, self._metas, strict=True)]
+    def _agree_on_slots(self, paths: list[str]) -> tuple[torch.Tensor, int]:
+        """Give a slot to every layer of any rank in the group, as ranks hold different experts.
+
+        Returns where each of this rank's columns lies in the all-reduce, and the width of that.
+        """
+        mine = [_AmaxSlot.of(path, meta) for path, meta in zip(paths, self._metas, strict=True)]
         group = self._group()
         peers = Peers.of(group)
         advice = "Pass the same recipe on every rank."
         peers.agree("Fp8Manager()", _settings_of(self.recipe), advice=advice)
 
+        everyones = {_AmaxSlot(*fields) for slots in peers.all_gather(mine) for fields in slots}
         starts = {}
         width = 0
-        for slot in sorted(
-            {_Slot(*fields) for slots in peers.all_gather(mine) for fields in slots}
-        ):
+        for slot in sorted(everyones):
             starts[slot] = width
             width += slot.columns
         self._check_for_layers(group, has_layers=width > 0)
-        self._width = max(width, 1)
         columns = [starts[slot] + column for slot in mine for column in range(slot.columns)]
-        self._slots = torch.tensor(columns, dtype=torch.int64, device="cpu")
+        return torch.tensor(columns, dtype=torch.int64, device="cpu"), max(width, 1)
 
     def _check_for_layers(self, group: Group, has_layers: bool) -> None:
-        """`has_layers` is whether any rank of `group` has one."""
+        """Refuse a model with no FP8 layer. `has_layers` is whether any rank of `group` has one."""
         context = self._context or current()
         if context is not None and context.layout.pp > 1:
-            self._stage_notes = StageNotes(context, has_layers)
-        # A group that leaves ranks out may be one stage of somebody else's pipeline.
-        elif not has_layers and _size(group) == _size(
-            amax_group(context, None, is_alone=self._is_alone)
-        ):
-            raise ArgumentError(NO_LAYERS)
+            self._stage_check = StageLayerCheck(context, has_layers)
+        elif not has_layers:
+            # A group smaller than the default may be one stage of another library's pipeline.
+            default = amax_group(context, None, is_alone=self._is_alone)
+            if Peers.of(group).size == Peers.of(default).size:
+                raise ArgumentError(NO_LAYERS)
 
-    def _take_over(self) -> None:
+    def _register(self) -> None:
         self._table: ScalingTable | None = None
         for meta in self._metas:
-            meta.hand_to(self)
+            meta.set_manager(self)
         process_registry.managers.add(self)
         self._current_table()
 
     def _current_table(self) -> ScalingTable | None:
-        """The table that the layers' state is a view of. Made again if the model has moved."""
+        """The table of which the layers' states are views. It is rebuilt if the model has moved."""
         if not self._metas or (self._table is not None and self._table.is_shared()):
             return self._table
-        parts = [part for meta in self._metas for part in meta.parts(self.recipe)]
-        scalings, limits = zip(*parts, strict=True)
+        parts = [part for meta in self._metas for part in meta.scalings_with_limits(self.recipe)]
         with torch.inference_mode(False):
-            self._table = ScalingTable(scalings, limits, scalings[0].scale.device)
+            self._table = ScalingTable(parts)
         self._table.share()
         return self._table
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_table": None, "_stage_notes": None}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_table": None, "_stage_check": None}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Fp8Manager":
-        twin = memo[id(self)] = object.__new__(type(self))
+    def __deepcopy__(self, memo: dict[int, object]) -> "Fp8Manager":
+        copied = memo[id(self)] = object.__new__(type(self))
         memo[id(self._given_group)] = self._given_group  # a group cannot be copied
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._take_over()  # a copy made together with the model manages the model's copy
-
-
-def _size(group: Group) -> int:
-    return 1 if group is None else group.size()
+        self._register()  # a copy made together with the model manages the model's copy
 
 
 def _settings_of(recipe: DelayedScaling) -> dict[str, str]:
-    """As text that is equal on all ranks, which a function's is not."""
+    """The recipe's fields as text for ranks to compare, without the addresses of functions."""
     fields = vars(recipe).items()
     return {name: "a function" if callable(value) else str(value) for name, value in fields}

@@ -1,7 +1,7 @@
-"""Refusing a manager whose model has nothing that can run in FP8.
+"""Refusing an `Fp8Manager` whose model has no layer that can run in FP8.
 
 One pipeline stage may rightly have nothing, and the others need not make a manager at the same
-point, or at all. So stages do not wait for each other here: each leaves a note in the store.
+point, or at all. So stages do not wait for each other here: each sets a key in the store.
 """
 
 from contextlib import suppress
@@ -19,8 +19,8 @@ NO_LAYERS = (
 )
 
 
-class StageNotes:
-    """Whether each stage's manager has layers, for those stages that have said."""
+class StageLayerCheck:
+    """Tells the other pipeline stages, through the store, whether this one has FP8 layers."""
 
     def __init__(self, context: ParallelContext, has_layers: bool) -> None:
         self._context = context
@@ -28,17 +28,17 @@ class StageNotes:
         name = process_registry.new_identity("Fp8Manager()", context)
         self._keys = [f"{name} on stage {stage}" for stage in range(context.layout.pp)]
         own = self._keys[context.layout.index(context.rank, "pp")]
-        with suppress(NotInitializedError, dist.DistError):  # the context is offline, say
+        with suppress(NotInitializedError, dist.DistError):  # an offline context has no store
             context.group("pp").get_group_store().set(own, "layers" if has_layers else "none")
 
     def require_layers(self) -> None:
-        """Call it after a step, by when every stage has made its manager."""
+        """Raise if no stage has FP8 layers. Only after a step has every stage made its manager."""
         if self._has_layers:
             return
-        notes = []
+        answers = []
         with suppress(NotInitializedError, dist.DistError):
             store = self._context.group("pp").get_group_store()
             if store.check(self._keys):
-                notes = store.multi_get(self._keys)
-        if set(notes) == {b"none"}:
+                answers = store.multi_get(self._keys)
+        if set(answers) == {b"none"}:
             raise ArgumentError(NO_LAYERS)

@@ -16,8 +16,8 @@ NOT_RUN = -1.0  # loses to every real amax in a MAX reduction
 
 
 @dataclass(eq=False)
-class Scaling:
-    """One direction's state in one layer, in Transformer Engine's layout.
+class ScalingState:
+    """One layer's amax history and scales, forward or backward, in Transformer Engine's layout.
 
     Each product has three forward columns (input, weight, output) or two backward ones (output
     gradient, input gradient). Row 0 collects the present amaxes, and the last row is the newest
@@ -29,28 +29,27 @@ class Scaling:
     ran: bool = False  # since the last update
 
     @classmethod
-    def fresh(cls, history_len: int, columns: int, device: torch.device) -> Scaling:
+    def fresh(cls, history_len: int, columns: int, device: torch.device) -> ScalingState:
         with torch.inference_mode(False):  # it will be updated outside that mode
             history = torch.zeros(history_len, columns, dtype=torch.float32, device=device)
             return cls(history, history.new_ones(columns))
 
     def has_history(self) -> torch.Tensor:
-        """For each column, whether an amax has set its scale. One of zero or infinity does not."""
+        """For each column, whether an amax has set its scale. Zero and infinite amaxes do not."""
         return (self.scale != 1) | self.amax_history[1:].any(0)
 
 
 class ScalingTable:
-    """Several layers' state side by side, so that a few operations update any number of them."""
+    """Several `ScalingState`s side by side, so that a few operations update any number of them."""
 
-    def __init__(
-        self, scalings: Sequence[Scaling], limits: Sequence[float], device: torch.device
-    ) -> None:
-        self.scalings = scalings
+    def __init__(self, scalings_with_limits: Sequence[tuple[ScalingState, float]]) -> None:
+        scalings, self._limits = zip(*scalings_with_limits, strict=True)
+        self.scalings: Sequence[ScalingState] = scalings
+        device = scalings[0].scale.device
         self._widths = [scaling.scale.shape[0] for scaling in scalings]
         self.history = torch.cat([scaling.amax_history.to(device) for scaling in scalings], dim=1)
         self.scale = torch.cat([scaling.scale.to(device) for scaling in scalings])
-        self._limits = list(limits)
-        self._column_limits = self._per_column(np.array(limits, np.float32))
+        self._column_limits = self._per_column(np.array(self._limits, np.float32))
         self.views = list(
             zip(self.history.split(self._widths, 1), self.scale.split(self._widths), strict=True)
         )
@@ -65,7 +64,7 @@ class ScalingTable:
         return all(scaling.scale is scale for scaling, (_, scale) in pairs)
 
     def collect(self) -> torch.Tensor:
-        """Each column's present amax, or NOT_RUN."""
+        """Each column's amax since the last update, or `NOT_RUN` if its layer was idle."""
         amax = self.history[0].nan_to_num(math.inf, math.inf)
         ran = self._per_column(np.array([scaling.ran for scaling in self.scalings]))
         return torch.where(ran | (amax > 0), amax, NOT_RUN)
@@ -73,13 +72,12 @@ class ScalingTable:
     def advance(self, amax: torch.Tensor, recipe: DelayedScaling) -> None:
         """Roll `amax` into the history and set the scales.
 
-        Idle and overflowed columns keep both as they are.
+        A column that was idle or has overflowed keeps its history and its scale.
         """
         moves = (amax >= 0) & amax.isfinite()
         self.history[0] = torch.where(moves, amax, 0.0)
         if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
-            # A user's function sees one layer at a time, as in TE, and copies in case it writes to
-            # them.
+            # A user's function sees one layer at a time, as in TE. It gets copies, as it may write.
             layers = zip(self.views, self._limits, strict=True)
             scales = [
                 _next_scale(history.clone(), scale.clone(), limit, recipe)
@@ -95,9 +93,8 @@ class ScalingTable:
             scaling.ran = False
 
     def _per_column(self, values: np.typing.ArrayLike) -> torch.Tensor:
-        return torch.from_numpy(np.repeat(values, self._widths)).to(
-            self.scale.device, non_blocking=True
-        )
+        on_host = torch.from_numpy(np.repeat(values, self._widths))
+        return on_host.to(self.scale.device, non_blocking=True)
 
 
 def _next_scale(

@@ -1,4 +1,4 @@
-"""The FP8 state that one layer owns."""
+"""`Fp8Meta`, the FP8 state that one layer owns, and finding the layers that have one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -18,7 +18,10 @@ from .._casts import LayerMonitor, WeightCache
 from .._recipes import DelayedScaling
 from .host_flags import HostFlags
 from .registry import process_registry
-from .scaling import Scaling
+from .scaling import ScalingState
+
+if TYPE_CHECKING:
+    from .manager import Fp8Manager
 
 COLUMNS_PER_PRODUCT = {"scaling_fwd": 3, "scaling_bwd": 2}
 _FIELDS = ("amax_history", "scale")
@@ -28,7 +31,7 @@ STATE_KEYS = tuple(
 
 
 class Fp8Meta:
-    """A layer's `fp8_meta`.
+    """One layer's FP8 state: its `fp8_meta`, as in Transformer Engine.
 
     Index it with "scaling_fwd" or "scaling_bwd" once it has delayed-scaling state. The tensors are
     not buffers, which DDP would overwrite with rank 0's and `.bfloat16()` would round.
@@ -37,8 +40,8 @@ class Fp8Meta:
         handle: A CPU tensor by which operations that are opaque to the compiler find this object.
             As a tensor it is an input of the graph, so one graph serves every layer.
         scale_updates: How often a manager or a load has set the scales.
-        is_tied: Another pipeline stage has a copy of the layer.
-        has_unshared_amaxes: It has recorded some that such a copy has not been given yet.
+        is_tied: Whether another pipeline stage has a copy of the layer.
+        has_unshared_amaxes: The layer has recorded amaxes that its tied copies do not have yet.
         weight_cache, monitor: Set while a `cache_weights` or a `monitor` scope holds the layer.
     """
 
@@ -56,21 +59,21 @@ class Fp8Meta:
         self.expert_index = expert_index
         self.axis = axis  # along which the layer's weights or tokens are split
         self.used = False  # whether the layer has ever run in FP8
-        self._scalings: dict[str, Scaling] = {}
-        self._manager: weakref.ref[Any] | None = None
-        self._start_unshared()
+        self._scalings: dict[str, ScalingState] = {}
+        self._manager: weakref.ref[Fp8Manager] | None = None
+        self._reset_transient_state()
 
     @functools.cached_property
     def identity(self) -> str:
-        """What ranks call the layer among themselves."""
+        """A name for the layer that is unique in its context, and the same on every rank."""
         return process_registry.new_identity(self.name, self.coordinates.context)
 
     def take_identity(self) -> None:
         """Fix `identity` now: ranks build their layers in one order, but may run them in others."""
         self.identity = process_registry.new_identity(self.name, self.coordinates.context)
 
-    def _start_unshared(self) -> None:
-        """Set what a copy or a pickle does not take along."""
+    def _reset_transient_state(self) -> None:
+        """Initialise the attributes that a copy or a pickle does not take along."""
         self.scale_updates = 0
         self.is_tied = False
         self.has_unshared_amaxes = False
@@ -84,7 +87,7 @@ class Fp8Meta:
     def _forget_gradient_history(self) -> None:
         self._has_gradient_history = HostFlags(self.products)
 
-    def __getitem__(self, direction: str) -> Scaling:
+    def __getitem__(self, direction: str) -> ScalingState:
         if direction not in self._scalings:
             raise KeyError(
                 f"{direction!r}: a layer has 'scaling_fwd' and 'scaling_bwd' once an Fp8Manager, a "
@@ -97,37 +100,36 @@ class Fp8Meta:
 
     # Torch's state-dict tools follow a key's parts as attributes.
     @property
-    def scaling_fwd(self) -> Scaling | None:
+    def scaling_fwd(self) -> ScalingState | None:
         return self._scalings.get("scaling_fwd")
 
     @property
-    def scaling_bwd(self) -> Scaling | None:
+    def scaling_bwd(self) -> ScalingState | None:
         return self._scalings.get("scaling_bwd")
 
     @property
-    def manager(self) -> Any:
+    def manager(self) -> Fp8Manager | None:
         return None if self._manager is None else self._manager()
 
-    def hand_to(self, manager: object) -> None:
+    def set_manager(self, manager: Fp8Manager) -> None:
         """Let `manager` update the scales, for as long as it lives."""
         self._manager = weakref.ref(manager)
 
     def prepare(self, history_len: int, device: torch.device) -> None:
-        """Make the state, or check that it fits."""
+        """Make the delayed-scaling state on `device`, or check the length of the existing one."""
         self.follow(device)
         self._check_history_len(history_len, "the recipe")
         for direction, columns in COLUMNS_PER_PRODUCT.items():
             if direction not in self._scalings:
-                self._scalings[direction] = Scaling.fresh(
-                    history_len, columns * self.products, device
-                )
+                width = columns * self.products
+                self._scalings[direction] = ScalingState.fresh(history_len, width, device)
 
     def follow(self, device: torch.device) -> None:
         """Move the state to the layer's device. It stays float32."""
         for scaling in self._scalings.values():
             if scaling.scale.device != device:
                 rows, columns = scaling.amax_history.shape
-                moved = Scaling.fresh(rows, columns, device)
+                moved = ScalingState.fresh(rows, columns, device)
                 if not scaling.scale.is_meta:
                     moved.amax_history.copy_(scaling.amax_history)
                     moved.scale.copy_(scaling.scale)
@@ -136,7 +138,7 @@ class Fp8Meta:
                 self._forget_gradient_history()
 
     def may_lack_gradient_history(self, product: int) -> bool:
-        """False once the host has learned that this product's gradient has a scale."""
+        """Whether this product's gradient may have no scale yet, as far as the host knows."""
         known = self._has_gradient_history
         if not known.values[product]:
             columns = self["scaling_bwd"].has_history()
@@ -150,16 +152,16 @@ class Fp8Meta:
             return backward.scale * backward.has_history()
         return backward.scale.clone()
 
-    def scalings(self) -> list[Scaling]:
+    def scalings(self) -> list[ScalingState]:
         """The forward and the backward state, once there is any."""
         return list(self._scalings.values())
 
-    def parts(self, recipe: DelayedScaling) -> list[tuple[Scaling, float]]:
+    def scalings_with_limits(self, recipe: DelayedScaling) -> list[tuple[ScalingState, float]]:
         """The forward and the backward state, each with the largest value of its FP8 type."""
         return list(zip(self._scalings.values(), recipe.fp8_format.value, strict=True))
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """The live state, under its `state_dict` keys."""
+        """The amax histories and the scales themselves, under their `state_dict` keys."""
         values = [
             getattr(scaling, field) for scaling in self._scalings.values() for field in _FIELDS
         ]
@@ -187,9 +189,9 @@ class Fp8Meta:
         self._check_history_len(rows[0], "the state being loaded")
 
     def load(self, stored: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        """Take state that passed `check`; with none, start afresh.
+        """Load `stored` state that has passed `check`. If it is empty, start a fresh history.
 
-        A manager's slots stay where they are.
+        A managed layer's tensors are written in place, since they are views of its manager's table.
         """
         if stored:
             self.prepare(stored[STATE_KEYS[0]].shape[0], device)
@@ -218,33 +220,28 @@ class Fp8Meta:
                 "their fp8_meta keys to start a fresh history."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has tensors of its own, and is in no manager or scope."""
+    def __getstate__(self) -> dict[str, object]:
+        """The state of a copy, which has tensors of its own and no manager, cache or monitor."""
         own = {
-            direction: Scaling(scaling.amax_history.clone(), scaling.scale.clone(), scaling.ran)
-            for direction, scaling in self._scalings.items()
+            direction: ScalingState(state.amax_history.clone(), state.scale.clone(), state.ran)
+            for direction, state in self._scalings.items()
         }
-        return {
-            **vars(self),
-            "_scalings": own,
-            "_manager": None,
-            "weight_cache": None,
-            "monitor": None,
-        }
+        detached = dict.fromkeys(("_manager", "weight_cache", "monitor"))
+        return {**vars(self), **detached, "_scalings": own}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._start_unshared()
+        self._reset_transient_state()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Fp8Meta:
-        twin = copy.copy(self)
+    def __deepcopy__(self, memo: dict[int, object]) -> Fp8Meta:
+        copied = copy.copy(self)
         if "identity" in vars(self):
-            twin.take_identity()
-        return twin
+            copied.take_identity()
+        return copied
 
 
 def meta_of(handle: torch.Tensor) -> Fp8Meta | None:
-    """The owner of `handle`, unless its layer is gone."""
+    """The `Fp8Meta` that has this `handle`, or None if its layer is gone."""
     return process_registry.layers.get(int(handle))
 
 
@@ -259,7 +256,7 @@ def fp8_layers(model: nn.Module | Iterable[nn.Module]) -> dict[str, Any]:
 
 
 def root_of(model: nn.Module | Iterable[nn.Module]) -> nn.Module:
-    """One module that holds all of `model`."""
+    """`model` as one module: itself, or a `ModuleList` of its pipeline chunks."""
     if isinstance(model, nn.Module):
         return model
     chunks = list(model) if isinstance(model, Iterable) else [model]

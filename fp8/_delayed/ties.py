@@ -1,4 +1,4 @@
-"""One state for a layer that several pipeline stages hold."""
+"""Sharing the amaxes of a layer that several pipeline stages hold, so its scales stay equal."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def share_amaxes(layers: Sequence[tuple[int, Fp8Meta | None]], group: dist.Proce
     """Give all copies of each layer the largest of their present amaxes, before their update.
 
     Args:
-        layers: Each one's number of products, and its state if this rank has a copy.
+        layers: Each tied layer's number of products, and its state if this rank has a copy.
     """
     widths = [products * count for products, _ in layers for count in COLUMNS_PER_PRODUCT.values()]
     scalings = [
@@ -33,7 +33,7 @@ def share_amaxes(layers: Sequence[tuple[int, Fp8Meta | None]], group: dist.Proce
     for scaling, amax in zip(scalings, largest.split(widths), strict=True):
         if scaling is not None:
             scaling.amax_history[0] = amax
-            # A copy may be idle while another is not, so both go by their amaxes alone.
+            # A copy may be idle while another is not, so only the shared amaxes say what ran.
             scaling.ran = False
     for _, meta in layers:
         if meta is not None:

@@ -1,7 +1,7 @@
-"""Delayed scaling without a manager, on Transformer Engine's timing.
+"""Delayed scaling without an `Fp8Manager`, on Transformer Engine's timing.
 
-Forward scales move when the outermost autocast region ends, and backward scales when the backward
-pass does. Only the layers that ran take part, and nothing outlives the update.
+Forward scales are updated when the outermost autocast region ends, and backward scales when the
+backward pass does. Only the layers that ran take part, and nothing outlives the update.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .state import Fp8Meta
 
 
 class PendingUpdate:
-    """The layers whose scales in one direction are due to move."""
+    """An update of the forward or the backward scales, and the layers that have joined it."""
 
     def __init__(self, backward: bool) -> None:
         self._backward = backward
@@ -48,10 +48,9 @@ class PendingUpdate:
 
     def _advance(self, metas: list[Fp8Meta], recipe: DelayedScaling, group: Group) -> None:
         direction = 1 if self._backward else 0
-        scalings, limits = zip(*(meta.parts(recipe)[direction] for meta in metas), strict=True)
-        table = ScalingTable(scalings, limits, scalings[0].scale.device)
+        table = ScalingTable([meta.scalings_with_limits(recipe)[direction] for meta in metas])
         table.advance(reduce_max(table.collect(), group), recipe)
-        for scaling, (history, scale) in zip(scalings, table.views, strict=True):
+        for scaling, (history, scale) in zip(table.scalings, table.views, strict=True):
             scaling.amax_history.copy_(history)
             scaling.scale.copy_(scale)
 

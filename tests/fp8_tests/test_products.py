@@ -1,5 +1,7 @@
 """The products that a GPU computes natively, against their emulation."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 import fp8
 import layers
 from fp8._casts import block_products, products
+from parallel_state._log import log_once
 from tests.fp8_tests.common import RECIPES, draw
 
 
@@ -48,6 +51,18 @@ def test_the_gpu_path_obeys_cudas_rules_and_equals_the_emulation(name, tokens, m
     assert calls == ([True, False, False] if tokens else [])
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", ["current", "mxfp8"])
+def test_emulated_products_are_logged_once(name, is_compiled, caplog):
+    layer = layers.Linear(32, 32, backend="torch")
+    if is_compiled:
+        layer = torch.compile(layer, fullgraph=True, backend="eager")
+    log_once.cache_clear()
+    with caplog.at_level(logging.INFO, "parallel_state"), fp8.autocast(recipe=RECIPES[name]):
+        layer(layer(draw(4, 32)))
+    assert sum("are emulated on cpu, which has no" in line for line in caplog.messages) == 1
+
+
 def expanded(scales, scaling, shape):
     """The scale of each value of a matrix whose rows are summed, read as cuBLAS documents it."""
     rows, columns = shape
@@ -83,7 +98,7 @@ def block_cores(monkeypatch):
         return (left @ right.t()).to(given["output_dtype"])
 
     monkeypatch.setattr(F, "scaled_mm", scaled_mm)
-    monkeypatch.setattr(block_products, "_verdicts", {})
+    monkeypatch.setattr(block_products, "_has_passed_trial", {})
     return calls
 
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -283,3 +284,13 @@ def test_nothing_waits_for_the_host(name):
     train_once(model, torch.empty(8, 2, 32, device="meta"), RECIPES[name])
     assert all(parameter.grad.is_meta for parameter in model.parameters())
     assert manager is None or manager.update().is_meta
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [fp8.DelayedScaling, fp8.Float8CurrentScaling, fp8.Float8BlockScaling, fp8.MXFP8BlockScaling],
+)
+def test_a_pickled_recipe_names_no_private_module(kind):
+    stored = pickle.dumps(kind())
+    assert b"fp8._" not in stored
+    assert pickle.loads(stored) == kind()
