@@ -99,7 +99,7 @@ def autocast(
     recipe: object = None,
     amax_reduction_group: dist.ProcessGroup | None = None,
 ) -> Iterator[None]:
-    """Run this thread's forward passes in FP8. Their backward passes follow, inside or not.
+    """Run this thread's forward passes in FP8, and their backward passes, also after the region.
 
     Example:
         with fp8.autocast(recipe=fp8.Float8CurrentScaling()):

@@ -63,7 +63,7 @@ class _Recipe:
 
 @dataclass(frozen=True)
 class DelayedScaling(_Recipe):
-    """One scale per tensor, from the amaxes of earlier steps: `format max / amax / 2**margin`.
+    """Delayed scaling: a tensor's scale is `format max / amax / 2**margin`, from earlier steps.
 
     Args:
         margin: How many powers of two to leave free above the amax.
@@ -105,7 +105,7 @@ class DelayedScaling(_Recipe):
 
 @dataclass(frozen=True)
 class Float8CurrentScaling(_Recipe):
-    """One scale per tensor, from the tensor itself. It has no state.
+    """Current scaling: one scale per tensor, from the tensor itself. It has no state.
 
     Args:
         use_power_2_scales: Round each scale down to a power of two.
@@ -121,7 +121,7 @@ class Float8CurrentScaling(_Recipe):
 
 @dataclass(frozen=True)
 class Float8BlockScaling(_Recipe):
-    """One scale per 128 values along the summed dimension, or per tile of 128 x 128.
+    """Block scaling: one scale per 128 values along the summed dimension, or per 128 x 128 tile.
 
     Args:
         use_f32_scales: Allow any scale, and not only powers of two.
@@ -153,7 +153,7 @@ class Float8BlockScaling(_Recipe):
 
 @dataclass(frozen=True)
 class MXFP8BlockScaling(_Recipe):
-    """One power-of-two scale per 32 values along the summed dimension.
+    """MXFP8: one power-of-two scale per 32 values along the summed dimension.
 
     Args:
         margin: Accepted because Transformer Engine has it. It must be 0.

@@ -57,7 +57,7 @@ class CastConfig:
     """How to cast one matrix: the FP8 type, where its scales come from, and their blocks."""
 
     dtype: torch.dtype
-    scale: torch.Tensor | None = None  # delayed scaling's; None takes it from the data
+    scale: torch.Tensor | None = None  # given under delayed scaling; None takes it from the data
     amax: torch.Tensor | None = None  # a scalar to raise, in place, to the matrix's amax
     # The ranks whose shards must get the same scale from the data.
     group: dist.ProcessGroup | None = None

@@ -59,7 +59,9 @@ class LayerMonitor:
 
     def add(self, product: int, operand: str, counts: CastCounts) -> None:
         key = product, _OPERANDS.index(operand)
-        self._counts[key] = self._counts[key] + counts if key in self._counts else counts
+        if key in self._counts:
+            counts = self._counts[key] + counts
+        self._counts[key] = counts
 
     def stats(self) -> dict[str, CastStats]:
         stats = {}

@@ -69,7 +69,7 @@ class Fp8Meta:
         return process_registry.new_identity(self.name, self.coordinates.context)
 
     def take_identity(self) -> None:
-        """Fix `identity` now: ranks build their layers in one order, but may run them in others."""
+        """Assign `identity` now, as ranks build layers in one order but may run them in others."""
         self.identity = process_registry.new_identity(self.name, self.coordinates.context)
 
     def _reset_transient_state(self) -> None:
@@ -98,7 +98,7 @@ class Fp8Meta:
     def __contains__(self, direction: object) -> bool:
         return direction in self._scalings
 
-    # Torch's state-dict tools follow a key's parts as attributes.
+    # Torch's state-dict tools look up the parts of a dotted key as attributes.
     @property
     def scaling_fwd(self) -> ScalingState | None:
         return self._scalings.get("scaling_fwd")
@@ -226,8 +226,13 @@ class Fp8Meta:
             direction: ScalingState(state.amax_history.clone(), state.scale.clone(), state.ran)
             for direction, state in self._scalings.items()
         }
-        detached = dict.fromkeys(("_manager", "weight_cache", "monitor"))
-        return {**vars(self), **detached, "_scalings": own}
+        return {
+            **vars(self),
+            "_scalings": own,
+            "_manager": None,
+            "weight_cache": None,
+            "monitor": None,
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

@@ -1,4 +1,4 @@
-"""What a training step does to a whole model: data parallelism, pipelines, sums and clipping."""
+"""A whole model's training step: data parallelism, pipelines, gradient sums and clipping."""
 
 from .balancer import Balancer
 from .clipping import clip_grad_norm_

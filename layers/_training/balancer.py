@@ -1,4 +1,4 @@
-"""`Balancer`: what a mixture of experts needs to know of the whole step."""
+"""`Balancer`: balancing the load of a mixture of experts over the whole global batch."""
 
 import math
 from collections.abc import Iterator
@@ -20,12 +20,12 @@ _ROUNDING = 1e-12  # of float64 sums over thousands of ranks
 
 
 class Balance(NamedTuple):
-    """One layer's step, over all ranks.
+    """How evenly one `MoE` spread the tokens of one step, over all ranks.
 
     Attributes:
         load: How many tokens each expert got, as int64 on the CPU.
         aux_loss: The auxiliary loss times its coefficient, as it adds to a token's mean loss.
-        z_loss: The same for the z-loss.
+        z_loss: The z-loss times its coefficient.
     """
 
     load: torch.Tensor
@@ -34,11 +34,11 @@ class Balance(NamedTuple):
 
 
 class Balancer:
-    """Gives each `MoE` of a model the size of the global batch, and moves their biases.
+    """Gives each `MoE` of a model the size of the global batch, and updates its router's bias.
 
     The balancing then depends neither on the layout nor on the microbatches. The losses act through
-    the backward pass, on every pipeline stage, so they are not added to yours. Every rank makes
-    one.
+    the backward pass, on every pipeline stage, so they are not added to yours. Every rank makes a
+    balancer.
 
     Example:
         balancer = layers.Balancer(model)
@@ -60,8 +60,8 @@ class Balancer:
         own = list(reversed(names))
         mine = [(names[layer], layer.num_experts, layer._config.is_named) for layer in own]
 
-        # Every layer of the model has a place in one table, so that one sum serves all.
-        self._places: dict[str, slice] = {}
+        # Every layer of the model has a slice of one table, so that one all-reduce serves all.
+        self._slices: dict[str, slice] = {}
         self._layers: dict[MoE, slice] = {}
         self._size = 0
         named: dict[tuple[str, int], slice] = {}
@@ -69,20 +69,20 @@ class Balancer:
             # A name that the user gave means one layer on all stages, so its loads add up.
             earlier = dict(named)
             for number, (name, experts, is_named) in enumerate(theirs):
-                place = earlier.get((name, experts)) if is_named else None
-                if place is None:
-                    place = self._add_place(name, experts)
+                columns = earlier.get((name, experts)) if is_named else None
+                if columns is None:
+                    columns = self._add_slice(name, experts)
                 if is_named:
-                    named[name, experts] = place
+                    named[name, experts] = columns
                 if stage == index.coordinates.ranks["pp"]:
-                    self._layers[own[number]] = place
+                    self._layers[own[number]] = columns
         self._loss_scale = LossScale(index)
         self._last_step: torch.Tensor | None = None
         self._since_update: torch.Tensor | None = None
 
     @contextmanager
     def step(self, tokens: float, loss_scale: float | torch.Tensor | None = None) -> Iterator[None]:
-        """A context manager around all forward passes of a step.
+        """Collect the experts' loads and losses. A context manager around a step's forward passes.
 
         Every rank enters it. At its end, the ranks add up their loads and losses.
 
@@ -104,29 +104,29 @@ class Balancer:
         if any(layer._balancing_stats is not None for layer in self._layers):
             raise StateError("The model is inside a Balancer's step() already. Enter only one.")
         self._loss_scale.begin_step(loss_scale)
-        tallies = {layer: self._new_tally(layer, float(count)) for layer in self._layers}
+        by_layer = {layer: self._new_stats(layer, float(count)) for layer in self._layers}
         try:
-            for layer, tally in tallies.items():
-                layer._balancing_stats = tally
+            for layer, stats in by_layer.items():
+                layer._balancing_stats = stats
             yield
         finally:
-            for layer in tallies:
+            for layer in by_layer:
                 layer._balancing_stats = None
         if self._size:
-            self._add_up(tallies, 1 if loss_scale is None else loss_scale)
+            self._sum_over_ranks(by_layer, float(count), 1 if loss_scale is None else loss_scale)
 
     @torch.no_grad()
     def update(self) -> None:
-        """Move each bias towards the experts that got less than their share since the last call.
+        """Move each router's bias towards the experts that got too few tokens since last time.
 
         Call it once for each step of the optimiser. It needs no other rank. The bias of a router
         whose weight is frozen stays as it is.
         """
         table = self._since_update
         self._since_update = None
-        for layer, place in self._layers.items():
+        for layer, columns in self._layers.items():
             if table is not None and layer.router_bias is not None and layer._moves_bias:
-                counts = table[place][:-_LOSSES].to(layer.router_bias.device)
+                counts = table[columns][:-_LOSSES].to(layer.router_bias.device)
                 direction = torch.sign(counts.sum() - len(counts) * counts)
                 layer.router_bias.add_(direction.float(), alpha=layer.bias_update_rate)
 
@@ -142,54 +142,49 @@ class Balancer:
             return {}
         table = self._last_step.cpu()
         return {
-            name: Balance(table[place][:-_LOSSES].long(), *table[place][-_LOSSES:].tolist())
-            for name, place in self._places.items()
+            name: Balance(table[columns][:-_LOSSES].long(), *table[columns][-_LOSSES:].tolist())
+            for name, columns in self._slices.items()
         }
 
-    def _add_place(self, name: str, experts: int) -> slice:
-        place = slice(self._size, self._size + experts + _LOSSES)
-        self._size = place.stop
-        if name in self._places:  # a path, which may be another layer's on another stage
-            name = f"{name} ({len(self._places)})"
-        self._places[name] = place
-        return place
+    def _add_slice(self, name: str, experts: int) -> slice:
+        columns = slice(self._size, self._size + experts + _LOSSES)
+        self._size = columns.stop
+        if name in self._slices:  # a path, which may be another layer's on another stage
+            name = f"{name} ({len(self._slices)})"
+        self._slices[name] = columns
+        return columns
 
-    def _new_tally(self, layer: MoE, tokens: float) -> BalancingStats:
+    def _new_stats(self, layer: MoE, tokens: float) -> BalancingStats:
         device = layer.router_weight.device
         counts = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
         losses = counts.new_zeros(_LOSSES, dtype=torch.float64)
         return BalancingStats(tokens, self._loss_scale.apply, counts, losses)
 
-    def _add_up(self, tallies: dict[MoE, BalancingStats], loss_scale: float | torch.Tensor) -> None:
-        """In float64, which holds any count exactly."""
-        device = next((tally.counts.device for tally in tallies.values()), torch.device("cpu"))
+    def _sum_over_ranks(
+        self, by_layer: dict[MoE, BalancingStats], tokens: float, loss_scale: float | torch.Tensor
+    ) -> None:
+        """All-reduce the step's counts and losses, in float64, which holds any count exactly."""
+        device = next((stats.counts.device for stats in by_layer.values()), torch.device("cpu"))
         table = torch.zeros(self._size, dtype=torch.float64, device=device)
-        for layer, tally in tallies.items():
-            table[self._layers[layer]] = torch.cat([tally.counts.double(), tally.losses])
+        for layer, stats in by_layer.items():
+            table[self._layers[layer]] = torch.cat([stats.counts.double(), stats.losses])
         uses = [self._loss_scale.is_assumed, self._loss_scale.scaler_in_use() is not None]
         scaler_uses = torch.tensor(uses, device="cpu").to(table, non_blocking=True)
-        table = torch.cat([table, _moments_of_scale(tallies, loss_scale, device), scaler_uses])
+        # The sums of these moments show whether all ranks that have a layer weigh the losses alike.
+        powers = torch.arange(3, dtype=torch.float64, device=device)
+        moments = (torch.ones_like(powers) * loss_scale / tokens) ** powers
+        table = torch.cat([table, moments if by_layer else torch.zeros_like(powers), scaler_uses])
         peers = peers_of(self._context)
         with peers.step_call("Balancer.step()"):
             table = peers.all_reduce(table)
         table, sums = table.split([self._size, len(table) - self._size])
-        _require_one_scale(sums, tallies)
+        _require_one_scale(sums, tokens if by_layer else None)
         self._last_step = table
         self._since_update = table if self._since_update is None else self._since_update + table
 
 
-def _moments_of_scale(
-    tallies: dict[MoE, BalancingStats], loss_scale: float | torch.Tensor, device: torch.device
-) -> torch.Tensor:
-    """Their sums over ranks show whether all that have a layer weigh the losses alike."""
-    powers = torch.arange(3, dtype=torch.float64, device=device)
-    tally = next(iter(tallies.values()), None)
-    if tally is None:
-        return torch.zeros_like(powers)
-    return (torch.ones_like(powers) * loss_scale / tally.tokens) ** powers
-
-
-def _require_one_scale(sums: torch.Tensor, tallies: dict[MoE, BalancingStats]) -> None:
+def _require_one_scale(sums: torch.Tensor, tokens: float | None) -> None:
+    """Raise if ranks have scaled their losses differently. `tokens` is None with no layer here."""
     count, total, squares, assumed_scaler, used_scaler = sums.tolist()
     if assumed_scaler and not used_scaler:
         raise StateError(
@@ -198,7 +193,7 @@ def _require_one_scale(sums: torch.Tensor, tallies: dict[MoE, BalancingStats]) -
             "scaler with enabled=False, or pass your own factor to Balancer.step() as loss_scale=."
         )
     if count * squares > total**2 * (1 + _ROUNDING):
-        here = next((f", where this rank has tokens={t.tokens:g}" for t in tallies.values()), "")
+        here = "" if tokens is None else f", where this rank has tokens={tokens:g}"
         raise AgreementError(
             f"Ranks passed different tokens or loss_scale to Balancer.step(){here}. Pass the "
             "count of the global batch on all, and not each rank's own."

@@ -1,4 +1,4 @@
-"""Clipping by the gradient norm of the whole model."""
+"""`clip_grad_norm_`: clipping by the gradient norm of the whole model, on any layout."""
 
 from collections import defaultdict
 from functools import partial
@@ -17,7 +17,6 @@ _CALL = "clip_grad_norm_()"
 _EPSILON = 1e-6  # torch's
 
 _Tensors = list[torch.Tensor]
-_Kind = tuple[float, torch.dtype]  # how many ranks of the whole model hold a piece, and its dtype
 
 
 @_torch_private.never_compiled
@@ -80,7 +79,8 @@ def _share_of_squares(
     index: ModelIndex, gradients: list[tuple[Entry, torch.Tensor]], ties: dict[str, Tie]
 ) -> torch.Tensor:
     """This rank's term of the squared norm: an element that n ranks hold counts 1/n on each."""
-    pieces: dict[_Kind, _Tensors] = defaultdict(list)
+    # By how many ranks of the whole model hold a piece, and by its dtype.
+    pieces: dict[tuple[float, torch.dtype], _Tensors] = defaultdict(list)
     for entry, grad in gradients:
         stages = len(ties[entry.tie].stages) if entry.tie in ties else 1
         # Most gradients are one piece, and need no slicing.

@@ -134,7 +134,7 @@ def test_a_bucket_has_one_large_matrix_of_every_owner():
         }
         for rank in range(8)
     ]
-    units = plan.Planner(rank=0).plan(by_rank, groups={})
+    units = plan.OwnerPlanner(rank=0).plan(by_rank, groups={})
     found = sorted((unit.bucket, unit.owner) for unit in units)
     assert found == [(bucket, owner) for bucket in range(2) for owner in range(8)]
 
@@ -143,7 +143,7 @@ def test_a_rank_that_holds_all_matrices_sends_two_at_a_time():
     shape = [2**13, 2**13]
     pieces = [[([0, 0], shape, [0, 0])], *[[]] * 7]
     by_rank = [{f"{n}": (f"{n}", 0, False, shape, None, own) for n in range(8)} for own in pieces]
-    units = plan.Planner(rank=0).plan(by_rank, groups={})
+    units = plan.OwnerPlanner(rank=0).plan(by_rank, groups={})
     assert [unit.bucket for unit in units if unit.owner] == [0, 0, 1, 1, 2, 2, 3]
 
 

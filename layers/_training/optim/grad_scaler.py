@@ -1,4 +1,4 @@
-"""Loss scaling for fp16, with one verdict on all ranks."""
+"""`GradScaler`: loss scaling for fp16, in which all ranks agree on whether a step overflowed."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,8 +45,6 @@ class GradScaler(_torch_private.OpenGradScaler):
         enabled: False scales nothing, and skips no step.
     """
 
-    _is_in_use = False  # between `scale` and `unscale_`
-
     def __init__(
         self,
         model: Model,
@@ -61,6 +59,7 @@ class GradScaler(_torch_private.OpenGradScaler):
         index.require_layout("GradScaler()")
         self._context = index.context
         self._model_device = index.device
+        self._is_in_use = False  # between `scale` and `unscale_`
         settings: dict[str, Any] = {
             "init_scale": float(init_scale),
             "growth_factor": float(growth_factor),
@@ -104,7 +103,7 @@ class GradScaler(_torch_private.OpenGradScaler):
             overflow = peers.all_reduce(self._overflow_of(optimizers), dist.ReduceOp.MAX)
         self._set_overflow(optimizers, overflow)
 
-    def step(self, optimizer: Optimizers, *args: Any, **kwargs: Any) -> float | None:
+    def step(self, optimizer: Optimizers, *args: object, **kwargs: object) -> float | None:
         """Unscale the gradients if that is still to do, and step unless they have overflowed.
 
         Args:

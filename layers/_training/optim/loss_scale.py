@@ -1,4 +1,4 @@
-"""The factor on a step's loss, which the balancing losses must get too.
+"""The loss scale of a step, which the experts' balancing losses must be multiplied by too.
 
 Their gradients start inside the layers, so `scaler.scale(loss)` does not reach them.
 """
@@ -19,10 +19,11 @@ _unscaled_chunks: WeakSet[nn.Module] = WeakSet()
 
 
 class LossScale:
-    """Gives a model's balancing losses the factor that its own loss has.
+    """Multiplies the gradients of a model's balancing losses by the scale of its main loss.
 
     Attributes:
-        is_assumed: In this step, a stage that does not compute the loss has applied a scaler.
+        is_assumed: Whether this stage, which does not compute the loss, has assumed in this step
+            that the last stage uses the model's scaler.
     """
 
     def __init__(self, index: ModelIndex) -> None:
@@ -33,13 +34,13 @@ class LossScale:
         self.is_assumed = False
 
     def begin_step(self, given: float | torch.Tensor | None) -> None:
-        """`given` is the user's factor. With None, it is that of the model's `GradScaler`."""
+        """Start a step with the user's `given` scale, or with None that of the model's scaler."""
         self._given = given
         self.is_assumed = False
         _unscaled_chunks.difference_update(self._chunks)
 
     def apply(self, gradient: torch.Tensor) -> torch.Tensor:
-        """In the backward pass, when a scaler has shown whether it is in use."""
+        """Scale a balancing loss's gradient. Only in backward is it known if a scaler is used."""
         if self._given is not None:
             return gradient * self._given
         scaler = self.scaler_in_use()
@@ -47,18 +48,18 @@ class LossScale:
             scaler = next(scalers_of(self._modules), None)
             self.is_assumed = scaler is not None
         if scaler is not None:
-            return torch.amp.GradScaler.scale(scaler, gradient)  # which does not count as a use
+            return torch.amp.GradScaler.scale(scaler, gradient)  # does not set `_is_in_use`
         _torch_private.hook_optimizers(_refuse_torchs_scaler)
         _unscaled_chunks.update(self._chunks)
         return gradient
 
     def scaler_in_use(self) -> GradScaler | None:
-        """The one that has scaled a loss on this rank, and not yet unscaled the gradients."""
+        """The scaler that has scaled a loss on this rank, and not yet unscaled the gradients."""
         return next((scaler for scaler in scalers_of(self._modules) if scaler._is_in_use), None)
 
 
 def _refuse_torchs_scaler(optimizer: Optimizer, *_: object) -> None:
-    """It knows no model, and shows itself only here, when the gradients are already mixed."""
+    """Raise if torch's own scaler has missed the balancing losses. Only its step reveals it."""
     if not _unscaled_chunks or not _torch_private.is_stepped_by_torchs_scaler(optimizer):
         return
     stepped = set(parameters_of(optimizer))

@@ -1,4 +1,4 @@
-"""How a chunk's gradients add up over the microbatches of a step."""
+"""Gradient accumulation: how a chunk's gradients add up over the microbatches of a step."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,18 +11,18 @@ from parallel_state._sharding import is_dtensor
 
 from ..data_parallel import Reductions, wrappers_in
 
-_SHORT_DTYPES = (torch.bfloat16, torch.float16)
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 class Accumulation:
-    """Has DDP and FSDP2 reduce once a step, and adds up 16-bit gradients in fp32.
+    """One chunk's accumulation: DDP and FSDP2 reduce once, and 16-bit gradients add up in fp32.
 
     A backward pass that reduces ends by waiting for the reduction. On a later stage that would
     delay the input's gradient, and the stages would reduce one after another. So only the first
     stage reduces during its last backward pass, and the others do in `finish`.
 
     Args:
-        frees_units: FSDP2 reduces in every backward pass, which frees its gradients too.
+        frees_units: Let FSDP2 reduce in every backward pass, which frees its gradients too.
     """
 
     def __init__(
@@ -44,14 +44,14 @@ class Accumulation:
         self._units = units
         self._held_units = [] if frees_units else units
 
-        self._short: list[torch.Tensor] = []
+        self._half_parameters: list[torch.Tensor] = []
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
         if microbatches > 2 and not units:  # a sum of two terms is rounded once either way
-            self._short = [p for p in chunk.parameters() if _is_short(p)]
+            self._half_parameters = [p for p in chunk.parameters() if _needs_fp32_sum(p)]
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Around all passes."""
+        """Surround all passes of a step, and restore FSDP2's settings afterwards."""
         self._set_units_reducing(False)
         try:
             yield
@@ -65,7 +65,7 @@ class Accumulation:
 
     @contextmanager
     def forward_pass(self, microbatch: int, *, is_sent: bool) -> Iterator[None]:
-        """DDP reduces in whichever backward pass comes next, unless it is told not to."""
+        """Surround a forward pass, with `no_sync` unless DDP is to reduce in the next backward."""
         with ExitStack() as stack:
             for wrapper in self._ddp:
                 if microbatch < self._last or self._has_other_stages:
@@ -76,7 +76,7 @@ class Accumulation:
 
     @contextmanager
     def backward_pass(self, microbatch: int, outputs: list[torch.Tensor]) -> Iterator[None]:
-        """Around a pass from `outputs`. With none there is no pass."""
+        """Surround the backward pass from `outputs`, which are empty if no pass will run."""
         if microbatch < self._last or not outputs:
             yield
             self._add_to_sums()
@@ -92,7 +92,7 @@ class Accumulation:
             yield
 
     def finish(self) -> None:
-        """Reduce, unless the last backward pass has. Call it after that pass's result is sent."""
+        """Reduce the gradients, unless the last backward pass has. Its result is sent first."""
         if self._has_reduced:
             return
         self._prepare_to_reduce()
@@ -107,7 +107,7 @@ class Accumulation:
     def _prepare_to_reduce(self) -> None:
         self._has_reduced = True
         self._set_units_reducing(True)
-        if self._ddp:  # which reduces what is in `.grad`
+        if self._ddp:  # DDP reduces what is in `.grad`
             self._return_sums()
 
     def _set_units_reducing(self, reduces: bool) -> None:
@@ -118,9 +118,9 @@ class Accumulation:
 
     @torch.no_grad()
     def _add_to_sums(self) -> None:
-        for parameter in self._short:
+        for parameter in self._half_parameters:
             grad = parameter.grad
-            if grad is None or grad.is_sparse or grad.dtype not in _SHORT_DTYPES:
+            if grad is None or grad.is_sparse or grad.dtype not in _HALF_DTYPES:
                 continue
             if parameter in self._sums:
                 self._sums[parameter].add_(grad)
@@ -130,7 +130,7 @@ class Accumulation:
 
     @torch.no_grad()
     def _return_sums(self) -> None:
-        """Optimisers and DDP want a gradient in its parameter's dtype."""
+        """Put the fp32 sums in `.grad`, in the parameter's dtype, as optimisers and DDP need."""
         while self._sums:
             parameter, total = self._sums.popitem()
             if parameter.grad is not None:
@@ -138,7 +138,7 @@ class Accumulation:
             parameter.grad = total.to(parameter.dtype)
 
 
-def _is_short(parameter: torch.Tensor) -> bool:
+def _needs_fp32_sum(parameter: torch.Tensor) -> bool:
     if is_dtensor(parameter) or hasattr(parameter, "main_grad"):
         return False
-    return parameter.requires_grad and parameter.dtype in _SHORT_DTYPES
+    return parameter.requires_grad and parameter.dtype in _HALF_DTYPES

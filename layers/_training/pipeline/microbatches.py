@@ -1,9 +1,9 @@
-"""The arguments of one call of a pipeline, checked and put in order."""
+"""The microbatches of one call of a `Pipeline`, made from its arguments and checked."""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,25 +12,26 @@ from parallel_state._validation import whole_number
 
 from .values import copy_of, tensors_in
 
-Keywords = Sequence[Mapping[str, Any]]
+_T = TypeVar("_T")
+Keywords = Sequence[Mapping[str, object]]
 Shapes = tuple[tuple[int, ...] | None, ...]  # of an input and its target, where these are tensors
 
 
 class Microbatch(NamedTuple):
-    """`place` is its step and its first sample in the global batch, if they are known."""
+    """One microbatch. `position` is its step and its first sample in the global batch, if known."""
 
-    input: Any
-    target: Any
-    kwargs: Mapping[str, Any]
-    place: tuple[int, int] | None = None
+    input: object
+    target: object
+    kwargs: Mapping[str, object]
+    position: tuple[int, int] | None = None
 
     def scope(self) -> AbstractContextManager[None]:
-        """What its forward passes run in."""
-        return nullcontext() if self.place is None else rng.batch(*self.place)
+        """The `rng.batch` in which its forward passes run, if its position is known."""
+        return nullcontext() if self.position is None else rng.batch(*self.position)
 
 
 def microbatches_of(
-    count: int, inputs: Sequence[Any], targets: Sequence[Any], kwargs: Keywords | None
+    count: int, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
 ) -> list[Microbatch]:
     if not len(inputs) == len(targets) == count:
         raise ArgumentError(
@@ -48,14 +49,14 @@ def microbatches_of(
     return [Microbatch(*fields) for fields in zip(*columns, strict=True)]
 
 
-def placed(
+def with_positions(
     microbatches: list[Microbatch],
     step: int,
     first_sample: int | None,
     samples: Sequence[int] | None,
     replica: int,
 ) -> list[Microbatch]:
-    """`microbatches`, with their places in the global batch."""
+    """`microbatches`, each with its step and its first sample in the global batch."""
     if samples is None:
         samples = [_count_samples(one.input) for one in microbatches]
     elif not _has_one_for_each(samples, len(microbatches)):
@@ -70,11 +71,11 @@ def placed(
     first_sample = whole_number("first_sample", first_sample, least=0)
     starts = itertools.accumulate(sizes, initial=first_sample)
     pairs = zip(microbatches, list(starts), strict=False)
-    return [one._replace(place=(step, start)) for one, start in pairs]
+    return [one._replace(position=(step, start)) for one, start in pairs]
 
 
 def require_shapes(microbatches: list[Microbatch], expected: Shapes | None) -> Shapes:
-    """Refuse a microbatch unlike those before it. Returns the shapes that all have."""
+    """Refuse a microbatch whose shapes differ from earlier ones'. Returns the common shapes."""
     shapes = [(_shape_of(one.input), _shape_of(one.target)) for one in microbatches]
     expected = expected or shapes[0]
     for number, found in enumerate(shapes):
@@ -86,24 +87,25 @@ def require_shapes(microbatches: list[Microbatch], expected: Shapes | None) -> S
     return expected
 
 
-def _items(values: Sequence[Any]) -> Iterable[Any]:
-    """A sequence that makes its items on demand may refill one buffer for all of them."""
+def _items(values: Sequence[_T]) -> Iterable[_T]:
+    """The items of `values`. Those made on demand are copied, as they may share one buffer."""
     if isinstance(values, list | tuple | torch.Tensor):
         return values
     return (copy_of(value, detach=False) for value in values)
 
 
-def _contiguous(value: Any) -> Any:
-    """A slice of a batch is not contiguous, but a loss often takes `target.view(-1)`."""
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return value.contiguous() if is_dense else value
+def _contiguous(value: object) -> object:
+    """Make a tensor contiguous. A slice of a batch is not, but losses call `target.view(-1)`."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.contiguous()
+    return value
 
 
-def _shape_of(value: Any) -> tuple[int, ...] | None:
+def _shape_of(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, torch.Tensor) else None
 
 
-def _count_samples(value: Any) -> int:
+def _count_samples(value: object) -> int:
     first = next(tensors_in(value), None)
     if first is None or first.dim() < 2:
         found = "no tensor" if first is None else f"a tensor of shape {tuple(first.shape)}"

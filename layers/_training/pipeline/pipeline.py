@@ -17,25 +17,26 @@ from ..._checks.audit import audited_call
 from ..._index import Model, ModelIndex
 from ..._ops import shared_input
 from ..data_parallel import param_dtype_of, warn_of_averaging
-from ..gradient_sync import StepSync
+from ..gradient_sync import PipelineGradientSync
 from .microbatches import (
     Keywords,
     Microbatch,
     Shapes,
     microbatches_of,
-    placed,
     require_shapes,
+    with_positions,
 )
-from .runner import Runner
+from .runner import ScheduleRunner
 from .schedule import check_microbatches
-from .uneven import pipelines_of, require_one_count_for_experts
+from .stage import LossFn
+from .uneven import pipeline_counts, require_one_count_for_experts
 from .values import tensors_in
 
 _STEP = "Pipeline.step()"
 
 
 class Pipeline:
-    """Runs a rank's chunks through 1F1B, or through interleaved 1F1B under `vpp`.
+    """Runs a rank's model chunks through the 1F1B schedule, or interleaved 1F1B under `vpp`.
 
     The gradients are summed over the microbatches, and complete when `step` returns. With `pp=1`
     that is plain gradient accumulation. Every rank makes one.
@@ -52,12 +53,12 @@ class Pipeline:
             It arrives as a copy, which the chunk may change in place.
         loss_fn: Takes the last stage's output and a microbatch's target, and returns that
             microbatch's term of the loss, as one number in a tensor.
-        microbatches: How many a step has on this rank: at least `pp`, and under `vpp` a multiple
+        microbatches: Their number in a step on this rank: at least `pp`, and under `vpp` a multiple
             of `pp`. Replicas may have different numbers, unless they share experts over EP.
         activation_shape: If the stages always send one tensor of one shape, this spares them a
             header and a copy for each transfer, and a GPU from waiting for the host.
         activation_dtype: That tensor's dtype. By default the one that the parameters compute in.
-        deferred: As for `GradientSync`.
+        deferred: Sum partial gradients once a step and not in each pass, as in `GradientSync`.
         cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up
             to two bytes for each element. See `fp8.cache_weights`.
     """
@@ -65,7 +66,7 @@ class Pipeline:
     def __init__(
         self,
         model: Model,
-        loss_fn: Callable[[Any, Any], torch.Tensor],
+        loss_fn: LossFn,
         *,
         microbatches: int,
         activation_shape: Sequence[int] | None = None,
@@ -79,8 +80,8 @@ class Pipeline:
         self._replica = index.coordinates.ranks["dp"]
         self._loss_fn = loss_fn
         self._caches_weights = cache_weights
-        self._is_split = index.coordinates.sizes["pp"] > 1
-        self._has_fixed_shapes = self._is_split and activation_shape is not None
+        self._has_stages = index.coordinates.sizes["pp"] > 1
+        self._has_fixed_shapes = self._has_stages and activation_shape is not None
         self._shapes: Shapes | None = None
 
         settings: dict[str, object] = {"microbatches": microbatches}
@@ -91,22 +92,22 @@ class Pipeline:
             self._microbatches = whole_number("microbatches", microbatches)
             _check_chunks(index, self._microbatches)
             activation = None
-            if self._is_split and activation_shape is not None:
+            if self._has_stages and activation_shape is not None:
                 dtype = activation_dtype or _compute_dtype(index)
                 activation = torch.empty(tuple(activation_shape), dtype=dtype, device="meta")
                 settings["activation_dtype"] = dtype
             elements = None if activation is None else activation.numel()
             settings["the elements of activation_shape"] = elements
         require_one_count_for_experts(index, self._microbatches, "Pipeline()")
-        pipelines_of(self._chunks[0])[self._microbatches] += 1
+        pipeline_counts(self._chunks[0])[self._microbatches] += 1
         self._device = index.device
-        self._runner = Runner(index, self._microbatches, index.device, activation)
-        self._sync = StepSync(self._chunks, deferred=deferred)
+        self._runner = ScheduleRunner(index, self._microbatches, activation)
+        self._sync = PipelineGradientSync(self._chunks, deferred=deferred)
 
     def step(
         self,
-        inputs: Sequence[Any],
-        targets: Sequence[Any],
+        inputs: Sequence[object],
+        targets: Sequence[object],
         *,
         kwargs: Keywords | None = None,
         samples: Sequence[int] | None = None,
@@ -137,22 +138,22 @@ class Pipeline:
             microbatches = self._checked(inputs, targets, kwargs)
             if step is None:
                 return microbatches
-            return placed(microbatches, step, first_sample, samples, self._replica)
+            return with_positions(microbatches, step, first_sample, samples, self._replica)
 
         with (
             audited_call(self._chunks, self._context, _STEP, is_backward=True) as audit,
-            self._call_of_all(_STEP, prepare) as microbatches,
+            self._collective_call(_STEP, prepare) as microbatches,
         ):
-            self._sample_batch(microbatches[0])
+            self._audit_batch(microbatches[0])
             with self._sync.step(), self._weight_cache():
                 losses = self._runner.train(microbatches, self._loss_fn)
             audit()
-            total = self._total(losses)
+            total = self._total_loss(losses)
         warn_of_averaging(self._chunks, with_ddp=True, stacklevel=2)
         return total
 
     def evaluate(
-        self, inputs: Sequence[Any], targets: Sequence[Any], *, kwargs: Keywords | None = None
+        self, inputs: Sequence[object], targets: Sequence[object], *, kwargs: Keywords | None = None
     ) -> torch.Tensor:
         """Run the microbatches forward in evaluation mode, and change nothing.
 
@@ -165,10 +166,15 @@ class Pipeline:
             The loss, as for `step`.
         """
         prepare = partial(self._checked, inputs, targets, kwargs)
-        with self._call_of_all("Pipeline.evaluate()", prepare) as microbatches, self._evaluating():
-            return self._total(self._runner.forward(microbatches, self._loss_fn))
+        with (
+            self._collective_call("Pipeline.evaluate()", prepare) as microbatches,
+            self._evaluating(),
+        ):
+            return self._total_loss(self._runner.forward(microbatches, self._loss_fn))
 
-    def predict(self, inputs: Sequence[Any], *, kwargs: Keywords | None = None) -> list[Any] | None:
+    def predict(
+        self, inputs: Sequence[object], *, kwargs: Keywords | None = None
+    ) -> list[Any] | None:
         """Compute the model's outputs in evaluation mode, and change nothing.
 
         Args:
@@ -182,21 +188,24 @@ class Pipeline:
         def prepare() -> list[Microbatch]:
             return microbatches_of(self._microbatches, inputs, [None] * len(inputs), kwargs)
 
-        with self._call_of_all("Pipeline.predict()", prepare) as microbatches, self._evaluating():
+        with (
+            self._collective_call("Pipeline.predict()", prepare) as microbatches,
+            self._evaluating(),
+        ):
             return self._runner.forward(microbatches, loss_fn=None) or None
 
     @contextmanager
-    def _call_of_all(
+    def _collective_call(
         self, name: str, prepare: Callable[[], list[Microbatch]]
     ) -> Iterator[list[Microbatch]]:
-        """Surrounds a call's work, and gives what `prepare` makes of its arguments."""
+        """Surround a call that all ranks make, so an error reaches all. Yields `prepare()`."""
         with peers_of(self._context).step_call(name, agree_first=True):
             # Ranks without a pipeline all run the same code, and may all catch the same error.
-            context = self._context if self._is_split else None
+            context = self._context if self._has_stages else None
             with failing_together(context, name, has_communicated=False):
                 microbatches = prepare()
-            # Each rank may have chosen another pipeline. On a GPU, asking would cost every step.
-            if self._device.type == "cpu" and len(pipelines_of(self._chunks[0])) > 1:
+            # Ranks may each call a different pipeline. On a GPU, checking would slow every step.
+            if self._device.type == "cpu" and len(pipeline_counts(self._chunks[0])) > 1:
                 require_one_count_for_experts(ModelIndex(self._chunks), self._microbatches, name)
             with failing_together(context, name, has_communicated=True):
                 yield microbatches
@@ -213,9 +222,9 @@ class Pipeline:
             for module, training in modes.items():
                 module.training = training
 
-    def _sample_batch(self, microbatch: Microbatch) -> None:
-        """For the audit: the last stage's targets must belong to the first stage's inputs."""
-        if self._context is None or not self._is_split:
+    def _audit_batch(self, microbatch: Microbatch) -> None:
+        """Let the audit check that the last stage's targets go with the first stage's inputs."""
+        if self._context is None or not self._has_stages:
             return
         group = self._context.group("pp")
         if group.rank() in (0, group.size() - 1):
@@ -226,7 +235,7 @@ class Pipeline:
     def _weight_cache(self) -> AbstractContextManager[None]:
         return fp8.cache_weights(self._chunks) if self._caches_weights else nullcontext()
 
-    def _total(self, losses: list[torch.Tensor]) -> torch.Tensor:
+    def _total_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for loss in losses:
             total += loss.sum()
@@ -236,7 +245,7 @@ class Pipeline:
         return total
 
     def _checked(
-        self, inputs: Sequence[Any], targets: Sequence[Any], kwargs: Keywords | None
+        self, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
     ) -> list[Microbatch]:
         microbatches = microbatches_of(self._microbatches, inputs, targets, kwargs)
         if self._has_fixed_shapes:

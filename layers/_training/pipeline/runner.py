@@ -1,8 +1,8 @@
-"""The loop that takes a rank's chunks through a schedule."""
+"""`ScheduleRunner`: the loop that takes a rank's chunks through a pipeline schedule."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
@@ -21,27 +21,24 @@ from .uneven import IdlePasses
 from .values import copy_of
 
 
-class Runner:
-    """Its calls return each microbatch's result on the last stage, and nothing on other ranks.
+class ScheduleRunner:
+    """Runs this rank's passes and transfers. Only the last stage's rank gets any results.
 
     Args:
-        activation: A meta tensor like every result. Without it, a header describes each.
+        activation: A meta tensor like every stage's result. With None, a header describes each.
     """
 
     def __init__(
-        self,
-        index: ModelIndex,
-        microbatches: int,
-        device: torch.device,
-        activation: torch.Tensor | None,
+        self, index: ModelIndex, microbatches: int, activation: torch.Tensor | None
     ) -> None:
         ranks = index.coordinates.sizes["pp"]
         rank = index.coordinates.ranks["pp"]
         schedule = Schedule(ranks, len(index.chunks), microbatches, has_backward=True)
         self._coordinates = index.coordinates
-        self._device = device
+        self._device = index.device
         self._shared_dropouts = _shared_dropouts(index)
-        self._activation = None if self._shared_dropouts else activation  # a header has their calls
+        # The counts of those dropouts' calls are sent with each result, which takes a header.
+        self._activation = None if self._shared_dropouts else activation
         self._idle_passes = IdlePasses(index.chunks[0], microbatches)
         self._chunks = dict(zip(schedule.stages[rank::ranks], index.chunks, strict=True))
         self._last = schedule.stages[-1]
@@ -49,7 +46,7 @@ class Runner:
         self._forward_ticks = schedule._replace(has_backward=False).ticks_of(rank)
 
     def train(self, microbatches: list[Microbatch], loss_fn: LossFn) -> list[torch.Tensor]:
-        """Forward and backward passes."""
+        """Run the forward and backward passes, and return the microbatches' losses."""
         units = self._units()
         frees_units = self._frees(units)
         with ExitStack() as stack:
@@ -76,38 +73,33 @@ class Runner:
         return losses
 
     def forward(self, microbatches: list[Microbatch], loss_fn: LossFn | None) -> list[Any]:
-        """Forward passes alone. Without `loss_fn`, the results are the model's outputs."""
+        """Run forward passes alone. Returns the losses, or with no `loss_fn` the outputs."""
         stages = {
             number: Stage(chunk, loss_fn if number == self._last else None)
             for number, chunk in self._chunks.items()
         }
-        with self._without_backward_passes():
-            return self._run(self._forward_ticks, stages, microbatches)
-
-    def _units(self) -> list[Any]:
-        chunks = self._chunks.values()
-        return _torch_private.fsdp_units(module for chunk in chunks for module in chunk.modules())
-
-    def _frees(self, units: list[Any]) -> bool:
-        """Whether FSDP2 gathers for every microbatch.
-
-        With other stages it would hold a whole chunk after each backward pass anyway, and replicas
-        with different numbers of microbatches would gather in different orders.
-        """
-        return self._last == 0 and any(map(_torch_private.asked_to_reshard, units))
-
-    @contextmanager
-    def _without_backward_passes(self) -> Iterator[None]:
         units = self._units()
         try:
             with (
                 _torch_private.keeping_copies(units, after_forward=self._last > 0),
                 self._idle_passes.call(units if self._frees(units) else [], trains=False),
             ):
-                yield
+                return self._run(self._forward_ticks, stages, microbatches)
         finally:
             for unit in units:
                 _torch_private.reshard(unit)
+
+    def _units(self) -> list[Any]:
+        chunks = self._chunks.values()
+        return _torch_private.fsdp_units(module for chunk in chunks for module in chunk.modules())
+
+    def _frees(self, units: list[Any]) -> bool:
+        """Whether FSDP2 frees its units after each microbatch, and gathers them for the next.
+
+        In a pipeline it would hold a whole chunk after each backward pass anyway, and replicas
+        with different numbers of microbatches would gather in different orders.
+        """
+        return self._last == 0 and any(map(_torch_private.asked_to_reshard, units))
 
     def _run(
         self, ticks: list[Tick], stages: Mapping[int, Stage], microbatches: list[Microbatch]
@@ -135,7 +127,7 @@ class Runner:
 
     def _compute(
         self, own: Pass, stage: Stage, microbatches: list[Microbatch], transfers: Transfers
-    ) -> Any:
+    ) -> object:
         number = own.microbatch
         if not own.is_forward:
             self._idle_passes.before_backward(number)
@@ -144,7 +136,7 @@ class Runner:
         self._idle_passes.before_forward()
         microbatch = microbatches[number]
         is_received = own.stage > 0
-        x = transfers.take(own.source) if is_received else microbatch.input
+        x: Any = transfers.take(own.source) if is_received else microbatch.input
         if not self._shared_dropouts:
             return stage.forward(number, microbatch, x, is_received=is_received)
         x, earlier = x if is_received else (x, dict.fromkeys(self._shared_dropouts, 0))
@@ -156,7 +148,7 @@ class Runner:
 def _shared_dropouts(index: ModelIndex) -> list[str]:
     """The names of the dropouts that several stages have. Every stage calls this.
 
-    In one process each call of one draws a new mask, so a stage must count on from earlier ones.
+    In one process each call draws a new mask, so a stage must continue the earlier stages' count.
     """
     mine = [
         list({one.name for _, module in modules for one in mask_sources(module) if one.p})

@@ -1,9 +1,12 @@
-"""Which pass a pipeline rank runs when, and when the results cross to other ranks.
+"""The pipeline schedule: which pass a rank runs when, and when results go to other ranks.
 
 The order of a rank's passes is that of torch's `Schedule1F1B` and `ScheduleInterleaved1F1B`. Time
 is cut into ticks of one pass. A result is sent at the end of its tick, and its receiver posts the
 receive at the end of the same tick. So both ends of every transfer come in one order, which NCCL
-needs, and no rank can wait for one that waits for it.
+needs, and no rank can wait for one that waits for it. Every rank works out all ranks' passes.
+
+Torch's own `PipelineStage` is not used: it fixes its shapes, and clears FSDP2's gradients when it
+evaluates.
 """
 
 from collections import deque
@@ -22,17 +25,17 @@ class Pass(NamedTuple):
 
     @property
     def next_stage(self) -> int:
-        """The one that gets its result."""
+        """The stage that gets this pass's result."""
         return self.stage + 1 if self.is_forward else self.stage - 1
 
     @property
     def source(self) -> "Pass":
-        """The neighbour's pass whose result it starts from."""
+        """The neighbouring stage's pass whose result this one starts from."""
         return self._replace(stage=self.stage - 1 if self.is_forward else self.stage + 1)
 
 
 class Tick(NamedTuple):
-    """What one rank does.
+    """What one rank runs, sends and receives in one time slot of the schedule.
 
     Attributes:
         own: The pass that it runs, if it is not idle.
@@ -47,7 +50,7 @@ class Tick(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """1F1B, or interleaved 1F1B if a rank has several chunks."""
+    """The 1F1B schedule of a whole pipeline, or interleaved 1F1B if ranks have several chunks."""
 
     ranks: int
     chunks: int
@@ -59,7 +62,7 @@ class Schedule(NamedTuple):
         return range(self.ranks * self.chunks)
 
     def ticks_of(self, rank: int) -> list[Tick]:
-        """The ticks in which that rank has something to do."""
+        """The ticks in which `rank` runs a pass, sends or receives."""
         ticks = []
         for passes, following in pairwise([*self._passes_by_tick(), []]):
             own = next((one for one in passes if self._rank_of(one.stage) == rank), None)
@@ -71,7 +74,7 @@ class Schedule(NamedTuple):
         return ticks
 
     def order_of(self, rank: int) -> list[Pass]:
-        """Forward passes to fill the pipeline, then one of each kind in turn, then the rest."""
+        """A rank's passes: forward ones to warm up, then both kinds in turn, then the rest."""
         count = self.microbatches * self.chunks
         forwards = [self._nth_pass(rank, n, is_forward=True) for n in range(count)]
         if not self.has_backward:
@@ -84,7 +87,7 @@ class Schedule(NamedTuple):
         return order + backwards[count - warm_up :]
 
     def _passes_by_tick(self) -> list[list[Pass]]:
-        """Every rank runs its next pass in the first tick in which that can start."""
+        """All ranks' passes in each tick. A rank runs its next pass as soon as that can start."""
         queues = [deque(self.order_of(rank)) for rank in range(self.ranks)]
         done: set[Pass] = set()
         ticks = []
@@ -101,7 +104,7 @@ class Schedule(NamedTuple):
         return (self.chunks - 1) * self.ranks + 2 * later_ranks
 
     def _nth_pass(self, rank: int, n: int, *, is_forward: bool) -> Pass:
-        """Microbatches go in rounds of `ranks`, and a round goes through every chunk in turn."""
+        """A rank's `n`th pass. Rounds of `ranks` microbatches go through every chunk in turn."""
         turn, place = divmod(n, self.ranks)
         round_, chunk = divmod(turn, self.chunks)
         if not is_forward:
@@ -115,12 +118,12 @@ class Schedule(NamedTuple):
         return stage % self.ranks if stage in self.stages else None
 
     def _ends_of(self, one: Pass) -> tuple[int | None, int | None]:
-        """The sender and the receiver of its result."""
+        """The ranks that send and receive a pass's result."""
         return self._rank_of(one.stage), self._rank_of(one.next_stage)
 
 
 def check_microbatches(microbatches: int, ranks: int, chunks: int) -> None:
-    """Refuse a count that the schedule cannot run."""
+    """Refuse a number of microbatches that the schedule cannot run."""
     if microbatches < ranks or (chunks > 1 and microbatches % ranks):
         rule = f"a multiple of {ranks}" if chunks > 1 else f"at least {ranks}"
         raise LayoutError(

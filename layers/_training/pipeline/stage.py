@@ -1,4 +1,4 @@
-"""One chunk's forward and backward passes, in one run of a schedule."""
+"""A pipeline stage: one chunk's forward and backward passes, in one run of a schedule."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,33 +10,36 @@ from torch import nn
 from parallel_state import StateError, _torch_private
 
 from .accumulation import Accumulation
+from .messages import overlapped_another
 from .microbatches import Microbatch
-from .values import distinct_tensors, map_tensors, overlapped_another
+from .values import distinct_tensors, map_tensors
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 _Gradients = list[torch.Tensor | None]  # one for each tensor of a value
 
 
 class Stage:
-    """Runs a chunk forward.
+    """A stage that runs only forward passes, for evaluation and prediction.
 
     Args:
-        loss_fn: On the last stage, it makes the result from the chunk's output and the target.
+        loss_fn: On the last stage, makes the loss from the chunk's output and the target.
     """
 
     def __init__(self, chunk: nn.Module, loss_fn: LossFn | None) -> None:
         self._chunk = chunk
         self._loss_fn = loss_fn
 
-    def forward(self, number: int, microbatch: Microbatch, x: Any, *, is_received: bool) -> Any:
-        """The chunk's output, or on the last stage the loss."""
+    def forward(
+        self, number: int, microbatch: Microbatch, x: object, *, is_received: bool
+    ) -> object:
+        """Run the chunk on `x`. Returns its output, or on the last stage the loss."""
         with microbatch.scope(), _refusing_writes_to_overlaps(x):
             output = self._chunk(x, **microbatch.kwargs)
             return output if self._loss_fn is None else self._loss_fn(output, microbatch.target)
 
 
 class TrainingStage(Stage):
-    """Keeps each microbatch's graph from its forward pass until its backward pass."""
+    """A stage that keeps each microbatch's graph from its forward pass until its backward pass."""
 
     def __init__(
         self, chunk: nn.Module, loss_fn: LossFn | None, accumulation: Accumulation
@@ -45,9 +48,11 @@ class TrainingStage(Stage):
         self._accumulation = accumulation
         self._graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
 
-    def forward(self, number: int, microbatch: Microbatch, x: Any, *, is_received: bool) -> Any:
+    def forward(
+        self, number: int, microbatch: Microbatch, x: object, *, is_received: bool
+    ) -> object:
         inputs: list[torch.Tensor] = []
-        hook: AbstractContextManager[Any] = nullcontext()
+        hook: AbstractContextManager[object] = nullcontext()
         if is_received:
             inputs = distinct_tensors(x)
             x = _writable(x)
@@ -57,12 +62,12 @@ class TrainingStage(Stage):
         forward_pass = self._accumulation.forward_pass(number, is_sent=self._loss_fn is None)
         with hook, forward_pass, _refusing_writes_to_overlaps(inputs):
             result = super().forward(number, microbatch, x, is_received=is_received)
-        # As new tensors, since a later pass may refill the result, and give it another graph.
+        # Aliases are kept, since a later pass may refill the result, and give it another graph.
         self._graphs[number] = inputs, list(map(_alias, distinct_tensors(result)))
         return result
 
     def backward(self, number: int, grads: _Gradients | None) -> _Gradients:
-        """From the gradients of the result, or None for a loss, those of what was received."""
+        """Run a backward pass from `grads`, or None for a loss. Returns the inputs' gradients."""
         inputs, outputs = self._graphs.pop(number)
         pairs = [(outputs[0], None)] if grads is None else _with_gradients(outputs, grads)
         roots = [output for output, _ in pairs]
@@ -80,18 +85,20 @@ class _Writable(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: _torch_private.AutogradContext, x: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor | None) -> torch.Tensor | None:
+    def backward(
+        ctx: _torch_private.AutogradContext, grad: torch.Tensor | None
+    ) -> torch.Tensor | None:
         return grad
 
 
-def _writable(received: Any) -> Any:
-    """In one process these are another module's results, which a chunk may change in place."""
-    aliases: dict[Any, torch.Tensor] = {}
+def _writable(received: object) -> object:
+    """Alias the received tensors, so that a chunk may change them in place, as in one process."""
+    aliases: dict[object, torch.Tensor] = {}
 
     def writable(x: torch.Tensor) -> torch.Tensor:
         if not x.requires_grad:
@@ -109,7 +116,7 @@ def _alias(x: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _refusing_writes_to_overlaps(received: Any) -> Iterator[None]:
+def _refusing_writes_to_overlaps(received: object) -> Iterator[None]:
     tensors = filter(overlapped_another, distinct_tensors(received))
     versions = {tensor: _torch_private.writes_to(tensor) for tensor in tensors}
     yield
@@ -123,11 +130,11 @@ def _refusing_writes_to_overlaps(received: Any) -> Iterator[None]:
 
 
 @_torch_private.never_compiled
-def _make_arguments_writable(_chunk: nn.Module, args: tuple[Any, ...]) -> Any:
+def _make_arguments_writable(_chunk: nn.Module, args: tuple[object, ...]) -> object:
     return _writable(args)
 
 
 def _with_gradients(outputs: list[torch.Tensor], grads: _Gradients) -> list[Any]:
-    """An output that the next stage did not use has none, as in one process."""
+    """Pair outputs with their gradients. One that the next stage did not use is left out."""
     pairs = zip(outputs, grads, strict=True)
     return [(output, grad) for output, grad in pairs if output.requires_grad and grad is not None]

@@ -1,7 +1,8 @@
-"""Sending the results of passes between the ranks of a pipeline."""
+"""Point-to-point transfers: sending the results of passes between the ranks of a pipeline."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,23 +21,24 @@ _Link = tuple[int, bool]  # the sender's rank, and whether it sends forward
 class Transfers(ABC):
     """This rank's sends and receives in one run of a schedule.
 
-    Those of one tick are in flight while the next tick computes.
+    The transfers of one tick are in flight while the next tick computes.
 
     Args:
-        group: None without a pipeline, where nothing is sent.
+        group: The pipeline group, or None with one stage, where nothing is sent.
         device: Where the stages compute.
     """
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self._group: Any = group
+        self._group = group
+        self._ranks = 1 if group is None else group.size()
         self._device = device
-        self._wire_device = device if group is None else collective_device(group)
+        self._group_device = device if group is None else collective_device(group)
         self._operations: list[dist.P2POp] = []  # they keep the tensors that are in flight alive
         self._works: list[dist.Work] = []
         self._arriving: set[Pass] = set()
         self._received: dict[Pass, list[torch.Tensor]] = defaultdict(list)
 
-    def exchange(self, results: dict[Pass, Any], tick: Tick) -> None:
+    def exchange(self, results: dict[Pass, object], tick: Tick) -> None:
         """End a tick: start to send this rank's `results`, and to receive the tick's arrivals."""
         if results or tick.arrivals:
             self.finish()
@@ -45,25 +47,25 @@ class Transfers(ABC):
 
     @abstractmethod
     def take(self, source: Pass) -> Any:
-        """The result of another rank's pass."""
+        """Wait for the result of another rank's pass, and return it."""
 
     def finish(self) -> None:
         """Wait for all that is in flight. On NCCL, the stream waits and the host does not."""
-        while self._works:  # Gloo would take a second wait for a second transfer
+        while self._works:  # each only once: on Gloo, a second wait awaits another transfer
             self._works.pop().wait()
         self._operations.clear()
         self._arriving.clear()
 
     @abstractmethod
-    def _send_buffer(self, one: Pass, value: Any) -> torch.Tensor:
+    def _send_buffer(self, one: Pass, value: object) -> torch.Tensor:
         """A contiguous tensor on the group's device, for the `value` that a pass returned."""
 
     @abstractmethod
     def _receive_buffer(self, one: Pass) -> torch.Tensor:
-        """An empty tensor of the size that its sender's `_send_buffer` has."""
+        """An empty tensor for a pass's result, of the size of its sender's `_send_buffer`."""
 
     def _start(self, sends: _Buffers, receives: _Buffers) -> None:
-        """NCCL runs a batch's sends and receives together, so neither holds up the other."""
+        """Start the transfers in one batch, so that on NCCL no send holds up a receive."""
         operations = [self._operation(dist.isend, x, one.next_stage) for one, x in sends.items()]
         for one, buffer in receives.items():
             operations.append(self._operation(dist.irecv, buffer, one.stage))
@@ -77,14 +79,16 @@ class Transfers(ABC):
         if source in self._arriving:
             self.finish()
 
-    def _operation(self, function: Any, tensor: torch.Tensor, stage: int) -> dist.P2POp:
+    def _operation(
+        self, function: Callable[..., dist.Work | None], tensor: torch.Tensor, stage: int
+    ) -> dist.P2POp:
         flat = tensor.as_strided((tensor.numel(),), (1,))  # a lone element may have any stride
         raw = flat.view(torch.uint8)  # NCCL knows only some dtypes
-        return dist.P2POp(function, raw, group=self._group, group_peer=stage % self._group.size())
+        return dist.P2POp(function, raw, group=self._group, group_peer=stage % self._ranks)
 
 
 class FixedShapeTransfers(Transfers):
-    """Every result is one tensor like `activation`, a meta tensor, and needs no header."""
+    """Transfers with no header: every result is one tensor like the meta tensor `activation`."""
 
     def __init__(
         self, group: dist.ProcessGroup | None, device: torch.device, activation: torch.Tensor
@@ -92,7 +96,7 @@ class FixedShapeTransfers(Transfers):
         super().__init__(group, device)
         self._activation = activation
 
-    def take(self, source: Pass) -> Any:
+    def take(self, source: Pass) -> object:
         self._wait_for(source)
         (buffer,) = self._received.pop(source)
         tensor = buffer.to(self._device)
@@ -107,15 +111,15 @@ class FixedShapeTransfers(Transfers):
         else:
             (value,) = value
             if value is None:
-                return torch.zeros_like(self._activation, device=self._wire_device)
+                return torch.zeros_like(self._activation, device=self._group_device)
         # Always a copy: the stage may refill its tensor while this is in flight.
         return self._receive_buffer(one).copy_(value.detach())
 
     def _receive_buffer(self, one: Pass) -> torch.Tensor:
-        return torch.empty_like(self._activation, device=self._wire_device)
+        return torch.empty_like(self._activation, device=self._group_device)
 
-    def _check(self, one: Pass, value: Any) -> None:
-        """A send of another size would fill a part of its buffer, in silence."""
+    def _check(self, one: Pass, value: object) -> None:
+        """Refuse a result unlike `activation`, which would fill a part of its buffer in silence."""
         expected = tuple(self._activation.shape), self._activation.dtype
         found: object = type(value).__name__
         if isinstance(value, torch.Tensor):
@@ -128,7 +132,7 @@ class FixedShapeTransfers(Transfers):
 
 
 class DynamicShapeTransfers(Transfers):
-    """Each result is a message whose header describes it.
+    """Transfers of results of any shape, each as a message whose header describes it.
 
     A receive needs a size, but a rank that read each header on arrival would wait for its sender in
     every tick. So both ends keep a capacity: the largest message so far from that rank in that
@@ -140,9 +144,9 @@ class DynamicShapeTransfers(Transfers):
         super().__init__(group, device)
         self._capacities: dict[_Link, int] = defaultdict(lambda: HEADER_BYTES)
         self._overflows: dict[Pass, tuple[int, torch.Tensor]] = {}  # message size, and rest
-        self._values: dict[Pass, Any] = {}  # from their headers, not yet filled
+        self._values: dict[Pass, object] = {}  # from their headers, not yet filled
 
-    def exchange(self, results: dict[Pass, Any], tick: Tick) -> None:
+    def exchange(self, results: dict[Pass, object], tick: Tick) -> None:
         super().exchange(results, tick)
         sends: _Buffers = {}
         receives: _Buffers = {}
@@ -157,16 +161,16 @@ class DynamicShapeTransfers(Transfers):
                 self._raise_capacity(one, size)
         self._start(sends, receives)
 
-    def take(self, source: Pass) -> Any:
+    def take(self, source: Pass) -> object:
         self._wait_for(source)
         parts = self._received.pop(source)
         value = self._values.pop(source)
         unpack(parts[0] if len(parts) == 1 else torch.cat(parts), value)
         return value
 
-    def _send_buffer(self, one: Pass, value: Any) -> torch.Tensor:
+    def _send_buffer(self, one: Pass, value: object) -> torch.Tensor:
         capacity = self._capacities[self._link_of(one)]
-        message = pack(value, one.stage, capacity, self._wire_device)
+        message = pack(value, one.stage, capacity, self._group_device)
         if len(message) > capacity:
             self._overflows[one] = len(message), message[capacity:]
         return message[:capacity]
@@ -175,18 +179,18 @@ class DynamicShapeTransfers(Transfers):
         return self._empty_bytes(self._capacities[self._link_of(one)])
 
     def _read_header(self, one: Pass) -> int:
-        """Allocate the value that it describes, and return the size of the whole message."""
+        """Allocate the result that a pass's header describes, and return the message's size."""
         self._wait_for(one)
         self._values[one] = read_header(self._received[one][0], self._device)
         return message_bytes(self._values[one])
 
     def _raise_capacity(self, one: Pass, size: int) -> None:
-        """Both ends do so in the tick in which `one` is due. Until then, only the sender could."""
+        """Grow a link's capacity. Both ends do so when `one` is due, as only then both can."""
         link = self._link_of(one)
         self._capacities[link] = max(self._capacities[link], size)
 
     def _link_of(self, one: Pass) -> _Link:
-        return one.stage % self._group.size(), one.is_forward
+        return one.stage % self._ranks, one.is_forward
 
     def _empty_bytes(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self._wire_device)
+        return torch.empty(size, dtype=torch.uint8, device=self._group_device)

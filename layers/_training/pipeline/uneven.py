@@ -1,4 +1,4 @@
-"""Replicas whose steps have different numbers of microbatches.
+"""Data-parallel replicas whose steps have different numbers of microbatches.
 
 DDP communicates once a step, and so does FSDP2 while it keeps its units gathered, so to them the
 number is of no concern. That leaves FSDP2 when it frees its units, and experts.
@@ -26,13 +26,13 @@ _COUNT_HAS_CHANGED = (
 )
 
 
-def pipelines_of(chunk: nn.Module) -> Counter[int]:
+def pipeline_counts(chunk: nn.Module) -> Counter[int]:
     """How many pipelines have been made on a model, by their number of microbatches."""
     return vars(_torch_private.unwrapped(chunk)).setdefault(_COUNTS, Counter())
 
 
 def require_one_count_for_experts(index: ModelIndex, microbatches: int, call: str) -> None:
-    """Refuse different counts on ranks that exchange tokens. Every rank calls this."""
+    """Refuse different numbers of microbatches on ranks that share experts. All ranks call this."""
     context = index.context
     if context is None or set(context.members("etp_ep")) <= set(context.members("tp_cp")):
         return
@@ -49,7 +49,7 @@ def require_one_count_for_experts(index: ModelIndex, microbatches: int, call: st
 
 
 class IdlePasses:
-    """The collectives that an FSDP2 replica owes to others that have more microbatches.
+    """Repeats FSDP2's collectives on a replica that has fewer microbatches than others.
 
     The first all-gather of a call tells each rank the others' counts. After its own last
     microbatch, a rank repeats that one's all-gathers, and its reductions with zeros. It runs no
@@ -72,7 +72,7 @@ class IdlePasses:
 
     @contextmanager
     def call(self, units: list[Any], *, trains: bool) -> Iterator[None]:
-        """Around this rank's own passes, through these FSDP2 units. The idle ones follow."""
+        """Surround this rank's own passes through the FSDP2 `units`, then run the idle passes."""
         self._groups = _torch_private.groups_with_headers(units)
         self._has_gathered = False
         self._counts = self._arrival = None
@@ -81,7 +81,7 @@ class IdlePasses:
                 group.begin_call(self, self._count)
             yield
             collectives = list(self._collectives)
-            for left in reversed(range(self._number())):
+            for left in reversed(range(self._count_idle_passes())):
                 self._all_reduce_if(left == 0)
                 for collective in collectives:
                     collective()
@@ -98,18 +98,18 @@ class IdlePasses:
 
     def before_backward(self, microbatch: int) -> None:
         if self._groups:
-            self._all_reduce_if(microbatch == self._count - 1 and self._number() == 0)
+            self._all_reduce_if(microbatch == self._count - 1 and self._count_idle_passes() == 0)
 
     def launched(self, repeat: Callable[[], None]) -> None:
-        """A unit has started a collective."""
+        """Record how to `repeat` a collective that an FSDP2 unit has started."""
         self._collectives.append(repeat)
 
     def gathered(self, counts: torch.Tensor) -> None:
-        """A unit has gathered each rank's count, as a row of bits with the lowest first."""
+        """Take each rank's count from a unit's all-gather: rows of bits, with the lowest first."""
         if self._has_gathered:
             return
         self._has_gathered = True
-        is_steady = len(self._counts_seen) == 1 and pipelines_of(self._chunk).total() == 1
+        is_steady = len(self._counts_seen) == 1 and pipeline_counts(self._chunk).total() == 1
         if is_steady and not counts.is_cpu:
             _torch_private.assert_on_device((counts == counts[0]).all(), _COUNT_HAS_CHANGED)
             return
@@ -117,8 +117,8 @@ class IdlePasses:
         if not counts.is_cpu:
             self._arrival = torch.accelerator.current_stream(counts.device).record_event()
 
-    def _number(self) -> int:
-        """How many idle passes this call has."""
+    def _count_idle_passes(self) -> int:
+        """How many more microbatches than this rank the busiest replica has in this call."""
         if self._counts is None:
             return 0
         if self._arrival is not None:

@@ -1,24 +1,25 @@
-"""`WholeTensorOptimizer`: one process's step, from an optimiser that needs whole tensors."""
+"""`WholeTensorOptimizer`: running an optimiser that needs whole tensors on a sharded model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT, StateDict
 
 from parallel_state import ArgumentError, StateError, _torch_private
 
 from ...._checks.audit import register_model
 from ...._index import Entry, Model, ModelIndex, OptimizerOfMasters, settings_of
-from .masters import DTYPES, Masters
-from .plan import Holding, Planner
+from .masters import DTYPES, MasterExchange
+from .plan import OwnerPlanner, ParameterShard
 
 _STAGE = "tp_dp_cp"
 _STEP = "WholeTensorOptimizer.step()"
 _NOT_SETTINGS = ("params", "param_names")
 
-_Group = dict[str, Any]
+_Group = dict[str, Any]  # a parameter group, as torch has it
 
 
 class WholeTensorOptimizer(OptimizerOfMasters):
@@ -35,7 +36,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
 
     Args:
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
-        optimizer_class: It must update each tensor from that tensor's gradient and state alone.
+        optimizer_class: An optimiser that updates each tensor from its own gradient and state.
         params: Parameters of the model, or groups of them, as for any optimiser. By default all.
         defaults: The keywords of `optimizer_class`, such as `lr`.
     """
@@ -44,8 +45,8 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         self,
         model: Model,
         optimizer_class: Callable[..., Optimizer],
-        params: Iterable[Any] | None = None,
-        **defaults: Any,
+        params: ParamsT | None = None,
+        **defaults: object,
     ) -> None:
         index = ModelIndex(model)
         index.require_layout("WholeTensorOptimizer()")
@@ -53,8 +54,8 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         self._masters = {}
         self._planned: list[set[torch.Tensor]] = []  # the parameters of each group
         register_model(index)
-        self._traffic = Masters(index.coordinates)
-        self._planner = Planner(self._traffic.rank)
+        self._exchange = MasterExchange(index.coordinates)
+        self._planner = OwnerPlanner(self._exchange.rank)
 
         name = getattr(optimizer_class, "__name__", type(optimizer_class).__name__)
         settings: dict[str, object] = {"optimizer_class": name}
@@ -64,14 +65,14 @@ class WholeTensorOptimizer(OptimizerOfMasters):
             super().__init__(_groups_in(params, index), {})
             _refuse_repeats(self.param_groups)
             settings["the number of groups"] = len(self.param_groups)
-            holdings = self._holdings(index, first_group=0)
-        groups = self._make_masters(index, holdings, first_group=0)
+            shards = self._local_shards(index, first_group=0)
+        groups = self._make_masters(index, shards, first_group=0)
 
         settings = {}
         with index.peers(_STAGE).agreeing("WholeTensorOptimizer()", settings):
             self._inner = _build(optimizer_class, groups, defaults)
             self.defaults = self._inner.defaults
-            self.state = _StateElsewhere()  # type: ignore[assignment]
+            self.state = _InaccessibleState()  # type: ignore[assignment]
             _copy_settings(self._inner, self)
             settings.update(self._shared_settings())
 
@@ -81,7 +82,7 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         Args:
             param_group: Its "params", and any settings of its own.
         """
-        if not hasattr(self, "_inner"):  # torch's constructor adds the first ones
+        if not hasattr(self, "_inner"):  # torch's constructor adds the first groups
             _add_group_quickly(self, param_group)
             return
         index = ModelIndex(self._chunks)
@@ -89,8 +90,8 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         try:
             with index.peers(_STAGE).agreeing("add_param_group()"):
                 super().add_param_group(param_group)
-                holdings = self._holdings(index, first_group=number)
-            (group,) = self._make_masters(index, holdings, first_group=number)
+                shards = self._local_shards(index, first_group=number)
+            (group,) = self._make_masters(index, shards, first_group=number)
         except Exception:
             del self.param_groups[number:]
             raise
@@ -114,23 +115,23 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         stage = index.peers(_STAGE)
         with stage.step_call(_STEP, agree_first=True):
             _copy_settings(self, self._inner)
-            due = self._traffic.gather()
+            active = self._exchange.gather()
             failure = self._step_masters()
-            if any(self._traffic.highest([failure is not None])):
+            if stage.any(failure is not None):
                 stage.agree(_STEP, failure=failure)
             _copy_settings(self._inner, self)
-            self._traffic.scatter(due)
+            self._exchange.scatter(active)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The masters and the state that this rank owns.
+    def state_dict(self) -> StateDict:
+        """Return the masters and the optimiser state that this rank owns.
 
-        They fit only this rank of this layout. `save_checkpoint` stores them for any layout.
+        The result fits only this rank of this layout. `save_checkpoint` stores them for any layout.
         """
         _copy_settings(self, self._inner)
         return {**self._inner.state_dict(), "masters": self._named_masters()}
 
     @torch.no_grad()
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore what `state_dict` gave on this rank of this layout.
 
         Args:
@@ -148,8 +149,8 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         for name, master in masters.items():
             master.copy_(saved[name])
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A scheduler has put its own `step` here, which would call the original.
+    def __getstate__(self) -> dict[str, object]:
+        # An LR scheduler has patched `step` on this object. A copy's would step the original.
         return {key: value for key, value in vars(self).items() if key != "step"}
 
     def _entries(self, index: ModelIndex, first_group: int = 0) -> list[Entry]:
@@ -166,8 +167,11 @@ class WholeTensorOptimizer(OptimizerOfMasters):
                 )
         return [entries[parameter] for parameter in parameters]
 
-    def _holdings(self, index: ModelIndex, first_group: int) -> dict[str, Holding]:
-        """One for every parameter, so that other ranks see which ones this one leaves out."""
+    def _local_shards(self, index: ModelIndex, first_group: int) -> dict[str, ParameterShard]:
+        """Describe this rank's shard of every parameter, also of those that are in no group.
+
+        The other ranks then see which parameters this one has left out.
+        """
         for entry in self._entries(index, first_group):
             if entry.tensor.dtype not in DTYPES and entry.tensor.requires_grad:
                 raise ArgumentError(
@@ -177,21 +181,21 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         groups = list(enumerate(self.param_groups))[first_group:]
         numbers = {p: number for number, group in groups for p in group["params"]}
         entries = [entry for entry in index.parameters if entry.tensor.dtype in DTYPES]
-        holdings = {e.name_in_stage: Holding.of(e, numbers.get(e.tensor)) for e in entries}
-        if len(holdings) < len(entries):
+        shards = {e.name_in_stage: ParameterShard.of(e, numbers.get(e.tensor)) for e in entries}
+        if len(shards) < len(entries):
             index.require_unique_names()
-        return holdings
+        return shards
 
     @torch.no_grad()
     def _make_masters(
-        self, index: ModelIndex, holdings: dict[str, Holding], first_group: int
+        self, index: ModelIndex, shards: dict[str, ParameterShard], first_group: int
     ) -> list[_Group]:
-        """Returns the inner optimiser's groups."""
-        by_rank = index.peers(_STAGE).all_gather(holdings)
-        units = self._planner.plan(by_rank, self._traffic.replica_groups())
+        """Choose owners for the groups from `first_group` on. Returns those groups, of masters."""
+        by_rank = index.peers(_STAGE).all_gather(shards)
+        units = self._planner.plan(by_rank, self._exchange.replica_groups())
         parameters = {entry.name_in_stage: entry.tensor for entry in index.parameters}
         groups = [{**_settings_in(group), "params": []} for group in self.param_groups]
-        for unit, master in self._traffic.add(units, parameters):
+        for unit, master in self._exchange.add(units, parameters):
             self._masters.setdefault(parameters[unit.label], []).append(master)
             groups[unit.group]["params"].append(master.tensor)
         self._planned = [set(group["params"]) for group in self.param_groups]
@@ -203,11 +207,11 @@ class WholeTensorOptimizer(OptimizerOfMasters):
                 "The parameters in WholeTensorOptimizer's groups have been changed, but their "
                 "owners have been chosen. Use add_param_group(), or make a new optimiser."
             )
-        if not isinstance(self.state, _StateElsewhere):
-            _StateElsewhere().refuse()
+        if not isinstance(self.state, _InaccessibleState):
+            _InaccessibleState().refuse()
 
     def _step_masters(self) -> Exception | None:
-        """Returns what the step raised, since the other ranks must not wait for this one."""
+        """Step the inner optimiser. An error is returned, so that the other ranks can be told."""
         try:
             self._inner.step()
         except Exception as failure:
@@ -236,10 +240,10 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         }
 
 
-class _StateElsewhere(dict[Any, Any]):
-    """In place of the `state`, so that code which would edit it does not fail in silence."""
+class _InaccessibleState(dict[object, object]):
+    """The optimiser's `state`. It raises, so that code which edits it does not fail in silence."""
 
-    def refuse(self, *_args: Any) -> NoReturn:
+    def refuse(self, *_args: object) -> NoReturn:
         raise StateError(
             "WholeTensorOptimizer keeps each tensor's state on one rank, and none in .state. Read "
             "it with state_dict(), and to reset it make a new optimiser."
@@ -286,7 +290,7 @@ def _refuse_repeats(groups: list[_Group]) -> None:
                 )
 
 
-def _build(optimizer_class: Any, groups: list[_Group], defaults: dict[str, Any]) -> Optimizer:
+def _build(optimizer_class: Any, groups: list[_Group], defaults: dict[str, object]) -> Optimizer:
     """`optimizer_class(groups, **defaults)`, for groups that have no parameter in common."""
     has_torchs = getattr(optimizer_class, "add_param_group", None) is Optimizer.add_param_group
     if not has_torchs or optimizer_class.__new__ is not object.__new__:
@@ -298,11 +302,11 @@ def _build(optimizer_class: Any, groups: list[_Group], defaults: dict[str, Any])
     return optimizer
 
 
-def _groups_in(params: Iterable[Any] | None, index: ModelIndex) -> Any:
-    """Torch refuses an empty list, but a stage may have no parameter of the kind."""
+def _groups_in(params: ParamsT | None, index: ModelIndex) -> Any:
+    """`params` for torch's constructor, which refuses the empty list that a stage may have."""
     if params is None:
         params = [entry.tensor for entry in index.parameters]
-    if isinstance(params, torch.Tensor):  # torch says what is wrong with that
+    if isinstance(params, torch.Tensor):  # torch refuses it, with a good message
         return params
     return list(params) or [{"params": []}]
 
@@ -312,6 +316,6 @@ def _settings_in(group: _Group) -> _Group:
 
 
 def _copy_settings(source: Optimizer, target: Optimizer) -> None:
-    """Schedulers change the outer groups, and some optimisers keep counters in theirs."""
+    """Copy each group's settings. Schedulers edit the outer groups, and optimisers the inner."""
     for given, group in zip(source.param_groups, target.param_groups, strict=True):
         group.update(_settings_in(given))

@@ -1,12 +1,12 @@
-"""Which rank of a stage owns each whole tensor, and which boxes travel to it and back.
+"""The plan: which rank of a stage owns each whole tensor, and which boxes go to it and back.
 
-Every rank works out the same plan from what all have said of their parameters.
+Every rank works out the same plan from all ranks' descriptions of their shards.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from parallel_state import AgreementError, ArgumentError
 from parallel_state._sharding import Box, localize, plan_transfers, with_item
@@ -17,15 +17,15 @@ from ...._modules import declarations_of
 BUCKET_ELEMENTS = 2**24  # of each owner in a bucket, unless one tensor has more
 
 #: For each name of a process group, the members of each rank's. All are ranks within the stage.
-Groups = dict[str, dict[int, tuple[int, ...]]]
+ReplicaGroups = dict[str, dict[int, tuple[int, ...]]]
 
 
-class Holding(NamedTuple):
-    """What a rank says of one of its parameters, as JSON.
+class ParameterShard(NamedTuple):
+    """A rank's description of its shard of one parameter, for the other ranks of the stage.
 
     Attributes:
         group: The number of its parameter group, or None if it is in none.
-        pieces: The offsets, the sizes and the local offsets of each.
+        pieces: The offsets, the sizes and the local offsets of each box that the rank holds.
     """
 
     name: str
@@ -33,10 +33,10 @@ class Holding(NamedTuple):
     is_frozen: bool
     shape: list[int]
     expert_dim: int | None
-    pieces: list[Any]
+    pieces: list[tuple[Sequence[int], Sequence[int], Sequence[int]]]
 
     @classmethod
-    def of(cls, entry: Entry, group: int | None) -> "Holding":
+    def of(cls, entry: Entry, group: int | None) -> "ParameterShard":
         _, spec = localize(entry.tensor, entry.spec)
         declaration = declarations_of(entry.module).get(entry.key)
         return cls(
@@ -50,9 +50,9 @@ class Holding(NamedTuple):
 
 
 class Broadcast(NamedTuple):
-    """One rank passes a box on to the other members of its process group of that name.
+    """A broadcast of an updated box to its replicas, in the process group named `group`.
 
-    They run in sorted order, so those in smaller groups come first.
+    Broadcasts run in sorted order, so those in smaller groups come first.
 
     Attributes:
         root: The sender's rank within that group.
@@ -63,13 +63,13 @@ class Broadcast(NamedTuple):
     root: int
 
 
-class Move(NamedTuple):
-    """A box that `rank` holds.
+class BoxMove(NamedTuple):
+    """A box of a unit that `rank` holds, and how it gets to the unit's owner and back.
 
     Attributes:
-        is_source: Whether it is the one of the box's holders that sends the gradient.
-        is_from_owner: Whether the owner sends it the updated box. If not, a broadcast brings it.
-        broadcasts: Those of the updated box in which it takes part, as the root or not.
+        is_source: Whether `rank` is the one holder of the box that sends its gradient.
+        is_from_owner: Whether `rank` gets the updated box from the owner, and not by broadcast.
+        broadcasts: The broadcasts of the updated box that `rank` joins, as the root or not.
     """
 
     rank: int
@@ -80,13 +80,13 @@ class Move(NamedTuple):
     broadcasts: tuple[Broadcast, ...] = ()
 
 
-class Unit(NamedTuple):
-    """What the inner optimiser takes for one parameter: a tensor, or one expert in a stack.
+class UpdateUnit(NamedTuple):
+    """What the inner optimiser updates as one parameter: a tensor, or one expert in a stack.
 
     Attributes:
         label: The parameter's name in its stage.
         sizes: Its shape. For an expert, that has a 1 where the stack has its experts.
-        bucket: Units with the same number travel at the same time.
+        bucket: Units with the same number are sent at the same time.
     """
 
     label: str
@@ -94,59 +94,61 @@ class Unit(NamedTuple):
     sizes: tuple[int, ...]
     expert: Expert | None
     owner: int
-    moves: list[Move]
+    moves: list[BoxMove]
     bucket: int = 0
 
 
-class Planner:
-    """Chooses owners. It remembers how much each owns, so that later groups keep the balance."""
+class OwnerPlanner:
+    """Chooses each unit's owner. It remembers the ranks' loads, so later groups stay balanced."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._owned: Counter[int] = Counter()  # elements, by rank
 
-    def plan(self, by_rank: list[dict[str, Any]], groups: Groups) -> list[Unit]:
-        """The units, from each rank's holdings by label. Only this rank's moves are kept.
+    def plan(
+        self, by_rank: list[dict[str, ParameterShard]], groups: ReplicaGroups
+    ) -> list[UpdateUnit]:
+        """Plan the units from each rank's shards, by label. Only this rank's moves are kept.
 
         Args:
-            groups: Those that may broadcast to a box's replicas.
+            groups: The process groups that may broadcast a box to its replicas.
         """
-        holders: dict[str, dict[int, Holding]] = defaultdict(dict)
-        for rank, said in enumerate(by_rank):
-            for label, fields in said.items():
-                holders[label][rank] = Holding(*fields)
+        holders: dict[str, dict[int, ParameterShard]] = defaultdict(dict)
+        for rank, theirs in enumerate(by_rank):
+            for label, fields in theirs.items():
+                holders[label][rank] = ParameterShard(*fields)  # JSON made it a list
         wanted = []
-        for label, holdings in holders.items():
-            first = _agreed(holdings)
+        for label, shards in holders.items():
+            first = _require_alike(shards)
             if first.group is not None:
-                wanted += [(label, first, box, expert) for box, expert in _parts_of(first)]
+                wanted += [(label, first, box, expert) for box, expert in _units_of(first)]
         # Largest first, so that small ones even the loads out. Frozen ones cost no work.
         wanted.sort(key=lambda unit: (unit[1].is_frozen, -unit[2].numel))
 
         units = []
-        buckets: list[_Bucket] = []
+        buckets: list[_BucketLoad] = []
         for label, first, box, expert in wanted:
             owner = self._choose_owner(box, holders[label])
             moves = _moves(box, owner, holders[label], groups)
             bucket = _add_to_bucket(buckets, owner, box.numel, moves)
             own = [move for move in moves if self._takes_part(move, owner)]
-            units.append(Unit(label, first.group or 0, box.sizes, expert, owner, own, bucket))
+            units.append(UpdateUnit(label, first.group or 0, box.sizes, expert, owner, own, bucket))
         return units
 
-    def _choose_owner(self, box: Box, holdings: dict[int, Holding]) -> int:
-        """A rank that has the parameter and owns least. A holder of `box` comes first."""
-        least = min(self._owned[rank] for rank in holdings)
-        idle = [rank for rank in holdings if self._owned[rank] == least]
-        owner = next((rank for rank in idle if any(_overlaps(holdings[rank], box))), idle[0])
+    def _choose_owner(self, box: Box, shards: dict[int, ParameterShard]) -> int:
+        """Of the ranks with the parameter, pick one that owns least, if possible holding `box`."""
+        least = min(self._owned[rank] for rank in shards)
+        idle = [rank for rank in shards if self._owned[rank] == least]
+        owner = next((rank for rank in idle if any(_overlaps(shards[rank], box))), idle[0])
         self._owned[owner] += box.numel
         return owner
 
-    def _takes_part(self, move: Move, owner: int) -> bool:
+    def _takes_part(self, move: BoxMove, owner: int) -> bool:
         return move.rank == self._rank or (owner == self._rank and move.is_from_owner)
 
 
-def _agreed(holdings: dict[int, Holding]) -> Holding:
-    first, *others = holdings.values()
+def _require_alike(shards: dict[int, ParameterShard]) -> ParameterShard:
+    first, *others = shards.values()
     for other in others:
         if other.group != first.group:
             groups = [
@@ -165,32 +167,34 @@ def _agreed(holdings: dict[int, Holding]) -> Holding:
     return first
 
 
-def _parts_of(holding: Holding) -> Iterator[tuple[Box, Expert | None]]:
-    everything = Box.covering(holding.shape)
-    dim = holding.expert_dim
+def _units_of(shard: ParameterShard) -> Iterator[tuple[Box, Expert | None]]:
+    everything = Box.covering(shard.shape)
+    dim = shard.expert_dim
     if dim is None:
         yield everything, None
         return
-    sizes = with_item(holding.shape, dim, 1)
-    for number in range(holding.shape[dim]):
+    sizes = with_item(shard.shape, dim, 1)
+    for number in range(shard.shape[dim]):
         yield Box(with_item(everything.offsets, dim, number), sizes), Expert(dim, number)
 
 
-def _overlaps(holding: Holding, box: Box) -> Iterator[tuple[Box, Box]]:
+def _overlaps(shard: ParameterShard, box: Box) -> Iterator[tuple[Box, Box]]:
     """Where the elements of `box` that a rank holds lie in its tensor, and where in `box`."""
-    for offsets, sizes, local_offsets in holding.pieces:
+    for offsets, sizes, local_offsets in shard.pieces:
         for transfer in plan_transfers([Box(tuple(offsets), tuple(sizes))], [box]):
             yield transfer.in_source.shifted(local_offsets), transfer.in_target
 
 
-def _moves(box: Box, owner: int, holdings: dict[int, Holding], groups: Groups) -> list[Move]:
+def _moves(
+    box: Box, owner: int, shards: dict[int, ParameterShard], groups: ReplicaGroups
+) -> list[BoxMove]:
     copies: dict[Box, list[tuple[int, Box]]] = defaultdict(list)
-    for rank, holding in holdings.items():
-        for in_local, in_whole in _overlaps(holding, box):
+    for rank, shard in shards.items():
+        for in_local, in_whole in _overlaps(shard, box):
             copies[in_whole].append((rank, in_local))
     if (held := sum(part.numel for part in copies)) != box.numel:
         raise ArgumentError(
-            f"The ranks' shards of {holdings[owner].name} have {held} elements, but it has "
+            f"The ranks' shards of {shards[owner].name} have {held} elements, but it has "
             f"{box.numel}. Shard all its copies alike, and only over the ranks of one stage."
         )
 
@@ -205,14 +209,16 @@ def _moves(box: Box, owner: int, holdings: dict[int, Holding], groups: Groups) -
         source = next(place for place in places if place[0] == nearest)
         for rank, in_local in places:
             is_source = (rank, in_local) == source
-            moves.append(Move(rank, in_local, in_whole, is_source, rank in roots, broadcasts[rank]))
+            moves.append(
+                BoxMove(rank, in_local, in_whole, is_source, rank in roots, broadcasts[rank])
+            )
     return moves
 
 
 def _plan_broadcasts(
-    holders: set[int], owner: int, groups: Groups
+    holders: set[int], owner: int, groups: ReplicaGroups
 ) -> tuple[set[int], dict[int, tuple[Broadcast, ...]]]:
-    """The holders of a box to which the owner sends it, and each holder's broadcasts.
+    """Choose the holders of a box to which the owner sends it, and each holder's broadcasts.
 
     If the holders make up whole groups, only one root in each needs the box. Those roots may again
     make up whole groups of a smaller size, whose broadcast comes before.
@@ -234,12 +240,12 @@ def _plan_broadcasts(
 
 
 @dataclass
-class _Bucket:
-    """The elements that each rank needs buffers for, while some units travel.
+class _BucketLoad:
+    """How many elements each rank needs buffers for, while one bucket of units is sent.
 
     Attributes:
-        owned: By owner.
-        held: By holder, of other ranks' units.
+        owned: By rank, the elements of the units that it owns.
+        held: By rank, the elements that it holds of other ranks' units.
         most_held: The limit of `held`.
     """
 
@@ -247,23 +253,25 @@ class _Bucket:
     owned: Counter[int] = field(default_factory=Counter)
     held: Counter[int] = field(default_factory=Counter)
 
-    def has_room(self, owner: int, elements: int, held: Counter[int]) -> bool:
+    def fits(self, owner: int, elements: int, held: Counter[int]) -> bool:
         if self.owned[owner] and self.owned[owner] + elements > BUCKET_ELEMENTS:
             return False
         return all(self.held[rank] + more <= self.most_held for rank, more in held.items())
 
 
-def _add_to_bucket(buckets: list[_Bucket], owner: int, elements: int, moves: list[Move]) -> int:
-    """The number of the first bucket with room for a unit. Each has room for all the owners."""
+def _add_to_bucket(
+    buckets: list[_BucketLoad], owner: int, elements: int, moves: list[BoxMove]
+) -> int:
+    """Put a unit in the first bucket that it fits, and return its number. Owners share buckets."""
     held: Counter[int] = Counter()
     for move in moves:
         if move.is_from_owner and move.rank != owner:
             held[move.rank] += move.in_whole.numel
-    with_room = (n for n, bucket in enumerate(buckets) if bucket.has_room(owner, elements, held))
-    number = next(with_room, len(buckets))
+    fitting = (n for n, bucket in enumerate(buckets) if bucket.fits(owner, elements, held))
+    number = next(fitting, len(buckets))
     if number == len(buckets):
         # An even shard of every owner's tensor adds up to one tensor. Uneven ones need some more.
-        buckets.append(_Bucket(most_held=2 * max(elements, BUCKET_ELEMENTS)))
+        buckets.append(_BucketLoad(most_held=2 * max(elements, BUCKET_ELEMENTS)))
     buckets[number].owned[owner] += elements
     buckets[number].held.update(held)
     return number

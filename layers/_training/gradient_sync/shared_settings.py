@@ -1,14 +1,14 @@
-"""Making sure that the stages of a pipeline are parts of one model."""
+"""Checking that the stages of a pipeline were built with the settings of one model."""
 
 from parallel_state import AgreementError
 
-from .._index import ModelIndex
+from ..._index import ModelIndex
 
 _ADVICE = "The stages are not parts of one model. Build every stage with the settings of the whole."
 
 
 def require_one_model(index: ModelIndex) -> None:
-    """Compare the `shared_settings` of modules of one class. Every stage calls this."""
+    """Raise if modules of one class differ in their `shared_settings`. Every stage calls this."""
     settings: dict[str, str] = {}
     with index.peers("pp").agreeing("GradientSync()", settings, advice=_ADVICE):
         for chunk in range(len(index.chunks)):

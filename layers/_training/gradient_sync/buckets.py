@@ -1,4 +1,4 @@
-"""Gradients that one all-reduce sums."""
+"""`Bucket`: gradients that are flattened into one buffer and summed by one all-reduce."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from parallel_state._groups import audit_channel_of, peers_of
 from parallel_state._peers import Finding, collective_device
 from parallel_state._sharding import is_dtensor, local
 
-from .._index import Entry
-from .._ops import gradient_of
+from ..._index import Entry
+from ..._ops import gradient_of
 
 
-class Member(NamedTuple):
-    """A parameter as the optimiser has it, and where it was found."""
+class BucketMember(NamedTuple):
+    """A parameter of a bucket, as the optimiser has it, with the module and key that hold it."""
 
     tensor: torch.Tensor
     name: str
@@ -26,10 +26,10 @@ class Member(NamedTuple):
     key: str
 
     @classmethod
-    def of(cls, entry: Entry) -> "Member":
+    def of(cls, entry: Entry) -> "BucketMember":
         return cls(entry.tensor, entry.name, entry.module, entry.key)
 
-    def require_in_place(self) -> None:
+    def require_not_replaced(self) -> None:
         if is_dtensor(self.tensor):  # between passes, FSDP2's module may show a gathered one
             return
         now = getattr(self.module, self.key, None)
@@ -42,11 +42,11 @@ class Member(NamedTuple):
 
 @dataclass
 class Bucket:
-    """A rank sends zeros for a parameter that it lacks."""
+    """Parameters whose gradients are summed over a group. A rank sends zeros for one it lacks."""
 
     context: ParallelContext
     group: str
-    members: Sequence[Member | None]
+    members: Sequence[BucketMember | None]
     sizes: Sequence[int]
     dtype: torch.dtype
 
@@ -57,7 +57,7 @@ class Bucket:
         for member, total, count in zip(self.members, totals, holders, strict=True):
             if member is None:
                 continue
-            member.require_in_place()
+            member.require_not_replaced()
             # An expert that ran nowhere keeps no gradient, so optimisers skip it as in one process.
             if gradient_of(member.tensor) is None and count > 0:
                 _start_gradient(member, self.context)
@@ -67,7 +67,7 @@ class Bucket:
     def all_reduce(
         self, terms: Sequence[torch.Tensor | None]
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Each term's sum over the group, and how many ranks had it."""
+        """Sum each term over the group. Returns the sums, and how many ranks had each term."""
         group = self.context.group(self.group)
         gpus = [one.tensor.device for one in self.members if one and one.tensor.is_cuda]
         device = gpus[0] if gpus else collective_device(group)
@@ -83,19 +83,19 @@ class Bucket:
 
 
 def local_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    """This rank's elements of it. A sparse one is made dense, to take other ranks' terms."""
+    """This rank's shard of a gradient. A sparse one is made dense, to take other ranks' terms."""
     if parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
     grad = gradient_of(parameter)
     return None if grad is None else local(grad)
 
 
-def wire_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+def reduce_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def _start_gradient(member: Member, context: ParallelContext) -> None:
-    """For a parameter that has a gradient only on other ranks."""
+def _start_gradient(member: BucketMember, context: ParallelContext) -> None:
+    """Give zeros to a parameter that has a gradient only on other ranks, or report it as frozen."""
     if member.tensor.requires_grad:
         member.tensor.grad = torch.zeros_like(member.tensor)
     elif (channel := audit_channel_of(context)) is not None:

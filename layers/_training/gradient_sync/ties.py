@@ -1,9 +1,8 @@
-"""Weights that several pipeline stages hold: making the copies equal, and their bucket.
+"""Tied weights, which several pipeline stages hold: making the copies equal, and their bucket.
 
 A layer that is tied as a whole also has one router bias and one delayed FP8 state.
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,48 +16,38 @@ from parallel_state._encoding import dtype_name, dtype_named
 from parallel_state._groups import role_table_of
 from parallel_state._sharding import is_dtensor, local
 
-from .._index import Entry, ModelIndex, Tie, different_tensors
-from .._modules import MoE
-from .buckets import Bucket, Member, wire_dtype
+from ..._index import Entry, ModelIndex, Tie, different_tensors
+from ..._modules import MoE
+from .buckets import Bucket, BucketMember, reduce_dtype
 
 
-class _Signature(NamedTuple):
-    """What the copies of a tied weight must have in common."""
-
-    dtype: str
-    shape: list[int]  # of the local tensor
-    whole_shape: list[int]
-    offsets: list[list[int]]  # of its pieces
-
-    @classmethod
-    def of(cls, entry: Entry) -> "_Signature":
-        held = local(entry.tensor)
-        return cls(
-            dtype=dtype_name(held.dtype),
-            shape=list(held.shape),
-            whole_shape=list(entry.spec.global_shape),
-            offsets=[list(piece.offsets) for piece in entry.spec.pieces],
-        )
-
-    def __str__(self) -> str:
-        shapes = f"{tuple(self.shape)} out of {tuple(self.whole_shape)}"
-        return f"{self.dtype} of shape {shapes} at {self.offsets}"
-
-
-class _End(NamedTuple):
-    """One use of a tied weight. The one that sorts first has the values that all start with."""
+class _TiedCopy(NamedTuple):
+    """One copy of a tied weight. All start with the values of the copy that sorts first."""
 
     lacks_init: bool
     chunk: int
     pipeline_rank: int
+    tie: str
+    dtype: str
+    elements: int  # of the local tensor
+    description: str  # of all that the copies must have in common
+
+    @classmethod
+    def of(cls, entry: Entry, tie: str, rank: int) -> "_TiedCopy":
+        held = local(entry.tensor)
+        dtype = dtype_name(held.dtype)
+        shapes = f"{tuple(held.shape)} out of {tuple(entry.spec.global_shape)}"
+        offsets = [list(piece.offsets) for piece in entry.spec.pieces]
+        description = f"{dtype} of shape {shapes} at {offsets}"
+        return cls(not entry.has_init, entry.chunk, rank, tie, dtype, held.numel(), description)
 
 
 @dataclass
 class _TiedBucket(Bucket):
-    """With the gradients, the copies of a tied layer share the step's amaxes.
+    """The bucket of the tied weights, which also shares the FP8 amaxes of tied layers.
 
     Attributes:
-        fp8_layers: Each such layer's number of products, and its state if this stage has it.
+        fp8_layers: Each tied layer's number of products, and its state if this stage has it.
     """
 
     fp8_layers: Sequence[tuple[int, Fp8Meta | None]] = ()
@@ -71,32 +60,32 @@ class _TiedBucket(Bucket):
 
 @torch.no_grad()
 def tied_bucket(index: ModelIndex) -> Bucket | None:
-    """The bucket of the tied weights, if this stage takes part. Their copies are made equal."""
+    """Make the copies of each tied weight equal. Returns their bucket, if this stage takes part."""
     ties = index.ties()
     context = index.context
     if context is None or not ties:
         return None
     _refuse_ambiguous(ties)
     index.require_unique_names()
-    signatures, sources = _compare_ends(index, ties)
+    sources = _source_copies(index, ties)
     fp8_layers = _tie_fp8_layers(index)
     _copy_router_biases(index, sources)
     group = _group_for(ties, context)
     if group not in context.roles:
         return None
-    mine = {entry.tie: Member.of(entry) for entry in index.parameters if entry.tie in ties}
+    mine = {entry.tie: BucketMember.of(entry) for entry in index.parameters if entry.tie in ties}
     bucket = _TiedBucket(
         context,
         group,
         members=[mine.get(label) for label in ties],
-        sizes=[math.prod(signatures[label].shape) for label in ties],
-        dtype=wire_dtype(dtype_named(signature.dtype) for signature in signatures.values()),
+        sizes=[sources[label].elements for label in ties],
+        dtype=reduce_dtype(dtype_named(source.dtype) for source in sources.values()),
         fp8_layers=fp8_layers,
     )
 
-    # Only the source of each tie sends its values, so the sum is those.
+    # Only the source of each tie sends its values, so the all-reduce acts as a broadcast.
     rank = index.coordinates.ranks["pp"]
-    sent = [local(mine[label].tensor) if sources[label] == rank else None for label in ties]
+    sent = [local(mine[tie].tensor) if sources[tie].pipeline_rank == rank else None for tie in ties]
     values, _ = bucket.all_reduce(sent)
     for member, value in zip(bucket.members, values, strict=True):
         if member is not None:
@@ -123,32 +112,27 @@ def refuse_one_tie_in_two_chunks(index: ModelIndex) -> None:
             )
 
 
-def _compare_ends(
-    index: ModelIndex, ties: dict[str, Tie]
-) -> tuple[dict[str, _Signature], dict[str, int]]:
-    """Each tie's signature, and the pipeline rank whose values it starts with."""
-    rank = index.coordinates.ranks["pp"]
+def _source_copies(index: ModelIndex, ties: dict[str, Tie]) -> dict[str, _TiedCopy]:
+    """Check that all copies of each tie are alike, and return the one whose values all take."""
     mine = [
-        (entry.tie, _Signature.of(entry), _End(not entry.has_init, entry.chunk, rank))
+        _TiedCopy.of(entry, entry.tie, index.coordinates.ranks["pp"])
         for entry in index.entries
         if entry.is_parameter and entry.tie is not None and entry.tie in ties
     ]
-    signatures: dict[str, _Signature] = {}
-    ends: dict[str, list[_End]] = {label: [] for label in ties}
+    sources: dict[str, _TiedCopy] = {}
     settings = []
     for theirs in index.stages.all_gather(mine):
-        of_stage = {label: _Signature(*fields) for label, fields, _ in theirs}
-        signatures |= of_stage
-        settings.append({f"the tied weight {label!r}": one for label, one in of_stage.items()})
-        for label, _, fields in theirs:
-            ends[label].append(_End(*fields))
+        copies = [_TiedCopy(*fields) for fields in theirs]
+        settings.append({f"the tied weight {copy.tie!r}": copy.description for copy in copies})
+        for copy in copies:
+            sources[copy.tie] = min(copy, sources.get(copy.tie, copy))
     advice = "One name ties them. Build them alike, or give them different names."
     index.stages.require_equal("GradientSync()", settings, advice)
-    return signatures, {label: min(found).pipeline_rank for label, found in ends.items()}
+    return sources
 
 
 def _tie_fp8_layers(index: ModelIndex) -> list[tuple[int, Fp8Meta | None]]:
-    """Mark the layers that another stage has under the same name, and list all stages'."""
+    """Mark the FP8 layers that another stage has under the same name, and list all tied ones."""
     mine = {name: layer.fp8_meta for name, layer in index.fp8_layers() if layer._config.is_named}
     sizes = [(name, meta.products) for name, meta in mine.items()]
     by_stage = index.stages.all_gather(sizes)
@@ -162,8 +146,8 @@ def _tie_fp8_layers(index: ModelIndex) -> list[tuple[int, Fp8Meta | None]]:
     ]
 
 
-def _copy_router_biases(index: ModelIndex, sources: dict[str, int]) -> None:
-    """Each starts from the stage that its router's weight does. A `Balancer` keeps them equal."""
+def _copy_router_biases(index: ModelIndex, sources: dict[str, _TiedCopy]) -> None:
+    """Copy each tied router's bias from the source of its weight. `Balancer` keeps them equal."""
     biases = {
         entry.tie: entry.module.router_bias
         for entry in index.parameters
@@ -175,7 +159,7 @@ def _copy_router_biases(index: ModelIndex, sources: dict[str, int]) -> None:
     mine = {tie: bias.tolist() for tie, bias in biases.items()}
     by_stage = index.stages.all_gather(mine)
     for tie, bias in biases.items():
-        if (values := by_stage[sources[tie]].get(tie)) is not None:
+        if (values := by_stage[sources[tie].pipeline_rank].get(tie)) is not None:
             bias.copy_(torch.tensor(values))
 
 

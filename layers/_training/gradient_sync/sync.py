@@ -1,4 +1,4 @@
-"""The gradient sums that wait until the end of a step."""
+"""`GradientSync`: the gradient sums that wait until the end of a step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,10 @@ import torch
 from parallel_state import StateError, current
 from parallel_state._sharding import local, tensor_axis
 
-from .._checks.audit import register_model
-from .._index import Entry, Model, ModelIndex
-from .buckets import Bucket, Member, local_gradient, wire_dtype
-from .data_parallel import follow_replacements, is_summed, warn_of_repeated_tokens
+from ..._checks.audit import register_model
+from ..._index import Entry, Model, ModelIndex
+from ..data_parallel import follow_replacements, is_summed, warn_of_repeated_tokens
+from .buckets import Bucket, BucketMember, local_gradient, reduce_dtype
 from .shared_settings import require_one_model
 from .ties import refuse_one_tie_in_two_chunks, tied_bucket
 
@@ -19,11 +19,11 @@ from .ties import refuse_one_tie_in_two_chunks, tied_bucket
 class GradientSync:
     """Sums the gradients of tied weights over their stages, and those of experts over `edp`.
 
-    Every rank makes one, after `data_parallel`, and it leaves out the experts that the latter sums.
-    A `Pipeline` has its own.
+    Every rank makes one, after `data_parallel`. It leaves out the experts whose gradients
+    `data_parallel` already sums. A `Pipeline` has a `GradientSync` of its own.
 
     Weights are tied when several stages have the same `name=` or `tie=`. Making this object sets
-    their copies to the first that has a declared `init`, or else to the first.
+    all copies to the first copy that has a declared `init`, or else to the first copy.
 
     Example:
         sync = layers.GradientSync(model)
@@ -51,7 +51,7 @@ class GradientSync:
         self._defers = deferred
         deferrable = list(filter(_is_deferrable, index.parameters))
         self._partial_sums = [one for entry in deferrable for one in entry.partial_sums]
-        self._take_over()
+        self._set_deferred()
 
         late = deferrable if deferred else []
         self._buckets: list[Bucket] = []
@@ -69,7 +69,7 @@ class GradientSync:
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Make the sums, one all-reduce for each group. Call it once, after a step's last pass."""
+        """Sum the gradients, by one all-reduce a group. Call it once, after a step's last pass."""
         if any(partial_sum.is_deferred != self._defers for partial_sum in self._partial_sums):
             raise StateError(
                 "A later GradientSync with another deferred= has taken over this model, so this "
@@ -83,7 +83,7 @@ class GradientSync:
         for bucket in self._buckets:
             bucket.sum_gradients()
 
-    def _take_over(self) -> None:
+    def _set_deferred(self) -> None:
         for partial_sum in self._partial_sums:
             partial_sum.is_deferred = self._defers
 
@@ -92,28 +92,25 @@ class GradientSync:
             bucket = Bucket(
                 index.context,
                 group=axis,
-                members=[Member.of(entry) for entry in entries],
+                members=[BucketMember.of(entry) for entry in entries],
                 sizes=[local(entry.tensor).numel() for entry in entries],
-                dtype=wire_dtype(entry.tensor.dtype for entry in entries),
+                dtype=reduce_dtype(entry.tensor.dtype for entry in entries),
             )
             self._buckets.append(bucket)
 
 
-class StepSync(GradientSync):
-    """For a caller that runs the passes itself.
+class PipelineGradientSync(GradientSync):
+    """A `Pipeline`'s sync. It defers sums only inside `step`, so a model may have several."""
 
-    It takes the sums over only during a step, so a model may have several.
-    """
-
-    def _take_over(self) -> None:
+    def _set_deferred(self) -> None:
         pass
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Around a step's passes: `finish` them, and do not sum again what earlier steps left."""
+        """Surround a step's passes, and sum their gradients but not those of earlier steps."""
         were_deferred = [partial_sum.is_deferred for partial_sum in self._partial_sums]
         earlier = self._set_gradients_aside()
-        super()._take_over()
+        super()._set_deferred()
         try:
             yield
             self.finish()
@@ -134,5 +131,5 @@ class StepSync(GradientSync):
 
 
 def _is_deferrable(entry: Entry) -> bool:
-    """Whether every TP rank holds it whole, and computes a term of its gradient."""
+    """Whether every TP rank holds the whole parameter, and computes a term of its gradient."""
     return bool(entry.partial_sums) and tensor_axis(entry.spec) in entry.spec.replicated_axes
