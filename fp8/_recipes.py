@@ -1,10 +1,10 @@
-"""How scales are chosen. The fields are Transformer Engine's."""
+"""The FP8 recipes, which say how scales are chosen. Their fields are Transformer Engine's."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,8 +30,11 @@ class Format(Enum):
     E5M2 = _Limits(57344.0, 57344.0)
     HYBRID = _Limits(448.0, 57344.0)
 
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return Format, (tuple(self.value),)  # a plain tuple, so that no pickle names `_Limits`
 
-# Fields of TE's recipes that we have only at their default.
+
+# Fields of TE's recipes that are implemented only at their default.
 _FIXED = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
 
 
@@ -43,7 +46,7 @@ class _Recipe:
 
     def __post_init__(self) -> None:
         fields = vars(self)
-        # TE's own Format will do.
+        # By name, so that TE's own `Format` is accepted.
         name = getattr(fields["fp8_format"], "name", fields["fp8_format"])
         if name not in ("E4M3", "HYBRID"):
             raise ArgumentError(
@@ -60,7 +63,7 @@ class _Recipe:
 
 @dataclass(frozen=True)
 class DelayedScaling(_Recipe):
-    """One scale per tensor, from the amaxes of earlier steps: `format max / amax / 2**margin`.
+    """Delayed scaling: a tensor's scale is `format max / amax / 2**margin`, from earlier steps.
 
     Args:
         margin: How many powers of two to leave free above the amax.
@@ -72,7 +75,7 @@ class DelayedScaling(_Recipe):
             the scales.
         reduce_amax: Share amaxes, and so scales, over the amax group.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -102,13 +105,13 @@ class DelayedScaling(_Recipe):
 
 @dataclass(frozen=True)
 class Float8CurrentScaling(_Recipe):
-    """One scale per tensor, from the tensor itself. It has no state.
+    """Current scaling: one scale per tensor, from the tensor itself. It has no state.
 
     Args:
         use_power_2_scales: Round each scale down to a power of two.
         fp8_format: `Format.HYBRID` or `Format.E4M3`.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -118,16 +121,16 @@ class Float8CurrentScaling(_Recipe):
 
 @dataclass(frozen=True)
 class Float8BlockScaling(_Recipe):
-    """One scale per 128 values along the summed dimension, or per tile of 128 x 128.
+    """Block scaling: one scale per 128 values along the summed dimension, or per 128 x 128 tile.
 
     Args:
         use_f32_scales: Allow any scale, and not only powers of two.
         fp8_format: `Format.E4M3` or `Format.HYBRID`.
         x_block_scaling_dim: For inputs: 1 for runs of values, or 2 for tiles.
-        w_block_scaling_dim: The same for weights. At most one of the three can have tiles.
-        grad_block_scaling_dim: The same for gradients.
+        w_block_scaling_dim: For weights: 1 or 2. At most one of the three operands can have tiles.
+        grad_block_scaling_dim: For gradients: 1 or 2.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -150,14 +153,14 @@ class Float8BlockScaling(_Recipe):
 
 @dataclass(frozen=True)
 class MXFP8BlockScaling(_Recipe):
-    """One power-of-two scale per 32 values along the summed dimension.
+    """MXFP8: one power-of-two scale per 32 values along the summed dimension.
 
     Args:
-        margin: Transformer Engine's. It must be 0.
+        margin: Accepted because Transformer Engine has it. It must be 0.
         fp8_format: `Format.E4M3` or `Format.HYBRID`.
         enable_2d_quantization: Give weights one scale per tile of 32 x 32 instead.
         fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: It must be False too.
+        fp8_mha: Must be False, like `fp8_dpa`.
         backward_override: Not implemented, so it must be None.
     """
 
@@ -176,9 +179,13 @@ class MXFP8BlockScaling(_Recipe):
 Recipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
 _RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, MXFP8BlockScaling)
 
+# Users' pickles then name the public package, and survive a move of this file.
+for _public in (Format, *_RECIPES):
+    _public.__module__ = "fp8"
 
-def as_recipe(recipe: Any) -> Recipe:
-    """`recipe`, or our equal of it if it is one of Transformer Engine's."""
+
+def as_recipe(recipe: object) -> Recipe:
+    """Return `recipe`, converted to this package's class if it is one of Transformer Engine's."""
     if isinstance(recipe, _RECIPES):
         return recipe
     theirs = [
