@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 import fp8
 import layers
 from layers._backends import select
-from layers._backends.native import TorchBackend
+from layers._backends.native import Backend
 from layers._backends.triton import trials
 from layers._backends.triton.backend import TritonBackend
 from layers._backends.triton.kernels import launching
@@ -198,11 +198,7 @@ def _counting(backend: str) -> Iterator[Count]:
         count.add([x, gamma, *results])
         return results
 
-    kernels = (
-        TritonBackend(TorchBackend(), "triton", strict=True)
-        if backend == "triton"
-        else TorchBackend()
-    )
+    kernels = TritonBackend(Backend(), "triton", strict=True) if backend == "triton" else Backend()
     with ExitStack() as stack:
         for patch in (
             mock.patch.object(select, "_NO_VALUES", select.Choice(kernels, "counting")),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import gpu
-from layers._backends.native import TorchBackend
+from layers._backends.native import Backend
 from tests.cli.commands import ENVIRONMENT, run
 
 # All that the tests and the product can import, beyond torch, Triton, numpy and pytest.
@@ -27,12 +27,12 @@ def test_the_gpu_benchmark_reports_each_model_against_bf16():
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
-    real = TorchBackend.weight_gradient
+    real = Backend.weight_gradient
 
     def wrong_in_fp8(self, grad, x, dtype):
         return real(self, grad, x, dtype) * (1 if torch.is_tensor(x) else 1.5)
 
-    monkeypatch.setattr(TorchBackend, "weight_gradient", wrong_in_fp8)
+    monkeypatch.setattr(Backend, "weight_gradient", wrong_in_fp8)
     for row in gpu.run("cpu", 16, 32):
         is_bf16 = row.work.endswith("bf16, torch")
         assert (row.ours == gpu.WRONG) != is_bf16 and (

@@ -1,7 +1,16 @@
-"""Stateless kernels. The only place that imports a vendor's package."""
+"""The back ends: stateless kernels for the layers. Only this package imports TE, Apex or Triton."""
 
-from .interface import ACTIVATIONS, GATED, Backend, CrossEntropyRows, Norm, Operand, Weight
-from .native import at_least_float32
+from .interface import (
+    ACTIVATIONS,
+    GATED,
+    CrossEntropyRows,
+    Norm,
+    Operand,
+    Weight,
+    as_quantized,
+    data_of,
+)
+from .native import Backend, at_least_float32
 from .select import check_name, check_triton_kernels, choose
 
 __all__ = [
@@ -12,8 +21,10 @@ __all__ = [
     "Norm",
     "Operand",
     "Weight",
+    "as_quantized",
     "at_least_float32",
     "check_name",
     "check_triton_kernels",
     "choose",
+    "data_of",
 ]

@@ -7,12 +7,12 @@ import torch
 from fp8._casts import CastConfig, Quantized
 
 from .interface import Norm, Operand
-from .native import TorchBackend
-from .vendor import HALVES, dense, is_dense, on_input_device, shared_dtype, takes
+from .native import Backend
+from .vendor import HALVES, dense, is_dense, is_supported, on_input_device, shared_dtype
 
 
-class ApexBackend(TorchBackend):
-    """Calls the extensions, as Apex's modules would bring their own parameters and autograd."""
+class ApexBackend(Backend):
+    """Calls Apex's CUDA extensions, since its modules would bring parameters and autograd."""
 
     name = "apex"
 
@@ -80,7 +80,7 @@ class ApexBackend(TorchBackend):
             or isinstance(x, Quantized)
             or x.dtype not in HALVES  # Apex lets cuBLAS round float32 operands
             or total.dtype not in (torch.float32, x.dtype)
-            or not (takes(grad, x) and is_dense(total))
+            or not (is_supported(grad, x) and is_dense(total))
         ):
             super().accumulate_weight_gradient(grad, x, total)
         elif total.dtype == torch.float32:
@@ -90,13 +90,16 @@ class ApexBackend(TorchBackend):
 
 
 def _can_normalize(x: torch.Tensor, gamma: torch.Tensor) -> bool:
-    return takes(x, gamma) and x.numel() < 2**31  # the kernels index with 32 bits
+    return is_supported(x, gamma) and x.numel() < 2**31  # the kernels index with 32 bits
 
 
 def _operands(
     x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Apex has no zero-centred gamma, and adding the one in 16 bits would round its value away."""
+    """A norm's operands in one dtype, with 1 added to a zero-centred gamma, which Apex lacks.
+
+    That takes float32, because adding 1 in 16 bits would round gamma's value away.
+    """
     dtype = torch.float32 if norm.zero_centered else shared_dtype(x.dtype, gamma.dtype)
     gamma = dense(gamma, dtype)
     return (

@@ -1,7 +1,4 @@
-"""The back end in plain torch.
-
-It is the reference for the others, and does what they have no kernel for.
-"""
+"""`Backend`: every kernel that the layers call, with its reference implementation in torch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +15,13 @@ from .interface import (
     ACTIVATIONS,
     GATED,
     QUICK_GELU_SLOPE,
-    Backend,
     CrossEntropyRows,
     Norm,
     Operand,
     SoftmaxSums,
     Weight,
+    as_quantized,
+    data_of,
 )
 
 _aten = torch.ops.aten
@@ -35,7 +33,7 @@ def _quick_gelu(x: torch.Tensor) -> torch.Tensor:
 
 
 def _quick_gelu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """It is SiLU's derivative, at `slope * x`."""
+    """The gradient of quick GELU, whose derivative is SiLU's at `slope * x`."""
     at = QUICK_GELU_SLOPE * at_least_float32(x)
     return _aten.silu_backward(at_least_float32(grad), at).to(x.dtype)
 
@@ -63,10 +61,17 @@ _DERIVATIVES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 }
 
 
-class TorchBackend(Backend):
-    """Every kernel, on any device. `torch.compile` can trace all of it."""
+class Backend:
+    """The torch back end, for any device, and the base of the others. `torch.compile` can trace it.
+
+    Kernels keep nothing between calls, and their matrices have a row for each token. A kernel
+    records no gradients, unless it is listed as differentiable. One that takes `cast` returns its
+    result in FP8 unless that is None, exactly as if `quantize` had followed it.
+    """
 
     name = "torch"
+
+    # Casts, norms and activations
 
     def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         return quantize(x, cast)
@@ -80,6 +85,7 @@ class TorchBackend(Backend):
         dtype: torch.dtype,
         cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+        """The norm of `x` in `dtype`, each row's mean (LayerNorm only), and its 1 / deviation."""
         x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
         mean = None
         if beta is not None:
@@ -102,6 +108,7 @@ class TorchBackend(Backend):
         mean: torch.Tensor | None,
         rstd: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        """The gradients of x, gamma and beta. `mean` and `rstd` may be another back end's."""
         x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
         grad = grad.to(x.dtype)
         rstd = rstd[:, None]
@@ -120,6 +127,7 @@ class TorchBackend(Backend):
     def has_fused_norm(
         self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
     ) -> bool:
+        """Whether a norm to `dtype` and its backward pass need no copies of `x`."""
         return (
             _torch_private.has_fused_rms_norm(x)
             and x.dtype == gamma.dtype == dtype
@@ -127,6 +135,7 @@ class TorchBackend(Backend):
         )
 
     def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
+        """Apply `kind`, which is one of `ACTIVATIONS`."""
         function = _FUNCTIONS[ACTIVATIONS[kind]]
         if kind not in GATED:
             return self._cast(function(x), cast)
@@ -144,15 +153,20 @@ class TorchBackend(Backend):
         return self._cast(torch.cat([derivative(grad * up, gate), grad * function(gate)], 1), cast)
 
     def has_fused_activation(self, kind: str) -> bool:
+        """Whether that activation and its backward pass are one kernel each."""
         return kind in ("gelu", "relu", "silu")
 
+    # Matrix products
+
     def output(
-        self, x: Any, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor:
+        """`x @ weight.T + bias`. In every product, both operands are in FP8 or neither is."""
         if isinstance(weight, Quantized):
             # Gradients are sums of many small terms, so only this product may use the narrow
             # accumulators.
-            return matmul(x, weight.t(), dtype, bias, fast_accum=True)
+            return matmul(as_quantized(x), weight.t(), dtype, bias, fast_accum=True)
+        x = data_of(x)
         if len(weight) == 1:
             return _linear(x, weight[0], bias)
         widths = [part.shape[0] for part in weight]
@@ -167,25 +181,32 @@ class TorchBackend(Backend):
             _linear(x, part, part_bias, out=columns)
         return y
 
-    def input_gradient(self, grad: Any, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+        """`grad @ weight`."""
         if isinstance(weight, Quantized):
-            return matmul(grad, weight, dtype)
-        grads = grad.split([part.shape[0] for part in weight], 1)
+            return matmul(as_quantized(grad), weight, dtype)
+        grads = data_of(grad).split([part.shape[0] for part in weight], 1)
         total = torch.mm(grads[0], weight[0])
         for columns, part in zip(grads[1:], weight[1:], strict=True):
             torch.addmm(total, columns, part, out=total)  # torch's FLOP counter misses `addmm_`
         return total
 
-    def weight_gradient(self, grad: Any, x: Operand, dtype: torch.dtype) -> torch.Tensor:
-        return matmul(grad.t(), x, dtype) if isinstance(x, Quantized) else torch.mm(grad.t(), x)
-
-    def accumulate_weight_gradient(self, grad: Any, x: Operand, total: torch.Tensor) -> None:
+    def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
+        """`grad.T @ x`."""
         if isinstance(x, Quantized):
-            total.add_(matmul(grad.t(), x, total.dtype))
+            return matmul(as_quantized(grad).t(), x, dtype)
+        return torch.mm(data_of(grad).t(), x)
+
+    def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
+        """`total += grad.T @ x`, without rounding the product to the operands' precision."""
+        if isinstance(x, Quantized):
+            total.add_(matmul(as_quantized(grad).t(), x, total.dtype))
         elif total.dtype == torch.float32 and _has_float32_product(x):
-            total.add_(torch.mm(grad.t(), x, out_dtype=torch.float32))
+            total.add_(torch.mm(data_of(grad).t(), x, out_dtype=torch.float32))
         else:
-            total.addmm_(grad.t().to(total.dtype), x.to(total.dtype))
+            total.addmm_(data_of(grad).t().to(total.dtype), x.to(total.dtype))
+
+    # Differentiable kernels on [sequence, batch, ...]
 
     def attention(
         self,
@@ -196,6 +217,10 @@ class TorchBackend(Backend):
         scale: float,
         dropout: float,
     ) -> torch.Tensor:
+        """Attention on [sequence, batch, heads, head size]. There may be fewer K and V heads.
+
+        Under `causal`, there are as many queries as keys.
+        """
         group_size = q.shape[2] // k.shape[2]
         if group_size > 1 and q.is_cuda and not _torch_private.has_flash_attention(q, k, v):
             # The other fused kernel has no grouped heads, and torch's fallback keeps every score.
@@ -210,15 +235,20 @@ class TorchBackend(Backend):
     def rotate(
         self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
     ) -> torch.Tensor:
+        """Apply rotary embeddings to the first `span` values of each head.
+
+        Value i is paired with value i + span / 2, or with its neighbour if `is_interleaved`. `x` is
+        [sequence, batch, heads, head size], and `cos` and `sin` are [sequence, 1, 1, span].
+        """
         span = cos.shape[-1]
-        turning = x if span == x.shape[-1] else x[..., :span]
+        leading = x if span == x.shape[-1] else x[..., :span]
         if is_interleaved:
-            partners = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)
+            partners = torch.stack([-leading[..., 1::2], leading[..., ::2]], -1).flatten(-2)
         else:
-            first, second = turning.chunk(2, -1)
+            first, second = leading.chunk(2, -1)
             partners = torch.cat([-second, first], -1)
-        turned = (turning * cos + partners * sin).to(x.dtype)
-        return turned if span == x.shape[-1] else torch.cat([turned, x[..., span:]], -1)
+        rotated = (leading * cos + partners * sin).to(x.dtype)
+        return rotated if span == x.shape[-1] else torch.cat([rotated, x[..., span:]], -1)
 
     def dropout_add(
         self,
@@ -228,6 +258,7 @@ class TorchBackend(Backend):
         positions: torch.Tensor,
         length: int,
     ) -> torch.Tensor:
+        """`residual + dropout(x)`, whose rows are `positions` of a whole sequence of `length`."""
         _, batch, width = x.shape
         indices = (
             positions,
@@ -237,12 +268,18 @@ class TorchBackend(Backend):
         dropped = mask.apply(x, indices, strides=(width, length * width, 1), sample_dim=1)
         return dropped if residual is None else residual + dropped
 
+    # Cross entropy on a shard of the vocabulary
+
     def softmax_sums(
         self,
         logits: torch.Tensor,
         sums_logits: bool,
         largest: Callable[[torch.Tensor], torch.Tensor],
     ) -> SoftmaxSums:
+        """The sums that the softmax of each row needs, in float32 or wider.
+
+        `largest` is called once, and turns this rank's row maxima into those of all ranks.
+        """
         rows, columns = logits.shape
         logits = at_least_float32(logits)
         top = largest(logits.amax(1) if columns else logits.new_full((rows,), -torch.inf))
@@ -257,6 +294,7 @@ class TorchBackend(Backend):
         smoothing: float,
         vocab_size: int,
     ) -> torch.Tensor:
+        """The gradient of `logits`. Logits past the first `columns` are padding, and get zero."""
         probabilities = (logits - rows.top[:, None]).sub_(rows.log_total[:, None]).exp_()
         result = probabilities.sub_(smoothing / vocab_size)
         column = rows.target.clamp(0, logits.shape[1] - 1)
@@ -266,6 +304,7 @@ class TorchBackend(Backend):
         return result.mul_(rows.grad[:, None])
 
     def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
+        """Whether the two kernels above beat `F.cross_entropy`, which keeps float32 logits."""
         return False
 
     def _cast(self, x: torch.Tensor, cast: CastConfig | None) -> Operand:
@@ -286,17 +325,17 @@ def _has_float32_product(x: torch.Tensor) -> bool:
 def _linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **out: Any
 ) -> torch.Tensor:
-    return (
-        torch.mm(x, weight.t(), **out) if bias is None else torch.addmm(bias, x, weight.t(), **out)
-    )
+    if bias is None:
+        return torch.mm(x, weight.t(), **out)
+    return torch.addmm(bias, x, weight.t(), **out)
 
 
 def _in_working_precision(
     x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """A GPU's fused kernels widen for themselves. Our own arithmetic must be widened for it.
+    """A norm's operands, in float32 or wider unless a GPU's fused kernel widens them itself.
 
-    So must a CPU's LayerNorm, which adds up the gradients of gamma and beta in their own dtype.
+    A CPU's LayerNorm does not: it adds up the gradients of gamma and beta in their own dtype.
     """
     is_fused = _torch_private.has_fused_rms_norm(x) if beta is None else not x.is_cpu
     if not is_fused or norm.zero_centered or x.dtype != gamma.dtype:

@@ -1,7 +1,4 @@
-"""Choosing a back end for a device.
-
-Triton or a vendor is imported only once it is named, or a GPU needs it.
-"""
+"""Choosing a device's back end. Triton, TE and Apex are imported only if named, or for a GPU."""
 
 import functools
 import importlib.machinery
@@ -12,13 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from parallel_state import ArgumentError
+from parallel_state._log import log_once
 from parallel_state._validation import major_and_minor, one_of
 
 from . import vendor
-from .interface import Backend
-from .native import TorchBackend
+from .native import Backend
 
-# The releases that the tests run. They do not differ in anything that we call.
+# The releases of Transformer Engine that are tested. They do not differ in anything that we call.
 TE_RELEASES = ("2.20", "2.21")
 OLDEST_TRITON = (3, 6)
 
@@ -27,13 +24,13 @@ NAMES = ("auto", "te", "triton", "apex", "torch")
 
 @dataclass(frozen=True)
 class Choice:
-    """The kernels that serve a device, and why."""
+    """A back end, and the reason why it was chosen and others were not."""
 
     backend: Backend
     reason: str
 
 
-_TORCH = TorchBackend()
+_TORCH = Backend()
 _NAMED_TORCH = Choice(_TORCH, "backend='torch' was asked for")
 _NOT_A_GPU = Choice(_TORCH, "Transformer Engine, Triton and Apex serve CUDA devices only")
 _NO_VALUES = Choice(_TORCH, "meta tensors have no values to compute")
@@ -44,53 +41,63 @@ _NO_TE = "Transformer Engine is not installed"
 
 
 def check_name(requested: str) -> str:
-    """`requested`, unless it could serve on no device at all."""
+    """Return the back end's name `requested`, or raise if it could run on no device at all."""
     if one_of("backend", requested, NAMES) in _LOADERS:
         _require(requested)
         has_gpu = torch.get_device_module(vendor.DEVICE_TYPE).is_available()
         if not (has_gpu or _is_interpreted(requested)):
             raise ArgumentError(
                 f"backend={requested!r} needs a CUDA device, and torch sees none. "
-                f"Pass backend='auto'{_or_interpret(requested)}."
+                f"Pass backend='auto'{_interpreter_hint(requested)}."
             )
     return requested
 
 
 def choose(requested: str, device: torch.device) -> Choice:
-    """The back end for tensors on `device`."""
-    if one_of("backend", requested, NAMES) == "torch":
+    """The back end for tensors on `device`. Each distinct choice is logged once."""
+    device_type = device.type
+    choice = _choice_for(requested, device, device_type)
+    if not torch.compiler.is_compiling():
+        _log_choice(device_type, choice.backend.name, choice.reason)
+    return choice
+
+
+def _choice_for(requested: str, device: torch.device, device_type: str) -> Choice:
+    if requested != "auto" and one_of("backend", requested, NAMES) == "torch":
         return _NAMED_TORCH
-    if device.type == "meta":
+    if device_type == "meta":
         return _NO_VALUES
-    is_gpu = device.type == vendor.DEVICE_TYPE
+    is_gpu = device_type == vendor.DEVICE_TYPE
     if requested == "auto" and not is_gpu:
         return _NOT_A_GPU
     if requested in ("auto", "triton") and torch.compiler.is_compiling():
         return _COMPILING
     if requested == "auto":
         return _best()
-    if not (is_gpu or (device.type == "cpu" and _is_interpreted(requested))):
+    if not (is_gpu or (device_type == "cpu" and _is_interpreted(requested))):
         raise ArgumentError(
             f"backend={requested!r} serves CUDA devices only, but the layer is on {device}. "
-            f"Move it with .to(), or pass backend='auto'{_or_interpret(requested)}."
+            f"Move it with .to(), or pass backend='auto'{_interpreter_hint(requested)}."
         )
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_require)(requested)
     return _require(requested)
 
 
-def check_triton_kernels(device: torch.device) -> dict[str, str | None]:
-    """Each of our kernels, with what its trials find wrong, or None.
+@functools.cache  # every call of a layer comes here, and must not pay for the formatting
+def _log_choice(device_type: str, name: str, reason: str) -> None:
+    log_once(f"Layers on {device_type} devices use the {name} back end: {reason}.")
 
-    Triton must be able to serve.
-    """
+
+def check_triton_kernels(device: torch.device) -> dict[str, str | None]:
+    """Each Triton kernel's name, with what its trials find wrong, or None. Triton must load."""
     from .triton import check_kernels
 
     return check_kernels(device)
 
 
 def _is_interpreted(name: str) -> bool:
-    """Whether that back end runs on a CPU."""
+    """Whether the back end `name` runs on a CPU, as Triton does in its interpreter."""
     if name != "triton":
         return False
     _require(name)
@@ -99,7 +106,7 @@ def _is_interpreted(name: str) -> bool:
     return IS_INTERPRETED
 
 
-def _or_interpret(name: str) -> str:
+def _interpreter_hint(name: str) -> str:
     if name != "triton":
         return ""
     return ", or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU"
@@ -117,10 +124,7 @@ def _require(name: str) -> Choice:
 
 @functools.cache
 def _best() -> Choice:
-    """The first vendor that loads, or torch, under our Triton kernels.
-
-    Being cached, it warns once.
-    """
+    """The default on a GPU: Triton's kernels over `_first_vendor`. Being cached, it warns once."""
     base, absent = _first_vendor()
     triton = _probe("triton")
     has_te = base.backend.name == "te"
@@ -130,7 +134,7 @@ def _best() -> Choice:
     else:
         from .triton import TritonBackend
 
-        # Beside TE, which does most of the work, our kernels only fill in.
+        # The name stays TE's if TE is the base, since it then does most of the work.
         backend = TritonBackend(base.backend, name="te" if has_te else "triton", strict=False)
         choice = Choice(backend, "; ".join([*absent, base.reason, triton.reason]))
         is_te_broken = not has_te and _NO_TE not in absent
@@ -146,7 +150,7 @@ def _best() -> Choice:
 
 
 def _first_vendor() -> tuple[Choice, list[str]]:
-    """TE, Apex or else torch, with the reasons why those before it cannot serve."""
+    """The first of TE, Apex and torch that loads, and why each one before it did not."""
     absent: list[str] = []
     for name in ("te", "apex"):
         found = _probe(name)
@@ -158,7 +162,7 @@ def _first_vendor() -> tuple[Choice, list[str]]:
 
 @functools.cache
 def _probe(name: str) -> Choice | str:
-    """That back end, or why there is none."""
+    """Load the back end `name`, or return the reason why it cannot be loaded."""
     title, load = _LOADERS[name]
     try:
         return load()
@@ -190,7 +194,7 @@ def _load_triton() -> Choice | str:
 
 
 def _load_apex() -> Choice | str:
-    # Looked up, not imported: the unrelated project of the same name should not get to run.
+    # Apex is looked up and not imported, so that an unrelated package of that name does not run.
     spec = importlib.util.find_spec("apex")
     if spec is None:
         return "Apex is not installed"

@@ -1,18 +1,20 @@
-"""What the vendors' kernels demand of their callers."""
+"""What TE's, Apex's and Triton's kernels need of their operands: device, dtype and alignment."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 
 from fp8._casts import Quantized, Stack, as_stack
 
+from .interface import Operand
+
 DEVICE_TYPE = "cuda"
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Method = TypeVar("_Method", bound=Callable[..., object])
 
 
 def on_input_device(method: _Method) -> _Method:
@@ -22,22 +24,17 @@ def on_input_device(method: _Method) -> _Method:
     """
 
     @functools.wraps(method)
-    def guarded(self: Any, x: torch.Tensor | Stack | Quantized, *args: Any, **kwargs: Any) -> Any:
+    def guarded(self: object, x: Operand | Stack, *args: object, **kwargs: object) -> object:
         first = x.data if isinstance(x, Quantized) else as_stack(x)[0]
         with torch.cuda.device(first.device):
             return method(self, x, *args, **kwargs)
 
-    return cast(
-        _Method,
-        torch.compiler.disable(guarded, reason="a vendor's kernel; backend='torch' can be traced"),
-    )
+    reason = "a vendor's kernel; backend='torch' can be traced"
+    return cast(_Method, torch.compiler.disable(guarded, reason=reason))
 
 
-def takes(*tensors: torch.Tensor) -> bool:
-    """Whether a vendor has kernels for these.
-
-    None has float64, and a launch over no elements fails.
-    """
+def is_supported(*tensors: torch.Tensor) -> bool:
+    """Whether a vendor's kernels take these. None has float64, and an empty launch fails."""
     return all(x.dtype in FLOATS and x.numel() > 0 for x in tensors)
 
 
@@ -53,5 +50,5 @@ def dense(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 
 def shared_dtype(first: torch.dtype, *others: torch.dtype) -> torch.dtype:
-    """The dtype for a kernel that takes only one, so that no operand is rounded."""
+    """The dtype for a kernel whose operands must all have one, chosen so that none is rounded."""
     return first if all(other == first for other in others) else torch.float32

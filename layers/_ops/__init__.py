@@ -1,4 +1,4 @@
-"""Differentiable operations and the collectives inside them."""
+"""The layers' differentiable operations, and the collectives inside them."""
 
 from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
 from .autocast import is_autocast_on, without_autocast

@@ -1,4 +1,4 @@
-"""A layer's products, one after the other, as nodes of the autograd graph.
+"""A layer's chain of matrix products, as nodes of the autograd graph.
 
 Gradients between two nodes must be ordinary tensors. So where an activation's backward pass can
 hand FP8 straight to the product before it, the two products share a node.
@@ -9,42 +9,50 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8._casts import Quantized
-from parallel_state._torch_private import function_result, wanted_gradients, works_in_place
+from fp8._casts import Quantized, Stack
+from parallel_state._torch_private import (
+    AutogradContext,
+    function_result,
+    wanted_gradients,
+    works_in_place,
+)
 
+from .._backends import Operand, Weight, data_of
 from .autocast import without_autocast
 from .checks import refuse_second_derivative
-from .projection import Needs, Parameters, Projection, Saved
+from .projection import NeedsGrad, Parameters, Projection, SavedValues
+
+_Tensors = list[torch.Tensor | None]
 
 
-class _Form(NamedTuple):
-    """How an operand is made of tensors, which are all that autograd can save."""
+class _Structure(NamedTuple):
+    """How to rebuild an operand from its tensors, which are all that autograd can save."""
 
     kind: str  # "tensor", "stack" or "quantized"
     size: int
     block: tuple[int, int] | None = None
 
 
-_ONE_TENSOR = _Form("tensor", 1)
-_PLAIN_SAVED = len(Saved._fields) - 2  # all but the two operands
+_ONE_TENSOR = _Structure("tensor", 1)
+_PLAIN_SAVED = len(SavedValues._fields) - 2  # all but the two operands
 
 
-class _Link(NamedTuple):
-    """One product of a node."""
+class _NodeProduct(NamedTuple):
+    """One of the matrix products that share an autograd node."""
 
     projection: Projection
-    needs: Needs
+    needs: NeedsGrad
     heights: list[int]  # of the weight's parts
-    start: int  # its parameters among the node's
+    start: int  # the range of its parameters among the node's tensors
     stop: int
 
 
 def project(x: torch.Tensor, products: Sequence[tuple[Projection, Parameters]]) -> torch.Tensor:
     """Apply each projection in turn to the matrix `x`."""
-    node: list[tuple[Projection, Parameters, Needs]] = []
+    node: list[tuple[Projection, Parameters, NeedsGrad]] = []
     is_recorded = _needs_grad(x)
     for index, (projection, parameters) in enumerate(products):
-        needs = Needs(
+        needs = NeedsGrad(
             input=is_recorded or _needs_grad(parameters.gamma, parameters.beta),
             weight=_needs_grad(*parameters.weight),
             bias=_needs_grad(parameters.bias),
@@ -57,101 +65,119 @@ def project(x: torch.Tensor, products: Sequence[tuple[Projection, Parameters]]) 
     return x
 
 
-def _apply(node: list[tuple[Projection, Parameters, Needs]], x: torch.Tensor) -> torch.Tensor:
-    links: list[_Link] = []
-    tensors: list[torch.Tensor | None] = []
-    # The order in which their gradients are to arrive.
+def _apply(node: list[tuple[Projection, Parameters, NeedsGrad]], x: torch.Tensor) -> torch.Tensor:
+    products: list[_NodeProduct] = []
+    tensors: _Tensors = []
+    # The last product's parameters come first, so that their gradients arrive first.
     for projection, parameters, needs in reversed(node):
         heights = [part.shape[0] for part in parameters.weight]
         start = len(tensors)
-        tensors += _flat(*parameters)
-        links.insert(0, _Link(projection, needs, heights, start, len(tensors)))
-    return _Chain.apply(links, x, *tensors)
+        tensors += [*parameters.weight, parameters.bias, parameters.gamma, parameters.beta]
+        products.insert(0, _NodeProduct(projection, needs, heights, start, len(tensors)))
+    return _Chain.apply(products, x, *tensors)
 
 
 class _Chain(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any, links: list[_Link], x: torch.Tensor, *tensors: torch.Tensor | None
+        ctx: AutogradContext,
+        products: list[_NodeProduct],
+        x: torch.Tensor,
+        *tensors: torch.Tensor | None,
     ) -> torch.Tensor:
-        y, saved = without_autocast(x, _forward, links, x, tensors)
-        ctx.links = links
+        y, saved = without_autocast(x, _forward, products, x, tensors)
+        ctx.products = products
         ctx.is_given = [tensor is not None for tensor in tensors]
-        ctx.forms, kept = _pack(saved)
+        ctx.structures, kept = _pack(saved)
         ctx.save_for_backward(*kept)
         return function_result(y)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        saved = _unpack(ctx.forms, ctx.saved_tensors)
-        links = ctx.links
-        may_prune = len(links) > 1 or links[0].projection.main_grad is not None
+        saved = _unpack(ctx.structures, ctx.saved_tensors)
+        products = ctx.products
+        may_prune = len(products) > 1 or products[0].projection.main_grad is not None
         if may_prune and not torch.compiler.is_compiling():
-            links = _pruned(links, wanted_gradients(ctx), ctx.is_given)
-        return None, *without_autocast(grad, _backward, links, grad.contiguous(), saved)
+            products = _pruned(products, wanted_gradients(ctx), ctx.is_given)
+        return None, *without_autocast(grad, _backward, products, grad.contiguous(), saved)
 
 
-def _pruned(links: list[_Link], wanted: list[bool], is_given: list[bool]) -> list[_Link]:
-    """Autograd cannot prune inside a node, and an unwanted product would still add to `main_grad`.
+def _pruned(
+    products: list[_NodeProduct], wanted: list[bool], is_given: list[bool]
+) -> list[_NodeProduct]:
+    """The products, without the gradients that this backward pass does not ask for.
+
+    Autograd cannot prune inside a node, and an unwanted product would still add to `main_grad`.
 
     Args:
         wanted: For the input, and then for each parameter that `is_given`.
     """
     wants_x, *of_given = wanted
-    wants = [given and of_given.pop(0) for given in is_given]  # the last link's come first
+    wants = [given and of_given.pop(0) for given in is_given]  # the last product's come first
     pruned = []
-    for link in links:
-        needs = link.needs
-        if link.projection.main_grad is not None:
-            wants_weight = any(wants[link.start : link.start + len(link.heights)])
+    for product in products:
+        needs = product.needs
+        if product.projection.main_grad is not None:
+            wants_weight = any(wants[product.start : product.start + len(product.heights)])
             needs = needs._replace(weight=needs.weight and wants_weight)
-        if link is not links[0] and not (wants_x or any(wants[link.stop :])):
+        if product is not products[0] and not (wants_x or any(wants[product.stop :])):
             needs = needs._replace(input=False)
-        pruned.append(link._replace(needs=needs))
+        pruned.append(product._replace(needs=needs))
     return pruned
 
 
 def _forward(
-    links: list[_Link], x: torch.Tensor, tensors: tuple[Any, ...]
-) -> tuple[torch.Tensor, list[Saved]]:
+    products: list[_NodeProduct], x: torch.Tensor, tensors: tuple[Any, ...]
+) -> tuple[torch.Tensor, list[SavedValues]]:
     saved = []
-    for link in links:
-        *weight, bias, gamma, beta = tensors[link.start : link.stop]
+    for product in products:
+        *weight, bias, gamma, beta = tensors[product.start : product.stop]
         parameters = Parameters(tuple(weight), bias, gamma, beta)
-        x, values = link.projection.forward(x, parameters, link.needs)
+        x, values = product.projection.forward(x, parameters, product.needs)
         saved.append(values)
     return x, saved
 
 
-def _backward(links: list[_Link], grad: Any, saved: list[Saved]) -> list[torch.Tensor | None]:
+def _backward(
+    products: list[_NodeProduct], output_grad: torch.Tensor, saved: list[SavedValues]
+) -> _Tensors:
     """The gradients of the input and of each product's parameters."""
-    grads: list[torch.Tensor | None] = []
-    for index in reversed(range(len(links))):
-        link = links[index]
-        values = saved[index]
-        backend = link.projection.backend
-        norm = link.projection.norm
-        activation = link.projection.activation
+    grad: Operand | None = output_grad
+    grads: _Tensors = []
+    for index in reversed(range(len(products))):
+        product = products[index]
         weight = bias = gamma = beta = None
         if grad is not None:  # otherwise nothing further back is wanted
-            grad, weight, bias = link.projection.backward(grad, values, link.needs)
-        if grad is not None and norm is not None:
-            grad, gamma, beta = backend.norm_backward(
-                grad, values.x, values.gamma, values.beta, norm, values.mean, values.rstd
-            )
-        elif grad is not None and activation is not None and index == 0:
-            grad = backend.activation_backward(grad, values.x, activation, None)
-        elif grad is not None and activation is not None:
-            earlier = links[index - 1]
-            grad = earlier.projection.fp8_gradient(grad, values.x, activation, earlier.needs)
-        grads += _flat(_split(weight, link.heights), bias, gamma, beta)
-    return [grad, *grads]
+            grad, weight, bias = product.projection.backward(grad, saved[index], product.needs)
+        if grad is not None:
+            earlier = products[index - 1] if index else None
+            grad, gamma, beta = _prologue_backward(product.projection, grad, saved[index], earlier)
+        grads += [*_split(weight, product.heights), bias, gamma, beta]
+    return [None if grad is None else data_of(grad), *grads]
+
+
+def _prologue_backward(
+    projection: Projection, grad: torch.Tensor, saved: SavedValues, earlier: _NodeProduct | None
+) -> tuple[Operand, torch.Tensor | None, torch.Tensor | None]:
+    """The gradients of x, gamma and beta. An `earlier` product in the node gets x's in FP8."""
+    backend, norm, activation = projection.backend, projection.norm, projection.activation
+    _, _, x, gamma, beta, mean, rstd = saved
+    if x is not None and norm is not None and gamma is not None and rstd is not None:
+        return backend.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+    if x is None or activation is None:
+        return grad, None, None
+    if earlier is None:
+        return backend.activation_backward(grad, x, activation, None), None, None
+    return earlier.projection.fp8_gradient(grad, x, activation, earlier.needs), None, None
 
 
 def _needs_grad(*tensors: torch.Tensor | None) -> bool:
-    """Unlike `ctx.needs_input_grad`, it is false under `no_grad`, which needs no transposes."""
+    """Whether any of `tensors` needs a gradient.
+
+    Unlike `ctx.needs_input_grad`, it is false under `no_grad`, which needs no FP8 transposes.
+    """
     if not torch.is_grad_enabled():
         return False
     return any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -163,45 +189,40 @@ def _split(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Tensor
     return whole.split(heights)
 
 
-def _flat(weight: tuple[Any, ...], *others: torch.Tensor | None) -> list[torch.Tensor | None]:
-    """A product's `Parameters`, or their gradients, as autograd takes them."""
-    return [*weight, *others]
-
-
-def _pack(saved: list[Saved]) -> tuple[list[tuple[_Form, _Form]], list[Any]]:
-    """The forms of each product's two operands, and all the tensors."""
-    forms = []
-    tensors: list[Any] = []
+def _pack(saved: list[SavedValues]) -> tuple[list[tuple[_Structure, _Structure]], _Tensors]:
+    """The structures of each product's two operands, and all the tensors."""
+    structures = []
+    tensors: _Tensors = []
     for tokens, weight, *plain in saved:
-        tokens_form, of_tokens = _take_apart(tokens)
-        weight_form, of_weight = _take_apart(weight)
-        forms.append((tokens_form, weight_form))
+        tokens_structure, of_tokens = _flatten(tokens)
+        weight_structure, of_weight = _flatten(weight)
+        structures.append((tokens_structure, weight_structure))
         tensors += [*of_tokens, *of_weight, *plain]
-    return forms, tensors
+    return structures, tensors
 
 
-def _unpack(forms: list[tuple[_Form, _Form]], tensors: tuple[Any, ...]) -> list[Saved]:
+def _unpack(structures: list[tuple[_Structure, _Structure]], tensors: Stack) -> list[SavedValues]:
     saved = []
-    for tokens_form, weight_form in forms:
-        tokens, tensors = _put_together(tokens_form, tensors)
-        weight, tensors = _put_together(weight_form, tensors)
-        saved.append(Saved(tokens, weight, *tensors[:_PLAIN_SAVED]))
+    for tokens_structure, weight_structure in structures:
+        tokens, tensors = _unflatten(tokens_structure, tensors)
+        weight, tensors = _unflatten(weight_structure, tensors)
+        saved.append(SavedValues(tokens, weight, *tensors[:_PLAIN_SAVED]))
         tensors = tensors[_PLAIN_SAVED:]
     return saved
 
 
-def _take_apart(operand: Any) -> tuple[_Form, tuple[Any, ...]]:
+def _flatten(operand: Operand | Weight | None) -> tuple[_Structure, _Tensors]:
     if isinstance(operand, Quantized):
-        return _Form("quantized", 2, operand.block), (operand.data, operand.scale_inv)
+        return _Structure("quantized", 2, operand.block), [operand.data, operand.scale_inv]
     if isinstance(operand, tuple):
-        return _Form("stack", len(operand)), operand
-    return _ONE_TENSOR, (operand,)
+        return _Structure("stack", len(operand)), list(operand)
+    return _ONE_TENSOR, [operand]
 
 
-def _put_together(form: _Form, tensors: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """The operand that `tensors` begin with, and the rest of them."""
-    own = tuple(tensors[: form.size])
-    rest = tensors[form.size :]
-    if form.kind == "quantized":
-        return Quantized(own[0], own[1], form.block), rest
-    return (own if form.kind == "stack" else own[0]), rest
+def _unflatten(structure: _Structure, tensors: Stack) -> tuple[Any, Stack]:
+    """Rebuild the operand that `tensors` begin with, and return it with the remaining tensors."""
+    own = tuple(tensors[: structure.size])
+    rest = tensors[structure.size :]
+    if structure.kind == "quantized":
+        return Quantized(own[0], own[1], structure.block), rest
+    return (own if structure.kind == "stack" else own[0]), rest

@@ -1,4 +1,4 @@
-"""Checks on inputs that several operations make."""
+"""Checks that several operations make of their inputs."""
 
 import torch
 
@@ -6,10 +6,7 @@ from parallel_state import ArgumentError, StateError, _torch_private
 
 
 def require_all(holds: torch.Tensor, values: torch.Tensor, noun: str, rule: str) -> None:
-    """Refuse `values` unless `holds` is true everywhere.
-
-    On a GPU or in a graph, without waiting for it.
-    """
+    """Refuse `values` unless all of `holds` is true. A GPU or graph asserts it without a wait."""
     if not values.is_cpu or torch.compiler.is_compiling():
         _torch_private.assert_on_device(holds.all(), f"A {noun} {rule}")
     elif not holds.all():
@@ -31,7 +28,7 @@ def require_indices(argument: str, indices: torch.Tensor, device: torch.device) 
 
 
 def refuse_second_derivative() -> None:
-    """Hand-written backward passes record nothing, so a second derivative would miss terms."""
+    """Raise under `create_graph=True`: our backward passes record nothing, and would miss terms."""
     if torch.is_grad_enabled():
         raise StateError(
             "These layers have no second derivative. Run backward() without create_graph=True."

@@ -22,7 +22,7 @@ class AsyncResult:
 
 
 def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
-    """Sum the contiguous `x` in place."""
+    """Sum the contiguous `x` over the ranks, in place."""
     if _in_background(overlap):
         return AsyncResult(x, dist.all_reduce(x, group=group, async_op=True))
     dist.all_reduce(x, group=group)
@@ -30,7 +30,7 @@ def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False
 
 
 def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
-    """Join the ranks' tensors."""
+    """Concatenate the ranks' tensors along the first dimension."""
     # Gloo has no FP8 types.
     wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
@@ -39,7 +39,7 @@ def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False)
 
 
 def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
-    """This rank's part of the sum."""
+    """Sum `x` over the ranks, and keep this rank's part of the first dimension."""
     part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
     work = _torch_private.reduce_scatter(
         part, x.contiguous(), group, async_op=_in_background(overlap)

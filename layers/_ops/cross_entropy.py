@@ -1,7 +1,6 @@
 """Cross entropy on logits whose vocabulary is split among the tensor-parallel ranks."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,12 @@ import torch.nn.functional as F
 
 from fp8._casts import is_capturing
 from parallel_state import ArgumentError, ParallelContext, current
-from parallel_state._torch_private import are_plain_tensors, assert_on_device, works_in_place
+from parallel_state._torch_private import (
+    AutogradContext,
+    are_plain_tensors,
+    assert_on_device,
+    works_in_place,
+)
 from parallel_state._validation import ceil_div
 
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
@@ -63,14 +67,14 @@ def vocab_parallel_cross_entropy(
             f"The logits have shape {tuple(logits.shape)} and the target {tuple(target.shape)}. "
             "Pass one target for each row of logits."
         )
-    loss = Loss(
+    loss = VocabLoss(
         choose(backend, logits.device).backend,
         group,
         vocab_size=vocab_size,
         smoothing=label_smoothing,
         ignore_index=ignore_index,
     )
-    counted = loss.counted(target, logits.device)
+    counted = loss.checked_target_mask(target, logits.device)
     rows = logits.reshape(-1, width)
     labels = target.flatten().long()
     if group is None and not loss.backend.has_fused_cross_entropy(rows):
@@ -103,8 +107,8 @@ def _padding_of(logits: torch.Tensor, group: dist.ProcessGroup) -> int:
 
 
 @dataclass
-class Loss:
-    """The settings of one call."""
+class VocabLoss:
+    """The settings of a vocabulary-parallel cross entropy, and the steps that both losses share."""
 
     backend: Backend
     group: dist.ProcessGroup | None
@@ -112,8 +116,8 @@ class Loss:
     smoothing: float
     ignore_index: int
 
-    def counted(self, target: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """Which targets are not ignored. It refuses bad ones, and a bad `smoothing`."""
+    def checked_target_mask(self, target: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Check the targets and `smoothing`, and return which targets are not ignored."""
         if not 0 <= self.smoothing <= 1:
             raise ArgumentError(
                 f"label_smoothing={self.smoothing!r} is not valid. Pass a number from 0 to 1."
@@ -146,7 +150,7 @@ class Loss:
         return losses, log_total
 
     def by_torch(self, logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        """For the whole vocabulary only."""
+        """Each row's loss by `F.cross_entropy`, which needs the whole vocabulary on this rank."""
         wide = at_least_float32(logits)
         return F.cross_entropy(
             wide,
@@ -156,28 +160,32 @@ class Loss:
             label_smoothing=self.smoothing,
         )
 
-    def own_words(self, width: int) -> tuple[int, int]:
+    def local_vocab_range(self, width: int) -> tuple[int, int]:
         """The first word of this rank's `width` columns, and how many of them are not padding."""
         first = 0 if self.group is None else self.group.rank() * width
         return first, min(width, max(0, self.vocab_size - first))
 
-    def largest(self, top: torch.Tensor) -> torch.Tensor:
+    def all_reduce_max(self, top: torch.Tensor) -> torch.Tensor:
         if self.group is not None:
             dist.all_reduce(top, dist.ReduceOp.MAX, self.group)
         return top
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Keeps the logits as they are, and a few numbers for each row."""
+    """The cross entropy, which saves only the logits as they are and a few numbers for each row."""
 
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any, logits: torch.Tensor, target: torch.Tensor, counted: torch.Tensor, loss: Loss
-    ) -> Any:
-        first, columns = loss.own_words(logits.shape[1])
+        ctx: AutogradContext,
+        logits: torch.Tensor,
+        target: torch.Tensor,
+        counted: torch.Tensor,
+        loss: VocabLoss,
+    ) -> torch.Tensor:
+        first, columns = loss.local_vocab_range(logits.shape[1])
         top, exponentials, logit_sum = loss.backend.softmax_sums(
-            logits[:, :columns], loss.smoothing > 0, loss.largest
+            logits[:, :columns], loss.smoothing > 0, loss.all_reduce_max
         )
         column = (target - first).clamp(0, logits.shape[1] - 1)
         is_here = column == target - first
@@ -189,8 +197,8 @@ class _CrossEntropy(torch.autograd.Function):
         return torch.where(counted, losses, 0)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        loss: Loss = ctx.loss
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        loss: VocabLoss = ctx.loss
         logits, target, counted, top, log_total = ctx.saved_tensors
         if loss.group is None and torch.is_grad_enabled():  # torch's own has a second derivative
             (result,) = torch.autograd.grad(
@@ -198,7 +206,7 @@ class _CrossEntropy(torch.autograd.Function):
             )
             return result, None, None, None
         refuse_second_derivative()
-        first, columns = loss.own_words(logits.shape[1])
+        first, columns = loss.local_vocab_range(logits.shape[1])
         rows = CrossEntropyRows(top, log_total, target - first, torch.where(counted, grad, 0))
         result = loss.backend.cross_entropy_gradient(
             logits, columns, rows, loss.smoothing, loss.vocab_size

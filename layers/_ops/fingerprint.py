@@ -12,7 +12,7 @@ from parallel_state._validation import ceil_div
 
 from .autocast import without_autocast
 
-_CHUNK_ELEMENTS = 2**24  # that are in float32 at one time
+_CHUNK_ELEMENTS = 2**24  # the most that are converted to float32 at a time
 _CPU_TOLERANCE = 1e-4
 # A GPU's kernels may add in any order, so copies that are computed apart differ in their last bits.
 _GPU_WEIGHT_TOLERANCE = 2.0**-8
@@ -20,10 +20,10 @@ _GPU_RESULT_TOLERANCE = 2.0**-5
 
 
 class Fingerprint(NamedTuple):
-    """Unlike a hash, it moves little when only the tensor's last bits differ.
+    """Three numbers that summarise a tensor. Unlike a hash, rounding changes them only a little.
 
     Attributes:
-        projection: On a fixed pseudo-random direction. It is about as large as the norm.
+        projection: The dot product with a fixed pseudo-random vector, about as large as the norm.
         spread: The largest element less the smallest.
     """
 
@@ -39,10 +39,10 @@ class Fingerprint(NamedTuple):
         *,
         may_overflow: bool = True,
     ) -> bool:
-        """Whether they differ by more than `tolerance` of the larger norm, or of `least_norm`.
+        """Whether the two differ by more than `tolerance` of the larger norm, or of `least_norm`.
 
         Args:
-            may_overflow: One may be not finite, as a gradient is in a step that the loop skips.
+            may_overflow: Accept a tensor that is not finite, as a gradient is in a skipped step.
         """
         are_finite = [all(map(math.isfinite, one)) for one in (self, other)]
         if not all(are_finite):
@@ -55,7 +55,7 @@ class Fingerprint(NamedTuple):
 
 
 def tolerance_of(dtype: torch.dtype, is_on_cpu: bool, *, is_weight: bool) -> float:
-    """By which share of their norm rounding may part two copies of a weight, or of a result."""
+    """The relative difference that rounding may cause between copies of a weight, or a result."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return _CPU_TOLERANCE
     on_gpu = _GPU_WEIGHT_TOLERANCE if is_weight else _GPU_RESULT_TOLERANCE
@@ -63,13 +63,13 @@ def tolerance_of(dtype: torch.dtype, is_on_cpu: bool, *, is_weight: bool) -> flo
 
 
 def tolerance_for(tensor: torch.Tensor, *, is_weight: bool) -> float:
-    """The same, for the dtype and the device of `tensor`."""
+    """`tolerance_of` for the dtype and the device of `tensor`."""
     return tolerance_of(tensor.dtype, tensor.is_cpu, is_weight=is_weight)
 
 
 @torch.no_grad()
 def measure(tensor: torch.Tensor) -> torch.Tensor:
-    """The numbers of its `Fingerprint`, on its device. The host does not wait for them."""
+    """The numbers of the tensor's `Fingerprint`, on its device. The host does not wait for them."""
     if not tensor.numel():
         return torch.zeros(3, dtype=torch.float32, device=tensor.device)
     if tensor.is_complex():
@@ -88,7 +88,7 @@ def read(measures: Sequence[torch.Tensor]) -> list[Fingerprint]:
 
 
 def checksum(tensor: torch.Tensor) -> str:
-    """A hash of its bits, for where copies must be exactly equal. It is computed on the host."""
+    """A hash of the tensor's bits, computed on the host, for copies that must be exactly equal."""
     # A copy, because memory that NumPy has seen can no longer be freed by FSDP2.
     data = tensor.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8)
     return hashlib.blake2b(data.numpy().data, digest_size=8).hexdigest()

@@ -1,22 +1,25 @@
-"""What happens to a parameter's gradient on its way to the parameter."""
+"""Parameters' gradients: summing partial ones over ranks, and accumulating into `main_grad`.
+
+A parameter that several tensor-parallel ranks apply to different data gets a partial gradient on
+each. A layer passes it through `SumOverHolders`; a declared parameter has a hook instead.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 from parallel_state import ShardSpec, StateError
-from parallel_state._torch_private import never_compiled
+from parallel_state._torch_private import AutogradContext, never_compiled
 
 from .._backends import Backend, Operand
 from .collectives import all_reduce_
 
 
 class SumOverHolders(torch.autograd.Function):
-    """Passes parameters on, and completes their partial gradients with one all-reduce.
+    """An identity on parameters, whose backward pass sums their gradients in one all-reduce.
 
     Summing each backward pass's term before it is accumulated counts it exactly once, however many
     passes there are.
@@ -24,14 +27,17 @@ class SumOverHolders(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, group: dist.ProcessGroup, specs: Sequence[ShardSpec], *parameters: torch.Tensor
+        ctx: AutogradContext,
+        group: dist.ProcessGroup,
+        specs: Sequence[ShardSpec],
+        *parameters: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         ctx.group = group
         ctx.specs = specs
         return tuple(parameter.view_as(parameter) for parameter in parameters)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         totals = [grad.clone() for grad in grads]
         _sum_over_holders_(list(zip(totals, ctx.specs, strict=True)), ctx.group)
         return None, None, *totals
@@ -63,24 +69,24 @@ def _sum_over_holders_(
 
 @dataclass
 class MainGrad:
-    """The `main_grad` buffers of a product's weights, which take their gradients for `.grad`.
+    """Accumulates a product's weight gradients into `weight.main_grad`, in place of `.grad`.
 
     Autograd would round a gradient to its weight's dtype, so none passes through it.
 
     Attributes:
-        weights: The product's, which are joined along the output features.
-        overwrite: The first microbatch starts the sum.
-        partial: The specs of those, by index, whose gradients must first be summed over `group`.
+        weights: The product's weights, which are joined along the output features.
+        overwrite: Zero the buffers first, as the first microbatch does.
+        partial: The specs, by index, of the weights whose gradients are first summed over `group`.
     """
 
-    weights: Sequence[Any]
+    weights: Sequence[torch.Tensor]
     overwrite: bool
     partial: Mapping[int, ShardSpec] = field(default_factory=dict)
     group: dist.ProcessGroup | None = None
 
     @never_compiled  # it writes to attributes of the weights
     def add_product(self, backend: Backend, grad: Operand, tokens: Operand) -> torch.Tensor | None:
-        """Add `grad.T @ tokens`, and return what autograd gets instead."""
+        """Add `grad.T @ tokens` to the buffers, and return a placeholder for autograd, or None."""
         first = self.weights[0]
         heights = [len(weight) for weight in self.weights]
         trained = {index: one for index, one in enumerate(self.weights) if one.requires_grad}
@@ -101,10 +107,10 @@ class MainGrad:
         # Megatron's DDP needs a gradient to arrive, and a flag to ignore it.
         flagged = [one for one in trained.values() if hasattr(one, "grad_added_to_main_grad")]
         for weight in flagged:
-            weight.grad_added_to_main_grad = True
+            vars(weight)["grad_added_to_main_grad"] = True
         return first.new_zeros(sum(heights), first.shape[1]) if flagged else None
 
-    def _total(self, weight: Any) -> torch.Tensor:
+    def _total(self, weight: torch.Tensor) -> torch.Tensor:
         total = getattr(weight, "main_grad", None)
         if total is None or total.shape != weight.shape:
             found = "none" if total is None else f"one of shape {tuple(total.shape)}"
@@ -118,7 +124,7 @@ class MainGrad:
 
 
 def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    """Where the gradient has accumulated.
+    """The parameter's accumulated gradient: its `.grad` or its `main_grad`.
 
     Only the backward pass knows: `.grad` may be a placeholder, and a bias or a norm may have a
     `main_grad` that nothing fills.

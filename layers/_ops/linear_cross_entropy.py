@@ -6,24 +6,28 @@ and only the small gradient of the input is summed over chunks.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, ParallelContext, current
 from parallel_state._sharding import is_dtensor
-from parallel_state._torch_private import function_result, reshape_result, works_in_place
+from parallel_state._torch_private import (
+    AutogradContext,
+    function_result,
+    reshape_result,
+    works_in_place,
+)
 from parallel_state._validation import ceil_div, whole_number
 
 from .._backends import CrossEntropyRows, at_least_float32, choose
 from .autocast import is_autocast_on, without_autocast
 from .checks import refuse_second_derivative, require_all
 from .collectives import all_reduce_
-from .cross_entropy import Loss
+from .cross_entropy import VocabLoss
 from .mappings import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 
-# Logits in a chunk. A CPU wants them in its cache, and a GPU few launches.
+# The number of logits in a chunk. A CPU wants them in its cache, and a GPU few launches.
 _CPU_LOGITS = 1 << 20
 _GPU_LOGITS = 1 << 26
 _FEWEST_WORDS = 256  # narrower products are slow
@@ -66,14 +70,14 @@ def linear_cross_entropy(
     context = context or current()
     group = None if context is None or context.layout.tp == 1 else context.group("tp")
     dtype = _check_operands(hidden, weight)
-    loss = Loss(
+    loss = VocabLoss(
         choose(backend, hidden.device).backend,
         group,
         vocab_size=_checked_vocab_size(vocab_size, weight, group),
         smoothing=label_smoothing,
         ignore_index=ignore_index,
     )
-    counted = loss.counted(target, hidden.device)
+    counted = loss.checked_target_mask(target, hidden.device)
     hidden = hidden.to(dtype)
     if group is not None and sequence_parallel:
         hidden = gather_from_sequence_parallel_region(hidden, group=group)
@@ -85,7 +89,7 @@ def linear_cross_entropy(
             "one target for each token, and sequence_parallel=True if the ranks split hidden."
         )
     rows = hidden.reshape(-1, hidden.shape[-1])
-    chunks = _Chunks(loss, _chunk_size(chunk_size, rows, len(weight)))
+    chunks = _ChunkedLoss(loss, _chunk_size(chunk_size, rows, len(weight)))
     losses = _LinearCrossEntropy.apply(
         rows, weight, target.flatten().long(), counted.flatten(), chunks
     )
@@ -93,7 +97,7 @@ def linear_cross_entropy(
 
 
 def _check_operands(hidden: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
-    """Returns the dtype to multiply in."""
+    """Check the operands' shapes, devices and dtypes, and return the dtype to multiply in."""
     if is_dtensor(weight):
         raise ArgumentError(
             "weight is a DTensor, as under FSDP2 outside its module's forward(). Call "
@@ -147,16 +151,16 @@ def _chunk_size(given: int | None, rows: torch.Tensor, words: int) -> int:
 
 
 @dataclass
-class _Chunks:
-    """Both passes over this rank's words. A target is counted from the first of those."""
+class _ChunkedLoss:
+    """Both passes of the loss, in chunks of this rank's words. Targets count from its first."""
 
-    loss: Loss
+    loss: VocabLoss
     size: int
 
     def forward(
         self, hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each row's loss, its largest logit, and the log of its total after that is taken off."""
+        """Each row's loss, its largest logit, and the log-sum-exp after that is subtracted."""
         loss = self.loss
         zeros = at_least_float32(hidden.new_zeros(len(hidden)))
         top = torch.full_like(zeros, torch.finfo(zeros.dtype).min)
@@ -173,8 +177,8 @@ class _Chunks:
             at_target = torch.where(column == target - words.start, found, at_target)
 
         own_top = top
-        top = loss.largest(own_top.clone())
-        _, columns = loss.own_words(len(weight))
+        top = loss.all_reduce_max(own_top.clone())
+        _, columns = loss.local_vocab_range(len(weight))
         losses, log_total = loss.from_sums(
             exponentials * (own_top - top).exp(),
             torch.where((target >= 0) & (target < columns), at_target - top, 0),
@@ -187,7 +191,7 @@ class _Chunks:
         hidden: torch.Tensor,
         weight: torch.Tensor,
         rows: CrossEntropyRows,
-        needs: tuple[bool, bool],
+        needs: tuple[bool, ...],
     ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         loss = self.loss
         backend = loss.backend
@@ -209,7 +213,7 @@ class _Chunks:
         self, hidden: torch.Tensor, weight: torch.Tensor
     ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
         """Each chunk's words, their weights and their logits. Padding is in no chunk."""
-        _, columns = self.loss.own_words(len(weight))
+        _, columns = self.loss.local_vocab_range(len(weight))
         for start in range(0, columns, self.size):
             words = slice(start, min(start + self.size, columns))
             part = weight[words].to(hidden.dtype)
@@ -220,14 +224,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         hidden: torch.Tensor,
         weight: torch.Tensor,
         target: torch.Tensor,
         counted: torch.Tensor,
-        chunks: _Chunks,
+        chunks: _ChunkedLoss,
     ) -> torch.Tensor:
-        first, _ = chunks.loss.own_words(len(weight))
+        first, _ = chunks.loss.local_vocab_range(len(weight))
         target = target - first
         losses, top, log_total = without_autocast(hidden, chunks.forward, hidden, weight, target)
         ctx.chunks = chunks
@@ -235,7 +239,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return function_result(torch.where(counted, losses, 0))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         hidden, weight, target, counted, top, log_total = ctx.saved_tensors
         rows = CrossEntropyRows(top, log_total, target, torch.where(counted, grad, 0))

@@ -1,7 +1,6 @@
 """Megatron's differentiable collectives: each pairs one collective with its transpose."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +10,7 @@ from parallel_state import (
     get_tensor_model_parallel_group,
     get_tensor_model_parallel_world_size,
 )
-from parallel_state._torch_private import function_result, works_in_place
+from parallel_state._torch_private import AutogradContext, function_result, works_in_place
 
 from . import collectives
 from .shared_inputs import shared_input
@@ -160,22 +159,26 @@ def all_to_all(
     )
 
 
-class _Paired(torch.autograd.Function):
+class _PairedCollective(torch.autograd.Function):
     """One collective forward and its transpose backward."""
 
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any, x: torch.Tensor, group: dist.ProcessGroup, forward: _Step, backward: _Step
+        ctx: AutogradContext,
+        x: torch.Tensor,
+        group: dist.ProcessGroup,
+        forward: _Step,
+        backward: _Step,
     ) -> torch.Tensor:
         ctx.group = group
         ctx.steps = (backward, forward)
         return function_result(forward(x, group))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():  # for a second derivative
-            return _Paired.apply(grad, ctx.group, *ctx.steps), None, None, None
+            return _PairedCollective.apply(grad, ctx.group, *ctx.steps), None, None, None
         return ctx.steps[0](grad, ctx.group), None, None, None
 
 
@@ -186,7 +189,7 @@ def _apply(x: torch.Tensor, group: _Group, forward: _Step, backward: _Step) -> t
         return x
     if forward is collectives.own_part:
         x = shared_input(x, group, "activations", "The sequence that is scattered")
-    return _Paired.apply(x, group, forward, backward)
+    return _PairedCollective.apply(x, group, forward, backward)
 
 
 def _identity(x: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:

@@ -1,12 +1,10 @@
-"""A norm on its own."""
-
-from typing import Any
+"""LayerNorm or RMSNorm as an operation of its own, not fused into a matrix product."""
 
 import torch
 
-from parallel_state._torch_private import function_result, works_in_place
+from parallel_state._torch_private import AutogradContext, function_result, works_in_place
 
-from .._backends import Backend, Norm
+from .._backends import Backend, Norm, data_of
 from .checks import refuse_second_derivative
 
 
@@ -16,26 +14,22 @@ class Normalize(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         x: torch.Tensor,
         gamma: torch.Tensor,
         beta: torch.Tensor | None,
         norm: Norm,
         backend: Backend,
-    ) -> Any:
-        y: Any
+    ) -> torch.Tensor:
         y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
         ctx.norm = norm
         ctx.backend = backend
         ctx.save_for_backward(x, gamma, beta, mean, rstd)
-        return function_result(y)
+        return function_result(data_of(y))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         x, gamma, beta, mean, rstd = ctx.saved_tensors
-        return (
-            *ctx.backend.norm_backward(grad.contiguous(), x, gamma, beta, ctx.norm, mean, rstd),
-            None,
-            None,
-        )
+        grads = ctx.backend.norm_backward(grad.contiguous(), x, gamma, beta, ctx.norm, mean, rstd)
+        return *grads, None, None

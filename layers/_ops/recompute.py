@@ -1,8 +1,8 @@
-"""Trading computation for memory, without changing a bit of the result."""
+"""Activation checkpointing, whose recomputation repeats the forward pass to the bit."""
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -13,7 +13,7 @@ from parallel_state._recomputation import RecomputeLog
 
 _T = TypeVar("_T")
 
-# They choose how the recomputation is done, and change no result.
+# Keywords of Transformer Engine's `checkpoint`. They choose how to recompute, and change no result.
 _TE_KEYWORDS = (
     "context_fn",
     "debug",
@@ -25,7 +25,7 @@ _TE_KEYWORDS = (
 )
 
 
-def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+def checkpoint(function: Callable[..., _T], *args: object, **kwargs: object) -> _T:
     """Call a function without keeping its activations, and run it again in the backward pass.
 
     The second run has the first one's FP8 recipe and scales, dropout masks and current context, and
@@ -47,24 +47,24 @@ def checkpoint(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         return torch.utils.checkpoint.checkpoint(
             lambda *inputs: function(*inputs, **kwargs), *args, use_reentrant=False
         )
-    tape = RecomputeLog()
+    log = RecomputeLog()
     region = thread.region
     context = current()
     has_run = False
 
-    def run(*inputs: Any) -> _T:
+    def run(*inputs: object) -> _T:
         nonlocal has_run
         if has_run:
-            with reentering(region), use(context), tape.running(replaying=True):
+            with reentering(region), use(context), log.running(replaying=True):
                 return function(*inputs, **kwargs)
         has_run = True
-        with tape.running(replaying=False):
+        with log.running(replaying=False):
             return function(*inputs, **kwargs)
 
     return torch.utils.checkpoint.checkpoint(run, *args, use_reentrant=False)
 
 
-def _own_keywords(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _own_keywords(function: Callable[..., object], kwargs: dict[str, object]) -> dict[str, object]:
     called = function.forward if isinstance(function, torch.nn.Module) else function
     try:
         parameters = inspect.signature(called).parameters

@@ -23,7 +23,7 @@ _MOST_SAMPLES = 4  # of each kind
 
 
 class InputSample(NamedTuple):
-    """What is kept of one input. `numbers` is a result of `measure`."""
+    """The fingerprint of one input, for the audit. `numbers` is a result of `measure`."""
 
     name: str
     numbers: torch.Tensor
@@ -31,8 +31,8 @@ class InputSample(NamedTuple):
 
 
 @dataclass
-class _Inputs:
-    """Those of one kind: how many there have been, and the latest samples with their numbers."""
+class _InputLog:
+    """A group's inputs of one kind: how many there have been, and the latest numbered samples."""
 
     count: int = 0
     samples: deque[tuple[int, InputSample]] = field(
@@ -40,7 +40,7 @@ class _Inputs:
     )
 
 
-_inputs_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, defaultdict[str, _Inputs]] = (
+_inputs_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, defaultdict[str, _InputLog]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -48,7 +48,7 @@ _inputs_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, defaultdict[str, 
 def shared_input(
     x: torch.Tensor, group: dist.ProcessGroup | None, kind: str, name: str
 ) -> torch.Tensor:
-    """Say that all ranks of `group` must have the same `x`. Returns the tensor to go on with.
+    """Declare that all ranks of `group` must have the same `x`, and return the tensor to use.
 
     Now and then it measures `x`, without waiting for the device.
 
@@ -62,12 +62,12 @@ def shared_input(
     if not torch.compiler.is_compiling():
         _sample(x, group, kind, name)
         return x
-    # In a graph it costs a copy, which is small only for token ids.
+    # In a compiled graph a sample costs a copy, which is small only for token ids.
     return x if x.is_floating_point() else _sample_in_graph(x, group.group_name, kind, name)
 
 
 def take_input_samples(group: dist.ProcessGroup) -> dict[str, InputSample]:
-    """The samples since the last call. Only ranks that have had as many inputs share a key."""
+    """Take the samples since the last call. Only ranks with as many inputs have the same keys."""
     return {
         f"{kind} {number} of {inputs.count}": sample
         for kind, inputs in _inputs_by_group.pop(group, {}).items()
@@ -79,7 +79,7 @@ def _sample(x: torch.Tensor, group: dist.ProcessGroup, kind: str, name: str) -> 
     if threading.current_thread() is not threading.main_thread():  # threads keep no order
         return
     if group not in _inputs_by_group:
-        _inputs_by_group[group] = defaultdict(_Inputs)
+        _inputs_by_group[group] = defaultdict(_InputLog)
     inputs = _inputs_by_group[group][kind]
     inputs.count += 1
     if is_audited(inputs.count) and _can_measure(x) and not is_allowed("inputs"):

@@ -12,21 +12,21 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import fp8
 import layers
 import parallel_state as ps
-from layers._backends.native import TorchBackend
+from layers._backends.native import Backend
 from tests.fp8_tests.common import DELAYED, RECIPES, assert_equal, draw, train_once, two_layers
 from tests.ranks import on_ranks
 
 
 @contextlib.contextmanager
 def counting_weight_casts():
-    casts, real = [], TorchBackend.quantize
+    casts, real = [], Backend.quantize
 
     def quantize(self, x, cast):
         casts.extend([x] if isinstance(x, tuple) else [])
         return real(self, x, cast)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TorchBackend, "quantize", quantize)
+        patch.setattr(Backend, "quantize", quantize)
         yield casts
 
 

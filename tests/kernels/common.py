@@ -5,9 +5,9 @@ import torch
 
 import fp8
 from fp8._casts.cast import CastConfig
-from layers._backends.native import TorchBackend
+from layers._backends.native import Backend
 
-TORCH = TorchBackend()
+TORCH = Backend()
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 # The largest relative L2 error from torch's result in the same dtype.

@@ -22,29 +22,29 @@ from triton.backends.nvidia.driver import CudaDriver
 from layers._backends.triton import kernels, trials
 from layers._backends.triton.kernels import launching
 from layers._backends.triton.kernels.tiles import Output
-from layers._backends.triton.trials import Cast
+from layers._backends.triton.trials import CastVariant, Trial
 
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
-CURRENT = Cast(torch.float8_e4m3fn, columnwise=True)
+CURRENT = CastVariant(torch.float8_e4m3fn, columnwise=True)
 DELAYED = CURRENT._replace(is_delayed=True, records=True)
 BLOCKS = CURRENT._replace(block=(1, 128), power_of_two=True)
 MICROSCALED = CURRENT._replace(block=(1, 32), microscaling=True)
 VARIANTS = [
     *trials.examples(),
-    trials.Quantize(BF16 * 3, DELAYED),
-    trials.Quantize(FP32, DELAYED._replace(dtype=torch.float8_e5m2, columnwise=False)),
-    trials.Quantize(FP32, BLOCKS._replace(block=(128, 128))),
-    trials.Quantize(BF16, MICROSCALED._replace(block=(32, 32))),
-    trials.Normalize(FP32 * 2 + BF16, None, has_beta=True, zero_centered=True),
-    trials.NormBackward(FP32 * 2 + BF16, has_beta=True, zero_centered=True),
-    trials.DropoutAdd(BF16 + FP32),
-    trials.Rotate((torch.float16, torch.float32), size=128, span=64),
-    *(trials.Normalize(BF16 * 3, cast, has_beta=True) for cast in (CURRENT, BLOCKS, MICROSCALED)),
-    *(trials.Activation(BF16, cast) for cast in (None, CURRENT, BLOCKS, MICROSCALED)),
-    *(trials.ActivationBackward(BF16, cast) for cast in (None, CURRENT, BLOCKS, MICROSCALED)),
-    trials.Activation(BF16, DELAYED, "gelu"),
-    trials.ActivationBackward(BF16, DELAYED, "geglu"),
-    trials.ActivationBackward(BF16, DELAYED, "relu"),
+    Trial("quantize", BF16 * 3, DELAYED),
+    Trial("quantize", FP32, DELAYED._replace(dtype=torch.float8_e5m2, columnwise=False)),
+    Trial("quantize", FP32, BLOCKS._replace(block=(128, 128))),
+    Trial("quantize", BF16, MICROSCALED._replace(block=(32, 32))),
+    Trial("norm", FP32 * 2 + BF16, None, has_beta=True, zero_centered=True),
+    Trial("norm_backward", FP32 * 2 + BF16, has_beta=True, zero_centered=True),
+    Trial("dropout_add", BF16 + FP32),
+    Trial("rotate", (torch.float16, torch.float32), size=128, span=64),
+    *(Trial("norm", BF16 * 3, cast, has_beta=True) for cast in (CURRENT, BLOCKS, MICROSCALED)),
+    *(Trial("activation", BF16, cast) for cast in (None, CURRENT, BLOCKS, MICROSCALED)),
+    *(Trial("activation_backward", BF16, cast) for cast in (None, CURRENT, BLOCKS, MICROSCALED)),
+    Trial("activation", BF16, DELAYED, kind="gelu"),
+    Trial("activation_backward", BF16, DELAYED, kind="geglu"),
+    Trial("activation_backward", BF16, DELAYED, kind="relu"),
 ]
 
 
@@ -113,9 +113,8 @@ def main(capability, folder):
                 return_value=divmod(capability, 10),
             ),
         ):
-            variant.run(
-                kernels, trials.Inputs(device), variant.cast and variant.cast.config(device)
-            )
+            cast = variant.cast and variant.cast.config(device)
+            trials.TrialRun(variant, kernels, device, cast).results()
 
 
 if __name__ == "__main__":

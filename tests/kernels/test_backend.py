@@ -313,3 +313,10 @@ def test_a_check_runs_once_and_disturbs_nothing(monkeypatch):
         with ps.rng.batch(0, 0):
             layers.checkpoint(layer, x).sum().backward()  # which counts the tensors that are saved
     assert len(seen) == len(set(seen)) >= 5 and torch.equal(torch.get_rng_state(), before)
+
+
+def test_triton_hands_every_kernel_to_its_base():
+    """One that it inherited would run in torch, even where Transformer Engine is the base."""
+    public = {name for name in vars(type(TORCH)) if not name.startswith("_")}
+    asked_of_the_base_alone = {"name", "has_fused_norm", "has_fused_activation"}
+    assert public - asked_of_the_base_alone <= set(vars(TritonBackend))

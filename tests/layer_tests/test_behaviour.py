@@ -12,7 +12,7 @@ import fp8
 import layers
 import parallel_state as ps
 from layers import mappings
-from layers._backends.native import TorchBackend
+from layers._backends.native import Backend
 from layers._ops import collectives
 from parallel_state import _torch_private
 from tests.fp8_tests.common import assert_equal
@@ -156,7 +156,7 @@ def test_the_backward_pass_gathers_again_and_overlaps_its_collectives(rank):
             lambda _, kwargs, name=name: f"{name} async={kwargs.get('async_op')}",
         )
     for name in ("input_gradient", "weight_gradient"):
-        spy(TorchBackend, name, lambda *_, name=name: name)
+        spy(Backend, name, lambda *_, name=name: name)
     spy(collectives.AsyncResult, "wait", lambda args, _: f"wait for {len(args[0].result)} rows")
     y.sum().backward()
     assert events == [

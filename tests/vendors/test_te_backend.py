@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 import warnings
+from unittest import TestCase
 
 import pytest
 import torch
@@ -157,8 +158,10 @@ def test_attention_goes_to_te_for_every_layout_of_its_operands(rank):
 def test_attention_with_a_mask_or_in_float32_goes_to_torch(rank):
     mask = torch.arange(8) >= torch.tensor([[8], [5]])
     step(block(rank), tokens(rank), attention_mask=mask)
-    step(block(rank, params_dtype=torch.float32), tokens(rank).float())
+    with TestCase().assertLogs("parallel_state") as logs:  # caplog does not reach a rank
+        step(block(rank, params_dtype=torch.float32), tokens(rank).float())
     assert rank.calls["layernorm_fwd"] == 4 and not rank.calls["fused_attn_fwd"]
+    assert sum("from Transformer Engine's kernel" in line for line in logs.output) == 1
 
 
 @on(TE + TE_GPU)

@@ -1,21 +1,25 @@
 """Transformer Engine's attention, which chooses between cuDNN and FlashAttention."""
 
 import functools
-from typing import Any
 
 import torch
 from transformer_engine.pytorch import DotProductAttention
 
 from ..vendor import HALVES
 
+FALLBACK_MESSAGE = (
+    "Attention falls back from Transformer Engine's kernel to torch's: TE's needs float16 or "
+    "bfloat16, one head size that is a multiple of 8 and at most 256, and at least one query."
+)
+
 
 class _HighPrecisionAttention(DotProductAttention):  # type: ignore[misc]
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
-        """Here a TE module would join a surrounding `te.autocast`, and TE's global state."""
+        """Do nothing, so that the module joins neither a `te.autocast` nor TE's global state."""
 
 
 def is_fused_for(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-    """For other inputs TE would keep every score in memory, which torch's kernel does not."""
+    """Whether TE has a fused kernel for these. Its fallback, unlike torch's, keeps every score."""
     size = q.shape[3]
     return (
         q.dtype in HALVES
@@ -30,37 +34,27 @@ def is_fused_for(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
 def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float, dropout: float
 ) -> torch.Tensor:
-    """Attention on [sequence, batch, heads, head size]."""
+    """Transformer Engine's attention on [sequence, batch, heads, head size]."""
     heads, size = q.shape[2:]
-    mask_type = "causal" if causal else "no_mask"
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    module = _module(heads, k.shape[2], size, mask_type, scale, dropout, deterministic)
-    return module(_on_its_own(q), _on_its_own(k), _on_its_own(v)).unflatten(2, (heads, size))
+    module = _module(
+        torch.are_deterministic_algorithms_enabled(),
+        num_attention_heads=heads,
+        kv_channels=size,
+        num_gqa_groups=k.shape[2],
+        attention_dropout=dropout,
+        attn_mask_type="causal" if causal else "no_mask",
+        softmax_scale=scale,
+    )
+    return module(_standalone(q), _standalone(k), _standalone(v)).unflatten(2, (heads, size))
 
 
 @functools.lru_cache(maxsize=64)
-def _module(
-    heads: int,
-    groups: int,
-    size: int,
-    mask_type: str,
-    scale: float,
-    dropout: float,
-    deterministic: bool,
-) -> Any:
-    """It holds settings only. TE reads `deterministic` from torch as the module is built."""
-    return _HighPrecisionAttention(
-        heads,
-        size,
-        num_gqa_groups=groups,
-        attention_dropout=dropout,
-        qkv_format="sbhd",
-        attn_mask_type=mask_type,
-        softmax_scale=scale,
-    )
+def _module(deterministic: bool, **settings: object) -> DotProductAttention:
+    """TE's stateless module. TE reads `deterministic` as it builds one, so the cache needs it."""
+    return _HighPrecisionAttention(qkv_format="sbhd", **settings)
 
 
-def _on_its_own(x: torch.Tensor) -> torch.Tensor:
-    """TE infers the layout from strides and storage offsets, and refuses unknown ones."""
+def _standalone(x: torch.Tensor) -> torch.Tensor:
+    """`x`, contiguous and at storage offset 0. TE refuses layouts that it does not recognise."""
     flat = x.contiguous().view(-1)
     return (flat.clone() if flat.storage_offset() else flat).view(x.shape)

@@ -1,7 +1,5 @@
 """Transformer Engine's kernels, called as its own modules call them."""
 
-from typing import Any
-
 import torch
 import transformer_engine.pytorch as te
 import transformer_engine_torch as tex
@@ -9,35 +7,36 @@ from transformer_engine.pytorch.constants import TE_DType
 from transformer_engine.pytorch.cpp_extensions import general_gemm
 
 from fp8._casts import CastConfig, Quantized, Stack, as_stack
+from parallel_state._log import log_once
 from parallel_state._torch_private import allows_tf32
 
-from ..interface import Norm, Operand, Weight
-from ..native import TorchBackend
-from ..vendor import FLOATS, HALVES, dense, is_dense, on_input_device, shared_dtype, takes
+from ..interface import Norm, Operand, Weight, as_quantized, data_of
+from ..native import Backend
+from ..vendor import FLOATS, HALVES, dense, is_dense, is_supported, on_input_device, shared_dtype
 from . import attention, casts
 
 _SM_MARGIN = 0
-# Not ReLU: TE's turns a NaN into zero, which would hide an overflow in the product before it.
+# ReLU is left out: TE's turns a NaN into zero, which would hide an overflow in the product before.
 _ACTIVATIONS = ("gelu", "silu", "geglu", "swiglu")
 
 
-class TeBackend(TorchBackend):
-    """Whatever TE has no kernel for goes to torch's."""
+class TeBackend(Backend):
+    """Runs Transformer Engine's kernels, and torch's for whatever TE has none."""
 
     name = "te"
 
     def __init__(self) -> None:
-        # AMD's FP8 types are other ones.
+        # AMD's GPUs use other FP8 types than ours.
         self._has_fp8 = torch.version.hip is None and te.is_fp8_available()
 
     @on_input_device
     def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         parts = as_stack(x)
-        if not (self._has_fp8 and cast.block is None and takes(*parts)):
+        if not (self._has_fp8 and cast.block is None and is_supported(*parts)):
             return super().quantize(x, cast)
         if cast.scale is None:
             return casts.cast_with_own_scale(parts, cast)
-        delayed = casts.DelayedCast(cast)
+        delayed = casts.DelayedCast(cast, cast.scale)
         return delayed.finish(*(tex.quantize(dense(part), delayed.quantizer) for part in parts))
 
     @on_input_device
@@ -50,10 +49,10 @@ class TeBackend(TorchBackend):
         dtype: torch.dtype,
         cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
-        if not takes(x, gamma):
+        if not is_supported(x, gamma):
             return super().norm(x, gamma, beta, norm, dtype, cast)
         working = shared_dtype(x.dtype, gamma.dtype, dtype)
-        fused = self._fused(cast)
+        fused = self._fused_cast(cast)
         operands = [dense(operand, working) for operand in (x, gamma, beta) if operand is not None]
         kernel = tex.rmsnorm_fwd if beta is None else tex.layernorm_fwd
         y, mean, rstd = kernel(
@@ -78,7 +77,7 @@ class TeBackend(TorchBackend):
         mean: torch.Tensor | None,
         rstd: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        if not takes(x, gamma):
+        if not is_supported(x, gamma):
             return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
         working = shared_dtype(x.dtype, gamma.dtype, grad.dtype)
         grad, x, gamma = (dense(operand, working) for operand in (grad, x, gamma))
@@ -96,9 +95,9 @@ class TeBackend(TorchBackend):
 
     @on_input_device
     def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
-        if kind not in _ACTIVATIONS or not takes(x):
+        if kind not in _ACTIVATIONS or not is_supported(x):
             return super().activation(x, kind, cast)
-        fused = self._fused(cast)
+        fused = self._fused_cast(cast)
         y = getattr(tex, kind)(dense(x), fused and fused.quantizer)
         return fused.finish(y) if fused else self._cast(y, cast)
 
@@ -106,7 +105,7 @@ class TeBackend(TorchBackend):
     def activation_backward(
         self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
-        if kind not in _ACTIVATIONS or not takes(x):
+        if kind not in _ACTIVATIONS or not is_supported(x):
             return super().activation_backward(grad, x, kind, cast)
         return self._cast(getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None), cast)
 
@@ -118,7 +117,7 @@ class TeBackend(TorchBackend):
         self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor:
         matrix = _one_matrix(weight)
-        if matrix is None or not self._multiplies(matrix, x, dtype):
+        if matrix is None or not self._can_multiply(matrix, x, dtype):
             return super().output(x, weight, bias, dtype)
         shape = x.shape[0], matrix.shape[0]
         # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
@@ -130,20 +129,20 @@ class TeBackend(TorchBackend):
     @on_input_device
     def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
         matrix = _one_matrix(weight)
-        if matrix is None or not self._multiplies(matrix, grad, dtype):
+        if matrix is None or not self._can_multiply(matrix, grad, dtype):
             return super().input_gradient(grad, weight, dtype)
         return _gemm(matrix, grad, "NN", (grad.shape[0], matrix.shape[1]), dtype)
 
     @on_input_device
     def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
-        if not self._multiplies(x, grad, dtype):
+        if not self._can_multiply(x, grad, dtype):
             return super().weight_gradient(grad, x, dtype)
         return _gemm(x, grad, "NT", (grad.shape[1], x.shape[1]), dtype)
 
     @on_input_device
     def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
         shape = grad.shape[1], x.shape[1]
-        if not self._multiplies(x, grad, total.dtype):
+        if not self._can_multiply(x, grad, total.dtype):
             super().accumulate_weight_gradient(grad, x, total)
         elif is_dense(total) and not (isinstance(x, Quantized) and casts.is_padded(*shape)):
             _gemm(x, grad, "NT", shape, total.dtype, out=total, accumulate=True)
@@ -161,44 +160,45 @@ class TeBackend(TorchBackend):
         dropout: float,
     ) -> torch.Tensor:
         if not attention.is_fused_for(q, k, v):
+            log_once(attention.FALLBACK_MESSAGE)
             return super().attention(q, k, v, causal, scale, dropout)
-        # Autograd makes the device current for its backward.
+        # The backward pass needs no guard: autograd makes the device current for it.
         return attention.attend(q, k, v, causal, scale, dropout)
 
-    def _fused(self, cast: CastConfig | None) -> casts.DelayedCast | None:
-        """The cast for a kernel to do as it writes, which needs the scale beforehand."""
+    def _fused_cast(self, cast: CastConfig | None) -> casts.DelayedCast | None:
+        """The cast that a kernel can fuse, or None. Only a delayed scale is known early enough."""
         if self._has_fp8 and cast is not None and cast.scale is not None:
-            return casts.DelayedCast(cast)
+            return casts.DelayedCast(cast, cast.scale)
         return None
 
-    def _multiplies(self, a: Any, b: Any, dtype: torch.dtype) -> bool:
+    def _can_multiply(self, a: Operand, b: Operand, dtype: torch.dtype) -> bool:
         if 0 in a.shape or 0 in b.shape or dtype not in FLOATS:
             return False
         if isinstance(a, Quantized):
-            return self._has_fp8 and a.block is None and b.block is None
-        if a.dtype != b.dtype or dtype not in (a.dtype, torch.float32):
+            return self._has_fp8 and a.block is None and as_quantized(b).block is None
+        if a.dtype != data_of(b).dtype or dtype not in (a.dtype, torch.float32):
             return False
         # TE always multiplies float32 as TF32, which is the user's to allow.
         return a.dtype in HALVES or (a.dtype == torch.float32 and allows_tf32())
 
 
 def _one_matrix(weight: Weight) -> Operand | None:
-    """None for a weight in several parts: TE cannot write to only some columns of a result."""
+    """The weight as one matrix, or None if it is in parts: TE cannot write part of a result."""
     if isinstance(weight, Quantized):
         return weight
     return weight[0] if len(weight) == 1 else None
 
 
 def _gemm(
-    a: Any, b: Any, layout: str, shape: tuple[int, int], dtype: torch.dtype, **options: Any
+    a: Operand, b: Operand, layout: str, shape: tuple[int, ...], dtype: torch.dtype, **extra: object
 ) -> torch.Tensor:
     """`b @ a`, trimmed to `shape`. Each is transposed if its letter in `layout` (a, b) is T."""
     if isinstance(a, Quantized):
         a = casts.operand(a, dtype, by_rows=layout[0] == "T")
-        b = casts.operand(b, dtype, by_rows=layout[1] == "N")
+        b = casts.operand(as_quantized(b), dtype, by_rows=layout[1] == "N")
     else:
         a = dense(a)
-        b = dense(b)
+        b = dense(data_of(b))
     backward = layout != "TN"  # where TE, too, gives up fast accumulation
     y = general_gemm(
         a,
@@ -207,7 +207,7 @@ def _gemm(
         layout=layout,
         grad=backward,
         use_split_accumulator=backward,
-        **options,
+        **extra,
     )[0]
     if y.shape == shape:
         return y

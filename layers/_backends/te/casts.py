@@ -1,11 +1,7 @@
-"""Our FP8 matrices and casts in Transformer Engine's terms.
-
-Its objects live for one kernel call.
-"""
+"""Our FP8 matrices and casts as Transformer Engine's objects, which live for one kernel call."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,17 +27,14 @@ _SIGN_BIT = 0x80
 
 
 class DelayedCast:
-    """One cast with a known scale.
+    """One delayed-scaling cast. Give `quantizer` to a TE kernel, and its results to `finish`."""
 
-    Give `quantizer` to a kernel, and its result for each part to `finish`.
-    """
-
-    def __init__(self, cast: CastConfig) -> None:
+    def __init__(self, cast: CastConfig, scale: torch.Tensor) -> None:
         self._cast = cast
-        self.quantizer = _quantizer(cast.scale, cast.dtype)
+        self.quantizer = _quantizer(scale, cast.dtype)
 
-    def finish(self, *results: Any) -> Quantized:
-        """Record the amax, and spoil the scale if the values were not finite.
+    def finish(self, *results: Float8TensorStorage) -> Quantized:
+        """Join the cast parts and record their amax. The scale is NaN if a value was not finite.
 
         TE saturates an infinity but counts it in the amax. It keeps a NaN but leaves it out of the
         amax.
@@ -59,10 +52,7 @@ class DelayedCast:
 
 
 def cast_with_own_scale(parts: Stack, cast: CastConfig) -> Quantized:
-    """Current scaling.
-
-    TE's quantiser for it keeps its amax to itself, so an infinity would saturate unseen.
-    """
+    """Cast under current scaling. TE's own quantizer would hide the amax, and so an infinity."""
     amax = amax_of_stack(parts)
     if cast.group is not None:
         dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
@@ -73,8 +63,8 @@ def cast_with_own_scale(parts: Stack, cast: CastConfig) -> Quantized:
     )
 
 
-def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Any:
-    """`x`, padded with zeros, for a product that sums along its rows or else its columns."""
+def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Float8TensorStorage:
+    """`x` as TE's operand, padded with zeros, for a product that sums along rows or columns."""
     has_transpose = not by_rows and x.data.stride(0) == 1
     data = dense(aligned(x.data.t() if has_transpose else x.data).view(torch.uint8))
     storage = Float8TensorStorage(
@@ -90,18 +80,17 @@ def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Any:
 
 
 def is_padded(*sizes: int) -> bool:
-    """Whether `operand` enlarges any of these."""
+    """Whether `operand` pads a dimension of any of these sizes."""
     return any(size % ALIGNMENT for size in sizes)
 
 
-def _joined(results: Sequence[Any]) -> torch.Tensor:
+def _joined(results: Sequence[Float8TensorStorage]) -> torch.Tensor:
     """The bytes of a matrix that was cast part by part."""
-    return (
-        results[0]._data if len(results) == 1 else torch.cat([result._data for result in results])
-    )
+    parts = [result._data for result in results]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _quantizer(scale: Any, dtype: torch.dtype) -> Any:
+def _quantizer(scale: torch.Tensor, dtype: torch.dtype) -> Float8Quantizer:
     # The amax is this cast's alone: the layer's slot may hold an earlier microbatch's overflow.
     quantizer = Float8Quantizer(
         scale.view(1), scale.new_zeros(1), TE_DType[dtype], columnwise=False

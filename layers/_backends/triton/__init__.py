@@ -1,7 +1,4 @@
-"""Our own Triton kernels, as a back end on top of another.
-
-Importing this package imports Triton.
-"""
+"""Our Triton kernels, as a back end on top of another. Importing this package imports Triton."""
 
 from .backend import TritonBackend
 from .kernels import IS_INTERPRETED

@@ -1,24 +1,25 @@
-"""Which calls go to our kernels."""
+"""The Triton back end: which calls go to our kernels, once those have passed their trials."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from fp8._casts import CastConfig, Quantized, Stack, as_stack, is_capturing
 from parallel_state import StateError
+from parallel_state._log import log_once
 from parallel_state._torch_private import are_plain_tensors
 from parallel_state.rng._internal import Mask
 
-from ..interface import Backend, CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
-from ..vendor import takes
+from ..interface import CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
+from ..native import Backend
+from ..vendor import is_supported
 from . import kernels, trials
-from .trials import Cast, Trial
+from .trials import CastVariant, Trial
 
 
 class TritonBackend(Backend):
-    """Our kernels, for what `base` would take several passes to do. All else goes to `base`.
+    """Runs our kernels where `base` would take several passes, and `base` for everything else.
 
     Args:
         strict: Raise if a kernel fails its trial. Otherwise it is dropped with a warning, and
@@ -35,7 +36,8 @@ class TritonBackend(Backend):
     def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         parts = as_stack(x)
         dtypes = _dtypes(*parts)
-        if len(set(dtypes)) == 1 and self._serves(trials.Quantize(dtypes, Cast.of(cast)), *parts):
+        trial = Trial("quantize", dtypes, CastVariant.of(cast))
+        if len(set(dtypes)) == 1 and self._can_run(trial, *parts):
             return kernels.quantize(parts, cast)
         return self._base.quantize(x, cast)
 
@@ -49,10 +51,10 @@ class TritonBackend(Backend):
         cast: CastConfig | None,
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
         if cast is not None or not self._base.has_fused_norm(x, gamma, norm, dtype):
-            trial = trials.Normalize(
-                (x.dtype, gamma.dtype, dtype), Cast.of(cast), beta is not None, norm.zero_centered
-            )
-            if self._serves(trial, x, gamma):
+            dtypes = x.dtype, gamma.dtype, dtype
+            has_beta = beta is not None
+            trial = Trial("norm", dtypes, CastVariant.of(cast), has_beta, norm.zero_centered)
+            if self._can_run(trial, x, gamma):
                 return kernels.norm(x, gamma, beta, norm, dtype, cast)
         return self._base.norm(x, gamma, beta, norm, dtype, cast)
 
@@ -67,35 +69,28 @@ class TritonBackend(Backend):
         rstd: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         if not self._base.has_fused_norm(x, gamma, norm, grad.dtype):
-            trial = trials.NormBackward(
-                _dtypes(x, gamma, grad), None, beta is not None, norm.zero_centered
-            )
-            if self._serves(trial, x, gamma, grad):
+            dtypes = _dtypes(x, gamma, grad)
+            trial = Trial("norm_backward", dtypes, None, beta is not None, norm.zero_centered)
+            if self._can_run(trial, x, gamma, grad):
                 return kernels.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
         return self._base.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
 
-    def has_fused_norm(
-        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
-    ) -> bool:
-        return True
-
     def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
-        gains = cast is not None or not self._base.has_fused_activation(kind)
-        if gains and self._serves(trials.Activation((x.dtype,), Cast.of(cast), kind), x):
+        is_faster = cast is not None or not self._base.has_fused_activation(kind)
+        if is_faster and self._can_run(
+            Trial("activation", (x.dtype,), CastVariant.of(cast), kind=kind), x
+        ):
             return kernels.activation(x, kind, cast)
         return self._base.activation(x, kind, cast)
 
     def activation_backward(
         self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
-        gains = cast is not None or not self._base.has_fused_activation(kind)
-        trial = trials.ActivationBackward((x.dtype,), Cast.of(cast), kind)
-        if gains and self._serves(trial, x, grad):
+        is_faster = cast is not None or not self._base.has_fused_activation(kind)
+        trial = Trial("activation_backward", (x.dtype,), CastVariant.of(cast), kind=kind)
+        if is_faster and self._can_run(trial, x, grad):
             return kernels.activation_backward(grad, x, kind, cast)
         return self._base.activation_backward(grad, x, kind, cast)
-
-    def has_fused_activation(self, kind: str) -> bool:
-        return True
 
     def output(
         self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
@@ -125,8 +120,8 @@ class TritonBackend(Backend):
     def rotate(
         self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
     ) -> torch.Tensor:
-        trial = trials.Rotate(_dtypes(x, cos), size=x.shape[3], span=cos.shape[3])
-        if not (is_interleaved or cos.requires_grad) and self._serves(trial, x, cos):
+        trial = Trial("rotate", _dtypes(x, cos), size=x.shape[3], span=cos.shape[3])
+        if not (is_interleaved or cos.requires_grad) and self._can_run(trial, x, cos):
             return kernels.rotate(x, cos, sin)
         return self._base.rotate(x, cos, sin, is_interleaved)
 
@@ -140,7 +135,7 @@ class TritonBackend(Backend):
     ) -> torch.Tensor:
         terms = (x,) if residual is None else (x, residual)
         fits = mask.p < 1 and terms[-1].shape == x.shape
-        if fits and self._serves(trials.DropoutAdd(_dtypes(*terms)), *terms):
+        if fits and self._can_run(Trial("dropout_add", _dtypes(*terms)), *terms):
             return kernels.dropout_add(x, residual, mask, positions, length)
         return self._base.dropout_add(x, residual, mask, positions, length)
 
@@ -167,20 +162,18 @@ class TritonBackend(Backend):
         return self._base.cross_entropy_gradient(logits, columns, rows, smoothing, vocab_size)
 
     def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
-        return self._serves(trials.CrossEntropy((logits.dtype,)), logits)
+        return self._can_run(Trial("cross_entropy", (logits.dtype,)), logits)
 
-    def _column_major(self, x: Any) -> Any:
-        """Tokens that were gathered come row by row, and torch transposes bytes slowly."""
+    def _column_major(self, x: Operand) -> Operand:
+        """`x` in column-major order if it is gathered FP8, which torch would transpose slowly."""
         if not isinstance(x, Quantized) or x.data.stride(0) == 1 or not are_plain_tensors(x.data):
             return x
-        return (
-            kernels.column_major(x) if self._has_passed(trials.Transpose(()), x.data.device) else x
-        )
+        return kernels.column_major(x) if self._has_passed(Trial("transpose"), x.data.device) else x
 
-    def _serves(self, trial: Trial, *tensors: torch.Tensor) -> bool:
+    def _can_run(self, trial: Trial, *tensors: torch.Tensor) -> bool:
         return (
             are_plain_tensors(*tensors)
-            and takes(*tensors)
+            and is_supported(*tensors)
             and self._has_passed(trial, tensors[0].device)
         )
 
@@ -190,6 +183,10 @@ class TritonBackend(Backend):
         if (trial, device) in self._passed:
             return True
         if is_capturing(device):
+            log_once(
+                f"The Triton kernel {trial.kernel} cannot be checked while a CUDA graph is "
+                f"captured. The {self._base.name} back end takes its place in the graph."
+            )
             return False
         if (fault := trials.fault_of(trial, device)) is None:
             self._passed.add((trial, device))
@@ -198,10 +195,9 @@ class TritonBackend(Backend):
         if self._strict:
             raise StateError(f"{problem} Pass backend='auto' to run without it.")
         self._dropped.add((trial.kernel, device))
-        warnings.warn(
-            f"{problem} The {self._base.name} back end takes its place, which is slower.",
-            stacklevel=2,
-        )
+        message = f"{problem} The {self._base.name} back end takes its place, which is slower."
+        log_once(message)
+        warnings.warn(message, stacklevel=2)
         return False
 
 

@@ -1,14 +1,11 @@
-"""The check before a kernel's first use: it must agree with torch's back end on a small input.
-
-A trial describes one compiled variant of a kernel, and makes an input for it.
-"""
+"""Trials: before its first use, each variant of a kernel must match torch on a small input."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,21 +13,24 @@ from fp8._casts import CastConfig, Quantized, dequantize, difference, run_trial
 from parallel_state.rng._internal import Mask
 
 from ..interface import GATED, CrossEntropyRows, Norm
-from ..native import TorchBackend
+from ..native import Backend
 from . import kernels
 
-# Several tiles, and a ragged last one. As multiples of 16, they compile into the code that a
-# model's sizes do.
+# These sizes make several tiles, and a ragged last one. As multiples of 16, they compile into the
+# same code as a model's sizes.
 _ROWS = 144
 _COLUMNS = 256
 _RAGGED_COLUMNS = 208
-# Of the relative L2 error.
+# The relative L2 error that is allowed.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_TORCH = TorchBackend()
+_EXACT_KERNELS = ("quantize", "transpose", "dropout_add")
+_TORCH = Backend()
+
+_Results = tuple[Any, ...]  # tensors or None, of which the first is `Quantized` if it is cast
 
 
-class Cast(NamedTuple):
-    """A `CastConfig` without its tensors."""
+class CastVariant(NamedTuple):
+    """The parts of a `CastConfig` that a kernel is compiled for: all but its tensors and group."""
 
     dtype: torch.dtype
     is_delayed: bool = False
@@ -41,7 +41,7 @@ class Cast(NamedTuple):
     columnwise: bool = False
 
     @classmethod
-    def of(cls, config: CastConfig | None) -> Cast | None:
+    def of(cls, config: CastConfig | None) -> CastVariant | None:
         if config is None:
             return None
         return cls(
@@ -70,192 +70,134 @@ class Cast(NamedTuple):
         )
 
 
-class Inputs:
-    """Random tensors, which are the same for each instance.
+class Trial(NamedTuple):
+    """One compiled variant of a kernel.
 
-    With `overflows`, the first one holds a NaN.
+    Attributes:
+        kernel: The method of `TrialRun` that calls it, which says what the `dtypes` are.
+        cast: The cast that is fused into the kernel's first result, if any.
     """
 
-    def __init__(self, device: torch.device, overflows: bool = False) -> None:
-        self.device = device
-        self._overflows = overflows
-        self._generator = torch.Generator().manual_seed(0)
-
-    def draw(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        values = torch.randn(shape, dtype=torch.float32, device="cpu", generator=self._generator)
-        if self._overflows:
-            values.view(-1)[-3] = torch.nan
-            self._overflows = False
-        return values.to(self.device, dtype)
-
-
-@dataclass(frozen=True)
-class Trial(ABC):
-    """One variant of a kernel."""
-
-    kernel: ClassVar[str]
-    is_exact: ClassVar[bool] = False
-    dtypes: tuple[torch.dtype, ...]
-    cast: Cast | None = None
-
-    @abstractmethod
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        """The results of `backend`, which is the torch back end or our kernels.
-
-        `cast` applies to the first.
-        """
-
-
-@dataclass(frozen=True)
-class Quantize(Trial):
-    """It has a dtype for each part of the matrix."""
-
-    kernel = "quantize"
-    is_exact = True
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        parts = tuple(inputs.draw(dtype, _ROWS, _RAGGED_COLUMNS) for dtype in self.dtypes)
-        return (torch.cat(parts) if cast is None else backend.quantize(parts, cast),)
-
-
-@dataclass(frozen=True)
-class Transpose(Trial):
-    kernel = "transpose"
-    is_exact = True
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        x = _TORCH.quantize(
-            inputs.draw(torch.float32, _ROWS, _RAGGED_COLUMNS), CastConfig(torch.float8_e4m3fn)
-        )
-        return (dequantize(x if backend is _TORCH else backend.column_major(x)),)
-
-
-@dataclass(frozen=True)
-class Normalize(Trial):
-    """The dtypes are those of x, gamma and the result."""
-
-    kernel = "norm"
-    has_beta: bool = False
+    kernel: str
+    dtypes: tuple[torch.dtype, ...] = ()
+    cast: CastVariant | None = None
+    has_beta: bool = False  # of a norm
     zero_centered: bool = False
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        return backend.norm(*self._arguments(inputs), self.dtypes[2], cast)
-
-    def _arguments(
-        self, inputs: Inputs
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Norm]:
-        x = inputs.draw(self.dtypes[0], _ROWS, _RAGGED_COLUMNS) + 0.5
-        gamma = inputs.draw(self.dtypes[1], _RAGGED_COLUMNS)
-        beta = inputs.draw(self.dtypes[1], _RAGGED_COLUMNS) if self.has_beta else None
-        return x, gamma, beta, Norm(0.1, self.zero_centered)
-
-
-@dataclass(frozen=True)
-class NormBackward(Normalize):
-    kernel = "norm_backward"
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        arguments = self._arguments(inputs)
-        y, mean, rstd = _TORCH.norm(*arguments, self.dtypes[2], None)
-        return backend.norm_backward(inputs.draw(self.dtypes[2], *y.shape), *arguments, mean, rstd)
-
-
-@dataclass(frozen=True)
-class Activation(Trial):
-    kernel = "activation"
-    kind: str = "swiglu"
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        return (
-            backend.activation(
-                inputs.draw(self.dtypes[0], _ROWS, 2 * _RAGGED_COLUMNS), self.kind, cast
-            ),
-        )
-
-
-@dataclass(frozen=True)
-class ActivationBackward(Activation):
-    kernel = "activation_backward"
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        grad = inputs.draw(self.dtypes[0], _ROWS, _COLUMNS)
-        x = inputs.draw(self.dtypes[0], _ROWS, 2 * _COLUMNS if self.kind in GATED else _COLUMNS)
-        return (backend.activation_backward(grad, x, self.kind, cast),)
-
-
-@dataclass(frozen=True)
-class DropoutAdd(Trial):
-    """The dtypes are those of x and, if there is one, the residual."""
-
-    kernel = "dropout_add"
-    is_exact = True
-
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        x, *residual = (
-            inputs.draw(dtype, 5, 3, _RAGGED_COLUMNS).requires_grad_() for dtype in self.dtypes
-        )
-        mask = Mask(p=0.3, key=-(3**39), first_sample=2**33, in_batch=True)
-        positions = torch.arange(3, 18, 3, device=inputs.device)
-        y = backend.dropout_add(x, residual[0] if residual else None, mask, positions, 20)
-        return y, *torch.autograd.grad(y, [x, *residual], inputs.draw(y.dtype, *y.shape))
-
-
-@dataclass(frozen=True)
-class Rotate(Trial):
-    """The dtypes are those of x and the angles."""
-
-    kernel = "rotate"
-    size: int = 128
+    kind: str = "swiglu"  # of an activation
+    size: int = 128  # of a head that is rotated
     span: int = 128
 
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
-        x = inputs.draw(self.dtypes[0], 7, 2, 5, self.size)[:, :, 1:4].requires_grad_()
-        angles = inputs.draw(self.dtypes[1], 7, 1, 1, self.span)
-        y = backend.rotate(x, angles.cos(), angles.sin())
-        return y, *torch.autograd.grad(y, x, inputs.draw(y.dtype, *y.shape))
 
+@dataclass
+class TrialRun:
+    """One call of a trial's kernel, on random inputs that are the same in every run.
 
-@dataclass(frozen=True)
-class CrossEntropy(Trial):
-    """Both passes, on logits that end in padding."""
+    Attributes:
+        backend: The torch back end, or the module of our kernels, which has the same functions.
+        overflows: Put a NaN into the first input.
+    """
 
-    kernel = "cross_entropy"
+    trial: Trial
+    backend: Backend | ModuleType
+    device: torch.device
+    cast: CastConfig | None = None
+    overflows: bool = False
 
-    def run(self, backend: Any, inputs: Inputs, cast: CastConfig | None) -> tuple[Any, ...]:
+    def results(self) -> _Results:
+        self._generator = torch.Generator().manual_seed(0)
+        return getattr(self, self.trial.kernel)(*self.trial.dtypes)
+
+    def quantize(self, *dtypes: torch.dtype) -> _Results:
+        parts = tuple(self._draw(dtype, _ROWS, _RAGGED_COLUMNS) for dtype in dtypes)
+        return (torch.cat(parts) if self.cast is None else self.backend.quantize(parts, self.cast),)
+
+    def transpose(self) -> _Results:
+        values = self._draw(torch.float32, _ROWS, _RAGGED_COLUMNS)
+        x = _TORCH.quantize(values, CastConfig(torch.float8_e4m3fn))
+        return (dequantize(x if self.backend is _TORCH else kernels.column_major(x)),)
+
+    def norm(self, of_x: torch.dtype, of_gamma: torch.dtype, of_y: torch.dtype) -> _Results:
+        return self.backend.norm(*self._norm_arguments(of_x, of_gamma), of_y, self.cast)
+
+    def norm_backward(
+        self, of_x: torch.dtype, of_gamma: torch.dtype, of_y: torch.dtype
+    ) -> _Results:
+        arguments = self._norm_arguments(of_x, of_gamma)
+        y, mean, rstd = _TORCH.norm(*arguments, of_y, None)
+        return self.backend.norm_backward(self._draw(of_y, *y.shape), *arguments, mean, rstd)
+
+    def activation(self, dtype: torch.dtype) -> _Results:
+        x = self._draw(dtype, _ROWS, 2 * _RAGGED_COLUMNS)
+        return (self.backend.activation(x, self.trial.kind, self.cast),)
+
+    def activation_backward(self, dtype: torch.dtype) -> _Results:
+        grad = self._draw(dtype, _ROWS, _COLUMNS)
+        x = self._draw(dtype, _ROWS, 2 * _COLUMNS if self.trial.kind in GATED else _COLUMNS)
+        return (self.backend.activation_backward(grad, x, self.trial.kind, self.cast),)
+
+    def dropout_add(self, *dtypes: torch.dtype) -> _Results:
+        x, *residual = (self._draw(one, 5, 3, _RAGGED_COLUMNS).requires_grad_() for one in dtypes)
+        mask = Mask(p=0.3, key=-(3**39), first_sample=2**33, in_batch=True)
+        positions = torch.arange(3, 18, 3, device=self.device)
+        y = self.backend.dropout_add(x, residual[0] if residual else None, mask, positions, 20)
+        return y, *torch.autograd.grad(y, [x, *residual], self._draw(y.dtype, *y.shape))
+
+    def rotate(self, of_x: torch.dtype, of_angles: torch.dtype) -> _Results:
+        x = self._draw(of_x, 7, 2, 5, self.trial.size)[:, :, 1:4].requires_grad_()
+        angles = self._draw(of_angles, 7, 1, 1, self.trial.span)
+        y = self.backend.rotate(x, angles.cos(), angles.sin())
+        return y, *torch.autograd.grad(y, x, self._draw(y.dtype, *y.shape))
+
+    def cross_entropy(self, dtype: torch.dtype) -> _Results:
+        """Run both passes, on logits that end in padding."""
         rows = 3
         words = 4800
         smoothing = 0.1
-        logits = inputs.draw(self.dtypes[0], rows, words + 16) * 3
-        sums = backend.softmax_sums(logits[:, :words], True, lambda top: top + 1)
-        target = torch.tensor([-1, 7, words - 1], device=inputs.device)
-        by_row = CrossEntropyRows(
-            sums.top, sums.exponentials.log(), target, inputs.draw(torch.float32, rows)
-        )
-        return *sums, backend.cross_entropy_gradient(logits, words, by_row, smoothing, words)
+        logits = self._draw(dtype, rows, words + 16) * 3
+        sums = self.backend.softmax_sums(logits[:, :words], True, lambda top: top + 1)
+        target = torch.tensor([-1, 7, words - 1], device=self.device)
+        grad = self._draw(torch.float32, rows)
+        by_row = CrossEntropyRows(sums.top, sums.exponentials.log(), target, grad)
+        return *sums, self.backend.cross_entropy_gradient(logits, words, by_row, smoothing, words)
+
+    def _norm_arguments(
+        self, of_x: torch.dtype, of_gamma: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Norm]:
+        x = self._draw(of_x, _ROWS, _RAGGED_COLUMNS) + 0.5
+        gamma = self._draw(of_gamma, _RAGGED_COLUMNS)
+        beta = self._draw(of_gamma, _RAGGED_COLUMNS) if self.trial.has_beta else None
+        return x, gamma, beta, Norm(0.1, self.trial.zero_centered)
+
+    def _draw(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        values = torch.randn(shape, dtype=torch.float32, device="cpu", generator=self._generator)
+        if self.overflows:
+            values.view(-1)[-3] = torch.nan
+            self.overflows = False
+        return values.to(self.device, dtype)
 
 
 def examples() -> list[Trial]:
-    """A common variant of each kernel, and the cast of each recipe."""
+    """Trials of a common variant of each kernel, and of each recipe's cast."""
     bf16 = (torch.bfloat16,)
-    current = Cast(torch.float8_e4m3fn, columnwise=True)
+    current = CastVariant(torch.float8_e4m3fn, columnwise=True)
     delayed = current._replace(is_delayed=True, records=True)
     blocks = current._replace(block=(1, 128), power_of_two=True)
     microscaled = current._replace(block=(1, 32), microscaling=True)
     return [
-        *(Quantize(bf16, cast) for cast in (current, delayed, blocks, microscaled)),
-        Transpose(()),
-        Normalize(bf16 * 3, delayed),
-        NormBackward((torch.float32, torch.float32, torch.bfloat16)),
-        Activation(bf16, delayed),
-        ActivationBackward(bf16, delayed._replace(dtype=torch.float8_e5m2)),
-        DropoutAdd(bf16 * 2),
-        Rotate((torch.bfloat16, torch.float32)),
-        CrossEntropy(bf16),
+        *(Trial("quantize", bf16, cast) for cast in (current, delayed, blocks, microscaled)),
+        Trial("transpose"),
+        Trial("norm", bf16 * 3, delayed),
+        Trial("norm_backward", (torch.float32, torch.float32, torch.bfloat16)),
+        Trial("activation", bf16, delayed),
+        Trial("activation_backward", bf16, delayed._replace(dtype=torch.float8_e5m2)),
+        Trial("dropout_add", bf16 * 2),
+        Trial("rotate", (torch.bfloat16, torch.float32)),
+        Trial("cross_entropy", bf16),
     ]
 
 
 def check_kernels(device: torch.device) -> dict[str, str | None]:
-    """Each kernel, with what the trials of its common variants find wrong, or None."""
+    """Each kernel's name, with what the trials of its common variants find wrong, or None."""
     faults: dict[str, str | None] = {}
     for trial in examples():
         faults[trial.kernel] = faults.get(trial.kernel) or fault_of(trial, device)
@@ -269,9 +211,10 @@ def fault_of(trial: Trial, device: torch.device) -> str | None:
 
 
 def _compare(trial: Trial, device: torch.device) -> str | None:
-    tolerance = 0.0 if trial.is_exact else max(_TOLERANCE[dtype] for dtype in trial.dtypes)
-    found = trial.run(kernels, Inputs(device), None)
-    expected = trial.run(_TORCH, Inputs(device), None)
+    is_exact = trial.kernel in _EXACT_KERNELS
+    tolerance = 0.0 if is_exact else max(_TOLERANCE[dtype] for dtype in trial.dtypes)
+    found = TrialRun(trial, kernels, device).results()
+    expected = TrialRun(trial, _TORCH, device).results()
     for ours, theirs in zip(found, expected, strict=True):
         if theirs is not None and (fault := difference(ours, theirs, tolerance)):
             return fault
@@ -281,12 +224,16 @@ def _compare(trial: Trial, device: torch.device) -> str | None:
     return fault or _compare_casts(trial, trial.cast, device, overflows=True)
 
 
-def _compare_casts(trial: Trial, cast: Cast, device: torch.device, overflows: bool) -> str | None:
-    """A fused cast must be exactly torch's cast of what the kernel gives without it."""
+def _compare_casts(
+    trial: Trial, cast: CastVariant, device: torch.device, overflows: bool
+) -> str | None:
+    """How a fused cast differs from torch's cast of the kernel's uncast result, if at all."""
     ours = cast.config(device)
     theirs = cast.config(device)
-    found: Quantized = trial.run(kernels, Inputs(device, overflows), ours)[0]
-    expected = _TORCH.quantize(trial.run(kernels, Inputs(device, overflows), None)[0], theirs)
+    found: Quantized = TrialRun(trial, kernels, device, ours, overflows).results()[0]
+    expected = _TORCH.quantize(
+        TrialRun(trial, kernels, device, None, overflows).results()[0], theirs
+    )
     pairs = [(dequantize(found), dequantize(expected))]
     if found.columnwise is not None:
         pairs.append((dequantize(found.columnwise), dequantize(expected.columnwise or expected)))

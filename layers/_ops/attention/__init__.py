@@ -1,4 +1,4 @@
-"""Attention in memory that grows with the length, on one rank or over the context-parallel ones."""
+"""Attention in memory that is linear in the length, on one rank or under context parallelism."""
 
 from .core import CP_COMM_TYPES, Attention
 from .visibility import Packing, Visibility

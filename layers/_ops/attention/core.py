@@ -1,4 +1,4 @@
-"""Choosing, for one call of attention, which ranks it talks to and which kernel it runs."""
+"""Choosing, for one call of attention, which ranks it communicates with and which kernel runs."""
 
 from __future__ import annotations
 
@@ -9,27 +9,32 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import _torch_private
+from parallel_state._log import log_once
 from parallel_state._validation import ceil_div
 from parallel_state.rng._internal import Mask
 
 from ..._backends import Backend
 from ..context_parallel import HeadExchange
 from .short import attend_with_a_mask
-from .tiled import Flags, Masks, Settings, attend_by_tiles
+from .tiled import TiledAttention, TiledSettings
 from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility
 
 CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 
-# Where torch has no fused kernel, it keeps every score. That is quicker, up to this many a head.
+# Torch's unfused attention keeps every score. It beats tiles up to this many scores a head.
 _FEW_SCORES = 1024 * 1024
+_NO_FUSED_KERNEL = (
+    "Attention falls back to torch's unfused kernel, which keeps every score: no fused one "
+    "supports this dtype, head size or dropout on this device."
+)
 
 
 @dataclass
 class Attention:
-    """One call, on this rank's rows of [sequence, batch, heads, head size].
+    """One call of attention, on this rank's rows of [sequence, batch, heads, head size].
 
-    The ranks of `head_group` first trade their parts of the sequence for a share of the heads.
-    Those of `key_group` then show each other their keys.
+    The ranks of `head_group` first exchange their parts of the sequence for a share of the heads,
+    by an all-to-all. The ranks of `key_group` then send each other their keys and values.
     """
 
     backend: Backend
@@ -37,7 +42,7 @@ class Attention:
     scale: float
     head_group: dist.ProcessGroup | None
     key_group: dist.ProcessGroup | None
-    is_ring: bool  # or else the keys are gathered
+    is_ring: bool  # whether `key_group` passes its keys round a ring, or else all-gathers them
     first_head: int
     total_heads: int
     dropout: Mask | None
@@ -87,14 +92,19 @@ class Attention:
         return of_queries.gather_heads(attend(q, k, v))
 
     def _is_plain(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-        """Whether it is full or causal attention, which a back end does in linear memory."""
+        """Whether this is plain full or causal attention, which the back end's kernel can run."""
         visibility = self.visibility
         if visibility.packing is not None or visibility.hidden is not None:
             return False
         if visibility.window != NO_WINDOW and (visibility.window != CAUSAL or len(q) != len(k)):
             return False
         is_fused = _torch_private.has_biased_attention(q, v) and not (q.is_cpu and self.dropout)
-        return is_fused or q.is_meta or len(q) * len(k) <= _FEW_SCORES
+        if is_fused or q.is_meta:
+            return True
+        has_few_scores = len(q) * len(k) <= _FEW_SCORES
+        if has_few_scores and not torch.compiler.is_compiling():
+            log_once(_NO_FUSED_KERNEL)
+        return has_few_scores
 
     def _by_backend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         with self._seeding_torch(q.device):
@@ -103,25 +113,25 @@ class Attention:
             )
 
     def _is_short(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-        """Whether a call with dropout is one for `attend_with_a_mask`."""
+        """Whether a call with dropout is short and simple enough for `attend_with_a_mask`."""
         visibility = self.visibility
         length = len(q) * (1 if self.key_group is None else self.key_group.size())
-        has_tes_cut = visibility.packing is not None and visibility.packing[0].cuts_each
         is_shifted = visibility.window == CAUSAL and visibility.bottom_right
         return (
             len(q) == len(k)
             and 0 < length**2 <= _FEW_SCORES
             and visibility.window in (NO_WINDOW, CAUSAL)
-            and not (self.is_dropout_invariant or self.is_ring or has_tes_cut or is_shifted)
+            and not (self.is_dropout_invariant or self.is_ring or is_shifted)
+            and not visibility.cuts_each_document
             and not _torch_private.has_flash_attention(q, k, v)
         )
 
     def _is_one_flash_call(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: Packing, keys: Packing
     ) -> bool:
-        """Whether FlashAttention can take the boundaries as they are, unread by the host."""
+        """Whether one FlashAttention call can take the boundaries, unread by the host."""
         visibility = self.visibility
-        # It aligns a window with each document's last key.
+        # FlashAttention aligns a window with each document's last key.
         has_its_diagonal = (
             queries is keys or visibility.bottom_right or visibility.window == NO_WINDOW
         )
@@ -145,8 +155,8 @@ class Attention:
             k = _zeroed_from(k, bounds_k[-2])
             v = _zeroed_from(v, bounds_k[-2])
         if queries.max_seqlen is not None or keys.max_seqlen is not None:
-            # The caller's bound need not cover the tail. This one lets it fit in as many pieces as
-            # there are documents.
+            # The caller's bound need not cover the tail. So the tail is cut into one piece for each
+            # document, and the bound is raised until those pieces fit.
             longest = max(longest, ceil_div(max(len(q), len(k)), len(bounds_q) - 2))
             bounds_q = _with_tail_in_pieces(bounds_q, longest)
             bounds_k = _with_tail_in_pieces(bounds_k, longest)
@@ -166,25 +176,22 @@ class Attention:
         visibility = self.visibility
         group = self.key_group
         ranks = 1 if group is None else group.size()
-        masks = Masks(
-            documents=visibility.documents(len(q) * ranks, len(k) * ranks),
-            hidden=visibility.hidden,
-            dropout_key=None if self.dropout is None else self.dropout.as_tensor(),
-        )
+        documents = visibility.documents(len(q) * ranks, len(k) * ranks)
+        dropout_key = None if self.dropout is None else self.dropout.as_tensor()
         needs_own_dropout = self.is_dropout_invariant or self._dropout_probability == 1
-        flags = Flags(
-            *visibility.window,
+        settings = TiledSettings(
+            window_left=visibility.window[0],
+            window_right=visibility.window[1],
             is_ring=int(self.is_ring),
-            cuts_each_document=int(
-                visibility.packing is not None and visibility.packing[0].cuts_each
-            ),
+            cuts_each_document=int(visibility.cuts_each_document),
             uses_flash=int(not needs_own_dropout and _torch_private.has_flash_attention(q, k, v)),
             first_head=self.first_head,
             total_heads=self.total_heads,
+            scale=self.scale,
+            dropout=self._dropout_probability,
+            group="" if group is None else group.group_name,
         )
-        name = "" if group is None else group.group_name
-        settings = Settings(flags, self.scale, self._dropout_probability, name)
-        return attend_by_tiles(q, k, v, masks, settings)
+        return TiledAttention.apply(q, k, v, settings, documents, visibility.hidden, dropout_key)
 
     @property
     def _dropout_probability(self) -> float:

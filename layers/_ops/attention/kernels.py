@@ -1,8 +1,8 @@
-"""Turning tiles into calls of a kernel.
+"""Turning tiles of the score matrix into calls of an attention kernel.
 
 There are three kernels. FlashAttention takes many tiles in one call, each with any band. Torch's
-kernels with a bias take one that is full, causal or masked. Plain products take what is left, and
-they alone can drop by each score's place in the whole batch.
+kernels with a bias take one tile that is full, causal or masked. Plain matrix products take the
+rest, and only they can draw dropout from each score's index in the whole batch.
 """
 
 import math
@@ -12,23 +12,35 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fp8._casts import capability
 from parallel_state import _torch_private
+from parallel_state._log import log_once
 from parallel_state.rng._internal import Mask
 
 from ..._backends import at_least_float32
-from ..context_parallel import Run
+from ..context_parallel import TokenRun
 from .tiles import ALL_SAMPLES, UNLIMITED, Tile
+
+_Index = tuple[slice | torch.Tensor, ...]  # into [sequence, batch, ...]
+
+_BIASED_FALLBACK = (
+    "Tiled attention falls back from FlashAttention to torch's kernel with a bias: FlashAttention "
+    "takes no mask, or does not support this device, dtype or head size."
+)
+_PLAIN_FALLBACK = (
+    "Tiled attention falls back to plain products: no fused kernel supports this dropout, dtype or "
+    "head size, or the inputs are not finite."
+)
 
 
 class _BlockSizes(NamedTuple):
-    masked_rows: int  # that get a mask at a time
-    scores: int  # of plain products, over all samples and heads
-    smallest_side: int  # of those, however many samples and heads there are
+    masked_rows: int  # the most rows for which a mask is built at a time
+    scores: int  # the most in a block of plain products, over all samples and heads
+    smallest_side: int  # of such a block, however many samples and heads there are
 
 
 # A CPU wants blocks that stay in its cache, and a GPU few launches.
@@ -37,8 +49,8 @@ _ON_A_GPU = _BlockSizes(masked_rows=2048, scores=1 << 26, smallest_side=64)
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """What all tiles of one attention share."""
+class ScoreSettings:
+    """The scale, mask and dropout of the scores, which all tiles of one attention share."""
 
     scale: float
     hidden: torch.Tensor | None  # [batch or 1, heads or 1, queries or 1, keys], by position
@@ -48,29 +60,29 @@ class Scoring:
     whole_shape: tuple[int, int, int]  # of one sample's scores on all ranks: heads, queries, keys
 
 
-class Call(ABC):
-    """One launch. It is given [sequence, batch, ...] tensors at its `queries` or its `keys`."""
+class KernelCall(ABC):
+    """One call of a kernel. The caller indexes its tensors with `queries` or with `keys`."""
 
-    queries: tuple[Any, ...]
-    keys: tuple[Any, ...]
+    queries: _Index
+    keys: _Index
     rows: slice  # from the first of its queries to the last
 
     @abstractmethod
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """From `(q, k, v)`: the output, and a log-sum-exp that is -inf if a row sees nothing."""
+        """The output and log-sum-exp of `(q, k, v)`. The latter is -inf if a row sees no key."""
 
     @abstractmethod
     def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """From `(grad, q, k, v, out, lse)`: its terms of the gradients of q, k and v."""
+        """This call's terms of the gradients of q, k and v, from `(grad, q, k, v, out, lse)`."""
 
 
 def calls_for(
-    tiles: Iterable[Tile], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: Scoring
-) -> Iterator[Call]:
-    """The same in the forward and the backward pass."""
+    tiles: Iterable[Tile], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: ScoreSettings
+) -> Iterator[KernelCall]:
+    """The kernel calls that cover `tiles`. The forward and the backward pass get the same ones."""
     is_dropping = scoring.dropout is not None
     has_biased = _torch_private.has_biased_attention(q, v) and not is_dropping
-    if has_biased and q.is_cpu:  # that kernel can turn an overflow into finite numbers
+    if has_biased and q.is_cpu:  # the CPU's kernel can turn an overflow into finite numbers
         has_biased = math.isfinite(sum(x.sum(dtype=torch.float32).item() for x in (q, k)))
     block_sizes = _ON_A_CPU if q.is_cpu else _ON_A_GPU
     for_flash = []
@@ -78,21 +90,22 @@ def calls_for(
         if scoring.uses_flash and not tile.is_masked:
             for_flash.append(tile)
         elif has_biased:
+            log_once(_BIASED_FALLBACK)
             for part in _full_causal_or_masked(tile, block_sizes.masked_rows):
                 yield _BiasedCall(part, scoring)
         else:
+            log_once(_PLAIN_FALLBACK)
             matrices = q.shape[2] * (q.shape[1] if tile.sample == ALL_SAMPLES else 1)
-            side = max(
-                block_sizes.smallest_side, math.isqrt(block_sizes.scores // matrices) // 8 * 8
-            )
+            side = math.isqrt(block_sizes.scores // matrices) // 8 * 8
+            side = max(side, block_sizes.smallest_side)
             for part in tile.blocks(side, side):
                 yield _PlainCall(part, scoring)
     for batch in _flash_batches(for_flash):
         yield _FlashCall(batch, scoring, q.device)
 
 
-class _TileCall(Call):
-    def __init__(self, tile: Tile, scoring: Scoring) -> None:
+class _TileCall(KernelCall):
+    def __init__(self, tile: Tile, scoring: ScoreSettings) -> None:
         self._tile = tile
         self._scoring = scoring
         self._samples = _samples(tile.sample)
@@ -101,7 +114,7 @@ class _TileCall(Call):
         self.keys = tile.keys.rows, self._samples
 
     def _hidden(self, device: torch.device) -> torch.Tensor | None:
-        """[batch or 1, heads or 1, queries or 1, keys], or None if it would be false everywhere."""
+        """The tile's mask as [batch or 1, heads or 1, queries or 1, keys], or None for no mask."""
         tile = self._tile
         hidden = None
         if tile.hides_earlier_keys or tile.hides_later_keys:
@@ -131,7 +144,7 @@ class _BiasedCall(_TileCall):
         )
 
     def _bias(self, like: torch.Tensor) -> tuple[torch.Tensor | None, bool]:
-        """What to add to the scores, and whether the kernel's own causal mask does instead."""
+        """The bias to add to the scores, and whether the kernel's own causal mask replaces it."""
         tile = self._tile
         if tile.high == 0 and not (tile.hides_earlier_keys or tile.is_masked):
             return None, True
@@ -141,7 +154,7 @@ class _BiasedCall(_TileCall):
 
 
 def _full_causal_or_masked(tile: Tile, masked_rows: int) -> Iterator[Tile]:
-    """Parts of `tile`, of which those that need a mask have at most `masked_rows`."""
+    """Split `tile` into parts that are full, causal, or masked with at most `masked_rows` rows."""
     if not (tile.hides_earlier_keys or tile.is_masked):
         if tile.hides_later_keys and tile.high > 0:
             yield from tile.columns(0, tile.high)
@@ -153,19 +166,19 @@ def _full_causal_or_masked(tile: Tile, masked_rows: int) -> Iterator[Tile]:
         if strip.is_masked or strip.width <= 3 * masked_rows:
             yield strip
             continue
-        edge = max(0, strip.low + strip.height - 1)  # the first key that no query has left behind
+        edge = max(0, strip.low + strip.height - 1)  # the first key that no window has passed
         yield from strip.columns(0, edge)
         for rest in strip.columns(edge, strip.width):
             yield from _full_causal_or_masked(rest, masked_rows)
 
 
 class _PlainCall(_TileCall):
-    """Its matrices are [batch x KV heads, query heads of a group x queries, ...]."""
+    """One tile by matrix products, on [batch x KV heads, a group's query heads x queries, ...]."""
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, v = tensors
         scores = self._scores(q, k)
-        # Finite, or a row that sees nothing would be NaN.
+        # The maximum is kept finite, or a row that sees no key would be NaN.
         top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
         weights = scores.sub_(top).exp_()
         total = weights.sum(-1, keepdim=True)
@@ -198,14 +211,14 @@ class _PlainCall(_TileCall):
         return 1.0 if dropout is None or dropout.p == 1 else 1 / (1 - dropout.p)
 
     def _scores(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        """[batch, heads, queries, keys], in float32 or wider."""
+        """The masked scores, as [batch, heads, queries, keys] in float32 or wider."""
         scores = _product(_by_group(q, k), _by_group(k, k).mT).mul_(self._scoring.scale)
         scores = scores.view(*q.shape[1:3], len(q), len(k))
         hidden = self._hidden(q.device)
         return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
 
     def _keep(self, scores: torch.Tensor) -> torch.Tensor | None:
-        """Dropout's mask, by each score's place among those of the whole batch."""
+        """Which scores dropout keeps, drawn from each score's index in the whole batch."""
         scoring = self._scoring
         if scoring.dropout is None:
             return None
@@ -226,24 +239,26 @@ def _by_group(x: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
 
 
 def _matrices(x: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    """[batch, heads, rows, columns] with one matrix for each KV head, in the dtype to multiply."""
+    """[batch, heads, rows, columns] as a matrix for each KV head, in the dtype to multiply in."""
     x = at_least_float32(x) if x.is_cpu else x.to(k.dtype)
     return x.reshape(k.shape[1] * k.shape[2], -1, x.shape[3])
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """In float32 or wider."""
+    """The batched product `a @ b`, with a result in float32 or wider."""
     if a.dtype.itemsize == 2 and capability(a.device) >= (8, 0):
         return torch.bmm(a, b, out_dtype=torch.float32)
     return torch.bmm(at_least_float32(a), at_least_float32(b))
 
 
-class _FlashCall(Call):
-    def __init__(self, tiles: list[Tile], scoring: Scoring, device: torch.device) -> None:
+class _FlashCall(KernelCall):
+    def __init__(self, tiles: list[Tile], scoring: ScoreSettings, device: torch.device) -> None:
         first = tiles[0]
         samples = [tile.sample for tile in tiles]
-        self.queries, cu_seqlens_q = _end_to_end([tile.queries for tile in tiles], samples, device)
-        self.keys, cu_seqlens_k = _end_to_end([tile.keys for tile in tiles], samples, device)
+        self.queries, cu_seqlens_q = _concatenated(
+            [tile.queries for tile in tiles], samples, device
+        )
+        self.keys, cu_seqlens_k = _concatenated([tile.keys for tile in tiles], samples, device)
         rows = [tile.queries.rows for tile in tiles]
         self.rows = slice(min(each.start for each in rows), max(each.stop for each in rows))
         self._dropout = scoring.dropout
@@ -269,10 +284,11 @@ class _FlashCall(Call):
 
 
 def _flash_window(tile: Tile) -> tuple[int, int]:
-    """The band round the diagonal through the tile's last corner, which lies inside the band.
+    """The tile's band as FlashAttention's window, round the diagonal through its last corner.
 
-    A side that hides nothing is given no limit, so that tiles of other sizes can share the call.
-    But tiles that end on a causal diagonal, `after == 0`, all share their window as it is.
+    That corner lies inside the band. A side that hides nothing gets no limit, so that tiles of
+    other sizes can share the call. But tiles that end on a causal diagonal, `after == 0`, all share
+    their window as it is.
     """
     diagonal = tile.width - tile.height
     before = diagonal - tile.low
@@ -285,7 +301,7 @@ def _flash_window(tile: Tile) -> tuple[int, int]:
 
 
 def _flash_batches(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
-    """Tiles with one window, of which no two share a query or a key."""
+    """Group the tiles into calls. A call's tiles have one window, and share no query or key."""
     by_window: dict[tuple[int, int], list[list[Tile]]] = defaultdict(list)
     for tile in tiles:
         batches = by_window[_flash_window(tile)]
@@ -304,10 +320,10 @@ def _lies_past(tile: Tile, earlier: Tile) -> bool:
     return tile.sample > earlier.sample or (has_later_rows and has_later_columns)
 
 
-def _end_to_end(
-    runs: list[Run], samples: list[int], device: torch.device
-) -> tuple[tuple[Any, ...], torch.Tensor]:
-    """The index that joins those runs of those samples, and their boundaries after that."""
+def _concatenated(
+    runs: list[TokenRun], samples: list[int], device: torch.device
+) -> tuple[_Index, torch.Tensor]:
+    """The index that concatenates those runs of those samples, and the result's `cu_seqlens`."""
     if len(runs) == 1:  # with no copy from the host, so that a CUDA graph can capture it
         (run,) = runs
         bounds = torch.arange(0, run.length + 1, run.length, dtype=torch.int32, device=device)

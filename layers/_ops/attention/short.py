@@ -1,7 +1,7 @@
-"""Short sequences with dropout from torch's generator, where FlashAttention cannot draw it.
+"""Attention with dropout on short sequences, where FlashAttention cannot run.
 
-Torch's own attention serves them, with a mask in memory. A seed's dropout there depends on the
-shapes of its calls, so a change to those would change every seeded run.
+It calls torch's `scaled_dot_product_attention` with a mask in memory. That draws dropout from
+torch's generator by the shapes of its calls, so a change to those would change every seeded run.
 """
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from parallel_state import _torch_private
+from parallel_state._log import log_once
 from parallel_state.rng._internal import Mask
 
 from ..context_parallel import positions
@@ -26,6 +27,10 @@ def attend_with_a_mask(
     first_head: int,
 ) -> torch.Tensor:
     """Causal or full self-attention of `(q, k, v)`, with the keys gathered over `group`."""
+    if not torch.compiler.is_compiling():
+        log_once(
+            "Attention with dropout falls back to a mask in memory: FlashAttention cannot run."
+        )
     q, k, v = tensors
     ranks, rank = (1, 0) if group is None else (group.size(), group.rank())
     length = len(q) * ranks

@@ -1,31 +1,35 @@
 """Attention tile by tile, as keys come from this rank or from others.
 
-The tiles' outputs are merged by their log-sum-exp, which has no gradient in torch's kernels. So the
-backward pass goes over the tiles again, with the merged output and log-sum-exp.
+`tiles.py` turns windows, documents and a rank's positions into rectangles of the score matrix, and
+`kernels.py` turns those into kernel calls. A `KeyValueExchange` brings the keys: this rank's, all
+gathered, or a ring's. The tiles' outputs are merged by their log-sum-exp, which has no gradient in
+torch's kernels. So the backward pass goes over the tiles again, with the merged results.
 
 Both passes are custom operators. Their loops depend on the documents' boundaries, which a compiler
 must not see, and a selective checkpoint must keep their result whole or not at all.
 """
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from parallel_state._torch_private import group_named
+from parallel_state._torch_private import AutogradContext, group_named
 from parallel_state.rng._internal import Mask
 
 from ..checks import refuse_second_derivative
-from ..context_parallel import AllGather, Exchange, Ring, Run, runs_of
-from .kernels import Call, Scoring, calls_for
+from ..context_parallel import AllGather, KeyValueExchange, Ring, TokenRun, runs_of
+from .kernels import KernelCall, ScoreSettings, calls_for
 from .tiles import Document, Tile, joined, tiles_of
 
 
-class Flags(NamedTuple):
-    """The whole numbers of a call. An operator takes them as one list."""
+class TiledSettings(NamedTuple):
+    """The settings of tiled attention. The operators take the integers as one list, `flags`."""
 
+    scale: float
+    dropout: float
+    group: str  # the name of the group that shares the sequence, or ""
     window_left: int
     window_right: int
     is_ring: int  # if there is a group; otherwise its keys are gathered
@@ -35,41 +39,30 @@ class Flags(NamedTuple):
     total_heads: int
 
 
-class Masks(NamedTuple):
-    """The tensors of a call that get no gradient."""
+class TiledAttention(torch.autograd.Function):
+    """Attention on this rank's rows of [sequence, batch, heads, head size].
 
-    documents: torch.Tensor  # a `Document` in each row, on the CPU
-    hidden: torch.Tensor | None
-    dropout_key: torch.Tensor | None  # as `Mask.as_tensor` gives it
+    The `masks` are a table on the CPU with a `Document` in each row, `Visibility.hidden`, and the
+    dropout key from `Mask.as_tensor`. The last two may be None.
+    """
 
-
-@dataclass(frozen=True)
-class Settings:
-    flags: Flags
-    scale: float
-    dropout: float
-    group: str  # the name of the ranks that share the sequence, or ""
-
-
-def attend_by_tiles(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Masks, settings: Settings
-) -> torch.Tensor:
-    """On this rank's rows of [sequence, batch, heads, head size]."""
-    return _TiledAttention.apply(q, k, v, settings, *masks)
-
-
-class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, settings: Settings, *masks: Any
+        ctx: AutogradContext,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        settings: TiledSettings,
+        *masks: torch.Tensor | None,
     ) -> torch.Tensor:
-        ctx.arguments = list(settings.flags), settings.scale, settings.dropout, settings.group
+        scale, dropout, group, *flags = settings
+        ctx.arguments = flags, scale, dropout, group
         out, lse = _forward([q, k, v], list(masks), *ctx.arguments)
         ctx.save_for_backward(q, k, v, out, lse, *masks)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         q, k, v, out, lse, *masks = ctx.saved_tensors
         grads = _backward([grad, q, k, v, out, lse], masks, *ctx.arguments)
@@ -88,31 +81,31 @@ def _forward(
     group: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     q, k, v = map(_with_dense_heads, tensors)
-    walk = _Walk(q, k, v, masks, Settings(Flags(*flags), scale, dropout, group))
+    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, dropout, group, *flags))
     wide = _wide(q.dtype)
-    # Finite, so that a tile that a query does not see gets a weight of zero, and not NaN.
-    nothing_yet = torch.finfo(wide).min
+    # The start is finite, so that a tile that a query does not see gets weight zero, not NaN.
+    lowest = torch.finfo(wide).min
     out = q.new_zeros(*q.shape[:3], v.shape[3], dtype=wide)
-    lse = q.new_full(q.shape[:3], nothing_yet, dtype=wide)
-    untouched = 0  # the first row from which on no call has written
+    lse = q.new_full(q.shape[:3], lowest, dtype=wide)
+    untouched = 0  # no call has written to this row, or to any after it
     with torch.autocast(q.device.type, enabled=False):
-        for call, keys, values in walk.calls(is_backward=False):
+        for call, keys, values in tile_pass.calls(is_backward=False):
             rows = call.queries
             part, part_lse = call.forward((q[rows], keys, values))
             if call.rows.start >= untouched:
                 out[rows] = part.to(wide)
-                lse[rows] = part_lse.clamp_(min=nothing_yet)
+                lse[rows] = part_lse.clamp_(min=lowest)
             else:
                 weight = torch.sigmoid(part_lse - lse[rows])
                 out[rows] = out[rows].lerp_(part.to(wide), weight[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
             untouched = max(untouched, call.rows.stop)
-    # The backward kernels would overflow on the stand-in for a query that saw nothing.
-    return out.to(q.dtype), lse.masked_fill_(lse == nothing_yet, 0)
+    # The backward kernels would overflow on `lowest`, which is left where a query saw no key.
+    return out.to(q.dtype), lse.masked_fill_(lse == lowest, 0)
 
 
 @_forward.register_fake
-def _(tensors: list[torch.Tensor], *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _(tensors: list[torch.Tensor], *_: object) -> tuple[torch.Tensor, torch.Tensor]:
     q, _k, v = tensors
     return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=_wide(q.dtype))
 
@@ -129,38 +122,38 @@ def _backward(
     group: str,
 ) -> list[torch.Tensor]:
     grad, q, k, v, out, lse = map(_with_dense_heads, tensors)
-    walk = _Walk(q, k, v, masks, Settings(Flags(*flags), scale, dropout, group))
+    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, dropout, group, *flags))
     grad_q = q.new_zeros(q.shape, dtype=_wide(q.dtype))
     with torch.autocast(q.device.type, enabled=False):
-        for call, keys, values in walk.calls(is_backward=True):
+        for call, keys, values in tile_pass.calls(is_backward=True):
             rows = call.queries
             of_q, of_k, of_v = call.backward(
                 (grad[rows], q[rows], keys, values, out[rows], lse[rows])
             )
             grad_q[rows] += of_q
-            grad_k, grad_v = walk.exchange.gradients()
+            grad_k, grad_v = tile_pass.exchange.gradients()
             grad_k[call.keys] += of_k
             grad_v[call.keys] += of_v
             del of_q, of_k, of_v, grad_k, grad_v  # before the next tile's are made
-    return [x.to(q.dtype) for x in (grad_q, *walk.exchange.own_gradients())]
+    return [x.to(q.dtype) for x in (grad_q, *tile_pass.exchange.own_gradients())]
 
 
 @_backward.register_fake
-def _(tensors: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
+def _(tensors: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
     return [x.new_empty(x.shape) for x in tensors[1:4]]
 
 
-class _Walk:
-    """One pass over the tiles of this rank's queries."""
+class _TilePass:
+    """One forward or backward pass over the tiles of this rank's queries."""
 
     def __init__(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, masks: Any, settings: Settings
+        self, tensors: Sequence[torch.Tensor], masks: Sequence[Any], settings: TiledSettings
     ) -> None:
+        q, k, v = tensors
         documents, hidden, dropout_key = masks
-        flags = settings.flags
         group = group_named(settings.group) if settings.group else None
         self._q = q
-        self._window = flags.window_left, flags.window_right
+        self._window = settings.window_left, settings.window_right
         self._documents = tuple(Document(*row) for row in documents.tolist())
         ranks = 1 if group is None else group.size()
         queries = len(q) * ranks
@@ -168,33 +161,33 @@ class _Walk:
 
         query_cuts = [0, queries]
         key_cuts = [0, keys]
-        if flags.cuts_each_document:
+        if settings.cuts_each_document:
             query_cuts = [*(document.query_start for document in self._documents), queries]
             key_cuts = [*(document.key_start for document in self._documents), keys]
         self._query_runs = tuple(runs_of(query_cuts, ranks, group.rank() if group else 0))
-        self.exchange = Exchange(k, v)
+        self.exchange = KeyValueExchange(k, v)
         if group is not None:
-            self.exchange = (Ring if flags.is_ring else AllGather)(k, v, group, key_cuts)
+            self.exchange = (Ring if settings.is_ring else AllGather)(k, v, group, key_cuts)
 
         dropout = None
         if dropout_key is not None:
             key, first_sample = dropout_key.tolist()
             dropout = Mask(settings.dropout, key, first_sample, in_batch=True)
-        self._scoring = Scoring(
+        self._scoring = ScoreSettings(
             scale=settings.scale,
             hidden=hidden,
             dropout=dropout,
-            uses_flash=bool(flags.uses_flash),
-            first_head=flags.first_head,
-            whole_shape=(flags.total_heads, queries, keys),
+            uses_flash=bool(settings.uses_flash),
+            first_head=settings.first_head,
+            whole_shape=(settings.total_heads, queries, keys),
         )
 
-    def calls(self, is_backward: bool) -> Iterator[tuple[Call, torch.Tensor, torch.Tensor]]:
-        """Each call, with its keys and values."""
-        for k, v, key_runs in self.exchange.visits(is_backward):
+    def calls(self, is_backward: bool) -> Iterator[tuple[KernelCall, torch.Tensor, torch.Tensor]]:
+        """Yield each kernel call, with its keys and values."""
+        for k, v, key_runs in self.exchange.blocks(is_backward):
             if not self._q.numel():
                 continue
-            # Dropout goes by position, which joined tiles lose.
+            # Dropout's mask depends on positions, which joined tiles do not keep.
             may_join = self._scoring.dropout is None
             runs = self._query_runs, tuple(key_runs)
             tiles = _all_tiles(self._documents, *runs, self._window, may_join)
@@ -202,11 +195,11 @@ class _Walk:
                 yield call, k[call.keys], v[call.keys]
 
 
-@functools.lru_cache(maxsize=256)  # every layer asks for the same, in both passes
+@functools.lru_cache(maxsize=256)  # every layer needs the same tiles, in both passes
 def _all_tiles(
     documents: tuple[Document, ...],
-    query_runs: tuple[Run, ...],
-    key_runs: tuple[Run, ...],
+    query_runs: tuple[TokenRun, ...],
+    key_runs: tuple[TokenRun, ...],
     window: tuple[int, int],
     may_join: bool,
 ) -> tuple[Tile, ...]:
@@ -218,7 +211,7 @@ def _all_tiles(
 
 
 def _with_dense_heads(x: torch.Tensor) -> torch.Tensor:
-    """A CPU's kernel silently misreads a strided last dimension."""
+    """`x` with a last dimension of stride 1. The CPU's kernel silently misreads any other."""
     return x if x.stride(-1) == 1 else x.contiguous()
 
 

@@ -1,7 +1,7 @@
-"""The rectangles of the score matrix in which some query sees some key.
+"""Tiles: the rectangles of the score matrix in which some query sees some key.
 
 A rank holds runs of positions. A tile is where one run of queries meets one run of keys inside one
-document. Windows and causal masks are both a band round a diagonal. This is arithmetic alone.
+document. Windows and causal masks are both a band round a diagonal. No tensor is involved here.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..context_parallel import Run
+from ..context_parallel import TokenRun
 
 ALL_SAMPLES = -1
 UNLIMITED = 1 << 40
@@ -29,10 +29,10 @@ class Document(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Its query `i` sees its key `j` if `low <= j - i <= high`, and no mask hides it."""
+    """A rectangle of scores. Query `i` sees key `j` if `low <= j - i <= high`, unless masked."""
 
-    queries: Run
-    keys: Run
+    queries: TokenRun
+    keys: TokenRun
     low: int
     high: int
     sample: int
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
         return self.high < self.width - 1
 
     def part(self, top: int, bottom: int, left: int, right: int) -> Iterator[Tile]:
-        """Those rows and columns, less the ones that see nothing there: one tile, or none."""
+        """Yield the part in those rows and columns, trimmed to the band, unless it is empty."""
         top = max(top, left - self.high, 0)
         bottom = min(bottom, min(right, self.width) - self.low, self.height)
         left = max(left, top + self.low)
@@ -77,7 +77,7 @@ class Tile(NamedTuple):
         return self.part(0, self.height, left, right)
 
     def blocks(self, height: int, width: int) -> Iterator[Tile]:
-        """Parts of at most that size. Empty ones are left out."""
+        """Split the tile into parts of at most that size, leaving out empty ones."""
         for top in range(0, self.height, height):
             for strip in self.rows(top, top + height):
                 for left in range(0, strip.width, width):
@@ -85,9 +85,12 @@ class Tile(NamedTuple):
 
 
 def tiles_of(
-    document: Document, query_runs: Sequence[Run], key_runs: Sequence[Run], window: tuple[int, int]
+    document: Document,
+    query_runs: Sequence[TokenRun],
+    key_runs: Sequence[TokenRun],
+    window: tuple[int, int],
 ) -> list[Tile]:
-    """The runs are in order of position. A side of `window` is -1 if it has no limit."""
+    """A document's tiles, from runs in order of position. In `window`, -1 is no limit."""
     before, after = (UNLIMITED if side < 0 else side for side in window)
     tiles: list[Tile] = []
     for queries in _within(query_runs, document.query_start, document.query_stop):
@@ -106,9 +109,9 @@ def tiles_of(
 
 
 def joined(tiles: list[Tile]) -> list[Tile]:
-    """One document's tiles, with neighbours made one where a band describes both.
+    """One document's tiles, with neighbours merged where one band describes both.
 
-    A rank's two chunks lie side by side in memory, so a causal ring has one tile for each visit.
+    A rank's two chunks lie side by side in memory, so a causal ring has one tile for each step.
     Such a tile's positions are not consecutive, and it cannot be given a mask by position.
     """
     if any(tile.hides_earlier_keys or tile.is_masked for tile in tiles):
@@ -141,7 +144,7 @@ def _one_above_the_other(upper: Tile, lower: Tile) -> Tile | None:
     return upper._replace(queries=queries, keys=lower.keys, low=-UNLIMITED)
 
 
-def _within(runs: Sequence[Run], start: int, stop: int) -> Iterator[Run]:
+def _within(runs: Sequence[TokenRun], start: int, stop: int) -> Iterator[TokenRun]:
     """The parts of `runs` between two positions."""
     index = bisect_right(runs, start, key=lambda run: run.position + run.length)
     while start < stop and index < len(runs) and runs[index].position < stop:

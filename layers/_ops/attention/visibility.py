@@ -20,17 +20,17 @@ CAUSAL = (-1, 0)
 
 @dataclass
 class Packing:
-    """Documents that lie end to end. The tokens past the last boundary count as one more."""
+    """The boundaries of packed documents. The tokens past the last boundary count as one more."""
 
     bounds: torch.Tensor  # from 0 to the whole length
-    stops: torch.Tensor  # where each one's padding begins
-    has_gaps: bool  # whether any but the last may have padding
-    cuts_each: bool  # each is cut over the ranks on its own, and the last is all padding
+    stops: torch.Tensor  # where each document's padding begins
+    has_gaps: bool  # whether any document but the last may have padding
+    cuts_each: bool  # each document is split over the ranks on its own; the last is all padding
     max_seqlen: int | None = None  # the caller's bound on the documents' lengths, without padding
 
     @classmethod
     def ours(cls, cu_seqlens: torch.Tensor, length: int, device: torch.device) -> Packing:
-        """From our `cu_seqlens`."""
+        """The packing that our `cu_seqlens` argument describes."""
         bounds = checked_boundaries("cu_seqlens", cu_seqlens, length, device)
         return cls(bounds, bounds[1:], has_gaps=False, cuts_each=False)
 
@@ -43,7 +43,7 @@ class Packing:
         ranks: int,
         device: torch.device,
     ) -> Packing:
-        """From Transformer Engine's `argument`. It is `given` with its padded twin, or None."""
+        """The packing that TE's `argument` describes. `given` is it and its `_padded` or None."""
         cu_seqlens, padded = given
         bounds = checked_boundaries(
             argument, cu_seqlens, length, device, ranks if padded is None else 1
@@ -64,7 +64,7 @@ class Packing:
         return cls(bounds, stops, has_gaps=padded is not None, cuts_each=True)
 
     def set_max_seqlen(self, argument: str, max_seqlen: int) -> None:
-        """Take the caller's bound. FlashAttention would leave out whatever lies past it."""
+        """Check and keep the caller's `max_seqlen`. FlashAttention would skip tokens past it."""
         sizes = self.stops - self.bounds[:-1]
         # A value in the text would tie a compiled graph to it.
         named = argument if torch.compiler.is_compiling() else f"{argument}={max_seqlen}"
@@ -73,14 +73,14 @@ class Packing:
         self.max_seqlen = max_seqlen
 
     def longest(self, length: int) -> int:
-        """A bound on the documents' lengths that needs no wait. `length` is that of them all."""
+        """A bound on a document's length, without waiting for the GPU. `length` is the total."""
         if self.bounds.is_cpu and not torch.compiler.is_compiling():
             length = int(self.bounds.diff().max())
         return length if self.max_seqlen is None else min(length, self.max_seqlen)
 
     @property
     def cuts(self) -> torch.Tensor | None:
-        """The pieces that context parallelism cuts one by one, unless it cuts the whole."""
+        """The boundaries at which context parallelism splits each piece on its own, or None."""
         return self.bounds if self.cuts_each else None
 
     def document_of(self, positions: torch.Tensor) -> torch.Tensor:
@@ -100,16 +100,20 @@ class Packing:
 
 @dataclass
 class Visibility:
-    """A query sees a key that is in its document, in its window, and not hidden."""
+    """An attention mask: a query sees the keys in its document and window that are not hidden."""
 
     window: tuple[int, int]  # how many keys before and after the diagonal; -1 is no limit
-    bottom_right: bool  # the diagonal ends at the last key, and does not begin at the first
+    bottom_right: bool  # whether the diagonal ends at the last key, or else begins at the first
     packing: tuple[Packing, Packing] | None = None  # of the queries, and of the keys
     hidden: torch.Tensor | None = None  # [batch or 1, heads or 1, queries or 1, keys]
     padded_queries: torch.Tensor | None = None  # [batch or 1, queries]; they see nothing
 
+    @property
+    def cuts_each_document(self) -> bool:
+        return self.packing is not None and self.packing[0].cuts_each
+
     def documents(self, queries: int, keys: int) -> torch.Tensor:
-        """A row of `tiles.Document` for each, on the CPU. The host may wait for a GPU."""
+        """A table on the CPU with a `tiles.Document` in each row. The host may wait for a GPU."""
         hidden = self.hidden
         if self.packing is not None:
             table = self._packed_documents(*self.packing)
@@ -141,7 +145,7 @@ class Visibility:
         return torch.stack(columns, 1)
 
     def _padded_documents(self, hidden_keys: torch.Tensor, queries: int) -> torch.Tensor:
-        """One for each sample. It needs the mask only if that hides more than its two ends."""
+        """A document for each sample. It needs the mask only if that hides more than its ends."""
         if self.padded_queries is not None and len(hidden_keys) == 1:
             hidden_keys = hidden_keys.expand(len(self.padded_queries), -1)
         samples, keys = hidden_keys.shape
@@ -167,7 +171,7 @@ class Visibility:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    """False while compiling, where asking CUDA would break the graph."""
+    """Whether a CUDA graph is being captured. False while compiling, as asking breaks the graph."""
     return not torch.compiler.is_compiling() and is_capturing(device)
 
 
@@ -180,7 +184,7 @@ def _refuse_capture(device: torch.device) -> None:
 
 
 def _visible_span(hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each row: its first visible position, the one after its last, and how many it has."""
+    """Each row's first visible position, the position after its last, and how many are visible."""
     length = hidden.shape[1]
     position = torch.arange(length, device=hidden.device)
     starts = torch.where(hidden, length, position).amin(1)

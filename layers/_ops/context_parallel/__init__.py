@@ -3,10 +3,10 @@
 from .all_gather import AllGather
 from .all_to_all import HeadExchange
 from .cuts import Cut
-from .exchange import Exchange
+from .exchange import KeyValueExchange
 from .ring import Ring
 from .sequence import (
-    Run,
+    TokenRun,
     checked_boundaries,
     positions,
     require_even_chunks,
@@ -17,10 +17,10 @@ from .sequence import (
 __all__ = [
     "AllGather",
     "Cut",
-    "Exchange",
     "HeadExchange",
+    "KeyValueExchange",
     "Ring",
-    "Run",
+    "TokenRun",
     "checked_boundaries",
     "positions",
     "require_even_chunks",

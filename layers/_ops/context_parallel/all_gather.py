@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 
 from ..collectives import all_gather, reduce_scatter
-from .exchange import Exchange, Visit, zero_gradients
-from .sequence import Run, runs_of
+from .exchange import KeyValueBlock, KeyValueExchange, zero_gradients
+from .sequence import TokenRun, runs_of
 
 
-class AllGather(Exchange):
-    """The backward pass gathers them again, so that a layer keeps only this rank's.
+class AllGather(KeyValueExchange):
+    """All-gathers the keys and values in each pass, so that a layer saves only this rank's.
 
     Args:
-        cuts: The boundaries of the pieces that were each cut over the ranks.
+        cuts: The boundaries of the pieces of the sequence that were each split over the ranks.
     """
 
     def __init__(
@@ -29,12 +29,12 @@ class AllGather(Exchange):
         places = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *spans])
         self._positions = places.to(k.device, non_blocking=True)
 
-    def visits(self, is_backward: bool) -> Iterator[Visit]:
+    def blocks(self, is_backward: bool) -> Iterator[KeyValueBlock]:
         pending = [all_gather(x, self._group, overlap=True) for x in self._own]
         k, v = (self._in_order(pending.pop(0).wait()) for _ in self._own)
         if is_backward:
             self._gradients = zero_gradients((k, v))
-        yield Visit(k, v, [Run(row=0, position=0, length=len(k))])
+        yield KeyValueBlock(k, v, [TokenRun(row=0, position=0, length=len(k))])
 
     def own_gradients(self) -> Sequence[torch.Tensor]:
         by_rank = (x.index_select(0, self._positions) for x in self._gradients)

@@ -10,7 +10,7 @@ from .sequence import positions
 
 
 class HeadExchange:
-    """Both directions are differentiable, on [sequence, batch, heads, head size].
+    """Differentiable all-to-alls that split [sequence, batch, heads, size] by heads, and back.
 
     Args:
         group: Neighbours among the context-parallel ranks. Their tokens, put in order, are what
@@ -39,7 +39,7 @@ class HeadExchange:
         self._by_rank = self._in_order.argsort()
 
     def scatter_heads(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        """This rank's heads of the group's tokens. The tensors have equally many, and go as one."""
+        """This rank's heads of the group's tokens. The tensors, equal in heads, travel as one."""
         size = self._group.size()
         heads = tensors[0].shape[2]
         joined = torch.cat(tensors, 3) if len(tensors) > 1 else tensors[0]
@@ -51,7 +51,7 @@ class HeadExchange:
         return list(incoming.split([x.shape[3] for x in tensors], 3))
 
     def gather_heads(self, x: torch.Tensor) -> torch.Tensor:
-        """All heads of this rank's tokens."""
+        """The inverse of `scatter_heads`: all heads of this rank's tokens."""
         incoming = all_to_all(self._group, x.index_select(0, self._by_rank))
         size = self._group.size()
         return incoming.unflatten(0, (size, len(x) // size)).movedim(0, 2).flatten(2, 3)

@@ -1,8 +1,8 @@
-"""Noticing tokens that `split_sequence` cut in one way, and that a layer is told lie in another.
+"""Detecting tokens that `split_sequence` split in one way, while a layer is told of another.
 
-Both cuts give the same shapes. So a tensor's cut is recorded, and found again from its views and
-from whatever autograd shows to be computed from it on this rank. Of other tensors nothing is known,
-and nothing is refused.
+A sequence is cut as a whole or document by document, and both give the same shapes. So a tensor's
+cut is recorded, and found again from its views and from whatever autograd shows to be computed from
+it on this rank. Of other tensors nothing is known, and nothing is refused.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _MOST_NODES = 32  # enough to get from the first layer to the embedding
 _LOCAL_FUNCTIONS = {f"{name}Backward" for name in ("Normalize", "_Chain", "_Drop", "_DropoutAdd")}
 _FSDP_INPUTS = "RegisterPostBackwardFunctionBackward"  # its outputs are its inputs, in order
 
-# Each tensor's `Cut`, and how often it had been written to. An attribute would be pickled with it.
+# Each tensor's `Cut`, and its version counter then. An attribute would be pickled with the tensor.
 _recorded = WeakIdKeyDictionary()
 
 
@@ -38,12 +38,12 @@ class Cut(NamedTuple):
         if not torch.compiler.is_compiling():
             _recorded[x] = self, _torch_private.writes_to(x)
             if x.grad_fn is not None:
-                x.grad_fn.metadata[_KEY] = self  # type: ignore[index]  # it is no method
+                x.grad_fn.metadata[_KEY] = self  # type: ignore[index]  # the stubs call it a method
         return x
 
     @staticmethod
     def hand_on(tokens: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        """Return `x`, which has a row for each of `tokens`, and record their cut for it."""
+        """Record the cut of `tokens` for `x`, which has a row for each token, and return `x`."""
         cut = None if torch.compiler.is_compiling() else next(_recorded_for(tokens), None)
         return x if cut is None else cut.record(x)
 
@@ -63,7 +63,7 @@ class Cut(NamedTuple):
 
 @_torch_private.works_in_place  # a recomputation may not find what the first run did
 def _require_same_pieces(found: Cut, told: Cut, label: str) -> None:
-    """With a single document, both cuts are the same."""
+    """Raise unless both cuts have the same pieces, as they do if there is a single document."""
     first, *others = (cut.bounds for cut in (found, told) if cut.bounds is not None)
     if others:
         second = others[0]

@@ -8,18 +8,18 @@ import torch.distributed as dist
 
 from parallel_state._peers import collective_device
 
-from .exchange import Exchange, Visit, zero_gradients
+from .exchange import KeyValueBlock, KeyValueExchange, zero_gradients
 from .sequence import runs_of
 
 
-class Ring(Exchange):
-    """The next visit's keys travel while this one's are used.
+class Ring(KeyValueExchange):
+    """Passes keys and values round a ring. The next block travels while this one is used.
 
-    In the backward pass, the sums of their gradients follow them round, and one more hop takes each
-    home. They travel while the first tile of the next visit is computed.
+    In the backward pass, the sums of their gradients follow them round, and one more hop returns
+    each to its owner. The sums travel while the first tile of the next block is computed.
 
     Args:
-        cuts: The boundaries of the pieces that were each cut over the ranks.
+        cuts: The boundaries of the pieces of the sequence that were each split over the ranks.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Ring(Exchange):
         self._sizes = [k.shape[3], v.shape[3]]  # the two travel side by side, as one message
         self._sums = _Hop(k.new_empty(0))
 
-    def visits(self, is_backward: bool) -> Iterator[Visit]:
+    def blocks(self, is_backward: bool) -> Iterator[KeyValueBlock]:
         ranks = self._group.size()
         held = torch.cat(self._own, 3).contiguous()
         if is_backward:
@@ -40,7 +40,7 @@ class Ring(Exchange):
             owner = (self._group.rank() - step) % ranks
             hop = _hop(held, self._group) if step < ranks - 1 else None
             k, v = held.split(self._sizes, 3)
-            yield Visit(k, v, runs_of(self._cuts, ranks, owner))
+            yield KeyValueBlock(k, v, runs_of(self._cuts, ranks, owner))
             if hop is not None:
                 held = hop.wait()
             if is_backward:
@@ -94,5 +94,5 @@ def _hop(x: torch.Tensor, group: dist.ProcessGroup) -> _Hop:
 
 
 def _runs_on_nccl(x: torch.Tensor, group: dist.ProcessGroup) -> bool:
-    """A group may have NCCL for CUDA tensors and Gloo for the others."""
+    """Whether `group` sends `x` by NCCL. It may use NCCL for CUDA tensors and Gloo for others."""
     return x.is_cuda and collective_device(group).type == "cuda"

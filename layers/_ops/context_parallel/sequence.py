@@ -22,7 +22,7 @@ from ..shared_inputs import shared_input
 from .cuts import Cut
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Consecutive positions of the whole sequence, in consecutive rows of a rank's tensor."""
 
     row: int
@@ -37,8 +37,8 @@ class Run(NamedTuple):
     def positions(self) -> slice:
         return slice(self.position, self.position + self.length)
 
-    def part(self, start: int, stop: int) -> Run:
-        return Run(self.row + start, self.position + start, stop - start)
+    def part(self, start: int, stop: int) -> TokenRun:
+        return TokenRun(self.row + start, self.position + start, stop - start)
 
 
 def split_sequence(
@@ -96,9 +96,9 @@ def require_even_chunks(length: int, ranks: int) -> None:
 def checked_boundaries(
     argument: str, given: torch.Tensor, length: int, device: torch.device, ranks: int = 1
 ) -> torch.Tensor:
-    """The boundaries as int64, with `length` after the last. Each piece is to be cut over `ranks`.
+    """Check `cu_seqlens`-style boundaries, and return them as int64 with `length` appended.
 
-    They may be on the CPU, where reading them needs no wait.
+    Each piece must split evenly over `ranks`. They may be on the CPU, where reading needs no wait.
     """
     if not isinstance(given, torch.Tensor) or given.dim() != 1 or given.shape[0] < 2:
         found = f"has shape {tuple(given.shape)}" if torch.is_tensor(given) else f"is {given!r}"
@@ -119,16 +119,16 @@ def checked_boundaries(
     return torch.cat([bounds, bounds.new_full((1,), length)])
 
 
-def runs_of(cuts: Sequence[int], ranks: int, rank: int) -> list[Run]:
-    """What `rank` holds, in order, if each piece between two of `cuts` is cut over the ranks."""
-    runs: list[Run] = []
+def runs_of(cuts: Sequence[int], ranks: int, rank: int) -> list[TokenRun]:
+    """The runs that `rank` holds, in order, if each piece between `cuts` is split separately."""
+    runs: list[TokenRun] = []
     for start, stop in pairwise(cuts):
         for offset, length in _chunks(stop - start, ranks, rank):
-            last = runs[-1] if runs else Run(0, -1, 0)
+            last = runs[-1] if runs else TokenRun(0, -1, 0)
             if last.positions.stop == start + offset:
                 runs[-1] = last._replace(length=last.length + length)
             elif length:
-                runs.append(Run(last.rows.stop, start + offset, length))
+                runs.append(TokenRun(last.rows.stop, start + offset, length))
     return runs
 
 

@@ -1,4 +1,4 @@
-"""Choosing experts for tokens, taking the tokens to them, and the experts' products."""
+"""Mixture of experts: routing tokens, dispatching them, and the experts' grouped products."""
 
 from .dispatch import Dispatch, DispatchGroups
 from .grouped import RowGroups, grouped_products

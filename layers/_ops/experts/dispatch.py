@@ -1,4 +1,4 @@
-"""Taking each token to its experts, wherever they are, and bringing the results back.
+"""Token dispatch: sending each token to its experts' ranks, and bringing the results back.
 
 No token is dropped. A token has `top_k` slots, one for each of its experts, and a row travels for
 each slot. Sums over a token's slots have a fixed order, so a run repeats exactly.
@@ -7,14 +7,14 @@ each slot. Sums over a token's slots have a fixed order, so a run repeats exactl
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 from parallel_state import AgreementError
-from parallel_state._torch_private import works_in_place
+from parallel_state._torch_private import AutogradContext, works_in_place
 from parallel_state._validation import name_ranks
 
 from ..checks import refuse_second_derivative
@@ -27,27 +27,27 @@ class DispatchGroups(NamedTuple):
     """The ranks that between them hold one copy of all experts: EP x expert TP."""
 
     group: dist.ProcessGroup | None
-    ep_ranks: list[int]  # of each member
-    ep_rank: int  # this one's
+    ep_ranks: list[int]  # the EP rank of each member of the group
+    ep_rank: int  # this rank's
     local_experts: int
 
 
 @dataclass
 class Dispatch:
-    """Where one call's rows go. A recomputation uses it again, and asks no other rank.
+    """Where the rows of one MoE call go. A recomputation reuses it, and asks no other rank.
 
     Under expert TP, a row goes to every rank that holds a part of its expert. Their results are
     terms of one sum, which the token's own rank makes.
 
     Attributes:
         slots: The slot of each row before it leaves, in order of expert.
-        rows_by_ep_rank: How many of those rows are for each.
+        rows_by_ep_rank: How many of those rows go to each EP rank.
         received: How many rows come from each member.
         by_expert: Sorts the rows that came by expert. None if they are sorted already.
-        groups: How many of them each of this rank's experts gets.
+        groups: How many received rows each of this rank's experts gets.
     """
 
-    peers: DispatchGroups
+    ranks: DispatchGroups
     shape: tuple[int, int]  # tokens and top_k
     slots: torch.Tensor
     rows_by_ep_rank: list[int]
@@ -57,61 +57,61 @@ class Dispatch:
 
     @classmethod
     def of(
-        cls, experts: torch.Tensor, counts: torch.Tensor, peers: DispatchGroups, needs_grad: bool
+        cls, experts: torch.Tensor, counts: torch.Tensor, ranks: DispatchGroups, needs_grad: bool
     ) -> Dispatch:
-        """Every member of the group calls this. It is the layer's one wait for the device.
+        """Plan the dispatch, on every rank of the group. This is the layer's one wait for the GPU.
 
         Args:
             experts: [tokens, top_k]. A padding token has the number after the last expert's.
-            counts: How many slots each expert has in it.
-            needs_grad: Whether the tokens do. If so, the backward pass sends rows too.
+            counts: How many slots each expert has in `experts`.
+            needs_grad: Whether the tokens need a gradient. If so, the backward pass sends rows too.
         """
-        group = peers.group
+        group = ranks.group
         by_member = F.pad(counts, (0, 1), value=needs_grad)[None]
         if group is not None:
             by_member = all_gather(by_member, group).wait()
         on_host = by_member.cpu()
-        _require_one_backward_pass(on_host[:, -1].tolist(), group)
-        on_host = on_host[:, :-1].unflatten(1, (-1, peers.local_experts))
-        incoming = by_member[:, :-1].unflatten(1, (-1, peers.local_experts))[:, peers.ep_rank]
+        _require_same_needs_grad(on_host[:, -1].tolist(), group)
+        on_host = on_host[:, :-1].unflatten(1, (-1, ranks.local_experts))
+        incoming = by_member[:, :-1].unflatten(1, (-1, ranks.local_experts))[:, ranks.ep_rank]
         rows_by_ep_rank = on_host[0 if group is None else group.rank()].sum(1).tolist()
-        received = on_host[:, peers.ep_rank].sum(1).tolist()
+        received = on_host[:, ranks.ep_rank].sum(1).tolist()
 
         by_expert = None
-        if group is not None and peers.local_experts > 1:
-            own = torch.arange(peers.local_experts, device=counts.device).repeat(group.size())
+        if group is not None and ranks.local_experts > 1:
+            own = torch.arange(ranks.local_experts, device=counts.device).repeat(group.size())
             of_row = own.repeat_interleave(incoming.flatten(), output_size=sum(received))
             by_expert = of_row.argsort(stable=True)
         return cls(
-            peers,
+            ranks,
             shape=(experts.shape[0], experts.shape[1]),
             slots=experts.flatten().argsort(stable=True)[: sum(rows_by_ep_rank)],
             rows_by_ep_rank=rows_by_ep_rank,
             received=received,
             by_expert=by_expert,
-            groups=RowGroups(on_host[:, peers.ep_rank].sum(0).tolist(), incoming.sum(0)),
+            groups=RowGroups(on_host[:, ranks.ep_rank].sum(0).tolist(), incoming.sum(0)),
         )
 
     def to_experts(self, x: torch.Tensor) -> torch.Tensor:
-        """From this rank's [tokens, hidden], the rows of its experts, one expert after another."""
+        """Send this rank's [tokens, hidden], and return its experts' rows, sorted by expert."""
         rows = _TokensToRows.apply(x, self.slots, self.shape)
-        if self.peers.group is None:
+        if self.ranks.group is None:
             return rows
         if self._has_shards:
             parts = rows.split(self.rows_by_ep_rank)
-            rows = torch.cat([parts[ep_rank] for ep_rank in self.peers.ep_ranks])
-        rows = all_to_all(self.peers.group, rows, self.received, self._sent)
+            rows = torch.cat([parts[ep_rank] for ep_rank in self.ranks.ep_ranks])
+        rows = all_to_all(self.ranks.group, rows, self.received, self._sent)
         return rows if self.by_expert is None else _Permute.apply(rows, self.by_expert, False)
 
     def from_experts(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """Each token's sum of its experts' results, by its [tokens, top_k] `weights`."""
+        """Send the results back, and sum each token's with its [tokens, top_k] `weights`."""
         if self.by_expert is not None:
             rows = _Permute.apply(rows, self.by_expert, True)
-        if self.peers.group is not None:
-            rows = all_to_all(self.peers.group, rows, self._sent, self.received)
+        if self.ranks.group is not None:
+            rows = all_to_all(self.ranks.group, rows, self._sent, self.received)
         if self._has_shards:
             parts = rows.split(self._sent)
-            members = sorted(range(len(parts)), key=self.peers.ep_ranks.__getitem__)
+            members = sorted(range(len(parts)), key=self.ranks.ep_ranks.__getitem__)
             shards = len(members) // len(self.rows_by_ep_rank)
             terms = [torch.cat([parts[i] for i in members[n::shards]]) for n in range(shards)]
             rows = torch.stack(terms).sum(0, dtype=rows.dtype)
@@ -119,14 +119,14 @@ class Dispatch:
 
     @property
     def _sent(self) -> list[int]:
-        return [self.rows_by_ep_rank[ep_rank] for ep_rank in self.peers.ep_ranks]
+        return [self.rows_by_ep_rank[ep_rank] for ep_rank in self.ranks.ep_ranks]
 
     @property
     def _has_shards(self) -> bool:
-        return len(self.peers.ep_ranks) > len(self.rows_by_ep_rank)
+        return len(self.ranks.ep_ranks) > len(self.rows_by_ep_rank)
 
 
-def _require_one_backward_pass(need_grads: list[int], group: Any) -> None:
+def _require_same_needs_grad(need_grads: list[int], group: dist.ProcessGroup | None) -> None:
     if len(set(need_grads)) > 1:
         members = zip(dist.get_process_group_ranks(group), need_grads, strict=True)
         without = [rank for rank, needs_grad in members if not needs_grad]
@@ -138,36 +138,36 @@ def _require_one_backward_pass(need_grads: list[int], group: Any) -> None:
 
 
 def _by_slot(rows: torch.Tensor, slots: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """[tokens, top_k, ...], with zeros for padding tokens."""
+    """Put each row in its slot of [tokens, top_k, ...], with zeros for padding tokens."""
     count = shape[0] * shape[1]
     make = rows.new_empty if len(slots) == count else rows.new_zeros
     return make(count, *rows.shape[1:]).index_copy_(0, slots, rows).unflatten(0, shape)
 
 
 class _TokensToRows(torch.autograd.Function):
-    """Torch's own `index_select` would add up its gradient in any order, and in 16 bits."""
+    """Copies tokens to their slots. `index_select` would sum the gradient unordered, in 16 bits."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, slots: torch.Tensor, shape: tuple[int, int]
+        ctx: AutogradContext, x: torch.Tensor, slots: torch.Tensor, shape: tuple[int, int]
     ) -> torch.Tensor:
         ctx.slots = slots
         ctx.shape = shape
         return x.index_select(0, slots // shape[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         refuse_second_derivative()
         return _by_slot(grad, ctx.slots, ctx.shape).sum(1), None, None
 
 
 class _Permute(torch.autograd.Function):
-    """`rows[order]`, or its inverse."""
+    """Computes `rows[order]`, or the inverse permutation."""
 
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any, rows: torch.Tensor, order: torch.Tensor, is_inverse: bool
+        ctx: AutogradContext, rows: torch.Tensor, order: torch.Tensor, is_inverse: bool
     ) -> torch.Tensor:
         ctx.order = order
         ctx.is_inverse = is_inverse
@@ -176,17 +176,17 @@ class _Permute(torch.autograd.Function):
         return rows.index_select(0, order)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return _Permute.apply(grad, ctx.order, not ctx.is_inverse), None, None
 
 
 class _WeightedSum(torch.autograd.Function):
-    """Keeps the rows once, and not also their products with the weights."""
+    """Sums each token's rows by their weights. It saves the rows, but not the weighted rows."""
 
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any, rows: torch.Tensor, weights: torch.Tensor, slots: torch.Tensor
+        ctx: AutogradContext, rows: torch.Tensor, weights: torch.Tensor, slots: torch.Tensor
     ) -> torch.Tensor:
         ctx.slots = slots
         ctx.save_for_backward(rows, weights)
@@ -194,7 +194,9 @@ class _WeightedSum(torch.autograd.Function):
         return terms.sum(1, dtype=rows.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(
+        ctx: AutogradContext, grad: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, None]:
         refuse_second_derivative()
         rows, weights = ctx.saved_tensors
         slots = ctx.slots

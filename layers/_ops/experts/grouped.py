@@ -1,28 +1,28 @@
-"""Matrix products in which each run of rows has a weight of its own."""
+"""Grouped matrix products, in which each group of consecutive rows has a weight of its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from fp8._casts import capability
-from parallel_state._torch_private import works_in_place
+from parallel_state._torch_private import AutogradContext, works_in_place
 
-from ..._backends import Backend
+from ..._backends import Backend, data_of
 from ..autocast import without_autocast
 from ..checks import refuse_second_derivative
 
-_ALIGNMENT = 16  # bytes in a row, for the grouped product
-_MOST_GROUPS = 1023  # that its CUDA kernel takes
+_ALIGNMENT = 16  # `F.grouped_mm` needs rows of a multiple of this many bytes
+_MOST_GROUPS = 1023  # the limit of its CUDA kernel
 
 
 @dataclass
 class RowGroups:
-    """How many rows each weight gets: on the host, and as a tensor on the device."""
+    """How many rows each group has: as a list on the host, and as a tensor on the device."""
 
     sizes: list[int]
     counts: torch.Tensor
@@ -32,7 +32,7 @@ class RowGroups:
         return self.counts.cumsum(0, dtype=torch.int32)
 
     def of_each_row(self, values: torch.Tensor) -> torch.Tensor:
-        """A row of `values` for each group, repeated for each of its rows. It is differentiable."""
+        """Repeat each group's row of `values` for each of its rows. It is differentiable."""
         return _RepeatRows.apply(values, self)
 
 
@@ -44,12 +44,12 @@ class _RepeatRows(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, groups: RowGroups) -> torch.Tensor:
+    def forward(ctx: AutogradContext, values: torch.Tensor, groups: RowGroups) -> torch.Tensor:
         ctx.sizes = groups.sizes
         return values.repeat_interleave(groups.counts, 0, output_size=sum(groups.sizes))
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return torch.stack([rows.sum(0) for rows in grad.split(ctx.sizes)]), None
 
 
@@ -66,12 +66,12 @@ def grouped_products(
     """
     weights = [weight.contiguous() for weight in weights]
     blocks = [_AllGroups(groups.ends)] if _has_grouped_kernel(x, weights) else _one_by_one(groups)
-    plan = _Plan(blocks, tuple(activations), groups, backend)
-    return without_autocast(x, _Products.apply, plan, x.contiguous(), *weights)
+    plan = _GroupedPlan(blocks, tuple(activations), groups, backend)
+    return without_autocast(x, _GroupedProducts.apply, plan, x.contiguous(), *weights)
 
 
 def _has_grouped_kernel(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> bool:
-    """Whether one launch does all groups.
+    """Whether `F.grouped_mm` computes all groups in one launch.
 
     For other inputs `F.grouped_mm` would loop as well, after a wait for the sizes that we have.
     """
@@ -83,7 +83,7 @@ def _has_grouped_kernel(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> boo
 
 @dataclass
 class _AllGroups:
-    """Every row, with a launch for each product."""
+    """A block of all groups' rows, with one `F.grouped_mm` for each product."""
 
     ends: torch.Tensor
 
@@ -93,13 +93,13 @@ class _AllGroups:
     def product(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
         return F.grouped_mm(x, matrices, offs=self.ends)
 
-    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, stack: Any) -> torch.Tensor:
+    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, stack: object) -> torch.Tensor:
         return F.grouped_mm(grad.t(), x, offs=self.ends)
 
 
 @dataclass
 class _OneGroup:
-    """One group's rows. They pass through all products while they are in a CPU's cache."""
+    """A block of one group's rows, which pass through all products while in a CPU's cache."""
 
     index: int
     count: int  # of the groups
@@ -114,7 +114,7 @@ class _OneGroup:
     def weight_gradient(
         self, grad: torch.Tensor, x: torch.Tensor, stack: torch.Tensor | None
     ) -> torch.Tensor:
-        """`stack`, which has the earlier groups' gradients, with this one's too."""
+        """Write this group's weight gradient into `stack`, which the first call allocates."""
         if stack is None:
             stack = x.new_empty(self.count, grad.shape[1], x.shape[1])
         torch.mm(grad.t(), x, out=stack[self.index])
@@ -122,7 +122,7 @@ class _OneGroup:
 
 
 def _one_by_one(groups: RowGroups) -> list[_OneGroup]:
-    """The groups that have rows, or else the first, which gives the results their shapes."""
+    """A block for each group that has rows, or else an empty one to give the results shapes."""
     sizes = groups.sizes
     blocks = [
         _OneGroup(index, len(sizes), slice(end - sizes[index], end))
@@ -132,26 +132,28 @@ def _one_by_one(groups: RowGroups) -> list[_OneGroup]:
     return blocks or [_OneGroup(0, len(sizes), slice(0))]
 
 
-class _Plan(NamedTuple):
+class _GroupedPlan(NamedTuple):
     blocks: Sequence[_AllGroups | _OneGroup]
     activations: tuple[str | None, ...]
     groups: RowGroups
     backend: Backend
 
 
-class _Products(torch.autograd.Function):
+class _GroupedProducts(torch.autograd.Function):
     @staticmethod
     @works_in_place
-    def forward(ctx: Any, plan: _Plan, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: AutogradContext, plan: _GroupedPlan, x: torch.Tensor, *weights: torch.Tensor
+    ) -> torch.Tensor:
         is_trained = ctx.needs_input_grad[2:]
         saved: list[torch.Tensor | None] = list(weights)
         results = []
         for block in plan.blocks:
-            y: Any = block.rows_of(x)
+            y = block.rows_of(x)
             for index, activation in enumerate(plan.activations):
                 saved.append(None if activation is None else y)
                 if activation is not None:
-                    y = plan.backend.activation(y, activation, None)
+                    y = data_of(plan.backend.activation(y, activation, None))
                 saved.append(y if is_trained[index] else None)
                 y = block.product(y, weights[index].mT)
             results.append(y)
@@ -160,42 +162,42 @@ class _Products(torch.autograd.Function):
         return _joined(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         return None, *without_autocast(grad, _gradients, ctx, grad.contiguous())
 
 
-def _gradients(ctx: Any, output_grad: torch.Tensor) -> list[torch.Tensor | None]:
-    """Of the input, and of each weight. Everything goes in the reverse of the forward order."""
-    plan: _Plan = ctx.plan
+def _gradients(ctx: AutogradContext, output_grad: torch.Tensor) -> list[torch.Tensor | None]:
+    """The gradients of the input and of each weight, computed in the reverse of forward's order."""
+    plan: _GroupedPlan = ctx.plan
     saved = list(ctx.saved_tensors)
     weights = saved[: len(plan.activations)]
     needs_input = ctx.needs_input_grad[1]
     of_blocks: list[torch.Tensor] = []
     of_weights: list[torch.Tensor | None] = [None] * len(weights)
     for block in reversed(plan.blocks):
-        grad: Any = block.rows_of(output_grad)
+        grad = block.rows_of(output_grad)
         for index, activation in reversed(list(enumerate(plan.activations))):
             operand = saved.pop()
-            before_activation = saved.pop()
+            before = saved.pop()  # the activation's input
             if operand is not None:
                 of_weights[index] = block.weight_gradient(grad, operand, of_weights[index])
             if index == 0 and not needs_input:
                 break
             grad = block.product(grad, weights[index])
             if activation is not None:
-                grad = plan.backend.activation_backward(grad, before_activation, activation, None)
+                grad = data_of(plan.backend.activation_backward(grad, before, activation, None))
         of_blocks.append(grad)
-    _zero_idle_groups(of_weights, plan.groups)
+    _zero_empty_groups(of_weights, plan.groups)
     return [_joined(of_blocks[::-1]) if needs_input else None, *of_weights]
 
 
-def _zero_idle_groups(stacks: list[torch.Tensor | None], groups: RowGroups) -> None:
-    """No product writes their gradients."""
-    idle = [index for index, size in enumerate(groups.sizes) if not size]
-    if not idle:
+def _zero_empty_groups(stacks: list[torch.Tensor | None], groups: RowGroups) -> None:
+    """Zero the weight gradients of the groups without rows, which no product has written."""
+    empty = [index for index, size in enumerate(groups.sizes) if not size]
+    if not empty:
         return
-    indices = torch.tensor(idle, device="cpu").to(groups.counts.device, non_blocking=True)
+    indices = torch.tensor(empty, device="cpu").to(groups.counts.device, non_blocking=True)
     for stack in stacks:
         if stack is not None:
             stack.index_fill_(0, indices, 0)

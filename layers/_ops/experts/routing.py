@@ -1,16 +1,17 @@
-"""From a router's logits to each token's experts and their weights."""
+"""Routing: from a router's logits to each token's experts and their weights."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+
+from parallel_state._torch_private import AutogradContext
 
 _TINY = 1e-20  # keeps a sum of sigmoids that has underflowed from dividing by zero
 
 
 @dataclass(frozen=True)
 class RouterScoring:
-    """Its fields are `MoE`'s arguments. Tensors have a row for each token."""
+    """Scores and chooses experts by these arguments of `MoE`. Tensors have a row for each token."""
 
     top_k: int
     score_function: str
@@ -24,11 +25,11 @@ class RouterScoring:
         return logits.softmax(1) if self.score_function == "softmax" else logits.sigmoid()
 
     def probabilities(self, scores: torch.Tensor) -> torch.Tensor:
-        """The scores, adding up to one over all experts."""
+        """The scores, normalised to add up to one over all experts."""
         return scores if self.score_function == "softmax" else _normalized(scores)
 
     def choose(self, scores: torch.Tensor) -> torch.Tensor:
-        """[tokens, top_k] experts, the best first."""
+        """Each token's experts as [tokens, top_k], the best first."""
         if self.group_top_k < self.num_groups:
             by_group = scores.unflatten(1, (self.num_groups, -1))
             group_scores = by_group.topk(self.group_score_experts).values.sum(2)
@@ -38,7 +39,7 @@ class RouterScoring:
         return _best(scores, self.top_k)
 
     def weights(self, scores: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-        """[tokens, top_k], by which the results of those `experts` are multiplied."""
+        """The [tokens, top_k] weights by which the results of `experts` are multiplied."""
         weights = scores.gather(1, experts)
         if self.normalize:
             weights = _normalized(weights)
@@ -46,7 +47,7 @@ class RouterScoring:
 
 
 def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """Of equal scores the first, which `topk` does not promise."""
+    """The columns of each row's `count` best scores. Unlike in `topk`, the first wins a tie."""
     if not scores.is_cpu:
         return scores.argsort(dim=1, descending=True, stable=True)[:, :count]
     # A CPU sorts 64 scores in the time of 30 searches for the best.
@@ -63,7 +64,9 @@ def _normalized(scores: torch.Tensor) -> torch.Tensor:
 
 
 def with_loss(x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
-    """`x`. Any backward pass through it also descends the scalar `loss`.
+    """Return `x`, such that any backward pass through it also backpropagates the scalar `loss`.
+
+    An auxiliary loss from the middle of a model then need not travel to the last pipeline stage.
 
     So a loss from the middle of a model needs no way to the last pipeline stage.
     """
@@ -72,9 +75,9 @@ def with_loss(x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
 
 class _WithLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: AutogradContext, x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return grad, grad.new_ones(())

@@ -1,7 +1,4 @@
-"""The kernels, unchecked.
-
-Each function takes what the back end's method of that name takes, but nothing empty.
-"""
+"""The Triton kernels, unchecked. Each is called like its `Backend` method, on nothing empty."""
 
 from .activations import activation, activation_backward
 from .casts import column_major, quantize

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fp8._casts import CastConfig
 
-from ...interface import ACTIVATIONS, GATED, QUICK_GELU_SLOPE
+from ...interface import ACTIVATIONS, GATED, QUICK_GELU_SLOPE, Operand
 from .casts import quantize
 from .conversions import load, rounded
 from .tiles import cells, own_tile, produce, tile_kernel, write_tile
@@ -19,7 +19,7 @@ _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 _QUICK = tl.constexpr(QUICK_GELU_SLOPE)
 
 
-def activation(x: torch.Tensor, kind: str, cast: CastConfig | None) -> Any:
+def activation(x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
     rows, columns = x.shape
     is_gated = kind in GATED
     inputs = x.contiguous(), ACTIVATIONS[kind], is_gated
@@ -36,7 +36,7 @@ def activation_backward(
     if kind not in GATED:
         return produce(_backward, inputs, (rows, columns), x.dtype, x.device, cast)
     half = columns // 2
-    # A block could lie across the two halves.
+    # A scaling block could span the two halves, so the cast cannot be fused.
     if cast is not None and cast.block is not None and half % 128:
         return quantize(activation_backward(grad, x, kind, None), cast)
     return produce(
@@ -70,9 +70,9 @@ def _backward(grad, x, FUNCTION: tl.constexpr, scale, amax, out, PLAN: tl.conste
 
 @tile_kernel
 def _gated_backward(grad, x, FUNCTION: tl.constexpr, half, scale, amax, out, PLAN: tl.constexpr):
-    """Neighbouring programs take one tile's gate and its linear part.
+    """A gated activation's gradient. One program for both halves would run out of registers.
 
-    One for both would run out of registers.
+    So neighbouring programs take one tile's gate and its linear part.
     """
     top, slot = own_tile(out, PLAN)
     is_gate = slot // PLAN.tile_columns % 2 == 0

@@ -13,7 +13,7 @@ from .launching import blocks, launch
 from .tiles import (
     TILE_COLUMNS,
     Output,
-    Plan,
+    TilePlan,
     cells,
     empty_column_major,
     own_tile,
@@ -25,7 +25,7 @@ from .tiles import (
 
 
 def quantize(x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
-    """The parts of a stack must have one dtype."""
+    """Cast the matrix `x` to FP8. The parts of a stack must have one dtype."""
     parts = tuple(part.contiguous() for part in as_stack(x))
     bounds = tuple(accumulate((part.shape[0] for part in parts), initial=0))
     first = parts[0]
@@ -35,11 +35,11 @@ def quantize(x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
 
 
 def column_major(x: Quantized) -> Quantized:
-    """The same matrix, with each column's bytes side by side."""
+    """A copy of the FP8 matrix `x` in column-major order."""
     source = x.data.view(torch.uint8).contiguous()
     rows, columns = source.shape
     target = empty_column_major(source.shape, torch.uint8, source.device)
-    plan = Plan(128, TILE_COLUMNS, None)
+    plan = TilePlan(128, TILE_COLUMNS, None)
     out = Output(
         rows,
         columns,

@@ -43,16 +43,13 @@ def rounded(x, DTYPE: tl.constexpr):
 
 @triton.jit
 def load(pointers, mask):
-    """As float32, and zero outside the mask."""
+    """Load values as float32, with zeros outside the mask."""
     return widen(tl.load(pointers, mask, other=0.0))
 
 
 @triton.jit
 def per_row(vector, row, rows):
-    """`vector[row]` for a column of row numbers.
-
-    Loaded as a column, each value would be loaded many times.
-    """
+    """`vector[row]` for a column of row numbers. The load is flat, so each value is read once."""
     flat = tl.reshape(row, (row.shape[0],))
     return tl.load(vector + flat, flat < rows, other=0)[:, None]
 
@@ -64,10 +61,7 @@ def store(pointers, x, mask):
 
 @triton.jit
 def magnitude_bits(x):
-    """Integers in the order of the magnitudes, with NaN on top.
-
-    A maximum of floats would drop a NaN.
-    """
+    """The magnitudes as integers of the same order, NaN highest. A float maximum drops a NaN."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 

@@ -62,7 +62,7 @@ def _sums(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """One pass: whenever a row's maximum rises, the sum so far is scaled down to match."""
+    """Each row's maximum and sums, in one pass that rescales the sum whenever the maximum rises."""
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     top = tl.full((HEIGHT, 1), _MINUS_INFINITY, tl.float32)
     exponential = tl.zeros((HEIGHT, 1), tl.float32)
@@ -76,7 +76,7 @@ def _sums(
             total += tl.sum(values, 1, keep_dims=True)
         values = tl.where(inside, values, _MINUS_INFINITY)
         new_top = tl.maximum(top, tl.max(values, 1, keep_dims=True))
-        # Masked words so far must not make a NaN.
+        # If every logit so far is minus infinity, subtracting the maximum would give NaN.
         shift = tl.where(new_top == _MINUS_INFINITY, 0.0, new_top)
         so_far = exponential * tl.exp(top - shift)
         exponential = so_far + tl.sum(tl.exp(values - shift), 1, keep_dims=True)

@@ -1,13 +1,11 @@
 """Dropout with the residual's addition. The backward pass draws the mask again, so none is kept."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
-from parallel_state._torch_private import works_in_place
+from parallel_state._torch_private import AutogradContext, works_in_place
 from parallel_state.rng._internal import GAMMA, ROUNDS, Mask, signed
 
 from .conversions import TYPES, load, per_row, rounded, store
@@ -15,7 +13,7 @@ from .launching import blocks, launch, power_of_two
 
 _BLOCK = 1024
 
-# SplitMix64, as `rng._counter` has it.
+# The constants of SplitMix64, the generator in `rng._counter`.
 _GAMMA = tl.constexpr(GAMMA % 2**64)
 _SHIFT_1, _SHIFT_2 = (tl.constexpr(shift) for shift, _ in ROUNDS)
 _MULTIPLIER_1, _MULTIPLIER_2 = (tl.constexpr(multiplier % 2**64) for _, multiplier in ROUNDS)
@@ -24,7 +22,7 @@ _MULTIPLIER_1, _MULTIPLIER_2 = (tl.constexpr(multiplier % 2**64) for _, multipli
 def dropout_add(
     x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
 ) -> torch.Tensor:
-    """The mask must have been drawn outside a graph, with a probability below 1."""
+    """`residual + dropout(x)`. The mask must be drawn outside a graph, and have `p < 1`."""
     return _DropoutAdd.apply(x, residual, mask, positions, length)
 
 
@@ -32,7 +30,7 @@ class _DropoutAdd(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         x: torch.Tensor,
         residual: torch.Tensor | None,
         mask: Mask,
@@ -47,7 +45,7 @@ class _DropoutAdd(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (positions,) = ctx.saved_tensors
         grad_x = _drop(grad, ctx.dtype, None, ctx.mask, positions, ctx.length)
         return grad_x, grad if ctx.needs_input_grad[1] else None, None, None, None
@@ -69,8 +67,8 @@ def _drop(
     width = power_of_two(columns, _BLOCK)
     height = _BLOCK // width
     across = blocks(columns, width)
-    # The state of the microbatch's first element, which spares the kernel the key and the first
-    # sample.
+    # The generator's state at the microbatch's first element, so that the kernel needs neither the
+    # key nor the first sample.
     origin = signed(int(mask.key) + int(mask.first_sample) * length * columns * GAMMA)
     tensors = (
         x.contiguous(),
@@ -123,7 +121,7 @@ def _dropout_add(
     keep = (state.to(tl.int64) >= threshold).to(tl.float32)
 
     at = row * columns + column
-    # A product, so that a NaN shows.
+    # The mask is multiplied in, so that a dropped NaN stays visible.
     values = rounded(rounded(load(x + at, inside), DTYPE) * keep * scale, DTYPE)
     if residual is not None:
         values += load(residual + at, inside)

@@ -1,6 +1,4 @@
-"""The one place from which kernels are launched."""
-
-from typing import Any
+"""Launching a Triton kernel, on a GPU or in the interpreter, and sizing its grid."""
 
 import numpy as np
 import torch
@@ -10,7 +8,9 @@ import triton
 IS_INTERPRETED = not isinstance(triton.language.max, triton.JITFunction)
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *args: Any, warps: int = 4) -> None:
+def launch(
+    kernel: triton.JITFunction, programs: int, device: torch.device, *args: object, warps: int = 4
+) -> None:
     """Run `kernel` on a grid of one dimension, the only one that may exceed 65,535 programs."""
     if programs:
         run(kernel, programs, device, args, warps)
@@ -18,18 +18,22 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, warps: 
 
 @torch.compiler.disable
 def run(
-    kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], warps: int
+    kernel: triton.JITFunction,
+    programs: int,
+    device: torch.device,
+    args: tuple[object, ...],
+    warps: int,
 ) -> None:
     if IS_INTERPRETED:
-        with np.errstate(all="ignore"):  # a GPU overflows without a word, too
+        with np.errstate(all="ignore"):  # a GPU does not warn of overflow either
             kernel[(programs,)](*args)
         return
     with torch.cuda.device(device):  # Triton launches on the current device, wherever the data is
         kernel[(programs,)](*args, **options(warps))
 
 
-def options(warps: int) -> dict[str, Any]:
-    """Fused multiply-adds are off, because they round once where torch rounds twice.
+def options(warps: int) -> dict[str, int | bool]:
+    """Triton's compile options. Fused multiply-adds are off, as they round once and torch twice.
 
     These kernels are bound by memory, and do not need them.
     """

@@ -4,18 +4,16 @@ Each direction is two kernels. One sums along whole rows. The other works in til
 and a sum down the columns need.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from fp8._casts import CastConfig
 
-from ...interface import Norm
+from ...interface import Norm, Operand
 from .conversions import TYPES, load, per_row, store
 from .launching import blocks, launch, power_of_two
-from .tiles import TILE_COLUMNS, Output, Plan, cells, own_tile, produce, tile_kernel, write_tile
+from .tiles import TILE_COLUMNS, Output, TilePlan, cells, own_tile, produce, tile_kernel, write_tile
 
 _CHUNK = 2048  # values that a program holds while it walks along its rows
 _BACKWARD_TILE_ROWS = 32  # more would spill registers at odd widths
@@ -28,7 +26,7 @@ def norm(
     norm: Norm,
     dtype: torch.dtype,
     cast: CastConfig | None,
-) -> tuple[Any, torch.Tensor | None, torch.Tensor]:
+) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
     x = x.contiguous()
     rows, columns = x.shape
     rstd = x.new_empty(rows, dtype=torch.float32)
@@ -56,26 +54,26 @@ def norm_backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     x = x.contiguous()
     rows, columns = x.shape
-    # A CPU keeps them in the dtype of x.
+    # A CPU's LayerNorm keeps the statistics in the dtype of x.
     statistics = None if mean is None else mean.float(), rstd.float()
     inputs = grad.contiguous(), *statistics, gamma.contiguous(), norm.zero_centered
     slope = x.new_empty(rows, dtype=torch.float32)
     shift = None if beta is None else torch.empty_like(slope)
     _along_rows(_backward_means, x, *inputs, slope, shift)
 
-    # Each row of tiles has a row of terms. Atomic additions would need none, but their order
-    # varies.
+    # Each row of tiles writes its own terms of the gradients of gamma and beta. Atomic additions
+    # would save that memory, but their order varies.
     tiles_down = blocks(rows, _BACKWARD_TILE_ROWS)
     gamma_terms = slope.new_empty(tiles_down, columns)
     beta_terms = None if beta is None else torch.empty_like(gamma_terms)
     out = Output(rows, columns, blocks(columns, TILE_COLUMNS), uncast=torch.empty_like(x))
-    plan = Plan(_BACKWARD_TILE_ROWS, TILE_COLUMNS, TYPES[x.dtype])
+    plan = TilePlan(_BACKWARD_TILE_ROWS, TILE_COLUMNS, TYPES[x.dtype])
     arguments = x, *inputs, slope, shift, gamma_terms, beta_terms, out, plan
     launch(_backward, tiles_down * out.tiles_across, x.device, *arguments, warps=8)
     return out.uncast, gamma_terms.sum(0), None if beta_terms is None else beta_terms.sum(0)
 
 
-def _along_rows(kernel: Any, x: torch.Tensor, *args: Any) -> None:
+def _along_rows(kernel: triton.JITFunction, x: torch.Tensor, *args: object) -> None:
     rows, columns = x.shape
     width = power_of_two(columns, _CHUNK)
     height = _CHUNK // width

@@ -1,13 +1,11 @@
-"""Rotary positions, read straight from the strided view of Q or K in their projection's output."""
-
-from typing import Any
+"""Rotary embeddings, which read Q or K straight from a strided view of the QKV projection."""
 
 import torch
 import triton
 import triton.language as tl
 from torch.autograd.function import once_differentiable
 
-from parallel_state._torch_private import works_in_place
+from parallel_state._torch_private import AutogradContext, works_in_place
 
 from .conversions import load, store
 from .launching import blocks, launch
@@ -16,20 +14,22 @@ _BLOCK = 1024
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """The angles get no gradient."""
+    """Apply rotary embeddings to `x`. The angles get no gradient."""
     return _Rotate.apply(x, cos.contiguous(), sin.contiguous())
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     @works_in_place
-    def forward(ctx: Any, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    def forward(
+        ctx: AutogradContext, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> torch.Tensor:
         ctx.save_for_backward(cos, sin)
         return _turn(x, cos, sin, backward=False)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return _turn(grad, cos, sin, backward=True), None, None
 
@@ -77,7 +77,7 @@ def _rotate(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """A row is one head of one token."""
+    """Rotate `HEIGHT` rows, each of which is one head of one token."""
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     token = row // heads

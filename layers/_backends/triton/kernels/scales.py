@@ -12,15 +12,12 @@ _E8M0_NAN = tl.constexpr(255)
 
 @triton.jit
 def float_scale(amax_bits, E5M2: tl.constexpr, POWER_OF_TWO: tl.constexpr):
-    """The scale that takes the amax to the format's largest value, and its inverse.
-
-    The inverse is NaN after an overflow.
-    """
+    """The scale from the amax to the format's largest value, and its inverse, NaN on overflow."""
     LARGEST: tl.constexpr = 57344.0 if E5M2 else 448.0
     is_finite = amax_bits < INFINITY_BITS
     scale = tl.minimum(tl.div_rn(LARGEST, amax_bits.to(tl.float32, bitcast=True)), _FLOAT32_MAX)
     if POWER_OF_TWO:
-        # No mantissa.
+        # Clearing the mantissa rounds down to a power of two.
         scale = (scale.to(tl.int32, bitcast=True) & INFINITY_BITS).to(tl.float32, bitcast=True)
     scale = tl.where((amax_bits > 0) & is_finite, scale, 1.0)
     return scale, tl.where(is_finite, tl.div_rn(1.0, scale), nan())

@@ -25,37 +25,37 @@ tile_kernel = triton.jit(do_not_specialize_on_alignment=["scale", "amax"])
 
 
 class Output(NamedTuple):
-    """Where a kernel writes. It leaves out whatever is None."""
+    """The output's size, and the buffers that a kernel writes. It skips each one that is None."""
 
     rows: int
     columns: int
     tiles_across: int
     uncast: Any = None  # the values in high precision
-    data: Any = None  # the bytes of FP8, row by row
-    scale_inv: Any = None
-    transposed: Any = None  # the bytes, column by column
-    transposed_stride: Any = None
-    transposed_scale_inv: Any = None  # for blocks that are not square
-    known_amax: Any = None  # the scale comes from this, if there is no other
+    data: torch.Tensor | None = None  # the bytes of FP8, row by row
+    scale_inv: torch.Tensor | None = None
+    transposed: torch.Tensor | None = None  # the bytes, column by column
+    transposed_stride: int | None = None
+    transposed_scale_inv: torch.Tensor | None = None  # for blocks that are not square
+    known_amax: torch.Tensor | None = None  # current scaling's, from the first pass
 
 
-class Plan(NamedTuple):
-    """What a kernel is compiled for."""
+class TilePlan(NamedTuple):
+    """The compile-time settings of a tile kernel: the tile's size, and how to cast it."""
 
     tile_rows: int
     tile_columns: int
-    dtype: Any  # values are rounded to it before a cast, as they would be without the fusion
+    dtype: tl.dtype | None  # values are rounded to it before a cast, as without the fusion
     e5m2: bool = False
     native: bool = False  # whether the device converts to FP8
-    block_rows: int = 0  # both are zero for one scale
+    block_rows: int = 0  # both are zero for per-tensor scaling
     block_columns: int = 0
     power_of_two: bool = False
     microscaling: bool = False
 
 
 def produce(
-    kernel: Any,
-    inputs: tuple[Any, ...],
+    kernel: triton.JITFunction,
+    inputs: tuple[object, ...],
     shape: tuple[int, int],
     dtype: torch.dtype,
     device: torch.device,
@@ -101,17 +101,17 @@ def produce(
 def empty_column_major(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """Each column starts on a multiple of 16 bytes, so that it can be written 16 at a time."""
+    """An empty column-major matrix. Columns are 16-byte aligned, to be written 16 at a time."""
     rows, columns = shape
     padded_rows = blocks(rows, ALIGNMENT) * ALIGNMENT
     return torch.empty(columns, padded_rows, dtype=dtype, device=device).t()[:rows]
 
 
-def _plan(dtype: torch.dtype, device: torch.device, cast: CastConfig | None) -> Plan:
+def _plan(dtype: torch.dtype, device: torch.device, cast: CastConfig | None) -> TilePlan:
     if cast is None:
-        return Plan(32, TILE_COLUMNS, TYPES[dtype])
+        return TilePlan(32, TILE_COLUMNS, TYPES[dtype])
     block_rows, block_columns = cast.block or (0, 0)
-    return Plan(
+    return TilePlan(
         tile_rows=max(64, block_rows, block_columns if cast.columnwise else 0),
         tile_columns=TILE_COLUMNS,
         dtype=TYPES[dtype],
@@ -130,8 +130,7 @@ def _empty_result(shape: tuple[int, int], device: torch.device, cast: CastConfig
         size = () if block is None else (blocks(shape[0], block[0]), blocks(shape[1], block[1]))
         return torch.empty(size, dtype=dtype, device=device)
 
-    # Any program may spoil the inverse of a known scale, so none of them can be the one to write
-    # it.
+    # The host writes the inverse of a delayed scale, because any program may overwrite it with NaN.
     scale_inv = empty_scales(cast.block) if cast.scale is None else cast.scale.reciprocal()
     result = Quantized(torch.empty(shape, dtype=cast.dtype, device=device), scale_inv, cast.block)
     if cast.columnwise:
@@ -144,7 +143,7 @@ def _empty_result(shape: tuple[int, int], device: torch.device, cast: CastConfig
 
 
 def _into(result: Quantized, out: Output) -> Output:
-    """FP8 goes as bytes, since Triton refuses a pointer to a type that the device lacks."""
+    """`out`, set to write `result` as bytes: Triton refuses FP8 pointers on a GPU without FP8."""
     out = out._replace(data=result.data.view(torch.uint8), scale_inv=result.scale_inv)
     if (other := result.columnwise) is None:
         return out
@@ -214,7 +213,7 @@ def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
 
 @triton.jit
 def write_transposed(data, top, left, right, out, PLAN: tl.constexpr):
-    """The mask includes each column's padding, or an odd height would be stored byte by byte."""
+    """Write a tile's transpose, padding included, or an odd height would go byte by byte."""
     column = left + tl.arange(0, PLAN.tile_columns)[:, None]
     row = top + tl.arange(0, PLAN.tile_rows)[None, :]
     inside = (column < right) & (row < out.transposed_stride)
@@ -223,10 +222,7 @@ def write_transposed(data, top, left, right, out, PLAN: tl.constexpr):
 
 @triton.jit
 def _tensor_scale(values, scale, amax, out, PLAN: tl.constexpr):
-    """The one scale of the matrix.
-
-    It also records what this tile adds to the amax and the inverse scale.
-    """
+    """The per-tensor scale. It also records this tile's amax, and the inverse scale."""
     if out.known_amax is not None:
         factor, inverse = float_scale(
             tl.load(out.known_amax).to(tl.int32, bitcast=True), PLAN.e5m2, PLAN.power_of_two
