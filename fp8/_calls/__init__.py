@@ -2,5 +2,3 @@
 
 from .begin import begin_call
 from .stateless import Fp8Call
-
-__all__ = ["Fp8Call", "begin_call"]

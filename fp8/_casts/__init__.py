@@ -18,32 +18,4 @@ from .cast import (
 )
 from .cast_stats import CastStats, LayerMonitor, count_cast
 from .products import ALIGNMENT, aligned, has_fp8_cores, matmul
-from .trial import difference, is_capturing, run_trial
-
-__all__ = [
-    "ALIGNMENT",
-    "FLOAT32_MAX",
-    "CastConfig",
-    "CastStats",
-    "LayerMonitor",
-    "Quantized",
-    "Stack",
-    "WeightCache",
-    "aligned",
-    "amax_of",
-    "amax_of_stack",
-    "as_stack",
-    "capability",
-    "check_products",
-    "converted",
-    "count_cast",
-    "dequantize",
-    "difference",
-    "has_fp8_cores",
-    "is_capturing",
-    "matmul",
-    "nan_unless_finite",
-    "quantize",
-    "run_trial",
-    "scale_for",
-]
+from .trial import difference, run_trial

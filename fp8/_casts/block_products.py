@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from parallel_state._log import log_once
-from parallel_state._torch_private import BlockScaled, block_scaled_mm
+from parallel_state._torch_private import BlockScaled, block_scaled_mm, is_capturing
 from parallel_state._validation import major_and_minor
 
 from .cast import CastConfig, Quantized, emulated_matmul, padded, quantize
-from .trial import difference, is_capturing, run_trial
+from .trial import difference, run_trial
 
 _TILE = 128  # cuBLAS lays scales out by this many rows
 _SCALES_PER_WORD = 4  # and reads them along a row in fours

@@ -33,11 +33,6 @@ def run_trial(trial: Callable[[], str | None]) -> str | None:
             return f"it raised {type(error).__name__}: {lines[-1]}"
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded, which forbids waiting for the device in a trial."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     """Describe how two tensors differ: in shape, in what is finite, or in relative L2 error."""
     if found.shape != expected.shape:

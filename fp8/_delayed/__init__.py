@@ -5,22 +5,3 @@ from .manager import Fp8Manager, is_managed
 from .state import COLUMNS_PER_PRODUCT, STATE_KEYS, Fp8Meta, fp8_layers, meta_of, root_of
 from .ties import share_amaxes
 from .unmanaged import PendingUpdate, update_after_backward
-
-__all__ = [
-    "COLUMNS_PER_PRODUCT",
-    "STATE_KEYS",
-    "Fp8Manager",
-    "Fp8Meta",
-    "Group",
-    "PendingUpdate",
-    "amax_group",
-    "check_is_group",
-    "fp8_layers",
-    "is_managed",
-    "meta_of",
-    "require_same_layers",
-    "root_of",
-    "runs_alone",
-    "share_amaxes",
-    "update_after_backward",
-]

@@ -3,8 +3,7 @@
 import torch
 
 from parallel_state import _torch_private
-
-from .._casts import is_capturing
+from parallel_state._torch_private import is_capturing
 
 
 class HostFlags:

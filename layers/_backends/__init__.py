@@ -12,19 +12,3 @@ from .interface import (
 )
 from .native import Backend, at_least_float32
 from .select import check_name, check_triton_kernels, choose
-
-__all__ = [
-    "ACTIVATIONS",
-    "GATED",
-    "Backend",
-    "CrossEntropyRows",
-    "Norm",
-    "Operand",
-    "Weight",
-    "as_quantized",
-    "at_least_float32",
-    "check_name",
-    "check_triton_kernels",
-    "choose",
-    "data_of",
-]

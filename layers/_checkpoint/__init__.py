@@ -11,16 +11,3 @@ from .files import (
 )
 from .full_state import full_state_dict, load_full_state_dict
 from .resharding import reshard
-
-__all__ = [
-    "MANIFEST_NAME",
-    "Checkpoints",
-    "as_path",
-    "check_destination",
-    "full_state_dict",
-    "load_checkpoint",
-    "load_full_state_dict",
-    "read_manifest",
-    "reshard",
-    "save_checkpoint",
-]

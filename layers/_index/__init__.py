@@ -12,21 +12,3 @@ from .optimizers import (
     parameters_of,
     settings_of,
 )
-
-__all__ = [
-    "Entry",
-    "Expert",
-    "Master",
-    "Model",
-    "ModelIndex",
-    "OptimizerOfMasters",
-    "Optimizers",
-    "Tie",
-    "as_chunks",
-    "different_tensors",
-    "is_plain",
-    "optimizers_in",
-    "parameters_of",
-    "prefix_of",
-    "settings_of",
-]

@@ -139,7 +139,7 @@ class ModelIndex:
             if isinstance(module, ProjectingLayer)
         ]
 
-    def conventions(self) -> dict[str, dict[str, object]]:
+    def conventions(self) -> dict[str, dict[str, int]]:
         """By layer, the arguments that give its tensors another meaning at the same shapes."""
         layers = [(name, one) for name, one in self.named_modules() if isinstance(one, Layer)]
         return {name: found for name, layer in layers if (found := layer._conventions())}

@@ -1,5 +1,3 @@
 """Reference models, written on public names alone."""
 
 from .gpt import GPT
-
-__all__ = ["GPT"]

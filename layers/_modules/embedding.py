@@ -71,7 +71,7 @@ class VocabParallelEmbedding(Layer):
         Args:
             tokens: [sequence, batch], the same on every tensor-parallel rank.
         """
-        return Cut.hand_on(tokens, self._embeddings(tokens))
+        return Cut.propagate(tokens, self._embeddings(tokens))
 
     def _embeddings(self, tokens: torch.Tensor) -> torch.Tensor:
         size = self.num_embeddings

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from fp8._casts import is_capturing
 from parallel_state import ArgumentError, ParallelContext, current
 from parallel_state._torch_private import (
     AutogradContext,
     are_plain_tensors,
     assert_on_device,
+    is_capturing,
     works_in_place,
 )
 from parallel_state._validation import ceil_div

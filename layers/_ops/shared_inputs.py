@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8._casts import is_capturing
 from parallel_state import _torch_private
 from parallel_state._allow import is_allowed
 from parallel_state._peers import is_audited
+from parallel_state._torch_private import is_capturing
 
 from .fingerprint import measure, tolerance_for
 

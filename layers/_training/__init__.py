@@ -6,14 +6,3 @@ from .data_parallel import data_parallel
 from .gradient_sync import GradientSync
 from .optim import GradScaler, WholeTensorOptimizer
 from .pipeline import Pipeline, check_microbatches
-
-__all__ = [
-    "Balancer",
-    "GradScaler",
-    "GradientSync",
-    "Pipeline",
-    "WholeTensorOptimizer",
-    "check_microbatches",
-    "clip_grad_norm_",
-    "data_parallel",
-]

@@ -33,15 +33,10 @@ from .._peers import (
 from .._simulation import IS_SIMULATED
 from .._topology import minutes
 from .._validation import suggest
-from . import (
-    LaunchInfo,
-    describe_conflict,
-    detect_launch,
-    is_loopback,
-    raise_open_files_limit,
-    step_hosts,
-)
+from .conflicts import describe_conflict
+from .detect import LaunchInfo, detect_launch, step_hosts
 from .rendezvous import Deadline, Rendezvous
+from .sockets import is_loopback, raise_open_files_limit
 
 _LEAST_WAIT_SECONDS = 1.0
 

@@ -21,7 +21,9 @@ import torch.distributed as dist
 
 from .._errors import LaunchError
 from .._log import log_once
-from . import LaunchInfo, job_name, listen, mpi, with_job_port
+from . import mpi
+from .detect import LaunchInfo, job_name, with_job_port
+from .sockets import listen
 
 WARN_AFTER_SECONDS = 20.0
 _UNREACHABLE_AFTER_SECONDS = 30.0  # enough for a new pod's name to reach DNS

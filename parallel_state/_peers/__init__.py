@@ -10,27 +10,3 @@ from .roll_call import Proposal, RollCall
 from .step_calls import stop_step_monitor, wait_for
 from .store import REQUESTS_PER_SECOND, is_first, within
 from .store_transport import StoreTransport
-
-__all__ = [
-    "REQUESTS_PER_SECOND",
-    "AuditChannel",
-    "CallLog",
-    "ErrorPropagation",
-    "Finding",
-    "Peers",
-    "Proposal",
-    "RollCall",
-    "Settings",
-    "SharedCall",
-    "StoreTransport",
-    "collective_device",
-    "is_audited",
-    "is_first",
-    "missing_ranks",
-    "start_world_log",
-    "stop_step_monitor",
-    "wait_for",
-    "within",
-    "world_group",
-    "world_log",
-]

@@ -17,26 +17,3 @@ from .spec import (
     whole,
 )
 from .transfer import Box, plan_transfers, with_item
-
-__all__ = [
-    "Box",
-    "Piece",
-    "ShardSpec",
-    "Span",
-    "count_copies",
-    "cut",
-    "equal_shares",
-    "has_padding",
-    "is_dtensor",
-    "is_expert",
-    "is_whole",
-    "local",
-    "localize",
-    "of_one_expert",
-    "of_stacked_experts",
-    "plan_transfers",
-    "shard_count",
-    "tensor_axis",
-    "whole",
-    "with_item",
-]

@@ -12,26 +12,3 @@ from .options import (
     minutes,
 )
 from .roles import BUILT_BY, PLAIN_ROLES, Lane, Ranks, Role, RoleTable
-
-__all__ = [
-    "BUILT_BY",
-    "DEFAULT_ORDER",
-    "PLAIN_ROLES",
-    "Lane",
-    "Layout",
-    "Options",
-    "RankChooser",
-    "Ranks",
-    "Role",
-    "RoleTable",
-    "Tuning",
-    "check_tuning",
-    "default_embedding_ranks",
-    "default_position_embedding_ranks",
-    "get_valid_dynamic_context_parallel_group_sizes",
-    "minutes",
-    "read_config",
-    "replaced_megatron_release",
-    "require_served_by",
-    "with_word",
-]

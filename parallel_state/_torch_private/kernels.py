@@ -7,6 +7,12 @@ import torch
 import torch.nn.functional as F
 
 
+def is_capturing(device: torch.device | None = None) -> bool:
+    """Whether a CUDA graph is being captured, which forbids a wait for `device`, or any GPU."""
+    is_gpu = torch.cuda.is_initialized() if device is None else device.type == "cuda"
+    return is_gpu and torch.cuda.is_current_stream_capturing()
+
+
 def allows_tf32() -> bool:
     """Whether float32 products on a GPU may round their operands.
 

@@ -9,5 +9,3 @@ coordinator asks all ranks for their status, and writes a `diagnosis`.
 
 from .messages import HangReport, RankFailure
 from .rank_monitor import RankMonitor, exit_now, watchdog
-
-__all__ = ["HangReport", "RankFailure", "RankMonitor", "exit_now", "watchdog"]

@@ -1,5 +1,3 @@
 """The parts of the `doctor` command."""
 
 from .examination import examine
-
-__all__ = ["examine"]

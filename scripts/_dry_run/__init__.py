@@ -19,5 +19,3 @@ This folder is built on private interfaces of torch and Triton. Importing it loa
 """
 
 from .launch import VALUES, DryRunOptions, start
-
-__all__ = ["VALUES", "DryRunOptions", "start"]

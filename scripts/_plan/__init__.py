@@ -3,5 +3,3 @@
 from . import svg, terminal
 from .placement import PlacementPlan
 from .suggestions import layout_or_suggestions
-
-__all__ = ["PlacementPlan", "layout_or_suggestions", "svg", "terminal"]

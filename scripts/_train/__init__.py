@@ -6,14 +6,3 @@ from .flag_checks import check_fit, check_log_file
 from .loop import train
 from .progress import describe_job, describe_model
 from .trainer import Trainer
-
-__all__ = [
-    "Text",
-    "Trainer",
-    "check_fit",
-    "check_folders",
-    "check_log_file",
-    "describe_job",
-    "describe_model",
-    "train",
-]

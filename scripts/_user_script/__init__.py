@@ -3,14 +3,3 @@
 from . import sandbox
 from .script import NO_SAVES, Script, add_script_flags, free_port, torchrun_variables
 from .source_lines import SourceLine, current_line
-
-__all__ = [
-    "NO_SAVES",
-    "Script",
-    "SourceLine",
-    "add_script_flags",
-    "current_line",
-    "free_port",
-    "sandbox",
-    "torchrun_variables",
-]

@@ -2,5 +2,3 @@
 
 from .reference_gpt import verify_reference_gpt
 from .user_script import ScriptRun, verify_script
-
-__all__ = ["ScriptRun", "verify_reference_gpt", "verify_script"]

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -64,14 +65,16 @@ def imports_of(module, *, top_level_only=False):
 
 @cache
 def offered_by(package):
-    """What its `__init__` lists in `__all__`, or imports as `name as name`."""
-    names = set()
-    for node in tree_of(f"{package}.__init__").body:
-        if isinstance(node, ast.ImportFrom):
-            names |= {alias.name for alias in node.names if alias.asname == alias.name}
-        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
-            names |= set(ast.literal_eval(node.value))
-    return names
+    """What its `__init__` imports from the files in it, or defines."""
+    init = f"{package}.__init__"
+    imports = (node for node in tree_of(init).body if isinstance(node, ast.ImportFrom))
+    imported = {one.asname or one.name for node in imports if node.level == 1 for one in node.names}
+    return imported | set(names_defined_at_the_top(init))
+
+
+@cache
+def words_in(module):
+    return set(re.findall(r"\w+", SOURCES[module].read_text()))
 
 
 def names_defined_at_the_top(module):

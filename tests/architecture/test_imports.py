@@ -12,6 +12,7 @@ from .sources import (
     is_ours,
     names_defined_at_the_top,
     offered_by,
+    words_in,
 )
 
 # From the bottom up. A unit imports only from the levels below its own.
@@ -116,6 +117,17 @@ def test_a_folder_lists_what_others_take_from_it():
         and found.name not in {None, "*", *offered_by(found.source)}
     ]
     assert not unlisted
+
+
+def test_a_private_folder_offers_nothing_that_no_other_uses():
+    def is_used(folder, name):
+        outside = (module for module in SOURCES if not is_inside(module, folder))
+        return any(name in words_in(module) for module in outside)
+
+    folders = {folder for folder in INNER_FOLDERS if "._" in folder} - {"parallel_state._accessors"}
+    assert not [
+        f"{one}.{name}" for one in folders for name in offered_by(one) if not is_used(one, name)
+    ]
 
 
 def test_no_imports_go_round():

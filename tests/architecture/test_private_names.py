@@ -20,6 +20,7 @@ NOT_TORCHS = {
     "_ArgumentGroup",
     "_asdict",
     "_current_frames",
+    "_data",
     "_exit",
     "_fields",
     "_getframe",

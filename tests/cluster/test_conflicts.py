@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import layers
 import parallel_state as ps
-from parallel_state._launch import describe_conflict
+from parallel_state._launch.conflicts import describe_conflict
 from tests.cli.commands import run
 from tests.cluster.jobs import pose_as_rank
 from tests.cluster.test_detect import FLUX, SIXTH_OF_OPEN_MPI, SIXTH_TASK, variables

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parallel_state as ps
-from parallel_state._launch import job_size, with_job_port
+from parallel_state._launch.detect import job_size, with_job_port
 from parallel_state._launch.hostlist import expand_hostlist
 from tests.cluster.conftest import find_program
 from tests.cluster.jobs import MPICH, OPEN_MPI, mpiexec, needs_mpich

@@ -46,7 +46,7 @@ def test_the_grouped_product_gets_no_more_groups_than_its_kernel_takes(count, is
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 def test_compiled_attention_does_not_ask_whether_a_cuda_graph_is_captured(kind, monkeypatch):
     """The compiler cannot trace that question, which is asked of CUDA devices only."""
-    packing = Packing.ours(torch.tensor([0, 3]), 8, torch.device("cpu"))
+    packing = Packing.of_documents(torch.tensor([0, 3]), 8, torch.device("cpu"))
     options = {
         "padded": {"hidden": (torch.arange(8) >= 5).view(1, 1, 1, 8)},
         "packed": {"packing": (packing, packing)},

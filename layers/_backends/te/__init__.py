@@ -1,5 +1,3 @@
 """Transformer Engine's kernels as a back end. Importing this package imports TE."""
 
 from .backend import TeBackend
-
-__all__ = ["TeBackend"]

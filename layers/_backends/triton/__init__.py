@@ -3,5 +3,3 @@
 from .backend import TritonBackend
 from .kernels import IS_INTERPRETED
 from .trials import check_kernels
-
-__all__ = ["IS_INTERPRETED", "TritonBackend", "check_kernels"]

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from fp8._casts import CastConfig, Quantized, Stack, as_stack, is_capturing
+from fp8._casts import CastConfig, Quantized, Stack, as_stack
 from parallel_state import StateError
 from parallel_state._log import log_once
-from parallel_state._torch_private import are_plain_tensors
+from parallel_state._torch_private import are_plain_tensors, is_capturing
 from parallel_state.rng._internal import Mask
 
 from ..interface import CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight

@@ -12,23 +12,3 @@ from .loader import LoaderReport, StateLoader, find_mismatches, summarize, unexp
 from .local_shards import LocalShards, ShardList
 from .parts import Part, ReadItem, ReadPlan
 from .schema import SECTIONS, Catalog, StoredBox, StoredTensor
-
-__all__ = [
-    "SECTIONS",
-    "Catalog",
-    "GlobalShards",
-    "LoaderReport",
-    "LocalShards",
-    "Part",
-    "ReadItem",
-    "ReadPlan",
-    "ShardList",
-    "StateLoader",
-    "StoredBox",
-    "StoredTensor",
-    "find_mismatches",
-    "gather_fp8_state",
-    "local_fp8_state",
-    "summarize",
-    "unexpected_tensors",
-]

@@ -38,7 +38,7 @@ class ShardList(TypedDict):
     aliases: dict[str, str]
     optimizer: OptimizerRecord | None
     random: RankRandomState
-    conventions: dict[str, dict[str, object]]
+    conventions: dict[str, dict[str, int]]
     objects: ObjectDigests
     tensors: list[tuple[str, str, TensorInfo]]  # each after its section and name
     parts: list[tuple[str, str, tuple[int, ...], tuple[int, ...]]]  # section, name, offsets, sizes

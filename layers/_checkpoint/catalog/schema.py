@@ -85,7 +85,7 @@ class Catalog:
     aliases: dict[str, str]  # a tied weight's other names
     optimizer: OptimizerRecord | None
     random: RandomRecord
-    conventions: dict[str, dict[str, object]]  # by layer: the arguments that give values a meaning
+    conventions: dict[str, dict[str, int]]  # by layer: the arguments that give values a meaning
     objects: dict[str, ObjectRecord]  # each digest in them is the name of a tensor in "ranks"
 
     def stored_name(self, name: str) -> str:

@@ -6,13 +6,3 @@ from .manifest import read_manifest
 from .paths import as_path, check_destination
 from .save import save_checkpoint
 from .series import Checkpoints
-
-__all__ = [
-    "MANIFEST_NAME",
-    "Checkpoints",
-    "as_path",
-    "check_destination",
-    "load_checkpoint",
-    "read_manifest",
-    "save_checkpoint",
-]

@@ -1,5 +1,3 @@
 """Moving a live model's state from one layout to another, with no files."""
 
 from .reshard import reshard
-
-__all__ = ["reshard"]

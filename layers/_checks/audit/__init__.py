@@ -2,5 +2,3 @@
 
 from .hooks import audited_call, register_model
 from .replicas import check_replicas
-
-__all__ = ["audited_call", "check_replicas", "register_model"]

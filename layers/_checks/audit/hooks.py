@@ -71,7 +71,7 @@ def audited_call(
             reads them.
     """
     channel = audit_channel_of(context)
-    if context is None or channel is None or _is_capturing():
+    if context is None or channel is None or _torch_private.is_capturing():
         yield lambda: None
         return
     if (model := known_model(chunks[0], context)) is None or not model.is_registered:
@@ -109,7 +109,7 @@ on_parallel_declaration.append(_hook_optimizers)
 @_torch_private.never_compiled
 def _before_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     # Inside a backward pass each parameter has its own optimiser, and most have no gradient yet.
-    if _torch_private.backward_pass_id() is not None or _is_capturing():
+    if _torch_private.backward_pass_id() is not None or _torch_private.is_capturing():
         return
     if optimizer not in _optimizers or _optimizers[optimizer].groups != len(optimizer.param_groups):
         _optimizers[optimizer] = _find_target(optimizer)
@@ -218,7 +218,3 @@ def _gradient_or_zeros(parameter: torch.Tensor) -> torch.Tensor | None:
     if grad is None and not is_dtensor(parameter):
         return parameter.new_zeros(()).expand_as(parameter)
     return grad
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

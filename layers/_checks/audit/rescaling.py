@@ -10,9 +10,9 @@ from collections.abc import Container
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from fp8._casts import is_capturing
 from parallel_state import _torch_private
 from parallel_state._sharding import is_dtensor, local
+from parallel_state._torch_private import is_capturing
 from parallel_state._validation import ceil_div
 
 from ..._index import ModelIndex

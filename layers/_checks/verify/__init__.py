@@ -9,5 +9,3 @@ from .model_check import verify
 from .script_check import compare_runs, reference_of
 from .script_hooks import Recorder
 from .script_recording import Recording
-
-__all__ = ["Recorder", "Recording", "compare_runs", "reference_of", "verify"]

@@ -21,24 +21,3 @@ from .masks import (
     with_four_dimensions,
 )
 from .multihead import Angles, MultiheadAttention
-
-__all__ = [
-    "FORMATS",
-    "MASK_TYPES",
-    "Angles",
-    "AttentionBase",
-    "AttentionMask",
-    "Boundaries",
-    "DotProductAttention",
-    "Heads",
-    "MaxSeqlen",
-    "MultiheadAttention",
-    "ScoresShape",
-    "check_window",
-    "from_sequence_first",
-    "is_packed_input",
-    "length_mask",
-    "sequence_first_ids",
-    "to_sequence_first",
-    "with_four_dimensions",
-]

@@ -61,7 +61,7 @@ class Boundaries:
         if is_one_list and queries != keys:
             raise _needs_both_lists(f"{queries} queries and {keys} keys")
         if self.cu_seqlens is not None:
-            packing = Packing.ours(self.cu_seqlens, queries, device)
+            packing = Packing.of_documents(self.cu_seqlens, queries, device)
             return packing, packing
         if not is_packed:
             return None

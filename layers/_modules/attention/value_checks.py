@@ -2,10 +2,9 @@
 
 import torch
 
-from fp8._casts import is_capturing
 from parallel_state import ArgumentError
 from parallel_state._simulation import IS_SIMULATED
-from parallel_state._torch_private import are_plain_tensors, assert_on_device
+from parallel_state._torch_private import are_plain_tensors, assert_on_device, is_capturing
 
 
 def can_read(x: torch.Tensor) -> bool:

@@ -3,5 +3,3 @@
 from .balancing import BalancingStats
 from .grouped_linear import GroupedLinear
 from .moe import MoE
-
-__all__ = ["BalancingStats", "GroupedLinear", "MoE"]

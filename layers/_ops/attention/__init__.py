@@ -2,5 +2,3 @@
 
 from .core import CP_COMM_TYPES, Attention
 from .visibility import Packing, Visibility
-
-__all__ = ["CP_COMM_TYPES", "Attention", "Packing", "Visibility"]

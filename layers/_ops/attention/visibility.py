@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from fp8._casts import is_capturing
 from parallel_state import ArgumentError, StateError
+from parallel_state._torch_private import is_capturing
 
 from ..checks import require_all
 from ..context_parallel import checked_boundaries
@@ -29,7 +29,7 @@ class Packing:
     max_seqlen: int | None = None  # the caller's bound on the documents' lengths, without padding
 
     @classmethod
-    def ours(cls, cu_seqlens: torch.Tensor, length: int, device: torch.device) -> Packing:
+    def of_documents(cls, cu_seqlens: torch.Tensor, length: int, device: torch.device) -> Packing:
         """The packing that our `cu_seqlens` argument describes."""
         bounds = checked_boundaries("cu_seqlens", cu_seqlens, length, device)
         return cls(bounds, bounds[1:], has_gaps=False, cuts_each=False)

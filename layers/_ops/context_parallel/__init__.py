@@ -13,17 +13,3 @@ from .sequence import (
     runs_of,
     split_sequence,
 )
-
-__all__ = [
-    "AllGather",
-    "Cut",
-    "HeadExchange",
-    "KeyValueExchange",
-    "Ring",
-    "TokenRun",
-    "checked_boundaries",
-    "positions",
-    "require_even_chunks",
-    "runs_of",
-    "split_sequence",
-]

@@ -42,7 +42,7 @@ class Cut(NamedTuple):
         return x
 
     @staticmethod
-    def hand_on(tokens: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    def propagate(tokens: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         """Record the cut of `tokens` for `x`, which has a row for each token, and return `x`."""
         cut = None if torch.compiler.is_compiling() else next(_recorded_for(tokens), None)
         return x if cut is None else cut.record(x)

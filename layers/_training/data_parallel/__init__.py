@@ -7,16 +7,3 @@ from .experts import is_summed, warn_of_repeated_tokens
 from .fsdp import param_dtype_of
 from .fsdp_parameters import require_equal_passes
 from .wrap import data_parallel
-
-__all__ = [
-    "Reductions",
-    "data_parallel",
-    "follow_replacements",
-    "is_summed",
-    "join_missed_reductions",
-    "param_dtype_of",
-    "require_equal_passes",
-    "warn_of_averaging",
-    "warn_of_repeated_tokens",
-    "wrappers_in",
-]

@@ -1,5 +1,3 @@
 """The gradient sums at the end of a step: of tied weights, of experts, and deferred ones."""
 
 from .sync import GradientSync, PipelineGradientSync
-
-__all__ = ["GradientSync", "PipelineGradientSync"]

@@ -3,5 +3,3 @@
 from .grad_scaler import GradScaler
 from .loss_scale import LossScale
 from .whole_tensor import WholeTensorOptimizer
-
-__all__ = ["GradScaler", "LossScale", "WholeTensorOptimizer"]

@@ -2,5 +2,3 @@
 
 from .pipeline import Pipeline
 from .schedule import check_microbatches
-
-__all__ = ["Pipeline", "check_microbatches"]

@@ -7,17 +7,3 @@ from .dropout import dropout_add
 from .launching import IS_INTERPRETED
 from .norms import norm, norm_backward
 from .rotary import rotate
-
-__all__ = [
-    "IS_INTERPRETED",
-    "activation",
-    "activation_backward",
-    "column_major",
-    "cross_entropy_gradient",
-    "dropout_add",
-    "norm",
-    "norm_backward",
-    "quantize",
-    "rotate",
-    "softmax_sums",
-]

@@ -2,5 +2,3 @@
 
 from .load import OptimizerLoader
 from .save import describe_optimizers, merge_optimizers
-
-__all__ = ["OptimizerLoader", "describe_optimizers", "merge_optimizers"]

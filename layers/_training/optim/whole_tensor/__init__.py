@@ -1,5 +1,3 @@
 """An optimiser that steps on whole tensors, each on one rank."""
 
 from .optimizer import WholeTensorOptimizer
-
-__all__ = ["WholeTensorOptimizer"]
