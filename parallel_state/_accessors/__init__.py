@@ -1,110 +1,14 @@
 """Megatron's accessors and setters, as look-ups in the current context."""
 
-from . import lookup as lookup
-from .buffers import (
-    destroy_global_memory_buffer,
-    destroy_global_symmetric_memory_buffer,
-    get_global_memory_buffer,
-    get_global_symmetric_memory_buffer,
-)
-from .deepspeed import gradient_group as gradient_group
-from .dynamic import (
-    get_dynamic_data_context_parallel_group_map,
-    get_dynamic_data_context_parallel_groups,
-    get_dynamic_tensor_data_context_parallel_group,
-    get_dynamic_tensor_data_context_parallel_group_map,
-)
-from .groups import (
-    get_amax_reduction_group,
-    get_context_parallel_group,
-    get_data_modulo_expert_parallel_group,
-    get_data_parallel_group,
-    get_data_parallel_group_gloo,
-    get_embedding_group,
-    get_expert_data_parallel_group,
-    get_expert_data_parallel_group_gloo,
-    get_expert_model_parallel_group,
-    get_expert_tensor_and_model_parallel_group,
-    get_expert_tensor_model_pipeline_parallel_group,
-    get_expert_tensor_parallel_group,
-    get_hierarchical_context_parallel_groups,
-    get_hybrid_data_context_parallel_groups,
-    get_inter_distributed_optimizer_instance_group,
-    get_intra_distributed_optimizer_instance_group,
-    get_model_parallel_group,
-    get_pipeline_model_parallel_group,
-    get_position_embedding_group,
-    get_sequence_data_parallel_group,
-    get_tensor_and_context_parallel_group,
-    get_tensor_and_data_parallel_group,
-    get_tensor_model_parallel_group,
-    has_separate_all_gather_group,
-    is_initialized,
-    is_unitialized,
-    model_parallel_is_initialized,
-)
-from .gtp import (
-    get_expert_gtp_weight_remat_global_ranks,
-    get_expert_gtp_weight_remat_group,
-    get_expert_gtp_weight_remat_rank,
-    get_expert_gtp_weight_remat_world_size,
-    get_gtp_weight_remat_global_ranks,
-    get_gtp_weight_remat_group,
-    get_gtp_weight_remat_rank,
-    get_gtp_weight_remat_world_size,
-)
-from .pipeline import (
-    get_pipeline_model_parallel_first_rank,
-    get_pipeline_model_parallel_last_rank,
-    get_pipeline_model_parallel_next_rank,
-    get_pipeline_model_parallel_prev_rank,
-    get_pipeline_model_parallel_rank,
-    get_pipeline_model_parallel_world_size,
-    get_virtual_pipeline_model_parallel_rank,
-    get_virtual_pipeline_model_parallel_world_size,
-    is_pipeline_first_stage,
-    is_pipeline_last_stage,
-    is_rank_in_embedding_group,
-    is_rank_in_position_embedding_group,
-    set_pipeline_model_parallel_rank,
-    set_pipeline_model_parallel_world_size,
-    set_virtual_pipeline_model_parallel_rank,
-    set_virtual_pipeline_model_parallel_world_size,
-)
-from .ranks import (
-    get_all_ranks,
-    get_context_parallel_global_ranks,
-    get_context_parallel_rank,
-    get_context_parallel_world_size,
-    get_data_parallel_rank,
-    get_data_parallel_src_rank,
-    get_data_parallel_world_size,
-    get_expert_data_parallel_rank,
-    get_expert_data_parallel_world_size,
-    get_expert_model_parallel_rank,
-    get_expert_model_parallel_src_rank,
-    get_expert_model_parallel_world_size,
-    get_expert_tensor_and_model_parallel_rank,
-    get_expert_tensor_and_model_parallel_world_size,
-    get_expert_tensor_parallel_rank,
-    get_expert_tensor_parallel_world_size,
-    get_model_parallel_rank,
-    get_model_parallel_src_rank,
-    get_model_parallel_world_size,
-    get_tensor_and_context_parallel_rank,
-    get_tensor_and_context_parallel_world_size,
-    get_tensor_model_parallel_rank,
-    get_tensor_model_parallel_src_rank,
-    get_tensor_model_parallel_world_size,
-    set_data_parallel_rank,
-    set_expert_model_parallel_rank,
-    set_expert_model_parallel_world_size,
-    set_expert_tensor_parallel_rank,
-    set_expert_tensor_parallel_world_size,
-    set_tensor_model_parallel_rank,
-    set_tensor_model_parallel_world_size,
-)
-from .ranks import joined_ranks as joined_ranks
+from . import lookup
+from .buffers import *
+from .deepspeed import gradient_group
+from .dynamic import *
+from .groups import *
+from .gtp import *
+from .pipeline import *
+from .ranks import *
+from .ranks import joined_ranks
 
 # The names that `parallel_state` exports.
 __all__ = [

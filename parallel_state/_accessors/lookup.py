@@ -10,8 +10,6 @@ from .._groups import current, is_lone_process, numbered, require, state
 from .._log import log_once
 from .._validation import whole_number
 
-# What a setter calls its argument, and its least value.
-_SETTER_ARGUMENTS = {"sizes": ("world_size", 1), "ranks": ("rank", 0)}
 #: What Megatron's overrides of the data-parallel rank and size apply to.
 DATA_PARALLEL_ROLES = tuple(
     f"{instance}{role}{gtp}"
@@ -65,7 +63,7 @@ def override(table: Literal["sizes", "ranks"], value: int | None, *names: str) -
     """Make the accessors report `value`. None brings back the real group's, if there is one."""
     entries = getattr(state, table)
     if value is not None:
-        argument, least = _SETTER_ARGUMENTS[table]
+        argument, least = ("world_size", 1) if table == "sizes" else ("rank", 0)
         entries.update(dict.fromkeys(names, whole_number(argument, value, least)))
         return
     real = real_values(table)

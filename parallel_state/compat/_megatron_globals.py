@@ -6,12 +6,8 @@ from typing import Literal
 
 from torch.distributed import ProcessGroup
 
-from .._accessors import (
-    get_global_memory_buffer,
-    get_hierarchical_context_parallel_groups,
-    is_initialized,
-    lookup,
-)
+from .. import _api
+from .._accessors import lookup
 from .._errors import StateError
 from .._groups import current, require, role_table_of, state, teardown_callbacks
 
@@ -82,7 +78,7 @@ def properties(version: tuple[int, int]) -> dict[str, property]:
         **{name: partial(lookup.group, role, False) for name, role in _GROUPS.items()},
         **{name: partial(_members, role) for name, role in _MEMBERS.items()},
         "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": partial(
-            get_hierarchical_context_parallel_groups, False
+            _api.get_hierarchical_context_parallel_groups, False
         ),
         "_HYBRID_DP_CP_GROUPS": partial(lookup.by_size, "hybrid_"),
         "_DYNAMIC_DP_CP_GROUPS": partial(_dynamic_groups, with_largest=version >= (0, 21)),
@@ -152,8 +148,8 @@ def _override(table: Literal["sizes", "ranks"], roles: tuple[str, ...]) -> prope
 
 def _buffer(kind: str) -> property:
     def read(_: object) -> object:
-        if kind == "plain" and is_initialized():
-            return get_global_memory_buffer()  # which is made on first use
+        if kind == "plain" and _api.is_initialized():
+            return _api.get_global_memory_buffer()  # which is made on first use
         return state.buffers.get(kind)
 
     def write(_: object, value: object = None) -> None:

@@ -6,8 +6,11 @@ refused rather than clamped, and the amax group exists whatever `use_fp8_` says.
 
 from torch.distributed import ProcessGroup
 
-from .. import _accessors
-from .._accessors import (
+from .. import _api
+from .._accessors import lookup as _lookup
+from .._api import (
+    ParallelContext,
+    destroy_model_parallel,
     get_amax_reduction_group,
     get_data_parallel_group,
     get_data_parallel_rank,
@@ -37,8 +40,6 @@ from .._accessors import (
     set_tensor_model_parallel_world_size,
     set_virtual_pipeline_model_parallel_world_size,
 )
-from .._accessors import lookup as _lookup
-from .._groups import ParallelContext, destroy_model_parallel
 from .._groups import initialize_current as _initialize
 from .._groups import state as _state
 
@@ -182,9 +183,7 @@ def is_pipeline_first_stage(ignore_virtual: bool = False) -> bool:
     Args:
         ignore_virtual: Ask about this rank, whichever chunk is running.
     """
-    return _accessors.is_pipeline_first_stage(
-        ignore_virtual, get_virtual_pipeline_model_parallel_rank()
-    )
+    return _api.is_pipeline_first_stage(ignore_virtual, get_virtual_pipeline_model_parallel_rank())
 
 
 def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
@@ -193,9 +192,7 @@ def is_pipeline_last_stage(ignore_virtual: bool = False) -> bool:
     Args:
         ignore_virtual: Ask about this rank, whichever chunk is running.
     """
-    return _accessors.is_pipeline_last_stage(
-        ignore_virtual, get_virtual_pipeline_model_parallel_rank()
-    )
+    return _api.is_pipeline_last_stage(ignore_virtual, get_virtual_pipeline_model_parallel_rank())
 
 
 def is_rank_in_embedding_group(ignore_virtual: bool = False) -> bool:
@@ -204,7 +201,7 @@ def is_rank_in_embedding_group(ignore_virtual: bool = False) -> bool:
     Args:
         ignore_virtual: Ask about this rank, whichever chunk is running.
     """
-    return _accessors.is_rank_in_embedding_group(
+    return _api.is_rank_in_embedding_group(
         ignore_virtual, get_virtual_pipeline_model_parallel_rank()
     )
 

@@ -4,18 +4,3 @@ from ._counter import GAMMA, ROUNDS, signed
 from ._dropout import Mask, MaskSource
 from ._fill import fill_normal, initial_key
 from ._stream import counting_calls, manual_seed, next_name, seed_of, stream
-
-__all__ = [
-    "GAMMA",
-    "ROUNDS",
-    "Mask",
-    "MaskSource",
-    "counting_calls",
-    "fill_normal",
-    "initial_key",
-    "manual_seed",
-    "next_name",
-    "seed_of",
-    "signed",
-    "stream",
-]
