@@ -36,9 +36,8 @@ class RecomputeLog:
         """Record the values that this thread obtains in the block, or replay them."""
         self._cursors.clear()
         outer = _thread.nesting
-        of_torch = _runs_of_torchs_checkpoints()
-        runs = [*outer.with_later(of_torch), _CheckpointRun(self, replaying)]
-        _thread.nesting = _CheckpointNesting(runs, of_torch=len(of_torch))
+        runs, of_torch = _current_nesting()
+        _thread.nesting = _CheckpointNesting([*runs, _CheckpointRun(self, replaying)], of_torch)
         try:
             yield
         finally:
@@ -69,18 +68,14 @@ class _CheckpointRun(NamedTuple):
 
 
 class _CheckpointNesting(NamedTuple):
-    """The runs that were under way when a log was last entered, outermost first."""
+    """The runs that are under way, outermost first."""
 
     runs: list[_CheckpointRun]
     of_torch: int  # how many of them are runs of torch's checkpoints
 
-    def with_later(self, of_torch: list[_CheckpointRun]) -> list[_CheckpointRun]:
-        """These runs, and then the runs of torch's checkpoints that have begun since."""
-        return [*self.runs, *of_torch[self.of_torch :]]
-
 
 class _CheckpointThreadState(threading.local):
-    nesting = _CheckpointNesting([], of_torch=0)
+    nesting = _CheckpointNesting([], of_torch=0)  # as of when a log was last entered
 
 
 _thread = _CheckpointThreadState()
@@ -101,7 +96,7 @@ def replayable(
     # The innermost run that replays is the source. First runs inside it record what it gives.
     source = None
     recorders = []
-    for run in reversed(_thread.nesting.with_later(_runs_of_torchs_checkpoints())):
+    for run in reversed(_current_nesting().runs):
         if run.replaying:
             source = run.log
             break
@@ -124,10 +119,12 @@ def replayable(
     return value, replayed
 
 
-def _runs_of_torchs_checkpoints() -> list[_CheckpointRun]:
-    """The runs of torch's checkpoints, outermost first. Each log dies with torch's record."""
-    runs = []
-    for record, replaying in _torch_private.running_checkpoints():
+def _current_nesting() -> _CheckpointNesting:
+    """The thread's nesting, and then the runs of torch's checkpoints that have begun since."""
+    runs = list(_thread.nesting.runs)
+    of_torch = _torch_private.running_checkpoints()
+    for record, replaying in of_torch[_thread.nesting.of_torch :]:
+        # The log dies with torch's record.
         log = vars(record).setdefault("_parallel_state_recompute_log", RecomputeLog())
         runs.append(_CheckpointRun(log, replaying))
-    return runs
+    return _CheckpointNesting(runs, len(of_torch))

@@ -101,10 +101,10 @@ def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
         reason += ", inside a Slurm job"
     info = LaunchInfo(launcher.name, reasons={"launcher": reason})
     numbering = numbering_launcher(environ, launcher)
-    info = _with_local_rank(_with_rank(info, environ, numbering), environ, numbering)
+    info = _with_ranks(info, environ, numbering)
     if numbering is not launcher:
         info = info._with("rank", info.rank, f"{numbering.rank}, since RANK=0 is inherited")
-    return _with_port(_with_address(info, environ), environ)
+    return _with_master(info, environ)
 
 
 def job_size(environ: Mapping[str, str]) -> int | None:
@@ -140,7 +140,7 @@ def step_hosts(environ: Mapping[str, str]) -> list[str]:
     """The hosts of this Slurm step. The job's list may start with one that the step leaves out."""
     variable = _node_list(environ)
     try:
-        return list(expand_hostlist(environ[variable])) if variable else []
+        return expand_hostlist(environ[variable]) if variable else []
     except ArgumentError as error:
         raise LaunchError(f"{variable}={error} Or set MASTER_ADDR to the host of rank 0.") from None
 
@@ -159,17 +159,12 @@ def _checked_size(environ: Mapping[str, str], launcher: Launcher) -> tuple[int, 
     return size, source
 
 
-def _with_rank(info: LaunchInfo, environ: Mapping[str, str], launcher: Launcher) -> LaunchInfo:
+def _with_ranks(info: LaunchInfo, environ: Mapping[str, str], launcher: Launcher) -> LaunchInfo:
     size, source = _checked_size(environ, launcher)
     info = info._with("world_size", size, source)
-    return info._with("rank", read_number(environ, launcher.rank, range(size)), launcher.rank)
-
-
-def _with_local_rank(
-    info: LaunchInfo, environ: Mapping[str, str], launcher: Launcher
-) -> LaunchInfo:
+    info = info._with("rank", read_number(environ, launcher.rank, range(size)), launcher.rank)
     if variable := first_set(environ, *launcher.local_rank):
-        local_rank = read_number(environ, variable, range(info.world_size))
+        local_rank = read_number(environ, variable, range(size))
         return info._with("local_rank", local_rank, variable)
     reason = "the rank, since this launcher gives no local one"
     if launcher.local_rank:
@@ -181,19 +176,14 @@ def _node_list(environ: Mapping[str, str]) -> str | None:
     return first_set(environ, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 
-def _with_address(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
+def _with_master(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
     if address := environ.get("MASTER_ADDR", "").strip():
-        return info._with("master_addr", address, "MASTER_ADDR")
-    if info.launcher == "slurm" and (hosts := step_hosts(environ)):
-        return info._with("master_addr", hosts[0], f"the first host of {_node_list(environ)}")
-    return info
-
-
-def _with_port(info: LaunchInfo, environ: Mapping[str, str]) -> LaunchInfo:
+        info = info._with("master_addr", address, "MASTER_ADDR")
+    elif info.launcher == "slurm" and (hosts := step_hosts(environ)):
+        info = info._with("master_addr", hosts[0], f"the first host of {_node_list(environ)}")
     if environ.get("MASTER_PORT"):
-        return info._with(
-            "master_port", read_number(environ, "MASTER_PORT", range(1, 2**16)), "MASTER_PORT"
-        )
+        port = read_number(environ, "MASTER_PORT", range(1, 2**16))
+        return info._with("master_port", port, "MASTER_PORT")
     return with_job_port(info, environ) if info.launcher == "slurm" else info
 
 

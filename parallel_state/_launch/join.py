@@ -40,17 +40,9 @@ from .sockets import is_loopback, raise_open_files_limit
 
 _LEAST_WAIT_SECONDS = 1.0
 
-
-class _JoinedJob:
-    """This process's connections to its job's store, and how each of its worlds was launched."""
-
-    def __init__(self) -> None:
-        # By what the environment says. A connection outlives a world, so that another can follow.
-        self.connections: dict[LaunchInfo, Rendezvous] = {}
-        self.worlds: WeakKeyDictionary[dist.ProcessGroup, LaunchInfo] = WeakKeyDictionary()
-
-
-_joined = _JoinedJob()
+# To the job's store, by what the environment says. One outlives a world, so another can follow.
+_connections: dict[LaunchInfo, Rendezvous] = {}
+_launches: WeakKeyDictionary[dist.ProcessGroup, LaunchInfo] = WeakKeyDictionary()  # by world
 
 
 def init_distributed(
@@ -129,14 +121,14 @@ def init_distributed(
             **arguments,
         )
     start_world_log()
-    _joined.worlds[world_group()] = info
+    _launches[world_group()] = info
     logger.info(_summary(info))
     return info
 
 
 def master_address() -> str | None:
     """The host of rank 0 in the world that is up, if that is known."""
-    info = _joined.worlds.get(world_group())
+    info = _launches.get(world_group())
     return info.master_addr if info else os.environ.get("MASTER_ADDR")
 
 
@@ -145,9 +137,9 @@ def _rendezvous(
 ) -> tuple[LaunchInfo, dist.Store]:
     """Hold a roll call in the job's store. Returns `info` with the address, and the store."""
     detected = detect_launch()
-    if detected not in _joined.connections:
-        _joined.connections[detected] = Rendezvous(detected, deadline)
-    rendezvous = _joined.connections[detected]
+    if detected not in _connections:
+        _connections[detected] = Rendezvous(detected, deadline)
+    rendezvous = _connections[detected]
     try:
         with rendezvous.new_world(deadline) as store:
             roll_call = RollCall(
@@ -161,7 +153,7 @@ def _rendezvous(
             )
             roll_call.hold(proposal, timedelta(seconds=max(deadline.left, _LEAST_WAIT_SECONDS)))
     except dist.DistError as error:
-        del _joined.connections[detected]
+        del _connections[detected]
         raise missing_ranks.lost_store("init_distributed", info.rank) from error
     for name in ("master_addr", "master_port"):
         info = info._with(name, getattr(rendezvous.info, name), rendezvous.info.reasons[name])
@@ -275,22 +267,17 @@ def _existing_world(backend: str | None) -> LaunchInfo:
             f"{found!r}. Leave the argument out, or call torch.distributed.destroy_process_group() "
             "first."
         )
-    if known := _joined.worlds.get(world_group()):
+    if known := _launches.get(world_group()):
         return known
     try:
         info = detect_launch()
     except LaunchError:  # the program has found its ranks in a way of its own
         info = LaunchInfo("local", reasons={"launcher": "none that could be read"})
     reason = "torch.distributed was already up"
-    device = str(collective_device(world_group()))
-    facts = {
-        "rank": dist.get_rank(),
-        "world_size": dist.get_world_size(),
-        "device": device,
-        "backend": found,
-    }
-    for name, value in facts.items():
-        info = info._with(name, value, reason)
+    info = info._with("rank", dist.get_rank(), reason)
+    info = info._with("world_size", dist.get_world_size(), reason)
+    info = info._with("device", str(collective_device(world_group())), reason)
+    info = info._with("backend", found, reason)
     log_once(_summary(info))
     return info
 

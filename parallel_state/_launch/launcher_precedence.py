@@ -40,7 +40,16 @@ def is_from_torchrun(environ: Mapping[str, str]) -> bool:
 
 def other_launcher(environ: Mapping[str, str]) -> Launcher | None:
     """The innermost launcher, if RANK is left aside."""
-    return _mpi_launcher(environ) or _srun(environ)
+    if environ.get(OPEN_MPI.rank):
+        return OPEN_MPI
+    # Others set PMI_RANK too, but only mpiexec sets MPI_LOCALRANKID. It may run in their tasks.
+    if environ.get(HYDRA.rank) and environ.get("MPI_LOCALRANKID"):
+        return HYDRA
+    for launcher in MPI_LAUNCHERS:
+        is_set = environ.get(launcher.rank) and not _is_set_by_srun(environ, launcher)
+        if is_set and not _only_started_another(environ, launcher):
+            return launcher
+    return None if slurm_step(environ) is None else SRUN
 
 
 def world_size(environ: Mapping[str, str], launcher: Launcher) -> tuple[int, str]:
@@ -89,23 +98,6 @@ def _chosen(environ: Mapping[str, str], choice: str) -> Launcher | None:
         f"{CHOICE}={choice} needs a rank in {variables}, and there is none. Start this process "
         f"with that launcher, or unset {CHOICE}."
     )
-
-
-def _srun(environ: Mapping[str, str]) -> Launcher | None:
-    return None if slurm_step(environ) is None else SRUN
-
-
-def _mpi_launcher(environ: Mapping[str, str]) -> Launcher | None:
-    if environ.get(OPEN_MPI.rank):
-        return OPEN_MPI
-    # Others set PMI_RANK too, but only mpiexec sets MPI_LOCALRANKID. It may run in their tasks.
-    if environ.get(HYDRA.rank) and environ.get("MPI_LOCALRANKID"):
-        return HYDRA
-    for launcher in MPI_LAUNCHERS:
-        is_set = environ.get(launcher.rank) and not _is_set_by_srun(environ, launcher)
-        if is_set and not _only_started_another(environ, launcher):
-            return launcher
-    return None
 
 
 def _only_started_another(environ: Mapping[str, str], launcher: Launcher) -> bool:

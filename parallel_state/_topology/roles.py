@@ -186,9 +186,8 @@ class RoleTable:
             if size == total:
                 self._alias(name, "dp_cp_no_gtp")
             else:
-                self._add(
-                    Role(name, _MODEL, DYNAMIC_AXES, "dp_cp", partial(_strided_groups, 1, size))
-                )
+                runs = partial(_strided_groups, 1, size)
+                self._add(Role(name, _MODEL, DYNAMIC_AXES, "dp_cp", runs))
             if self.layout.tp == 1:
                 self._alias(f"tp_{name}", name)
             elif options.dynamic_context_parallel:
@@ -206,12 +205,8 @@ class RoleTable:
                 self._alias(f"intra_{name}", name)
                 self._alias(f"intra_{name}_no_gtp", f"{name}_no_gtp")
             else:
-                axes = self.roles[name].axes
-                self._add(
-                    Role(
-                        f"intra_{name}", _GRADIENTS, axes, key, partial(_strided_groups, 1, copies)
-                    )
-                )
+                runs = partial(_strided_groups, 1, copies)
+                self._add(Role(f"intra_{name}", _GRADIENTS, self.roles[name].axes, key, runs))
                 self._alias(f"intra_{name}_no_gtp", f"intra_{name}")
 
         if expert > 1:

@@ -51,14 +51,6 @@ class Intervals(NamedTuple):
         return time.monotonic() - since > self.poll + self.silence / 2
 
 
-class CoordinatorAddress(NamedTuple):
-    """How a rank reaches the coordinator."""
-
-    hosts: list[str]  # to try in turn
-    port: int
-    password: str
-
-
 class Connection:
     """Messages over a socket, which it takes over. Any thread may send, and one receives."""
 
@@ -100,14 +92,14 @@ class Connection:
             self._frames.close()
 
 
-def connect(address: CoordinatorAddress, who: str) -> socket.socket:
+def connect(hosts: list[str], port: int, who: str) -> socket.socket:
     """A socket to the first of the coordinator's hosts that answers. `who` names this rank."""
     problems = []
-    for host in address.hosts:
+    for host in hosts:
         try:
-            return socket.create_connection((host, address.port), _CONNECT_SECONDS)
+            return socket.create_connection((host, port), _CONNECT_SECONDS)
         except OSError as error:
-            problems.append(f"{host}:{address.port} ({error})")
+            problems.append(f"{host}:{port} ({error})")
     raise LaunchError(
         f"The watchdog of {who} cannot reach rank 0 at {' or '.join(problems)}. Set MASTER_ADDR to "
         "the host of rank 0, and let its firewall admit the other hosts."

@@ -1,7 +1,7 @@
 """The text that says who waits for whom, worked out from the ranks' statuses."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .._peers import missing_ranks
@@ -45,22 +45,28 @@ class _Stall:
 
 
 class Diagnosis:
-    """Who waits for whom. A rank that has sent no status counts as having entered nothing."""
+    """Who waits for whom. A rank that has sent no status counts as having entered nothing.
+
+    Attributes:
+        waits: An identity for each rank's wait, which tells this hang from a later one.
+        overdue: The identities of the waits that are past their limit.
+    """
 
     def __init__(self, statuses: Mapping[int, Status], hosts: Mapping[int, str]) -> None:
         self._statuses = statuses
         self._hosts = hosts
         self._stalls = self._find_stalls()
-
-    @property
-    def waits(self) -> set[object]:
-        """An identity for each rank's wait, which tells this hang from a later one."""
-        return {identity for identity, _ in self._identified()}
-
-    @property
-    def overdue(self) -> set[object]:
-        """The identities of the waits that are past their limit."""
-        return {identity for identity, wait in self._identified() if wait.is_overdue}
+        self.waits: set[object] = set()
+        self.overdue: set[object] = set()
+        self._blocked: set[int] = set()
+        for stall in self._stalls:
+            for rank, wait in stall.waits.items():
+                identity = rank, wait.channel, wait.number or sum(statuses[rank].transfers.values())
+                self.waits.add(identity)
+                if wait.is_overdue:
+                    self.overdue.add(identity)
+                if wait.is_overdue or wait.age >= _BLOCKED_SECONDS:
+                    self._blocked.add(rank)
 
     def lines(self, culprits: Collection[int] = ()) -> list[str]:
         """The communications that hold up the rest, and the stacks of the ranks that they lack.
@@ -77,7 +83,7 @@ class Diagnosis:
             lines.append(f"There are {len(causes) - _MOST_STALLS} more like these.")
 
         named = _union(stall.waits for stall in causes)
-        others = self._blocked().difference(named, culprits)
+        others = self._blocked.difference(named, culprits)
         if others:
             lines.append(f"Behind them, {name_ranks(others)} also {_verb(others, 'wait')}.")
         at_fault = set(culprits) or _union(stall.absent for stall in causes)
@@ -110,12 +116,6 @@ class Diagnosis:
         if in_front := {rank: stall.waits[rank] for rank in stall.waits.keys() - stall.absent}:
             stall.waits = in_front
 
-    def _identified(self) -> Iterator[tuple[object, Wait]]:
-        for stall in self._stalls:
-            for rank, wait in stall.waits.items():
-                number = wait.number or sum(self._statuses[rank].transfers.values())
-                yield (rank, wait.channel, number), wait
-
     def _entered(self, rank: int, wait: Wait) -> bool:
         status = self._statuses.get(rank)
         return status is not None and status.entered.get(wait.channel, 0) >= (wait.number or 0)
@@ -133,19 +133,10 @@ class Diagnosis:
                 return True
         return False
 
-    def _blocked(self) -> set[int]:
-        return {
-            rank
-            for stall in self._stalls
-            for rank, wait in stall.waits.items()
-            if wait.age >= _BLOCKED_SECONDS or wait.is_overdue
-        }
-
     def _causes(self) -> list[_Stall]:
         """The stalls that lack a rank which waits for nobody, or else those that form a cycle."""
-        blocked = self._blocked()
-        stalls = [stall for stall in self._stalls if blocked.intersection(stall.waits)]
-        if roots := [stall for stall in stalls if not stall.absent or stall.absent - blocked]:
+        stalls = [stall for stall in self._stalls if self._blocked.intersection(stall.waits)]
+        if roots := [stall for stall in stalls if not stall.absent or stall.absent - self._blocked]:
             return roots
         while True:
             wanted = _union(stall.absent for stall in stalls)

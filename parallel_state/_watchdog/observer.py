@@ -208,18 +208,10 @@ class Observer:
     def _of_operation(self, operation: Operation, groups: dict[str, dist.ProcessGroup]) -> Wait:
         name = operation.group_name
         group = groups.get(name)
+        wait = Wait(name, _place(group), operation.name, None, _members(group), operation.age)
         if operation.is_p2p:  # NCCL's, which may stand for a batch with several peers
-            kind = operation.name.partition(" ")[0]
-            return Wait(name, _place(group), kind, None, _members(group), operation.age)
-        return Wait(
-            channel=name,
-            place=_place(group),
-            operation=operation.name,
-            number=operation.number,
-            runs=_members(group),
-            age=operation.age,
-            inputs=operation.inputs,
-        )
+            return wait._replace(operation=operation.name.partition(" ")[0])
+        return wait._replace(number=operation.number, inputs=operation.inputs)
 
     def _of_transfer(self, transfer: _PointToPoint, groups: dict[str, dist.ProcessGroup]) -> Wait:
         age = time.monotonic() - transfer.begun_at

@@ -27,7 +27,7 @@ from .._log import log_once
 from .._peers import Peers, is_first, missing_ranks, within, world_group, world_log
 from .._simulation import IS_SIMULATED
 from .._torch_private import is_communication_error
-from .connection import GRACE_SECONDS, Connection, CoordinatorAddress, Intervals, connect
+from .connection import GRACE_SECONDS, Connection, Intervals, connect
 from .coordinator import Coordinator, ReportPolicy
 from .diagnosis import describe_one_rank, died, fell_silent
 from .messages import FailureKind, HangReport, Hello, LeftBlock, RankFailure
@@ -191,13 +191,12 @@ class RankMonitor:
         if self.rank == 0:
             coordinator = self._start_coordinator(stack, everyone.size, address)
         everyone.agree("watchdog()", {"seconds": self._intervals.limit, "abort": bool(self._abort)})
-        self._hosts[0], *fields = json.loads(self._log.store.get("watchdog/address"))
-        where = CoordinatorAddress(*fields)
+        self._hosts[0], hosts, port, password = json.loads(self._log.store.get("watchdog/address"))
         if self._hosts[0] == self._hosts[self.rank]:
-            where.hosts.insert(-1, "localhost")  # in case the host's own name does not resolve
-        hello = Hello(self.rank, self._hosts[self.rank], where.password)
+            hosts.insert(-1, "localhost")  # in case the host's own name does not resolve
+        hello = Hello(self.rank, self._hosts[self.rank], password)
         with everyone.agreeing("watchdog()"):
-            sock = coordinator.own_socket if self.rank == 0 else connect(where, self.name)
+            sock = coordinator.own_socket if self.rank == 0 else connect(hosts, port, self.name)
             self._connection = stack.enter_context(closing(Connection(sock, self._intervals)))
             if self.rank != 0:
                 self._connection.send(hello)
@@ -216,9 +215,9 @@ class RankMonitor:
         policy = ReportPolicy(self._abort, self.say, self.DETAILED, self.SPARES_SECONDS)
         coordinator = Coordinator(size, self._intervals, policy, listener)
         stack.callback(coordinator.close)
-        hosts = list(filter(None, [address, self._hosts[0]]))
-        where = CoordinatorAddress(hosts, listener.getsockname()[1], coordinator.password)
-        self._log.store.set("watchdog/address", json.dumps([self._hosts[0], *where]))
+        hosts = list(filter(None, [address, self._hosts[0]]))  # to try in turn
+        where = [self._hosts[0], hosts, listener.getsockname()[1], coordinator.password]
+        self._log.store.set("watchdog/address", json.dumps(where))
         return coordinator
 
     # Everything below runs in the thread.

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from .._encoding import as_bytes
-from .._errors import StateError
 from .._groups import Coordinates, default_seed
 from .._torch_private import AutogradContext, works_in_place
 from .._validation import ceil_div, probability
-from ._counter import counters, make_key, mix_high_, signed
+from ._counter import counters, make_key, mix_high_
 from ._stream import dropout_key
 
 _INT64_MIN = -(2**63)
@@ -21,31 +20,28 @@ _GPU_CHUNK = 1 << 24  # bounds the extra memory
 
 
 class MaskSource:
-    """Draws the masks of one place in a model where elements are dropped."""
+    """Draws the masks of one place in a model where elements are dropped.
+
+    Attributes:
+        name: The layer's name, from which the keys of its masks are made.
+        default_seed: The seed from when the layer was built. It serves until `manual_seed`.
+    """
 
     def __init__(self, argument: str, p: float, name: str, coordinates: Coordinates) -> None:
         self.p = probability(argument, p)
-        self._identity = name, signed(default_seed(coordinates.context)), coordinates.ranks["dp"]
-        self._packed = _as_tensor(self._identity)
-
-    @property
-    def name(self) -> str:
-        """The layer's name, from which the keys of its masks are made."""
-        name, _, _ = self._identity
-        return name
-
-    @property
-    def default_seed(self) -> int:
-        """The seed from when the layer was built, which serves until `manual_seed` is called."""
-        _, seed, _ = self._identity
-        return seed % 2**64
+        self.name = name
+        self.default_seed = default_seed(coordinates.context) % 2**64
+        self._identity = name, self.default_seed, coordinates.ranks["dp"]
+        text = json.dumps(self._identity).encode()
+        # Padded, so that one compiled graph serves every layer.
+        self._packed = as_bytes(text.ljust(256 * ceil_div(len(text), 256))).clone()
 
     def draw(self, device: torch.device) -> "Mask":
         """The mask of the next call."""
         if torch.compiler.is_compiling():
             key, first = _dropout_key_op(self._packed).to(device, non_blocking=True).unbind()
             return Mask(self.p, key, first, in_batch=True)
-        number, first_sample = _next_key(*self._identity)
+        number, first_sample = dropout_key(*self._identity)
         return Mask(self.p, number, first_sample or 0, in_batch=first_sample is not None)
 
 
@@ -158,22 +154,6 @@ def _keep(rows: torch.Tensor, columns: torch.Tensor, threshold: int) -> torch.Te
     return keep
 
 
-def _as_tensor(identity: tuple[str, int, int]) -> torch.Tensor:
-    """`identity` as JSON bytes, padded so that one compiled graph serves every layer."""
-    text = json.dumps(identity).encode()
-    return as_bytes(text.ljust(256 * ceil_div(len(text), 256))).clone()
-
-
-def _next_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise StateError(
-            f"The dropout of {name} cannot be captured in a CUDA graph: its key is drawn on the "
-            "host, so every replay would drop the same elements. Set the dropout to 0, or leave "
-            "the layer out of the graph."
-        )
-    return dropout_key(name, fallback_seed, dp_rank)
-
-
 @torch.library.custom_op(
     "parallel_state::dropout_key", mutates_args=("identity",), tags=[torch.Tag.cudagraph_unsafe]
 )
@@ -182,7 +162,7 @@ def _dropout_key_op(identity: torch.Tensor) -> torch.Tensor:
 
     It claims to write to `identity`, or two calls would be merged.
     """
-    key, first_sample = _next_key(*json.loads(bytes(identity.tolist())))
+    key, first_sample = dropout_key(*json.loads(bytes(identity.tolist())))
     return torch.tensor([key, first_sample or 0], device="cpu")
 
 

@@ -153,15 +153,13 @@ def _fill_by_counter(
 ) -> None:
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     chunk = _CHUNK if box.is_cpu else 64 * _CHUNK
-    for start in range(0, box.numel(), chunk):
-        stop = min(start + chunk, box.numel())
-        for part in _boxes(box.shape, start, stop):
-            indices = [
-                torch.arange(span.start, span.stop, device=box.device)
-                for span in part.shifted(origin).slices
-            ]
-            unit = unit_interval_(counters(key, indices, strides))
-            box[part.slices].copy_(from_unit(unit))
+    for part in Box.covering(box.shape).blocks(chunk):
+        indices = [
+            torch.arange(span.start, span.stop, device=box.device)
+            for span in part.shifted(origin).slices
+        ]
+        unit = unit_interval_(counters(key, indices, strides))
+        box[part.slices].copy_(from_unit(unit))
 
 
 def _fill_by_generator(

@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .._errors import ArgumentError
+from .._errors import ArgumentError, StateError
 from .._groups import Coordinates, ParallelContext, default_seed
 from .._recomputation import replayable
+from .._torch_private import is_capturing
 from .._validation import whole_number
 from ._counter import make_key
 
@@ -127,9 +128,15 @@ def next_name(coordinates: Coordinates, expert_index: int | None = None) -> str:
 
 def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int | None]:
     """A dropout call's key and, inside `batch`, its first sample. Recomputation repeats both."""
+    if is_capturing():
+        raise StateError(
+            f"The dropout of {name} cannot be captured in a CUDA graph: its key is drawn on the "
+            "host, so every replay would drop the same elements. Set the dropout to 0, or leave "
+            "the layer out of the graph."
+        )
 
     def fresh() -> tuple[int, int | None]:
-        seed = fallback_seed % 2**64 if stream.seed is None else stream.seed
+        seed = fallback_seed if stream.seed is None else stream.seed
         earlier, totals = stream.thread.counted or ({}, {})
         if name in totals:
             totals[name] += 1
