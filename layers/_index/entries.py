@@ -46,7 +46,6 @@ class Entry:
         tie: Entries of two stages with equal ties are the same tensor. It is a declared `tie`, or
             else a name that the user gave. None for a tensor that is known only by its path.
         is_named: The user gave `name`, so it means this tensor on every stage.
-        scope: A value that is equal on all ranks that mean this tensor by `name`.
         has_init: This module has declared an `init` for it.
         is_alias: An earlier entry is the same tensor.
         copies: How many ranks of the stage hold its only piece. None if it has other pieces, or
@@ -62,7 +61,6 @@ class Entry:
     spec: ShardSpec
     tie: str | None
     is_named: bool
-    scope: str | int
     is_parameter: bool
     has_init: bool
     is_alias: bool
@@ -245,10 +243,6 @@ def _entry(use: _Use, uses: list[_Use], coordinates: Coordinates) -> Entry:
     spec = _spec_of(uses, coordinates)
     ties = [other.declaration.tie for other in uses if other.declaration is not None]
     ties += [other.name for other in uses if other.is_named]
-    tie = next(filter(None, ties), None)
-    scope = tie or coordinates.ranks["pp"]  # a mere path means something else on each stage
-    if use.is_named:
-        scope = use.name
     copies = None
     if len(spec.pieces) == 1 and not has_padding(spec):
         copies = count_copies(spec, spec.pieces[0], coordinates.sizes)
@@ -258,9 +252,8 @@ def _entry(use: _Use, uses: list[_Use], coordinates: Coordinates) -> Entry:
         path=use.path,
         chunk=use.chunk,
         spec=spec,
-        tie=tie,
+        tie=next(filter(None, ties), None),
         is_named=use.is_named,
-        scope=scope,
         is_parameter=isinstance(use.tensor, nn.Parameter),
         has_init=use.declaration is not None and use.declaration.has_init,
         is_alias=use is not uses[0],

@@ -43,7 +43,12 @@ class _CachedIndex:
     """The part of an index that is cached between calls. It keeps none of the model alive."""
 
     def __init__(self, chunks: list[Chunk], coordinates: Coordinates, facts: list[object]) -> None:
-        _require_one_context(chunks)
+        contexts = {one.context for one in _coordinates_in(chunks)}
+        if len(contexts) > 1:
+            raise ArgumentError(
+                f"The model's layers were built under {len(contexts)} different contexts. "
+                "Build all of them after initialize_model_parallel(), or pass each part on its own."
+            )
         self.facts = facts
         self.names = module_names(chunks, coordinates)
         self.entries = read_entries(chunks, self.names, coordinates)
@@ -265,15 +270,6 @@ def _coordinates_in(chunks: list[Chunk]) -> Iterator[Coordinates]:
                 yield module._config.coordinates
             for declaration in declarations_of(module).values():
                 yield declaration.coordinates
-
-
-def _require_one_context(chunks: list[Chunk]) -> None:
-    contexts = {coordinates.context for coordinates in _coordinates_in(chunks)}
-    if len(contexts) > 1:
-        raise ArgumentError(
-            f"The model's layers were built under {len(contexts)} different contexts. "
-            "Build all of them after initialize_model_parallel(), or pass each part on its own."
-        )
 
 
 def _ties_across(by_stage: list[list[tuple[str, str]]]) -> dict[str, Tie]:

@@ -151,7 +151,7 @@ class LocalShards:
         info = TensorInfo(
             dtype=dtype_name(tensor.dtype),
             shape=list(tensor.shape if spec is None else spec.global_shape),
-            scope=None if entry is None else entry.tie or entry.scope,
+            scope=None if entry is None else entry.tie or self._index.coordinates.ranks["pp"],
             is_parameter=section == "model" and entry is not None and entry.is_parameter,
         )
         self._tensors.append((section, name, info))
