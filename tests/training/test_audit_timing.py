@@ -150,7 +150,7 @@ def test_it_runs_on_the_first_steps_and_then_seldom(rank):
     with mock.patch.object(hooks, "compare_with_peers", return_value=[]) as compare:
         for _ in range(800):
             SGD(model.parameters(), 0.1).step()  # a new optimiser goes on with the count
-    steps = [call.args[-1].step for call in compare.call_args_list]
+    steps = [call.args[-1].digest.step for call in compare.call_args_list]
     assert steps == [1, 2, 3, 4, 8, 16, 32, 64, 128, 251, 502, 753]
 
 

@@ -36,6 +36,11 @@ class StepCounter:
     count_at_pass: int = 0
     is_stepping: bool = False  # a subclass's `step` may call its base's, which has the hooks too
 
+    @_torch_private.never_compiled
+    def count_pass(self, _parameter: torch.Tensor) -> None:
+        self.passes += 1
+        self.count_at_pass = self.count
+
 
 @dataclass
 class AuditedModel:
@@ -78,25 +83,16 @@ class AuditedModel:
             channel.ordinals.update([key, pipeline])
             scopes = Scopes(*(f"{name}/{channel.ordinals[name]}" for name in (key, pipeline)))
             self.steps[key] = StepCounter(scopes, first_call=channel.calls)
-            _count_backward_passes(self.steps[key], parameters)
+            if trained := [one for one in parameters if one.requires_grad]:
+                trained[0].register_post_accumulate_grad_hook(self.steps[key].count_pass)
         return self.steps[key]
 
     def point_of(self, steps: StepCounter) -> str:
         """A name for the step that is beginning, alike on the ranks that wait for each other."""
         # Replicas that nothing has wrapped may never wait, and run far ahead.
         replica = None if self.is_registered else self.context.members("tp_cp")[0]
-        return (
-            f"{steps.scopes.in_stage}/{replica}/{steps.passes}+{steps.count - steps.count_at_pass}"
-        )
-
-
-def _count_backward_passes(steps: StepCounter, parameters: list[torch.Tensor]) -> None:
-    def count(_parameter: torch.Tensor) -> None:
-        steps.passes += 1
-        steps.count_at_pass = steps.count
-
-    if trained := [one for one in parameters if one.requires_grad]:
-        trained[0].register_post_accumulate_grad_hook(_torch_private.never_compiled(count))
+        steps_since_pass = steps.count - steps.count_at_pass
+        return f"{steps.scopes.in_stage}/{replica}/{steps.passes}+{steps_since_pass}"
 
 
 _models: weakref.WeakKeyDictionary[nn.Module, AuditedModel] = weakref.WeakKeyDictionary()

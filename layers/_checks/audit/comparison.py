@@ -153,10 +153,8 @@ class DigestComparison:
             return
         for key, sample in self.samples.get("pp", {}).items():
             kind, _, number = key.partition(" ")
-            inputs, targets = (
-                self._input_pair("pp", key),
-                self._input_pair("pp", f"targets {number}"),
-            )
+            inputs = self._input_pair("pp", key)
+            targets = self._input_pair("pp", f"targets {number}")
             if kind != "inputs" or not inputs or not targets:
                 continue
             if all(_are_unlike_batches(*pair, sample.tolerance) for pair in (inputs, targets)):
@@ -173,9 +171,8 @@ class DigestComparison:
             if not (are_other_shards and has_random_values(entry.module, entry.key)):
                 continue
             ours = list(own.values())
-            is_varied = ours and all(
-                one.spread > 0 for one in ours
-            )  # a constant's shards are equal
+            # A constant's shards are equal.
+            is_varied = ours and all(one.spread > 0 for one in ours)
             if is_varied and ours == list(theirs.values()):
                 yield Finding(
                     "equal_shards",
@@ -211,8 +208,7 @@ class DigestComparison:
             if not (self.are_gradients_final or self._do_weights_differ(label_of(entry))):
                 continue
             if _differ(own, theirs, tolerance_for(entry.tensor, is_weight=False), noise):
-                what = f"The gradient of {_name(entry)} differs"
-                yield self._finding_about("gradients", what, entry, _GRADIENT_CAUSES)
+                yield self._finding("gradients", f"The gradient of {_name(entry)} differs", entry)
         if "pp" in self._axes_apart:
             return
         for entry, _, _ in self._shared_entries(self.mine.tensors, self.theirs.tensors):
@@ -250,9 +246,7 @@ class DigestComparison:
         for entry, own, theirs in self._shared_entries(self.mine.tensors, self.theirs.tensors):
             tolerance = tolerance_for(entry.tensor, is_weight=True)
             if entry.is_parameter and _differ(own, theirs, tolerance, noise, may_overflow=False):
-                yield self._finding_about(
-                    "weights", f"Copies of {_name(entry)} differ", entry, _WEIGHT_CAUSES
-                )
+                yield self._finding("weights", f"Copies of {_name(entry)} differ", entry)
 
     def _check_buffers(self) -> Iterator[Finding]:
         changed = {*self.mine.changed, *self.theirs.changed}
@@ -292,9 +286,8 @@ class DigestComparison:
         own, theirs = (one.inputs.get(group, {}).get(key) for one in (self.mine, self.theirs))
         return (own, theirs) if own and theirs else None
 
-    def _finding_about(
-        self, check: str, what: str, entry: Entry, causes: dict[str, str]
-    ) -> Finding:
+    def _finding(self, check: str, what: str, entry: Entry) -> Finding:
+        causes = _GRADIENT_CAUSES if check == "gradients" else _WEIGHT_CAUSES
         axis = self._first_apart(_axes_of(entry))
         cause = causes.get({"etp": "tp"}.get(axis, axis), causes["dp"])
         if self.mine.calls != self.theirs.calls:

@@ -34,7 +34,7 @@ class Scopes(NamedTuple):
     across_stages: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Digest:
     """What one rank says of a model at one step. It travels as JSON.
 

@@ -1,4 +1,4 @@
-"""When the audit runs. Now and then it compares all that a model's ranks must have in common.
+"""Running the audit. Now and then it compares all that a model's ranks must have in common.
 
 It runs from a hook before the step of every torch optimiser, which every training loop reaches.
 Where no optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
@@ -10,25 +10,27 @@ call that all ranks make: see `AuditChannel`. Saves and `reshard` compare the sa
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from parallel_state import ParallelContext, _torch_private
+from parallel_state import ArgumentError, ParallelContext, _torch_private
 from parallel_state._allow import is_allowed
 from parallel_state._groups import audit_channel_of
 from parallel_state._peers import AuditChannel, Finding, is_audited
 from parallel_state._sharding import is_dtensor
+from parallel_state.rng._internal import seed_of
 
-from ..._index import ModelIndex, OptimizerOfMasters, parameters_of, settings_of
-from ..._modules import on_parallel_declaration
-from ..._ops import gradient_of
-from .audit_step import AuditRequest, compare_with_peers
+from ..._index import Entry, ModelIndex, OptimizerOfMasters, parameters_of, settings_of
+from ..._modules import Layer, on_parallel_declaration
+from ..._ops import InputSample, gradient_of, measure, read, take_input_samples
 from .audited_models import AuditedModel, StepCounter, find_chunks, known_model, model_of
-from .digest import Scopes
+from .comparison import NUMBER_OF_LAYER, DigestComparison
+from .digest import SEED, Digest, Fingerprints, Scopes, exchange_digests, label_of, read_pieces
 from .shard_unaware_tools import check_tools, wrappers_of
 
 # Other settings may be an optimiser's own state, such as its rank or a count.
@@ -41,6 +43,25 @@ class _OptimizerTarget(NamedTuple):
     groups: int
     model: AuditedModel | None = None
     steps: StepCounter | None = None
+
+
+@dataclass
+class AuditRequest:
+    """What an audit covers, beside the model's buffers, its inputs and its seed.
+
+    Attributes:
+        digest: This rank's so far. The audit adds the fingerprints, and the model's own settings.
+        gradient_of: Gives a parameter's gradient, or None to leave it out.
+        are_gradients_final: Nothing will sum the gradients any more.
+        extra_parameters: Parameters that are stepped with the model's, but are not in it.
+    """
+
+    scopes: Scopes
+    digest: Digest
+    parameters: list[Entry]
+    gradient_of: Callable[[torch.Tensor], torch.Tensor | None]
+    are_gradients_final: bool
+    extra_parameters: dict[str, nn.Parameter] = field(default_factory=dict)
 
 
 _optimizers: weakref.WeakKeyDictionary[Optimizer, _OptimizerTarget] = weakref.WeakKeyDictionary()
@@ -84,7 +105,8 @@ def audited_call(
             index = ModelIndex(chunks)
             gradient = gradient_of if is_backward else _gradient_or_zeros
             scopes = Scopes(name, name)
-            request = AuditRequest(scopes, number, index.parameters, gradient, not is_backward)
+            digest = Digest(context.rank, number, channel.calls)
+            request = AuditRequest(scopes, digest, index.parameters, gradient, not is_backward)
             for check, message in compare_with_peers(channel, model, index, request):
                 channel.report(Finding(check, f"Call {number} of {name}: {message}"))
             if is_backward:  # an optimiser's first step may follow
@@ -173,9 +195,18 @@ def _audit_step(
     index = ModelIndex(model.chunks)
     places = {parameter: place for place, parameter in enumerate(parameters_of(optimizer))}
     entries = {entry.tensor: entry for entry in index.parameters}
+    digest = Digest(model.context.rank, steps.count, channel.calls, steps.first_call)
+    digest.factor = model.rescaling.factor_of(places)
+    digest.settings = {
+        f"The optimiser's {key} for {first.name}": value
+        for group in optimizer.param_groups
+        if (first := next(filter(None, map(entries.get, group["params"])), None))
+        for key, value in settings_of(group).items()
+        if key in _SHARED_SETTINGS
+    }
     request = AuditRequest(
         steps.scopes,
-        steps.count,
+        digest,
         # Another optimiser may have stepped its parameters, and not yet sent them round.
         parameters=[entries[one] for one in entries if one in places or not one.requires_grad],
         gradient_of=_gradient_unless_fused,
@@ -185,18 +216,76 @@ def _audit_step(
             for parameter, place in places.items()
             if parameter not in entries and type(parameter) is nn.Parameter and not vars(parameter)
         },
-        settings={
-            f"The optimiser's {key} for {first.name}": value
-            for group in optimizer.param_groups
-            if (first := next(filter(None, map(entries.get, group["params"])), None))
-            for key, value in settings_of(group).items()
-            if key in _SHARED_SETTINGS
-        },
-        factor=model.rescaling.factor_of(places),
-        first_call=steps.first_call,
     )
     for check, message in compare_with_peers(channel, model, index, request):
         channel.report(Finding(check, f"Step {steps.count}: {message}"))
+
+
+def compare_with_peers(
+    channel: AuditChannel, model: AuditedModel, index: ModelIndex, request: AuditRequest
+) -> Iterator[Finding]:
+    """Post this rank's digest and yield what differs. It waits for the device, but for no rank."""
+    context = model.context
+    buffers = [entry for entry in index.entries if not (entry.is_parameter or entry.is_alias)]
+    entries = request.parameters + buffers
+    holder = nn.ParameterDict(request.extra_parameters)  # entries do not keep a module alive
+    extra = ModelIndex(holder).parameters if request.extra_parameters else []
+    samples = {
+        name: take_input_samples(context.group(name))
+        for name in ("tp", "cp", "pp")
+        if context.layout.size(name) > 1
+    }
+    mine = request.digest
+    mine.tensors, mine.gradients, mine.inputs = _fingerprints(entries + extra, request, samples)
+    mine.settings = {SEED: seed_of(context), **dict(_numbers_of_layers(index)), **mine.settings}
+
+    mine.new = [label for label in mine.tensors if label not in model.tensors]
+    earlier = [label for label in map(label_of, buffers) if label in model.tensors]
+    mine.changed = [label for label in earlier if mine.tensors.get(label) != model.tensors[label]]
+    model.tensors |= mine.tensors
+    # Stages that were not registered together may be stepping different models.
+    is_one_model = model.pipeline is not None
+    peers = exchange_digests(
+        channel, context, index, mine, request.scopes, stages_share_factor=is_one_model
+    )
+    is_final = request.are_gradients_final
+    for peer in peers:
+        comparison = DigestComparison(context, index, entries, extra, samples, is_final, mine, peer)
+        yield from comparison.findings()
+
+
+def _fingerprints(
+    entries: list[Entry], request: AuditRequest, samples: dict[str, dict[str, InputSample]]
+) -> list[dict[str, Fingerprints]]:
+    """The fingerprints of the entries, of their gradients and of the inputs, in one transfer."""
+    tensors, gradients = {}, {}
+    for entry in entries:
+        grad = request.gradient_of(entry.tensor) if entry.tensor.requires_grad else None
+        with suppress(ArgumentError):  # a DTensor that is partial has no pieces
+            if entry.tensor.layout == torch.strided and not entry.tensor.is_meta:
+                tensors[label_of(entry)] = read_pieces(entry.tensor, entry, measure)
+                if grad is not None:
+                    gradients[label_of(entry)] = read_pieces(grad, entry, measure)
+    inputs = {
+        group: {key: sample.numbers for key, sample in by_key.items()}
+        for group, by_key in samples.items()
+    }
+    kinds = tensors, gradients, inputs
+    found = iter(read([one for kind in kinds for table in kind.values() for one in table.values()]))
+    return [
+        {label: {key: next(found) for key in table} for label, table in kind.items()}
+        for kind in kinds
+    ]
+
+
+def _numbers_of_layers(index: ModelIndex) -> Iterator[tuple[str, str]]:
+    """As settings, the numbers that key unnamed layers' initial values and dropout."""
+    for chunk in range(len(index.chunks)):
+        for path, module in index.modules_of(chunk):
+            if isinstance(module, Layer):
+                config = module._config
+                if not config.is_named and config.expert_index is None:
+                    yield f"{NUMBER_OF_LAYER}{chunk}:{path}", config.name
 
 
 def _uses_gradients_as_they_are(optimizer: Optimizer) -> bool:

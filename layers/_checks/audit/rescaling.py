@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 
 from parallel_state import _torch_private
 from parallel_state._sharding import is_dtensor, local
-from parallel_state._torch_private import is_capturing
 from parallel_state._validation import ceil_div
 
 from ..._index import ModelIndex
@@ -96,7 +95,7 @@ def _measure_gradients(parameters: list[torch.Tensor]) -> dict[torch.Tensor, tor
         parameter: measure(local(grad))
         for parameter in parameters
         if (grad := gradient_of(parameter)) is not None
-        and not (grad.is_sparse or is_capturing(grad.device))
+        and not (grad.is_sparse or _torch_private.is_capturing(grad.device))
     }
 
 
