@@ -109,11 +109,8 @@ def compare_shard(
     """Compare a rank's `shard` with its part of `whole`. The error is relative to `scale`."""
     held, spec = shard
     if spec.global_shape != tuple(whole.shape):
-        return Deviation(
-            quantity,
-            math.inf,
-            remark=f"its whole shape is {spec.global_shape}, not {tuple(whole.shape)}",
-        )
+        remark = f"its whole shape is {spec.global_shape}, not {tuple(whole.shape)}"
+        return Deviation(quantity, math.inf, remark=remark)
     pairs = [(held[piece.in_local], whole[piece.in_whole]) for piece in spec.pieces]
     return Deviation(quantity, relative_error(pairs, scale), remark=_describe_fault(pairs))
 

@@ -6,7 +6,6 @@ features], with consecutive samples for each data-parallel rank and each of its 
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -20,14 +19,6 @@ from .model_trace import ModelTrace
 from .step_record import rms
 
 
-class _Aligned(NamedTuple):
-    """The same elements of an activation, on a rank and in one process."""
-
-    found: torch.Tensor
-    expected: torch.Tensor
-    is_certain: bool  # the shapes follow the convention on every axis
-
-
 def compare_activations(trace: ModelTrace, reference: ModelTrace) -> Iterator[Deviation]:
     """Compare those of a rank's activations whose place in one process's can be told."""
     for key, microbatches in trace.activations.items():
@@ -39,15 +30,16 @@ def compare_activations(trace: ModelTrace, reference: ModelTrace) -> Iterator[De
         if found is None or whole is None:
             continue
         source = trace.modules[name] if side == "output" else None
-        if (pair := _align(found, whole, trace.index.coordinates, source)) is None:
+        if (aligned := _align(found, whole, trace.index.coordinates, source)) is None:
             continue
+        found, expected, is_certain = aligned
         if whole.is_floating_point():
-            error = relative_error([(pair.found, pair.expected)], rms(whole))
+            error = relative_error([(found, expected)], rms(whole))
         else:
-            error = 0.0 if torch.equal(pair.found, pair.expected) else math.inf
+            error = 0.0 if torch.equal(found, expected) else math.inf
         # Another module may well return a partial sum, or its features in an order of its own.
         is_known = side == "output" and (isinstance(source, Layer) or not name)
-        yield Deviation(Quantity(*key, trace.step), error, pair.is_certain and is_known)
+        yield Deviation(Quantity(*key, trace.step), error, is_certain and is_known)
 
 
 def _is_same_module(name: str, trace: ModelTrace, reference: ModelTrace) -> bool:
@@ -72,10 +64,10 @@ def _concatenate(microbatches: list[torch.Tensor]) -> torch.Tensor | None:
 
 def _align(
     found: torch.Tensor, whole: torch.Tensor, coordinates: Coordinates, source: nn.Module | None
-) -> _Aligned | None:
-    """`found` beside its part of `whole`, or None if the shapes fit no part.
+) -> tuple[torch.Tensor, torch.Tensor, bool] | None:
+    """`found`, its part of `whole`, and whether the shapes follow the convention on every axis.
 
-    `source` is the module whose output `found` is, or None for an input.
+    None if they fit no part. `source` is the module whose output `found` is, or None for an input.
     """
     if found.dim() != whole.dim():
         return None
@@ -107,7 +99,7 @@ def _align(
         # Whatever the rank holds beyond its own part is padding.
         found = found.narrow(dim, 0, len(own))
         whole = whole.index_select(dim, own)
-    return _Aligned(found, whole, is_certain)
+    return found, whole, is_certain
 
 
 def _has_sequence(x: torch.Tensor) -> bool:

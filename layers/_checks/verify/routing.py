@@ -48,12 +48,8 @@ class RoutingReplay:
         parts = torch.cat(mine[:2], dim=1).split(_TOKENS_AT_ONCE)
         nearest = torch.cat([torch.cdist(part, keys).argmin(1) for part in parts])
         theirs = [tensor[nearest] for tensor in known]
-        differs = (mine[2].sort().values != theirs[2].sort().values).any(1)
-        is_flipped = (
-            differs & self._is_close(mine[0], theirs[0]) & self._is_close(mine[1], theirs[1])
-        )
+        is_flipped = (mine[2].sort().values != theirs[2].sort().values).any(1)
+        for found, expected in zip(mine[:2], theirs[:2], strict=True):
+            is_flipped &= (found - expected).norm(dim=1) <= self._tolerance * expected.norm(dim=1)
         self.flipped_tokens += int(is_flipped.sum())
         return torch.where(is_flipped[:, None], theirs[2], mine[2]).to(experts.device)
-
-    def _is_close(self, found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        return (found - expected).norm(dim=1) <= self._tolerance * expected.norm(dim=1)

@@ -143,9 +143,8 @@ def _require_steps(recordings: list[Recording]) -> None:
         has_nothing_to_train = is_idle_stage or not recording.has_trainable_parameters
         return recording.has_run_a_module and has_nothing_to_train
 
-    if idle := [
-        rank for rank, one in enumerate(recordings) if not (one.steps or may_take_no_step(one))
-    ]:
+    idle = [rank for rank, one in enumerate(recordings) if not (one.steps or may_take_no_step(one))]
+    if idle:
         raise AgreementError(
             f"The script took no optimiser step on {name_ranks(idle)}, as it did in one process. "
             "Every rank that holds a trained parameter must step."

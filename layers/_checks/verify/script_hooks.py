@@ -65,7 +65,6 @@ class Recorder:
             self._routing = RoutingReplay(reference.router_calls, reference.tolerance)
         self._recording = Recording(router_calls=self._routing.calls)
         self._tracked: dict[torch.Tensor, _TrackedParameter] = {}
-        self._models = 0
         self._watched_bases: set[type] = set()
         self._stepped: set[torch.Tensor] = set()  # even by an optimiser inside another
         self._clipped_by: dict[torch.Tensor, float] = {}
@@ -346,10 +345,10 @@ class Recorder:
 
     def _add_histories(self, found: dict[torch.Tensor, _TrackedParameter]) -> None:
         """Begin to track the parameters of one model, and find their counterparts."""
-        self._models += bool(found)
+        model = max((history.model for history in self._recording.histories), default=0) + 1
         histories = [tracked.history for tracked in found.values()]
         for tensor, tracked in found.items():
-            tracked.history.model = self._models
+            tracked.history.model = model
             self._recording.dtypes |= with_tf32({tensor.dtype}, on_gpu=tensor.is_cuda)
         if self._reference is not None:
             gradients = [

@@ -35,9 +35,8 @@ def find_counterparts(
         labels = _candidates(history, free)
         same = [label for label in labels if _start_alike(history, free[label])]
         if len(same) > 1:
-            same = [
-                label for label in same if reference.matches_gradient(gradient, label, 0)
-            ] or same
+            matching = [label for label in same if reference.matches_gradient(gradient, label, 0)]
+            same = matching or same
         if len(same) == 1:
             history.counterpart = same[0]
             offsets[place] = places[same[0]] - place
