@@ -109,7 +109,7 @@ def walk(chunk: nn.Module) -> Chunk:
     wrappers: list[nn.Module] = []
     _visit(chunk, (), found, wrappers)
     for unit in _torch_private.fsdp_units([*wrappers, *(module for _, module in found)]):
-        _torch_private.reshard(unit)
+        unit.reshard()
     return found
 
 

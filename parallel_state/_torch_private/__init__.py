@@ -86,7 +86,6 @@ from .fsdp import (
     groups_with_headers,
     keeping_copies,
     one_rank_mesh,
-    reshard,
 )
 from .kernels import (
     BlockScaled,
@@ -118,9 +117,9 @@ from .modules import (
     wrapped_key,
 )
 from .optimizers import (
+    NoCollectivesMode,
     OpenGradScaler,
     hook_optimizers,
-    refusing_collectives,
     step_pre_hooks,
 )
 from .releases import why_untested

@@ -9,8 +9,6 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from .._errors import StateError
-
 _F = TypeVar("_F", bound=Callable[..., object])
 
 
@@ -96,12 +94,7 @@ def wanted_gradients(ctx: AutogradContext) -> list[bool]:
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends."""
-    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-    if engine is None:
-        raise StateError(
-            f"torch {torch.__version__} has no end-of-backward hook. Use an fp8.Fp8Manager."
-        )
-    engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def after_outermost_backward_pass(callback: Callable[[], None]) -> None:
@@ -131,13 +124,8 @@ def inside_autograd_function() -> bool:
 
 def may_be_checkpointed() -> bool:
     """Whether an activation checkpoint of any kind may be running. It is quick to ask."""
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return (
-        hooks is None
-        or hooks(True) is not None
-        or inside_autograd_function()
-        or backward_pass_id() is not None
-    )
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or inside_autograd_function() or backward_pass_id() is not None
 
 
 def writes_to(tensor: torch.Tensor) -> int:

@@ -119,13 +119,11 @@ def unbound_world() -> Iterator[torch.device | None]:
     """
     world: Any = dist.group.WORLD
     device = world.bound_device_id
-    if device is not None:
-        world.bound_device_id = None
+    world.bound_device_id = None
     try:
         yield device
     finally:
-        if device is not None:
-            world.bound_device_id = device
+        world.bound_device_id = device
 
 
 def guesses_device(backend: str) -> bool:

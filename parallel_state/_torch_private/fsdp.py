@@ -100,11 +100,6 @@ def abandon_passes(unit: FSDPModule) -> None:
         group.forget_passes()
     if state._is_root and hasattr(unit, "reset_iter_state"):
         unit.reset_iter_state()
-    reshard(unit)
-
-
-def reshard(unit: FSDPModule) -> None:
-    """Free a unit's gathered copies, so that its parameters are the shards again."""
     unit.reshard()
 
 

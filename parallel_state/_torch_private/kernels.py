@@ -58,13 +58,7 @@ def block_scaled_mm(a: BlockScaled, b: BlockScaled, dtype: torch.dtype) -> torch
 
 def has_fused_rms_norm(x: torch.Tensor) -> bool:
     """Whether to use `fused_rms_norm` on `x`. A compiler does better with the plain formula."""
-    is_there = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
-    return (
-        is_there
-        and x.device.type in ("cuda", "meta")
-        and not torch.compiler.is_compiling()
-        and x.numel() > 0
-    )
+    return x.device.type in ("cuda", "meta") and not torch.compiler.is_compiling() and x.numel() > 0
 
 
 def fused_rms_norm(

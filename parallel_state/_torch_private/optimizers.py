@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -89,12 +88,9 @@ def step_pre_hooks(optimizer: Optimizer) -> list[Callable[..., object]]:
     return [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]
 
 
-def refusing_collectives() -> AbstractContextManager[object]:
+class NoCollectivesMode(TorchDispatchMode):
     """A context manager in which a collective raises instead of waiting for other ranks."""
-    return _NoCollectives()
 
-
-class _NoCollectives(TorchDispatchMode):
     def __torch_dispatch__(
         self, operation: torch._ops.OpOverload, _types: object, args: Any = (), kwargs: Any = None
     ) -> object:

@@ -84,7 +84,7 @@ def _try_steps(kind: type, group: dict[str, object], shard: Entry, factor: float
     with (
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(),
-        _torch_private.refusing_collectives(),
+        _torch_private.NoCollectivesMode(),
     ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)

@@ -4,6 +4,5 @@ from .averaging import warn_of_averaging
 from .ddp import follow_replacements, wrappers_in
 from .ddp_reductions import Reductions, join_missed_reductions
 from .experts import is_summed, warn_of_repeated_tokens
-from .fsdp import param_dtype_of
-from .fsdp_parameters import require_equal_passes
+from .fsdp import param_dtype_of, require_equal_passes
 from .wrap import data_parallel

@@ -1,27 +1,36 @@
 """Sharding a model with FSDP2, set up to sum its gradients, with or without mixed precision.
 
-A module with a stack of experts is a unit of its own, on the mesh of the experts' replicas.
+A module with a stack of experts is a unit of its own, on the mesh of the experts' replicas. FSDP2
+replaces the parameters, so a hook checks that each optimiser which steps has the shards.
 """
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
 
-from parallel_state import ArgumentError, ParallelContext, _torch_private
-from parallel_state._peers import collective_device
+from parallel_state import ArgumentError, ParallelContext, StateError, _torch_private
+from parallel_state._allow import is_allowed
+from parallel_state._peers import collective_device, wait_for
 from parallel_state._sharding import is_dtensor, is_expert
 from parallel_state._validation import major_and_minor
 
-from ..._index import ModelIndex
+from ..._index import ModelIndex, parameters_of
 from ..._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
 from .experts import in_stacks
-from .fsdp_parameters import mark_gathered, register_unit
 
 _Unit = nn.Module | type[nn.Module]
 Units = _Unit | Iterable[_Unit]
+
+_NOT_A_SHARD = "_not_a_shard"  # an attribute of a parameter that FSDP2 does not train: why not
+_GATHERED = "of the gathered copies that a forward pass left in the model"
+
+_units: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def shard(
@@ -43,7 +52,7 @@ def shard(
     root = _torch_private.PassThroughWrapper(module) if module in holders else module
     chosen = [unit for unit in _choose_units(root, units) if unit not in holders]
     _refuse_containers([*chosen, *holders])
-    _refuse_parameters_of_two_units(root, chosen, experts)
+    _refuse_parameters_of_two_units(root, set(chosen), experts)
     _keep_megatron_specs(index)
     device = index.parameters[0].tensor.device
 
@@ -98,7 +107,10 @@ def _shard_unit(
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
     unit.register_forward_pre_hook(_AfterGatherHook(param_dtype, ignored))
-    register_unit(unit, replaced=own)
+    for parameter in own:
+        vars(parameter)[_NOT_A_SHARD] = "before data_parallel() replaced the parameters by shards"
+    _units.add(unit)
+    _torch_private.hook_optimizers(_before_step)
 
 
 def _own_parameters(unit: nn.Module, ignored: set[torch.Tensor]) -> list[nn.Parameter]:
@@ -126,13 +138,45 @@ class _AfterGatherHook:
     def __call__(self, unit: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
         if not torch.compiler.is_compiling() and not self._has_run:
             self._has_run = True  # FSDP2 gathers into the same objects every time
-            mark_gathered(_own_parameters(unit, self._ignored))
+            for copy in _own_parameters(unit, self._ignored):
+                vars(copy)[_NOT_A_SHARD] = _GATHERED
         first = args[0] if args else None
         if self.param_dtype is None or not isinstance(first, torch.Tensor):
             return args
         if first.is_floating_point():
             first = first.to(self.param_dtype)
         return first, *args[1:]
+
+
+def require_equal_passes(parameters: Iterable[torch.Tensor]) -> None:
+    """On CPUs, raise if other replicas of these shards are still in a pass. Each one calls this."""
+    if _units and (shards := {one for one in parameters if is_dtensor(one) and one.is_cpu}):
+        groups = _torch_private.groups_with_headers(_units)
+        by_mesh = {group.mesh_dim_names: group for group in groups if group.holds_any(shards)}
+        for names in sorted(by_mesh):  # every replica checks its meshes in one order
+            by_mesh[names].check_order(wait=wait_for)
+
+
+def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    """Refuse an optimiser that lacks the shards, free gathered copies, and count the step."""
+    if torch.compiler.is_compiling() or _torch_private.backward_pass_id() is not None or not _units:
+        return
+    parameters = parameters_of(optimizer)
+    for parameter in parameters:
+        if _NOT_A_SHARD in vars(parameter) and parameter.requires_grad and parameter.grad is None:
+            raise StateError(
+                f"This {type(optimizer).__name__} was made {vars(parameter)[_NOT_A_SHARD]}, so it "
+                f"would never train the one of shape {tuple(parameter.shape)}. Make the optimiser "
+                "just after data_parallel()."
+            )
+    if any(map(is_dtensor, parameters)):
+        # A unit that the user has gathered, or told to keep its copies, would go on with those.
+        for unit in _units:
+            unit.reshard()
+        shards = set(parameters)
+        for group in _torch_private.groups_with_headers(_units):
+            if group.holds_any(shards):
+                group.count_step(is_compared=not is_allowed("settings"))
 
 
 def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:
@@ -175,27 +219,20 @@ def _refuse_containers(units: list[nn.Module]) -> None:
 
 
 def _refuse_parameters_of_two_units(
-    module: nn.Module, units: list[nn.Module], ignored: set[torch.Tensor]
+    module: nn.Module, units: set[nn.Module], ignored: set[torch.Tensor]
 ) -> None:
     first_uses: dict[torch.Tensor, tuple[str, nn.Module]] = {}
-    for name, parameter, unit in _parameter_uses(module, "", module, set(units)):
-        first_name, first_unit = first_uses.setdefault(parameter, (name, unit))
-        if unit is not first_unit and parameter not in ignored:
-            raise ArgumentError(
-                f"{first_name} and {name} are one tensor, but lie in two of FSDP2's units, which "
-                "would each train a copy. Choose units= so that one holds both."
-            )
-
-
-def _parameter_uses(
-    module: nn.Module, prefix: str, unit: nn.Module, units: set[nn.Module]
-) -> Iterator[tuple[str, torch.Tensor, nn.Module]]:
-    """Each use of a parameter, with the innermost unit around it."""
-    unit = module if module in units else unit
-    for key, parameter in module.named_parameters(recurse=False):
-        yield prefix + key, parameter, unit
-    for key, child in module.named_children():
-        yield from _parameter_uses(child, f"{prefix}{key}.", unit, units)
+    unit_at = {"": module}  # the innermost unit around the module at each path
+    for path, part in module.named_modules(remove_duplicate=False):
+        parent, _, _ = path.rpartition(".")
+        unit = unit_at[path] = part if part in units else unit_at[parent]
+        for name, parameter in part.named_parameters(prefix=path, recurse=False):
+            first_name, first_unit = first_uses.setdefault(parameter, (name, unit))
+            if unit is not first_unit and parameter not in ignored:
+                raise ArgumentError(
+                    f"{first_name} and {name} are one tensor, but lie in two of FSDP2's units, "
+                    "which would each train a copy. Choose units= so that one holds both."
+                )
 
 
 def _keep_megatron_specs(index: ModelIndex) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fp8._delayed import Fp8Meta, share_amaxes
 from parallel_state import ParallelContext, StateError
 from parallel_state._groups import audit_channel_of, peers_of
 from parallel_state._peers import Finding, collective_device
@@ -18,37 +19,38 @@ from ..._ops import gradient_of
 
 
 class BucketMember(NamedTuple):
-    """A parameter of a bucket, as the optimiser has it, with the module and key that hold it."""
+    """A parameter of a bucket, and its tensor as the optimiser has it."""
 
+    entry: Entry
     tensor: torch.Tensor
-    name: str
-    module: nn.Module
-    key: str
-
-    @classmethod
-    def of(cls, entry: Entry) -> "BucketMember":
-        return cls(entry.tensor, entry.name, entry.module, entry.key)
 
     def require_not_replaced(self) -> None:
         if is_dtensor(self.tensor):  # between passes, FSDP2's module may show a gathered one
             return
-        now = getattr(self.module, self.key, None)
+        now = getattr(self.entry.module, self.entry.key, None)
         if isinstance(now, nn.Parameter) and now is not self.tensor and now.requires_grad:
             raise StateError(
-                f"{self.name} has been replaced since the GradientSync or Pipeline was made, so "
-                "its gradient would not be summed. Make that after loading and wrapping the model."
+                f"{self.entry.name} has been replaced since the GradientSync or Pipeline was "
+                "made, so its gradient would not be summed. Make that after loading and wrapping "
+                "the model."
             )
 
 
 @dataclass
 class Bucket:
-    """Parameters whose gradients are summed over a group. A rank sends zeros for one it lacks."""
+    """Parameters whose gradients are summed over a group. A rank sends zeros for one it lacks.
+
+    Attributes:
+        fp8_layers: The tied layers, which also share their amaxes: each one's number of products,
+            and its state if this stage has it.
+    """
 
     context: ParallelContext
     group: str
     members: Sequence[BucketMember | None]
     sizes: Sequence[int]
     dtype: torch.dtype
+    fp8_layers: Sequence[tuple[int, Fp8Meta | None]] = ()
 
     def sum_gradients(self) -> None:
         terms = [None if one is None else local_gradient(one.tensor) for one in self.members]
@@ -63,6 +65,8 @@ class Bucket:
                 _start_gradient(member, self.context)
             if (grad := local_gradient(member.tensor)) is not None:
                 grad.copy_(total.view(grad.shape))
+        if self.fp8_layers:
+            share_amaxes(self.fp8_layers, self.context.group(self.group))
 
     def all_reduce(
         self, terms: Sequence[torch.Tensor | None]
@@ -100,8 +104,8 @@ def _start_gradient(member: BucketMember, context: ParallelContext) -> None:
         member.tensor.grad = torch.zeros_like(member.tensor)
     elif (channel := audit_channel_of(context)) is not None:
         message = (
-            f"{member.name} is frozen on rank {dist.get_rank()}, but its copy on another has a "
-            "gradient, so the two drift apart. In one process they are one tensor: freeze every "
-            "copy, or none."
+            f"{member.entry.name} is frozen on rank {dist.get_rank()}, but its copy on another "
+            "has a gradient, so the two drift apart. In one process they are one tensor: freeze "
+            "every copy, or none."
         )
         channel.report(Finding("ties", message))

@@ -92,7 +92,7 @@ class GradientSync:
             bucket = Bucket(
                 index.context,
                 group=axis,
-                members=[BucketMember.of(entry) for entry in entries],
+                members=[BucketMember(entry, entry.tensor) for entry in entries],
                 sizes=[local(entry.tensor).numel() for entry in entries],
                 dtype=reduce_dtype(entry.tensor.dtype for entry in entries),
             )

@@ -4,13 +4,11 @@ A layer that is tied as a whole also has one router bias and one delayed FP8 sta
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from fp8._delayed import Fp8Meta, share_amaxes
+from fp8._delayed import Fp8Meta
 from parallel_state import ArgumentError, ParallelContext
 from parallel_state._encoding import dtype_name, dtype_named
 from parallel_state._groups import role_table_of
@@ -42,22 +40,6 @@ class _TiedCopy(NamedTuple):
         return cls(not entry.has_init, entry.chunk, rank, tie, dtype, held.numel(), description)
 
 
-@dataclass
-class _TiedBucket(Bucket):
-    """The bucket of the tied weights, which also shares the FP8 amaxes of tied layers.
-
-    Attributes:
-        fp8_layers: Each tied layer's number of products, and its state if this stage has it.
-    """
-
-    fp8_layers: Sequence[tuple[int, Fp8Meta | None]] = ()
-
-    def sum_gradients(self) -> None:
-        super().sum_gradients()
-        if self.fp8_layers:
-            share_amaxes(self.fp8_layers, self.context.group(self.group))
-
-
 @torch.no_grad()
 def tied_bucket(index: ModelIndex) -> Bucket | None:
     """Make the copies of each tied weight equal. Returns their bucket, if this stage takes part."""
@@ -73,8 +55,8 @@ def tied_bucket(index: ModelIndex) -> Bucket | None:
     group = _group_for(ties, context)
     if group not in context.roles:
         return None
-    mine = {entry.tie: BucketMember.of(entry) for entry in index.parameters if entry.tie in ties}
-    bucket = _TiedBucket(
+    mine = {e.tie: BucketMember(e, e.tensor) for e in index.parameters if e.tie in ties}
+    bucket = Bucket(
         context,
         group,
         members=[mine.get(label) for label in ties],

@@ -1,4 +1,4 @@
-"""`GradScaler`: loss scaling for fp16, in which all ranks agree on whether a step overflowed."""
+"""Loss scaling for fp16: of the main loss by `GradScaler`, and of the experts' balancing losses."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from parallel_state import ArgumentError, _torch_private
+from parallel_state import ArgumentError, StateError, _torch_private
 from parallel_state._groups import peers_of
 from parallel_state._sharding import local
 
@@ -19,6 +19,8 @@ from ..data_parallel import join_missed_reductions, require_equal_passes
 
 # Each enabled scaler's model. On the modules, a scaler would be copied and pickled with them.
 _modules_by_scaler: WeakKeyDictionary["GradScaler", WeakSet[nn.Module]] = WeakKeyDictionary()
+# The chunks whose balancing losses got no factor in their last step, because none was known.
+_unscaled_chunks: WeakSet[nn.Module] = WeakSet()
 
 
 class GradScaler(_torch_private.OpenGradScaler):
@@ -126,25 +128,78 @@ class GradScaler(_torch_private.OpenGradScaler):
 
     def _gradients_of(self, optimizer: Optimizer) -> list[torch.Tensor]:
         gradients = []
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if (gradient := gradient_of(parameter)) is None:
-                    continue
-                if gradient.dtype == torch.float16:
-                    raise ArgumentError(
-                        "A gradient is fp16, so unscaling it would lose what scaling saved. Keep "
-                        "the parameters in fp32, and use data_parallel(param_dtype=torch.float16) "
-                        "or torch.autocast."
-                    )
-                if gradient.is_sparse:
-                    parameter.grad = gradient.coalesce()
-                    gradient = parameter.grad.values()
-                gradients.append(local(gradient))
+        for parameter in parameters_of(optimizer):
+            if (gradient := gradient_of(parameter)) is None:
+                continue
+            if gradient.dtype == torch.float16:
+                raise ArgumentError(
+                    "A gradient is fp16, so unscaling it would lose what scaling saved. Keep "
+                    "the parameters in fp32, and use data_parallel(param_dtype=torch.float16) "
+                    "or torch.autocast."
+                )
+            if gradient.is_sparse:
+                parameter.grad = gradient.coalesce()
+                gradient = parameter.grad.values()
+            gradients.append(local(gradient))
         return gradients
 
 
-def scalers_of(modules: WeakSet[nn.Module]) -> Iterator[GradScaler]:
-    """The enabled scalers of a model that has any of `modules`, the latest first."""
-    for scaler, theirs in reversed(list(_modules_by_scaler.items())):
-        if any(module in theirs for module in modules):
-            yield scaler
+class LossScale:
+    """Multiplies the gradients of a model's balancing losses by the scale of its main loss.
+
+    Those gradients start inside the layers, so `scaler.scale(loss)` does not reach them.
+
+    Attributes:
+        is_assumed: Whether this stage, which does not compute the loss, has assumed in this step
+            that the last stage uses the model's scaler.
+    """
+
+    def __init__(self, index: ModelIndex) -> None:
+        self._modules = WeakSet(module for _, module in index.named_modules())
+        self._chunks = [_torch_private.unwrapped(chunk) for chunk in index.chunks]
+        self._is_last_stage = index.coordinates.ranks["pp"] == index.coordinates.sizes["pp"] - 1
+        self._given: float | torch.Tensor | None = None
+        self.is_assumed = False
+
+    def begin_step(self, given: float | torch.Tensor | None) -> None:
+        """Start a step with the user's `given` scale, or with None that of the model's scaler."""
+        self._given = given
+        self.is_assumed = False
+        _unscaled_chunks.difference_update(self._chunks)
+
+    def apply(self, gradient: torch.Tensor) -> torch.Tensor:
+        """Scale a balancing loss's gradient. Only in backward is it known if a scaler is used."""
+        if self._given is not None:
+            return gradient * self._given
+        scaler = self.scaler_in_use()
+        if scaler is None and not self._is_last_stage:
+            scaler = next(self._scalers(), None)
+            self.is_assumed = scaler is not None
+        if scaler is not None:
+            return torch.amp.GradScaler.scale(scaler, gradient)  # does not set `_is_in_use`
+        _torch_private.hook_optimizers(_refuse_torchs_scaler)
+        _unscaled_chunks.update(self._chunks)
+        return gradient
+
+    def scaler_in_use(self) -> GradScaler | None:
+        """The scaler that has scaled a loss on this rank, and not yet unscaled the gradients."""
+        return next((scaler for scaler in self._scalers() if scaler._is_in_use), None)
+
+    def _scalers(self) -> Iterator[GradScaler]:
+        """The enabled scalers of a model that has any of these modules, the latest first."""
+        for scaler, theirs in reversed(list(_modules_by_scaler.items())):
+            if any(module in theirs for module in self._modules):
+                yield scaler
+
+
+def _refuse_torchs_scaler(optimizer: Optimizer, *_: object) -> None:
+    """Raise if torch's own scaler has missed the balancing losses. Only its step reveals it."""
+    if not _unscaled_chunks or not _torch_private.is_stepped_by_torchs_scaler(optimizer):
+        return
+    stepped = set(parameters_of(optimizer))
+    if any(not stepped.isdisjoint(chunk.parameters()) for chunk in _unscaled_chunks):
+        raise StateError(
+            "torch.amp.GradScaler has scaled the loss but not the experts' balancing losses, so "
+            "unscaling has all but erased their gradients. Use layers.GradScaler(model), or pass "
+            "loss_scale=scaler.get_scale() to Balancer.step()."
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from ..data_parallel import Reductions, wrappers_in
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
+@dataclass
 class Accumulation:
     """One chunk's accumulation: DDP and FSDP2 reduce once, and 16-bit gradients add up in fp32.
 
@@ -21,33 +23,26 @@ class Accumulation:
     delay the input's gradient, and the stages would reduce one after another. So only the first
     stage reduces during its last backward pass, and the others do in `finish`.
 
-    Args:
+    Attributes:
         frees_units: Let FSDP2 reduce in every backward pass, which frees its gradients too.
     """
 
-    def __init__(
-        self,
-        chunk: nn.Module,
-        microbatches: int,
-        *,
-        is_first_stage: bool,
-        has_other_stages: bool,
-        frees_units: bool,
-    ) -> None:
-        units = _torch_private.fsdp_units(chunk.modules())
-        self._chunk = chunk
-        self._last = microbatches - 1
-        self._is_first_stage = is_first_stage
-        self._has_other_stages = has_other_stages
+    chunk: nn.Module
+    microbatches: int
+    is_first_stage: bool
+    has_other_stages: bool
+    frees_units: bool
+
+    def __post_init__(self) -> None:
         self._has_reduced = False
-        self._ddp = wrappers_in(chunk)
-        self._units = units
-        self._held_units = [] if frees_units else units
+        self._ddp = wrappers_in(self.chunk)
+        self._units = _torch_private.fsdp_units(self.chunk.modules())
+        self._held_units = [] if self.frees_units else self._units
 
         self._half_parameters: list[torch.Tensor] = []
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
-        if microbatches > 2 and not units:  # a sum of two terms is rounded once either way
-            self._half_parameters = [p for p in chunk.parameters() if _needs_fp32_sum(p)]
+        if self.microbatches > 2 and not self._units:  # two terms are rounded once either way
+            self._half_parameters = [p for p in self.chunk.parameters() if _needs_fp32_sum(p)]
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -68,7 +63,7 @@ class Accumulation:
         """Surround a forward pass, with `no_sync` unless DDP is to reduce in the next backward."""
         with ExitStack() as stack:
             for wrapper in self._ddp:
-                if microbatch < self._last or self._has_other_stages:
+                if microbatch < self.microbatches - 1 or self.has_other_stages:
                     stack.enter_context(wrapper.no_sync())
                 if is_sent:  # DDP's copies would hide that two results are one tensor
                     stack.enter_context(_torch_private.sharing_outputs(wrapper))
@@ -77,19 +72,17 @@ class Accumulation:
     @contextmanager
     def backward_pass(self, microbatch: int, outputs: list[torch.Tensor]) -> Iterator[None]:
         """Surround the backward pass from `outputs`, which are empty if no pass will run."""
-        if microbatch < self._last or not outputs:
-            yield
-            self._add_to_sums()
-        elif self._is_first_stage:
+        ends_step = microbatch == self.microbatches - 1 and bool(outputs)
+        if ends_step and self.is_first_stage:
             self._prepare_to_reduce()
-            if self._has_other_stages:  # the forward pass ran under `no_sync`
+            if self.has_other_stages:  # the forward pass ran under `no_sync`
                 for wrapper in self._ddp:
                     _torch_private.reduce_in_next_backward(wrapper, outputs)
                     if (reductions := Reductions.of(wrapper)) is not None:
                         reductions.is_prepared = True
-            yield
-        else:
-            yield
+        yield
+        if not ends_step:
+            self._add_to_sums()
 
     def finish(self) -> None:
         """Reduce the gradients, unless the last backward pass has. Its result is sent first."""

@@ -40,11 +40,7 @@ def microbatches_of(
         )
     if kwargs is None:
         kwargs = [{}] * count
-    if not _has_one_for_each(kwargs, count) or not all(isinstance(one, Mapping) for one in kwargs):
-        raise ArgumentError(
-            f"kwargs is {_shown(kwargs)}, but the pipeline has {count} microbatches. Pass a list "
-            "with one dictionary for each."
-        )
+    _require_list("kwargs", kwargs, count, "one dictionary for each", Mapping)
     columns = map(_contiguous, _items(inputs)), map(_contiguous, _items(targets)), _items(kwargs)
     return [Microbatch(*fields) for fields in zip(*columns, strict=True)]
 
@@ -59,11 +55,7 @@ def with_positions(
     """`microbatches`, each with its step and its first sample in the global batch."""
     if samples is None:
         samples = [_count_samples(one.input) for one in microbatches]
-    elif not _has_one_for_each(samples, len(microbatches)):
-        raise ArgumentError(
-            f"samples is {_shown(samples)}, but the pipeline has {len(microbatches)} microbatches. "
-            "Pass a list with the number of samples in each."
-        )
+    _require_list("samples", samples, len(microbatches), "the number of samples in each")
     step = whole_number("step", step, least=0)
     sizes = [whole_number(f"samples[{n}]", size, least=0) for n, size in enumerate(samples)]
     if first_sample is None:
@@ -116,10 +108,13 @@ def _count_samples(value: object) -> int:
     return first.shape[1]
 
 
-def _has_one_for_each(values: object, count: int) -> bool:
-    return isinstance(values, Sequence) and len(values) == count
-
-
-def _shown(values: object) -> str:
-    kind = f"a {type(values).__name__}"
-    return f"{kind} of {len(values)}" if isinstance(values, Sequence) else kind
+def _require_list(name: str, values: object, count: int, items: str, kind: type = object) -> None:
+    """Refuse an argument unless it has one item of that `kind` for each microbatch."""
+    shown = f"a {type(values).__name__}"
+    if isinstance(values, Sequence):
+        if len(values) == count and all(isinstance(one, kind) for one in values):
+            return
+        shown += f" of {len(values)}"
+    raise ArgumentError(
+        f"{name} is {shown}, but the pipeline has {count} microbatches. Pass a list with {items}."
+    )

@@ -53,7 +53,6 @@ class ScheduleRunner:
             if self._last > 0:
                 stack.enter_context(_torch_private.keeping_copies(units, after_forward=True))
             stages = {}
-            accumulations = []
             for number, chunk in self._chunks.items():
                 accumulation = Accumulation(
                     chunk,
@@ -63,13 +62,12 @@ class ScheduleRunner:
                     frees_units=frees_units,
                 )
                 stack.enter_context(accumulation.step())
-                accumulations.append(accumulation)
                 is_last = number == self._last
                 stages[number] = TrainingStage(chunk, loss_fn if is_last else None, accumulation)
             with self._idle_passes.call(units if frees_units else [], trains=True):
                 losses = self._run(self._training_ticks, stages, microbatches)
-            for accumulation in accumulations:
-                accumulation.finish()
+            for stage in stages.values():
+                stage.accumulation.finish()
         return losses
 
     def forward(self, microbatches: list[Microbatch], loss_fn: LossFn | None) -> list[Any]:
@@ -87,7 +85,7 @@ class ScheduleRunner:
                 return self._run(self._forward_ticks, stages, microbatches)
         finally:
             for unit in units:
-                _torch_private.reshard(unit)
+                unit.reshard()
 
     def _units(self) -> list[Any]:
         chunks = self._chunks.values()
@@ -138,10 +136,10 @@ class ScheduleRunner:
         is_received = own.stage > 0
         x: Any = transfers.take(own.source) if is_received else microbatch.input
         if not self._shared_dropouts:
-            return stage.forward(number, microbatch, x, is_received=is_received)
+            return stage.forward(number, microbatch, x)
         x, earlier = x if is_received else (x, dict.fromkeys(self._shared_dropouts, 0))
         with counting_calls(earlier) as calls:
-            result = stage.forward(number, microbatch, x, is_received=is_received)
+            result = stage.forward(number, microbatch, x)
         return result if own.stage == self._last else (result, calls)
 
 

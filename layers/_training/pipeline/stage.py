@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,50 +19,43 @@ LossFn = Callable[[Any, Any], torch.Tensor]
 _Gradients = list[torch.Tensor | None]  # one for each tensor of a value
 
 
+@dataclass
 class Stage:
     """A stage that runs only forward passes, for evaluation and prediction.
 
-    Args:
+    Attributes:
         loss_fn: On the last stage, makes the loss from the chunk's output and the target.
     """
 
-    def __init__(self, chunk: nn.Module, loss_fn: LossFn | None) -> None:
-        self._chunk = chunk
-        self._loss_fn = loss_fn
+    chunk: nn.Module
+    loss_fn: LossFn | None
 
-    def forward(
-        self, number: int, microbatch: Microbatch, x: object, *, is_received: bool
-    ) -> object:
+    def forward(self, number: int, microbatch: Microbatch, x: object) -> object:
         """Run the chunk on `x`. Returns its output, or on the last stage the loss."""
         with microbatch.scope(), _refusing_writes_to_overlaps(x):
-            output = self._chunk(x, **microbatch.kwargs)
-            return output if self._loss_fn is None else self._loss_fn(output, microbatch.target)
+            output = self.chunk(x, **microbatch.kwargs)
+            return output if self.loss_fn is None else self.loss_fn(output, microbatch.target)
 
 
+@dataclass
 class TrainingStage(Stage):
     """A stage that keeps each microbatch's graph from its forward pass until its backward pass."""
 
-    def __init__(
-        self, chunk: nn.Module, loss_fn: LossFn | None, accumulation: Accumulation
-    ) -> None:
-        super().__init__(chunk, loss_fn)
-        self._accumulation = accumulation
-        self._graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    accumulation: Accumulation
+    _graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = field(default_factory=dict)
 
-    def forward(
-        self, number: int, microbatch: Microbatch, x: object, *, is_received: bool
-    ) -> object:
+    def forward(self, number: int, microbatch: Microbatch, x: object) -> object:
         inputs: list[torch.Tensor] = []
         hook: AbstractContextManager[object] = nullcontext()
-        if is_received:
+        if not self.accumulation.is_first_stage:
             inputs = distinct_tensors(x)
             x = _writable(x)
-            if units := _torch_private.fsdp_units([_torch_private.unwrapped(self._chunk)]):
+            if units := _torch_private.fsdp_units([_torch_private.unwrapped(self.chunk)]):
                 # FSDP2's own hook, which runs first, makes the inputs read-only again.
                 hook = units[0].register_forward_pre_hook(_make_arguments_writable)
-        forward_pass = self._accumulation.forward_pass(number, is_sent=self._loss_fn is None)
+        forward_pass = self.accumulation.forward_pass(number, is_sent=self.loss_fn is None)
         with hook, forward_pass, _refusing_writes_to_overlaps(inputs):
-            result = super().forward(number, microbatch, x, is_received=is_received)
+            result = super().forward(number, microbatch, x)
         # Aliases are kept, since a later pass may refill the result, and give it another graph.
         self._graphs[number] = inputs, list(map(_alias, distinct_tensors(result)))
         return result
@@ -71,7 +65,7 @@ class TrainingStage(Stage):
         inputs, outputs = self._graphs.pop(number)
         pairs = [(outputs[0], None)] if grads is None else _with_gradients(outputs, grads)
         roots = [output for output, _ in pairs]
-        with self._accumulation.backward_pass(number, roots):
+        with self.accumulation.backward_pass(number, roots):
             if pairs:
                 torch.autograd.backward(roots, [grad for _, grad in pairs])
         return [tensor.grad for tensor in inputs]

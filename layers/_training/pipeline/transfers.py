@@ -152,8 +152,11 @@ class DynamicShapeTransfers(Transfers):
         receives: _Buffers = {}
         for one in tick.due:
             if one in self._received:
-                size = self._read_header(one)
-                if (missing := size - len(self._received[one][0])) > 0:
+                self._wait_for(one)
+                (first_part,) = self._received[one]
+                self._values[one] = read_header(first_part, self._device)
+                size = message_bytes(self._values[one])
+                if (missing := size - len(first_part)) > 0:
                     receives[one] = self._empty_bytes(missing)
                 self._raise_capacity(one, size)
             elif one in self._overflows:
@@ -177,12 +180,6 @@ class DynamicShapeTransfers(Transfers):
 
     def _receive_buffer(self, one: Pass) -> torch.Tensor:
         return self._empty_bytes(self._capacities[self._link_of(one)])
-
-    def _read_header(self, one: Pass) -> int:
-        """Allocate the result that a pass's header describes, and return the message's size."""
-        self._wait_for(one)
-        self._values[one] = read_header(self._received[one][0], self._device)
-        return message_bytes(self._values[one])
 
     def _raise_capacity(self, one: Pass, size: int) -> None:
         """Grow a link's capacity. Both ends do so when `one` is due, as only then both can."""

@@ -116,7 +116,13 @@ class WholeTensorOptimizer(OptimizerOfMasters):
         with stage.step_call(_STEP, agree_first=True):
             _copy_settings(self, self._inner)
             active = self._exchange.gather()
-            failure = self._step_masters()
+            failure = None
+            try:
+                self._inner.step()
+            except Exception as error:  # the other ranks must be told
+                failure = error
+            finally:
+                self._inner.zero_grad()
             if stage.any(failure is not None):
                 stage.agree(_STEP, failure=failure)
             _copy_settings(self._inner, self)
@@ -209,16 +215,6 @@ class WholeTensorOptimizer(OptimizerOfMasters):
             )
         if not isinstance(self.state, _InaccessibleState):
             _InaccessibleState().refuse()
-
-    def _step_masters(self) -> Exception | None:
-        """Step the inner optimiser. An error is returned, so that the other ranks can be told."""
-        try:
-            self._inner.step()
-        except Exception as failure:
-            return failure
-        finally:
-            self._inner.zero_grad()
-        return None
 
     def _shared_settings(self) -> dict[str, str]:
         """The settings that all ranks must agree on.
