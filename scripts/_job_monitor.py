@@ -142,10 +142,6 @@ class DeferredSigterm:
             for number, handler in self._before.items():
                 signal.signal(number, handler)
 
-    @classmethod
-    def is_installed(cls) -> bool:
-        return isinstance(signal.getsignal(signal.SIGTERM), cls)
-
 
 @contextmanager
 def stopping_on_signals(monitor: RankMonitor) -> Iterator[None]:
@@ -153,11 +149,12 @@ def stopping_on_signals(monitor: RankMonitor) -> Iterator[None]:
 
     def listen() -> None:
         while number := reader.recv(1):
+            is_deferred = isinstance(signal.getsignal(signal.SIGTERM), DeferredSigterm)
             if number[0] == signal.SIGINT:
                 monitor.stop(
                     HangReport("stopped", "interrupted; every rank has been stopped.", "", 130)
                 )
-            elif number[0] in _STOP_SIGNALS and not DeferredSigterm.is_installed():
+            elif number[0] in _STOP_SIGNALS and not is_deferred:
                 name = signal.Signals(number[0]).name
                 cause = f"was sent {name}, by a user, the launcher or the scheduler"
                 headline = f"error: {monitor.name} {cause}; the others were stopped."

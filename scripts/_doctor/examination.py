@@ -8,14 +8,15 @@ import time
 import torch
 import torch.distributed as dist
 
-from parallel_state import ParallelContext, ParallelStateError
+from parallel_state import ParallelContext
 from parallel_state._groups import role_table_of
 from parallel_state._peers import collective_device, world_group
 
 from .._job import Job
+from .._processes import RankFailed
 from . import findings, terminal
 from .facts import gather_facts
-from .records import DoctorRecord, GroupProbe, GroupTiming
+from .records import GroupProbe, GroupTiming
 
 _PAYLOAD_BYTES = {"cpu": 2**20, "cuda": 2**26}
 _MATRIX = {"cpu": (192, torch.float32), "cuda": (4096, torch.float16)}
@@ -23,25 +24,8 @@ _COMPUTE_SECONDS = 0.5
 _REPEATS = 5
 
 
-class GroupFailed(ParallelStateError):
-    """A collective on a group that was being checked has raised."""
-
-
 def examine(flags: argparse.Namespace, job: Job) -> int:
     """One rank's part in `doctor`. Rank 0 prints the report, and returns the job's status."""
-    records = _gather_records(job)
-    if records is None:
-        return 0  # the job's status is the highest of any rank
-    report = findings.report(records, job.context.layout, strict=flags.strict)
-    if flags.json:
-        print(json.dumps(report))
-    else:
-        terminal.show(report, job.context.layout)
-    return 0 if report["ok"] else 1
-
-
-def _gather_records(job: Job) -> list[DoctorRecord] | None:
-    """Every rank's record on rank 0, and None on the others."""
     context = job.context
     record = gather_facts(job.device)
     record["launch"]["launcher"] = job.launcher
@@ -54,9 +38,15 @@ def _gather_records(job: Job) -> list[DoctorRecord] | None:
     store.set(str(context.rank), json.dumps(record))
     context.barrier("doctor: reporting")
     if context.rank != 0:
-        return None
+        return 0  # the job's status is the highest of any rank
     keys = [str(rank) for rank in range(context.layout.world_size)]
-    return [json.loads(text) for text in store.multi_get(keys)]
+    records = [json.loads(text) for text in store.multi_get(keys)]
+    report = findings.report(records, context.layout, strict=flags.strict)
+    if flags.json:
+        print(json.dumps(report))
+    else:
+        terminal.show(report, context.layout)
+    return 0 if report["ok"] else 1
 
 
 def _probe_groups(context: ParallelContext) -> dict[str, GroupProbe]:
@@ -74,7 +64,7 @@ def _probe_groups(context: ParallelContext) -> dict[str, GroupProbe]:
                 if group not in timings:
                     timings[group] = _time(group, name)
             except RuntimeError as error:
-                raise GroupFailed(f"a collective on its {name!r} group raised: {error}") from error
+                raise RankFailed(f"a collective on its {name!r} group raised: {error}") from error
             wrong = None if reached == expected else {"expected": expected, "reached": reached}
             probes[name] = {
                 "first": expected[0],

@@ -1,7 +1,7 @@
 """The doctor's checks, which turn all ranks' records into one report."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -24,18 +24,18 @@ _Value = TypeVar("_Value")
 def report(records: Sequence[DoctorRecord], layout: Layout, *, strict: bool) -> DoctorReport:
     """Run every check on the records, which are in the order of their ranks."""
     job = _RecordChecks(records)
-    checks = (
-        job.broken_imports,
-        job.untested_torch,
-        job.failed_kernels,
-        job.wrong_groups,
-        job.differences,
-        job.placement,
-        job.hidden_gpus,
-        job.shared_triton_caches,
-        job.slowness,
-    )
-    findings = [finding for check in checks for finding in check()]
+    findings = [
+        *job.on_each_rank("error", "shadow", lambda record: record["shadows"]),
+        *job.on_each_rank("error", "import", _import_errors),
+        *job.on_each_rank("warning", "untested", _untested_torch),
+        *job.on_each_rank("warning", "kernel", _failed_kernels),
+        *job.wrong_groups(),
+        *job.differences(),
+        *job.placement(),
+        *job.on_each_rank("warning", "hidden GPUs", job.hidden_gpus),
+        *job.on_each_rank("warning", "Triton cache", _shared_triton_cache),
+        *job.slowness(),
+    ]
     findings.sort(key=lambda finding: finding["level"])
     first = records[0]
     return {
@@ -58,11 +58,37 @@ def report(records: Sequence[DoctorRecord], layout: Layout, *, strict: bool) -> 
     }
 
 
+def _import_errors(record: DoctorRecord) -> Iterator[str]:
+    if record["import_error"] is not None:
+        yield f"importing our layers raised {record['import_error']}"
+
+
+def _untested_torch(record: DoctorRecord) -> Iterator[str]:
+    version = record["versions"].get("torch")
+    if version is not None and (text := why_untested(version)) is not None:
+        yield text
+
+
+def _failed_kernels(record: DoctorRecord) -> Iterator[str]:
+    for name, fault in record["kernels"].items():
+        if fault is not None:
+            yield f"the kernel {name} failed its check: {fault}. A slower one will serve."
+
+
+def _shared_triton_cache(record: DoctorRecord) -> Iterator[str]:
+    if (cache := record["shared_triton_cache"]) is not None:
+        yield (
+            f"Triton's cache is {cache}. Hosts that compile into one folder at once can fail with "
+            '"Stale file handle". Set TRITON_CACHE_DIR to a folder on each host\'s own disk.'
+        )
+
+
 class _RecordChecks:
     """The checks, each of which yields its findings on the whole job."""
 
     def __init__(self, records: Sequence[DoctorRecord]) -> None:
         self.records = records
+        self.host_sizes = Counter(record["host"] for record in records)  # in ranks
         self.probes: dict[str, dict[int, GroupProbe]] = defaultdict(dict)  # by role and rank
         self.groups: dict[str, dict[int, list[int]]] = {}  # by role and first member: the members
         for rank, record in enumerate(records):
@@ -84,30 +110,14 @@ class _RecordChecks:
             "slowest_gb_per_s": min(rates),
         }
 
-    def broken_imports(self) -> Iterator[DoctorFinding]:
-        for text, ranks in self._ranks_by_each(lambda record: record["shadows"]).items():
-            yield self._finding("error", "shadow", ranks, f"On {self._who(ranks)}, {text}")
-        for error, ranks in self._ranks_by(lambda record: record["import_error"]).items():
-            if error is not None:
-                text = f"On {self._who(ranks)}, importing our layers raised {error}"
-                yield self._finding("error", "import", ranks, text)
-
-    def untested_torch(self) -> Iterator[DoctorFinding]:
-        for version, ranks in self._ranks_by(
-            lambda record: record["versions"].get("torch")
-        ).items():
-            if version is not None and (text := why_untested(version)) is not None:
-                yield self._finding("warning", "untested", ranks, f"On {self._who(ranks)}, {text}")
-
-    def failed_kernels(self) -> Iterator[DoctorFinding]:
-        results = self._ranks_by_each(lambda record: record["kernels"].items())
-        for (name, fault), ranks in results.items():
-            if fault is not None:
-                text = (
-                    f"On {self._who(ranks)}, the kernel {name} failed its check: {fault}. A slower "
-                    "one will serve."
-                )
-                yield self._finding("warning", "kernel", ranks, text)
+    def on_each_rank(
+        self, level: Level, kind: str, check: Callable[[DoctorRecord], Iterable[str]]
+    ) -> Iterator[DoctorFinding]:
+        """A finding for each problem that `check` finds, with the ranks that have it."""
+        by_rank = enumerate(map(check, self.records))
+        problems = _ranks_of((rank, text) for rank, texts in by_rank for text in texts)
+        for text, ranks in problems.items():
+            yield self._finding(level, kind, ranks, f"On {self._who(ranks)}, {text}")
 
     def wrong_groups(self) -> Iterator[DoctorFinding]:
         for name, probes in self.probes.items():
@@ -139,8 +149,8 @@ class _RecordChecks:
         yield from self._odd_ones("warning", "backend", "The layers' back end", chosen)
 
     def placement(self) -> Iterator[DoctorFinding]:
-        ranks = self._ranks_by(lambda record: record["host_is_loopback"]).get(True)
-        if ranks and len(self._ranks_by(lambda record: record["host"])) > 1:
+        ranks = [rank for rank, record in enumerate(self.records) if record["host_is_loopback"]]
+        if ranks and len(self.host_sizes) > 1:
             text = (
                 f"For {self._who(ranks)}, the host's name resolves to loopback, where Gloo's "
                 "groups would wait for other hosts in vain. Set GLOO_SOCKET_IFNAME."
@@ -154,32 +164,15 @@ class _RecordChecks:
             )
             yield self._finding("warning", "placement", ranks, text)
 
-    def hidden_gpus(self) -> Iterator[DoctorFinding]:
+    def hidden_gpus(self, record: DoctorRecord) -> Iterator[str]:
         """Slurm may hide the GPUs through which NCCL reaches the other ranks of a host."""
-        hosts = self._ranks_by(lambda record: record["host"])
-        for binding, bound in self._ranks_by(lambda record: record["gpu_binding"]).items():
-            ranks = [
-                rank
-                for rank in bound
-                if 0 < self.records[rank]["visible_gpus"] < len(hosts[self.records[rank]["host"]])
-            ]
-            if binding is not None and ranks:
-                text = (
-                    f"On {self._who(ranks)}, Slurm hides the GPUs of the host's other ranks "
-                    f"({binding}). Where cgroups enforce that, NCCL fails or does without NVLink. "
-                    "Ask for --gpus-per-node in place of --gpus-per-task, or add --gpu-bind=none."
-                )
-                yield self._finding("warning", "hidden GPUs", ranks, text)
-
-    def shared_triton_caches(self) -> Iterator[DoctorFinding]:
-        for cache, ranks in self._ranks_by(lambda record: record["shared_triton_cache"]).items():
-            if cache is not None:
-                text = (
-                    f"On {self._who(ranks)}, Triton's cache is {cache}. Hosts that compile into "
-                    'one folder at once can fail with "Stale file handle". Set TRITON_CACHE_DIR '
-                    "to a folder on each host's own disk."
-                )
-                yield self._finding("warning", "Triton cache", ranks, text)
+        binding = record["gpu_binding"]
+        if binding is not None and 0 < record["visible_gpus"] < self.host_sizes[record["host"]]:
+            yield (
+                f"Slurm hides the GPUs of the host's other ranks ({binding}). Where cgroups "
+                "enforce that, NCCL fails or does without NVLink. Ask for --gpus-per-node in "
+                "place of --gpus-per-task, or add --gpu-bind=none."
+            )
 
     def slowness(self) -> Iterator[DoctorFinding]:
         speeds = [record["gflops"] for record in self.records]
@@ -228,15 +221,6 @@ class _RecordChecks:
 
     def _rate(self, name: str, members: list[int]) -> float:
         return min(self.probes[name][rank]["gb_per_s"] for rank in members)
-
-    def _ranks_by(self, fact: Callable[[DoctorRecord], _Value]) -> dict[_Value, list[int]]:
-        return _ranks_of(enumerate(map(fact, self.records)))
-
-    def _ranks_by_each(
-        self, facts: Callable[[DoctorRecord], Iterable[_Value]]
-    ) -> dict[_Value, list[int]]:
-        by_rank = enumerate(map(facts, self.records))
-        return _ranks_of((rank, value) for rank, values in by_rank for value in values)
 
     def _hosts(self, ranks: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(self.records[rank]["host"] for rank in sorted(ranks)))

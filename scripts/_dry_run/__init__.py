@@ -2,7 +2,7 @@
 
     launch.py       checks what is needed, and starts `job` in the sandbox, with the stub preloaded
     build.py        compiles `null_gpu.c`, the stub; `stub.py` is its interface in Python
-    job.py          forks the ranks, and prints the `report`
+    job.py          forks the ranks, and prints the report
     device.py       one process's null GPU, which takes the stub's calls
     operators.py    computes torch's operators on the CPU, with `counterparts` and `attention`
     interpreter.py  computes our Triton kernels

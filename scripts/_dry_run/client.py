@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from . import messages, stub
-from .messages import Channel, Launch, LaunchResults, LaunchWait, Problem, RankOperation
+from .messages import Channel, JobFailed, Launch, LaunchResults, LaunchWait, RankOperation
 
 
 class Client:
@@ -30,7 +30,7 @@ class Client:
         self._count = 0
         self._counts: Counter[tuple[Channel, bool]] = Counter()
         self._thread = threading.local()
-        with (folder / messages.finished_flags_name(rank)).open("r+b") as file:
+        with (folder / messages.FINISHED_FLAGS.format(rank=rank)).open("r+b") as file:
             self._is_finished = mmap.mmap(file.fileno(), 0)
         stub.IS_FINISHED.value = ctypes.addressof(ctypes.c_char.from_buffer(self._is_finished))
 
@@ -60,7 +60,7 @@ class Client:
 
     def report(self, problem: str) -> None:
         with self._lock:
-            self._launches.send(Problem(f"Rank {self.rank}: {problem}"))
+            self._launches.send(JobFailed(f"Rank {self.rank}: {problem}"))
 
 
 def _is_only_thread() -> bool:

@@ -111,8 +111,10 @@ class Collective:
     def begin(self, *, poison: bool) -> None:
         """Remember the targets' bytes. `poison` fills them with NaN first, to show early reads."""
         if poison:
-            for target in self._from_others():
-                target.view(torch.uint8).fill_(_POISON)
+            all_from_others = self.reduction is not None or self.kind == "recv"
+            for sender, target in zip(self._senders, self.targets, strict=False):
+                if all_from_others or sender != self.client.rank:
+                    target.view(torch.uint8).fill_(_POISON)
         self._at_start = list(map(_as_bytes, self.targets))
 
     def was_overwritten(self) -> bool:
@@ -141,12 +143,6 @@ class Collective:
         terms = torch.stack([_like(target, part or b"") for part in parts])
         total = REDUCTIONS[self.reduction](terms, 0)
         target.copy_(total / len(terms) if self.reduction == "avg" else total)
-
-    def _from_others(self) -> list[torch.Tensor]:
-        if self.reduction is not None or self.kind == "recv":
-            return list(self.targets)
-        pairs = zip(self._senders, self.targets, strict=False)
-        return [target for sender, target in pairs if sender != self.client.rank]
 
 
 def size_of(count: int, dtype: torch.dtype) -> str:

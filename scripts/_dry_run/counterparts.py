@@ -4,6 +4,7 @@ Each takes CPU tensors, and may give its results in any dtype, or None to leave 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,29 +23,24 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.dtype.itemsize < 4 else x
 
 
-def _in_float32(operator: Callable[..., object]) -> Callable[..., object]:
+def _in_float32(operator: OpOverload, *args: object) -> object:
     """`operator` on float32 inputs. It suits norms, whose statistics CUDA keeps in float32."""
-    return lambda *args: operator(*(_widened(x) if isinstance(x, Tensor) else x for x in args))
+    return operator(*(_widened(x) if isinstance(x, Tensor) else x for x in args))
 
 
-def _product(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _product(operator: OpOverload, *args: object, out: object = None, **factors: float) -> Tensor:
     """A matrix product in float32. CPUs take no `out_dtype`, and many are slow in 16 bits."""
-
-    def run(*args: object, out: Tensor | None = None, **factors: float) -> Tensor:
-        return operator(*(_widened(x) for x in args if isinstance(x, Tensor)), **factors)
-
-    return run
+    return operator(*(_widened(x) for x in args if isinstance(x, Tensor)), **factors)
 
 
-def _softmax(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, dim, _half_to_float: operator(_widened(x), dim, False)
+def _softmax(operator: OpOverload, x: Tensor, dim: int, _half_to_float: bool) -> Tensor:
+    return operator(_widened(x), dim, False)
 
 
-def _softmax_backward(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def run(grad: Tensor, output: Tensor, dim: int, _input_dtype: torch.dtype) -> Tensor:
-        return operator(_widened(grad), _widened(output), dim, _widened(grad).dtype)
-
-    return run
+def _softmax_backward(
+    operator: OpOverload, grad: Tensor, output: Tensor, dim: int, _input_dtype: torch.dtype
+) -> Tensor:
+    return operator(_widened(grad), _widened(output), dim, _widened(grad).dtype)
 
 
 def _rms_norm(
@@ -133,14 +129,14 @@ def _counterparts() -> dict[OpOverload, Callable[..., object]]:
         aten.log_sigmoid_backward.default: lambda grad, x, _buffer: grad * _widened(-x).sigmoid(),
     }
     for packet in (aten.native_layer_norm, aten.native_layer_norm_backward):
-        found[packet.default] = _in_float32(packet.default)
+        found[packet.default] = partial(_in_float32, packet.default)
     for packet in (aten._softmax, aten._log_softmax):
-        found[packet.default] = _softmax(packet.default)
+        found[packet.default] = partial(_softmax, packet.default)
     for packet in (aten._softmax_backward_data, aten._log_softmax_backward_data):
-        found[packet.default] = _softmax_backward(packet.default)
+        found[packet.default] = partial(_softmax_backward, packet.default)
     for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm):
         overloads = packet.default, packet.out, packet.dtype, packet.dtype_out
-        found |= dict.fromkeys(overloads, _product(packet.default))
+        found |= dict.fromkeys(overloads, partial(_product, packet.default))
     for packet, function in ((aten._scaled_mm, _scaled_mm), (aten._scaled_mm_v2, _scaled_mm_v2)):
         found[packet.default] = found[packet.out] = function
     return found

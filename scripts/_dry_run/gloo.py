@@ -3,7 +3,6 @@
 They take the place of torch's `c10d` operators wherever a group's back end for the device is Gloo.
 """
 
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -46,7 +45,7 @@ class Gloo:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._unfinished: set[_GlooWork] = set()  # C++ does not keep their Python side alive
+        self._unfinished: set[dist.Work] = set()  # C++ does not keep their Python side alive
         self._library = torch.library.Library("c10d", "IMPL")
         for device in ("cpu", "cuda"):
             for operator in operators_with_kernel("c10d", device.upper()):
@@ -67,9 +66,7 @@ class Gloo:
             torch.cuda.current_stream().synchronize()
         with stub.plain_torch():
             collective = self._collective(operator.overloadpacket.__name__, group, given)
-            number = self._client.launch([collective.operation()])
-        work = _GlooWork(self._client, number, collective, args, self._unfinished.discard)
-        self._unfinished.add(work)
+            work = _GlooWork(collective, args, self._unfinished)
         if not operator._schema.returns:
             work.wait()
             return None
@@ -103,26 +100,20 @@ class Gloo:
 
 
 class _GlooWork(dist.Work):
-    """The handle of one Gloo operation, which writes the result when it is waited for.
+    """Launches one Gloo operation, and writes the result when it is waited for.
 
     Args:
         arguments: The operator's arguments, whose memory must live until then.
     """
 
-    def __init__(
-        self,
-        client: Client,
-        number: int,
-        collective: Collective,
-        arguments: Args,
-        forget: Callable[["_GlooWork"], None],
-    ) -> None:
+    def __init__(self, collective: Collective, arguments: Args, unfinished: set[dist.Work]) -> None:
         super().__init__()
-        self._client = client
-        self._number = number
+        self._client = collective.client
+        self._number = self._client.launch([collective.operation()])
         self._collective: Collective | None = collective
         self._arguments = arguments
-        self._forget = forget
+        self._unfinished = unfinished
+        unfinished.add(self)
 
     def is_completed(self) -> bool:
         return self._client.is_finished(self._number) and self.wait()
@@ -133,7 +124,7 @@ class _GlooWork(dist.Work):
             with stub.plain_torch():
                 self._collective.complete(results.get(self._number, {}).get(0, {}))
             self._collective = None
-            self._forget(self)
+            self._unfinished.discard(self)
         return True
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:

@@ -29,12 +29,7 @@ class DryRunOptions:
     ranks: list[int]
     values: str
     script: Script
-    json_descriptor: int | None = None
-
-    @classmethod
-    def from_json(cls, text: str) -> "DryRunOptions":
-        fields = json.loads(text)
-        return cls(**fields | {"script": Script(*fields["script"])})
+    json_descriptor: int | None
 
 
 def start(options: DryRunOptions, *, allow_writes: bool) -> NoReturn:

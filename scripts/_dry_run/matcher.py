@@ -18,16 +18,12 @@ from typing import Any, NamedTuple, TypeVar
 from parallel_state._validation import name_ranks
 
 from . import messages
-from .messages import Incoming, Launch, LaunchWait, OperationKey, Problem, RankOperation
+from .messages import Incoming, JobFailed, Launch, LaunchWait, OperationKey, RankOperation
 
 # How long a silence must last to be a hang, while a rank has another thread that may yet launch.
 _SILENCE_SECONDS = 30.0
 
 _Source = TypeVar("_Source", bound=Connection | int)
-
-
-class JobFailed(Exception):
-    """The ranks hang or disagree, or one has met a problem. Its arguments are sentences."""
 
 
 @dataclass
@@ -49,14 +45,8 @@ class _Arrival(NamedTuple):
 
     progress: _LaunchState
     position: int
-
-    @property
-    def rank(self) -> int:
-        return self.progress.launch.rank
-
-    @property
-    def operation(self) -> RankOperation:
-        return self.progress.launch.operations[self.position]
+    rank: int
+    operation: RankOperation
 
 
 class Matcher:
@@ -70,7 +60,7 @@ class Matcher:
         self._connections: list[Connection] = []
         self._flags = {}
         for rank in ranks:
-            self._flags[rank] = (folder / messages.finished_flags_name(rank)).open("wb")
+            self._flags[rank] = (folder / messages.FINISHED_FLAGS.format(rank=rank)).open("wb")
             self._flags[rank].truncate(messages.MOST_LAUNCHES)  # it takes no room until written
         self._launches: dict[tuple[int, int], _LaunchState] = {}
         self._latest = dict.fromkeys(ranks, 0)  # the number of each rank's last launch
@@ -126,8 +116,8 @@ class Matcher:
             self._waits.pop(connection, None)
             connection.close()
             return
-        if isinstance(message, Problem):
-            raise JobFailed(message.text)
+        if isinstance(message, JobFailed):
+            raise message
         if isinstance(message, Launch):
             self._add(message)
         else:
@@ -153,7 +143,7 @@ class Matcher:
         finished = []
         for position, operation in enumerate(progress.launch.operations):
             arrivals = self._arrivals[operation.key]
-            arrivals.append(_Arrival(progress, position))
+            arrivals.append(_Arrival(progress, position, progress.launch.rank, operation))
             if operation.signature != arrivals[0].operation.signature:
                 raise JobFailed(_mismatch(arrivals[0], arrivals[-1]))
             if len(arrivals) < len(operation.parties):

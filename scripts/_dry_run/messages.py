@@ -3,16 +3,12 @@
 from typing import NamedTuple
 
 SOCKET = "matcher"  # in the job's folder
+FINISHED_FLAGS = "finished-{rank}"  # there too, with a byte for each of the rank's launches
 MOST_LAUNCHES = 2**28  # of one rank
 
 OperationKey = tuple["Channel", int]
 Incoming = dict[int, bytes]  # what one operation receives, by sender
 LaunchResults = dict[int, dict[int, Incoming]]  # by a launch's number and an operation's position
-
-
-def finished_flags_name(rank: int) -> str:
-    """The file in the job's folder that has a byte for each of the rank's launches."""
-    return f"finished-{rank}"
 
 
 class Channel(NamedTuple):
@@ -63,7 +59,5 @@ class LaunchWait(NamedTuple):
     holds_up_rank: bool
 
 
-class Problem(NamedTuple):
-    """Why the job cannot go on."""
-
-    text: str
+class JobFailed(Exception):
+    """The ranks hang or disagree, or one has met a problem. Its arguments are sentences."""

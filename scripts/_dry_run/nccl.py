@@ -45,13 +45,6 @@ class _Posted(NamedTuple):
     communicator: int  # its address
 
 
-class _Launched(NamedTuple):
-    """A launch whose results have not been written."""
-
-    stream: int  # the address of its clock
-    collectives: list[Collective]
-
-
 class _NcclBatch(threading.local):
     """What a thread has posted between `ncclGroupStart` and `ncclGroupEnd`, by stream."""
 
@@ -74,8 +67,8 @@ class Nccl:
         self._communicators: dict[int, Communicator] = {}
         self._factors: list[float] = []  # of scaled sums, whose numbers follow NCCL's reductions
         self._batch = _NcclBatch()
-        self._streams: dict[int, int] = {}  # by the number of a launch
-        self._undelivered: dict[int, _Launched] = {}  # by the number of a launch
+        self._streams: dict[int, int] = {}  # the address of each launch's clock, by its number
+        self._undelivered: dict[int, list[Collective]] = {}  # launches whose results are unwritten
         self._delivering = threading.Lock()
 
     def connect(self, call: stub.StubCall) -> None:
@@ -124,16 +117,16 @@ class Nccl:
         latest = {self._streams[number]: number for number in earlier}
         due = [
             number
-            for number, launch in list(self._undelivered.items())
-            if number <= latest.get(launch.stream, 0)
-            and (buffers is None or any(_writes_to(one, buffers) for one in launch.collectives))
+            for number, collectives in list(self._undelivered.items())
+            if number <= latest.get(self._streams[number], 0)
+            and (buffers is None or any(_writes_to(one, buffers) for one in collectives))
         ]
         if not due:
             return
         with self._delivering:  # the matcher gives each result once, to whichever thread asks first
             results = self._client.wait(due)
             for number in filter(self._undelivered.__contains__, due):
-                for position, collective in enumerate(self._undelivered[number].collectives):
+                for position, collective in enumerate(self._undelivered[number]):
                     if not collective.was_overwritten():
                         collective.complete(results.get(number, {}).get(position, {}))
                 del self._undelivered[number]
@@ -180,8 +173,8 @@ class Nccl:
 
     def _drop_results_in(self, buffers: list[torch.Tensor]) -> None:
         """Forget the pending results in `buffers`: nothing waited for them, and they are reused."""
-        for launch in list(self._undelivered.values()):
-            for collective in launch.collectives:
+        for collectives in list(self._undelivered.values()):
+            for collective in collectives:
                 if _writes_to(collective, buffers):
                     collective.targets = ()
 
@@ -191,12 +184,13 @@ class Nccl:
             after = stub.Clock.from_address(stream).launches()
             number = self._client.launch([posted.operation for posted in batch], after)
             self._streams[number] = stream
-            _share_own_parts([posted.collective for posted in batch])
+            collectives = [posted.collective for posted in batch]
+            _share_own_parts(collectives)
             for posted in batch:
-                stub.add_launch(stream, posted.communicator, number)
+                stub.LIBRARY_HANDLE.null_add_launch(stream, posted.communicator, number)
                 posted.collective.begin(poison=bool(stub.COMPUTES_ALL))
-            if any(posted.collective.targets for posted in batch):
-                self._undelivered[number] = _Launched(stream, [one.collective for one in batch])
+            if any(collective.targets for collective in collectives):
+                self._undelivered[number] = collectives
                 stub.UNDELIVERED.value = min(self._undelivered, default=0)
 
 

@@ -65,30 +65,23 @@ def replace_kernel(
 ) -> None:
     """Have `run(operator, kernel, args, kwargs)` called in place of the operator's `kernel`."""
     original = torch.library.get_kernel(operator, key)
+
+    def call(keys: torch.DispatchKeySet, /, *args: object, **kwargs: object) -> object:
+        def kernel() -> object:
+            passable = _without_numbers(operator, args, partial(_placeholder, args))
+            return original.call_boxed(keys, *passable, **kwargs)
+
+        return run(operator, kernel, args, kwargs)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
-        library.impl(operator, partial(_call, run, operator, original), key, with_keyset=True)
+        library.impl(operator, torch.compiler.disable(call), key, with_keyset=True)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call(
-    run: Replacement,
-    operator: OpOverload,
-    original: Any,
-    keys: torch.DispatchKeySet,
-    /,
-    *args: object,
-    **kwargs: object,
-) -> object:
-    def kernel() -> object:
-        # This dtype leaves the result's unchanged, and the kernel does not read the value.
-        def placeholder(number: complex) -> torch.Tensor:
-            dtype = torch.result_type(stub.tensors_in(args)[0], number)
-            return torch.ones((), dtype=dtype, device="cpu")
-
-        return original.call_boxed(keys, *_without_numbers(operator, args, placeholder), **kwargs)
-
-    return run(operator, kernel, args, kwargs)
+def _placeholder(args: Args, number: complex) -> torch.Tensor:
+    # This dtype leaves the result's unchanged, and the kernel does not read the value.
+    dtype = torch.result_type(stub.tensors_in(args)[0], number)
+    return torch.ones((), dtype=dtype, device="cpu")
 
 
 def _without_numbers(

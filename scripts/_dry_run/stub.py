@@ -66,11 +66,6 @@ def current_clock() -> Clock:
     return LIBRARY_HANDLE.null_clock_of(stream).contents
 
 
-def add_launch(stream: int, communicator: int, number: int) -> None:
-    """Put a launch on the stream whose clock is at the address `stream`."""
-    LIBRARY_HANDLE.null_add_launch(stream, communicator, number)
-
-
 @contextmanager
 def in_operator() -> Iterator[bool]:
     """Have the stub accept kernels and skip copies, since the caller will write the results.

@@ -6,7 +6,6 @@ Small worlds get a label on each GPU, large ones only colours.
 import colorsys
 import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from html import escape
 
 from parallel_state._validation import ceil_div, ranges
@@ -34,47 +33,74 @@ _AXIS_COLOURS = {
 _Legend = list[tuple[str, str]]
 
 
-@dataclass(frozen=True)
 class _Grid:
-    """The picture's geometry in pixels: nodes in rows, and in each node a cell for each GPU."""
+    """The nodes in rows from `top` down, and in each node a cell for each GPU, in pixels."""
 
-    labelled: bool
-    cell: tuple[int, int]
-    columns: int  # of GPUs in a node
-    node: tuple[int, int]
-    pitch: tuple[int, int]
-    per_row: int
-
-    @classmethod
-    def of(cls, plan: PlacementPlan) -> "_Grid":
+    def __init__(self, plan: PlacementPlan, colour: Callable[[int], str], top: int) -> None:
+        self._plan = plan
+        self._colour = colour
         world_size = plan.layout.world_size
-        labelled = world_size <= _LABELLED_UP_TO
+        self._labelled = world_size <= _LABELLED_UP_TO
         gpus = min(plan.gpus_per_node, world_size)
-        columns = min(gpus, 8 if labelled or gpus > 8 else 4)
-        usable_width = _WIDTH - 2 * _MARGIN
-        if labelled:
-            cell = 64, 26 + 12 * len(_labelled_axes(plan))
+        self._columns = min(gpus, 8 if self._labelled or gpus > 8 else 4)  # of GPUs in a node
+        if self._labelled:
+            self._corner = _MARGIN, top + 48
+            self._cell = 64, 26 + 12 * len(_labelled_axes(plan))
             border = 4
             gap = 20, 28
         else:
-            cell = (16, 16) if world_size <= 2048 else (7, 7)
+            self._corner = _MARGIN + _GUTTER, top + 32
+            self._cell = (16, 16) if world_size <= 2048 else (7, 7)
             border = 0
             gap = 5, 5
-            usable_width -= 2 * _GUTTER
-        node = columns * cell[0] + 2 * border, ceil_div(gpus, columns) * cell[1] + 2 * border
-        pitch = node[0] + gap[0], node[1] + gap[1]
-        per_row = 2 ** ((usable_width // pitch[0]).bit_length() - 1)  # the largest power of 2
-        return cls(labelled, cell, columns, node, pitch, per_row)
+        rows = ceil_div(gpus, self._columns)
+        self._node = self._columns * self._cell[0] + 2 * border, rows * self._cell[1] + 2 * border
+        self._pitch = self._node[0] + gap[0], self._node[1] + gap[1]
+        most_in_a_row = (_WIDTH - 2 * self._corner[0]) // self._pitch[0]
+        self._per_row = 2 ** (most_in_a_row.bit_length() - 1)  # the largest power of 2
+        bottom = self._corner[1] + ceil_div(plan.nodes, self._per_row) * self._pitch[1]
+        self.picture_height = bottom + (0 if self._labelled else _MARGIN)
+
+    def draw_node(self, node: int) -> Iterator[str]:
+        plan = self._plan
+        row, column = divmod(node, self._per_row)
+        x = self._corner[0] + column * self._pitch[0]
+        y = self._corner[1] + row * self._pitch[1]
+        width, height = self._cell
+        ranks = plan.ranks_on(node)
+        yield f"<g><title>node {node}: ranks {ranges(ranks)}</title>"
+        if self._labelled:
+            yield _text(x, y - 6, f"node {node}", 12, _FAINT)
+            yield _box(x, y, *self._node, "none", 'rx="5" stroke="#8c959f"')
+            x = x + 4
+            y = y + 4
+        elif column == 0 and (self._pitch[1] >= 14 or row % 2 == 0):  # low rows lack the room
+            last = min(node + self._per_row, plan.nodes) - 1
+            baseline = y + self._node[1] // 2 + 4
+            right = x + self._per_row * self._pitch[0] + 4
+            yield _text(x - 8, baseline, f"node {node}", 11, _FAINT, anchor="end")
+            yield _text(right, baseline, f"ranks {ranks[0]}-{plan.ranks_on(last)[-1]}", 11, _FAINT)
+        gap = 2 if self._labelled else 1
+        for gpu, rank in enumerate(ranks):
+            left = x + gpu % self._columns * width
+            top = y + gpu // self._columns * height
+            yield _box(left + 1, top + 1, width - gap, height - gap, self._colour(rank))
+            if self._labelled:
+                ink = "#fff" if rank == plan.rank else _INK
+                middle = left + width // 2
+                yield _text(middle, top + 18, str(rank), 14, ink, anchor="middle", weight="bold")
+                for line, axis in enumerate(_labelled_axes(plan)):
+                    label = f"{axis.upper()} {plan.layout.index(rank, axis)}"
+                    yield _text(middle, top + 32 + 12 * line, label, 10, ink, anchor="middle")
+        yield "</g>"
 
 
 def draw(plan: PlacementPlan) -> str:
-    grid = _Grid.of(plan)
     colour, legend, key = _by_stage(plan) if plan.rank is None else _by_group(plan, plan.rank)
     parts = [_text(_MARGIN, 38, plan.title, 20, weight="bold")]
     y = 44
-    captions = [(line, _FAINT) for line in (*plan.notes, key)] + [
-        (f"Warning: {w}", _WARNING) for w in plan.warnings
-    ]
+    captions = [(line, _FAINT) for line in (*plan.notes, key)]
+    captions += [(f"Warning: {warning}", _WARNING) for warning in plan.warnings]
     for caption, ink in captions:
         for line in textwrap.wrap(caption, 150):
             y += 19
@@ -87,16 +113,10 @@ def draw(plan: PlacementPlan) -> str:
             y = y + 22
         parts += [_box(x, y, 14, 14, fill), _text(x + 19, y + 12, label, 12)]
         x += 7 * len(label) + 36
-    top = y + (48 if grid.labelled else 32)
-    left = _MARGIN + (0 if grid.labelled else _GUTTER)
+    grid = _Grid(plan, colour, top=y)
     for node in range(plan.nodes):
-        row, column = divmod(node, grid.per_row)
-        parts += _node(
-            plan, grid, node, (left + column * grid.pitch[0], top + row * grid.pitch[1]), colour
-        )
-    height = (
-        top + ceil_div(plan.nodes, grid.per_row) * grid.pitch[1] + (0 if grid.labelled else _MARGIN)
-    )
+        parts += grid.draw_node(node)
+    height = grid.picture_height
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -131,54 +151,6 @@ def _by_group(plan: PlacementPlan, chosen: int) -> tuple[Callable[[int], str], _
     fills[chosen] = _INK
     overlap = " EP is drawn over the groups that it overlaps." if "ep" in plan.axes else ""
     return lambda rank: fills.get(rank, _UNRELATED), legend, _KEY + overlap
-
-
-def _node(
-    plan: PlacementPlan,
-    grid: _Grid,
-    node: int,
-    corner: tuple[int, int],
-    colour: Callable[[int], str],
-) -> Iterator[str]:
-    x, y = corner
-    width, height = grid.cell
-    ranks = plan.ranks_on(node)
-    yield f"<g><title>node {node}: ranks {ranges(ranks)}</title>"
-    if grid.labelled:
-        yield _text(x, y - 6, f"node {node}", 12, _FAINT)
-        yield _box(x, y, *grid.node, "none", 'rx="5" stroke="#8c959f"')
-        x = x + 4
-        y = y + 4
-    elif node % grid.per_row == 0:
-        yield from _row_labels(plan, grid, node, corner)
-    gap = 2 if grid.labelled else 1
-    for gpu, rank in enumerate(ranks):
-        left = x + gpu % grid.columns * width
-        top = y + gpu // grid.columns * height
-        yield _box(left + 1, top + 1, width - gap, height - gap, colour(rank))
-        if grid.labelled:
-            ink = "#fff" if rank == plan.rank else _INK
-            middle = left + width // 2
-            yield _text(middle, top + 18, str(rank), 14, ink, anchor="middle", weight="bold")
-            for line, axis in enumerate(_labelled_axes(plan)):
-                label = f"{axis.upper()} {plan.layout.index(rank, axis)}"
-                yield _text(middle, top + 32 + 12 * line, label, 10, ink, anchor="middle")
-    yield "</g>"
-
-
-def _row_labels(
-    plan: PlacementPlan, grid: _Grid, node: int, corner: tuple[int, int]
-) -> Iterator[str]:
-    x, y = corner
-    last = min(node + grid.per_row, plan.nodes) - 1
-    baseline = y + grid.node[1] // 2 + 4
-    if grid.pitch[1] < 14 and node // grid.per_row % 2:  # no room for a label on every row
-        return
-    yield _text(x - 8, baseline, f"node {node}", 11, _FAINT, anchor="end")
-    right = x + grid.per_row * grid.pitch[0] + 4
-    yield _text(
-        right, baseline, f"ranks {plan.ranks_on(node)[0]}-{plan.ranks_on(last)[-1]}", 11, _FAINT
-    )
 
 
 def _labelled_axes(plan: PlacementPlan) -> list[str]:

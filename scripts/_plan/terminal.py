@@ -8,7 +8,7 @@ from rich.text import Text
 from parallel_state._validation import ranges
 
 from .._terminal import count, plain_console, table_of
-from .placement import TRAFFIC, AxisPlacement, PlacementPlan
+from .placement import TRAFFIC, PlacementPlan
 
 _ALL_NODES_UP_TO = 16
 _EACH_RANK_UP_TO = 8
@@ -103,18 +103,10 @@ def _axes(plan: PlacementPlan) -> Table:
     )
     for name, axis in plan.axes.items():
         style = "yellow" if name in ("tp", "etp") and axis.crossing else ""
-        table.add_row(
-            name.upper(),
-            f"{axis.size:,}",
-            f"{axis.stride:,}",
-            Text(_span(axis), style),
-            TRAFFIC[name],
-        )
+        up_to = "up to " if 0 < axis.crossing < axis.groups else ""
+        span = Text(up_to + count(axis.most_nodes, "node"), style)
+        table.add_row(name.upper(), f"{axis.size:,}", f"{axis.stride:,}", span, TRAFFIC[name])
     return table
-
-
-def _span(axis: AxisPlacement) -> str:
-    return ("up to " if 0 < axis.crossing < axis.groups else "") + count(axis.most_nodes, "node")
 
 
 def _groups(plan: PlacementPlan, rank: int) -> Table:

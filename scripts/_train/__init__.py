@@ -4,5 +4,5 @@ from .checkpoints import check_folders
 from .data import Text
 from .flag_checks import check_fit, check_log_file
 from .loop import train
-from .progress import describe_job, describe_model
+from .progress import describe_run
 from .trainer import Trainer

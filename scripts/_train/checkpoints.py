@@ -4,7 +4,6 @@ import argparse
 import math
 import os
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from layers._checkpoint import MANIFEST_NAME, as_path, check_destination, read_m
 from parallel_state._errors import DamagedError, StorageError
 
 from .._flags import flag_of
+from .progress import warn
 from .trainer import Trainer
 
 # A resumed run must have the saved values of these flags.
@@ -61,25 +61,15 @@ def check_folders(flags: argparse.Namespace) -> None:
 class RunCheckpoints:
     """Loads and saves one run's checkpoints. Every rank makes one, and calls its methods.
 
-    Args:
-        warn: Shows a warning, once for the job.
-
     Attributes:
         source: The folder that the run resumes from, if any.
     """
 
-    def __init__(
-        self,
-        flags: argparse.Namespace,
-        trainer: Trainer,
-        settings: RunSettings,
-        warn: Callable[[str], None],
-    ) -> None:
+    def __init__(self, flags: argparse.Namespace, trainer: Trainer, settings: RunSettings) -> None:
         self._flags = flags
         self._trainer = trainer
         self._state = trainer.model, trainer.optimizers
         self._settings = settings
-        self._warn = warn
         self._series = None
         if flags.save_every is not None:
             self._series = layers.Checkpoints(flags.save, keep=flags.keep or _KEEP)
@@ -123,7 +113,7 @@ class RunCheckpoints:
             if self._series is not None:
                 self._series.wait()
         except StorageError as failure:
-            self._warn(f"the save of step {self._saved_step} failed, so another begins. {failure}")
+            warn(f"the save of step {self._saved_step} failed, so another begins. {failure}")
             return False
         return True
 

@@ -2,11 +2,11 @@
 
 import argparse
 import signal
-import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
+import fp8
 from parallel_state import AgreementError, LayoutWarning
 from parallel_state._groups import peers_of
 
@@ -17,11 +17,13 @@ from .._terminal import print_labelled
 from .checkpoints import MODEL_FLAGS, RUN_FLAGS, RunCheckpoints, RunSettings
 from .data import Text
 from .flag_checks import check_log_file
-from .fp8_warnings import checking_casts
-from .progress import StepReporter, describe_job, describe_model, reporting
+from .progress import StepReporter, describe_run, warn, warn_of_lossy_casts
 from .trainer import Trainer, dtype_of
 
 _STOPPED = 128 + signal.SIGTERM
+# Delayed scaling needs its first steps to find the scales, and a monitored step is slow.
+_EARLY_MONITORED_STEPS = (4, 8, 16, 32, 64)
+_MONITOR_EVERY = 100
 
 
 def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
@@ -32,9 +34,7 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     settings |= {"dtype": dtype_of(flags, job.device), "data": text.fingerprint()}
     peers.agree("train", _settings_to_agree_on(flags, settings))
     trainer = Trainer(flags, text, job.context, job.device)
-    checkpoints = RunCheckpoints(
-        flags, trainer, settings, warn=_warn if is_rank_0 else lambda _: None
-    )
+    checkpoints = RunCheckpoints(flags, trainer, settings)
     step, resume_warnings = checkpoints.resume()
     steps = range(step + 1, flags.steps + 1)
 
@@ -46,14 +46,20 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
                 check_log_file(flags.log_file, flags.data)
                 _print_header(flags, text, job, trainer, checkpoints.source, step)
                 for warning in resume_warnings:
-                    _warn(warning)
-                log = reporting(steps, flags, _log_constants(job, trainer))
-                reporter = while_reporting.enter_context(log)
+                    warn(warning)
+                constants = {
+                    "world_size": job.context.layout.world_size,
+                    "launcher": job.launcher,
+                    "local_parameters": trainer.local_parameters,
+                }
+                reporter = StepReporter(steps, flags, constants, while_reporting)
             for step in steps:
                 _take_step(flags, trainer, step, reporter)
                 if sigterm is not None and peers.any(sigterm.was_received):
                     break
                 checkpoints.save_if_due(step)
+        if reporter is not None:
+            reporter.summarize()
         if flags.save is not None:
             checkpoints.save_last(step)
             if is_rank_0:
@@ -65,14 +71,15 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
 def _take_step(
     flags: argparse.Namespace, trainer: Trainer, step: int, reporter: StepReporter | None
 ) -> None:
-    with checking_casts(trainer.model, step, trainer.recipe is not None) as lossy_casts:
+    is_due = step in _EARLY_MONITORED_STEPS or step % _MONITOR_EVERY == 0
+    with fp8.monitor(trainer.model) if is_due and flags.fp8 != "off" else nullcontext() as monitor:
         loss, norm = trainer.train(step, flags.lr)
     evaluates = flags.eval_every and (step % flags.eval_every == 0 or step == flags.steps)
     held_out_loss = trainer.held_out_loss() if evaluates else None
     if reporter is not None:
         reporter.add(step, loss, norm, trainer.expert_loads(), held_out_loss)
-        for warning in lossy_casts:
-            _warn(warning)
+    if monitor is not None:
+        warn_of_lossy_casts(monitor.report(), step)
 
 
 def _settings_to_agree_on(flags: argparse.Namespace, settings: RunSettings) -> RunSettings:
@@ -94,33 +101,16 @@ def _layout_warnings_as_errors() -> Iterator[None]:
             raise AgreementError(str(warning)) from None
 
 
-def _log_constants(job: Job, trainer: Trainer) -> dict[str, object]:
-    return {
-        "world_size": job.context.layout.world_size,
-        "launcher": job.launcher,
-        "local_parameters": trainer.local_parameters,
-    }
-
-
 def _print_header(
     flags: argparse.Namespace, text: Text, job: Job, trainer: Trainer, source: str | None, done: int
 ) -> None:
-    held = f"{trainer.local_parameters:,} parameters on rank 0"
-    numbers = f"{trainer.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
-    batch = f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}"
     held_out = f", and {len(text.held_out):,} held out" if flags.eval_every else ""
-    facts = {
-        "layout": describe_job(flags, job.context.layout, job.launcher, job.device.type),
-        "model": f"{describe_model(flags)}; {held}",
-        "numbers": numbers,
-        "kernels": trainer.backend,
-        "data": f"{text.name}, {len(text.data):,} bytes{held_out}",
-        "batch": batch,
-    }
+    batch = f"{flags.batch} x {flags.seq_len} tokens, in microbatches of {trainer.micro_batch}"
+    facts = describe_run(flags, job, trainer.dtype)
+    facts["model"] += f"; {trainer.local_parameters:,} parameters on rank 0"
+    facts["kernels"] = trainer.backend
+    facts["data"] = f"{text.name}, {len(text.data):,} bytes{held_out}"
+    facts["batch"] = batch
     if source is not None:
         facts["resumed"] = f"{source}, after step {done}"
     print_labelled(facts.items())
-
-
-def _warn(text: str) -> None:
-    print(f"parallel-state: warning: {text}", file=sys.stderr)

@@ -3,53 +3,105 @@
 import argparse
 import json
 import math
+import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import IO
+from collections.abc import Mapping
+from contextlib import ExitStack
 
+import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from parallel_state import Layout
+from fp8._monitor import CastReport
+from parallel_state._peers import Peers
 
+from .._job import Job
 from .._terminal import describe_layout
 
 _LINES_WITHOUT_A_TERMINAL = 20
+# The default run stays below a tenth of the first limit, and a sixth of the second.
+_CAST_LIMITS = {"saturated": 0.01, "underflowed": 0.1}
+_CONSEQUENCES = {
+    "saturated": (
+        "were clipped to FP8's range. Lower --lr, or use --fp8 current, whose scales never lag"
+    ),
+    "underflowed": (
+        "were rounded to zero. Use --fp8 block or mxfp8, which scale small groups of values"
+    ),
+}
 
 
-def describe_job(flags: argparse.Namespace, layout: Layout, launcher: str, device_type: str) -> str:
-    sequence = ", sequence parallel" if flags.sequence_parallel and layout.tp > 1 else ""
-    experts = ""
-    if flags.experts is not None and layout.ep * layout.etp > 1:
-        experts = f", experts on EP {layout.ep} x TP {layout.etp}"
-    return f"{describe_layout(layout)}{sequence}{experts} ({launcher}, {device_type})"
+def describe_run(flags: argparse.Namespace, job: Job, dtype: str) -> dict[str, str]:
+    """The first rows of the header of `train` and of `verify`, by their labels."""
+    layout = job.context.layout
+    ranks = describe_layout(layout)
+    model = f"GPT, {flags.layers} layers x {flags.hidden}"
+    if flags.sequence_parallel and layout.tp > 1:
+        ranks += ", sequence parallel"
+    if flags.experts is not None:
+        model += f", top {flags.top_k} of {flags.experts} experts, balance {flags.balance}"
+        if layout.ep * layout.etp > 1:
+            ranks += f", experts on EP {layout.ep} x TP {layout.etp}"
+    return {
+        "layout": f"{ranks} ({job.launcher}, {job.device.type})",
+        "model": model,
+        "numbers": f"{dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}",
+    }
 
 
-def describe_model(flags: argparse.Namespace) -> str:
-    text = f"GPT, {flags.layers} layers x {flags.hidden}"
-    if flags.experts is None:
-        return text
-    return f"{text}, top {flags.top_k} of {flags.experts} experts, balance {flags.balance}"
+def warn(text: str) -> None:
+    """Show a warning that every rank has, once for the job."""
+    if dist.get_rank() == 0:
+        print(f"parallel-state: warning: {text}", file=sys.stderr)
+
+
+def warn_of_lossy_casts(report: CastReport, step: int) -> None:
+    """Warn if any rank's FP8 casts have lost too much. Every rank must call it."""
+    readings = [
+        (f"the {operand} of {layer} on rank {dist.get_rank()}", reading)
+        for layer, operands in report.items()
+        for operand, reading in operands.items()
+    ]
+    for kind, limit in _CAST_LIMITS.items():
+        shares = [(getattr(reading, kind), place) for place, reading in readings]
+        own_worst = max(shares, default=(0.0, ""))
+        share, place = max(Peers.of(dist.group.WORLD).all_gather(own_worst))
+        if share > limit:
+            warn(f"at step {step}, {share:.1%} of the values in {place} {_CONSEQUENCES[kind]}.")
 
 
 class StepReporter:
-    """Shows each step in a progress bar, or as lines where there is no terminal, and logs it."""
+    """Shows each step in a progress bar, or as lines where there is no terminal, and logs it.
+
+    Args:
+        constants: What goes into every line of the log.
+        stack: It closes the bar and the log.
+    """
 
     def __init__(
         self,
         steps: range,
-        tokens_a_step: int,
-        bar: Progress,
-        log: IO[str] | None,
+        flags: argparse.Namespace,
         constants: Mapping[str, object],
+        stack: ExitStack,
     ) -> None:
         self._steps = steps
-        self._tokens_a_step = tokens_a_step
-        self._bar = bar
-        self._task = bar.add_task("starting", total=steps.stop - 1, completed=steps.start - 1)
-        self._log = log
+        self._tokens_a_step = flags.batch * flags.seq_len
         self._constants = constants
+        self._log = None
+        if flags.log_file:
+            mode = "w" if steps.start == 1 else "a"  # a resumed run goes on with its log
+            self._log = stack.enter_context(open(flags.log_file, mode, buffering=1))  # noqa: SIM115
+        console = Console(highlight=False)
+        columns = (
+            BarColumn(24),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(),
+        )
+        self._bar = Progress(*columns, console=console, disable=not console.is_terminal)
+        stack.enter_context(self._bar)
+        self._task = self._bar.add_task("starting", total=steps.stop - 1, completed=steps.start - 1)
         self._losses: list[float] = []
         self._started = time.perf_counter()
 
@@ -89,31 +141,6 @@ class StepReporter:
         interval = max(1, len(steps) // _LINES_WITHOUT_A_TERMINAL)
         is_due = step in (steps[0], steps[-1]) or step % interval == 0
         return is_due and not self._bar.console.is_terminal
-
-
-@contextmanager
-def reporting(
-    steps: range, flags: argparse.Namespace, constants: Mapping[str, object]
-) -> Iterator[StepReporter]:
-    """Open the progress bar and the log. `constants` go into every line of the log."""
-    console = Console(highlight=False)
-    columns = (
-        BarColumn(24),
-        MofNCompleteColumn(),
-        TextColumn("{task.description}"),
-        TimeRemainingColumn(),
-    )
-    with ExitStack() as stack:
-        log = None
-        if flags.log_file:
-            mode = "w" if steps.start == 1 else "a"  # a resumed run goes on with its log
-            log = stack.enter_context(open(flags.log_file, mode, buffering=1))
-        bar = stack.enter_context(
-            Progress(*columns, console=console, disable=not console.is_terminal)
-        )
-        reporter = StepReporter(steps, flags.batch * flags.seq_len, bar, log, constants)
-        yield reporter
-    reporter.summarize()
 
 
 def _or_null(value: float) -> float | None:

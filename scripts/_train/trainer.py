@@ -63,7 +63,6 @@ class Trainer:
         device: torch.device,
     ) -> None:
         settle_expert_flags(flags)
-        self._flags = flags
         self._text = text
         self._context = context
         self._device = device

@@ -9,20 +9,18 @@ import parallel_state as ps
 
 from .._job import Job
 from .._terminal import print_labelled
-from .._train import Text, Trainer, describe_job, describe_model
+from .._train import Text, Trainer, describe_run
 
 
 def verify_reference_gpt(flags: argparse.Namespace, text: Text, job: Job) -> int:
     """One rank's part. Rank 0 prints the result, and all return the exit status."""
-    layout = job.context.layout
     is_rank_0 = job.context.rank == 0
     # In fp32 unless asked, even on a GPU: bf16's rounding would hide small faults.
     exact = argparse.Namespace(**{**vars(flags), "fp8": "off", "dtype": flags.dtype or "fp32"})
     if is_rank_0:
-        job_line = describe_job(flags, layout, job.launcher, job.device.type)
-        model = f"{describe_model(flags)}; {flags.batch} x {flags.seq_len} tokens"
-        numbers = f"{exact.dtype}, FP8 {flags.fp8}, dropout {flags.dropout:g}, seed {flags.seed}"
-        print_labelled([("layout", job_line), ("model", model), ("numbers", numbers)])
+        facts = describe_run(flags, job, exact.dtype)
+        facts["model"] += f"; {flags.batch} x {flags.seq_len} tokens"
+        print_labelled(facts.items())
     checks = {"": exact}
     # FP8 matches only loosely, so the layout must first match closely without it.
     if flags.fp8 != "off":
@@ -39,7 +37,7 @@ def verify_reference_gpt(flags: argparse.Namespace, text: Text, job: Job) -> int
             print(f"\n{heading}{result}", flush=True)
         if status:
             return status
-    if layout.world_size == 1:
+    if job.context.layout.world_size == 1:
         print("\nThat layout is one process too. Name another, such as --tp 2 --pp 2.")
     return 0
 

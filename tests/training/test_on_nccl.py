@@ -162,7 +162,7 @@ def known_host_waits(flags):
     # Torch's DDP times its first ten steps, and then every hundredth.
     is_timed = layout.dp * layout.cp > 1 and layout.pp == 1 and not flags.fsdp
     places = {
-        "_trainer.py: _batch_of": True,  # the tokens come from pageable memory
+        "trainer.py: _batch_of": True,  # the tokens come from pageable memory
         "index.py: sum_over_stages": layout.pp > 1,  # whether the stages' ties have changed
         "dispatch.py: of": flags.experts,  # how many tokens each expert gets
         "balancer.py: _require_one_scale": flags.experts,
