@@ -10,20 +10,11 @@ import torch
 
 from parallel_state import ArgumentError
 from parallel_state._groups import agreeing_after_audit
-from parallel_state._peers import Peers
 from parallel_state._sharding import localize
 
 from .._index import Model, ModelIndex
 from .._modules import EXTRA_STATE, drop_extra_state, note_loaded, pop_fp8_state
-from .catalog import (
-    GlobalShards,
-    LocalShards,
-    Part,
-    StoredTensor,
-    find_mismatches,
-    gather_fp8_state,
-    summarize,
-)
+from .catalog import GlobalShards, LocalShards, find_mismatches, gather_fp8_state, summarize
 from .objects import choose_value, extra_state_modules
 from .serialization import deserialize
 
@@ -57,7 +48,14 @@ def full_state_dict(model: Model) -> dict[str, Any]:
             to_send[section, name].append(shards.parts[first.part])
 
     def read(section: str, name: str) -> torch.Tensor:
-        return _gather_whole(peers, merged.catalog.tensors[section][name], to_send[section, name])
+        """One whole tensor on every rank's CPU."""
+        stored = merged.catalog.tensors[section][name]
+        whole = torch.zeros(stored.shape, dtype=stored.dtype, device="cpu")
+        for part in to_send[section, name]:
+            part.box.of(whole).copy_(part.view)
+        # One rank sends each byte and the rest send zero, so the sum is exact for any dtype.
+        summed = peers.all_reduce(whole.view(-1).view(torch.uint8))
+        return summed.view(stored.dtype).view(stored.shape)
 
     state: dict[str, Any] = {name: read("model", name) for name in merged.catalog.tensors["model"]}
     state |= gather_fp8_state(index)
@@ -115,13 +113,3 @@ def load_full_state_dict(model: Model, state: Mapping[str, Any]) -> None:
         layer.fp8_meta.load(stored, layer._device)
     for module, value in extra:
         module.set_extra_state(copy.deepcopy(value))  # or two models would share it
-
-
-def _gather_whole(peers: Peers, stored: StoredTensor, to_send: list[Part]) -> torch.Tensor:
-    """One whole tensor on every rank's CPU, from the parts that each rank is to send."""
-    whole = torch.zeros(stored.shape, dtype=stored.dtype, device="cpu")
-    for part in to_send:
-        part.box.of(whole).copy_(part.view)
-    # One rank sends each byte and the rest send zero, so the sum is exact for any dtype.
-    summed = peers.all_reduce(whole.view(-1).view(torch.uint8))
-    return summed.view(stored.dtype).view(stored.shape)

@@ -37,26 +37,15 @@ class ObjectRecord(TypedDict):
     values: dict[str, str]
 
 
-class ObjectDigests(TypedDict):
-    """One rank's objects, and its place in the layout."""
-
-    digests: dict[str, str]  # by the object's name
-    position: Position
-    sizes: Mapping[str, int]
-
-
-def merge_objects(shares: list[ObjectDigests]) -> dict[str, ObjectRecord]:
-    """Each object's record, from all ranks' digests."""
+def merge_objects(
+    shares: list[tuple[Position, dict[str, str]]], sizes: Mapping[str, int]
+) -> dict[str, ObjectRecord]:
+    """Each object's record, from each rank's position and its digests by name."""
     holders: dict[str, list[tuple[Position, str]]] = {}
-    for share in shares:
-        for name, digest in share["digests"].items():
-            holders.setdefault(name, []).append((share["position"], digest))
-    return {name: _record(name, found, shares[0]["sizes"]) for name, found in holders.items()}
-
-
-def describe_objects(index: ModelIndex, digests: dict[str, str]) -> ObjectDigests:
-    coordinates = index.coordinates
-    return {"digests": digests, "position": coordinates.ranks, "sizes": coordinates.sizes}
+    for position, digests in shares:
+        for name, digest in digests.items():
+            holders.setdefault(name, []).append((position, digest))
+    return {name: _record(name, found, sizes) for name, found in holders.items()}
 
 
 def choose_value(

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import zip_longest
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,15 +11,8 @@ from parallel_state._peers import collective_device
 from parallel_state._sharding import Box
 
 _Views = dict[torch.dtype, list[torch.Tensor]]  # by their dtype on the wire
+_Message = tuple[int, torch.dtype, list[torch.Tensor]]  # a peer, a dtype, and the views in it
 _WIDEST = torch.complex128.itemsize  # a bucket holds at least one element
-
-
-class _PackedViews(NamedTuple):
-    """The views that travel in one message."""
-
-    peer: int
-    dtype: torch.dtype
-    views: list[torch.Tensor]
 
 
 class BoxExchange:
@@ -92,8 +84,8 @@ class BoxExchange:
 
     def _run_batch(
         self,
-        sends: Iterable[_PackedViews],
-        receives: Iterable[_PackedViews],
+        sends: Iterable[_Message],
+        receives: Iterable[_Message],
         outbox: torch.Tensor | None = None,
         inbox: torch.Tensor | None = None,
     ) -> None:
@@ -118,11 +110,11 @@ class BoxExchange:
         for views, parts in arrivals:
             _copy(views, parts)
 
-    def _remote(self, by_peer: dict[int, _Views]) -> Iterator[_PackedViews]:
+    def _remote(self, by_peer: dict[int, _Views]) -> Iterator[_Message]:
         """One message for each other rank and dtype."""
         for peer, by_dtype in by_peer.items():
             if peer != self._rank:
-                yield from (_PackedViews(peer, *pair) for pair in by_dtype.items())
+                yield from ((peer, dtype, views) for dtype, views in by_dtype.items())
 
     def _buffer_for(
         self, views: list[torch.Tensor], dtype: torch.dtype, reused: torch.Tensor | None = None
@@ -146,11 +138,11 @@ def _bytes_on_wire(views: list[torch.Tensor], dtype: torch.dtype) -> int:
     return sum(view.numel() for view in views) * dtype.itemsize
 
 
-def _buckets(by_peer: dict[int, _Views], peer: int, bucket_bytes: int) -> Iterator[_PackedViews]:
+def _buckets(by_peer: dict[int, _Views], peer: int, bucket_bytes: int) -> Iterator[_Message]:
     """Cut one peer's views into messages. Both ends cut alike, by shapes and the wire's dtypes."""
     for dtype, views in by_peer.get(peer, {}).items():
         for blocks in _in_groups(views, max(1, bucket_bytes // dtype.itemsize)):
-            yield _PackedViews(peer, dtype, blocks)
+            yield peer, dtype, blocks
 
 
 def _in_groups(views: list[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:

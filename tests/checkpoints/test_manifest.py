@@ -90,3 +90,11 @@ def test_a_lock_that_a_frozen_job_holds_is_an_error_on_all_within_the_timeout(ra
         for call in (layers.save_checkpoint, layers.load_checkpoint):
             with pytest.raises(ps.ParallelStateError, match=r"held the lock on .* for 2 s"):
                 call(tmp_path, model)
+
+
+def test_the_error_for_a_damaged_file_says_what_to_do(tmp_path):
+    layers.save_checkpoint(tmp_path, nn.Linear(2, 2))
+    (file,) = tmp_path.glob("*/model/*")
+    file.unlink()
+    with pytest.raises(ps.ArgumentError, match=r"is missing\. Restore that file from a copy"):
+        layers.load_checkpoint(tmp_path, nn.Linear(2, 2))

@@ -11,4 +11,4 @@ from .global_shards import GlobalShards
 from .loader import LoaderReport, StateLoader, find_mismatches, summarize, unexpected_tensors
 from .local_shards import LocalShards, ShardList
 from .parts import Part, ReadItem, ReadPlan
-from .schema import SECTIONS, Catalog, StoredBox, StoredTensor
+from .schema import SECTIONS, Catalog, StoredBox

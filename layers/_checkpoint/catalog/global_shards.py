@@ -30,6 +30,7 @@ class BoxCopy(NamedTuple):
 
     rank: int
     part: int  # its index in that rank's `LocalShards.parts`
+    sample: Fingerprint | None  # None if that rank knows of no other copy
 
 
 class GlobalShards:
@@ -57,7 +58,9 @@ class GlobalShards:
         for rank, listed in lists.items():
             for part, (section, name, offsets, sizes) in enumerate(listed["parts"]):
                 box = Box(tuple(offsets), tuple(sizes))
-                self.copies[section, name, box].append(BoxCopy(rank, part))
+                numbers = listed["samples"][part]
+                sample = None if numbers is None else Fingerprint(*numbers)
+                self.copies[section, name, box].append(BoxCopy(rank, part, sample))
 
     def check(self, destination: str) -> list[str]:
         """Refuse replicas that have diverged, and shards that do not cover their tensor.
@@ -96,7 +99,7 @@ class GlobalShards:
             optimizer=copy.deepcopy(merge_optimizers(optimizers)) if optimizers else None,
             random=merge_random([one["random"] for one in lists]),
             conventions={k: v for one in lists for k, v in one["conventions"].items()},
-            objects=merge_objects([one["objects"] for one in lists]),
+            objects=merge_objects([one["objects"] for one in lists], lists[0]["sizes"]),
         )
 
     def _merge_tensors(self) -> None:
@@ -125,8 +128,7 @@ class GlobalShards:
         lost = []
         for (section, name, _), copies in self.copies.items():
             first, *others = copies
-            sample = self._sample(first)
-            if all(self._sample(other) == sample for other in others):
+            if all(other.sample == first.sample for other in others):
                 continue
             del copies[1:]
             far = [other for other in others if self._have_diverged(section, name, first, other)]
@@ -134,19 +136,13 @@ class GlobalShards:
                 lost.append(f"{name} on {self._name_ranks([first.rank, far[0].rank])}")
         return lost
 
-    def _sample(self, one: BoxCopy) -> Fingerprint | None:
-        """The fingerprint of a copy, or None if its rank knows of no other copy."""
-        numbers = self._lists[one.rank]["samples"][one.part]
-        return None if numbers is None else Fingerprint(*numbers)
-
     def _have_diverged(self, section: str, name: str, one: BoxCopy, other: BoxCopy) -> bool:
         """Whether two copies differ by more than rounding. Samples are noisy, so it is lenient."""
-        mine, theirs = self._sample(one), self._sample(other)
-        if mine is None or theirs is None:
+        if one.sample is None or other.sample is None:
             return False
         dtype = self.catalog.tensors[section][name].dtype
         tolerance = tolerance_of(dtype, self._lists[one.rank]["is_on_cpu"], is_weight=False)
-        return mine.is_far_from(theirs, tolerance, _LEAST_NORM, may_overflow=False)
+        return one.sample.is_far_from(other.sample, tolerance, _LEAST_NORM, may_overflow=False)
 
     def _name_clash(self, name: str, ranks: list[int]) -> ArgumentError:
         return ArgumentError(

@@ -1,6 +1,7 @@
 """`LocalShards`: the boxes of the state that one rank holds, and the list that it sends of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import NamedTuple, TypedDict
 
 import torch
@@ -11,7 +12,7 @@ from parallel_state._validation import ceil_div
 
 from ..._index import Entry, ModelIndex, Optimizers
 from ..._ops import Fingerprint, measure, read
-from ..objects import ObjectDigests, describe_objects, extra_state_modules, replicated_buffers
+from ..objects import Position, extra_state_modules, replicated_buffers
 from ..serialization import digest_of, serialize
 from .fp8_state import local_fp8_state
 from .optimizer import describe_optimizers
@@ -39,11 +40,12 @@ class ShardList(TypedDict):
     optimizer: OptimizerRecord | None
     random: RankRandomState
     conventions: dict[str, dict[str, int]]
-    objects: ObjectDigests
+    objects: tuple[Position, dict[str, str]]  # the rank's place, and its digests by name
+    sizes: Mapping[str, int]  # of the axes
     tensors: list[tuple[str, str, TensorInfo]]  # each after its section and name
     parts: list[tuple[str, str, tuple[int, ...], tuple[int, ...]]]  # section, name, offsets, sizes
     is_on_cpu: bool
-    samples: list[Fingerprint | None]  # of each part, or empty if replicas are not compared
+    samples: list[Fingerprint | None]  # of each part; all None if replicas are not compared
 
 
 class LocalShards:
@@ -73,11 +75,8 @@ class LocalShards:
         self.add_entries((entry for entry in self._index.entries if not entry.is_alias), action)
         self.add_extra_states()
         if optimizer is not None:
-            self._optimizer, tensors = describe_optimizers(
-                self._index, optimizer, self._stored_names
-            )
-            for name, entry, tensor, spec in tensors:
-                self._add("optimizer", name, tensor, spec, entry)
+            add = partial(self._add, "optimizer")
+            self._optimizer = describe_optimizers(self._index, optimizer, self._stored_names, add)
 
     def add_entries(self, entries: Iterable[Entry], action: str) -> None:
         """Add parameters and buffers. `action` is the user's call, for error messages."""
@@ -127,11 +126,12 @@ class LocalShards:
             "optimizer": self._optimizer,
             "random": self._random,
             "conventions": self._index.conventions(),
-            "objects": describe_objects(self._index, self._digests),
+            "objects": (self._index.coordinates.ranks, self._digests),
+            "sizes": self._index.coordinates.sizes,
             "tensors": self._tensors,
             "parts": [(part.section, part.name, *part.box) for part in self.parts],
             "is_on_cpu": self._index.device.type == "cpu",
-            "samples": self.samples() if with_samples else [],
+            "samples": self.samples() if with_samples else [None] * len(self.parts),
         }
 
     def samples(self) -> list[Fingerprint | None]:

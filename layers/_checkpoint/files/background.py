@@ -18,7 +18,7 @@ class PendingSave:
     def __init__(
         self, work: Callable[[], object], _transport: StoreTransport | None = None
     ) -> None:
-        self._work: Callable[[], object] | None = work
+        self._work = work
         self._transport = _transport
         self._failure: Exception | None = None
         # An event, since Python takes a thread for finished once Ctrl-C has interrupted its `join`.
@@ -48,15 +48,14 @@ class PendingSave:
             raise self._failure
 
     def _run(self) -> None:
-        work = self._work
-        self._work = None  # so that the copy of the state goes with the thread
         try:
-            if work is not None:
-                work()
+            self._work()
         except Exception as failure:
-            self._failure = _without_frames(failure)
+            # The frames of its tracebacks would keep the copy of the state alive.
+            failure.__context__ = failure.__cause__ = None
+            self._failure = failure.with_traceback(None)
         finally:
-            del work
+            del self._work  # so that the copy of the state goes with the thread
             self._ended.set()
 
 
@@ -77,12 +76,6 @@ def failure_of_pending_save() -> Exception | None:
     except Exception as failure:
         return failure
     return None
-
-
-def _without_frames(failure: Exception) -> Exception:
-    """Drop an exception's traceback, whose frames would keep the copy of the state alive."""
-    failure.__context__ = failure.__cause__ = None
-    return failure.with_traceback(None)
 
 
 def _report_failure() -> bool:

@@ -34,9 +34,8 @@ def replacing(path: Path, timeout: timedelta) -> Iterator[str]:
             if stack.enter_context(locked(path, to_write=True, timeout=timeout)):
                 break
         if len(tensor_folders(path)) > 1:
-            remove_unused_folders(
-                path
-            )  # what killed saves left may be the space that this one needs
+            # What killed saves left may be the space that this one needs.
+            remove_unused_folders(path)
         name = f"tensors-{secrets.token_hex(8)}"
         try:
             with writing(path):

@@ -19,9 +19,11 @@ from ..objects import EXTRA
 from ..serialization import deserialize
 from .background import finish_pending_save
 from .lock import locked
-from .manifest import TensorFile, read_manifest
+from .manifest import read_manifest
 from .paths import as_path
-from .tensor_files import TensorFileReader, check_file
+from .tensor_files import check_boxes, check_file, read_boxes
+
+_LoadMessage = tuple[LoaderReport, dict[str, object], str]  # with the arguments and the subfolder
 
 
 @torch.no_grad()
@@ -63,7 +65,7 @@ def load_checkpoint(
         peers.run(lambda: load.check_files(with_optimizer=reads_optimizer))
         peers.run(lambda: load.finish(generators_alike))
     load.loader.warn(stacklevel=3)
-    return load.extra()
+    return load.manifest.extra if load.extra is None else deserialize(load.extra, index.device)
 
 
 def agree_to_load(index: ModelIndex, purpose: str) -> Peers:
@@ -74,14 +76,6 @@ def agree_to_load(index: ModelIndex, purpose: str) -> Peers:
     return peers
 
 
-class _FileLoadReport(LoaderReport):
-    """A loader's report, with what the rank has asked for and has found."""
-
-    arguments: dict[str, object]
-    path: str
-    folder: str  # the subfolder that the manifest names, which differs for each save
-
-
 class _LoadOperation:
     """One rank's part in a load."""
 
@@ -90,28 +84,25 @@ class _LoadOperation:
         self._index = index
         self._peers = peers
 
-    def prepare(self, optimizer: Optimizers | None, random_state: bool | None) -> _FileLoadReport:
+    def prepare(self, optimizer: Optimizers | None, random_state: bool | None) -> _LoadMessage:
         """Work out the reads, and change nothing. Returns what the ranks must compare."""
         if one_of("random_state", random_state, (None, True, False)) is None:
             random_state = optimizer is not None
         self.manifest = manifest = read_manifest(self._path)
         catalog = manifest.catalog
-        optimizers_files = (self._path / manifest.folder).glob("optimizer/*")
+        self._folder = self._path / manifest.folder  # whose name differs for each save
+        optimizers_files = self._folder.glob("optimizer/*")
         if optimizer is None and not any(optimizers_files):  # deleted, and the masters with them
             catalog = replace(catalog, optimizer=None)
         self.loader = StateLoader(
             self._index, optimizer, catalog, self._mismatch_error, random_state=bool(random_state)
         )
-        self._extra = self.loader.plan_object(EXTRA)
-        self._reader = TensorFileReader(self._path, manifest, self.loader.reads)
-        return {
-            **self.loader.report,
-            "arguments": {"has an optimizer": optimizer is not None, "random_state": random_state},
-            "path": str(self._path),
-            "folder": manifest.folder,
-        }
+        self.extra = self.loader.plan_object(EXTRA)
+        has_optimizer = optimizer is not None
+        asked: dict[str, object] = {"has an optimizer": has_optimizer, "random_state": random_state}
+        return self.loader.report, asked, str(self._folder)
 
-    def compare(self, reports: list[_FileLoadReport]) -> tuple[bool, bool]:
+    def compare(self, messages: list[_LoadMessage]) -> tuple[bool, bool]:
         """On rank 0: refuse what no rank can see alone.
 
         Returns whether all generators are alike, and whether any reads the optimiser's files.
@@ -119,10 +110,10 @@ class _LoadOperation:
         advice = (
             "Pass the same folder and random_state on every rank, and an optimizer on all or none."
         )
-        settings = [one["arguments"] for one in reports]
-        if len({one["folder"] for one in reports}) > 1:  # other paths may lead to the same save
-            for own, one in zip(settings, reports, strict=True):
-                own["the save that is in the folder"] = Path(one["path"], one["folder"])
+        reports, settings, folders = zip(*messages, strict=True)
+        if len({Path(one).name for one in folders}) > 1:  # other paths may lead to the same save
+            for own, folder in zip(settings, folders, strict=True):
+                own["the save that is in the folder"] = folder
         self._peers.require_equal("load_checkpoint()", settings, advice)
         names = (name for one in reports for name in one["names"])
         if self._peers.size > 1 and (problems := unexpected_tensors(self.manifest.catalog, names)):
@@ -131,26 +122,19 @@ class _LoadOperation:
         return generators_alike, any(one["reads_optimizer"] for one in reports)
 
     def check_files(self, *, with_optimizer: bool) -> None:
-        for file in self._files_to_check(with_optimizer=with_optimizer):
-            check_file(self._path / self.manifest.folder, file)
-        self._reader.check()
+        """Verify checksums, each file's on one rank, and then the boxes that this rank reads."""
+        if self._peers.size == 1:
+            files = [self.manifest.files[place] for place in self.loader.reads.by_place]
+        else:
+            files = [f for f in self.manifest.files if with_optimizer or f.section != "optimizer"]
+            files.sort(key=lambda file: file.size)  # so that the shares are about equal
+        for file in files[self._peers.rank :: self._peers.size]:
+            check_file(self._folder, file)
+        check_boxes(self._folder, self.manifest, self.loader.reads)
 
     def finish(self, generators_alike: bool) -> None:
-        self._reader.read()
+        read_boxes(self._folder, self.manifest, self.loader.reads)
         self.loader.finish(generators_alike)
-
-    def extra(self) -> object:
-        if self._extra is None:
-            return self.manifest.extra
-        return deserialize(self._extra, self._index.device)
-
-    def _files_to_check(self, *, with_optimizer: bool) -> list[TensorFile]:
-        """The files whose checksums this rank verifies. Each file falls to one rank."""
-        if self._peers.size == 1:
-            return self._reader.files()
-        files = [f for f in self.manifest.files if with_optimizer or f.section != "optimizer"]
-        files.sort(key=lambda file: file.size)  # so that the shares are about equal
-        return files[self._peers.rank :: self._peers.size]
 
     def _mismatch_error(self, problems: list[str]) -> ArgumentError:
         return ArgumentError(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from parallel_state import ArgumentError
 from parallel_state._errors import DamagedError
 
 from ..catalog import SECTIONS, Catalog
-from .extra import ExtraFields, decode_extra
 
 NAME = "manifest.json"
 DRAFT_NAME = f"{NAME}.new"  # in the folder of tensors, until the commit
@@ -45,22 +45,17 @@ class TensorFile(NamedTuple):
 class Manifest:
     """The contents of `manifest.json`. The places of the catalog's boxes index `files`."""
 
-    extra_fields: ExtraFields
+    extra: Any  # the first rank's if it is JSON, and otherwise None
     folder: str
     files: list[TensorFile]
     catalog: Catalog
-
-    @property
-    def extra(self) -> Any:
-        """The first rank's `extra` if it is JSON, and otherwise None."""
-        return decode_extra(self.extra_fields)
 
     def encode(self) -> bytes:
         """The file's text, with a line for each field, so that `head` shows the main ones."""
         fields: dict[str, object] = {
             "format": FORMAT,
             "version": VERSION,
-            **self.extra_fields,
+            **_encode_extra(self.extra),
             "layout": self.catalog.layout,
             "folder": self.folder,
             "files": [file._asdict() for file in self.files],
@@ -107,9 +102,16 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def damaged(file: Path, how: str) -> DamagedError:
-    return DamagedError(
-        f"{file} {how}. StateLoader that file from a copy, or load another checkpoint."
-    )
+    return DamagedError(f"{file} {how}. Restore that file from a copy, or load another checkpoint.")
+
+
+def json_copy(extra: object) -> object:
+    """A copy of `extra` as a manifest would give it back, or None if JSON cannot hold it."""
+    try:
+        json.dumps(extra)
+    except TypeError:
+        return None
+    return _decode_extra(json.loads(json.dumps(_encode_extra(extra))))
 
 
 def _parse(fields: dict[str, Any]) -> Manifest:
@@ -126,11 +128,7 @@ def _parse(fields: dict[str, Any]) -> Manifest:
         for name, stored in named.items():
             if any(box.place not in own for box in stored.boxes):
                 raise ValueError(f"the boxes of {name} are not in its files")
-    extra_fields: ExtraFields = {"extra": fields["extra"]}
-    if "typed_extra" in fields:
-        extra_fields["typed_extra"] = fields["typed_extra"]
-    decode_extra(extra_fields)  # so that damage shows now
-    return Manifest(extra_fields, fields["folder"], files, catalog)
+    return Manifest(_decode_extra(fields), fields["folder"], files, catalog)
 
 
 def _has_its_checksum(fields: dict[str, object]) -> bool:
@@ -150,3 +148,37 @@ def _checksum(fields: dict[str, object]) -> str:
 
 def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
+
+
+def _encode_extra(extra: object) -> dict[str, object]:
+    """The fields for `extra`. If it has a number as a key, it goes in "typed_extra".
+
+    JSON would turn such keys, a scheduler's milestones for one, into strings.
+    """
+    if _has_string_keys(extra):
+        return {"extra": extra}
+    return {"extra": None, "typed_extra": _typed(extra)}
+
+
+def _decode_extra(fields: dict[str, object]) -> object:
+    return _untyped(fields["typed_extra"]) if "typed_extra" in fields else fields["extra"]
+
+
+def _has_string_keys(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _has_string_keys(item) for key, item in value.items())
+    return not isinstance(value, list | tuple) or all(map(_has_string_keys, value))
+
+
+def _typed(value: object) -> object:
+    if isinstance(value, dict):
+        kind = "Counter" if isinstance(value, Counter) else "dict"
+        return {kind: [[key, _typed(item)] for key, item in value.items()]}
+    return list(map(_typed, value)) if isinstance(value, list | tuple) else value
+
+
+def _untyped(value: object) -> object:
+    if isinstance(value, dict):
+        ((kind, pairs),) = value.items()
+        return {"dict": dict, "Counter": Counter}[kind]({k: _untyped(v) for k, v in pairs})
+    return list(map(_untyped, value)) if isinstance(value, list) else value

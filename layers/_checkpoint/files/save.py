@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypedDict
 
@@ -22,8 +23,7 @@ from ..objects import EXTRA, find_unequal
 from ..serialization import serialize
 from .background import PendingSave, failure_of_pending_save
 from .commit import commit, replacing, writing
-from .extra import decode_extra, encode_extra
-from .manifest import Manifest, TensorFile
+from .manifest import Manifest, TensorFile, json_copy
 from .paths import as_path, check_destination
 from .snapshot import release_snapshot, snapshot
 from .tensor_files import FileParts, WrittenFile, dtype_code, pack, write_files
@@ -80,33 +80,27 @@ class _WritePlan(TypedDict):
     follows_failure: bool  # whether any rank's last save in the background has failed
 
 
+@dataclass
 class SaveOperation:
     """One rank's part in a save.
 
-    Args:
+    Attributes:
         settings: What all ranks must have been given alike.
         beforehand: Rank 0 calls it before any write. All ranks warn of what it returns.
         afterwards: Rank 0 calls it once the checkpoint is whole.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        model: Model,
-        optimizer: Optimizers | None,
-        extra: object,
-        settings: Mapping[str, object] | None = None,
-        beforehand: Callable[[], list[str]] = list,
-        afterwards: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._given_path = path
-        self._index = ModelIndex(model)
+    given_path: str | os.PathLike[str]
+    model: Model
+    optimizer: Optimizers | None
+    extra: object
+    settings: Mapping[str, object] = field(default_factory=dict)
+    beforehand: Callable[[], list[str]] = list
+    afterwards: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self._index = ModelIndex(self.model)
         self._peers = self._index.whole_model_peers()
-        self._optimizer = optimizer
-        self._extra = extra
-        self._settings = settings or {}
-        self._beforehand = beforehand
-        self._afterwards = afterwards
         self._lock = ExitStack()  # rank 0's; closing it also removes unused subfolders
 
     @torch.no_grad()
@@ -128,16 +122,15 @@ class SaveOperation:
         return None if blocking else pending or PendingSave(lambda: None)
 
     def _save(self, blocking: bool) -> tuple[_WritePlan, PendingSave | None]:
-        settings = {"blocking": bool(blocking), **self._settings}
+        settings = {"blocking": bool(blocking), **self.settings}
         with agreeing_after_audit(self._index.context, "save_checkpoint()", settings):
             pass
         if IS_SIMULATED:  # its weights mean nothing, and must not replace real ones
             return {"folder": None, "parts": [], "warnings": [], "follows_failure": False}, None
         shards = LocalShards(self._index, self._index.stored_names())
         fp8_state = gather_fp8_state(self._index)
-        describe = partial(
-            self._describe, shards, fp8_state, find_unequal(self._index, self._copy_extra)
-        )
+        unequal = find_unequal(self._index, self._copy_extra)
+        describe = partial(self._describe, shards, fp8_state, unequal)
         pending = None
         try:
             plan = self._peers.run(describe, self._assign)
@@ -163,20 +156,20 @@ class SaveOperation:
             )
 
     def _copy_extra(self) -> dict[str, torch.Tensor]:
-        self._extra_data = serialize(self._extra, "extra")
-        self._extra_fields = encode_extra(self._extra)
+        self._extra_data = serialize(self.extra, "extra")
+        self._json_extra = json_copy(self.extra)
         return {EXTRA: self._extra_data}
 
     def _describe(
         self, shards: LocalShards, fp8_state: dict[str, torch.Tensor], unequal: list[str]
     ) -> tuple[ShardList, bool]:
         """Fill `shards`. Returns their list, and whether this rank's last save has failed."""
-        self._path = as_path(self._given_path).absolute()  # the program may change its folder
-        shards.add_model(self._optimizer, "save_checkpoint()")
+        self._path = as_path(self.given_path).absolute()  # the program may change its folder
+        shards.add_model(self.optimizer, "save_checkpoint()")
         shards.add_random_state()
         shards.add_fp8_state(fp8_state)
         shards.add_own_buffers(unequal)
-        as_json = serialize(decode_extra(self._extra_fields), "extra")
+        as_json = serialize(self._json_extra, "extra")
         if EXTRA in unequal or not torch.equal(as_json, self._extra_data):
             shards.add_object(EXTRA, self._extra_data)
         for part in shards.parts:
@@ -194,13 +187,13 @@ class SaveOperation:
             writer = min(copies, key=lambda copy: loads[copy.rank])
             parts[writer.rank].append(writer.part)
             loads[writer.rank] += box.numel
-        problems += self._beforehand()
+        problems += self.beforehand()
         folder = None
         if NO_SAVES:
             check_destination(self._path)
         else:
             folder = self._lock.enter_context(replacing(self._path, self._peers.timeout))
-            self._manifest = Manifest(self._extra_fields, folder, [], merged.catalog)
+            self._manifest = Manifest(self._json_extra, folder, [], merged.catalog)
         return {
             "folder": folder,
             "parts": list(map(sorted, parts)),
@@ -244,4 +237,4 @@ class SaveOperation:
             manifest.files.append(file)
         commit(self._path, manifest)
         self._lock.close()
-        self._afterwards()
+        self.afterwards()

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..catalog import Part
 from .tensor_files import FileParts
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
@@ -71,5 +70,5 @@ def _copy_into(buffer: torch.Tensor, contents: FileParts) -> FileParts:
     slices = buffer.split([part.view.nbytes for part in contents])
     for part, memory in zip(contents, slices, strict=True):
         copy = memory.view(part.view.dtype).view(part.box.sizes).copy_(part.view, non_blocking=True)
-        copies.append(Part(part.section, part.name, part.box, copy))
+        copies.append(part._replace(view=copy))
     return copies

@@ -1,7 +1,5 @@
 """Moving boxes of tensors into and out of safetensors files."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os
@@ -109,46 +107,40 @@ def check_file(folder: Path, file: TensorFile) -> None:
         raise _unreadable(path, error) from error
 
 
-class TensorFileReader:
-    """Carries out a plan of reads from a checkpoint's files, and opens only those that it needs."""
+def check_boxes(folder: Path, manifest: Manifest, plan: ReadPlan) -> None:
+    """Make sure that this rank can open the files of its `plan`, and that they hold its boxes."""
+    for path, opened, reads in _opened(folder, manifest, plan):
+        names = set(opened.keys())
+        places = json.loads((opened.metadata() or {}).get(_OFFSETS, "{}"))
+        for section, name, stored, _, _ in reads:
+            listed = dtype_code(manifest.catalog.tensors[section][name].dtype), stored.sizes
+            found = opened.get_slice(name) if name in names else None
+            is_alike = found is not None and (found.get_dtype(), found.get_shape()) == listed
+            offsets = places.get(name, {}).get("saved_offsets", stored.offsets)
+            if not is_alike or offsets != stored.offsets:
+                raise damaged(path, f"does not hold the part of {name} that the manifest lists")
 
-    def __init__(self, path: Path, manifest: Manifest, reads: ReadPlan) -> None:
-        self._folder = path / manifest.folder
-        self._tensors = manifest.catalog.tensors
-        self._reads = {manifest.files[place]: some for place, some in reads.by_place.items()}
 
-    def files(self) -> list[TensorFile]:
-        return list(self._reads)
+def read_boxes(folder: Path, manifest: Manifest, plan: ReadPlan) -> None:
+    for _, opened, reads in _opened(folder, manifest, plan):
+        for read in reads:  # the file is mapped, so only the pages of the box are read
+            read.target.copy_(read.in_stored.of(opened.get_tensor(read.name)))
 
-    def check(self) -> None:
-        """Make sure that this rank can open its files, and that they hold its boxes."""
-        for path, opened, reads in self._opened():
-            names = set(opened.keys())
-            places = json.loads((opened.metadata() or {}).get(_OFFSETS, "{}"))
-            for section, name, stored, _, _ in reads:
-                listed = dtype_code(self._tensors[section][name].dtype), stored.sizes
-                found = opened.get_slice(name) if name in names else None
-                is_alike = found is not None and (found.get_dtype(), found.get_shape()) == listed
-                offsets = places.get(name, {}).get("saved_offsets", stored.offsets)
-                if not is_alike or offsets != stored.offsets:
-                    raise damaged(path, f"does not hold the part of {name} that the manifest lists")
 
-    def read(self) -> None:
-        for _, opened, reads in self._opened():
-            for read in reads:  # the file is mapped, so only the pages of the box are read
-                read.target.copy_(read.in_stored.of(opened.get_tensor(read.name)))
+def _opened(
+    folder: Path, manifest: Manifest, plan: ReadPlan
+) -> Iterator[tuple[Path, Any, list[ReadItem]]]:
+    """Each file that `plan` reads from, open, with those reads."""
+    from safetensors import SafetensorError, safe_open
 
-    def _opened(self) -> Iterator[tuple[Path, Any, list[ReadItem]]]:
-        from safetensors import SafetensorError, safe_open
-
-        for file, reads in self._reads.items():
-            path = self._folder / file.name
-            try:
-                opened = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise _unreadable(path, error) from error
-            with opened:
-                yield path, opened, reads
+    for place, reads in plan.by_place.items():
+        path = folder / manifest.files[place].name
+        try:
+            opened = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise _unreadable(path, error) from error
+        with opened:
+            yield path, opened, reads
 
 
 def _blocks(part: Part) -> Iterator[Part]:

@@ -7,10 +7,9 @@ unchanged, and the replicas between which it has chosen are still equal.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypedDict
+from functools import partial
 
 import torch
 
@@ -28,8 +27,8 @@ from .sides import (
     Requests,
     ReshardSide,
     Sender,
-    SideInfo,
     SideInfos,
+    TransferPlan,
     mismatch_error,
 )
 
@@ -37,27 +36,6 @@ BUCKET_BYTES = 16 << 20
 
 
 @dataclass
-class TransferPlan:
-    """What the ranks have agreed on, and keep between calls. It holds no tensor."""
-
-    fingerprint: list[str | None]  # this rank's
-    sources: SideInfos
-    targets: SideInfos
-    catalog: Catalog
-    holders: Holders
-    requests_to_answer: Requests
-    generators_alike: bool
-    warnings: list[str]  # not yet given
-
-
-class _MergedSource(TypedDict):
-    """Rank 0's answer to the ranks' lists of shards."""
-
-    catalog: dict[str, object]
-    holders: Holders
-    warnings: list[str]
-
-
 class TransferPlanner:
     """One rank's part in the planning of one call. If any rank fails, all raise.
 
@@ -65,33 +43,29 @@ class TransferPlanner:
         sender, receiver: After `plan`, the live tensors of this rank's source and target, if any.
     """
 
-    def __init__(
-        self, peers: Peers, source: ReshardSide | None, target: ReshardSide | None
-    ) -> None:
-        self._peers = peers
-        self._source = source
-        self._target = target
-        self._own_sides = [side.info if side else None for side in (source, target)]
-        self.sender: Sender | None = None
-        self.receiver: Receiver | None = None
+    peers: Peers
+    source: ReshardSide | None
+    target: ReshardSide | None
+    sender: Sender | None = None
+    receiver: Receiver | None = None
 
     def plan(self, last: TransferPlan | None) -> TransferPlan:
         """Return the `last` plan if it still holds, which takes two all-reduces, or a new one."""
         # The sides are settled first, as they say which collectives the source's ranks make next.
-        rank = self._peers.rank
-        is_new = last is None or [last.sources[rank], last.targets[rank]] != self._own_sides
-        if self._peers.any(is_new) or last is None:
+        own = [side.info if side else None for side in (self.source, self.target)]
+        rank = self.peers.rank
+        is_new = last is None or [last.sources[rank], last.targets[rank]] != own
+        if self.peers.any(is_new) or last is None:
             last = None
-            sides = self._peers.run(lambda: self._own_sides, self._check_sides)
-            sources, targets = map(_side_infos, sides)
+            sources, targets = self.peers.run(lambda: own, self._check_sides)
         else:
             sources, targets = last.sources, last.targets
         failure = None
         try:
-            if self._source is not None:
-                with_optimizer = any(one.has_optimizer for one in targets if one)
+            if self.source is not None:
+                with_optimizer = any(one["has_optimizer"] for one in targets if one)
                 self.sender = Sender(
-                    self._source, self._peers, sources, with_optimizer=with_optimizer
+                    self.source, self.peers, sources, with_optimizer=with_optimizer
                 )
         except Exception as error:  # the other ranks must hear of it
             failure = error
@@ -103,13 +77,11 @@ class TransferPlanner:
         """All on this rank that a plan depends on. The values of tensors are no part of it."""
         return [one.fingerprint if one else None for one in (self.sender, self.receiver)]
 
-    def _make_receiver(
-        self, targets: SideInfos, catalog: Catalog, holders: Holders
-    ) -> LoaderReport | None:
-        if self._target is None:
+    def _make_receiver(self, plan: TransferPlan) -> LoaderReport | None:
+        if self.target is None:
             return None
         self.receiver = None  # its buffers may be as large as the optimiser's state
-        self.receiver = Receiver(self._target, self._peers, targets, catalog, holders)
+        self.receiver = Receiver(self.target, self.peers, plan)
         if self.sender is not None:
             self.sender.refuse_to_be_overwritten(self.receiver)
         return self.receiver.loader.report
@@ -120,12 +92,12 @@ class TransferPlanner:
         # The target's needs are worth working out only if the source is as it was.
         if self._fingerprint()[0] == plan.fingerprint[0]:
             with suppress(Exception):  # if the new plan meets it too, all ranks raise it then
-                self._make_receiver(plan.targets, plan.catalog, plan.holders)
+                self._make_receiver(plan)
                 if self.sender is not None:
-                    term = self.sender.checksum_term(plan.catalog, plan.holders)
+                    term = self.sender.checksum_term(plan)
                 has_changed = self._fingerprint() != plan.fingerprint
         terms = torch.tensor([int(has_changed), term], device="cpu")
-        return not self._peers.all_reduce(terms).any()
+        return not self.peers.all_reduce(terms).any()
 
     def _new_plan(
         self, sources: SideInfos, targets: SideInfos, failure: Exception | None
@@ -135,38 +107,29 @@ class TransferPlanner:
                 raise failure
             return self.sender.shards.describe(with_samples=True) if self.sender else None
 
-        merged = self._peers.run(list_shards, self._merge)
-        catalog, holders = Catalog.from_json(merged["catalog"]), merged["holders"]
-        generators_alike = self._peers.run(
-            lambda: self._make_receiver(targets, catalog, holders),
-            lambda reports: _check_targets(catalog, targets, reports),
-        )
-        asked = _exchange_requests(self._peers, self.receiver.requests if self.receiver else {})
-        return TransferPlan(
-            self._fingerprint(),
-            sources,
-            targets,
-            catalog,
-            holders,
-            asked,
-            generators_alike,
-            merged["warnings"],
-        )
+        fields, holders, warnings = self.peers.run(list_shards, self._merge)
+        plan = TransferPlan(sources, targets, Catalog.from_json(fields), holders, warnings)
+        make_receiver = partial(self._make_receiver, plan)
+        plan.generators_alike = self.peers.run(make_receiver, partial(_check_targets, plan))
+        requests = self.receiver.requests if self.receiver else {}
+        plan.requests_to_answer = _exchange_requests(self.peers, requests)
+        plan.fingerprint = self._fingerprint()
+        return plan
 
     def _check_sides(self, pairs: list[SideInfos]) -> list[SideInfos]:
         """On rank 0: refuse arguments that do not go together. Returns them by side and rank."""
-        sides = list(map(_side_infos, zip(*pairs, strict=True)))
+        sides = [list(infos) for infos in zip(*pairs, strict=True)]
         has_optimizer = []
         for name, infos in zip(("source", "target"), sides, strict=True):
             if not any(infos):
                 raise ArgumentError(
                     f"No rank passed a {name} to reshard(). Pass it on all its ranks."
                 )
-            without = [rank for rank, one in enumerate(infos) if one and not one.has_optimizer]
-            has_optimizer.append(any(one.has_optimizer for one in infos if one))
+            without = [rank for rank, one in enumerate(infos) if one and not one["has_optimizer"]]
+            has_optimizer.append(any(one["has_optimizer"] for one in infos if one))
             if has_optimizer[-1] and without:
                 raise ArgumentError(
-                    f"Some ranks passed a {name}_optimizer, but not {self._peers.name(without)}. "
+                    f"Some ranks passed a {name}_optimizer, but not {self.peers.name(without)}. "
                     f"Pass it on all that have a {name}."
                 )
         if has_optimizer == [False, True]:
@@ -175,10 +138,10 @@ class TransferPlanner:
             )
         return sides
 
-    def _merge(self, lists: list[ShardList | None]) -> _MergedSource:
-        """On rank 0: make the catalog. Its places are sets of ranks, any of which may be asked."""
+    def _merge(self, lists: list[ShardList | None]) -> tuple[dict[str, object], Holders, list[str]]:
+        """On rank 0: the catalog, its places and warnings. Any rank of a place may be asked."""
         given = {rank: one for rank, one in enumerate(lists) if one is not None}
-        merged = GlobalShards(given, self._peers.name)
+        merged = GlobalShards(given, self.peers.name)
         warnings = merged.check("the target")
         places: dict[tuple[int, ...], int] = {}
         for (section, name, box), copies in merged.copies.items():
@@ -188,24 +151,17 @@ class TransferPlanner:
             place = places.setdefault(holders, len(places))
             stored = StoredBox(place, list(box.offsets), list(box.sizes))
             merged.catalog.tensors[section][name].boxes.append(stored)
-        return {"catalog": merged.catalog.to_json(), "holders": list(places), "warnings": warnings}
+        return merged.catalog.to_json(), list(places), warnings
 
 
-def _side_infos(received: Iterable[SideInfo | None]) -> SideInfos:
-    """Make named tuples again of the lists that JSON has delivered."""
-    return [None if fields is None else SideInfo(*fields) for fields in received]
-
-
-def _check_targets(
-    catalog: Catalog, targets: SideInfos, reports: list[LoaderReport | None]
-) -> bool:
+def _check_targets(plan: TransferPlan, reports: list[LoaderReport | None]) -> bool:
     """On rank 0: refuse tensors that a target lacks. Returns whether all generators are alike."""
     names: dict[str, list[str]] = defaultdict(list)
-    for target, report in zip(targets, reports, strict=True):
-        if target and report and target.context:
-            names[target.context] += report["names"]
+    for target, report in zip(plan.targets, reports, strict=True):
+        if target and report and target["context"]:
+            names[target["context"]] += report["names"]
     for of_one_model in names.values():
-        if problems := unexpected_tensors(catalog, of_one_model):
+        if problems := unexpected_tensors(plan.catalog, of_one_model):
             raise mismatch_error(problems)
     return len({report["generators"] for report in reports if report}) == 1
 

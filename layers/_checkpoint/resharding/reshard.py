@@ -11,8 +11,8 @@ from parallel_state._validation import whole_number
 
 from ..._index import Model, Optimizers, as_chunks
 from ..._ops import BoxExchange
-from .planner import BUCKET_BYTES, TransferPlan, TransferPlanner
-from .sides import ReshardSide
+from .planner import BUCKET_BYTES, TransferPlanner
+from .sides import ReshardSide, TransferPlan
 
 
 def reshard(
@@ -84,7 +84,7 @@ class ReshardPlan:
         self._run()
 
     def _run(self) -> None:
-        peers = Peers.of(self._current_group())
+        peers = Peers.of(self._group or (world_group() if dist.is_initialized() else None))
         with peers.agreeing("reshard()", {"bucket_bytes": self._bucket_bytes}):
             whole_number("bucket_bytes", self._bucket_bytes)
             source, target = self._side("source"), self._side("target")
@@ -96,9 +96,6 @@ class ReshardPlan:
             warnings.warn(plan.warnings.pop(), stacklevel=3)
         if planner.receiver is not None:
             planner.receiver.loader.warn(stacklevel=3)
-
-    def _current_group(self) -> dist.ProcessGroup | None:
-        return self._group or (world_group() if dist.is_initialized() else None)
 
     def _side(self, name: str) -> ReshardSide | None:
         model, optimizer = self._arguments[name]

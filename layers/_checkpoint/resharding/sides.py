@@ -4,8 +4,8 @@ import copy
 import json
 import zlib
 from collections import defaultdict
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypedDict
 
 import torch
 
@@ -20,7 +20,6 @@ from ..._ops import BoxExchange
 from ..catalog import (
     Catalog,
     LocalShards,
-    ReadItem,
     StateLoader,
     gather_fp8_state,
     local_fp8_state,
@@ -29,7 +28,7 @@ from ..catalog import (
 from ..objects import find_unequal, replicated_buffers
 
 
-class SideInfo(NamedTuple):
+class SideInfo(TypedDict):
     """What a rank tells the others of the source or the target that it has passed."""
 
     context: str  # the same on all its ranks; empty for a model that is whole here
@@ -45,12 +44,27 @@ class BoxRequest(NamedTuple):
     name: str
     held: Box
     within: Box
-    dtype: str  # on the wire
+    dtype: str  # on the wire: the narrower of the source's and the target's
 
 
 SideInfos = list[SideInfo | None]  # by rank
 Requests = dict[int, list[BoxRequest]]  # by the rank at the other end
 Holders = list[tuple[int, ...]]  # the ranks of each of the catalog's places
+
+
+@dataclass
+class TransferPlan:
+    """What the ranks have agreed on, and keep between calls. It holds no tensor."""
+
+    sources: SideInfos
+    targets: SideInfos
+    catalog: Catalog
+    holders: Holders
+    warnings: list[str]  # not yet given
+    # These follow from the targets' receivers, which are made from the fields above.
+    generators_alike: bool = field(init=False)
+    requests_to_answer: Requests = field(init=False)
+    fingerprint: list[str | None] = field(init=False)  # this rank's
 
 
 class ReshardSide:
@@ -70,9 +84,9 @@ class ReshardSide:
 
     def require_whole_context(self, callers: Peers, infos: SideInfos) -> None:
         """Refuse a model that a rank of its context has not passed. Its other ranks all raise."""
-        context = self.info.context
+        context = self.info["context"]
         pairs = zip(callers.members, infos, strict=True)
-        present = {member for member, info in pairs if info and info.context == context}
+        present = {member for member, info in pairs if info and info["context"] == context}
         if context and (absent := [one for one in self.peers.members if one not in present]):
             raise ArgumentError(
                 f"The {self.name}'s context includes {name_ranks(absent)}, from which "
@@ -92,9 +106,9 @@ class Sender:
         self._rank = callers.rank
         index = source.index
         self.shards = shards = LocalShards(index, index.stored_names())
-        has_fp8_state = any(info.has_fp8_state for info in infos if info)
+        has_fp8_state = any(info["has_fp8_state"] for info in infos if info)
         fp8_state = gather_fp8_state(index) if has_fp8_state else {}
-        has_buffers = any(info.has_buffers for info in infos if info)
+        has_buffers = any(info["has_buffers"] for info in infos if info)
         unequal = find_unequal(index) if has_buffers else []
         shards.add_fp8_state(fp8_state)
         shards.add_model(source.optimizer if with_optimizer else None, "reshard()")
@@ -103,18 +117,18 @@ class Sender:
             shards.add_random_state()
         self.fingerprint = json.dumps(shards.describe())
 
-    def checksum_term(self, catalog: Catalog, holders: Holders) -> int:
+    def checksum_term(self, plan: TransferPlan) -> int:
         """This rank's term of a sum that is zero while the holders of each box have equal samples.
 
         The first holder adds its checksum once for each of the others, which subtract theirs.
         """
-        if all(len(replicas) == 1 for replicas in holders):
+        if all(len(replicas) == 1 for replicas in plan.holders):
             return 0
         term = 0
         for part, sample in zip(self.shards.parts, self.shards.samples(), strict=True):
             checksum = zlib.crc32(repr(sample).encode())
-            boxes = catalog.tensors[part.section][part.name].boxes
-            first, *others = next(holders[one.place] for one in boxes if one.box == part.box)
+            boxes = plan.catalog.tensors[part.section][part.name].boxes
+            first, *others = next(plan.holders[one.place] for one in boxes if one.box == part.box)
             if self._rank in others:
                 term -= checksum
             elif self._rank == first:
@@ -146,17 +160,10 @@ class Sender:
 class Receiver:
     """The boxes that this rank's target needs, and whom it asks. Making one changes nothing."""
 
-    def __init__(
-        self,
-        target: ReshardSide,
-        callers: Peers,
-        infos: SideInfos,
-        catalog: Catalog,
-        holders: Holders,
-    ) -> None:
-        target.require_whole_context(callers, infos)
+    def __init__(self, target: ReshardSide, callers: Peers, plan: TransferPlan) -> None:
+        target.require_whole_context(callers, plan.targets)
         # The optimiser keeps what it is given, and the catalog may serve again.
-        catalog = replace(catalog, optimizer=copy.deepcopy(catalog.optimizer))
+        catalog = replace(plan.catalog, optimizer=copy.deepcopy(plan.catalog.optimizer))
         random_state = target.optimizer is not None
         self.loader = StateLoader(
             target.index, target.optimizer, catalog, mismatch_error, random_state=random_state
@@ -165,10 +172,14 @@ class Receiver:
         self._buffers: dict[int, list[torch.Tensor]] = defaultdict(list)  # one for each request
         rank = callers.rank
         for place, reads in self.loader.reads.by_place.items():
-            replicas = holders[place]
+            replicas = plan.holders[place]
             peer = rank if rank in replicas else replicas[rank % len(replicas)]
-            self.requests[peer] += [_request(read, catalog) for read in reads]
-            self._buffers[peer] += [read.target for read in reads]
+            for section, name, stored, in_stored, buffer in reads:
+                dtypes = catalog.tensors[section][name].dtype, buffer.dtype
+                narrower = dtype_name(min(dtypes, key=lambda dtype: dtype.itemsize))
+                request = BoxRequest(section, name, stored.box, in_stored, narrower)
+                self.requests[peer].append(request)
+                self._buffers[peer].append(buffer)
         self.fingerprint = json.dumps([self.loader.report, self.requests])
 
     def add_receives(self, exchange: BoxExchange) -> None:
@@ -193,12 +204,3 @@ def _refuse_other_sources(own: Peers, callers: Peers, infos: SideInfos) -> None:
             f"another source from {name_ranks(others)}. Pass None there, or give each source "
             "and its target a group= of their own."
         )
-
-
-def _request(read: ReadItem, catalog: Catalog) -> BoxRequest:
-    """The request for one read. It travels in the narrower of the two dtypes."""
-    dtypes = catalog.tensors[read.section][read.name].dtype, read.target.dtype
-    narrower = min(dtypes, key=lambda dtype: dtype.itemsize)
-    return BoxRequest(
-        read.section, read.name, read.stored.box, read.in_stored, dtype_name(narrower)
-    )

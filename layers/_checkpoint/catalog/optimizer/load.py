@@ -8,7 +8,7 @@ import torch
 
 from parallel_state import ArgumentError
 
-from ...._index import Entry, ModelIndex, OptimizerOfMasters, Optimizers
+from ...._index import Entry, ModelIndex, OptimizerOfMasters, Optimizers, parameters_of
 from ...._modules import mark_state_of
 from ..parts import ReadPlan, parts_of
 from ..schema import Catalog, ParameterRecord, StateItem
@@ -56,7 +56,7 @@ class OptimizerLoader:
     def _load_state_dict(
         self, optimizer: torch.optim.Optimizer, settings: list[dict[str, object]]
     ) -> None:
-        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        tensors = parameters_of(optimizer)
         numbers = itertools.count()
         groups = [
             {**group, **saved, "params": [next(numbers) for _ in group["params"]]}
@@ -128,7 +128,10 @@ class OptimizerLoader:
             elif stored["elementwise"]:
                 state[key] = self._plan_elements(state_key, stored["tensor"], present.get(key))
             else:
-                state[key] = self._plan_whole(state_key, key, stored["tensor"])
+                shape = self._catalog.tensors["optimizer"][stored["tensor"]].shape
+                if shape and state_key.is_sharded:
+                    raise not_elementwise(state_key.entry, key, shape)
+                state[key] = self._reads.add_whole("optimizer", stored["tensor"])
 
     def _state_of(self, state_key: StateKey, record: ParameterRecord) -> dict[str, StateItem]:
         """The saved state of one key, which is a whole stack of experts, or one expert in it."""
@@ -159,12 +162,6 @@ class OptimizerLoader:
             buffer = torch.zeros_like(state_key.tensor, dtype=dtype)
         self._reads.add(parts_of("optimizer", name, *state_key.placed(buffer)))
         return buffer
-
-    def _plan_whole(self, state_key: StateKey, key: str, name: str) -> torch.Tensor:
-        found = self._catalog.tensors["optimizer"][name]
-        if found.shape and state_key.is_sharded:
-            raise not_elementwise(state_key.entry, key, found.shape)
-        return self._reads.add_whole("optimizer", name)
 
 
 def _casting_state() -> AbstractContextManager[None]:

@@ -1,46 +1,38 @@
 """Describing the state and the settings of optimisers for the catalog."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.optim import Optimizer
 
 from parallel_state import ArgumentError, ShardSpec
 
-from ...._index import Entry, ModelIndex, Optimizers, is_plain, settings_of
-from ..schema import GroupRecord, OptimizerRecord, ParameterRecord, StateItem
+from ...._index import Entry, ModelIndex, Optimizers, is_plain, parameters_of, settings_of
+from ..schema import GroupRecord, OptimizerRecord, ParameterRecord
 from .unwrap import StateKey, algorithm_of, not_elementwise, unwrap_optimizers
 
-
-class StateTensor(NamedTuple):
-    """A tensor of a parameter's state. It has a `spec` only if it is sharded like the parameter."""
-
-    name: str  # which the experts of a stack share
-    entry: Entry
-    tensor: torch.Tensor
-    spec: ShardSpec | None
+# Takes a name, a tensor, its spec if it is sharded like its parameter, and that parameter.
+AddTensor = Callable[[str, torch.Tensor, ShardSpec | None, Entry], None]
 
 
 def describe_optimizers(
-    index: ModelIndex, optimizers: Optimizers, stored_names: dict[str, str]
-) -> tuple[OptimizerRecord, list[StateTensor]]:
-    """This rank's share of the catalog's "optimizer", and the tensors that it names."""
+    index: ModelIndex, optimizers: Optimizers, stored_names: dict[str, str], add: AddTensor
+) -> OptimizerRecord:
+    """This rank's share of the catalog's "optimizer". Each tensor that it names goes to `add`."""
     groups: list[GroupRecord] = []
     parameters = {}
-    tensors: list[StateTensor] = []
     for optimizer in unwrap_optimizers(index, optimizers):
         _refuse_hidden_state(optimizer.inner)
         for group, entries in optimizer.groups:
             for entry in entries:
-                record = _ParameterState(stored_names[entry.name], len(groups))
+                name = stored_names[entry.name]
+                record: ParameterRecord = {"group": len(groups), "state": {}}
                 for state_key in optimizer.state_keys_of(entry):
-                    record.add(state_key, optimizer.inner.state.get(state_key.tensor, {}))
+                    _record_state(record, name, state_key, optimizer.inner, add)
                     # Only owners list it: a group's counter stands still on the other ranks.
-                    parameters[record.name] = record.fields
-                tensors += record.tensors
+                    parameters[name] = record
             groups.append({"kind": algorithm_of(optimizer.inner), "settings": settings_of(group)})
-    return {"groups": groups, "parameters": parameters}, tensors
+    return {"groups": groups, "parameters": parameters}
 
 
 def merge_optimizers(shares: list[OptimizerRecord]) -> OptimizerRecord:
@@ -66,48 +58,36 @@ def merge_optimizers(shares: list[OptimizerRecord]) -> OptimizerRecord:
     return {"groups": groups, "parameters": parameters}
 
 
-class _ParameterState:
-    """This rank's share of one parameter's state: JSON `fields`, and the `tensors` they name."""
-
-    def __init__(self, name: str, group: int) -> None:
-        self.name = name
-        self.fields: ParameterRecord = {"group": group, "state": {}}
-        self.tensors: list[StateTensor] = []
-
-    def add(self, state_key: StateKey, state: dict[str, object]) -> None:
-        if state_key.tensor.dtype != state_key.entry.tensor.dtype:
-            self.fields["master"] = f"{self.name}::master"
-            self._add_elements(self.fields["master"], state_key, state_key.tensor)
-        for key, value in state.items():
-            if isinstance(value, torch.Tensor) and _is_elementwise(state_key, key, value):
-                name = f"{self.name}:{key}"
-                self.fields["state"][key] = {"tensor": name, "elementwise": True}
-                self._add_elements(name, state_key, value)
-            elif state_key.expert is None or key == "step":  # a stack's experts all step together
-                self.fields["state"][key] = self._whole(f"{self.name}:{key}", state_key, key, value)
-            else:
-                number = state_key.expert.number
-                own = self.fields.setdefault("experts", {}).setdefault(str(number), {})
-                own[key] = self._whole(f"{self.name}[{number}]:{key}", state_key, key, value)
-
-    def _add_elements(self, name: str, state_key: StateKey, tensor: torch.Tensor) -> None:
-        self.tensors.append(StateTensor(name, state_key.entry, *state_key.placed(tensor)))
-
-    def _whole(self, name: str, state_key: StateKey, key: str, value: object) -> StateItem:
+def _record_state(
+    record: ParameterRecord, name: str, state_key: StateKey, optimizer: Optimizer, add: AddTensor
+) -> None:
+    """Enter the state of one key in the `record` of the parameter `name`."""
+    entry, tensor, expert = state_key
+    if tensor.dtype != entry.tensor.dtype:
+        record["master"] = f"{name}::master"
+        add(record["master"], *state_key.placed(tensor), entry)
+    for key, value in optimizer.state.get(tensor, {}).items():
+        is_elementwise = _is_elementwise(state_key, key, value)
+        items, tensor_name = record["state"], f"{name}:{key}"
+        # A stack's experts are boxes of one elementwise tensor, and all step together.
+        if expert is not None and not is_elementwise and key != "step":
+            items = record.setdefault("experts", {}).setdefault(str(expert.number), {})
+            tensor_name = f"{name}[{expert.number}]:{key}"
         if isinstance(value, torch.Tensor):
-            self.tensors.append(StateTensor(name, state_key.entry, value, spec=None))
-            return {"tensor": name, "elementwise": False}
-        if is_plain(value):
-            return {"value": value}
-        raise ArgumentError(
-            f"The optimizer's {key!r} for {state_key.entry.name} is a {type(value).__name__}, "
-            "which only a pickle could store. Keep tensors and numbers there, or save with "
-            "optimizer=None."
-        )
+            items[key] = {"tensor": tensor_name, "elementwise": is_elementwise}
+            view, spec = state_key.placed(value) if is_elementwise else (value, None)
+            add(tensor_name, view, spec, entry)
+        elif is_plain(value):
+            items[key] = {"value": value}
+        else:
+            raise ArgumentError(
+                f"The optimizer's {key!r} for {entry.name} is a {type(value).__name__}, which only "
+                "a pickle could store. Keep tensors and numbers there, or save with optimizer=None."
+            )
 
 
-def _is_elementwise(state_key: StateKey, key: str, value: torch.Tensor) -> bool:
-    if not value.dim():
+def _is_elementwise(state_key: StateKey, key: str, value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or not value.dim():
         return False
     if value.shape != state_key.tensor.shape and state_key.is_sharded:
         raise not_elementwise(state_key.entry, key, tuple(value.shape))
@@ -117,7 +97,7 @@ def _is_elementwise(state_key: StateKey, key: str, value: torch.Tensor) -> bool:
 def _refuse_hidden_state(optimizer: Optimizer) -> None:
     """Refuse an optimiser with state that is under none of its parameters."""
     name = type(optimizer).__name__
-    trained = {tensor for group in optimizer.param_groups for tensor in group["params"]}
+    trained = set(parameters_of(optimizer))
     for key in optimizer.state:
         if not (key in trained or isinstance(key, torch.nn.Parameter)):
             shown = "a tensor of its own" if isinstance(key, torch.Tensor) else repr(key)
