@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fp8
 import layers
@@ -57,3 +58,27 @@ def test_a_program_with_groups_of_its_own_and_no_context(rank):
             tool(layer)
     with pytest.raises(ps.LayoutError, match="Pass tp_group to its constructor"):
         whole.set_tensor_parallel_group(tp_group)
+
+
+@on_ranks(2)
+def test_the_cp_settings_reach_an_attention_inside_a_wrapper(rank):
+    layer = layers.TransformerLayer(HIDDEN, 64, 4, device="cpu")
+    core = layer.self_attention.core_attention
+    layer.self_attention = checkpoint_wrapper(layer.self_attention)
+    layer.set_context_parallel_group(dist.group.WORLD, cp_comm_type="a2a")
+    assert core.cp_comm_type == "a2a"
+
+
+@on_ranks(2)
+def test_the_cp_group_reaches_an_attention_that_was_built_apart(rank):
+    layer = layers.MultiheadAttention(HIDDEN, 4, name="attention", device="cpu")
+    layer.core_attention = layers.DotProductAttention(4, HIDDEN // 4, device="cpu")
+
+    def mine(x):
+        chunks = x.chunk(4)
+        return torch.cat([chunks[rank], chunks[3 - rank]])
+
+    x = draw(16, 2, HIDDEN).float()
+    expected = mine(layer(x))
+    layer.set_context_parallel_group(dist.group.WORLD)
+    torch.testing.assert_close(layer(mine(x)), expected)

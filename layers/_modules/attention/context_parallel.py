@@ -22,6 +22,8 @@ _COMPARISON_TIMEOUT = timedelta(seconds=20)
 class AttentionBase(Layer):
     """The base class of a layer that is, or holds, a `DotProductAttention`."""
 
+    cp_comm_type: str | None  # only a `DotProductAttention` has it
+
     def set_context_parallel_group(
         self,
         cp_group: dist.ProcessGroup | list[dist.ProcessGroup] | None,
@@ -49,13 +51,12 @@ class AttentionBase(Layer):
                 f"{self._label} splits its sequences over cp={ranks}, and cannot stop. For whole "
                 "sequences, build the model under a context with cp=1."
             )
-        take_cp_group(self._config.coordinates, cp_group)
-        self._set_cp_comm_type(cp_comm_type)
-
-    def _set_cp_comm_type(self, cp_comm_type: str) -> None:
-        for child in self.children():
-            if isinstance(child, AttentionBase):
-                child._set_cp_comm_type(cp_comm_type)
+        # An attention may be inside a wrapper, or have been built apart with its own coordinates.
+        for module in self.modules():
+            if isinstance(module, AttentionBase):
+                take_cp_group(module._config.coordinates, cp_group)
+                if hasattr(module, "cp_comm_type"):
+                    module.cp_comm_type = cp_comm_type
 
     def _require_cut(self, x: torch.Tensor, length: int, packing: Packing | None) -> None:
         """Refuse `x`, a part of `length` tokens, if it was not split as the boundaries say."""

@@ -208,9 +208,6 @@ class DotProductAttention(AttentionBase):
     def extra_repr(self) -> str:
         return f"{self._heads.queries}, {self._heads.size}, name={self.name!r}"
 
-    def _set_cp_comm_type(self, cp_comm_type: str) -> None:
-        self.cp_comm_type = cp_comm_type
-
     def _check_mask(self, visibility: Visibility) -> None:
         is_first = not (torch.compiler.is_compiling() or self._has_read_mask)
         refuse_inverted_mask(visibility, may_wait=is_first)
