@@ -79,7 +79,7 @@ class Layer(_torch_private.ObservantModule):
     def _declare(
         self,
         name: str,
-        spec: ShardSpec,
+        spec: ShardSpec | None,
         init: InitMethod | float | None = None,
         *,
         key: str | None = None,
@@ -87,10 +87,13 @@ class Layer(_torch_private.ObservantModule):
     ) -> None:
         """Create, register and initialise a parameter. `init` is a constant or an `init_method`.
 
-        `key` and `expert_dim` are those of its `Declaration`.
+        With no `spec`, the parameter is None. `key` and `expert_dim` are its `Declaration`'s.
         """
+        if spec is None:
+            self.register_parameter(name, None)
+            return
         config = self._config
-        if config.expert_index is not None:
+        if config.axis == "etp":
             spec = of_one_expert(spec)
         method = DEFAULT_INIT if init is None else init
         initializer = Initializer(method, f"{config.name}.{key or name}", config.generator)
@@ -120,10 +123,7 @@ class Layer(_torch_private.ObservantModule):
     ) -> None:
         spec = whole((size,), partial_grad=partial_grad and self._config.size > 1)
         self._declare(f"{prefix}weight", spec, init=0.0 if norm.zero_centered else 1.0)
-        if kind == "LayerNorm":
-            self._declare(f"{prefix}bias", spec, init=0.0)
-        else:
-            self.register_parameter(f"{prefix}bias", None)
+        self._declare(f"{prefix}bias", spec if kind == "LayerNorm" else None, init=0.0)
 
     def _with_gradient_sums(self, tensors: dict[str, _MaybeTensor]) -> dict[str, _MaybeTensor]:
         """Pass parameters through an identity whose backward pass sums their partial gradients."""

@@ -8,10 +8,10 @@ from typing import TypedDict
 import torch
 import torch.distributed as dist
 
-from parallel_state import ArgumentError, LayoutError, ParallelContext
+from parallel_state import ArgumentError, LayoutError, ParallelContext, ShardSpec
 from parallel_state._groups import Coordinates
 from parallel_state._log import log_once
-from parallel_state._sharding import Span, equal_shares
+from parallel_state._sharding import cut, equal_shares, whole
 from parallel_state._validation import whole_number
 from parallel_state.rng._internal import next_name
 
@@ -49,13 +49,13 @@ class LayerConfig:
     expert_index: int | None
     device: torch.device
     dtype: torch.dtype
-    has_experts: bool  # the layer holds several, as a `GroupedLinear` does
+    axis: str  # along which the layer's weights can be split: "tp", or for experts "etp"
 
     @classmethod
     def of(
         cls, layer: type, options: LayerOptions | LayerConfig, has_experts: bool = False
     ) -> LayerConfig:
-        """Check the `options` that the class `layer` was given."""
+        """Check the `options` of the class `layer`, which `has_experts` if it holds several."""
         if isinstance(options, LayerConfig):
             return options
         if "_config" in options:
@@ -70,11 +70,7 @@ class LayerConfig:
         if expert_index is not None:
             expert_index = whole_number("expert_index", expert_index, least=0)
         name = options.get("name")
-        if name is not None and not (isinstance(name, str) and name):
-            raise ArgumentError(
-                f"name={name!r} is not valid. Pass the layer's path in the model, such as "
-                "'layers.3'."
-            )
+        check_label("name", name, "the layer's path in the model, such as 'layers.3'")
         device = options.get("device")
         config = cls(
             name=_name_of(name, coordinates, expert_index),
@@ -85,15 +81,17 @@ class LayerConfig:
             expert_index=expert_index,
             device=torch.get_default_device() if device is None else torch.device(device),
             dtype=options.get("params_dtype") or torch.get_default_dtype(),
-            has_experts=has_experts,
+            axis="etp" if has_experts or expert_index is not None else "tp",
         )
-        config._take_tp_arguments(options.get("tp_group"), options.get("tp_size", 1))
+        tp_size = options.get("tp_size", 1)
+        if (tp_group := options.get("tp_group")) is not None:
+            coordinates.take_group("tp_group", config.axis, tp_group)
+        elif tp_size not in (1, config.size):
+            raise LayoutError(
+                f"tp_size={tp_size}, but the layer's context has {config.axis}={config.size}. "
+                "Pass tp_group, or call initialize_model_parallel() before building the layer."
+            )
         return config
-
-    @property
-    def axis(self) -> str:
-        """The axis along which this layer's weights can be split."""
-        return "etp" if self.has_experts or self.expert_index is not None else "tp"
 
     @property
     def size(self) -> int:
@@ -129,18 +127,25 @@ class LayerConfig:
             )
         return total // ranks
 
-    def spans(self, length: int, parts: int = 1) -> list[Span]:
-        """This rank's span of `length` elements in each of `parts` consecutive blocks."""
-        return equal_shares(length, parts, self.size, self.rank)
+    def shard(
+        self, shape: tuple[int, ...], mode: str | None, argument: str, parts: int = 1
+    ) -> ShardSpec:
+        """This rank's shard of a linear layer's weight or bias, under the `parallel_mode` `mode`.
 
-    def _take_tp_arguments(self, group: dist.ProcessGroup | None, size: int) -> None:
-        if group is not None:
-            self.coordinates.take_group("tp_group", self.axis, group)
-        elif size not in (1, self.size):
-            raise LayoutError(
-                f"tp_size={size}, but the layer's context has {self.axis}={self.size}. "
-                "Pass tp_group, or call initialize_model_parallel() before building the layer."
-            )
+        Args:
+            argument: The name of the size that `mode` splits, for an error message.
+            parts: That dimension is this many blocks of that size, each split alike.
+        """
+        if mode is None:
+            return whole(shape)
+        dim = 0 if mode == "column" else 1
+        length = self.share(argument, shape[dim] // parts)
+        return cut(shape, dim, equal_shares(length, parts, self.size, self.rank))
+
+
+def check_label(argument: str, value: object, wanted: str) -> None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise ArgumentError(f"{argument}={value!r} is not valid. Pass {wanted}.")
 
 
 def _name_of(given: str | None, coordinates: Coordinates, expert_index: int | None) -> str:

@@ -1,17 +1,23 @@
-"""`declare`: how users' own modules describe their parameters."""
+"""`declare`: how users' own modules describe their parameters.
 
-from collections.abc import Sequence
+To keep declarations in force, `Layer` overrides conversion, loading and `reset_parameters`. A
+module whose class is not ours is patched instead, one instance at a time.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from parallel_state import ArgumentError, ParallelContext, ShardSpec, _torch_private
+from parallel_state import ArgumentError, ParallelContext, ShardSpec, StateError, _torch_private
 from parallel_state._groups import Coordinates
 from parallel_state._sharding import (
     cut,
     equal_shares,
     is_dtensor,
+    local,
     of_stacked_experts,
     tensor_axis,
     whole,
@@ -20,10 +26,20 @@ from parallel_state._sharding import (
 from parallel_state._validation import suggest, whole_number
 from parallel_state.rng._internal import next_name
 
-from .declaration import Declaration, declarations_of, shard_specs_of
-from .declared_hooks import record_declaration
+from .config import check_label
+from .declaration import (
+    Declaration,
+    apply_declarations,
+    converting,
+    declarations_of,
+    declared_parameters,
+    initialize_all,
+    own_shard_specs,
+    shard_specs_of,
+)
 from .init import Initializer, InitMethod
 from .partial_sum import PartialSum
+from .state_dicts import mark_state_dict_of, register_module
 
 
 def declare(
@@ -71,8 +87,8 @@ def declare(
         context: The `ParallelContext`; by default the current one.
     """
     parameter = _parameter_of(module, name)
-    _check_label("global_name", global_name)
-    _check_label("tie", tie)
+    check_label("global_name", global_name, "a name, such as 'embedding.weight'")
+    check_label("tie", tie, "a name, such as 'embedding.weight'")
     if init is not None and not callable(init):
         raise ArgumentError(f"init={init!r} is not callable. Pass one such as normal_init(0.02).")
 
@@ -106,7 +122,7 @@ def declare(
     declaration = _with_names_and_init(declaration, global_name, tie, init)
     if init is not None:
         declaration.fill(parameter, spec)
-    record_declaration(module, name, spec, declaration)
+    _record_declaration(module, name, spec, declaration)
 
 
 def _has_fixed_shard(earlier: Declaration, spec: ShardSpec) -> bool:
@@ -187,13 +203,6 @@ def _parameter_of(module: nn.Module, name: str) -> nn.Parameter:
     return own[name]
 
 
-def _check_label(argument: str, value: object) -> None:
-    if value is not None and not (isinstance(value, str) and value):
-        raise ArgumentError(
-            f"{argument}={value!r} is not valid. Pass a name, such as 'embedding.weight'."
-        )
-
-
 def _dimension(argument: str, dim: int | None, parameter: torch.Tensor) -> int | None:
     """Check the dimension `dim` of `parameter`, and return it as a non-negative index."""
     if dim is None:
@@ -233,3 +242,94 @@ def _check_split(
             f"partial_grad=True sums the gradients of copies, but with split_dim={split_dim} each "
             "rank holds other elements. Pass one of the two."
         )
+
+
+def _record_declaration(
+    module: nn.Module, name: str, spec: ShardSpec, declaration: Declaration
+) -> None:
+    """Store a parameter's declaration on `module`, and patch the module if it is not ours."""
+    attributes = vars(module)
+    specs = own_shard_specs(module)
+    declarations = attributes.setdefault("_declarations", {})
+    specs[name] = spec
+    declarations[name] = declaration
+    apply_declarations(module)
+    mark_state_dict_of(module)
+
+    is_patched = isinstance(_torch_private.parameters_of(module), _DeclaredParameterDict)
+    if not is_patched and not declaration.is_of_layer:
+        _torch_private.store_parameters_in(module, _DeclaredParameterDict(specs, declarations))
+        _torch_private.override_convert(module, _WeakMethod(_convert, module))
+        module.register_load_state_dict_post_hook(_after_load)
+        attributes["reset_parameters"] = _WeakMethod(_reset_parameters, module)
+
+
+class _DeclaredParameterDict(dict[str, torch.Tensor | None]):
+    """A module's `_parameters`, which applies a declaration to any tensor put under its name.
+
+    FSDP2, `deepcopy`, `load_state_dict(assign=True)` and plain assignment all write here, and
+    torch has no hook that sees them all.
+    """
+
+    def __init__(
+        self,
+        specs: dict[str, ShardSpec],
+        declarations: dict[str, Declaration],
+        parameters: Mapping[str, torch.Tensor | None] | None = None,
+    ) -> None:
+        self._specs = specs
+        self._declarations = declarations
+        for name, parameter in (parameters or {}).items():
+            self[name] = parameter
+
+    def __setitem__(self, name: str, parameter: torch.Tensor | None) -> None:
+        super().__setitem__(name, parameter)
+        if name in self._declarations and isinstance(parameter, torch.Tensor):
+            self._declarations[name].apply_to(parameter, self._specs[name])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._specs, self._declarations, dict(self))
+
+
+class _WeakMethod:
+    """A method that holds its module weakly. A bound one would make a cycle, and keep memory."""
+
+    def __init__(self, function: Callable[..., object], module: nn.Module) -> None:
+        self._function = function
+        self._module = weakref.ref(module)
+        register_module(module)  # nothing else of ours runs when the module is copied
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        module = self._module()
+        if module is None:
+            raise StateError(
+                "The module whose parameters were declared is gone, and a shallow copy cannot be "
+                "converted or reset without it. Keep it, or use copy.deepcopy()."
+            )
+        return self._function(module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._function, self._module())  # binds to the copied module
+
+
+def _convert(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+    with converting(module):
+        return _torch_private.convert(module, *args, **kwargs)
+
+
+def _after_load(module: nn.Module, _incompatible_keys: object) -> None:
+    apply_declarations(module)  # torch may have swapped other memory into the parameters
+
+
+def _reset_parameters(module: nn.Module, *args: object, **kwargs: object) -> None:
+    """Call the class's `reset_parameters`, if it has one, and then the declared initializers."""
+    if hasattr(type(module), "reset_parameters"):
+        # The class's method must not change a tied parameter that another module initialises.
+        kept = []
+        for declaration, parameter, _ in declared_parameters(module):
+            if not declaration.may_fill(parameter):
+                kept.append((local(parameter), local(parameter).clone()))
+        type(module).reset_parameters(module, *args, **kwargs)  # type: ignore[attr-defined]
+        for tensor, values in kept:
+            tensor.copy_(values)
+    initialize_all(module)

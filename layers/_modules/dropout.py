@@ -22,8 +22,7 @@ class ActivationDropout:
         self, argument: str, p: float, config: LayerConfig, sequence_parallel: bool
     ) -> None:
         self.masks = MaskSource(argument, p, config.name, config.coordinates)
-        self._coordinates = config.coordinates
-        self._backend = config.backend
+        self._config = config
         # The number of tensor-parallel ranks that split the sequence, and this rank's index.
         self._ranks = config.size if sequence_parallel else 1
         self._rank = config.rank if sequence_parallel else 0
@@ -39,14 +38,14 @@ class ActivationDropout:
         if not training or not self.masks.p:
             return x if residual is None else residual + x
         own, length = self.positions_of(x, cuts)
-        backend = choose(self._backend, x.device).backend
+        backend = choose(self._config.backend, x.device).backend
         return backend.dropout_add(x, residual, self.masks.draw(x.device), own, length)
 
     def positions_of(
         self, x: torch.Tensor, cuts: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, int]:
         """The positions of the rows of `x` in the whole sequence, and that sequence's length."""
-        coordinates = self._coordinates
+        coordinates = self._config.coordinates
         held = x.shape[0]
         length = self.whole_length(x)
         of_cp_rank = positions(
@@ -56,13 +55,13 @@ class ActivationDropout:
 
     def cuts_of(self, x: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> torch.Tensor | None:
         """The boundaries of the documents in `x`, if context parallelism cut them one by one."""
-        cp = self._coordinates.sizes["cp"]
+        cp = self._config.coordinates.sizes["cp"]
         if cu_seqlens_q is None or cp == 1:
             return None
         return checked_boundaries("cu_seqlens_q", cu_seqlens_q, self.whole_length(x), x.device, cp)
 
     def whole_length(self, x: torch.Tensor) -> int:
-        return x.shape[0] * self._ranks * self._coordinates.sizes["cp"]
+        return x.shape[0] * self._ranks * self._config.coordinates.sizes["cp"]
 
 
 class Dropout(nn.Module):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
-from parallel_state._sharding import cut
+from parallel_state._sharding import cut, equal_shares
 from parallel_state._torch_private import reshape_result, works_in_place
 from parallel_state._validation import ceil_div, whole_number
 
@@ -62,8 +62,8 @@ class VocabParallelEmbedding(Layer):
         self.embedding_dim = whole_number("embedding_dim", embedding_dim)
         self.sequence_parallel = sequence_parallel and self._config.size > 1
         self._rows = ceil_div(num_embeddings, self._config.size)
-        spec = cut((num_embeddings, embedding_dim), 0, self._config.spans(self._rows))
-        self._declare("weight", spec, init_method)
+        spans = equal_shares(self._rows, 1, self._config.size, self._config.rank)
+        self._declare("weight", cut((num_embeddings, embedding_dim), 0, spans), init_method)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         """Look up the embeddings of `tokens`.

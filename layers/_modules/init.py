@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import torch
@@ -49,18 +50,14 @@ def non_negative(argument: str, value: object, wanted: str = "a number of at lea
     return float(value)
 
 
-@dataclass(frozen=True)
-class _PerExpertInit:
-    method: InitMethod
-
-    def __call__(self, stack: torch.Tensor) -> None:
-        for matrix in stack:
-            self.method(matrix)
-
-
 def for_each_expert(method: InitMethod | None) -> InitMethod | None:
     """Apply `method` to each expert of a stack. On the whole stack its fan-in would be wrong."""
-    return method if method is None or isinstance(method, Normal) else _PerExpertInit(method)
+    return method if method is None or isinstance(method, Normal) else partial(_fill_each, method)
+
+
+def _fill_each(method: InitMethod, stack: torch.Tensor) -> None:
+    for matrix in stack:
+        method(matrix)
 
 
 @dataclass(frozen=True)

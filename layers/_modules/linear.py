@@ -10,7 +10,7 @@ from parallel_state._validation import one_of, whole_number
 from .._backends import Norm
 from .config import LayerOptions
 from .init import InitMethod
-from .linear_base import LinearSettings, Product, ProjectingLayer, SizeArgument, shard_of_weight
+from .linear_base import LinearSettings, Product, ProjectingLayer
 from .norm import NORMALIZATIONS
 
 _Split = Sequence[str] | Mapping[str, int] | None
@@ -26,11 +26,10 @@ class _SingleProduct(ProjectingLayer):
         self.parallel_mode = self._products[0].mode
         self.in_features = whole_number("in_features", in_features)
         self.out_features = sum(rows.values())
-        inputs = SizeArgument("in_features", in_features)
         for prefix, size in rows.items():
-            argument = f"parameters_split[{prefix[:-1]!r}]" if prefix else "out_features"
-            outputs = SizeArgument(argument, size)
-            spec = shard_of_weight(self._config, self.parallel_mode, inputs, outputs)
+            outputs = f"parameters_split[{prefix[:-1]!r}]" if prefix else "out_features"
+            argument = "in_features" if self.parallel_mode == "row" else outputs
+            spec = self._config.shard((size, in_features), self.parallel_mode, argument)
             self._declare_product(prefix, spec, self.parallel_mode, settings)
 
     def extra_repr(self) -> str:

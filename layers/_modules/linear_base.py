@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -49,12 +49,14 @@ class Product:
     def weights(self) -> list[str]:
         return [f"{prefix}weight" for prefix in self.prefixes]
 
-
-class SizeArgument(NamedTuple):
-    """A size of the unsharded layer, with the name of its argument for error messages."""
-
-    argument: str
-    size: int
+    def parameters(self, tensors: _Tensors, *, with_norm: bool) -> Parameters:
+        """This product's parameters among its layer's `tensors`."""
+        return Parameters(
+            weight=tuple(tensors[name] for name in self.weights),
+            bias=_join([tensors.get(f"{prefix}bias") for prefix in self.prefixes]),
+            gamma=tensors["layer_norm_weight"] if with_norm else None,
+            beta=tensors.get("layer_norm_bias") if with_norm else None,
+        )
 
 
 class ProjectingLayer(Layer):
@@ -109,23 +111,31 @@ class ProjectingLayer(Layer):
         if group is not None and self._needs_replicated_input:
             shared_input(inp, group, "activations", f"The input of {self._label}")
         leading = self._leading_shape(inp)
-        common = Projection(
-            self._backend_for(inp),
-            dtype,
-            group=group,
-            sequence_parallel=self.sequence_parallel,
-            fp8=begin_call(self.fp8_meta, self.training, inp),
-        )
+        backend = self._backend_for(inp)
+        fp8 = begin_call(self.fp8_meta, self.training, inp)
         tensors, main_grads = self._operands(overwrite=bool(is_first_microbatch))
         x = inp.reshape(-1, inp.shape[-1])
         others = []
         if self.return_layernorm_output:
             gamma, beta = tensors["layer_norm_weight"], tensors.get("layer_norm_bias")
-            x = Normalize.apply(x, gamma, beta, self._products[0].norm, common.backend).to(dtype)
+            x = Normalize.apply(x, gamma, beta, self._products[0].norm, backend).to(dtype)
             others.append(x.view(inp.shape))
-        products = [
-            self._bind(index, common, tensors, main_grads) for index in range(len(self._products))
-        ]
+        products = []
+        for index, product in enumerate(self._products):
+            norm = None if self.return_layernorm_output else product.norm  # it has run already
+            projection = Projection(
+                backend,
+                dtype,
+                mode=product.mode if group is not None else None,
+                group=group,
+                sequence_parallel=self.sequence_parallel,
+                norm=norm,
+                activation=product.activation,
+                fp8=fp8,
+                product=index,
+                main_grad=main_grads.get(product.weights[0]),
+            )
+            products.append((projection, product.parameters(tensors, with_norm=norm is not None)))
         if self.return_bias:
             projection, parameters = products[-1]
             products[-1] = projection, parameters._replace(bias=None)
@@ -134,32 +144,6 @@ class ProjectingLayer(Layer):
         x = project(x, products)
         y = reshape_result(x, (*leading, x.shape[1]))
         return (y, *others) if others else y
-
-    def _bind(
-        self, index: int, common: Projection, tensors: _Tensors, main_grads: dict[str, MainGrad]
-    ) -> tuple[Projection, Parameters]:
-        """The operation and parameters of product `index`. `common` has what all products share."""
-        product = self._products[index]
-        norm = None if self.return_layernorm_output else product.norm  # it has run already
-        projection = Projection(
-            common.backend,
-            common.dtype,
-            mode=product.mode if common.group is not None else None,
-            group=common.group,
-            sequence_parallel=common.sequence_parallel,
-            norm=norm,
-            activation=product.activation,
-            fp8=common.fp8,
-            product=index,
-            main_grad=main_grads.get(product.weights[0]),
-        )
-        parameters = Parameters(
-            weight=tuple(tensors[name] for name in product.weights),
-            bias=_join([tensors.get(f"{prefix}bias") for prefix in product.prefixes]),
-            gamma=tensors["layer_norm_weight"] if norm else None,
-            beta=tensors.get("layer_norm_bias") if norm else None,
-        )
-        return projection, parameters
 
     def _declare_input_norm(self, size: int, normalization: str) -> None:
         """Add the parameters of the first product's norm, if it has one."""
@@ -176,9 +160,6 @@ class ProjectingLayer(Layer):
         sees_own_tokens = self.sequence_parallel and mode is None
         weight_spec = replace(spec, partial_grad=spec.partial_grad or sees_own_tokens)
         self._declare(f"{prefix}weight", weight_spec, settings.init_method)
-        if not settings.bias:
-            self.register_parameter(f"{prefix}bias", None)
-            return
 
         shape = spec.global_shape[:1]
         if mode == "column":
@@ -187,7 +168,7 @@ class ProjectingLayer(Layer):
         else:
             caller_adds_it = self.sequence_parallel and self.return_bias
             bias_spec = whole(shape, partial_grad=sees_own_tokens or caller_adds_it)
-        self._declare(f"{prefix}bias", bias_spec, init=0.0)
+        self._declare(f"{prefix}bias", bias_spec if settings.bias else None, init=0.0)
 
     def _conventions(self) -> dict[str, int]:
         norm = self._products[0].norm
@@ -264,22 +245,6 @@ class ProjectingLayer(Layer):
         # A partial load that has nothing for this layer leaves its scales alone.
         if stored or any(prefix + name in state for name in self.shard_specs):
             self.fp8_meta.load(stored, self._first_weight().device)
-
-
-def shard_of_weight(
-    config: LayerConfig,
-    mode: str | None,
-    inputs: SizeArgument,
-    outputs: SizeArgument,
-    parts: int = 1,
-) -> ShardSpec:
-    """This rank's shard of a weight whose output features are `parts` blocks, each split alike."""
-    shape = (outputs.size * parts, inputs.size)
-    if mode == "row":
-        return cut(shape, 1, config.spans(config.share(*inputs)))
-    if mode == "column":
-        return cut(shape, 0, config.spans(config.share(*outputs), parts))
-    return whole(shape)
 
 
 def pop_fp8_state(state: _Tensors, prefix: str) -> _Tensors:

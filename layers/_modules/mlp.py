@@ -9,19 +9,19 @@ from parallel_state._validation import one_of, whole_number
 from .._backends import ACTIVATIONS, GATED, Norm
 from .config import LayerConfig, LayerOptions
 from .init import InitMethod
-from .linear_base import LinearSettings, Product, ProjectingLayer, SizeArgument, shard_of_weight
+from .linear_base import LinearSettings, Product, ProjectingLayer
 from .norm import NORMALIZATIONS
 
 
 class _MLPBase(ProjectingLayer):
     """The base class of the layers with two matrix products, `fc1` and `fc2`."""
 
-    def _declare_mlp(self, hidden_size: int, inner: SizeArgument, settings: LinearSettings) -> None:
+    def _declare_mlp(self, outer: int, inner: int, argument: str, settings: LinearSettings) -> None:
+        """Add both products' parameters. `argument` is the name of the size `inner`."""
         fc1, fc2 = self._products
-        outer = SizeArgument("hidden_size", hidden_size)
         parts = 2 if fc2.activation in GATED else 1
-        fc1_spec = shard_of_weight(self._config, fc1.mode, outer, inner, parts)
-        fc2_spec = shard_of_weight(self._config, fc2.mode, inner, outer)
+        fc1_spec = self._config.shard((parts * inner, outer), fc1.mode, argument, parts)
+        fc2_spec = self._config.shard((outer, inner), fc2.mode, argument)
         self._declare_product("fc1_", fc1_spec, fc1.mode, settings)
         fc2_settings = replace(settings, init_method=settings.output_init)
         self._declare_product("fc2_", fc2_spec, fc2.mode, fc2_settings)
@@ -35,7 +35,7 @@ class SharedExpert(_MLPBase):
     ) -> None:
         products = [Product(("fc1_",), "column"), Product(("fc2_",), "row", activation=activation)]
         super().__init__(products, settings, config)
-        self._declare_mlp(outer, SizeArgument("shared_ffn_hidden_size", inner), settings)
+        self._declare_mlp(outer, inner, "shared_ffn_hidden_size", settings)
 
 
 class LayerNormMLP(_MLPBase):
@@ -104,7 +104,7 @@ class LayerNormMLP(_MLPBase):
         self.activation = activation
         self.return_layernorm_output = return_layernorm_output
         self._declare_input_norm(hidden_size, normalization)
-        self._declare_mlp(hidden_size, SizeArgument("ffn_hidden_size", ffn_hidden_size), settings)
+        self._declare_mlp(hidden_size, ffn_hidden_size, "ffn_hidden_size", settings)
 
     def extra_repr(self) -> str:
         return (

@@ -101,33 +101,25 @@ def _marks(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, ShardMark]]:
     """The name, tensor and mark of each of the module's parameters that differs between ranks."""
     if is_allowed(_CHECK):
         return
+    config = _config_of(module)
+    expert = _expert_index(module)
+    kind = "a tensor" if expert is None else f"expert {expert}"
     for key, declaration in declarations_of(module).items():
         parameter = parameters_of(module).get(key)
         spec = shard_specs_of(module)[key]
-        sizes = declaration.coordinates.sizes
+        sizes, ranks = declaration.coordinates.sizes, declaration.coordinates.ranks
         is_replica = all(sizes[axis] == 1 for axis in (*spec.split_axes, "pp"))
-        if parameter is not None and not is_replica and parameter.shape == spec.local_shape:
-            yield key, parameter, _mark_for(parameter, spec, declaration, key, module)
-
-
-def _mark_for(
-    parameter: torch.Tensor, spec: ShardSpec, declaration: Declaration, key: str, module: nn.Module
-) -> ShardMark:
-    sizes, ranks = declaration.coordinates.sizes, declaration.coordinates.ranks
-    config = _config_of(module)
-    name = declaration.global_name or ""
-    if not name and config is not None and config.is_named:
-        name = f"{config.name}.{key}"
-    whole_id = declaration.tie or name
-    if not whole_id:
-        expert = _expert_index(module)
-        kind = "a tensor" if expert is None else f"expert {expert}"
-        whole_id = f"{kind} of stage {ranks['pp']}"
-    if declaration.key is not None:
-        # Each EP rank has another expert under this key, so the key stands for all, end to end.
-        spec = of_stacked_experts(spec, 0, sizes["ep"], ranks["ep"])
-    stage_and_ep_rank = ranks["pp"], ranks["ep"] if is_expert(spec) else 0
-    return _new_mark(parameter, spec, name, whole_id, stage_and_ep_rank)
+        if parameter is None or is_replica or parameter.shape != spec.local_shape:
+            continue
+        name = declaration.global_name or ""
+        if not name and config is not None and config.is_named:
+            name = f"{config.name}.{key}"
+        whole_id = declaration.tie or name or f"{kind} of stage {ranks['pp']}"
+        if declaration.key is not None:
+            # Each EP rank has another expert under this key, so the key stands for all, end to end.
+            spec = of_stacked_experts(spec, 0, sizes["ep"], ranks["ep"])
+        stage_and_ep_rank = ranks["pp"], ranks["ep"] if is_expert(spec) else 0
+        yield key, parameter, _new_mark(parameter, spec, name, whole_id, stage_and_ep_rank)
 
 
 def _config_of(module: nn.Module) -> LayerConfig | None:

@@ -268,10 +268,12 @@ class TransformerLayer(AttentionBase):
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
         check_keywords(self.forward, options)
-        self._require_encoder_output(encoder_output)
+        self._check_encoder_output(encoder_output, "layer_type", self.layer_type, "decoder")
         x = self._sequence_first(hidden_states)
         boundaries = Boundaries(cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded=cu_seqlens_q_padded)
-        cuts = self._cuts(x, boundaries)
+        is_packed = is_packed_input(x, self.attn_input_format, boundaries)
+        documents = cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded
+        cuts = self._after_mlp.cuts_of(x, documents) if is_packed else None
         shared = {
             "rotary_pos_emb": rotary_pos_emb,
             "position_ids": sequence_first_ids(position_ids, self.attn_input_format),
@@ -307,27 +309,18 @@ class TransformerLayer(AttentionBase):
                 **shared,
             )
             x = self._add_residual(x, result, self._after_inter_attention, cuts)
-        result = self._feed_forward(x, attention_mask, boundaries, is_first_microbatch)
+        if hasattr(self, "layernorm_mlp"):
+            result = self.layernorm_mlp(x, is_first_microbatch)
+        else:
+            normed = self.pre_mlp_norm(x)
+            y = call_mlp(self.mlp, normed, attention_mask, boundaries, is_packed)
+            result = (y, normed) if self.apply_residual_connection_post_layernorm else y
         if self.parallel_attention_mlp:
             result = attended + result
         x = self._add_residual(x, result, self._after_mlp, cuts)
         if self.output_layernorm:
             x = self.layernorm(x)
         return x if x.dim() == 2 else from_sequence_first(x, hidden_states, self.attn_input_format)
-
-    def _feed_forward(
-        self,
-        x: torch.Tensor,
-        mask: AttentionMask,
-        boundaries: Boundaries,
-        is_first_microbatch: bool | None,
-    ) -> _SublayerOutput:
-        if hasattr(self, "layernorm_mlp"):
-            return self.layernorm_mlp(x, is_first_microbatch)
-        normed = self.pre_mlp_norm(x)
-        is_packed = is_packed_input(x, self.attn_input_format, boundaries)
-        y = call_mlp(self.mlp, normed, mask, boundaries, is_packed)
-        return (y, normed) if self.apply_residual_connection_post_layernorm else y
 
     def _sequence_first(self, x: torch.Tensor) -> torch.Tensor:
         """Convert an input to what the submodules take: packed tokens, or the sequence first."""
@@ -338,13 +331,6 @@ class TransformerLayer(AttentionBase):
         if isinstance(mask, torch.Tensor):  # a single mask hides only keys, never queries
             return with_four_dimensions(mask, mask_type), _WITHOUT_PADDING.get(mask_type, mask_type)
         return mask, mask_type
-
-    def _cuts(self, x: torch.Tensor, boundaries: Boundaries) -> torch.Tensor | None:
-        """The boundaries of documents that context parallelism cut one by one, for dropout."""
-        if not is_packed_input(x, self.attn_input_format, boundaries):
-            return None
-        padded = boundaries.cu_seqlens_q_padded
-        return self._after_mlp.cuts_of(x, boundaries.cu_seqlens_q if padded is None else padded)
 
     def _add_residual(
         self,
@@ -365,12 +351,4 @@ class TransformerLayer(AttentionBase):
             raise ArgumentError(
                 "parallel_attention_mlp=True has one residual add, after two norms. Leave out "
                 "apply_residual_connection_post_layernorm, output_layernorm and layer_type."
-            )
-
-    def _require_encoder_output(self, encoder_output: torch.Tensor | None) -> None:
-        if (encoder_output is None) == (self.layer_type == "decoder"):
-            fix = "Pass it." if encoder_output is None else "Build it with layer_type='decoder'."
-            raise ArgumentError(
-                f"{self._label} has layer_type={self.layer_type!r}, but encoder_output is what a "
-                f"decoder attends to, and it alone. {fix}"
             )

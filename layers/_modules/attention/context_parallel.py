@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from parallel_state import AgreementError, LayoutError
+from parallel_state import AgreementError, ArgumentError, LayoutError
 from parallel_state._groups import Coordinates
 from parallel_state._peers import Peers
 from parallel_state._validation import one_of
@@ -57,6 +57,15 @@ class AttentionBase(Layer):
                 take_cp_group(module._config.coordinates, cp_group)
                 if hasattr(module, "cp_comm_type"):
                     module.cp_comm_type = cp_comm_type
+
+    def _check_encoder_output(self, given: object, argument: str, kind: str, wanted: str) -> None:
+        """Require an `encoder_output` if the layer's `kind` is `wanted`, and else refuse one."""
+        if (given is None) == (kind == wanted):
+            fix = "Pass it." if given is None else f"Build it with {argument}={wanted!r}."
+            raise ArgumentError(
+                f"{self._label} has {argument}={kind!r}, but encoder_output is what "
+                f"cross-attention takes its keys from, and it alone. {fix}"
+            )
 
     def _require_cut(self, x: torch.Tensor, length: int, packing: Packing | None) -> None:
         """Refuse `x`, a part of `length` tokens, if it was not split as the boundaries say."""

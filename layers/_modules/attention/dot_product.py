@@ -198,7 +198,10 @@ class DotProductAttention(AttentionBase):
             self._require_cut(query_layer, scores.queries, of_queries)
             self._require_cut(key_layer, scores.keys, of_keys)
         if visibility.hidden is not None:
-            self._check_mask(visibility)
+            is_first = not (torch.compiler.is_compiling() or self._has_read_mask)
+            refuse_inverted_mask(visibility, may_wait=is_first)
+            if is_first:
+                self._has_read_mask = True
         attend = partial(self._attend, visibility)
         y = checkpoint(attend, q, k, v) if checkpoint_core_attention else attend(q, k, v)
         if qkv_format == "bshd":
@@ -207,12 +210,6 @@ class DotProductAttention(AttentionBase):
 
     def extra_repr(self) -> str:
         return f"{self._heads.queries}, {self._heads.size}, name={self.name!r}"
-
-    def _check_mask(self, visibility: Visibility) -> None:
-        is_first = not (torch.compiler.is_compiling() or self._has_read_mask)
-        refuse_inverted_mask(visibility, may_wait=is_first)
-        if is_first:
-            self._has_read_mask = True
 
     def _compare_cp_comm_type(self) -> None:
         """Check that all CP ranks have one `cp_comm_type`, in the first call and after a change."""

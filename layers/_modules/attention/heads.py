@@ -6,8 +6,6 @@ from parallel_state import ArgumentError, LayoutError
 from parallel_state._sharding import Span
 from parallel_state._validation import whole_number
 
-from ..config import LayerConfig
-
 
 @dataclass(frozen=True)
 class Heads:
@@ -80,25 +78,14 @@ class Heads:
         ]
 
 
-def heads_of_layer(
-    hidden_size: int,
-    queries: int,
-    *,
-    groups: int | None,
-    size: int | None,
-    config: LayerConfig | None,
-) -> Heads:
-    """The `Heads` for a layer's arguments and their defaults. With a `config`, they are split."""
+def head_size(hidden_size: int, queries: int, kv_channels: int | None) -> int:
+    """The size of a head: `kv_channels`, or by default an equal share of `hidden_size`."""
     whole_number("num_attention_heads", queries)
-    if size is None and whole_number("hidden_size", hidden_size) % queries:
+    if kv_channels is not None:
+        return whole_number("kv_channels", kv_channels)
+    if whole_number("hidden_size", hidden_size) % queries:
         raise ArgumentError(
             f"hidden_size={hidden_size} is not divisible by num_attention_heads={queries}. "
             "Change one of them, or give the size of a head as kv_channels."
         )
-    return Heads(
-        queries=queries,
-        groups=queries if groups is None else groups,
-        size=hidden_size // queries if size is None else size,
-        ranks=1 if config is None else config.size,
-        rank=0 if config is None else config.rank,
-    )
+    return hidden_size // queries

@@ -132,7 +132,7 @@ class Masking:
     def visibility(
         self, scores: ScoresShape, *, is_packed: bool, is_self: bool, cp: int
     ) -> Visibility:
-        visibility = Visibility(self._window(), self._is_bottom_right())
+        visibility = self._window()
         visibility.packing = self.boundaries.packing(scores, is_packed=is_packed, cp=cp)
         # Past our own `cu_seqlens` lies one more document, which the caller's bound may not cover.
         if visibility.packing is not None and visibility.packing[0].cuts_each:
@@ -173,23 +173,20 @@ class Masking:
             if is_padding and is_self and scores.queries == scores.keys:
                 visibility.padded_queries = hidden[:, 0, 0]
 
-    def _window(self) -> tuple[int, int]:
+    def _window(self) -> Visibility:
+        """The `Visibility` of the mask type and the window alone."""
         left, right = check_window("window_size", self.window_size) or (-1, -1)
         if "causal" in self.mask_type:
-            return left, 0
-        if (left, right) != (-1, 0):
-            return left, right
-        warnings.warn(
-            f"window_size=(-1, 0) is ignored under the mask type {self.mask_type!r}, as in "
-            "Transformer Engine. For causal attention, pass a causal mask type.",
-            stacklevel=1,
-        )
-        return -1, -1
-
-    def _is_bottom_right(self) -> bool:
-        if "causal" in self.mask_type:
-            return self.mask_type.endswith("bottom_right")
-        return self.bottom_right_diagonal is None or self.bottom_right_diagonal
+            return Visibility((left, 0), self.mask_type.endswith("bottom_right"))
+        if (left, right) == (-1, 0):
+            warnings.warn(
+                f"window_size=(-1, 0) is ignored under the mask type {self.mask_type!r}, as in "
+                "Transformer Engine. For causal attention, pass a causal mask type.",
+                stacklevel=1,
+            )
+            right = -1
+        is_bottom_right = self.bottom_right_diagonal is None or self.bottom_right_diagonal
+        return Visibility((left, right), is_bottom_right)
 
 
 def _apply_max_seqlen(packing: Packing, argument: str, given: MaxSeqlen) -> None:

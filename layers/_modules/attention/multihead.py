@@ -1,5 +1,6 @@
 """`MultiheadAttention`: attention with its input and output projections."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from .apply_rotary import require_pairing, rotation_of
 from .context_parallel import AttentionBase, require_divisible_heads
 from .dot_product import DotProductAttention, scores_of
 from .formats import from_sequence_first, is_packed_input, sequence_first_ids, to_sequence_first
-from .heads import heads_of_layer
+from .heads import head_size
 from .masks import AttentionMask, Boundaries, MaxSeqlen, check_window
 from .qkv import QKV, AttentionSettings, QKVProjection
 from .value_checks import can_read
@@ -114,13 +115,23 @@ class MultiheadAttention(AttentionBase):
                 "sequence_parallel=True splits the sequence that attention needs whole, and only "
                 "parallel projections gather it. Pass set_parallel_mode=True as well."
             )
-        heads = heads_of_layer(
-            hidden_size,
+        core_attention = DotProductAttention(
             num_attention_heads,
-            groups=num_gqa_groups,
-            size=kv_channels,
-            config=config if set_parallel_mode else None,
+            head_size(hidden_size, num_attention_heads, kv_channels),
+            num_gqa_groups,
+            attention_dropout,
+            invariant_attention_dropout=invariant_attention_dropout,
+            qkv_format=qkv_format,
+            attn_mask_type=attn_mask_type,
+            bottom_right_diagonal=bottom_right_diagonal,
+            softmax_scale=softmax_scale,
+            attention_type=attention_type,
+            cp_comm_type=cp_comm_type,
+            _config=config.child("core_attention"),
         )
+        heads = core_attention._heads
+        if set_parallel_mode:
+            heads = replace(heads, ranks=config.size, rank=config.rank)
         if cp_comm_type == "a2a":
             require_divisible_heads(heads.local_queries, config.coordinates.sizes["cp"])
         self._settings = AttentionSettings(
@@ -136,33 +147,19 @@ class MultiheadAttention(AttentionBase):
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             init_method=init_method,
             output_init=output_layer_init_method,
-            qk_norm_type=one_of("qk_norm_type", qk_norm_type, (None, *NORMALIZATIONS)),
-            qk_norm_eps=qk_norm_eps,
-            qk_norm_before_rope=qk_norm_before_rope,
-            attention_type=attention_type,
             input_layernorm=input_layernorm,
             return_layernorm_output=return_layernorm_output and input_layernorm,
             return_bias=return_bias,
-            rotary_pos_interleaved=bool(rotary_pos_interleaved),
-        )
-        core_attention = DotProductAttention(
-            heads.queries,
-            heads.size,
-            heads.groups,
-            attention_dropout,
-            invariant_attention_dropout=invariant_attention_dropout,
-            qkv_format=qkv_format,
-            attn_mask_type=attn_mask_type,
-            bottom_right_diagonal=bottom_right_diagonal,
-            softmax_scale=softmax_scale,
-            attention_type=attention_type,
-            cp_comm_type=cp_comm_type,
-            _config=config.child("core_attention"),
         )
         self.qkv_format = qkv_format
         self.attn_mask_type = attn_mask_type
         self.window_size = check_window("window_size", window_size)
+        self._attention_type = attention_type
+        self._qk_norm_before_rope = qk_norm_before_rope
+        self._rotary_pos_interleaved = bool(rotary_pos_interleaved)
         self._has_checked_angles = False
+        self.q_norm = self._head_norm("q_norm", qk_norm_type, qk_norm_eps)
+        self.k_norm = self._head_norm("k_norm", qk_norm_type, qk_norm_eps)
         self._add_submodules(core_attention)
 
     def forward(
@@ -225,7 +222,12 @@ class MultiheadAttention(AttentionBase):
             self._require_cut(hidden_states, len(q) * cp, packing[0])
             if encoder_output is not None:
                 self._require_cut(encoder_output, len(k) * cp, packing[1])
-        q, k = self._normalize_and_rotate(q, k, rotary_pos_emb, position_ids, packing)
+        if self.q_norm is not None and self.k_norm is not None and self._qk_norm_before_rope:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if rotary_pos_emb is not None:
+            q, k = self._rotate(q, k, rotary_pos_emb, position_ids, packing)
+        if self.q_norm is not None and self.k_norm is not None and not self._qk_norm_before_rope:
+            q, k = self.q_norm(q), self.k_norm(k)
         attended = self.core_attention(
             *(x.squeeze(1) if is_packed else x for x in (q, k, v)),
             attention_mask,
@@ -250,11 +252,9 @@ class MultiheadAttention(AttentionBase):
         return (y, *rest) if rest else y
 
     def _add_submodules(self, core_attention: DotProductAttention) -> None:
-        """Add the submodules, under Transformer Engine's names."""
+        """Add the projections and the attention, under Transformer Engine's names."""
         settings = self._settings
         config = self._config
-        self.q_norm = self._head_norm("q_norm")
-        self.k_norm = self._head_norm("k_norm")
         for name, parts in self._projections().items():
             self.add_module(name, QKVProjection(settings, config.child(name), parts))
         self.core_attention = core_attention
@@ -273,17 +273,17 @@ class MultiheadAttention(AttentionBase):
     def _projections(self) -> dict[str, tuple[str, ...]]:
         """Which of Q, K and V each projection gives, by the submodule's name."""
         has_norm = self._settings.input_layernorm
-        if self._settings.attention_type == "self":
+        if self._attention_type == "self":
             return {"layernorm_qkv" if has_norm else "qkv": QKV}
         return {"layernorm_query" if has_norm else "query_layer": QKV[:1], "key_value": QKV[1:]}
 
-    def _head_norm(self, name: str) -> nn.Module | None:
+    def _head_norm(self, name: str, kind: str | None, eps: float) -> nn.Module | None:
         settings = self._settings
-        if settings.qk_norm_type is None:
+        if kind is None:
             return None
-        return NORMALIZATIONS[settings.qk_norm_type](
+        return NORMALIZATIONS[one_of("qk_norm_type", kind, (None, *NORMALIZATIONS))](
             settings.heads.size,
-            settings.qk_norm_eps,
+            eps,
             zero_centered_gamma=settings.norm.zero_centered,
             # Ranks feed it different heads, so its gradient is summed as in sequence parallelism.
             sequence_parallel=settings.is_parallel,
@@ -294,13 +294,7 @@ class MultiheadAttention(AttentionBase):
         self, x: torch.Tensor, encoder_output: torch.Tensor | None, is_first_microbatch: bool | None
     ) -> tuple[list[torch.Tensor], torch.Tensor | None]:
         """Compute Q, K and V as [sequence, batch, heads, head size], and the norm's output."""
-        kind = self._settings.attention_type
-        if (encoder_output is None) != (kind == "self"):
-            fix = "Pass it." if kind == "cross" else "Build it with attention_type='cross'."
-            raise ArgumentError(
-                f"{self._label} has attention_type={kind!r}, but encoder_output is what "
-                f"cross-attention takes its keys from, and it alone. {fix}"
-            )
+        self._check_encoder_output(encoder_output, "attention_type", self._attention_type, "cross")
         results: list[torch.Tensor] = []
         normed = None
         sources = [x] if encoder_output is None else [x, encoder_output]
@@ -313,41 +307,24 @@ class MultiheadAttention(AttentionBase):
             results += projection.split(joined)
         return results, normed
 
-    def _normalize_and_rotate(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        angles: Angles,
-        position_ids: PositionIds,
-        packing: tuple[Packing | None, Packing | None],
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Apply the heads' norms and the rotary positions, in the order that was asked for."""
-        is_norm_first = self._settings.qk_norm_before_rope
-        if self.q_norm is not None and self.k_norm is not None and is_norm_first:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if angles is not None:
-            q, k = self._rotate(q, k, angles, self._query_and_key_ids(position_ids), packing)
-        if self.q_norm is not None and self.k_norm is not None and not is_norm_first:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return q, k
-
     def _query_and_key_ids(self, position_ids: PositionIds) -> list[torch.Tensor | None]:
         """The position ids of the queries and of the keys, with the sequence first."""
         if isinstance(position_ids, tuple | list):
             return [sequence_first_ids(ids, self.qkv_format) for ids in position_ids]
         ids = sequence_first_ids(position_ids, self.qkv_format)
-        return [ids, ids if self._settings.attention_type == "self" else None]
+        return [ids, ids if self._attention_type == "self" else None]
 
     def _rotate(
         self,
         q: torch.Tensor,
         k: torch.Tensor,
         angles: torch.Tensor | tuple[torch.Tensor, torch.Tensor],
-        ids: list[torch.Tensor | None],
+        position_ids: PositionIds,
         packing: tuple[Packing | None, Packing | None],
     ) -> tuple[torch.Tensor, torch.Tensor]:
         coordinates = self._config.coordinates
-        is_interleaved = self._settings.rotary_pos_interleaved
+        ids = self._query_and_key_ids(position_ids)
+        is_interleaved = self._rotary_pos_interleaved
         of_q, of_k = angles if isinstance(angles, tuple | list) else (angles, angles)
         is_first = can_read(of_q) and not self._has_checked_angles
         for_q = for_k = rotation_of(q, of_q, ids[0], packing[0], coordinates, may_wait=is_first)

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from parallel_state import ShardSpec
 from parallel_state._sharding import Span, cut, whole
 
 from ..._backends import Norm
@@ -17,7 +16,7 @@ QKV = ("query", "key", "value")
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings(LinearSettings):
-    """The checked arguments of a `MultiheadAttention`. `is_parallel` is `set_parallel_mode`."""
+    """The settings of an attention's projections. `is_parallel` is `set_parallel_mode`."""
 
     hidden_size: int
     heads: Heads
@@ -26,13 +25,8 @@ class AttentionSettings(LinearSettings):
     is_parallel: bool
     fuse_qkv_params: bool
     qkv_weight_interleaved: bool
-    qk_norm_type: str | None
-    qk_norm_eps: float
-    qk_norm_before_rope: bool
-    attention_type: str
     input_layernorm: bool
     return_layernorm_output: bool
-    rotary_pos_interleaved: bool
 
 
 class QKVProjection(ProjectingLayer):
@@ -58,8 +52,10 @@ class QKVProjection(ProjectingLayer):
         self._declare_input_norm(settings.hidden_size, settings.normalization)
         for prefix, (rows, spans) in matrices.items():
             shape = (rows, settings.hidden_size)
-            spec = _shard(shape, spans) if settings.is_parallel else whole(shape)
-            self._declare_product(prefix, spec, mode, settings)
+            spec = cut(shape, 0, spans) if settings.is_parallel else whole(shape)
+            # Each copy of a KV head serves other query heads, so its gradient is only a term.
+            has_copies = any(len(span.holders or ()) > 1 for span in spans)
+            self._declare_product(prefix, replace(spec, partial_grad=has_copies), mode, settings)
 
     def split(self, joined: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Split this layer's output into its parts, each [sequence, batch, heads, head size]."""
@@ -105,9 +101,3 @@ def _matrices(
         return {"": (total, heads.interleaved_rows())}
     # Each key is followed by its value, as if heads were twice the size.
     return {"": (total, [replace(heads, size=2 * heads.size).kv_rows()])}
-
-
-def _shard(shape: tuple[int, int], spans: list[Span]) -> ShardSpec:
-    # Each copy of a KV head serves other query heads, so it gets only a term of the gradient.
-    has_copies = any(len(span.holders or ()) > 1 for span in spans)
-    return replace(cut(shape, 0, spans), partial_grad=has_copies)

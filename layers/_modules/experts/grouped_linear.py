@@ -7,7 +7,6 @@ import torch
 from typing_extensions import Unpack
 
 from parallel_state import ArgumentError, LayoutError
-from parallel_state._sharding import cut, of_one_expert, whole
 from parallel_state._torch_private import never_compiled, reshape_result
 from parallel_state._validation import one_of, whole_number
 
@@ -15,7 +14,6 @@ from ..._ops import RowGroups
 from ..base import Layer
 from ..config import LayerConfig, LayerOptions
 from ..init import InitMethod
-from ..linear_base import SizeArgument, shard_of_weight
 from ..te_keywords import check_keywords
 from .local_experts import Experts
 
@@ -74,21 +72,14 @@ class GroupedLinear(Layer):
                 "product. Pass bias=False, or return_bias=True."
             )
 
-        inputs = SizeArgument("in_features", in_features)
-        outputs = SizeArgument("out_features", out_features)
-        weight_spec = shard_of_weight(config, parallel_mode, inputs, outputs)
-        bias_spec = whole((out_features,))
-        if parallel_mode == "column":
-            bias_spec = cut((out_features,), 0, config.spans(config.share(*outputs)))
+        is_row = parallel_mode == "row"
+        argument = "in_features" if is_row else "out_features"
+        weight_spec = config.shard((out_features, in_features), parallel_mode, argument)
+        bias_spec = config.shard((out_features,), None if is_row else parallel_mode, argument)
         self.experts = Experts(config, num_gemms)
         for own, index in enumerate(self.experts):
-            self._declare(
-                f"weight{own}", of_one_expert(weight_spec), init_method, key=f"weight{index}"
-            )
-            if bias:
-                self._declare(f"bias{own}", of_one_expert(bias_spec), 0.0, key=f"bias{index}")
-            else:
-                self.register_parameter(f"bias{own}", None)
+            self._declare(f"weight{own}", weight_spec, init_method, key=f"weight{index}")
+            self._declare(f"bias{own}", bias_spec if bias else None, 0.0, key=f"bias{index}")
 
     @never_compiled
     def forward(

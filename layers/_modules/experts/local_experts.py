@@ -23,7 +23,7 @@ class ExpertFp8State(ProjectingLayer):
 
     def __init__(self, config: LayerConfig, index: int, activations: Sequence[str | None]) -> None:
         products = [Product((), mode=None, activation=activation) for activation in activations]
-        config = replace(config.child(f"experts.{index}"), expert_index=index)
+        config = replace(config.child(f"experts.{index}"), expert_index=index, axis="etp")
         super().__init__(products, LinearSettings(), config)
         # The module has no parameter, so this buffer shows which device the model has moved to.
         self.register_buffer(

@@ -219,14 +219,10 @@ class MoE(Layer):
         fc2 = stack(self.hidden_size, inner, split_dim=2)
         self._declare("fc1_weight", fc1, for_each_expert(settings.init_method), expert_dim=0)
         self._declare("fc2_weight", fc2, for_each_expert(settings.output_init), expert_dim=0)
-        for name, spec in (
-            ("fc1_bias", stack(parts * inner, split_dim=1, parts=parts)),
-            ("fc2_bias", stack(self.hidden_size, split_dim=None)),
-        ):
-            if settings.bias:
-                self._declare(name, spec, 0.0, expert_dim=0)
-            else:
-                self.register_parameter(name, None)
+        fc1_bias = stack(parts * inner, split_dim=1, parts=parts) if settings.bias else None
+        fc2_bias = stack(self.hidden_size, split_dim=None) if settings.bias else None
+        self._declare("fc1_bias", fc1_bias, 0.0, expert_dim=0)
+        self._declare("fc2_bias", fc2_bias, 0.0, expert_dim=0)
         self.experts = Experts(self._config, count, (None, self.activation))
 
     def _route(self, rows: torch.Tensor, tokens: RouterTokens) -> tuple[torch.Tensor, Dispatch]:
@@ -307,7 +303,7 @@ class MoE(Layer):
         coordinates = self._config.coordinates
         groups = [coordinates.group(axis) for axis in axes]  # each refuses a stale layer
         if coordinates.context is None or not any(groups):
-            return next(filter(None, groups), None)
+            return None
         return coordinates.context.group(name)
 
     def _dispatch_groups(self) -> DispatchGroups:

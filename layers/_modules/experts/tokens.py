@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from parallel_state import ArgumentError
-from parallel_state._validation import ceil_div
 
 from ..._ops import (
     Cut,
@@ -148,6 +147,5 @@ class RouterTokens:
         flat = self.spread(values).flatten()
         if self._shares == 1:
             return flat
-        size = ceil_div(len(flat), self._shares)
         filled = F.pad(flat, (0, self._extra_rows), value=fill)
-        return filled.narrow(0, self.config.rank * size, size)
+        return filled.tensor_split(self._shares)[self.config.rank]
