@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from parallel_state import AgreementError, LayoutError
+from parallel_state import AgreementError, ArgumentError, LayoutError
 from parallel_state._groups import Coordinates
 from parallel_state._peers import Peers
 from parallel_state._validation import one_of
@@ -21,6 +21,8 @@ _COMPARISON_TIMEOUT = timedelta(seconds=20)
 
 class AttentionBase(Layer):
     """The base class of a layer that is, or holds, a `DotProductAttention`."""
+
+    cp_comm_type: str | None  # only a `DotProductAttention` has it
 
     def set_context_parallel_group(
         self,
@@ -49,13 +51,21 @@ class AttentionBase(Layer):
                 f"{self._label} splits its sequences over cp={ranks}, and cannot stop. For whole "
                 "sequences, build the model under a context with cp=1."
             )
-        take_cp_group(self._config.coordinates, cp_group)
-        self._set_cp_comm_type(cp_comm_type)
+        # An attention may be inside a wrapper, or have been built apart with its own coordinates.
+        for module in self.modules():
+            if isinstance(module, AttentionBase):
+                take_cp_group(module._config.coordinates, cp_group)
+                if hasattr(module, "cp_comm_type"):
+                    module.cp_comm_type = cp_comm_type
 
-    def _set_cp_comm_type(self, cp_comm_type: str) -> None:
-        for child in self.children():
-            if isinstance(child, AttentionBase):
-                child._set_cp_comm_type(cp_comm_type)
+    def _check_encoder_output(self, given: object, argument: str, kind: str, wanted: str) -> None:
+        """Require an `encoder_output` if the layer's `kind` is `wanted`, and else refuse one."""
+        if (given is None) == (kind == wanted):
+            fix = "Pass it." if given is None else f"Build it with {argument}={wanted!r}."
+            raise ArgumentError(
+                f"{self._label} has {argument}={kind!r}, but encoder_output is what "
+                f"cross-attention takes its keys from, and it alone. {fix}"
+            )
 
     def _require_cut(self, x: torch.Tensor, length: int, packing: Packing | None) -> None:
         """Refuse `x`, a part of `length` tokens, if it was not split as the boundaries say."""
