@@ -81,17 +81,20 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: AutogradContext,
-        products: list[_NodeProduct],
-        x: torch.Tensor,
-        *tensors: torch.Tensor | None,
+        ctx: AutogradContext, products: list[_NodeProduct], x: torch.Tensor, *tensors: Any
     ) -> torch.Tensor:
-        y, saved = without_autocast(x, _forward, products, x, tensors)
+        saved = []
+        with without_autocast(x):
+            for product in products:
+                *weight, bias, gamma, beta = tensors[product.start : product.stop]
+                parameters = Parameters(tuple(weight), bias, gamma, beta)
+                x, values = product.projection.forward(x, parameters, product.needs)
+                saved.append(values)
         ctx.products = products
         ctx.is_given = [tensor is not None for tensor in tensors]
         ctx.structures, kept = _pack(saved)
         ctx.save_for_backward(*kept)
-        return function_result(y)
+        return function_result(x)
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -101,7 +104,21 @@ class _Chain(torch.autograd.Function):
         may_prune = len(products) > 1 or products[0].projection.main_grad is not None
         if may_prune and not torch.compiler.is_compiling():
             products = _pruned(products, wanted_gradients(ctx), ctx.is_given)
-        return None, *without_autocast(grad, _backward, products, grad.contiguous(), saved)
+
+        incoming: Operand | None = grad.contiguous()
+        grads: _Tensors = []
+        with without_autocast(grad):
+            for index in reversed(range(len(products))):
+                projection, needs, heights, _, _ = products[index]
+                values = saved[index]
+                weight = bias = gamma = beta = None
+                if incoming is not None:  # otherwise nothing further back is wanted
+                    incoming, weight, bias = projection.backward(incoming, values, needs)
+                if incoming is not None:
+                    before = products[index - 1] if index else None
+                    incoming, gamma, beta = _prologue_backward(projection, incoming, values, before)
+                grads += [*_split(weight, heights), bias, gamma, beta]
+        return None, None if incoming is None else data_of(incoming), *grads
 
 
 def _pruned(
@@ -126,36 +143,6 @@ def _pruned(
             needs = needs._replace(input=False)
         pruned.append(product._replace(needs=needs))
     return pruned
-
-
-def _forward(
-    products: list[_NodeProduct], x: torch.Tensor, tensors: tuple[Any, ...]
-) -> tuple[torch.Tensor, list[SavedValues]]:
-    saved = []
-    for product in products:
-        *weight, bias, gamma, beta = tensors[product.start : product.stop]
-        parameters = Parameters(tuple(weight), bias, gamma, beta)
-        x, values = product.projection.forward(x, parameters, product.needs)
-        saved.append(values)
-    return x, saved
-
-
-def _backward(
-    products: list[_NodeProduct], output_grad: torch.Tensor, saved: list[SavedValues]
-) -> _Tensors:
-    """The gradients of the input and of each product's parameters."""
-    grad: Operand | None = output_grad
-    grads: _Tensors = []
-    for index in reversed(range(len(products))):
-        product = products[index]
-        weight = bias = gamma = beta = None
-        if grad is not None:  # otherwise nothing further back is wanted
-            grad, weight, bias = product.projection.backward(grad, saved[index], product.needs)
-        if grad is not None:
-            earlier = products[index - 1] if index else None
-            grad, gamma, beta = _prologue_backward(product.projection, grad, saved[index], earlier)
-        grads += [*_split(weight, product.heights), bias, gamma, beta]
-    return [None if grad is None else data_of(grad), *grads]
 
 
 def _prologue_backward(

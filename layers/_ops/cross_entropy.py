@@ -14,7 +14,7 @@ from parallel_state._torch_private import (
     is_capturing,
     works_in_place,
 )
-from parallel_state._validation import ceil_div
+from parallel_state._validation import ceil_div, probability
 
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices
@@ -118,10 +118,7 @@ class VocabLoss:
 
     def checked_target_mask(self, target: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Check the targets and `smoothing`, and return which targets are not ignored."""
-        if not 0 <= self.smoothing <= 1:
-            raise ArgumentError(
-                f"label_smoothing={self.smoothing!r} is not valid. Pass a number from 0 to 1."
-            )
+        probability("label_smoothing", self.smoothing)
         require_indices("target", target, device)
         target = shared_input(target, self.group, "targets", "The target of the loss")
         size = self.vocab_size

@@ -75,7 +75,15 @@ def measure(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
-    return without_autocast(matrix, _measure_matrix, matrix)
+    rows, columns = matrix.shape
+    left = _direction(rows, matrix.device, phase=2)
+    right = _direction(columns, matrix.device, phase=1)
+    by_row = []  # one long sum in float32 would depend on the number of threads
+    with without_autocast(matrix):
+        for part in map(torch.Tensor.float, matrix.split(ceil_div(_CHUNK_ELEMENTS, columns))):
+            by_row.append(torch.stack([part.norm(dim=1), part @ right, part.amin(1), part.amax(1)]))
+        norms, projections, lows, highs = torch.cat(by_row, dim=1)
+        return torch.stack([norms.norm(), left @ projections, highs.max() - lows.min()])
 
 
 def read(measures: Sequence[torch.Tensor]) -> list[Fingerprint]:
@@ -92,17 +100,6 @@ def checksum(tensor: torch.Tensor) -> str:
     # A copy, because memory that NumPy has seen can no longer be freed by FSDP2.
     data = tensor.to("cpu", copy=True).contiguous().view(-1).view(torch.uint8)
     return hashlib.blake2b(data.numpy().data, digest_size=8).hexdigest()
-
-
-def _measure_matrix(matrix: torch.Tensor) -> torch.Tensor:
-    rows, columns = matrix.shape
-    right = _direction(columns, matrix.device, phase=1)
-    by_row = []  # one long sum in float32 would depend on the number of threads
-    for chunk in map(torch.Tensor.float, matrix.split(ceil_div(_CHUNK_ELEMENTS, columns))):
-        by_row.append(torch.stack([chunk.norm(dim=1), chunk @ right, chunk.amin(1), chunk.amax(1)]))
-    norms, projections, lows, highs = torch.cat(by_row, dim=1)
-    left = _direction(rows, matrix.device, phase=2)
-    return torch.stack([norms.norm(), left @ projections, highs.max() - lows.min()])
 
 
 @functools.lru_cache(maxsize=64)

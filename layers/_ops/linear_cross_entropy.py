@@ -5,7 +5,6 @@ and only the small gradient of the input is summed over chunks.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -89,9 +88,9 @@ def linear_cross_entropy(
             "one target for each token, and sequence_parallel=True if the ranks split hidden."
         )
     rows = hidden.reshape(-1, hidden.shape[-1])
-    chunks = _ChunkedLoss(loss, _chunk_size(chunk_size, rows, len(weight)))
+    chunk_size = _chunk_size(chunk_size, rows, len(weight))
     losses = _LinearCrossEntropy.apply(
-        rows, weight, target.flatten().long(), counted.flatten(), chunks
+        rows, weight, target.flatten().long(), counted.flatten(), loss, chunk_size
     )
     return reshape_result(losses, tuple(target.shape))
 
@@ -150,77 +149,20 @@ def _chunk_size(given: int | None, rows: torch.Tensor, words: int) -> int:
     return max(1, size // _FEWEST_WORDS) * _FEWEST_WORDS
 
 
-@dataclass
-class _ChunkedLoss:
-    """Both passes of the loss, in chunks of this rank's words. Targets count from its first."""
-
-    loss: VocabLoss
-    size: int
-
-    def forward(
-        self, hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Each row's loss, its largest logit, and the log-sum-exp after that is subtracted."""
-        loss = self.loss
-        zeros = at_least_float32(hidden.new_zeros(len(hidden)))
-        top = torch.full_like(zeros, torch.finfo(zeros.dtype).min)
-        exponentials = at_target = logit_sum = zeros
-        for words, _, logits in self._logits(hidden, weight):
-            width = logits.shape[1]
-            sums = loss.backend.softmax_sums(logits, loss.smoothing > 0, top.maximum)
-            exponentials = exponentials * (top - sums.top).exp() + sums.exponentials
-            top = sums.top
-            if sums.logits is not None:
-                logit_sum = logit_sum + sums.logits + width * top
-            column = (target - words.start).clamp(0, width - 1)
-            found = logits.gather(1, column[:, None])[:, 0]
-            at_target = torch.where(column == target - words.start, found, at_target)
-
-        own_top = top
-        top = loss.all_reduce_max(own_top.clone())
-        _, columns = loss.local_vocab_range(len(weight))
-        losses, log_total = loss.from_sums(
-            exponentials * (own_top - top).exp(),
-            torch.where((target >= 0) & (target < columns), at_target - top, 0),
-            logit_sum - columns * top if loss.smoothing else None,
-        )
-        return losses, top, log_total
-
-    def backward(
-        self,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        rows: CrossEntropyRows,
-        needs: tuple[bool, ...],
-    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        loss = self.loss
-        backend = loss.backend
-        wide = torch.promote_types(hidden.dtype, torch.float32)
-        grad_hidden = hidden.new_zeros(hidden.shape, dtype=wide) if needs[0] else None
-        grad_weight = torch.zeros_like(weight) if needs[1] else None
-        for words, part, logits in self._logits(hidden, weight):
-            of_chunk = rows._replace(target=rows.target - words.start)
-            grad = backend.cross_entropy_gradient(
-                logits, logits.shape[1], of_chunk, loss.smoothing, loss.vocab_size
-            ).to(hidden.dtype)
-            if grad_hidden is not None:
-                grad_hidden += backend.input_gradient(grad, (part,), hidden.dtype)
-            if grad_weight is not None:
-                grad_weight[words] = backend.weight_gradient(grad, hidden, hidden.dtype)
-        return None if grad_hidden is None else grad_hidden.to(hidden.dtype), grad_weight
-
-    def _logits(
-        self, hidden: torch.Tensor, weight: torch.Tensor
-    ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """Each chunk's words, their weights and their logits. Padding is in no chunk."""
-        _, columns = self.loss.local_vocab_range(len(weight))
-        for start in range(0, columns, self.size):
-            words = slice(start, min(start + self.size, columns))
-            part = weight[words].to(hidden.dtype)
-            yield words, part, self.loss.backend.output(hidden, (part,), None, hidden.dtype)
+def _logits_in_chunks(
+    hidden: torch.Tensor, weight: torch.Tensor, loss: VocabLoss, size: int
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Each chunk's words, their weights and their logits. Padding is in no chunk."""
+    _, columns = loss.local_vocab_range(len(weight))
+    for start in range(0, columns, size):
+        words = slice(start, min(start + size, columns))
+        part = weight[words].to(hidden.dtype)
+        yield words, part, loss.backend.output(hidden, (part,), None, hidden.dtype)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """The loss, in chunks of this rank's words. It saves no logits, only two numbers for a row."""
+
     @staticmethod
     @works_in_place
     def forward(
@@ -229,12 +171,35 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight: torch.Tensor,
         target: torch.Tensor,
         counted: torch.Tensor,
-        chunks: _ChunkedLoss,
+        loss: VocabLoss,
+        chunk_size: int,
     ) -> torch.Tensor:
-        first, _ = chunks.loss.local_vocab_range(len(weight))
+        first, columns = loss.local_vocab_range(len(weight))
         target = target - first
-        losses, top, log_total = without_autocast(hidden, chunks.forward, hidden, weight, target)
-        ctx.chunks = chunks
+        zeros = at_least_float32(hidden.new_zeros(len(hidden)))
+        top = torch.full_like(zeros, torch.finfo(zeros.dtype).min)  # each row's largest logit
+        exponentials = at_target = logit_sum = zeros
+        with without_autocast(hidden):
+            for words, _, logits in _logits_in_chunks(hidden, weight, loss, chunk_size):
+                width = logits.shape[1]
+                sums = loss.backend.softmax_sums(logits, loss.smoothing > 0, top.maximum)
+                exponentials = exponentials * (top - sums.top).exp() + sums.exponentials
+                top = sums.top
+                if sums.logits is not None:
+                    logit_sum = logit_sum + sums.logits + width * top
+                column = (target - words.start).clamp(0, width - 1)
+                found = logits.gather(1, column[:, None])[:, 0]
+                at_target = torch.where(column == target - words.start, found, at_target)
+
+        own_top = top
+        top = loss.all_reduce_max(own_top.clone())
+        losses, log_total = loss.from_sums(
+            exponentials * (own_top - top).exp(),
+            torch.where((target >= 0) & (target < columns), at_target - top, 0),
+            logit_sum - columns * top if loss.smoothing else None,
+        )
+        ctx.loss = loss
+        ctx.chunk_size = chunk_size
         ctx.save_for_backward(hidden, weight, target, counted, top, log_total)
         return function_result(torch.where(counted, losses, 0))
 
@@ -242,7 +207,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         hidden, weight, target, counted, top, log_total = ctx.saved_tensors
-        rows = CrossEntropyRows(top, log_total, target, torch.where(counted, grad, 0))
-        needs = ctx.needs_input_grad[:2]
-        grads = without_autocast(hidden, ctx.chunks.backward, hidden, weight, rows, needs)
-        return *grads, None, None, None
+        loss: VocabLoss = ctx.loss
+        backend = loss.backend
+        grad = torch.where(counted, grad, 0)
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        of_hidden = hidden.new_zeros(hidden.shape, dtype=wide) if ctx.needs_input_grad[0] else None
+        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        with without_autocast(hidden):
+            for words, part, logits in _logits_in_chunks(hidden, weight, loss, ctx.chunk_size):
+                rows = CrossEntropyRows(top, log_total, target - words.start, grad)
+                of_logits = backend.cross_entropy_gradient(
+                    logits, logits.shape[1], rows, loss.smoothing, loss.vocab_size
+                ).to(hidden.dtype)
+                if of_hidden is not None:
+                    of_hidden += backend.input_gradient(of_logits, (part,), hidden.dtype)
+                if of_weight is not None:
+                    of_weight[words] = backend.weight_gradient(of_logits, hidden, hidden.dtype)
+        of_hidden = None if of_hidden is None else of_hidden.to(hidden.dtype)
+        return of_hidden, of_weight, None, None, None, None

@@ -185,7 +185,8 @@ class MoE(Layer):
         boundaries = Boundaries(cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded=cu_seqlens_q_padded)
         tokens = RouterTokens(x, self._config, self.sequence_parallel, padding_mask, boundaries)
         rows = tokens.own_rows()
-        weights, dispatch = without_autocast(rows, self._route, rows, tokens)
+        with without_autocast(rows):
+            weights, dispatch = self._route(rows, tokens)
 
         operands = [(self.fc1_weight, self.fc1_bias), (self.fc2_weight, self._fc2_bias_term())]
         results = self.experts.apply_to(

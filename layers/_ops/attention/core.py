@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from parallel_state import _torch_private
 from parallel_state._log import log_once
@@ -14,8 +15,8 @@ from parallel_state._validation import ceil_div
 from parallel_state.rng._internal import Mask
 
 from ..._backends import Backend
-from ..context_parallel import HeadExchange
-from .short import attend_with_a_mask
+from ..context_parallel import HeadExchange, positions
+from ..mappings import gather_from_sequence_parallel_region
 from .tiled import TiledAttention, TiledSettings
 from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility
 
@@ -26,6 +27,9 @@ _FEW_SCORES = 1024 * 1024
 _NO_FUSED_KERNEL = (
     "Attention falls back to torch's unfused kernel, which keeps every score: no fused one "
     "supports this dtype, head size or dropout on this device."
+)
+_MASK_IN_MEMORY = (
+    "Attention with dropout falls back to a mask in memory: FlashAttention cannot run."
 )
 
 
@@ -58,14 +62,7 @@ class Attention:
             if packing is not None and self._is_one_flash_call(q, k, v, *packing):
                 return self._by_flash(q, k, v, *packing)
         if self.dropout is not None and self._is_short(q, k, v):
-            return attend_with_a_mask(
-                (q, k, v),
-                self.visibility,
-                self.key_group,
-                scale=self.scale,
-                dropout=self.dropout,
-                first_head=self.first_head,
-            )
+            return self._by_mask(q, k, v, self.dropout)
         return self._by_tiles(q, k, v)
 
     def _on_own_heads(
@@ -113,7 +110,7 @@ class Attention:
             )
 
     def _is_short(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
-        """Whether a call with dropout is short and simple enough for `attend_with_a_mask`."""
+        """Whether a call with dropout is short and simple enough for `_by_mask`."""
         visibility = self.visibility
         length = len(q) * (1 if self.key_group is None else self.key_group.size())
         is_shifted = visibility.window == CAUSAL and visibility.bottom_right
@@ -125,6 +122,45 @@ class Attention:
             and not visibility.cuts_each_document
             and not _torch_private.has_flash_attention(q, k, v)
         )
+
+    def _by_mask(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: Mask
+    ) -> torch.Tensor:
+        """Causal or full self-attention by torch's function, with a mask in memory.
+
+        That draws dropout from torch's generator by the shapes of its calls, so a change to those
+        would change every seeded run.
+        """
+        if not torch.compiler.is_compiling():
+            log_once(_MASK_IN_MEMORY)
+        group = self.key_group
+        ranks, rank = (1, 0) if group is None else (group.size(), group.rank())
+        length = len(q) * ranks
+        starts = [0]
+        if group is not None:
+            order = torch.cat([positions(length, ranks, one, q.device) for one in range(ranks)])
+            both = gather_from_sequence_parallel_region(torch.cat([k, v], 3), group=group)
+            k, v = both[order.argsort()].split([k.shape[3], v.shape[3]], 3)
+            starts = [chunk * len(q) // 2 for chunk in (rank, 2 * ranks - 1 - rank)]
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+        allowed = self.visibility.as_mask(length, q.device)
+
+        results = []
+        for start, queries in zip(starts, q.chunk(len(starts)), strict=True):
+            stop = start + len(queries)
+            keys = stop if self.visibility.window == CAUSAL else length
+            mask = allowed[..., start:stop, :keys]
+            query, key, value = (x.permute(1, 2, 0, 3) for x in (queries, k[:keys], v[:keys]))
+            with (
+                dropout.seeding_torch(q.device, self.first_head, start),
+                _torch_private.cudnn_for_round_lengths(queries, k[:keys]),
+            ):
+                y = F.scaled_dot_product_attention(
+                    query, key, value, mask, dropout.p, scale=self.scale
+                )
+            # cuDNN masks with a finite number, so a query that sees no key would attend to all.
+            results.append(y.masked_fill(~mask.any(-1, keepdim=True), 0).permute(2, 0, 1, 3))
+        return torch.cat(results)
 
     def _is_one_flash_call(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, queries: Packing, keys: Packing

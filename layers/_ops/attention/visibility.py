@@ -112,6 +112,16 @@ class Visibility:
     def cuts_each_document(self) -> bool:
         return self.packing is not None and self.packing[0].cuts_each
 
+    def as_mask(self, length: int, device: torch.device) -> torch.Tensor:
+        """Which keys each query sees, in causal or full self-attention on `length` tokens."""
+        allowed = torch.ones(1, 1, length, length, dtype=torch.bool, device=device)
+        if self.window == CAUSAL:
+            allowed = allowed.tril()
+        if self.packing is not None:
+            document = self.packing[0].document_of(torch.arange(length, device=device))
+            allowed = allowed & (document[:, None] == document)
+        return allowed if self.hidden is None else allowed & ~self.hidden
+
     def documents(self, queries: int, keys: int) -> torch.Tensor:
         """A table on the CPU with a `tiles.Document` in each row. The host may wait for a GPU."""
         hidden = self.hidden

@@ -1,10 +1,7 @@
 """How a sequence is split among the context-parallel ranks, and how attention sees all of it."""
 
-from .all_gather import AllGather
-from .all_to_all import HeadExchange
 from .cuts import Cut
-from .exchange import KeyValueExchange
-from .ring import Ring
+from .exchange import AllGather, HeadExchange, KeyValueExchange, Ring
 from .sequence import (
     TokenRun,
     checked_boundaries,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -65,9 +65,10 @@ def grouped_products(
     An empty group's weights get zero gradients.
     """
     weights = [weight.contiguous() for weight in weights]
-    blocks = [_AllGroups(groups.ends)] if _has_grouped_kernel(x, weights) else _one_by_one(groups)
-    plan = _GroupedPlan(blocks, tuple(activations), groups, backend)
-    return without_autocast(x, _GroupedProducts.apply, plan, x.contiguous(), *weights)
+    ends = groups.ends if _has_grouped_kernel(x, weights) else None
+    plan = _GroupedPlan(tuple(activations), groups, backend, ends)
+    with without_autocast(x):
+        return _GroupedProducts.apply(plan, x.contiguous(), *weights)
 
 
 def _has_grouped_kernel(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> bool:
@@ -81,62 +82,39 @@ def _has_grouped_kernel(x: torch.Tensor, weights: Sequence[torch.Tensor]) -> boo
     return is_native and is_aligned and len(x) > 0 and len(weights[0]) <= _MOST_GROUPS
 
 
-@dataclass
-class _AllGroups:
-    """A block of all groups' rows, with one `F.grouped_mm` for each product."""
-
-    ends: torch.Tensor
-
-    def rows_of(self, x: torch.Tensor) -> torch.Tensor:
-        return x
-
-    def product(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        return F.grouped_mm(x, matrices, offs=self.ends)
-
-    def weight_gradient(self, grad: torch.Tensor, x: torch.Tensor, stack: object) -> torch.Tensor:
-        return F.grouped_mm(grad.t(), x, offs=self.ends)
-
-
-@dataclass
-class _OneGroup:
-    """A block of one group's rows, which pass through all products while in a CPU's cache."""
-
-    index: int
-    count: int  # of the groups
-    rows: slice
-
-    def rows_of(self, x: torch.Tensor) -> torch.Tensor:
-        return x[self.rows]
-
-    def product(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        return torch.mm(x, matrices[self.index])
-
-    def weight_gradient(
-        self, grad: torch.Tensor, x: torch.Tensor, stack: torch.Tensor | None
-    ) -> torch.Tensor:
-        """Write this group's weight gradient into `stack`, which the first call allocates."""
-        if stack is None:
-            stack = x.new_empty(self.count, grad.shape[1], x.shape[1])
-        torch.mm(grad.t(), x, out=stack[self.index])
-        return stack
-
-
-def _one_by_one(groups: RowGroups) -> list[_OneGroup]:
-    """A block for each group that has rows, or else an empty one to give the results shapes."""
-    sizes = groups.sizes
-    blocks = [
-        _OneGroup(index, len(sizes), slice(end - sizes[index], end))
-        for index, end in enumerate(accumulate(sizes))
-        if sizes[index]
-    ]
-    return blocks or [_OneGroup(0, len(sizes), slice(0))]
-
-
 class _GroupedPlan(NamedTuple):
-    blocks: Sequence[_AllGroups | _OneGroup]
+    """Grouped products in blocks of rows, each of which passes through all the products in turn.
+
+    For `F.grouped_mm` all rows are one block. Otherwise each group is one, which a CPU can cache.
+    """
+
     activations: tuple[str | None, ...]
     groups: RowGroups
     backend: Backend
+    ends: torch.Tensor | None  # of the groups, if `F.grouped_mm` is used
+
+    def blocks(self) -> list[tuple[int, slice]]:
+        """Each block's first group and its rows. There is always one, to give results shapes."""
+        if self.ends is not None or not any(self.groups.sizes):
+            return [(0, slice(None))]
+        spans = enumerate(pairwise(accumulate(self.groups.sizes, initial=0)))
+        return [(group, slice(start, stop)) for group, (start, stop) in spans if start < stop]
+
+    def product(self, group: int, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+        if self.ends is not None:
+            return F.grouped_mm(x, matrices, offs=self.ends)
+        return torch.mm(x, matrices[group])
+
+    def weight_gradient(
+        self, group: int, grad: torch.Tensor, x: torch.Tensor, stack: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Write a block's weight gradient into `stack`, which the first block allocates."""
+        if self.ends is not None:
+            return F.grouped_mm(grad.t(), x, offs=self.ends)
+        if stack is None:
+            stack = x.new_empty(len(self.groups.sizes), grad.shape[1], x.shape[1])
+        torch.mm(grad.t(), x, out=stack[group])
+        return stack
 
 
 class _GroupedProducts(torch.autograd.Function):
@@ -148,14 +126,14 @@ class _GroupedProducts(torch.autograd.Function):
         is_trained = ctx.needs_input_grad[2:]
         saved: list[torch.Tensor | None] = list(weights)
         results = []
-        for block in plan.blocks:
-            y = block.rows_of(x)
+        for group, rows in plan.blocks():
+            y = x[rows]
             for index, activation in enumerate(plan.activations):
                 saved.append(None if activation is None else y)
                 if activation is not None:
                     y = data_of(plan.backend.activation(y, activation, None))
                 saved.append(y if is_trained[index] else None)
-                y = block.product(y, weights[index].mT)
+                y = plan.product(group, y, weights[index].mT)
             results.append(y)
         ctx.plan = plan
         ctx.save_for_backward(*saved)
@@ -164,7 +142,8 @@ class _GroupedProducts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        return None, *without_autocast(grad, _gradients, ctx, grad.contiguous())
+        with without_autocast(grad):
+            return None, *_gradients(ctx, grad.contiguous())
 
 
 def _gradients(ctx: AutogradContext, output_grad: torch.Tensor) -> list[torch.Tensor | None]:
@@ -175,16 +154,16 @@ def _gradients(ctx: AutogradContext, output_grad: torch.Tensor) -> list[torch.Te
     needs_input = ctx.needs_input_grad[1]
     of_blocks: list[torch.Tensor] = []
     of_weights: list[torch.Tensor | None] = [None] * len(weights)
-    for block in reversed(plan.blocks):
-        grad = block.rows_of(output_grad)
+    for group, rows in reversed(plan.blocks()):
+        grad = output_grad[rows]
         for index, activation in reversed(list(enumerate(plan.activations))):
             operand = saved.pop()
             before = saved.pop()  # the activation's input
             if operand is not None:
-                of_weights[index] = block.weight_gradient(grad, operand, of_weights[index])
+                of_weights[index] = plan.weight_gradient(group, grad, operand, of_weights[index])
             if index == 0 and not needs_input:
                 break
-            grad = block.product(grad, weights[index])
+            grad = plan.product(group, grad, weights[index])
             if activation is not None:
                 grad = data_of(plan.backend.activation_backward(grad, before, activation, None))
         of_blocks.append(grad)

@@ -67,8 +67,6 @@ def with_loss(x: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
     """Return `x`, such that any backward pass through it also backpropagates the scalar `loss`.
 
     An auxiliary loss from the middle of a model then need not travel to the last pipeline stage.
-
-    So a loss from the middle of a model needs no way to the last pipeline stage.
     """
     return _WithLoss.apply(x, loss)
 
