@@ -3,9 +3,12 @@
 from .interface import (
     ACTIVATIONS,
     GATED,
+    AttentionOptions,
     CrossEntropyRows,
     Norm,
+    NormInputs,
     Operand,
+    RowDropout,
     Weight,
     as_quantized,
     data_of,

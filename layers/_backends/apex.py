@@ -6,9 +6,9 @@ import torch
 
 from fp8._casts import CastConfig, Quantized
 
-from .interface import Norm, Operand
-from .native import Backend
-from .vendor import HALVES, dense, is_dense, is_supported, on_input_device, shared_dtype
+from .interface import Normed, NormInputs, Operand
+from .native import Backend, in_working_precision
+from .vendor import HALVES, dense, is_dense, is_supported, on_input_device
 
 
 class ApexBackend(Backend):
@@ -21,56 +21,39 @@ class ApexBackend(Backend):
         self._accumulation = accumulation
 
     @on_input_device
-    def norm(
-        self,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        dtype: torch.dtype,
-        cast: CastConfig | None,
-    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
-        if not _can_normalize(x, gamma):
-            return super().norm(x, gamma, beta, norm, dtype, cast)
-        x, gamma, beta = _operands(x, gamma, beta, norm)
+    def norm(self, inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Normed:
+        if not _can_normalize(inputs):
+            return super().norm(inputs, dtype, cast)
+        x, gamma, beta = _operands(inputs)
         if beta is None:
             mean = None
-            y, rstd = self._norms.rms_forward_affine(x, gamma.shape, gamma, norm.eps)
+            y, rstd = self._norms.rms_forward_affine(x, gamma.shape, gamma, inputs.norm.eps)
         else:
-            y, mean, rstd = self._norms.forward_affine(x, gamma.shape, gamma, beta, norm.eps)
+            y, mean, rstd = self._norms.forward_affine(x, gamma.shape, gamma, beta, inputs.norm.eps)
         return self._cast(y.to(dtype), cast), mean, rstd
 
     @on_input_device
     def norm_backward(
-        self,
-        grad: torch.Tensor,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        mean: torch.Tensor | None,
-        rstd: torch.Tensor,
+        self, grad: torch.Tensor, inputs: NormInputs, mean: torch.Tensor | None, rstd: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        if not _can_normalize(x, gamma):
-            return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
-        x, gamma, beta = _operands(x, gamma, beta, norm)
+        if not _can_normalize(inputs):
+            return super().norm_backward(grad, inputs, mean, rstd)
+        x, gamma, beta = _operands(inputs)
         grad = dense(grad, x.dtype)
         from_output = False
         if beta is None:
             grad_x, grad_gamma = self._norms.rms_backward_affine(
-                grad, rstd, x, gamma.shape, gamma, norm.eps, from_output
+                grad, rstd, x, gamma.shape, gamma, inputs.norm.eps, from_output
             )
             return grad_x, grad_gamma, None
         return tuple(
             self._norms.backward_affine(
-                grad, mean, rstd, x, gamma.shape, gamma, beta, norm.eps, from_output
+                grad, mean, rstd, x, gamma.shape, gamma, beta, inputs.norm.eps, from_output
             )
         )
 
-    def has_fused_norm(
-        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
-    ) -> bool:
-        return x.dtype == gamma.dtype == dtype and not norm.zero_centered
+    def has_fused_norm(self, inputs: NormInputs, dtype: torch.dtype) -> bool:
+        return inputs.x.dtype == inputs.gamma.dtype == dtype and not inputs.norm.zero_centered
 
     @on_input_device
     def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
@@ -89,21 +72,12 @@ class ApexBackend(Backend):
             self._accumulation.wgrad_gemm_accum_fp16(dense(x), dense(grad), total)
 
 
-def _can_normalize(x: torch.Tensor, gamma: torch.Tensor) -> bool:
-    return is_supported(x, gamma) and x.numel() < 2**31  # the kernels index with 32 bits
+def _can_normalize(inputs: NormInputs) -> bool:
+    # The kernels index with 32 bits.
+    return is_supported(inputs.x, inputs.gamma) and inputs.x.numel() < 2**31
 
 
-def _operands(
-    x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """A norm's operands in one dtype, with 1 added to a zero-centred gamma, which Apex lacks.
-
-    That takes float32, because adding 1 in 16 bits would round gamma's value away.
-    """
-    dtype = torch.float32 if norm.zero_centered else shared_dtype(x.dtype, gamma.dtype)
-    gamma = dense(gamma, dtype)
-    return (
-        dense(x, dtype),
-        gamma + 1 if norm.zero_centered else gamma,
-        None if beta is None else dense(beta, dtype),
-    )
+def _operands(inputs: NormInputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """A norm's operands, dense and in one dtype. Apex has no zero-centred gamma."""
+    x, gamma, beta = in_working_precision(inputs, for_vendor=True)
+    return dense(x), dense(gamma), None if beta is None else dense(beta, x.dtype)

@@ -1,14 +1,18 @@
 """The operands, settings and results of the kernels, which are the methods of `native.Backend`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from fp8._casts import Quantized, Stack
+from parallel_state.rng._internal import Mask
 
 Operand = torch.Tensor | Quantized
 Weight = Stack | Quantized
+TensorFunction = Callable[[torch.Tensor], torch.Tensor]
+Normed = tuple[Operand, torch.Tensor | None, torch.Tensor]  # a norm's result, mean and rstd
 
 # Each activation's function. GELU is the tanh form, as in Transformer Engine.
 GATED = {  # the result is function(first half) * second half
@@ -29,6 +33,31 @@ class Norm:
 
     eps: float
     zero_centered: bool  # the stored weight is gamma - 1
+
+
+class NormInputs(NamedTuple):
+    """What both passes of a norm take."""
+
+    x: torch.Tensor
+    gamma: torch.Tensor
+    beta: torch.Tensor | None
+    norm: Norm
+
+
+class AttentionOptions(NamedTuple):
+    """The settings of a back end's attention."""
+
+    causal: bool  # there are then as many queries as keys
+    scale: float
+    dropout: float
+
+
+class RowDropout(NamedTuple):
+    """The dropout of the rows that are at `positions` in a whole sequence of `length`."""
+
+    mask: Mask
+    positions: torch.Tensor
+    length: int
 
 
 class SoftmaxSums(NamedTuple):

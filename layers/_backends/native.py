@@ -9,16 +9,19 @@ import torch.nn.functional as F
 
 from fp8._casts import CastConfig, Quantized, Stack, matmul, quantize
 from parallel_state import _torch_private
-from parallel_state.rng._internal import Mask
 
 from .interface import (
     ACTIVATIONS,
     GATED,
     QUICK_GELU_SLOPE,
+    AttentionOptions,
     CrossEntropyRows,
-    Norm,
+    Normed,
+    NormInputs,
     Operand,
+    RowDropout,
     SoftmaxSums,
+    TensorFunction,
     Weight,
     as_quantized,
     data_of,
@@ -43,7 +46,7 @@ def _sigmoid_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return _aten.sigmoid_backward(at_least_float32(grad), y).to(x.dtype)
 
 
-_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+_FUNCTIONS: dict[str, TensorFunction] = {
     "gelu": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
     "silu": F.silu,
@@ -76,40 +79,25 @@ class Backend:
     def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         return quantize(x, cast)
 
-    def norm(
-        self,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        dtype: torch.dtype,
-        cast: CastConfig | None,
-    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+    def norm(self, inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Normed:
         """The norm of `x` in `dtype`, each row's mean (LayerNorm only), and its 1 / deviation."""
-        x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
+        x, gamma, beta = in_working_precision(inputs)
         mean = None
         if beta is not None:
-            y, mean, rstd = torch.native_layer_norm(x, gamma.shape, gamma, beta, norm.eps)
+            y, mean, rstd = torch.native_layer_norm(x, gamma.shape, gamma, beta, inputs.norm.eps)
             mean = mean.flatten()
         elif _torch_private.has_fused_rms_norm(x):
-            y, rstd = _torch_private.fused_rms_norm(x, gamma, norm.eps)
+            y, rstd = _torch_private.fused_rms_norm(x, gamma, inputs.norm.eps)
         else:
-            rstd = x.square().mean(1, keepdim=True).add_(norm.eps).rsqrt_()
+            rstd = x.square().mean(1, keepdim=True).add_(inputs.norm.eps).rsqrt_()
             y = (x * rstd).mul_(gamma)
         return self._cast(y.to(dtype), cast), mean, rstd.flatten()
 
     def norm_backward(
-        self,
-        grad: torch.Tensor,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        mean: torch.Tensor | None,
-        rstd: torch.Tensor,
+        self, grad: torch.Tensor, inputs: NormInputs, mean: torch.Tensor | None, rstd: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """The gradients of x, gamma and beta. `mean` and `rstd` may be another back end's."""
-        x, gamma, beta = _in_working_precision(x, gamma, beta, norm)
+        x, gamma, beta = in_working_precision(inputs)
         grad = grad.to(x.dtype)
         rstd = rstd[:, None]
         if mean is not None:
@@ -124,10 +112,9 @@ class Backend:
         grad_x = (weighted - normed * (weighted * normed).mean(1, keepdim=True)).mul_(rstd)
         return grad_x, (grad * normed).sum(0), None
 
-    def has_fused_norm(
-        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
-    ) -> bool:
+    def has_fused_norm(self, inputs: NormInputs, dtype: torch.dtype) -> bool:
         """Whether a norm to `dtype` and its backward pass need no copies of `x`."""
+        x, gamma, _, norm = inputs
         return (
             _torch_private.has_fused_rms_norm(x)
             and x.dtype == gamma.dtype == dtype
@@ -209,18 +196,10 @@ class Backend:
     # Differentiable kernels on [sequence, batch, ...]
 
     def attention(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        causal: bool,
-        scale: float,
-        dropout: float,
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
-        """Attention on [sequence, batch, heads, head size]. There may be fewer K and V heads.
-
-        Under `causal`, there are as many queries as keys.
-        """
+        """Attention on [sequence, batch, heads, head size]. There may be fewer K and V heads."""
+        causal, scale, dropout = options
         group_size = q.shape[2] // k.shape[2]
         if group_size > 1 and q.is_cuda and not _torch_private.has_flash_attention(q, k, v):
             # The other fused kernel has no grouped heads, and torch's fallback keeps every score.
@@ -251,14 +230,10 @@ class Backend:
         return rotated if span == x.shape[-1] else torch.cat([rotated, x[..., span:]], -1)
 
     def dropout_add(
-        self,
-        x: torch.Tensor,
-        residual: torch.Tensor | None,
-        mask: Mask,
-        positions: torch.Tensor,
-        length: int,
+        self, x: torch.Tensor, residual: torch.Tensor | None, dropout: RowDropout
     ) -> torch.Tensor:
-        """`residual + dropout(x)`, whose rows are `positions` of a whole sequence of `length`."""
+        """`residual + dropout(x)`."""
+        mask, positions, length = dropout
         _, batch, width = x.shape
         indices = (
             positions,
@@ -271,10 +246,7 @@ class Backend:
     # Cross entropy on a shard of the vocabulary
 
     def softmax_sums(
-        self,
-        logits: torch.Tensor,
-        sums_logits: bool,
-        largest: Callable[[torch.Tensor], torch.Tensor],
+        self, logits: torch.Tensor, sums_logits: bool, largest: TensorFunction
     ) -> SoftmaxSums:
         """The sums that the softmax of each row needs, in float32 or wider.
 
@@ -330,15 +302,17 @@ def _linear(
     return torch.addmm(bias, x, weight.t(), **out)
 
 
-def _in_working_precision(
-    x: torch.Tensor, gamma: torch.Tensor, beta: torch.Tensor | None, norm: Norm
+def in_working_precision(
+    inputs: NormInputs, for_vendor: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """A norm's operands, in float32 or wider unless a GPU's fused kernel widens them itself.
 
-    A CPU's LayerNorm does not: it adds up the gradients of gamma and beta in their own dtype.
+    A CPU's LayerNorm does not: it adds up the gradients of gamma and beta in their own dtype. A
+    zero-centred gamma gets its 1 in float32, because adding it in 16 bits would round gamma away.
     """
+    x, gamma, beta, norm = inputs
     is_fused = _torch_private.has_fused_rms_norm(x) if beta is None else not x.is_cpu
-    if not is_fused or norm.zero_centered or x.dtype != gamma.dtype:
+    if not (for_vendor or is_fused) or norm.zero_centered or x.dtype != gamma.dtype:
         x = at_least_float32(x)
         gamma = gamma.to(x.dtype)
         beta = None if beta is None else beta.to(x.dtype)

@@ -6,14 +6,15 @@ from typing import TypeVar, cast
 
 import torch
 
-from fp8._casts import Quantized, Stack, as_stack
+from fp8._casts import Stack
 
-from .interface import Operand
+from .interface import NormInputs, Operand, data_of
 
 DEVICE_TYPE = "cuda"
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *HALVES)
 
+_Operands = Operand | Stack | NormInputs
 _Method = TypeVar("_Method", bound=Callable[..., object])
 
 
@@ -24,8 +25,8 @@ def on_input_device(method: _Method) -> _Method:
     """
 
     @functools.wraps(method)
-    def guarded(self: object, x: Operand | Stack, *args: object, **kwargs: object) -> object:
-        first = x.data if isinstance(x, Quantized) else as_stack(x)[0]
+    def guarded(self: object, x: _Operands, *args: object, **kwargs: object) -> object:
+        first = x[0] if isinstance(x, tuple) else data_of(x)
         with torch.cuda.device(first.device):
             return method(self, x, *args, **kwargs)
 

@@ -10,7 +10,7 @@ from parallel_state import ArgumentError, ParallelContext
 from parallel_state._validation import probability
 from parallel_state.rng._internal import MaskSource
 
-from .._backends import choose
+from .._backends import RowDropout, choose
 from .._ops import Cut, checked_boundaries, positions
 from .config import LayerConfig, LayerOptions
 
@@ -40,7 +40,7 @@ class ActivationDropout:
             return x if residual is None else residual + x
         own, length = self.positions_of(x, cuts)
         backend = choose(self._backend, x.device).backend
-        return backend.dropout_add(x, residual, self.masks.draw(x.device), own, length)
+        return backend.dropout_add(x, residual, RowDropout(self.masks.draw(x.device), own, length))
 
     def positions_of(
         self, x: torch.Tensor, cuts: torch.Tensor | None = None

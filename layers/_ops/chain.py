@@ -17,7 +17,7 @@ from parallel_state._torch_private import (
     works_in_place,
 )
 
-from .._backends import Operand, Weight, data_of
+from .._backends import NormInputs, Operand, Weight, data_of
 from .autocast import without_autocast
 from .checks import refuse_second_derivative
 from .projection import NeedsGrad, Parameters, Projection, SavedValues
@@ -165,7 +165,7 @@ def _prologue_backward(
     backend, norm, activation = projection.backend, projection.norm, projection.activation
     _, _, x, gamma, beta, mean, rstd = saved
     if x is not None and norm is not None and gamma is not None and rstd is not None:
-        return backend.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+        return backend.norm_backward(grad, NormInputs(x, gamma, beta, norm), mean, rstd)
     if x is None or activation is None:
         return grad, None, None
     if earlier is None:

@@ -4,7 +4,7 @@ import torch
 
 from parallel_state._torch_private import AutogradContext, function_result, works_in_place
 
-from .._backends import Backend, Norm, data_of
+from .._backends import Backend, Norm, NormInputs, data_of
 from .checks import refuse_second_derivative
 
 
@@ -21,7 +21,7 @@ class Normalize(torch.autograd.Function):
         norm: Norm,
         backend: Backend,
     ) -> torch.Tensor:
-        y, mean, rstd = backend.norm(x, gamma, beta, norm, x.dtype, None)
+        y, mean, rstd = backend.norm(NormInputs(x, gamma, beta, norm), x.dtype, None)
         ctx.norm = norm
         ctx.backend = backend
         ctx.save_for_backward(x, gamma, beta, mean, rstd)
@@ -31,5 +31,6 @@ class Normalize(torch.autograd.Function):
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         x, gamma, beta, mean, rstd = ctx.saved_tensors
-        grads = ctx.backend.norm_backward(grad.contiguous(), x, gamma, beta, ctx.norm, mean, rstd)
+        inputs = NormInputs(x, gamma, beta, ctx.norm)
+        grads = ctx.backend.norm_backward(grad.contiguous(), inputs, mean, rstd)
         return *grads, None, None

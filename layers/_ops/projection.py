@@ -12,7 +12,7 @@ import torch.distributed as dist
 from fp8._calls import Fp8Call
 from fp8._casts import CastConfig, Quantized, Stack, converted
 
-from .._backends import Backend, Norm, Operand, Weight, as_quantized, data_of
+from .._backends import Backend, Norm, NormInputs, Operand, Weight, as_quantized, data_of
 from .collectives import AsyncResult, all_gather, all_reduce_, own_part, reduce_scatter
 from .gradients import MainGrad
 
@@ -190,9 +190,8 @@ class Projection:
         self, x: torch.Tensor, parameters: Parameters, cast: CastConfig | None
     ) -> tuple[Operand, torch.Tensor | None, torch.Tensor | None]:
         if self.norm is not None and parameters.gamma is not None:
-            return self.backend.norm(
-                x, parameters.gamma, parameters.beta, self.norm, self.dtype, cast
-            )
+            inputs = NormInputs(x, parameters.gamma, parameters.beta, self.norm)
+            return self.backend.norm(inputs, self.dtype, cast)
         if self.activation is not None:
             return self.backend.activation(x, self.activation, cast), None, None
         # Under sequence parallelism blocks are cast after a gather in this dtype. Rounding to it

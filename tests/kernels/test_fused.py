@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import layers
 from fp8._casts.cast import dequantize
-from layers._backends.interface import ACTIVATIONS, GATED, Norm
+from layers._backends.interface import ACTIVATIONS, GATED, Norm, NormInputs, RowDropout
 from layers._backends.triton import kernels
 from parallel_state.rng._dropout import Mask
 
@@ -39,7 +39,7 @@ def check_fused_cast(compute, name, device, dtype=torch.float8_e4m3fn):
 def norm_arguments(shape, dtype, has_beta, zero_centered, device):
     x = (draw(*shape) * 3 + 5).to(device, dtype)
     gamma, beta = (draw(shape[1], dtype=dtype, device=device, seed=seed) for seed in (1, 2))
-    return x, gamma, beta if has_beta else None, Norm(1e-3, zero_centered)
+    return NormInputs(x, gamma, beta if has_beta else None, Norm(1e-3, zero_centered))
 
 
 @on_each_device
@@ -57,12 +57,13 @@ def norm_arguments(shape, dtype, has_beta, zero_centered, device):
 def test_norms_and_their_gradients(device, has_beta, shape, dtype, result, zero_centered):
     arguments = norm_arguments(shape, dtype, has_beta, zero_centered, device)
     grad = draw(*shape, dtype=result, device=device, seed=3)
-    y, mean, rstd = kernels.norm(*arguments, result, None)
-    grads = kernels.norm_backward(grad, *arguments, mean, rstd)
+    y, mean, rstd = kernels.norm(arguments, result, None)
+    grads = kernels.norm_backward(grad, arguments, mean, rstd)
 
     wide = [None if x is None else x.cpu().double() for x in arguments[:3]]
-    expected, *statistics = TORCH.norm(*wide, arguments[3], torch.float64, None)
-    expected_grads = TORCH.norm_backward(grad.cpu().double(), *wide, arguments[3], *statistics)
+    wide = NormInputs(*wide, arguments.norm)
+    expected, *statistics = TORCH.norm(wide, torch.float64, None)
+    expected_grads = TORCH.norm_backward(grad.cpu().double(), wide, *statistics)
     assert (y.dtype, grads[0].dtype) == (result, dtype)
     assert_near(y, expected, TOLERANCE[result])
     for ours, theirs in zip((mean, rstd, *grads), (*statistics, *expected_grads), strict=True):
@@ -76,7 +77,8 @@ def test_norms_and_their_gradients(device, has_beta, shape, dtype, result, zero_
 def test_a_norm_writes_fp8(device, name):
     x, *others = norm_arguments((131, 290), BF16, True, False, device)
     others[:2] = (vector[::2] for vector in others[:2])
-    check_fused_cast(lambda cast: kernels.norm(x[:, ::2], *others, BF16, cast)[0], name, device)
+    strided = NormInputs(x[:, ::2], *others)
+    check_fused_cast(lambda cast: kernels.norm(strided, BF16, cast)[0], name, device)
 
 
 @on_each_device
@@ -145,7 +147,8 @@ def test_dropout_has_torchs_bits(device, shape, dtypes):
         )
         leaves = [leaf.requires_grad_() for leaf in (x, *residual)]
         positions = torch.arange(shape[0], device=device) * 1000 + 2
-        y = backend.dropout_add(x, residual[0] if residual else None, mask, positions, 2**20)
+        dropout = RowDropout(mask, positions, 2**20)
+        y = backend.dropout_add(x, residual[0] if residual else None, dropout)
         return y, *torch.autograd.grad(
             y, leaves, draw(*shape, dtype=y.dtype, device=device, seed=5)
         )
@@ -162,7 +165,8 @@ def test_dropout_has_torchs_bits(device, shape, dtypes):
 @on_each_device
 def test_dropout_does_not_drop_an_overflow(device):
     x = torch.full((2, 2, 16), math.inf, device=device)
-    y = kernels.dropout_add(x, None, Mask(0.5, 1, 0, False), torch.arange(2, device=device), 2)
+    dropout = RowDropout(Mask(0.5, 1, 0, False), torch.arange(2, device=device), 2)
+    y = kernels.dropout_add(x, None, dropout)
     assert y.isnan().any() and not y.isfinite().any()
 
 

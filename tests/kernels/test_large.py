@@ -9,7 +9,7 @@ import torch
 from triton.runtime import interpreter
 
 from fp8._casts.cast import Quantized
-from layers._backends.interface import CrossEntropyRows, Norm
+from layers._backends.interface import CrossEntropyRows, Norm, NormInputs, RowDropout
 from layers._backends.triton import kernels
 from layers._backends.triton.kernels import launching
 from parallel_state.rng._dropout import Mask
@@ -87,8 +87,9 @@ def test_norms(device, large):
     others = draw(COLUMNS, dtype=BF16, device=device), None, Norm(1e-5, False)
 
     def results(backend, x):
-        y, mean, rstd = backend.norm(x, *others, BF16, None)
-        return y[-TAIL:], backend.norm_backward(y, x, *others, mean, rstd)[0][-TAIL:]
+        inputs = NormInputs(x, *others)
+        y, mean, rstd = backend.norm(inputs, BF16, None)
+        return y[-TAIL:], backend.norm_backward(y, inputs, mean, rstd)[0][-TAIL:]
 
     for ours, theirs in zip(results(kernels, large), results(TORCH, large[-TAIL:]), strict=True):
         assert_near(ours, theirs, TOLERANCE[BF16])
@@ -107,8 +108,8 @@ def test_activations(device, large):
 @on_each_device
 def test_dropout(device, large):
     x, mask, positions = large[:, None], Mask(0.5, 7, 1, True), torch.arange(ROWS, device=device)
-    expected = TORCH.dropout_add(x[-TAIL:], x[-TAIL:], mask, positions[-TAIL:], ROWS)
-    assert_same_bits(kernels.dropout_add(x, x, mask, positions, ROWS)[-TAIL:], expected)
+    expected = TORCH.dropout_add(x[-TAIL:], x[-TAIL:], RowDropout(mask, positions[-TAIL:], ROWS))
+    assert_same_bits(kernels.dropout_add(x, x, RowDropout(mask, positions, ROWS))[-TAIL:], expected)
 
 
 @on_each_device

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fp8
 import layers
 import parallel_state as ps
+from layers._backends import AttentionOptions
 from layers._backends.select import choose
 
 from .compare import TOLERANCE, allow_tf32, assert_same, randomize, step
@@ -147,7 +148,8 @@ def test_attention_goes_to_te_for_every_layout_of_its_operands(rank):
         results = []
         for backend in (tes, torchs):
             q, k, v = joined.split([4, groups, groups], 2)
-            y = backend.attention(q.contiguous()[start:stop], k[:stop], v[:stop], causal, 0.3, 0.0)
+            options = AttentionOptions(causal, 0.3, 0.0)
+            y = backend.attention(q.contiguous()[start:stop], k[:stop], v[:stop], options)
             results.append({"output": y, "input": torch.autograd.grad(y.square().sum(), joined)[0]})
         assert_same(*results, TOLERANCE[torch.bfloat16])
     # Or FlashAttention.

@@ -5,6 +5,7 @@ import functools
 import torch
 from transformer_engine.pytorch import DotProductAttention
 
+from ..interface import AttentionOptions
 from ..vendor import HALVES
 
 FALLBACK_MESSAGE = (
@@ -32,7 +33,7 @@ def is_fused_for(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
 
 
 def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float, dropout: float
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
 ) -> torch.Tensor:
     """Transformer Engine's attention on [sequence, batch, heads, head size]."""
     heads, size = q.shape[2:]
@@ -41,9 +42,9 @@ def attend(
         num_attention_heads=heads,
         kv_channels=size,
         num_gqa_groups=k.shape[2],
-        attention_dropout=dropout,
-        attn_mask_type="causal" if causal else "no_mask",
-        softmax_scale=scale,
+        attention_dropout=options.dropout,
+        attn_mask_type="causal" if options.causal else "no_mask",
+        softmax_scale=options.scale,
     )
     return module(_standalone(q), _standalone(k), _standalone(v)).unflatten(2, (heads, size))
 

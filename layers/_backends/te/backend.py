@@ -10,7 +10,7 @@ from fp8._casts import CastConfig, Quantized, Stack, as_stack
 from parallel_state._log import log_once
 from parallel_state._torch_private import allows_tf32
 
-from ..interface import Norm, Operand, Weight, as_quantized, data_of
+from ..interface import AttentionOptions, Normed, NormInputs, Operand, Weight, as_quantized, data_of
 from ..native import Backend
 from ..vendor import FLOATS, HALVES, dense, is_dense, is_supported, on_input_device, shared_dtype
 from . import attention, casts
@@ -40,17 +40,10 @@ class TeBackend(Backend):
         return delayed.finish(*(tex.quantize(dense(part), delayed.quantizer) for part in parts))
 
     @on_input_device
-    def norm(
-        self,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        dtype: torch.dtype,
-        cast: CastConfig | None,
-    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+    def norm(self, inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Normed:
+        x, gamma, beta, norm = inputs
         if not is_supported(x, gamma):
-            return super().norm(x, gamma, beta, norm, dtype, cast)
+            return super().norm(inputs, dtype, cast)
         working = shared_dtype(x.dtype, gamma.dtype, dtype)
         fused = self._fused_cast(cast)
         operands = [dense(operand, working) for operand in (x, gamma, beta) if operand is not None]
@@ -68,17 +61,11 @@ class TeBackend(Backend):
 
     @on_input_device
     def norm_backward(
-        self,
-        grad: torch.Tensor,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        mean: torch.Tensor | None,
-        rstd: torch.Tensor,
+        self, grad: torch.Tensor, inputs: NormInputs, mean: torch.Tensor | None, rstd: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+        x, gamma, beta, norm = inputs
         if not is_supported(x, gamma):
-            return super().norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+            return super().norm_backward(grad, inputs, mean, rstd)
         working = shared_dtype(x.dtype, gamma.dtype, grad.dtype)
         grad, x, gamma = (dense(operand, working) for operand in (grad, x, gamma))
         if beta is None:
@@ -88,10 +75,8 @@ class TeBackend(Backend):
             return grad_x, grad_gamma, None
         return tuple(tex.layernorm_bwd(grad, x, mean, rstd, gamma, _SM_MARGIN, norm.zero_centered))
 
-    def has_fused_norm(
-        self, x: torch.Tensor, gamma: torch.Tensor, norm: Norm, dtype: torch.dtype
-    ) -> bool:
-        return x.dtype == gamma.dtype == dtype
+    def has_fused_norm(self, inputs: NormInputs, dtype: torch.dtype) -> bool:
+        return inputs.x.dtype == inputs.gamma.dtype == dtype
 
     @on_input_device
     def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
@@ -151,19 +136,13 @@ class TeBackend(Backend):
 
     @on_input_device
     def attention(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        causal: bool,
-        scale: float,
-        dropout: float,
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
         if not attention.is_fused_for(q, k, v):
             log_once(attention.FALLBACK_MESSAGE)
-            return super().attention(q, k, v, causal, scale, dropout)
+            return super().attention(q, k, v, options)
         # The backward pass needs no guard: autograd makes the device current for it.
-        return attention.attend(q, k, v, causal, scale, dropout)
+        return attention.attend(q, k, v, options)
 
     def _fused_cast(self, cast: CastConfig | None) -> casts.DelayedCast | None:
         """The cast that a kernel can fuse, or None. Only a delayed scale is known early enough."""

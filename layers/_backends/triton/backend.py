@@ -1,7 +1,6 @@
 """The Triton back end: which calls go to our kernels, once those have passed their trials."""
 
 import warnings
-from collections.abc import Callable
 
 import torch
 
@@ -9,9 +8,18 @@ from fp8._casts import CastConfig, Quantized, Stack, as_stack
 from parallel_state import StateError
 from parallel_state._log import log_once
 from parallel_state._torch_private import are_plain_tensors, is_capturing
-from parallel_state.rng._internal import Mask
 
-from ..interface import CrossEntropyRows, Norm, Operand, SoftmaxSums, Weight
+from ..interface import (
+    AttentionOptions,
+    CrossEntropyRows,
+    Normed,
+    NormInputs,
+    Operand,
+    RowDropout,
+    SoftmaxSums,
+    TensorFunction,
+    Weight,
+)
 from ..native import Backend
 from ..vendor import is_supported
 from . import kernels, trials
@@ -41,39 +49,26 @@ class TritonBackend(Backend):
             return kernels.quantize(parts, cast)
         return self._base.quantize(x, cast)
 
-    def norm(
-        self,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        dtype: torch.dtype,
-        cast: CastConfig | None,
-    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
-        if cast is not None or not self._base.has_fused_norm(x, gamma, norm, dtype):
+    def norm(self, inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Normed:
+        if cast is not None or not self._base.has_fused_norm(inputs, dtype):
+            x, gamma, beta, norm = inputs
             dtypes = x.dtype, gamma.dtype, dtype
             has_beta = beta is not None
             trial = Trial("norm", dtypes, CastVariant.of(cast), has_beta, norm.zero_centered)
             if self._can_run(trial, x, gamma):
-                return kernels.norm(x, gamma, beta, norm, dtype, cast)
-        return self._base.norm(x, gamma, beta, norm, dtype, cast)
+                return kernels.norm(inputs, dtype, cast)
+        return self._base.norm(inputs, dtype, cast)
 
     def norm_backward(
-        self,
-        grad: torch.Tensor,
-        x: torch.Tensor,
-        gamma: torch.Tensor,
-        beta: torch.Tensor | None,
-        norm: Norm,
-        mean: torch.Tensor | None,
-        rstd: torch.Tensor,
+        self, grad: torch.Tensor, inputs: NormInputs, mean: torch.Tensor | None, rstd: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-        if not self._base.has_fused_norm(x, gamma, norm, grad.dtype):
+        if not self._base.has_fused_norm(inputs, grad.dtype):
+            x, gamma, beta, norm = inputs
             dtypes = _dtypes(x, gamma, grad)
             trial = Trial("norm_backward", dtypes, None, beta is not None, norm.zero_centered)
             if self._can_run(trial, x, gamma, grad):
-                return kernels.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
-        return self._base.norm_backward(grad, x, gamma, beta, norm, mean, rstd)
+                return kernels.norm_backward(grad, inputs, mean, rstd)
+        return self._base.norm_backward(grad, inputs, mean, rstd)
 
     def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
         is_faster = cast is not None or not self._base.has_fused_activation(kind)
@@ -107,15 +102,9 @@ class TritonBackend(Backend):
         self._base.accumulate_weight_gradient(grad, self._column_major(x), total)
 
     def attention(
-        self,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        causal: bool,
-        scale: float,
-        dropout: float,
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
-        return self._base.attention(q, k, v, causal, scale, dropout)
+        return self._base.attention(q, k, v, options)
 
     def rotate(
         self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
@@ -126,24 +115,16 @@ class TritonBackend(Backend):
         return self._base.rotate(x, cos, sin, is_interleaved)
 
     def dropout_add(
-        self,
-        x: torch.Tensor,
-        residual: torch.Tensor | None,
-        mask: Mask,
-        positions: torch.Tensor,
-        length: int,
+        self, x: torch.Tensor, residual: torch.Tensor | None, dropout: RowDropout
     ) -> torch.Tensor:
         terms = (x,) if residual is None else (x, residual)
-        fits = mask.p < 1 and terms[-1].shape == x.shape
+        fits = dropout.mask.p < 1 and terms[-1].shape == x.shape
         if fits and self._can_run(Trial("dropout_add", _dtypes(*terms)), *terms):
-            return kernels.dropout_add(x, residual, mask, positions, length)
-        return self._base.dropout_add(x, residual, mask, positions, length)
+            return kernels.dropout_add(x, residual, dropout)
+        return self._base.dropout_add(x, residual, dropout)
 
     def softmax_sums(
-        self,
-        logits: torch.Tensor,
-        sums_logits: bool,
-        largest: Callable[[torch.Tensor], torch.Tensor],
+        self, logits: torch.Tensor, sums_logits: bool, largest: TensorFunction
     ) -> SoftmaxSums:
         if self.has_fused_cross_entropy(logits):
             return kernels.softmax_sums(logits, sums_logits, largest)

@@ -12,7 +12,7 @@ import torch
 from fp8._casts import CastConfig, Quantized, dequantize, difference, run_trial
 from parallel_state.rng._internal import Mask
 
-from ..interface import GATED, CrossEntropyRows, Norm
+from ..interface import GATED, CrossEntropyRows, Norm, NormInputs, RowDropout
 from ..native import Backend
 from . import kernels
 
@@ -117,14 +117,14 @@ class TrialRun:
         return (dequantize(x if self.backend is _TORCH else kernels.column_major(x)),)
 
     def norm(self, of_x: torch.dtype, of_gamma: torch.dtype, of_y: torch.dtype) -> _Results:
-        return self.backend.norm(*self._norm_arguments(of_x, of_gamma), of_y, self.cast)
+        return self.backend.norm(self._norm_inputs(of_x, of_gamma), of_y, self.cast)
 
     def norm_backward(
         self, of_x: torch.dtype, of_gamma: torch.dtype, of_y: torch.dtype
     ) -> _Results:
-        arguments = self._norm_arguments(of_x, of_gamma)
-        y, mean, rstd = _TORCH.norm(*arguments, of_y, None)
-        return self.backend.norm_backward(self._draw(of_y, *y.shape), *arguments, mean, rstd)
+        inputs = self._norm_inputs(of_x, of_gamma)
+        y, mean, rstd = _TORCH.norm(inputs, of_y, None)
+        return self.backend.norm_backward(self._draw(of_y, *y.shape), inputs, mean, rstd)
 
     def activation(self, dtype: torch.dtype) -> _Results:
         x = self._draw(dtype, _ROWS, 2 * _RAGGED_COLUMNS)
@@ -138,8 +138,8 @@ class TrialRun:
     def dropout_add(self, *dtypes: torch.dtype) -> _Results:
         x, *residual = (self._draw(one, 5, 3, _RAGGED_COLUMNS).requires_grad_() for one in dtypes)
         mask = Mask(p=0.3, key=-(3**39), first_sample=2**33, in_batch=True)
-        positions = torch.arange(3, 18, 3, device=self.device)
-        y = self.backend.dropout_add(x, residual[0] if residual else None, mask, positions, 20)
+        dropout = RowDropout(mask, torch.arange(3, 18, 3, device=self.device), 20)
+        y = self.backend.dropout_add(x, residual[0] if residual else None, dropout)
         return y, *torch.autograd.grad(y, [x, *residual], self._draw(y.dtype, *y.shape))
 
     def rotate(self, of_x: torch.dtype, of_angles: torch.dtype) -> _Results:
@@ -160,13 +160,11 @@ class TrialRun:
         by_row = CrossEntropyRows(sums.top, sums.exponentials.log(), target, grad)
         return *sums, self.backend.cross_entropy_gradient(logits, words, by_row, smoothing, words)
 
-    def _norm_arguments(
-        self, of_x: torch.dtype, of_gamma: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, Norm]:
+    def _norm_inputs(self, of_x: torch.dtype, of_gamma: torch.dtype) -> NormInputs:
         x = self._draw(of_x, _ROWS, _RAGGED_COLUMNS) + 0.5
         gamma = self._draw(of_gamma, _RAGGED_COLUMNS)
         beta = self._draw(of_gamma, _RAGGED_COLUMNS) if self.trial.has_beta else None
-        return x, gamma, beta, Norm(0.1, self.trial.zero_centered)
+        return NormInputs(x, gamma, beta, Norm(0.1, self.trial.zero_centered))
 
     def _draw(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         values = torch.randn(shape, dtype=torch.float32, device="cpu", generator=self._generator)

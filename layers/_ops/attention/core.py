@@ -13,7 +13,7 @@ from parallel_state._log import log_once
 from parallel_state._validation import ceil_div
 from parallel_state.rng._internal import Mask
 
-from ..._backends import Backend
+from ..._backends import AttentionOptions, Backend
 from ..context_parallel import HeadExchange
 from .short import attend_with_a_mask
 from .tiled import TiledAttention, TiledSettings
@@ -107,10 +107,10 @@ class Attention:
         return has_few_scores
 
     def _by_backend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        is_causal = self.visibility.window == CAUSAL
+        options = AttentionOptions(is_causal, self.scale, self._dropout_probability)
         with self._seeding_torch(q.device):
-            return self.backend.attention(
-                q, k, v, self.visibility.window == CAUSAL, self.scale, self._dropout_probability
-            )
+            return self.backend.attention(q, k, v, options)
 
     def _is_short(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
         """Whether a call with dropout is short and simple enough for `attend_with_a_mask`."""

@@ -47,15 +47,8 @@ def column_major(x: Quantized) -> Quantized:
         transposed=target,
         transposed_stride=target.stride(1),
     )
-    launch(
-        _transpose,
-        blocks(rows, plan.tile_rows) * out.tiles_across,
-        source.device,
-        source,
-        out,
-        plan,
-        warps=8,
-    )
+    programs = blocks(rows, plan.tile_rows) * out.tiles_across
+    launch(_transpose, programs, source.device, source, out, plan, warps=8)
     return Quantized(target.view(x.data.dtype), x.scale_inv, x.block)
 
 

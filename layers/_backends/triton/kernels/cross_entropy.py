@@ -1,28 +1,24 @@
 """The two passes of the cross entropy over its logits, which never store them in float32."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
 
-from ...interface import CrossEntropyRows, SoftmaxSums
+from ...interface import CrossEntropyRows, SoftmaxSums, TensorFunction
 from .conversions import load, per_row, store
-from .launching import blocks, launch, power_of_two
+from .launching import block_shape, blocks, launch
 
 _BLOCK = 4096
 _MINUS_INFINITY = tl.constexpr(float("-inf"))
 
 
-def softmax_sums(
-    logits: torch.Tensor, sums_logits: bool, largest: Callable[[torch.Tensor], torch.Tensor]
-) -> SoftmaxSums:
+def softmax_sums(logits: torch.Tensor, sums_logits: bool, largest: TensorFunction) -> SoftmaxSums:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     rows, columns = logits.shape
     own_top = logits.new_empty(rows, dtype=torch.float32)
     exponentials = torch.empty_like(own_top)
     total = torch.empty_like(own_top) if sums_logits else None
-    height, width = _block(columns)
+    height, width = block_shape(columns, _BLOCK)
     arguments = logits, own_top, exponentials, total, rows, columns, logits.stride(0), height, width
     launch(_sums, blocks(rows, height), logits.device, *arguments, warps=8)
     top = largest(own_top.clone())
@@ -36,18 +32,13 @@ def cross_entropy_gradient(
 ) -> torch.Tensor:
     logits = logits.contiguous()
     result = torch.empty_like(logits)
-    height, width = _block(logits.shape[1])
+    height, width = block_shape(logits.shape[1], _BLOCK)
     across = blocks(logits.shape[1], width)
     by_row = CrossEntropyRows(*(vector.contiguous() for vector in rows))
     shares = smoothing / vocab_size, 1.0 - smoothing
     arguments = logits, result, by_row, *shares, *logits.shape, columns, across, height, width
     launch(_gradient, blocks(logits.shape[0], height) * across, logits.device, *arguments, warps=8)
     return result
-
-
-def _block(columns: int) -> tuple[int, int]:
-    width = power_of_two(columns, _BLOCK)
-    return _BLOCK // width, width
 
 
 @triton.jit

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch.autograd.function import once_differentiable
 
 from parallel_state._torch_private import AutogradContext, works_in_place
-from parallel_state.rng._internal import GAMMA, ROUNDS, Mask, signed
+from parallel_state.rng._internal import GAMMA, ROUNDS, signed
 
+from ...interface import RowDropout
 from .conversions import TYPES, load, per_row, rounded, store
-from .launching import blocks, launch, power_of_two
+from .launching import block_shape, blocks, launch
 
 _BLOCK = 1024
 
@@ -20,52 +21,41 @@ _MULTIPLIER_1, _MULTIPLIER_2 = (tl.constexpr(multiplier % 2**64) for _, multipli
 
 
 def dropout_add(
-    x: torch.Tensor, residual: torch.Tensor | None, mask: Mask, positions: torch.Tensor, length: int
+    x: torch.Tensor, residual: torch.Tensor | None, dropout: RowDropout
 ) -> torch.Tensor:
     """`residual + dropout(x)`. The mask must be drawn outside a graph, and have `p < 1`."""
-    return _DropoutAdd.apply(x, residual, mask, positions, length)
+    return _DropoutAdd.apply(x, residual, dropout)
 
 
 class _DropoutAdd(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: AutogradContext,
-        x: torch.Tensor,
-        residual: torch.Tensor | None,
-        mask: Mask,
-        positions: torch.Tensor,
-        length: int,
+        ctx: AutogradContext, x: torch.Tensor, residual: torch.Tensor | None, dropout: RowDropout
     ) -> torch.Tensor:
-        ctx.mask = mask
-        ctx.length = length
+        ctx.mask, positions, ctx.length = dropout
         ctx.dtype = x.dtype
         ctx.save_for_backward(positions)
-        return _drop(x, x.dtype, residual, mask, positions, length)
+        return _drop(x, x.dtype, residual, dropout)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (positions,) = ctx.saved_tensors
-        grad_x = _drop(grad, ctx.dtype, None, ctx.mask, positions, ctx.length)
-        return grad_x, grad if ctx.needs_input_grad[1] else None, None, None, None
+        grad_x = _drop(grad, ctx.dtype, None, RowDropout(ctx.mask, positions, ctx.length))
+        return grad_x, grad if ctx.needs_input_grad[1] else None, None
 
 
 def _drop(
-    x: torch.Tensor,
-    dtype: torch.dtype,
-    residual: torch.Tensor | None,
-    mask: Mask,
-    positions: torch.Tensor,
-    length: int,
+    x: torch.Tensor, dtype: torch.dtype, residual: torch.Tensor | None, dropout: RowDropout
 ) -> torch.Tensor:
     """`residual + dropout(x.to(dtype))`."""
+    mask, positions, length = dropout
     held, batch, columns = x.shape
     y = x.new_empty(
         x.shape, dtype=dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     )
-    width = power_of_two(columns, _BLOCK)
-    height = _BLOCK // width
+    height, width = block_shape(columns, _BLOCK)
     across = blocks(columns, width)
     # The generator's state at the microbatch's first element, so that the kernel needs neither the
     # key nor the first sample.

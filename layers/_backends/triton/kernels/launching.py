@@ -45,6 +45,7 @@ def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def power_of_two(size: int, limit: int) -> int:
-    """The smallest power of two that holds `size`, up to `limit`."""
-    return min(1 << (size - 1).bit_length(), limit)
+def block_shape(columns: int, size: int) -> tuple[int, int]:
+    """The height and width, both powers of two, of a block of `size` values in rows that long."""
+    width = min(1 << (columns - 1).bit_length(), size)
+    return size // width, width

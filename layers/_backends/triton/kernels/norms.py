@@ -10,29 +10,23 @@ import triton.language as tl
 
 from fp8._casts import CastConfig
 
-from ...interface import Norm, Operand
+from ...interface import Normed, NormInputs
 from .conversions import TYPES, load, per_row, store
-from .launching import blocks, launch, power_of_two
+from .launching import block_shape, blocks, launch
 from .tiles import TILE_COLUMNS, Output, TilePlan, cells, own_tile, produce, tile_kernel, write_tile
 
 _CHUNK = 2048  # values that a program holds while it walks along its rows
 _BACKWARD_TILE_ROWS = 32  # more would spill registers at odd widths
 
 
-def norm(
-    x: torch.Tensor,
-    gamma: torch.Tensor,
-    beta: torch.Tensor | None,
-    norm: Norm,
-    dtype: torch.dtype,
-    cast: CastConfig | None,
-) -> tuple[Operand, torch.Tensor | None, torch.Tensor]:
+def norm(inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Normed:
+    x, gamma, beta, norm = inputs
     x = x.contiguous()
     rows, columns = x.shape
     rstd = x.new_empty(rows, dtype=torch.float32)
     mean = None if beta is None else torch.empty_like(rstd)
     _along_rows(_statistics, x, mean, rstd, float(norm.eps))
-    inputs = (
+    operands = (
         x,
         mean,
         rstd,
@@ -40,26 +34,21 @@ def norm(
         None if beta is None else beta.contiguous(),
         norm.zero_centered,
     )
-    return produce(_forward, inputs, (rows, columns), dtype, x.device, cast), mean, rstd
+    return produce(_forward, operands, (rows, columns), dtype, x.device, cast), mean, rstd
 
 
 def norm_backward(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    gamma: torch.Tensor,
-    beta: torch.Tensor | None,
-    norm: Norm,
-    mean: torch.Tensor | None,
-    rstd: torch.Tensor,
+    grad: torch.Tensor, inputs: NormInputs, mean: torch.Tensor | None, rstd: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    x, gamma, beta, norm = inputs
     x = x.contiguous()
     rows, columns = x.shape
     # A CPU's LayerNorm keeps the statistics in the dtype of x.
     statistics = None if mean is None else mean.float(), rstd.float()
-    inputs = grad.contiguous(), *statistics, gamma.contiguous(), norm.zero_centered
+    operands = grad.contiguous(), *statistics, gamma.contiguous(), norm.zero_centered
     slope = x.new_empty(rows, dtype=torch.float32)
     shift = None if beta is None else torch.empty_like(slope)
-    _along_rows(_backward_means, x, *inputs, slope, shift)
+    _along_rows(_backward_means, x, *operands, slope, shift)
 
     # Each row of tiles writes its own terms of the gradients of gamma and beta. Atomic additions
     # would save that memory, but their order varies.
@@ -68,15 +57,14 @@ def norm_backward(
     beta_terms = None if beta is None else torch.empty_like(gamma_terms)
     out = Output(rows, columns, blocks(columns, TILE_COLUMNS), uncast=torch.empty_like(x))
     plan = TilePlan(_BACKWARD_TILE_ROWS, TILE_COLUMNS, TYPES[x.dtype])
-    arguments = x, *inputs, slope, shift, gamma_terms, beta_terms, out, plan
+    arguments = x, *operands, slope, shift, gamma_terms, beta_terms, out, plan
     launch(_backward, tiles_down * out.tiles_across, x.device, *arguments, warps=8)
     return out.uncast, gamma_terms.sum(0), None if beta_terms is None else beta_terms.sum(0)
 
 
 def _along_rows(kernel: triton.JITFunction, x: torch.Tensor, *args: object) -> None:
     rows, columns = x.shape
-    width = power_of_two(columns, _CHUNK)
-    height = _CHUNK // width
+    height, width = block_shape(columns, _CHUNK)
     launch(kernel, blocks(rows, height), x.device, x, *args, rows, columns, height, width)
 
 
