@@ -104,7 +104,7 @@ def measured(
     parts = [part.detach() for part in source]
     block = list(result.block or ())
     scale_inv = _measure(
-        meta.handle, product, operand, parts, result.data, result.scale_inv, block, cast.scale
+        result.scale_inv, meta.handle, product, operand, parts, result.data, block, cast.scale
     )
     return Quantized(result.data, scale_inv, result.block, result.columnwise)
 
@@ -113,12 +113,12 @@ def measured(
     "parallel_state::measure_fp8_cast", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
 )
 def _measure(
+    scale_inv: torch.Tensor,
     handle: torch.Tensor,
     product: int,
     operand: str,
     source: list[torch.Tensor],
     data: torch.Tensor,
-    scale_inv: torch.Tensor,
     block: list[int],
     scale: torch.Tensor | None,
 ) -> torch.Tensor:
@@ -136,14 +136,5 @@ def _measure(
 
 
 @_measure.register_fake
-def _(
-    handle: torch.Tensor,
-    product: int,
-    operand: str,
-    source: list[torch.Tensor],
-    data: torch.Tensor,
-    scale_inv: torch.Tensor,
-    block: list[int],
-    scale: torch.Tensor | None,
-) -> torch.Tensor:
+def _(scale_inv: torch.Tensor, *_: object) -> torch.Tensor:
     return scale_inv.clone()

@@ -38,15 +38,12 @@ def _begin(meta: Fp8Meta, training: bool, x: torch.Tensor, copy_scales: bool) ->
             raise StateError(
                 "A recomputation ran an FP8 layer that its first run did not. Make the two alike."
             )
-        return DelayedCall(
-            meta,
-            region,
-            scope,
-            training=training,
-            has_tokens=x.numel() > 0,
-            device=x.device,
-            copy_scales=copy_scales,
+        call = DelayedCall(
+            meta, region, scope, training=training, has_tokens=x.numel() > 0, device=x.device
         )
+        if copy_scales:
+            call.forward_scales = call.forward_scales.clone()
+        return call
 
     call, replayed = replayable(meta, first_run, matters=meta.used)
     return call.replayed() if call is not None and replayed else call

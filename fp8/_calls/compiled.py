@@ -14,27 +14,17 @@ from parallel_state._recomputation import replayable
 
 from .._autocast import Region, Scope, thread
 from .._casts import CastConfig, Quantized
-from .._delayed import COLUMNS_PER_PRODUCT, Fp8Meta, Group, meta_of
-from .._recipes import DelayedScaling, gradient_dtype
-from .delayed import (
-    DelayedCall,
-    cast_without_history,
-    check_recipe,
-    check_shards_share_a_scale,
-    column_of,
-    scale_or_own,
-)
-from .stateless import FORWARD_DTYPE, Fp8Call, Source
+from .._delayed import COLUMNS_PER_PRODUCT, Fp8Meta, meta_of
+from .._recipes import gradient_dtype
+from .delayed import BaseDelayedCall, DelayedCall, column_of
+from .stateless import FORWARD_DTYPE, Source
 
 
-class CompiledDelayedCall(Fp8Call):
+class CompiledDelayedCall(BaseDelayedCall):
     """The casts of one call of a managed layer, as traced. It reads all its scales at once."""
-
-    recipe: DelayedScaling
 
     def __init__(self, meta: Fp8Meta, region: Region, training: bool, x: torch.Tensor) -> None:
         super().__init__(meta, region.recipe)
-        check_recipe(meta, region.recipe)
         has_tokens = x.numel() > 0
         self._records_forward = has_tokens and (training or region.calibrating)
         self._records_backward = has_tokens and training
@@ -42,19 +32,12 @@ class CompiledDelayedCall(Fp8Call):
             meta.handle, meta.products, bool(self._records_forward), x.device
         )
 
-    def input(self, product: int, group: Group) -> CastConfig:
-        check_shards_share_a_scale(self.recipe, group)
-        return self._forward(column_of(product, "input"))
-
-    def weight(self, product: int) -> CastConfig:
-        return self._forward(column_of(product, "weight"))
-
     def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
         if not self._records_backward:
-            return cast_without_history(self.recipe)
+            return self._without_history()
         # The graph chooses the scale. A Python branch would compile it again after the first step.
         scale = self._backward_scales[column_of(product, "gradient")]
-        scale = scale_or_own(scale, values(), self.recipe)
+        scale = self._scale_or_own(scale, values())
         return CastConfig(gradient_dtype(self.recipe), scale, amax=torch.zeros_like(scale))
 
     def finish(
@@ -62,7 +45,7 @@ class CompiledDelayedCall(Fp8Call):
     ) -> Quantized:
         if cast.amax is not None:
             scale_inv = _record_amax(
-                self._meta.handle, product, operand, cast.amax, result.scale_inv
+                result.scale_inv, self._meta.handle, product, operand, cast.amax
             )
             result = Quantized(result.data, scale_inv)
         return super().finish(product, operand, cast, result, source)
@@ -93,15 +76,9 @@ def _read_scales(
         region = Region(recipe, casts=True, calibrating=False, group=group)
         meta.used = True
         call = DelayedCall(
-            meta,
-            region,
-            thread.scope or Scope(),
-            training=records,
-            has_tokens=True,
-            device=device,
-            copy_scales=True,
+            meta, region, thread.scope or Scope(), training=records, has_tokens=True, device=device
         )
-        return call.forward_scales
+        return call.forward_scales.clone()  # a recomputation may follow their update
 
     forward_scales, _ = replayable((meta, "compiled"), first_run)
     # The graph may overwrite what it is given.
@@ -122,7 +99,7 @@ def _(
     "parallel_state::record_fp8_amax", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
 )
 def _record_amax(
-    handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor, scale_inv: torch.Tensor
+    scale_inv: torch.Tensor, handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor
 ) -> torch.Tensor:
     """Raise the amax that a layer has recorded for an operand to at least `amax`.
 
@@ -138,7 +115,5 @@ def _record_amax(
 
 
 @_record_amax.register_fake
-def _(
-    handle: torch.Tensor, product: int, operand: str, amax: torch.Tensor, scale_inv: torch.Tensor
-) -> torch.Tensor:
+def _(scale_inv: torch.Tensor, *_: object) -> torch.Tensor:
     return torch.empty_like(scale_inv)

@@ -32,31 +32,52 @@ def column_of(product: int, operand: str) -> int:
     return product * COLUMNS_PER_PRODUCT["scaling_fwd"] + ("input", "weight").index(operand)
 
 
-def cast_without_history(recipe: DelayedScaling) -> CastConfig:
-    """The cast of a gradient that has no amax history: its scale comes from the gradient itself.
+class BaseDelayedCall(Fp8Call):
+    """What eager and compiled calls under delayed scaling have in common."""
 
-    A scale of 1 would round the gradients of a large batch's mean loss to zero. Under a power of
-    two, a value rounds alike whichever other values its rank has.
-    """
-    return CastConfig(gradient_dtype(recipe), power_of_two=True)
+    recipe: DelayedScaling
+
+    def __init__(self, meta: Fp8Meta, recipe: Recipe) -> None:
+        super().__init__(meta, recipe)
+        if meta.manager is not None and recipe != meta.manager.recipe:
+            raise ArgumentError(
+                f"autocast() has {recipe}, but the Fp8Manager of layer {meta.name} has "
+                f"{meta.manager.recipe}. Pass recipe=manager.recipe."
+            )
+
+    def input(self, product: int, group: Group) -> CastConfig:
+        if group is not None and not self.recipe.reduce_amax:
+            raise ArgumentError(
+                "reduce_amax=False lets ranks drift to different scales, but sequence parallelism "
+                "joins their FP8 shards into one tensor. Set reduce_amax=True."
+            )
+        return self._forward(column_of(product, "input"))
+
+    def weight(self, product: int) -> CastConfig:
+        return self._forward(column_of(product, "weight"))
+
+    def _forward(self, column: int) -> CastConfig:
+        raise NotImplementedError
+
+    def _without_history(self) -> CastConfig:
+        """The cast of a gradient that has no amax history: its scale comes from its own values.
+
+        A scale of 1 would round the gradients of a large batch's mean loss to zero. Under a power
+        of two, a value rounds alike whichever other values its rank has.
+        """
+        return CastConfig(gradient_dtype(self.recipe), power_of_two=True)
+
+    def _scale_or_own(self, scale: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """`scale`, from the layer's `gradient_scales`, or if it is 0 one that fits `gradient`."""
+        return torch.where(scale > 0, scale, scale_for(amax_of(gradient), self._without_history()))
 
 
-def scale_or_own(
-    scale: torch.Tensor, gradient: torch.Tensor, recipe: DelayedScaling
-) -> torch.Tensor:
-    """`scale`, from a layer's `gradient_scales`, or if that is 0 the scale that fits `gradient`."""
-    return torch.where(scale > 0, scale, scale_for(amax_of(gradient), cast_without_history(recipe)))
-
-
-class DelayedCall(Fp8Call):
+class DelayedCall(BaseDelayedCall):
     """The casts of one call of a layer under delayed scaling, outside a compiled graph.
 
     Args:
         has_tokens: False for an expert that got none, which counts as idle.
-        copy_scales: Copy the forward scales, for a recomputation that may follow their update.
     """
-
-    recipe: DelayedScaling
 
     def __init__(
         self,
@@ -67,7 +88,6 @@ class DelayedCall(Fp8Call):
         training: bool,
         has_tokens: bool,
         device: torch.device,
-        copy_scales: bool,
     ) -> None:
         super().__init__(meta, region.recipe)
         self.casts = region.casts
@@ -76,11 +96,10 @@ class DelayedCall(Fp8Call):
         self._managed = meta.manager is not None
         self._scale_updates = meta.scale_updates
         self._backward_update: PendingUpdate | None = None
-        check_recipe(meta, region.recipe)
         _check_group(meta, region.group)
         meta.prepare(self.recipe.amax_history_len, device)
         forward = meta["scaling_fwd"]
-        self.forward_scales = forward.scale.clone() if copy_scales else forward.scale
+        self.forward_scales = forward.scale
         self._amax: torch.Tensor | None = None
         scope.saw_delayed_layer = True
         self._group: Group = None
@@ -93,16 +112,9 @@ class DelayedCall(Fp8Call):
                 forward.ran = True
             meta.has_unshared_amaxes = meta.is_tied
 
-    def input(self, product: int, group: Group) -> CastConfig:
-        check_shards_share_a_scale(self.recipe, group)
-        return self._forward(column_of(product, "input"))
-
-    def weight(self, product: int) -> CastConfig:
-        return self._forward(column_of(product, "weight"))
-
     def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
         if not self._training:  # evaluation records no amax, so the history may not fit
-            return cast_without_history(self.recipe)
+            return self._without_history()
         backward = self._meta["scaling_bwd"]
         column = column_of(product, "gradient")
         cast = CastConfig(gradient_dtype(self.recipe), backward.scale[column])
@@ -112,7 +124,7 @@ class DelayedCall(Fp8Call):
         if self._has_tokens:
             if self._meta.may_lack_gradient_history(product):
                 scale = self._meta.gradient_scales()[column]
-                cast.scale = scale_or_own(scale, values(), self.recipe)
+                cast.scale = self._scale_or_own(scale, values())
             cast.amax = backward.amax_history[0, column]
             backward.ran = True
         return cast
@@ -154,23 +166,6 @@ class DelayedCall(Fp8Call):
     def _forward(self, column: int) -> CastConfig:
         amax = None if self._amax is None else self._amax[column]
         return CastConfig(FORWARD_DTYPE, self.forward_scales[column], amax)
-
-
-def check_shards_share_a_scale(recipe: DelayedScaling, group: Group) -> None:
-    if group is not None and not recipe.reduce_amax:
-        raise ArgumentError(
-            "reduce_amax=False lets ranks drift to different scales, but sequence parallelism "
-            "joins their FP8 shards into one tensor. Set reduce_amax=True."
-        )
-
-
-def check_recipe(meta: Fp8Meta, recipe: Recipe) -> None:
-    """Refuse a region whose recipe is not that of the layer's manager."""
-    if meta.manager is not None and recipe != meta.manager.recipe:
-        raise ArgumentError(
-            f"autocast() has {recipe}, but the Fp8Manager of layer {meta.name} has "
-            f"{meta.manager.recipe}. Pass recipe=manager.recipe."
-        )
 
 
 def _check_group(meta: Fp8Meta, group: Group) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from parallel_state import _torch_private
 
-from .._casts import CastConfig, Quantized, Stack, as_stack
+from .._casts import CastConfig, Quantized, Quantizer, Stack, as_stack
 from .._delayed import Fp8Meta, Group
 from .._monitor import measured
 from .._recipes import Float8BlockScaling, Float8CurrentScaling, Recipe, gradient_dtype
@@ -60,11 +60,7 @@ class Fp8Call:
         return measured(self._meta, product, operand, as_stack(source()), cast, result)
 
     def cast_weight(
-        self,
-        product: int,
-        weight: Stack,
-        columnwise: bool,
-        quantize: Callable[[Stack, CastConfig], Quantized],
+        self, product: int, weight: Stack, columnwise: bool, quantize: Quantizer
     ) -> Quantized:
         """The weight in FP8, from the layer's cache or else from `quantize`."""
         cast = self.weight(product)

@@ -1,7 +1,7 @@
 """Matrices in FP8: casting them, multiplying them, and measuring and caching their casts."""
 
 from .block_products import capability, check_products
-from .cache import WeightCache
+from .cache import Quantizer, WeightCache
 from .cast import (
     FLOAT32_MAX,
     CastConfig,

@@ -68,24 +68,22 @@ def check_products(device: torch.device) -> dict[str, str | None]:
 
 
 def _operand(x: Quantized) -> BlockScaled:
-    data = padded(x.data, _TILE, _TILE)
     scales = x.scale_inv
+    swizzle = F.SwizzleType.NO_SWIZZLE
     if x.block == (128, 128):
-        by_column = padded(scales, 1, _SCALES_PER_WORD).t()
-        return BlockScaled(
-            data, by_column, F.ScalingType.BlockWise128x128, F.SwizzleType.NO_SWIZZLE
-        )
-    if x.block == (1, 128):
-        column_major = padded(scales.t(), 1, _TILE).t()
-        return BlockScaled(
-            data, column_major, F.ScalingType.BlockWise1x128, F.SwizzleType.NO_SWIZZLE
-        )
-    # The hardware has no such tiles, but each of a tile's rows can take its scale.
-    if x.block == (32, 32):
-        scales = scales.repeat_interleave(32, 0)
-    return BlockScaled(
-        data, _swizzled(scales), F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
-    )
+        scales = padded(scales, 1, _SCALES_PER_WORD).t()
+        kind = F.ScalingType.BlockWise128x128
+    elif x.block == (1, 128):
+        scales = padded(scales.t(), 1, _TILE).t()  # column-major
+        kind = F.ScalingType.BlockWise1x128
+    else:
+        # The hardware has no such tiles, but each of a tile's rows can take its scale.
+        if x.block == (32, 32):
+            scales = scales.repeat_interleave(32, 0)
+        scales = _swizzled(scales)
+        kind = F.ScalingType.BlockWise1x32
+        swizzle = F.SwizzleType.SWIZZLE_32_4_4
+    return BlockScaled(padded(x.data, _TILE, _TILE), scales, kind, swizzle)
 
 
 def _swizzled(exponents: torch.Tensor) -> torch.Tensor:

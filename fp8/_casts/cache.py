@@ -9,6 +9,8 @@ from parallel_state import StateError, _torch_private
 
 from .cast import CastConfig, Quantized, Stack
 
+Quantizer = Callable[[Stack, CastConfig], Quantized]
+
 
 @dataclass
 class _CachedWeight:
@@ -27,12 +29,7 @@ class WeightCache:
         self._entries: dict[int, _CachedWeight] = {}
 
     def cast(
-        self,
-        product: int,
-        weight: Stack,
-        how: CastConfig,
-        scales: Hashable,
-        quantize: Callable[[Stack, CastConfig], Quantized],
+        self, product: int, weight: Stack, how: CastConfig, scales: Hashable, quantize: Quantizer
     ) -> Quantized:
         """Return `quantize(weight, how)`, cast again only for another weight or other `scales`."""
         # Tensors made in inference mode cannot be saved for a backward pass.

@@ -1,7 +1,6 @@
 """Delayed scaling: each layer's state, its reduction over ranks, and its updates."""
 
-from .amax_reduction import Group, amax_group, check_is_group, require_same_layers, runs_alone
+from .amax_reduction import Group, amax_group, check_is_group, runs_alone, share_amaxes
 from .manager import Fp8Manager, is_managed
 from .state import COLUMNS_PER_PRODUCT, STATE_KEYS, Fp8Meta, fp8_layers, meta_of, root_of
-from .ties import share_amaxes
-from .unmanaged import PendingUpdate, update_after_backward
+from .unmanaged import PendingUpdate, require_same_layers, update_after_backward

@@ -1,19 +1,20 @@
 """The amax reduction: which ranks share amaxes, and the collectives that share them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
-from parallel_state import AgreementError, ArgumentError, ParallelContext, current
+from parallel_state import ArgumentError, ParallelContext, current
 from parallel_state._groups import Coordinates, state
-from parallel_state._peers import Peers, world_group
-from parallel_state._validation import listed, name_ranks
+from parallel_state._peers import Peers, collective_device, world_group
+from parallel_state._validation import name_ranks
 
 from .registry import process_registry
+from .scaling import NOT_RUN
+from .state import COLUMNS_PER_PRODUCT, Fp8Meta
 
 Group = dist.ProcessGroup | None  # None: this process alone
-_UNMANAGED = "The update of FP8 scales without an Fp8Manager"
 
 
 def runs_alone(*layers: Coordinates) -> bool:
@@ -55,16 +56,13 @@ def check_is_group(given: object) -> None:
 
 
 def _check_once(group: dist.ProcessGroup, context: ParallelContext, axes: frozenset[str]) -> None:
-    """Check a user's group only once: every layer's call asks, and the cost grows with a stage."""
+    """Check a user's group, only once: every layer's call asks, and the cost grows with a stage."""
     checked = process_registry.checked_groups.setdefault(context, set())
-    if (group.group_name, axes) not in checked:
-        _check_members(set(dist.get_process_group_ranks(group)), context, sorted(axes))
-        checked.add((group.group_name, axes))
-
-
-def _check_members(members: set[int], context: ParallelContext, axes: Iterable[str]) -> None:
+    if (group.group_name, axes) in checked:
+        return
+    members = set(dist.get_process_group_ranks(group))
     fix = "Leave the group out, or pass get_amax_reduction_group(with_context_parallel=True)."
-    for axis in axes:
+    for axis in sorted(axes):
         if absent := set(context.members(axis)) - members:
             raise ArgumentError(
                 f"The amax reduction group ({name_ranks(members)}) omits {name_ranks(absent)}, "
@@ -76,9 +74,10 @@ def _check_members(members: set[int], context: ParallelContext, axes: Iterable[s
             f"The amax reduction group ({name_ranks(members)}) reaches beyond this pipeline stage, "
             f"to {name_ranks(beyond)}, where other layers run. {fix}"
         )
+    checked.add((group.group_name, axes))
 
 
-def reduce_max(values: torch.Tensor, group: Group, call: str = _UNMANAGED) -> torch.Tensor:
+def reduce_max(values: torch.Tensor, group: Group, call: str) -> torch.Tensor:
     """All-reduce `values` with MAX, perhaps in place. A hang is reported as one in `call`."""
     if group is None:
         return values
@@ -87,26 +86,29 @@ def reduce_max(values: torch.Tensor, group: Group, call: str = _UNMANAGED) -> to
         return peers.all_reduce(values, dist.ReduceOp.MAX)
 
 
-def require_same_layers(direction: str, layers: list[str], group: Group) -> None:
-    """Raise unless all of `group` is about to reduce these layers' amaxes. The host waits."""
-    if group is None:
-        return
-    fix = "Use an fp8.Fp8Manager, which gives every layer a fixed slot."
-    peers = Peers.of(group)
-    try:
-        with peers.step_call(_UNMANAGED):
-            ran_the_same = peers.all_equal(repr((direction, layers)))
-    except RuntimeError as error:
-        who = f"\n{error}" if isinstance(error, AgreementError) else ""
-        raise AgreementError(
-            f"Not every rank of the amax group came to update its {direction} FP8 scales. Without "
-            "a manager, all must enter the same autocast regions and run the same backward passes. "
-            f"{fix}{who}"
-        ) from error
-    if not ran_the_same:
-        shown = listed(layers, most=8)
-        raise AgreementError(
-            "The ranks of the amax group ran different FP8 layers, so their amaxes cannot be "
-            f"matched up. The {direction} pass of rank {dist.get_rank()} ran {shown or 'none'}. "
-            f"{fix}"
-        )
+def share_amaxes(layers: Sequence[tuple[int, Fp8Meta | None]], group: dist.ProcessGroup) -> None:
+    """Give all stages' copies of each tied layer their largest amaxes, so their scales stay equal.
+
+    Args:
+        layers: Each tied layer's number of products, and its state if this rank has a copy.
+    """
+    widths = [products * count for products, _ in layers for count in COLUMNS_PER_PRODUCT.values()]
+    scalings = [
+        None if meta is None else getattr(meta, direction)
+        for _, meta in layers
+        for direction in COLUMNS_PER_PRODUCT
+    ]
+    device = next((one.scale.device for one in scalings if one), collective_device(group))
+    own = torch.full([sum(widths)], NOT_RUN, dtype=torch.float32, device=device)
+    for scaling, amax in zip(scalings, own.split(widths), strict=True):
+        if scaling is not None:
+            amax.copy_(scaling.amax_history[0])
+    largest = reduce_max(own, group, "GradientSync.finish()")
+    for scaling, amax in zip(scalings, largest.split(widths), strict=True):
+        if scaling is not None:
+            scaling.amax_history[0] = amax
+            # A copy may be idle while another is not, so only the shared amaxes say what ran.
+            scaling.ran = False
+    for _, meta in layers:
+        if meta is not None:
+            meta.has_unshared_amaxes = False

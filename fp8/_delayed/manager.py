@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -9,17 +10,21 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from parallel_state import ArgumentError, StateError, current
+from parallel_state import ArgumentError, NotInitializedError, ParallelContext, StateError, current
 from parallel_state._peers import Peers, collective_device
 
 from .._recipes import DelayedScaling, Recipe, as_recipe
 from .amax_reduction import Group, amax_group, check_is_group, reduce_max, runs_alone
-from .no_layers import NO_LAYERS, StageLayerCheck
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
 from .state import COLUMNS_PER_PRODUCT, Fp8Meta, fp8_layers
 
 _UPDATE = "Fp8Manager.update()"
+_NO_LAYERS = (
+    "The model of this Fp8Manager has no layer that can run in FP8, so nothing would. Replace each "
+    "torch.nn.Linear by a layers.Linear of the same sizes, which loads its state dict, or build "
+    "the model from layers.LayerNormLinear, LayerNormMLP or TransformerLayer."
+)
 
 
 def is_managed(recipe: Recipe) -> bool:
@@ -38,6 +43,35 @@ class _AmaxSlot(NamedTuple):
     def of(cls, path: str, meta: Fp8Meta) -> "_AmaxSlot":
         expert_index = -1 if meta.expert_index is None else meta.expert_index
         return cls(path, expert_index, meta.products * sum(COLUMNS_PER_PRODUCT.values()))
+
+
+class _StageLayerCheck:
+    """Tells the other pipeline stages, through the store, whether this one has FP8 layers.
+
+    One stage may rightly have none, and the others need not make a manager at the same point, or at
+    all. So stages do not wait for each other here: each sets a key.
+    """
+
+    def __init__(self, context: ParallelContext, has_layers: bool) -> None:
+        self._context = context
+        self._has_layers = has_layers
+        name = process_registry.new_identity("Fp8Manager()", context)
+        self._keys = [f"{name} on stage {stage}" for stage in range(context.layout.pp)]
+        own = self._keys[context.layout.index(context.rank, "pp")]
+        with suppress(NotInitializedError, dist.DistError):  # an offline context has no store
+            context.group("pp").get_group_store().set(own, "layers" if has_layers else "none")
+
+    def require_layers(self) -> None:
+        """Raise if no stage has FP8 layers. Only after a step has every stage made its manager."""
+        if self._has_layers:
+            return
+        answers = []
+        with suppress(NotInitializedError, dist.DistError):
+            store = self._context.group("pp").get_group_store()
+            if store.check(self._keys):
+                answers = store.multi_get(self._keys)
+        if set(answers) == {b"none"}:
+            raise ArgumentError(_NO_LAYERS)
 
 
 class Fp8Manager:
@@ -92,7 +126,7 @@ class Fp8Manager:
         self._is_alone = runs_alone(*(meta.coordinates for meta in self._metas))
         self._given_group = amax_reduction_group
         self._axes = {"cp", *(meta.axis for meta in self._metas)}
-        self._stage_check: StageLayerCheck | None = None  # until the first update
+        self._stage_check: _StageLayerCheck | None = None  # until the first update
         self._slots, self._width = self._agree_on_slots(list(found))
         for meta, module in zip(self._metas, found.values(), strict=True):
             meta.prepare(recipe.amax_history_len, module._device)
@@ -187,12 +221,12 @@ class Fp8Manager:
         """Refuse a model with no FP8 layer. `has_layers` is whether any rank of `group` has one."""
         context = self._context or current()
         if context is not None and context.layout.pp > 1:
-            self._stage_check = StageLayerCheck(context, has_layers)
+            self._stage_check = _StageLayerCheck(context, has_layers)
         elif not has_layers:
             # A group smaller than the default may be one stage of another library's pipeline.
             default = amax_group(context, None, is_alone=self._is_alone)
             if Peers.of(group).size == Peers.of(default).size:
-                raise ArgumentError(NO_LAYERS)
+                raise ArgumentError(_NO_LAYERS)
 
     def _register(self) -> None:
         self._table: ScalingTable | None = None

@@ -6,6 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +31,7 @@ STATE_KEYS = tuple(
 )
 
 
+@dataclass(eq=False, repr=False)
 class Fp8Meta:
     """One layer's FP8 state: its `fp8_meta`, as in Transformer Engine.
 
@@ -45,19 +47,13 @@ class Fp8Meta:
         weight_cache, monitor: Set while a `cache_weights` or a `monitor` scope holds the layer.
     """
 
-    def __init__(
-        self,
-        name: str,
-        products: int,
-        coordinates: Coordinates,
-        axis: str | None,
-        expert_index: int | None,
-    ) -> None:
-        self.name = name
-        self.products = products
-        self.coordinates = coordinates
-        self.expert_index = expert_index
-        self.axis = axis  # along which the layer's weights or tokens are split
+    name: str
+    products: int
+    coordinates: Coordinates
+    axis: str | None  # along which the layer's weights or tokens are split
+    expert_index: int | None
+
+    def __post_init__(self) -> None:
         self.used = False  # whether the layer has ever run in FP8
         self._scalings: dict[str, ScalingState] = {}
         self._manager: weakref.ref[Fp8Manager] | None = None

@@ -10,14 +10,19 @@ import itertools
 from collections import defaultdict
 
 import torch
+import torch.distributed as dist
 
-from parallel_state import _torch_private
+from parallel_state import AgreementError, _torch_private
+from parallel_state._peers import Peers
+from parallel_state._validation import listed
 
 from .._recipes import DelayedScaling
-from .amax_reduction import Group, reduce_max, require_same_layers
+from .amax_reduction import Group, reduce_max
 from .registry import process_registry
 from .scaling import ScalingTable
 from .state import Fp8Meta
+
+_UPDATE = "The update of FP8 scales without an Fp8Manager"
 
 
 class PendingUpdate:
@@ -49,7 +54,7 @@ class PendingUpdate:
     def _advance(self, metas: list[Fp8Meta], recipe: DelayedScaling, group: Group) -> None:
         direction = 1 if self._backward else 0
         table = ScalingTable([meta.scalings_with_limits(recipe)[direction] for meta in metas])
-        table.advance(reduce_max(table.collect(), group), recipe)
+        table.advance(reduce_max(table.collect(), group, _UPDATE), recipe)
         for scaling, (history, scale) in zip(table.scalings, table.views, strict=True):
             scaling.amax_history.copy_(history)
             scaling.scale.copy_(scale)
@@ -64,3 +69,28 @@ def update_after_backward() -> PendingUpdate:
         process_registry.pending_updates[backward_pass] = pending
         _torch_private.after_backward_pass(pending.run)
     return pending
+
+
+def require_same_layers(direction: str, layers: list[str], group: Group) -> None:
+    """Raise unless all of `group` is about to reduce these layers' amaxes. The host waits."""
+    if group is None:
+        return
+    fix = "Use an fp8.Fp8Manager, which gives every layer a fixed slot."
+    peers = Peers.of(group)
+    try:
+        with peers.step_call(_UPDATE):
+            ran_the_same = peers.all_equal(repr((direction, layers)))
+    except RuntimeError as error:
+        who = f"\n{error}" if isinstance(error, AgreementError) else ""
+        raise AgreementError(
+            f"Not every rank of the amax group came to update its {direction} FP8 scales. Without "
+            "a manager, all must enter the same autocast regions and run the same backward passes. "
+            f"{fix}{who}"
+        ) from error
+    if not ran_the_same:
+        shown = listed(layers, most=8)
+        raise AgreementError(
+            "The ranks of the amax group ran different FP8 layers, so their amaxes cannot be "
+            f"matched up. The {direction} pass of rank {dist.get_rank()} ran {shown or 'none'}. "
+            f"{fix}"
+        )
