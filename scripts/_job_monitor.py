@@ -28,8 +28,8 @@ class JobMonitor(RankMonitor):
             ranks, and reports a death itself, since it can name the signal.
     """
 
-    DETAILED = ("silent", "stalled")  # a death or a traceback says enough
-    SPARES_SECONDS = None
+    KINDS_WITH_DETAILS = ("silent", "stalled")  # a death or a traceback says enough
+    SHARED_ERROR_SECONDS = None
 
     def __init__(
         self, launch: LaunchInfo, timeout_seconds: float, parent: Connection | None = None
@@ -55,26 +55,26 @@ class JobMonitor(RankMonitor):
         status = 2 if isinstance(explained, ArgumentError) else 1
         return super().describe(error)._replace(text=str(explained), exit_status=status)
 
-    def say(self, report: HangReport) -> None:
-        if self._parent is not None and report.trouble == "died":
+    def print_report(self, report: HangReport) -> None:
+        if self._parent is not None and report.kind == "died":
             return
         lines = [report.headline and f"parallel-state: {_headline(report)}", report.details]
         with suppress(OSError):  # the job must end even if nobody reads its output
             show_cursor()
             os.write(2, "".join(f"{line}\n" for line in lines if line).encode(errors="replace"))
 
-    def hear(self, report: HangReport) -> None:
+    def receive_report(self, report: HangReport) -> None:
         if self._prints_for_node:
-            self.say(report)
+            self.print_report(report)
 
-    def speaks_alone(self) -> bool:
+    def should_report_alone(self) -> bool:
         return self._prints_for_node or self.rank <= 1  # rank 1 reports a lost rank 0
 
     def end(self, report: HangReport) -> None:
         if self._parent is None:
             exit_now(report.exit_status)
         # Another rank might have the job killed before the report is printed.
-        if report.trouble != "died" and self.speaks_alone():
+        if report.kind != "died" and self.should_report_alone():
             self._parent.send(report.exit_status)
         threading.Event().wait()
 
@@ -95,9 +95,9 @@ def show_cursor() -> None:
 
 
 def _headline(report: HangReport) -> str:
-    if report.trouble == "stopped":
+    if report.kind == "stopped":
         return report.headline
-    if report.trouble in ("died", "silent"):
+    if report.kind in ("died", "silent"):
         return f"error: {report.headline}; the others were stopped."
     return f"error: {report.headline}"
 

@@ -123,30 +123,30 @@ class Coordinator:
             return report, () if failure.is_secondary else [rank]
         return None
 
-    def _report_fault(self, report: HangReport, culprits: Collection[int]) -> None:
+    def _report_fault(self, report: HangReport, at_fault: Collection[int]) -> None:
         has_reported = self._reported or self._reported_waits
-        if has_reported and report.trouble == "raised" and not culprits:  # only a consequence
-            self._conclude(report, culprits)
+        if has_reported and report.kind == "raised" and not at_fault:  # only a consequence
+            self._conclude(report, at_fault)
             return
         # The headline goes first, since a launcher kills the job as soon as any rank is gone.
         self._policy.show(report)
-        if report.trouble in self._policy.detailed:
+        if report.kind in self._policy.detailed:
             settled_at = time.monotonic() + _SETTLE_SECONDS
             while time.monotonic() < settled_at:
                 self._listen()
-            details = "\n".join(self._diagnose(culprits).lines(culprits))
+            details = "\n".join(self._diagnose(at_fault).lines(at_fault))
             report = report._replace(details=details)
             self._policy.show(report._replace(headline=""))
-        self._conclude(report, culprits)
+        self._conclude(report, at_fault)
 
     def _report_stall(self) -> None:
         diagnosis = self._diagnose(())
         if fault := self._new_fault(is_settled=True) or self._unresponsive_ranks():
-            report, culprits = fault
-            if report.trouble in self._policy.detailed:
-                report = report._replace(details="\n".join(diagnosis.lines(culprits)))
+            report, at_fault = fault
+            if report.kind in self._policy.detailed:
+                report = report._replace(details="\n".join(diagnosis.lines(at_fault)))
             self._policy.show(report)
-            self._conclude(report, culprits)
+            self._conclude(report, at_fault)
         # Otherwise the wait has ended meanwhile, or has been reported.
         elif diagnosis.overdue and diagnosis.overdue.isdisjoint(self._reported_waits):
             headline, *details = diagnosis.lines()
@@ -162,13 +162,13 @@ class Coordinator:
         seconds = time.monotonic() - max(self._heard[rank] for rank in ranks)
         return fell_silent(ranks, self._hosts, seconds), ranks
 
-    def _diagnose(self, culprits: Collection[int]) -> Diagnosis:
+    def _diagnose(self, at_fault: Collection[int]) -> Diagnosis:
         """Ask every rank for its status, and wait for those that can still answer."""
         self._is_stalled = False
         self._statuses = {}
         for connection in self._connections.values():
             connection.send("send_status")
-        lost = self._silent() | set(culprits).difference(self._failures)
+        lost = self._silent() | set(at_fault).difference(self._failures)
         deadline = time.monotonic() + self._intervals.answer + self._size / REQUESTS_PER_SECOND
         while len(self._statuses) < len(self._connections) - len(lost & self._connections.keys()):
             if time.monotonic() > deadline:
@@ -176,12 +176,12 @@ class Coordinator:
             self._listen()
         return Diagnosis(self._statuses, self._hosts)
 
-    def _conclude(self, report: HangReport, culprits: Collection[int]) -> None:
+    def _conclude(self, report: HangReport, at_fault: Collection[int]) -> None:
         """Send the ranks a report that has been shown. Under `abort` it is the last message."""
         if self._policy.abort or 0 in self._failures:  # rank 0 takes the coordinator with it
             self._end(report)
             return
-        self._reported.update(culprits, self._failures)
+        self._reported.update(at_fault, self._failures)
         self._reported_waits = Diagnosis(self._statuses, self._hosts).waits
         for connection in self._connections.values():
             connection.send(report)

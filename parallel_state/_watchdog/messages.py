@@ -37,7 +37,7 @@ class Status(NamedTuple):
 class HangReport(NamedTuple):
     """Why a job ends, or would under `abort=True`. A rank sends one to have the job stopped."""
 
-    trouble: FailureKind
+    kind: FailureKind
     headline: str
     details: str = ""
     exit_status: int = 1

@@ -82,9 +82,9 @@ def _watching(seconds: float, abort: bool) -> Iterator[None]:
 class RankMonitor:
     """The thread that watches this rank. The commands override how it reports and ends."""
 
-    DETAILED: Collection[FailureKind] = ("died", "silent", "raised", "stalled")
+    KINDS_WITH_DETAILS: Collection[FailureKind] = ("died", "silent", "raised", "stalled")
     # An exception that all ranks raise, within this time, is the program's own business.
-    SPARES_SECONDS: float | None = 2.0
+    SHARED_ERROR_SECONDS: float | None = 2.0
 
     def __init__(self, seconds: float, *, abort: bool = True, rank: int = 0) -> None:
         self.rank = rank
@@ -141,9 +141,9 @@ class RankMonitor:
             self._connection.send(report)
             return
         if self.rank == 0:
-            self.say(report)
+            self.print_report(report)
         else:
-            self.hear(report)
+            self.receive_report(report)
         self.end(report)
 
     def describe(self, error: BaseException) -> RankFailure:
@@ -156,7 +156,7 @@ class RankMonitor:
     def name(self) -> str:
         return missing_ranks.on_hosts([self.rank], self._hosts)
 
-    def say(self, report: HangReport) -> None:
+    def print_report(self, report: HangReport) -> None:
         """Print `report`. With an empty headline, its details belong to the report before."""
         headline = report.headline and f"parallel-state: watchdog: {report.headline}"
         text = "\n".join(filter(None, [headline, report.details]))
@@ -165,10 +165,10 @@ class RankMonitor:
             with suppress(TimeoutError, OSError, ValueError):  # the main thread may hold stderr
                 within(GRACE_SECONDS, show)
 
-    def hear(self, report: HangReport) -> None:
+    def receive_report(self, report: HangReport) -> None:
         """A hook that runs on the other ranks, for a report that rank 0 has printed."""
 
-    def speaks_alone(self) -> bool:
+    def should_report_alone(self) -> bool:
         """Whether this rank reports a lost rank 0. Only one does, if the store can choose it."""
         key = f"watchdog/{self._log.count('watchdog')}/speakers"
         try:
@@ -212,7 +212,9 @@ class RankMonitor:
                 stacklevel=2,
             )
         listener = listen("localhost" if size == 1 else address or "", 0)
-        policy = ReportPolicy(self._abort, self.say, self.DETAILED, self.SPARES_SECONDS)
+        policy = ReportPolicy(
+            self._abort, self.print_report, self.KINDS_WITH_DETAILS, self.SHARED_ERROR_SECONDS
+        )
         coordinator = Coordinator(size, self._intervals, policy, listener)
         stack.callback(coordinator.close)
         hosts = list(filter(None, [address, self._hosts[0]]))  # to try in turn
@@ -265,7 +267,7 @@ class RankMonitor:
                 self._connection.send(self._observer.status(self._error))
             case HangReport():
                 if self.rank != 0:
-                    self.hear(message)
+                    self.receive_report(message)
                 self.end(message)
             case LeftBlock():
                 self._exit_status = message.exit_status
@@ -279,11 +281,11 @@ class RankMonitor:
     def _report_alone(self, report: HangReport) -> None:
         """Report that rank 0 is lost, and the coordinator with it."""
         self._disconnect()
-        if self.speaks_alone():
-            if report.trouble in self.DETAILED:
+        if self.should_report_alone():
+            if report.kind in self.KINDS_WITH_DETAILS:
                 status = self._observer.status(self._error)
                 report = report._replace(details=describe_one_rank(self.rank, self._hosts, status))
-            self.say(report)
+            self.print_report(report)
         time.sleep(GRACE_SECONDS / 2)  # or the launcher might kill another before it has reported
         self.end(report)
 
