@@ -42,6 +42,8 @@ def full_state_dict(model: Model) -> dict[str, Any]:
         shards.add_entries(index.entries, "full_state_dict()")
         shards.add_extra_states()
     merged = GlobalShards(dict(enumerate(peers.all_gather(shards.describe()))), peers.name)
+    if not peers.is_alone:  # a dry run lacks the other ranks' shards
+        merged.check_cover()
     to_send = defaultdict(list)
     for (section, name, _), (first, *_others) in merged.copies.items():
         if first.rank == peers.rank:

@@ -115,3 +115,14 @@ def test_fsdp2_is_refused_for_two_ends_on_one_rank(rank):
         chunks = build({stage: torchs() for stage in range(4)})
         with pytest.raises(ps.ArgumentError, match="Use fsdp=False"):
             layers.GradientSync([layers.data_parallel(nn.Sequential(c), fsdp=True) for c in chunks])
+
+
+@on_ranks(4)
+def test_ends_that_are_sharded_differently_are_not_added_up_in_the_full_state(rank):
+    ps.initialize_model_parallel(2, 2)
+    module = nn.Linear(SIZE, SIZE, bias=False)
+    split_dim = ps.get_pipeline_model_parallel_rank()
+    module.weight = nn.Parameter(torch.ones(SIZE, SIZE).chunk(2, split_dim)[0].clone())
+    layers.declare(module, "weight", split_dim=split_dim, global_name="table")
+    with pytest.raises(ps.ArgumentError, match="shards of table have 32 elements"):
+        layers.full_state_dict(module)

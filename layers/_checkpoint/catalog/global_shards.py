@@ -79,8 +79,22 @@ class GlobalShards:
                     f"but the first. {_IF_SHARDS} {how_to_allow('weights')}"
                 )
             warnings.append(f"{problem}, and {destination} holds only the first.")
-        self._check_cover()
+        self.check_cover()
         return warnings
+
+    def check_cover(self) -> None:
+        """Refuse shards that overlap, or that leave a part of their tensor out."""
+        covered: dict[tuple[str, str], int] = defaultdict(int)
+        for section, name, box in self.copies:
+            covered[section, name] += box.numel
+        for section, named in self.catalog.tensors.items():
+            for name, stored in named.items():
+                if (held := covered[section, name]) != math.prod(stored.shape):
+                    raise ArgumentError(
+                        f"The ranks' shards of {name} have {held} elements, but its shape is "
+                        f"{stored.shape}. Shard all its copies alike, and only over the ranks of "
+                        "the model's context."
+                    )
 
     def _merge_fields(self) -> Catalog:
         lists = list(self._lists.values())
@@ -150,16 +164,3 @@ class GlobalShards:
             "path in the whole model as name=, and keep other modules under paths that no other "
             "stage uses."
         )
-
-    def _check_cover(self) -> None:
-        covered: dict[tuple[str, str], int] = defaultdict(int)
-        for section, name, box in self.copies:
-            covered[section, name] += box.numel
-        for section, named in self.catalog.tensors.items():
-            for name, stored in named.items():
-                if (held := covered[section, name]) != math.prod(stored.shape):
-                    raise ArgumentError(
-                        f"The ranks' shards of {name} have {held} elements, but its shape is "
-                        f"{stored.shape}. Shard all its copies alike, and only over the ranks of "
-                        "the model's context."
-                    )
