@@ -61,7 +61,7 @@ def save_checkpoint(
 
 @contextmanager
 def _without_gc() -> Iterator[None]:
-    """Pause the garbage collector. A plan's many objects would set it off, and double the pause."""
+    """Disable the garbage collector, which can double the time for which a save stops training."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

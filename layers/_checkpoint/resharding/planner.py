@@ -74,7 +74,7 @@ class TransferPlanner:
         return self._new_plan(sources, targets, failure)
 
     def _fingerprint(self) -> list[str | None]:
-        """All on this rank that a plan depends on. The values of tensors are no part of it."""
+        """What a plan depends on here: names, shapes, dtypes and settings, but not the weights."""
         return [one.fingerprint if one else None for one in (self.sender, self.receiver)]
 
     def _make_receiver(self, plan: TransferPlan) -> LoaderReport | None:

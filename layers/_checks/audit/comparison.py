@@ -223,7 +223,7 @@ class DigestComparison:
                 )
 
     def _check_extra_parameters(self) -> Iterator[Finding]:
-        """Compare their gradients if they are equal. Otherwise each rank may have its own."""
+        """Compare the gradients of parameters outside the model, unless each rank has its own."""
         axis = self._first_apart(_DENSE_AXES)
         if axis not in ("dp", "cp") or not self.are_gradients_final:
             return

@@ -3,7 +3,7 @@
 It runs from a hook before the step of every torch optimiser, which every training loop reaches.
 Where no optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
 
-Each rank posts a digest to the store, and then reads its neighbours'. The later of two ranks so
+Each rank posts a digest to the store, and then reads its neighbours'. So the later of two ranks
 sees both, and nobody waits. A finding goes to the store too, and every rank raises it at the next
 call that all ranks make: see `AuditChannel`. Saves and `reshard` compare the same fingerprints.
 """

@@ -74,7 +74,7 @@ class Recording:
         has_ended: The script has run to its end.
         has_loose_tensors: An optimiser has tensors that are in no module, and no master copies.
         trained_by_hand: The modules that have changed, of models that no optimiser has stepped.
-        waiting_optimizers: The classes of the optimisers that had not stepped by the end.
+        waiting_optimizers: The classes of optimisers that had not stepped at an early stop.
     """
 
     histories: list[ParameterHistory] = field(default_factory=list)
