@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -43,6 +44,16 @@ GROUPS = (
     "ep_gtp_remat_dp",
     "tp_ep_gtp_remat_pp",
 )
+# Names that Megatron once had, with their successors. It skips them today, so applying them would
+# tune a group that it leaves alone.
+_RETIRED = {
+    "exp": "ep",
+    "tp_exp": "tp_ep_mp",
+    "mp_exp": "tp_ep_pp",
+    "dp_modulo_exp": "ep_dp",
+    "dp_modulo_exp_cp": "ep_dp",
+    "inter_dp_cp": "inter_ep_dp",
+}
 # Our names for groups, where the closest spelling among Megatron's would be another group.
 _TRANSLATED = {
     "edp": "ep_dp",
@@ -113,7 +124,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
 
 def no_such_group(name: str) -> str:
     """The message for a name that Megatron has for no group, with the likeliest one that it has."""
-    return f"there is no group called {name!r}. {suggest(_TRANSLATED.get(name, name), GROUPS)}"
+    meant = (_TRANSLATED | _RETIRED).get(name, name)
+    return f"there is no group called {name!r}. {suggest(meant, GROUPS)}"
 
 
 def check_tuning(group: str, given: Mapping[str, object]) -> Tuning:
@@ -216,6 +228,14 @@ def _check_groups(loaded: object, outline: _Outline) -> dict[str, Tuning]:
                 raise ArgumentError(
                     f"{group!r} is an option, and not a group. Indent it under a group."
                 )
+            if group in _RETIRED:
+                warnings.warn(
+                    f"The NCCL options of {group!r} have no effect, here or in Megatron, which has "
+                    f"retired that name. Rename it to {_RETIRED[group]!r}, or remove it.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+                continue
             if group not in GROUPS and (group,) in outline.templates:  # which may have any name
                 continue
             if group not in GROUPS:

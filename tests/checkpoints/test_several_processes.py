@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import ExitStack
 
 import pytest
 import torch.distributed as dist
@@ -158,14 +157,12 @@ def test_a_save_makes_its_folder_again_if_another_job_has_pruned_it(tmp_path, mo
     assert layers.load_checkpoint(tmp_path / "a", nn.Linear(2, 2)) == "whole"
 
 
-def test_a_save_that_is_about_to_take_its_lock_does_not_count_as_abandoned(tmp_path, monkeypatch):
-    (tmp_path / lock.LOCK_NAME).touch()
-    with ExitStack() as save_of_another_job:
-        held = lock.locked(tmp_path, to_write=True)
-        monkeypatch.setattr(time, "sleep", lambda _: save_of_another_job.enter_context(held))
-        assert not cleanup.is_abandoned(tmp_path)
-    monkeypatch.undo()
-    assert cleanup.is_abandoned(tmp_path)
+def test_a_copy_without_the_lock_file_is_not_pruned_during_a_load(tmp_path):
+    layers.save_checkpoint(tmp_path / "a", nn.Linear(2, 2), extra="whole")
+    (tmp_path / "a" / lock.LOCK_NAME).unlink()
+    with lock.locked(tmp_path / "a", to_write=False):
+        cleanup.delete(tmp_path / "a")
+    assert layers.load_checkpoint(tmp_path / "a", nn.Linear(2, 2)) == "whole"
 
 
 def test_a_save_locks_a_lock_file_that_it_may_not_write(tmp_path, monkeypatch):

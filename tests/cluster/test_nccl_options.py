@@ -128,6 +128,21 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
 
 
 @pytest.mark.parametrize(
+    ("retired", "successor"),
+    [
+        ("tp_exp", "tp_ep_mp"),
+        ("exp", "ep"),
+        ("dp_modulo_exp", "ep_dp"),
+        ("dp_modulo_exp_cp", "ep_dp"),
+    ],
+)
+def test_a_retired_name_is_skipped_as_in_megatron_with_a_warning(path, retired, successor):
+    path.write_text(f"{FILE}{retired}:\n  max_ctas: 4\n", encoding="utf-8")
+    with pytest.warns(RuntimeWarning, match=f"'{retired}' have no effect.* to '{successor}'"):
+        assert read_config(path) == READ
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (
@@ -170,7 +185,6 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
         ("dp:\n  max_ctas: 2026-13-01", "month must be in"),
         pytest.param("[" * 600, "is not YAML text", id="deep"),
         pytest.param("#" * 70000, "may have 64 KiB", id="long"),
-        ("tp_exp:\n  max_cta: 8", "line 1: there is no group called 'tp_exp'"),
         ("\0\1", "is not YAML text"),
     ],
 )

@@ -1,7 +1,6 @@
 """Deleting old checkpoints, and finding and deleting what unfinished saves have left."""
 
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from parallel_state._simulation import NO_SAVES
 from . import manifest
 from .lock import LOCK_NAME, locked
 from .paths import is_our_manifest, tensor_folders
-
-_SECONDS_TO_LOCK = 0.5  # ample for a save that has just created the lock file
 
 
 def delete(path: Path) -> None:
@@ -36,14 +33,8 @@ def delete(path: Path) -> None:
 
 def is_abandoned(path: Path) -> bool:
     """Whether a save has begun in `path` and not finished, and no job is still at it."""
-    with suppress(OSError):
-        # Listed before locking: a save that starts in an empty folder has no lock file yet.
-        names = os.listdir(path)
-        if names == [LOCK_NAME]:
-            time.sleep(_SECONDS_TO_LOCK)
-        with locked(path, to_write=False) as is_there:
-            has_begun = is_there and bool(names) and any(path.iterdir())
-            return has_begun and not (path / manifest.NAME).exists()
+    with suppress(OSError), locked(path, to_write=False) as is_there:
+        return is_there and any(path.iterdir()) and not (path / manifest.NAME).exists()
     return False
 
 

@@ -1,10 +1,14 @@
-"""The lock by which jobs that use one checkpoint's folder take turns."""
+"""The lock by which jobs that use one checkpoint's folder take turns.
+
+A job locks both the folder and a file in it. On NFS only the file's lock reaches other hosts. But
+the file is not there while a first save begins, nor in a copy that has left hidden files out.
+"""
 
 import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,40 +29,39 @@ def locked(path: Path, *, to_write: bool, timeout: timedelta = timedelta(0)) -> 
     Args:
         timeout: That of the ranks that wait for this one. It gives up at half, so they hear why.
     """
-    file = path / LOCK_NAME
-    try:
-        descriptor = _open(file, to_write=to_write)
-    except OSError as error:
-        descriptor = None
-        is_gone = isinstance(error, FileNotFoundError) and (to_write or not path.exists())
-    if descriptor is None:
-        yield not is_gone
-        return
-    try:
-        seconds = timeout.total_seconds() / 2
-        deadline = time.monotonic() + seconds
-        while _is_held_by_another(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH):
-            if time.monotonic() >= deadline:
-                raise StorageError(
-                    f"Another process has held the lock on {path} for {seconds:g} s, half the "
-                    "timeout. Nothing has changed. End the job that is stuck in a save or a load "
-                    "there, or use another folder."
-                )
-            time.sleep(_POLL_SECONDS)
-        yield _is_at(file, descriptor)
-    finally:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
-        os.close(descriptor)
+    seconds = timeout.total_seconds() / 2
+    deadline = time.monotonic() + seconds
+    operation = fcntl.LOCK_EX if to_write else fcntl.LOCK_SH
+    # NFS gives an exclusive lock only on a file that is open for writing.
+    access = os.O_RDWR | os.O_CREAT if to_write else os.O_RDONLY
+    held = []
+    is_there = True
+    with ExitStack() as stack:
+        for file, flags in ((path, os.O_RDONLY | os.O_DIRECTORY), (path / LOCK_NAME, access)):
+            try:
+                descriptor = os.open(file, flags, 0o666)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and (to_write or file == path):
+                    is_there = False
+                    break
+                continue
+            stack.callback(_unlock_and_close, descriptor)
+            while _is_held_by_another(descriptor, operation):
+                if time.monotonic() >= deadline:
+                    raise StorageError(
+                        f"Another process has held the lock on {path} for {seconds:g} s, half the "
+                        "timeout. Nothing has changed. End the job that is stuck in a save or a "
+                        "load there, or use another folder."
+                    )
+                time.sleep(_POLL_SECONDS)
+            held.append((file, descriptor))
+        yield is_there and all(_is_at(file, descriptor) for file, descriptor in held)
 
 
-def _open(file: Path, *, to_write: bool) -> int:
-    # NFS gives an exclusive lock only on a file that is open for writing. Elsewhere reading is
-    # enough, so another user's lock file still serves.
-    if to_write:
-        with suppress(PermissionError):
-            return os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
-    return os.open(file, os.O_RDONLY)
+def _unlock_and_close(descriptor: int) -> None:
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
+    os.close(descriptor)
 
 
 def _is_held_by_another(descriptor: int, operation: int) -> bool:
