@@ -34,7 +34,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def has_block_cores(device: torch.device, microscaling: bool) -> bool:
-    """Whether torch has MXFP8 products on `device`, or without `microscaling` those of 128."""
+    """Whether `device` has native products for blocks of 32 (`microscaling`), or else of 128."""
     major = capability(device)[0]
     if microscaling:
         return major >= 10

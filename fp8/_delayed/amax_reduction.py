@@ -56,7 +56,7 @@ def check_is_group(given: object) -> None:
 
 
 def _check_once(group: dist.ProcessGroup, context: ParallelContext, axes: frozenset[str]) -> None:
-    """Check a user's group, only once: every layer's call asks, and the cost grows with a stage."""
+    """Check a user's amax group. The result is cached, as the check is slow on a large stage."""
     checked = process_registry.checked_groups.setdefault(context, set())
     if (group.group_name, axes) in checked:
         return

@@ -19,7 +19,7 @@ class HostFlags:
     def refresh(self, flags: torch.Tensor) -> None:
         """Read the previous copy to the host if it has arrived, and start to copy `flags`."""
         if flags.is_meta or not _torch_private.are_plain_tensors(flags):
-            # These have no values. On meta, a count of operations wants those of a later step.
+            # No values to read. On meta assume true, so that a step is counted like any later one.
             self.values = [flags.is_meta] * len(flags)
         elif flags.is_cpu:
             self.values = flags.tolist()

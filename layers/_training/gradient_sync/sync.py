@@ -69,7 +69,7 @@ class GradientSync:
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Sum the gradients, by one all-reduce a group. Call it once, after a step's last pass."""
+        """Sum the gradients, one all-reduce per group. Call it once, after a step's last pass."""
         if any(partial_sum.is_deferred != self._defers for partial_sum in self._partial_sums):
             raise StateError(
                 "A later GradientSync with another deferred= has taken over this model, so this "

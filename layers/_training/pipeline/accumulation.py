@@ -85,7 +85,7 @@ class Accumulation:
             self._add_to_sums()
 
     def finish(self) -> None:
-        """Reduce the gradients, unless the last backward pass has. Its result is sent first."""
+        """Reduce, unless the last backward pass has. Call it after that pass's result is sent."""
         if self._has_reduced:
             return
         self._prepare_to_reduce()

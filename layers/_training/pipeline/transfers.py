@@ -182,7 +182,7 @@ class DynamicShapeTransfers(Transfers):
         return self._empty_bytes(self._capacities[self._link_of(one)])
 
     def _raise_capacity(self, one: Pass, size: int) -> None:
-        """Grow a link's capacity. Both ends do so when `one` is due, as only then both can."""
+        """Grow a link's capacity when `one` is due. Before that, only the sender knows `size`."""
         link = self._link_of(one)
         self._capacities[link] = max(self._capacities[link], size)
 

@@ -36,7 +36,8 @@ class WholeTensorOptimizer(OptimizerOfMasters):
 
     Args:
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
-        optimizer_class: An optimiser that updates each tensor from its own gradient and state.
+        optimizer_class: An optimiser class. It must update each tensor from that tensor's gradient
+            and state alone.
         params: Parameters of the model, or groups of them, as for any optimiser. By default all.
         defaults: The keywords of `optimizer_class`, such as `lr`.
     """
