@@ -144,7 +144,7 @@ def _best() -> Choice:
         warnings.warn(
             f"Layers on the GPU fall back to the {name} back end: {'; '.join(faults)}. "
             f"Pass backend={name!r} to choose it without this warning.",
-            stacklevel=3,
+            stacklevel=4,  # the caller of `choose`
         )
     return choice
 

@@ -40,7 +40,9 @@ def fallback(triton=False):
         for layer in (layers.RMSNorm(4), layers.LayerNorm(4)):
             output = layer(torch.tensor([1.5, 0, 0, 0]))
     assert output.tolist() == pytest.approx([1.7320, -0.5773, -0.5773, -0.5773], abs=1e-4)
-    (message,) = (str(warning.message) for warning in caught if "fall back" in str(warning.message))
+    (warning,) = (one for one in caught if "fall back" in str(one.message))
+    assert "_backends" not in warning.filename  # it points at the layer that asked
+    message = str(warning.message)
     assert (
         f"the {layer.backend} back end" in message
         and layer.backend_reason.split("; ")[0] in message
