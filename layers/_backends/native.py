@@ -307,8 +307,8 @@ def in_working_precision(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """A norm's operands, in float32 or wider unless a GPU's fused kernel widens them itself.
 
-    A CPU's LayerNorm does not: it adds up the gradients of gamma and beta in their own dtype. A
-    zero-centred gamma gets its 1 in float32, because adding it in 16 bits would round gamma away.
+    Apex's (`for_vendor`) always does. A CPU's LayerNorm sums the gradients of gamma and beta in
+    their own dtype. A zero-centred gamma gets its 1 in float32, as 16 bits would round gamma away.
     """
     x, gamma, beta, norm = inputs
     is_fused = _torch_private.has_fused_rms_norm(x) if beta is None else not x.is_cpu

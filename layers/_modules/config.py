@@ -55,7 +55,7 @@ class LayerConfig:
     def of(
         cls, layer: type, options: LayerOptions | LayerConfig, has_experts: bool = False
     ) -> LayerConfig:
-        """Check the `options` of the class `layer`, which `has_experts` if it holds several."""
+        """Check the `options` of the class `layer`. `has_experts` is true for `GroupedLinear`."""
         if isinstance(options, LayerConfig):
             return options
         if "_config" in options:

@@ -48,7 +48,7 @@ class PartialSum:
             if not _has_hooked_sources(tensor):
                 tensor.register_hook(self)
         elif isinstance(tensor, nn.Parameter) and not tensor.is_inference():
-            # A frozen parameter may be unfrozen later, but takes a hook only while it is not.
+            # A frozen parameter may be trained later, and `register_hook` needs `requires_grad`.
             tensor.requires_grad_(True).register_hook(self)
             tensor.requires_grad_(False)
 

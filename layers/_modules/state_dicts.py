@@ -79,7 +79,7 @@ def mark_state_of(optimizer: Optimizer, *, is_of_one_rank: bool = False) -> None
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    """Hook an optimiser at its first step. Torch has no earlier hook; few have state before."""
+    """Hook an optimiser at its first step, since torch has no hook for a new optimiser."""
     if torch.compiler.is_compiling():
         _mark_state_of_all()
     else:

@@ -43,7 +43,7 @@ class Packing:
         ranks: int,
         device: torch.device,
     ) -> Packing:
-        """The packing that TE's `argument` describes. `given` is it and its `_padded` or None."""
+        """The packing in TE's `argument`. `given` is that tensor, and the padded one or None."""
         cu_seqlens, padded = given
         bounds = checked_boundaries(
             argument, cu_seqlens, length, device, ranks if padded is None else 1
