@@ -204,10 +204,11 @@ class Fp8Manager:
         mine = [_AmaxSlot.of(path, meta) for path, meta in zip(paths, self._metas, strict=True)]
         group = self._group()
         peers = Peers.of(group)
-        advice = "Pass the same recipe on every rank."
-        peers.agree("Fp8Manager()", _settings_of(self.recipe), advice=advice)
+        peers.agree("Fp8Manager()")
+        recipes, by_rank = zip(*peers.all_gather((_settings_of(self.recipe), mine)), strict=True)
+        peers.require_equal("Fp8Manager()", recipes, "Pass the same recipe on every rank.")
 
-        everyones = {_AmaxSlot(*fields) for slots in peers.all_gather(mine) for fields in slots}
+        everyones = {_AmaxSlot(*fields) for slots in by_rank for fields in slots}
         starts = {}
         width = 0
         for slot in sorted(everyones):

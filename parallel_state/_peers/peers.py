@@ -21,7 +21,7 @@ from .._topology import Options
 from .._validation import name_ranks
 from . import collectives, step_calls
 from .call_log import world_log
-from .mismatch_report import SAME_SETTINGS, Variant, differences
+from .mismatch_report import Variant, differences
 from .outcome import Outcome, attempt
 from .roll_call import Proposal, RollCall
 from .store_transport import StoreTransport
@@ -94,15 +94,16 @@ class Peers:
         call: str,
         settings: Settings | None = None,
         *,
-        advice: str = SAME_SETTINGS,
         failure: Exception | None = None,
         timeout: timedelta | None = None,
         needs_store: bool = False,
     ) -> None:
         """Hold a roll call: wait until all have made `call` with equal settings, or raise on all.
 
+        A dry run holds none. What it must compare too goes through `all_gather` and
+        `require_equal`.
+
         Args:
-            advice: The fix for settings that differ.
             failure: Why this rank cannot go on. It raises that, and the others are told.
             timeout: A `timeout_minutes` that the user gave for this call.
             needs_store: Fail if the store is lost. Otherwise ranks that have outlived rank 0 and
@@ -112,9 +113,7 @@ class Peers:
             if failure is not None:
                 raise failure
             return
-        roll_call = RollCall(
-            world_log(), self.members, self.scope, call, advice=advice, is_routine=True
-        )
+        roll_call = RollCall(world_log(), self.members, self.scope, call, is_routine=True)
         if timeout is not None:
             roll_call.timeout_argument = "timeout_minutes"
         proposal = Proposal({"the call": call, **_as_text(settings or {})}, failure=failure)
@@ -126,16 +125,14 @@ class Peers:
                 raise
 
     @contextmanager
-    def agreeing(
-        self, call: str, settings: Settings | None = None, *, advice: str = SAME_SETTINGS
-    ) -> Iterator[None]:
+    def agreeing(self, call: str, settings: Settings | None = None) -> Iterator[None]:
         """`agree` after the block, which holds this rank's own checks and may add to `settings`."""
         try:
             yield
         except Exception as failure:
-            self.agree(call, settings, advice=advice, failure=failure)
+            self.agree(call, settings, failure=failure)
             raise
-        self.agree(call, settings, advice=advice)
+        self.agree(call, settings)
 
     def step_call(self, call: str, *, agree_first: bool = False) -> AbstractContextManager[None]:
         """Surround a call of every step. It is counted, and sends nothing unless it is overdue.

@@ -90,7 +90,6 @@ class RollCall:
         name: The call that holds it, for messages.
         on_failure: Follows the name in the first line of an error.
         timeout_argument: The argument that a user would raise to wait longer.
-        advice: The fix for settings that differ.
         expected_hosts: The scheduler's hosts, which tell where a rank is that has no record yet.
         is_routine: A job may make this call at every step, or as its last act. Its keys are then
             deleted, and rank 0 keeps the store up until all have read the result. That takes a few
@@ -103,7 +102,6 @@ class RollCall:
     name: str
     on_failure: str = "failed"
     timeout_argument: str = "distributed_timeout_minutes"
-    advice: str = mismatch_report.SAME_SETTINGS
     expected_hosts: Sequence[str] = ()
     is_routine: bool = False
 
@@ -292,7 +290,7 @@ class RollCall:
             settings, failure = json.loads(self._store.get(self.call.key(digest)))
             variants.append(mismatch_report.Variant(settings, failure, ranks))
 
-        if differences := mismatch_report.differences(variants, self.advice):
+        if differences := mismatch_report.differences(variants, mismatch_report.SAME_SETTINGS):
             minority = mismatch_report.minority(variants)
             differences += missing_ranks.hosts_of(minority, self.log.read(minority))
         gpus = {one.rank: one.gpu for one in submissions if one.gpu is not None}

@@ -68,10 +68,10 @@ def test_settings_are_compared_among_the_ranks_that_have_them(rank):
     equal, unequal = ({"size": size} if rank else {} for size in (8, 8 * rank))
     peers.agree("call()", equal)
     peers.require_equal("call()", peers.all_gather(equal), "Fix it.")
-    message = r"call\(\) failed.\nThe ranks disagree:\n  size: 8 on rank 1; 16 on rank 2\nFix it."
-    with pytest.raises(ps.AgreementError, match=message):
-        peers.agree("call()", unequal, advice="Fix it.")
-    with pytest.raises(ps.AgreementError, match=message):
+    message = r"call\(\) failed.\nThe ranks disagree:\n  size: 8 on rank 1; 16 on rank 2\n"
+    with pytest.raises(ps.AgreementError, match=message + "Pass the same settings"):
+        peers.agree("call()", unequal)
+    with pytest.raises(ps.AgreementError, match=message + "Fix it."):
         peers.require_equal("call()", peers.all_gather(unequal), "Fix it.")
 
 

@@ -288,8 +288,10 @@ def test_uneven_token_counts_and_ddps_buffer_broadcast_touch_no_amax(rank):
         )
 
 
+@pytest.mark.parametrize("is_dry_run", [False, True])
 @on_ranks(2)
-def test_managers_with_different_recipes_are_named(rank):
+def test_managers_with_different_recipes_are_named(rank, is_dry_run):
+    ps._peers.peers.IS_SIMULATED = is_dry_run
     with pytest.raises(ps.AgreementError, match="margin: 0 on rank 0; 1 on rank 1"):
         fp8.Fp8Manager(two_layers(), fp8.DelayedScaling(margin=rank))
 

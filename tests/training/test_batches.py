@@ -227,9 +227,11 @@ def test_an_error_in_one_stage_reaches_the_others(rank, in_backward):
     assert time.monotonic() - began < 60  # the groups' timeout is half an hour
 
 
+@pytest.mark.parametrize("is_dry_run", [False, True])
 @on_ranks(2)
-def test_stages_of_different_models_are_refused(rank):
+def test_stages_of_different_models_are_refused(rank, is_dry_run):
     start(pp=2)
+    ps._peers.peers.IS_SIMULATED = is_dry_run
     with pytest.raises(ps.AgreementError, match="num_layers of GPT: 4 on rank 0; 5 on rank 1"):
         layers.Pipeline(gpt(4 + rank), mean_loss, microbatches=2)
 

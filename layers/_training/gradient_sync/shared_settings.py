@@ -10,7 +10,7 @@ _ADVICE = "The stages are not parts of one model. Build every stage with the set
 def require_one_model(index: ModelIndex) -> None:
     """Raise if modules of one class differ in their `shared_settings`. Every stage calls this."""
     settings: dict[str, str] = {}
-    with index.peers("pp").agreeing("GradientSync()", settings, advice=_ADVICE):
+    with index.peers("pp").agreeing("GradientSync()"):
         for chunk in range(len(index.chunks)):
             for name, value in _settings_of_chunk(index, chunk).items():
                 if settings.setdefault(name, value) != value:
@@ -18,6 +18,7 @@ def require_one_model(index: ModelIndex) -> None:
                         f"{name}: {settings[name]} in an earlier chunk of this rank; {value} in "
                         f"chunk {chunk}. {_ADVICE}"
                     )
+    index.stages.require_equal("GradientSync()", index.stages.all_gather(settings), _ADVICE)
 
 
 def _settings_of_chunk(index: ModelIndex, chunk: int) -> dict[str, str]:
