@@ -79,7 +79,8 @@ def _checked_plan(
     tunings = Tunings(options, table)
     settings |= tunings.settings()
     plan = GroupPlan(table, options, rank, tunings)
-    plan.check_tunings()
+    # The other calls come through `initialize_current`.
+    plan.check_tunings(stacklevel=4 if arguments.call == "create_context" else 5)
     check_world_device()
     if options._init_mpi_proc_group and not dist.is_mpi_available():
         mpi.require("init_mpi_proc_group=True")

@@ -72,7 +72,7 @@ class GroupPlan:
             shared_by = None  # alone, a rank cannot pair up the wrong collectives
         return GroupSpec(ranks, backend, shared_by, tuple(tuning.items()))
 
-    def check_tunings(self) -> None:
+    def check_tunings(self, stacklevel: int) -> None:
         """Refuse NCCL options that cannot be set, and warn of those that do not apply."""
         unused = []
         for name, spec in self.own_specs().items():
@@ -86,7 +86,7 @@ class GroupPlan:
                 f"The NCCL options of {', '.join(unused)} have no effect: those groups do not run "
                 "on NCCL."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=6)
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
 
     def count(self) -> int:
         """How many communicators this rank needs."""

@@ -294,6 +294,16 @@ def test_ranks_with_another_file_are_named(rank, path):
 
 
 @on_ranks(1)
+def test_the_warning_of_unused_options_points_at_the_caller(rank, path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        ps.create_context(ps.Layout(1), nccl_communicator_config_path=path)
+        ps.initialize_model_parallel(nccl_communicator_config_path=path)
+    here = (lambda: None).__code__.co_filename
+    assert [warning.filename for warning in caught] == [here, here]
+
+
+@on_ranks(1)
 def test_options_that_cannot_take_effect_are_never_dropped_in_silence(rank, path):
     with pytest.warns(RuntimeWarning, match="The NCCL options of dp, pp have no effect"):
         ps.create_context(ps.Layout(1), nccl_communicator_config_path=path)
