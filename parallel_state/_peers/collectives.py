@@ -65,7 +65,8 @@ def gather_text(text: str, group: dist.ProcessGroup) -> list[bytes] | None:
 def _gather_through_store(
     text: bytes, longest: int, group: dist.ProcessGroup
 ) -> list[bytes] | None:
-    """The keys can be reused: the reduction that gave `longest` has waited for their deletion."""
+    """Every member's `text` on the first member, by way of the group's store."""
+    # The keys can be reused: the reduction that gave `longest` has waited for their deletion.
     store = with_prefix("parallel_state/gather", group.get_group_store())
 
     def keys_of(member: int) -> list[str]:

@@ -23,7 +23,7 @@ _LATE_SECONDS = 30.0  # for a rank that will fail too, but is still logging or s
 
 @dataclass(frozen=True)
 class ErrorPropagation:
-    """One rank's part, after an error in the step call `name` of `peers`.
+    """Spreads an error in the step call `name` to the `peers` that wait for this rank.
 
     Attributes:
         groups: All groups on which another rank may wait for this one.

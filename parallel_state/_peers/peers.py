@@ -44,7 +44,7 @@ class Peers:
     Values travel as JSON, so a tuple arrives as a list, and a dict's keys as strings.
 
     Attributes:
-        members: Their global ranks, ascending.
+        members: Their global ranks, in the order of their group or layout.
         rank: This process's place among the members.
         scope: A name that no other set of ranks has in the store. With none, there are no roll
             calls, and step calls are not counted.

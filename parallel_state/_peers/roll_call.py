@@ -114,9 +114,8 @@ class RollCall:
 
     def hold(self, proposal: Proposal, timeout: timedelta) -> dict[str, int]:
         """Return the largest of each of the proposals' numbers, or raise on every rank."""
-        if IS_SIMULATED or (
-            dist.is_initialized() and dist.get_backend() == "fake"
-        ):  # no other rank
+        is_fake = dist.is_initialized() and dist.get_backend() == "fake"
+        if IS_SIMULATED or is_fake:  # the other ranks may not exist
             if proposal.failure:
                 raise proposal.failure
             return {**proposal.numbers, "seed": proposal.seed}

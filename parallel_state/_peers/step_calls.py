@@ -83,7 +83,7 @@ class _StepMonitor:
             thread.join(_TICK_SECONDS)  # a frozen store may hold it for ever
 
     def seconds_until_overdue(self, step: _StepCall) -> float:
-        """Allows twice the usual time, or every rank would write to the store in each slow step."""
+        """The time left of twice the usual gap. With less, ranks would publish in slow steps."""
         allowed = min(max(2 * self._usual_gap, _LEAST_OVERDUE_SECONDS), step.warn_seconds / 2)
         return self._changed_at + allowed - time.monotonic()
 

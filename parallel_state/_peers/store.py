@@ -59,7 +59,9 @@ def within(seconds: float, function: Callable[[], _T]) -> _T:
 
 
 def poll(is_true: Callable[[], bool], seconds: float, *, pollers: int = 1) -> bool:
-    """Ask `is_true` until it is, for at most `seconds`. The store logs every wait that times out.
+    """Whether `is_true` becomes true within `seconds`.
+
+    Unlike the store's own waits, this logs nothing when it times out.
 
     Args:
         pollers: How many ranks may be polling at once. The more they are, the longer they pause.

@@ -140,9 +140,7 @@ class StoreTransport:
         return poll(is_true, self._beat_seconds, pollers=len(self._members))
 
     def _beat(self) -> None:
-        with suppress(
-            RuntimeError
-        ):  # the thread that does the work will say that the store is lost
+        with suppress(RuntimeError):  # the working thread will say that the store is lost
             store = None
             while not self._stop.wait(self._beat_seconds):
                 store = store or self._connect()
@@ -150,9 +148,8 @@ class StoreTransport:
 
     def _stop_heartbeat(self) -> None:
         self._stop.set()
-        self._heartbeat.join(
-            self._beat_seconds
-        )  # one that is in the store as Python ends aborts it
+        # A thread that is in the store as Python ends aborts the process.
+        self._heartbeat.join(self._beat_seconds)
 
     def _connect(self) -> Store:
         """A new client of the store, since a client serves one thread at a time."""
