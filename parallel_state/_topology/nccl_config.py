@@ -180,7 +180,8 @@ def _outline(data: bytes) -> _Outline:
     outline = _Outline({}, set())
     first_paths: dict[object, tuple[str, ...]] = {}
     nodes: list[tuple[tuple[str, ...], object]] = [((), yaml.compose(data, yaml.SafeLoader))]
-    for path, node in nodes:  # which grows, by an alias's entries each time that it is used
+    # The list grows in the file's order, so an anchor comes before its aliases, which are expanded.
+    for done, (path, node) in enumerate(nodes, 1):
         if len(nodes) > _MOST_ENTRIES:
             with outline.at(*path[:1]):
                 raise ArgumentError(
@@ -190,7 +191,7 @@ def _outline(data: bytes) -> _Outline:
         if first_paths.setdefault(node, path) != path:
             outline.templates.add(first_paths[node])
         if isinstance(node, yaml.SequenceNode):
-            nodes += [((*path, str(index)), item) for index, item in enumerate(node.value)]
+            nodes[done:done] = [((*path, str(i)), item) for i, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
             for key, value in node.value:
                 line = key.start_mark.line + 1
@@ -202,7 +203,7 @@ def _outline(data: bytes) -> _Outline:
                         "Keep one."
                     )
                 outline.lines[(*path, key.value)] = line
-                nodes.append(((*path, key.value), value))
+            nodes[done:done] = [((*path, key.value), value) for key, value in node.value]
     return outline
 
 

@@ -139,6 +139,7 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
             "line 2: there is no group called 'dp-cp'. Did you mean 'dp_cp'",
         ),
         ("tp: &a\n  max_ctas: 8\ndq: *a", "line 3: there is no group called 'dq'"),
+        ("tp:\n  <<: &a {max_ctas: 8}\ndq: *a", "line 3: there is no group called 'dq'"),
         ("dp:\nmax_ctas: 8", "Indent it under a group"),
         ("dp:\n  max_ctas:8", "line 1: expected 'name: value' lines"),
         ("dp:\n  - max_ctas: 8", "found a list"),
