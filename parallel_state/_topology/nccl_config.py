@@ -193,16 +193,17 @@ def _outline(data: bytes) -> _Outline:
         if isinstance(node, yaml.SequenceNode):
             nodes[done:done] = [((*path, str(i)), item) for i, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
+            own_lines: dict[str, int] = {}
+            for key, _ in node.value:
                 line = key.start_mark.line + 1
                 if not isinstance(key, yaml.ScalarNode):
                     raise ArgumentError(f"line {line}: expected a name before ':'. {_EXAMPLE}")
-                if earlier := outline.lines.get((*path, key.value)):
+                if key.value != "<<" and (earlier := own_lines.get(key.value)):
                     raise ArgumentError(
                         f"line {line}: {key.value!r} is given again, after line {earlier}. "
                         "Keep one."
                     )
-                outline.lines[(*path, key.value)] = line
+                own_lines[key.value] = outline.lines[(*path, key.value)] = line
             nodes[done:done] = [((*path, key.value), value) for key, value in node.value]
     return outline
 

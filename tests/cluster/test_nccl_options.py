@@ -112,6 +112,13 @@ def test_a_file_in_another_encoding_is_refused_with_its_line(path):
         read_config(path)
 
 
+def test_a_group_may_merge_on_several_lines(path):
+    path.write_text(
+        "a: &a {max_ctas: 8}\nb: &b {max_ctas: 8, min_ctas: 2}\ndp:\n  <<: *a\n  <<: *b\n"
+    )
+    assert read_config(path) == {"dp": READ["dp"]}
+
+
 def test_a_groups_own_option_wins_and_then_the_first_merge(path):
     path.write_text(
         "tp: &tp {max_ctas: 9, min_ctas: 1}\n"
