@@ -43,13 +43,15 @@ GROUPS = (
     "ep_gtp_remat_dp",
     "tp_ep_gtp_remat_pp",
 )
-# Our names for groups, where the closest spelling among Megatron's would be another group.
+# Our names and retired ones, where the closest spelling among Megatron's would be another group.
 _TRANSLATED = {
     "edp": "ep_dp",
     "etp": "ep_tp",
     "etp_ep": "tp_ep_mp",
     "tp_pp": "mp",
     "amax": "tp_dp_cp",
+    "inter_dp_cp": "inter_ep_dp",
+    "tp_exp": "tp_ep_mp",
 }
 _MOST_BYTES = 2**16  # a file with every option of every group has 3 KiB
 _MOST_ENTRIES = 2000  # that file has 162
@@ -149,7 +151,7 @@ def _value(group: str, key: str, value: object) -> int | str:
 
 
 def _load(data: bytes) -> tuple[object, _Outline]:
-    """The values of a YAML file, and its outline. Each error begins with its line."""
+    """The values of a YAML file, and its outline. An error begins with its line, if known."""
     import yaml  # not at the top: few jobs have such a file
 
     try:

@@ -178,7 +178,8 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
         ("dp:\n  max_ctas: 2026-13-01", "month must be in"),
         pytest.param("[" * 600, "is not YAML text", id="deep"),
         pytest.param("#" * 70000, "may have 64 KiB", id="long"),
-        ("tp_exp:\n  max_cta: 8", "line 1: there is no group called 'tp_exp'"),
+        ("tp_exp:\n  max_cta: 8", "line 1: .* called 'tp_exp'. Did you mean 'tp_ep_mp'"),
+        ("inter_dp_cp:", "Did you mean 'inter_ep_dp'"),
         ("\0\1", "is not YAML text"),
     ],
 )
