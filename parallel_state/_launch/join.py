@@ -40,7 +40,7 @@ from .sockets import is_loopback, raise_open_files_limit
 
 _LEAST_WAIT_SECONDS = 1.0
 
-# To the job's store, by what the environment says. One outlives a world, so another can follow.
+# Connections to the job's store, by launch. Each outlives a world, so that another can follow.
 _connections: dict[LaunchInfo, Rendezvous] = {}
 _launches: WeakKeyDictionary[dist.ProcessGroup, LaunchInfo] = WeakKeyDictionary()  # by world
 

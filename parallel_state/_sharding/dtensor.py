@@ -77,7 +77,7 @@ def localize(tensor: Any, spec: ShardSpec | None) -> tuple[torch.Tensor, ShardSp
         for ranks, rank, placement in zip(mesh.shape, coordinate, tensor.placements, strict=True)
         if not placement.is_replicate()
     )
-    return held, _after_cuts(spec, splits, tuple(held.shape))
+    return held, _after_splits(spec, splits, tuple(held.shape))
 
 
 def _mesh_split(placement: Placement, ranks: int, rank: int) -> _MeshSplit:
@@ -90,7 +90,7 @@ def _mesh_split(placement: Placement, ranks: int, rank: int) -> _MeshSplit:
 
 
 @functools.lru_cache(maxsize=1024)  # a model repeats a few shapes, in every layer and moment
-def _after_cuts(
+def _after_splits(
     spec: ShardSpec, splits: tuple[_MeshSplit, ...], local_shape: tuple[int, ...]
 ) -> ShardSpec:
     pieces = []

@@ -114,7 +114,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
 
 
 def no_such_group(name: str) -> str:
-    """The message for a name that Megatron has for no group, with the likeliest one that it has."""
+    """The message for an unknown group name, with the likeliest of Megatron's names."""
     return f"there is no group called {name!r}. {suggest(_TRANSLATED.get(name, name), GROUPS)}"
 
 
