@@ -42,7 +42,7 @@ def matmul(
 def _is_native(device: torch.device) -> bool:
     """`has_fp8_cores`, with the fallback logged. The compiler calls it and does not trace it."""
     if not (has_cores := has_fp8_cores(device)):
-        log_once(f"FP8 products are emulated on {device}, which has no FP8 tensor cores.")
+        log_once(f"FP8 products are emulated on {device}: they need an NVIDIA GPU with FP8 cores.")
     return has_cores
 
 

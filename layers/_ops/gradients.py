@@ -107,7 +107,7 @@ class MainGrad:
         # Megatron's DDP needs a gradient to arrive, and a flag to ignore it.
         flagged = [one for one in trained.values() if hasattr(one, "grad_added_to_main_grad")]
         for weight in flagged:
-            vars(weight)["grad_added_to_main_grad"] = True
+            weight.grad_added_to_main_grad = True
         return first.new_zeros(sum(heights), first.shape[1]) if flagged else None
 
     def _total(self, weight: torch.Tensor) -> torch.Tensor:

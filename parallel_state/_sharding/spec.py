@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._errors import ArgumentError
 from .._validation import whole_number
@@ -22,6 +22,9 @@ class Piece:
         holders: The tensor-parallel ranks that hold this same box, if the tensor is split among
             them. There are several for a KV head that is copied.
     """
+
+    __module__ = "parallel_state"  # as for `ShardSpec`, in which pickles find this class
+    __qualname__ = "ShardSpec._Piece"
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -75,6 +78,7 @@ class ShardSpec:
     """
 
     __module__ = "parallel_state"  # so that pickles of it do not name this file
+    _Piece = Piece
 
     global_shape: tuple[int, ...]
     local_shape: tuple[int, ...]
@@ -115,13 +119,6 @@ class ShardSpec:
         weight_axis = tensor_axis(self)
         data_axes = tuple(axis for axis in self.replicated_axes if axis != weight_axis)
         return (weight_axis, *data_axes) if self.partial_grad else data_axes
-
-    def __getstate__(self) -> dict[str, object]:
-        """The fields, with the pieces as plain values, since `Piece` has no public name."""
-        return {**vars(self), "pieces": [vars(piece) for piece in self.pieces]}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, pieces=tuple(Piece(**fields) for fields in state["pieces"]))
 
 
 def is_expert(spec: ShardSpec) -> bool:

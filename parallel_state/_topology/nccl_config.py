@@ -123,7 +123,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Tuning]:
 
 
 def no_such_group(name: str) -> str:
-    """The message for a name that Megatron has for no group, with the likeliest one that it has."""
+    """The message for an unknown group name, with the likeliest of Megatron's names."""
     meant = (_TRANSLATED | _RETIRED).get(name, name)
     return f"there is no group called {name!r}. {suggest(meant, GROUPS)}"
 
@@ -161,7 +161,7 @@ def _value(group: str, key: str, value: object) -> int | str:
 
 
 def _load(data: bytes) -> tuple[object, _Outline]:
-    """The values of a YAML file, and its outline. Each error begins with its line."""
+    """The values of a YAML file, and its outline. An error begins with its line, if known."""
     import yaml  # not at the top: few jobs have such a file
 
     try:
@@ -192,7 +192,8 @@ def _outline(data: bytes) -> _Outline:
     outline = _Outline({}, set())
     first_paths: dict[object, tuple[str, ...]] = {}
     nodes: list[tuple[tuple[str, ...], object]] = [((), yaml.compose(data, yaml.SafeLoader))]
-    for path, node in nodes:  # which grows, by an alias's entries each time that it is used
+    # The list grows in the file's order, so an anchor comes before its aliases, which are expanded.
+    for done, (path, node) in enumerate(nodes, 1):
         if len(nodes) > _MOST_ENTRIES:
             with outline.at(*path[:1]):
                 raise ArgumentError(
@@ -202,19 +203,20 @@ def _outline(data: bytes) -> _Outline:
         if first_paths.setdefault(node, path) != path:
             outline.templates.add(first_paths[node])
         if isinstance(node, yaml.SequenceNode):
-            nodes += [((*path, str(index)), item) for index, item in enumerate(node.value)]
+            nodes[done:done] = [((*path, str(i)), item) for i, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
-            for key, value in node.value:
+            own_lines: dict[str, int] = {}
+            for key, _ in node.value:
                 line = key.start_mark.line + 1
                 if not isinstance(key, yaml.ScalarNode):
                     raise ArgumentError(f"line {line}: expected a name before ':'. {_EXAMPLE}")
-                if earlier := outline.lines.get((*path, key.value)):
+                if key.value != "<<" and (earlier := own_lines.get(key.value)):
                     raise ArgumentError(
                         f"line {line}: {key.value!r} is given again, after line {earlier}. "
                         "Keep one."
                     )
-                outline.lines[(*path, key.value)] = line
-                nodes.append(((*path, key.value), value))
+                own_lines[key.value] = outline.lines[(*path, key.value)] = line
+            nodes[done:done] = [((*path, key.value), value) for key, value in node.value]
     return outline
 
 
