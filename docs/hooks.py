@@ -11,6 +11,7 @@ from types import ModuleType
 
 import griffe
 from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
@@ -52,6 +53,12 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     return _LINK.sub(partial(_link_in_site, _TOP_PAGES.get(name, _DOCS / name)), markdown)
 
 
+def on_page_content(html: str, page: Page, **_: object) -> str:
+    if page.file.src_uri.startswith("api/") and "doc-module" in html:
+        raise PluginError(f"{page.file.src_uri} shows a private module in place of a public name.")
+    return html
+
+
 def _link_in_site(page: Path, link: re.Match[str]) -> str:
     return _page_of((page.parent / link[0]).resolve())
 
@@ -79,6 +86,8 @@ def _reference(module: ModuleType) -> Iterator[str]:
     members = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
     for name, member in members.items():
         if not inspect.ismodule(member):
-            yield f"::: {module.__name__}.{name}"
+            # Where a module on its path has the same name, the short path would show that module.
+            home = member.__module__ if name in member.__module__.split(".") else module.__name__
+            yield f"::: {home}.{name}"
     for member in filter(inspect.ismodule, members.values()):
         yield from _reference(member)
