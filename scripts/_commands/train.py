@@ -39,8 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    from .._gpt import Text
     from .._job import launched_world_size, run_job
-    from .._train import Text, check_fit, check_folders, check_log_file, train
+    from .._train import check_fit, check_folders, check_log_file, train
 
     layout = _flags.layout_of(flags, launched_world_size())
     check_fit(flags, layout)

@@ -94,8 +94,9 @@ def _run_script(flags: argparse.Namespace) -> int:
 
 
 def _run_reference_gpt(flags: argparse.Namespace) -> int:
+    from .._gpt import Text
     from .._job import launched_world_size, run_job
-    from .._train import Text, check_fit
+    from .._train import check_fit
     from .._verify import verify_reference_gpt
 
     layout = _flags.layout_of(flags, launched_world_size())

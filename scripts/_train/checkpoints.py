@@ -14,8 +14,8 @@ from layers._checkpoint import MANIFEST_NAME, as_path, check_destination, read_m
 from parallel_state._errors import DamagedError, StorageError
 
 from .._flags import flag_of
+from .._gpt import Trainer
 from .progress import warn
-from .trainer import Trainer
 
 # A resumed run must have the saved values of these flags.
 MODEL_FLAGS = ("layers", "hidden", "heads", "experts", "balance", "optimizer")

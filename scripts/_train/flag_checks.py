@@ -10,9 +10,9 @@ import layers
 import parallel_state as ps
 
 from .._flags import flag_of, settle_expert_flags
+from .._gpt import build_chunks, micro_batch_size
 from .._job import launched_world_size
 from .._processes import check_local_ranks, memory_bytes
-from .trainer import build_chunks, micro_batch_size
 
 # Far beyond any model. Above them, even the other checks would take minutes or overflow.
 _MOST = {

@@ -11,14 +11,13 @@ from parallel_state import AgreementError, LayoutWarning
 from parallel_state._groups import peers_of
 
 from .._flags import flag_of
+from .._gpt import Text, Trainer, dtype_of
 from .._job import Job
 from .._job_monitor import DeferredSigterm
 from .._terminal import print_labelled
 from .checkpoints import MODEL_FLAGS, RUN_FLAGS, RunCheckpoints, RunSettings
-from .data import Text
 from .flag_checks import check_log_file
 from .progress import StepReporter, describe_run, warn, warn_of_lossy_casts
-from .trainer import Trainer, dtype_of
 
 _STOPPED = 128 + signal.SIGTERM
 # Delayed scaling needs its first steps to find the scales, and a monitored step is slow.

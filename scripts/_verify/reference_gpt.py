@@ -7,9 +7,10 @@ from torch import nn
 import layers
 import parallel_state as ps
 
+from .._gpt import Text, Trainer
 from .._job import Job
 from .._terminal import print_labelled
-from .._train import Text, Trainer, describe_run
+from .._train import describe_run
 
 
 def verify_reference_gpt(flags: argparse.Namespace, text: Text, job: Job) -> int:

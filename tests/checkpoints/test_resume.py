@@ -8,9 +8,9 @@ from torch import nn
 
 import layers
 import parallel_state as ps
+from parallel_state_cli._gpt.data import Text
+from parallel_state_cli._gpt.trainer import Trainer
 from parallel_state_cli._main import build_parser, main
-from parallel_state_cli._train.data import Text
-from parallel_state_cli._train.trainer import Trainer
 from tests.checkpoints.models import Block, adam, assert_same, layout, train
 from tests.cli.commands import TINY, read_log, run
 from tests.ranks import on_ranks

@@ -12,9 +12,9 @@ import layers
 import parallel_state as ps
 from benchmarks.training import LAYOUTS
 from parallel_state_cli import _flags
+from parallel_state_cli._gpt.data import Text
+from parallel_state_cli._gpt.trainer import Trainer
 from parallel_state_cli._main import build_parser
-from parallel_state_cli._train.data import Text
-from parallel_state_cli._train.trainer import Trainer
 from tests.marks import slow
 from tests.ranks import run_ranks
 

@@ -9,8 +9,8 @@ import pytest
 
 import layers
 from layers._checkpoint.files import save
+from parallel_state_cli._gpt.data import Text
 from parallel_state_cli._main import main
-from parallel_state_cli._train.data import Text
 from tests.cli.commands import TINY, read_log
 from tests.cli.commands import run as run_command
 

@@ -14,9 +14,9 @@ import torch
 import layers
 import parallel_state as ps
 from parallel_state_cli import _flags
+from parallel_state_cli._gpt.data import Text
 from parallel_state_cli._main import build_parser, main
 from parallel_state_cli._train import train
-from parallel_state_cli._train.data import Text
 from parallel_state_cli._train.flag_checks import check_fit
 from tests.cli.commands import (
     COMMAND,

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-import yaml
 
 import parallel_state as ps
 from parallel_state._groups import tuning as _tuning
@@ -129,7 +128,7 @@ def test_a_groups_own_option_wins_and_then_the_first_merge(path):
     )
     groups = read_config(path)
     # Releases of PyYAML differ on an option that is merged in twice over. Megatron gets theirs.
-    assert groups == yaml.safe_load(path.read_text())
+    assert groups == pytest.importorskip("yaml").safe_load(path.read_text())
     assert (groups["dp"]["min_ctas"], groups["dp"]["cga_cluster_size"]) == (2, 3)
     assert (groups["ep"]["max_ctas"], groups["ep"]["cga_cluster_size"]) == (7, 4)
 

@@ -10,9 +10,9 @@ import torch
 import layers
 import parallel_state as ps
 from scripts import _flags  # not by its installed name, as `./run gpu` installs nothing
+from scripts._gpt.data import Text
+from scripts._gpt.trainer import Trainer
 from scripts._main import build_parser
-from scripts._train.data import Text
-from scripts._train.trainer import Trainer
 from tests import null_gpu
 from tests.ranks import run_ranks
 
