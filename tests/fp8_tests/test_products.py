@@ -60,7 +60,7 @@ def test_emulated_products_are_logged_once(name, is_compiled, caplog):
     log_once.cache_clear()
     with caplog.at_level(logging.INFO, "parallel_state"), fp8.autocast(recipe=RECIPES[name]):
         layer(layer(draw(4, 32)))
-    assert sum("are emulated on cpu: they need" in line for line in caplog.messages) == 1
+    assert sum("are emulated on cpu" in line for line in caplog.messages) == 1
 
 
 def expanded(scales, scaling, shape):
