@@ -7,18 +7,23 @@ from ..._index import ModelIndex
 _ADVICE = "The stages are not parts of one model. Build every stage with the settings of the whole."
 
 
-def require_one_model(index: ModelIndex) -> None:
-    """Raise if modules of one class differ in their `shared_settings`. Every stage calls this."""
+def shared_settings_of(index: ModelIndex) -> dict[str, str]:
+    """The `shared_settings` of this rank's modules, by class. It raises if its chunks differ."""
     settings: dict[str, str] = {}
-    with index.peers("pp").agreeing("GradientSync()"):
-        for chunk in range(len(index.chunks)):
-            for name, value in _settings_of_chunk(index, chunk).items():
-                if settings.setdefault(name, value) != value:
-                    raise AgreementError(
-                        f"{name}: {settings[name]} in an earlier chunk of this rank; {value} in "
-                        f"chunk {chunk}. {_ADVICE}"
-                    )
-    index.stages.require_equal("GradientSync()", index.stages.all_gather(settings), _ADVICE)
+    for chunk in range(len(index.chunks)):
+        for name, value in _settings_of_chunk(index, chunk).items():
+            if settings.setdefault(name, value) != value:
+                raise AgreementError(
+                    f"{name}: {settings[name]} in an earlier chunk of this rank; {value} in "
+                    f"chunk {chunk}. {_ADVICE}"
+                )
+    return settings
+
+
+def require_one_model(index: ModelIndex, settings: dict[str, str]) -> None:
+    """Raise if the stages differ in their `shared_settings_of`. Every stage calls this."""
+    stages = index.stages
+    stages.require_equal("GradientSync()", stages.all_gather(settings), _ADVICE)
 
 
 def _settings_of_chunk(index: ModelIndex, chunk: int) -> dict[str, str]:

@@ -12,7 +12,7 @@ from ..._checks.audit import register_model
 from ..._index import Entry, Model, ModelIndex
 from ..data_parallel import follow_replacements, is_summed, warn_of_repeated_tokens
 from .buckets import Bucket, BucketMember, local_gradient, reduce_dtype
-from .shared_settings import require_one_model
+from .shared_settings import require_one_model, shared_settings_of
 from .ties import refuse_one_tie_in_two_chunks, tied_bucket
 
 
@@ -45,7 +45,8 @@ class GradientSync:
             index.require_layout("GradientSync")
         with index.peers("pp").agreeing("GradientSync()"):
             refuse_one_tie_in_two_chunks(index)
-        require_one_model(index)
+            settings = shared_settings_of(index)
+        require_one_model(index, settings)
         register_model(index, on_all_stages=True)
         index.warn_of_unshared_ties()
         self._defers = deferred
