@@ -13,6 +13,7 @@ from ._checkpoint import (
 )
 from ._checks.audit import check_replicas
 from ._checks.verify import verify
+from ._convert import parallelize
 from ._models import GPT
 from ._modules import (
     DotProductAttention,
@@ -76,6 +77,7 @@ __all__ = [
     "load_full_state_dict",
     "mappings",
     "normal_init",
+    "parallelize",
     "reshard",
     "save_checkpoint",
     "split_sequence",

@@ -19,6 +19,7 @@ CHECKS = (
     "buffers",
     "positions",
     "state_dicts",
+    "conversion",
 )
 
 _allowed: Counter[str] = Counter()  # how many calls of `allow` are in force for each check

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from parallel_state import ArgumentError, LayoutError, ShardSpec, _torch_private
-from parallel_state._sharding import has_padding, localize, of_one_expert, whole
+from parallel_state._sharding import of_one_expert, whole
 
 from .._backends import Backend, Norm, choose
 from .._ops import SumOverHolders, is_autocast_on
@@ -99,13 +99,17 @@ class Layer(_torch_private.ObservantModule):
         initializer = Initializer(method, f"{config.name}.{key or name}", config.generator)
         declaration = Declaration.of_layer(spec, config.coordinates, initializer)
         declaration = replace(declaration, key=key, expert_dim=expert_dim)
+        values = torch.empty(spec.local_shape, device=config.device, dtype=config.dtype)
+        self._add_parameter(name, nn.Parameter(values), spec, declaration)
+        declaration.fill(getattr(self, name), spec)
+
+    def _add_parameter(
+        self, name: str, parameter: nn.Parameter, spec: ShardSpec, declaration: Declaration
+    ) -> None:
         self.shard_specs[name] = spec
         self._declarations[name] = declaration
-
-        values = torch.empty(spec.local_shape, device=config.device, dtype=config.dtype)
-        self.register_parameter(name, nn.Parameter(values))
-        declaration.apply_to(getattr(self, name), spec)
-        declaration.fill(getattr(self, name), spec)
+        self.register_parameter(name, parameter)
+        declaration.apply_to(parameter, spec)
         mark_state_dict_of(self)
 
     def _reset_buffers(self) -> None:
@@ -147,6 +151,9 @@ class Layer(_torch_private.ObservantModule):
     def _check_input(self, x: torch.Tensor, width: int, weight: torch.Tensor) -> torch.dtype:
         """Refuse an input that does not fit, and return the dtype to compute in."""
         self._check_width_and_device(x, width, weight)
+        return self._check_dtype(x, weight)
+
+    def _check_dtype(self, x: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
         if is_autocast_on(x) and x.dtype != torch.float64:
             return torch.get_autocast_dtype(x.device.type)
         if x.dtype != weight.dtype:
@@ -184,9 +191,6 @@ class Layer(_torch_private.ObservantModule):
         with converting(self):
             yield
         self._after_tensors_replaced()
-        for name, spec in self.shard_specs.items():
-            if has_padding(spec):
-                _zero_padding(*localize(getattr(self, name), spec))
 
     @contextmanager
     def _loading(self, state: dict[str, Any], prefix: str) -> Iterator[None]:
@@ -205,12 +209,6 @@ class Layer(_torch_private.ObservantModule):
         apply_declarations(self)
         mark_state_dict_of(self)
         self._after_tensors_replaced()
-
-
-def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
-    """Zero the padding rows. No load fills them, and a NaN there would reach every gradient."""
-    real_rows = sum(piece.sizes[0] for piece in spec.pieces)
-    held[real_rows:].data.zero_()
 
 
 def takes_extra_state(module: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from torch import nn
 
 from parallel_state import ShardSpec, _torch_private
 from parallel_state._groups import Coordinates
-from parallel_state._sharding import is_dtensor, is_expert, tensor_axis
+from parallel_state._sharding import has_padding, is_dtensor, is_expert, localize, tensor_axis
 
 from .init import Initializer, Normal
 from .partial_sum import PartialSum
@@ -176,3 +176,12 @@ def converting(module: nn.Module) -> Iterator[None]:
                 torch.utils.swap_tensors(old, parameters[name])
                 parameters[name] = old
     apply_declarations(module)
+    for _, parameter, spec in declared_parameters(module):
+        if has_padding(spec):
+            _zero_padding(*localize(parameter, spec))
+
+
+def _zero_padding(held: torch.Tensor, spec: ShardSpec) -> None:
+    """Zero the padding rows. No load fills them, and a NaN there would reach every gradient."""
+    real_rows = sum(piece.sizes[0] for piece in spec.pieces)
+    held[real_rows:].data.zero_()

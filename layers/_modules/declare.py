@@ -4,14 +4,13 @@ To keep declarations in force, `Layer` overrides conversion, loading and `reset_
 module whose class is not ours is patched instead, one instance at a time.
 """
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import nn
 
-from parallel_state import ArgumentError, ParallelContext, ShardSpec, StateError, _torch_private
+from parallel_state import ArgumentError, ParallelContext, ShardSpec, _torch_private
 from parallel_state._groups import Coordinates
 from parallel_state._sharding import (
     cut,
@@ -39,7 +38,8 @@ from .declaration import (
 )
 from .init import Initializer, InitMethod
 from .partial_sum import PartialSum
-from .state_dicts import mark_state_dict_of, register_module
+from .patching import WeakMethod
+from .state_dicts import mark_state_dict_of
 
 
 def declare(
@@ -108,21 +108,46 @@ def declare(
         _check_split(parameter, split_dim, parts, expert_dim, partial_grad)
         spec = equal_share_spec(parameter.shape, coordinates, split_dim, parts, expert_dim)
         spec = replace(spec, partial_grad=bool(partial_grad))
-        partial_sum = None
-        if partial_grad:
-            partial_sum = PartialSum(coordinates, tensor_axis(spec), is_hook=True)
-        declaration = replace(
-            earlier or Declaration(coordinates),
-            coordinates=coordinates,
-            partition_dim=-1 if split_dim is None else split_dim,
-            partial_sum=partial_sum,
-            expert_dim=expert_dim,
-        )
+        declaration = _with_shard(earlier, coordinates, spec, split_dim, expert_dim)
 
     declaration = _with_names_and_init(declaration, global_name, tie, init)
     if init is not None:
         declaration.fill(parameter, spec)
     _record_declaration(module, name, spec, declaration)
+
+
+def declare_shard(
+    module: nn.Module,
+    name: str,
+    spec: ShardSpec,
+    coordinates: Coordinates,
+    split_dim: int | None = None,
+    expert_dim: int | None = None,
+) -> None:
+    """`declare` for a shard that is described already, and may have padding."""
+    earlier = declarations_of(module).get(name)
+    declaration = _with_shard(earlier, coordinates, spec, split_dim, expert_dim)
+    _record_declaration(module, name, spec, declaration)
+
+
+def _with_shard(
+    earlier: Declaration | None,
+    coordinates: Coordinates,
+    spec: ShardSpec,
+    split_dim: int | None,
+    expert_dim: int | None,
+) -> Declaration:
+    """The declaration of the shard `spec`, with the names and `init` of any `earlier` one."""
+    partial_sum = None
+    if spec.partial_grad:
+        partial_sum = PartialSum(coordinates, tensor_axis(spec), is_hook=True)
+    return replace(
+        earlier or Declaration(coordinates),
+        coordinates=coordinates,
+        partition_dim=-1 if split_dim is None else split_dim,
+        partial_sum=partial_sum,
+        expert_dim=expert_dim,
+    )
 
 
 def _has_fixed_shard(earlier: Declaration, spec: ShardSpec) -> bool:
@@ -259,9 +284,9 @@ def _record_declaration(
     is_patched = isinstance(_torch_private.parameters_of(module), _DeclaredParameterDict)
     if not is_patched and not declaration.is_of_layer:
         _torch_private.store_parameters_in(module, _DeclaredParameterDict(specs, declarations))
-        _torch_private.override_convert(module, _WeakMethod(_convert, module))
+        _torch_private.override_convert(module, WeakMethod(_convert, module))
         module.register_load_state_dict_post_hook(_after_load)
-        attributes["reset_parameters"] = _WeakMethod(_reset_parameters, module)
+        attributes["reset_parameters"] = WeakMethod(_reset_parameters, module)
 
 
 class _DeclaredParameterDict(dict[str, torch.Tensor | None]):
@@ -289,27 +314,6 @@ class _DeclaredParameterDict(dict[str, torch.Tensor | None]):
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._specs, self._declarations, dict(self))
-
-
-class _WeakMethod:
-    """A method that holds its module weakly. A bound one would make a cycle, and keep memory."""
-
-    def __init__(self, function: Callable[..., object], module: nn.Module) -> None:
-        self._function = function
-        self._module = weakref.ref(module)
-        register_module(module)  # nothing else of ours runs when the module is copied
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        module = self._module()
-        if module is None:
-            raise StateError(
-                "The module whose parameters were declared is gone, and a shallow copy cannot be "
-                "converted or reset without it. Keep it, or use copy.deepcopy()."
-            )
-        return self._function(module, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._function, self._module())  # binds to the copied module
 
 
 def _convert(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:

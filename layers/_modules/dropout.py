@@ -22,10 +22,8 @@ class ActivationDropout:
         self, argument: str, p: float, config: LayerConfig, sequence_parallel: bool
     ) -> None:
         self.masks = MaskSource(argument, p, config.name, config.coordinates)
+        self.sequence_parallel = sequence_parallel
         self._config = config
-        # The number of tensor-parallel ranks that split the sequence, and this rank's index.
-        self._ranks = config.size if sequence_parallel else 1
-        self._rank = config.rank if sequence_parallel else 0
 
     def __call__(
         self,
@@ -51,7 +49,8 @@ class ActivationDropout:
         of_cp_rank = positions(
             length, coordinates.sizes["cp"], coordinates.ranks["cp"], x.device, cuts
         )
-        return of_cp_rank.narrow(0, self._rank * held, held), length
+        start = self._config.rank * held if self.sequence_parallel else 0
+        return of_cp_rank.narrow(0, start, held), length
 
     def cuts_of(self, x: torch.Tensor, cu_seqlens_q: torch.Tensor | None) -> torch.Tensor | None:
         """The boundaries of the documents in `x`, if context parallelism cut them one by one."""
@@ -61,7 +60,8 @@ class ActivationDropout:
         return checked_boundaries("cu_seqlens_q", cu_seqlens_q, self.whole_length(x), x.device, cp)
 
     def whole_length(self, x: torch.Tensor) -> int:
-        return x.shape[0] * self._ranks * self._config.coordinates.sizes["cp"]
+        ranks = self._config.size if self.sequence_parallel else 1
+        return x.shape[0] * ranks * self._config.coordinates.sizes["cp"]
 
 
 class Dropout(nn.Module):
@@ -108,9 +108,17 @@ class Dropout(nn.Module):
         if sequence_parallel or split_features:
             self._config.log_if_one_process()
         self._dropout = ActivationDropout("p", p, self._config, sequence_parallel)
-        self.sequence_parallel = sequence_parallel
         self.split_features = split_features
         self.batch_first = batch_first
+
+    @property
+    def sequence_parallel(self) -> bool:
+        """Whether each tensor-parallel rank has its part of the sequence. It can be set."""
+        return self._dropout.sequence_parallel
+
+    @sequence_parallel.setter
+    def sequence_parallel(self, is_split: bool) -> None:
+        self._dropout.sequence_parallel = is_split
 
     @property
     def p(self) -> float:

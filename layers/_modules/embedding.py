@@ -1,6 +1,10 @@
 """An embedding table whose rows are split among the tensor-parallel ranks."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from typing_extensions import Unpack
 
@@ -71,26 +75,16 @@ class VocabParallelEmbedding(Layer):
         Args:
             tokens: [sequence, batch], the same on every tensor-parallel rank.
         """
-        return Cut.propagate(tokens, self._embeddings(tokens))
-
-    def _embeddings(self, tokens: torch.Tensor) -> torch.Tensor:
-        size = self.num_embeddings
         group = self._config.group()
         require_indices(f"The input of {self._label}", tokens, self.weight.device)
-        rule = (
-            f"is outside the vocabulary of {size}. Use 0 to {size - 1}, or a larger num_embeddings."
+        found = look_up_own_rows(
+            tokens, partial(_look_up, table=self.weight), self.num_embeddings, group, self._label
         )
-        require_all((tokens >= 0) & (tokens < size), tokens, "token", rule)
-        if group is None:
-            return _look_up(tokens, self.weight)
-        tokens = shared_input(tokens, group, "tokens", f"The input of {self._label}")
-        rows = tokens - self._config.rank * self._rows
-        elsewhere = (rows < 0) | (rows >= self._rows)
-        found = _look_up(rows.masked_fill(elsewhere, 0), self.weight)
-        found = found.masked_fill(elsewhere.unsqueeze(-1), 0)
-        if self.sequence_parallel:
-            return reduce_scatter_to_sequence_parallel_region(found, group)
-        return reduce_from_tensor_model_parallel_region(found, group)
+        if group is not None and self.sequence_parallel:
+            found = reduce_scatter_to_sequence_parallel_region(found, group)
+        elif group is not None:
+            found = reduce_from_tensor_model_parallel_region(found, group)
+        return Cut.propagate(tokens, found)
 
     @works_in_place
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -146,6 +140,30 @@ class VocabParallelEmbedding(Layer):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, name={self.name!r}"
+
+
+def look_up_own_rows(
+    tokens: torch.Tensor,
+    look_up: Callable[[torch.Tensor], torch.Tensor],
+    size: int,
+    group: dist.ProcessGroup | None,
+    label: str,
+) -> torch.Tensor:
+    """This rank's term of the embeddings: zeros for the tokens whose rows are on other ranks.
+
+    Args:
+        look_up: Takes indices into this rank's rows.
+        size: The size of the whole vocabulary.
+    """
+    rule = f"is outside the vocabulary of {size}. Use 0 to {size - 1}, or a larger num_embeddings."
+    require_all((tokens >= 0) & (tokens < size), tokens, "token", rule)
+    if group is None:
+        return look_up(tokens)
+    tokens = shared_input(tokens, group, "tokens", f"The input of {label}")
+    held = ceil_div(size, group.size())
+    rows = tokens - group.rank() * held
+    elsewhere = (rows < 0) | (rows >= held)
+    return look_up(rows.masked_fill(elsewhere, 0)).masked_fill(elsewhere.unsqueeze(-1), 0)
 
 
 def _look_up(rows: torch.Tensor, table: torch.Tensor) -> torch.Tensor:

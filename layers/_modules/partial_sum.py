@@ -42,7 +42,7 @@ class PartialSum:
 
     def attach(self, tensor: torch.Tensor) -> None:
         """Hook `tensor`, unless its gradient is summed already: two modules may share it."""
-        if _is_hooked(tensor):
+        if has_partial_sum_hook(tensor):
             _torch_private.reconnect_gradient_hooks(tensor)
         elif tensor.requires_grad:
             if not _has_hooked_sources(tensor):
@@ -53,13 +53,13 @@ class PartialSum:
             tensor.requires_grad_(False)
 
 
-def _is_hooked(tensor: torch.Tensor) -> bool:
+def has_partial_sum_hook(tensor: torch.Tensor) -> bool:
     return any(isinstance(hook, PartialSum) for hook in _torch_private.gradient_hooks(tensor))
 
 
 def _has_hooked_sources(tensor: torch.Tensor) -> bool:
     """Whether `tensor` comes from hooked parameters, as a cast given to `functional_call` may."""
-    are_hooked = [_is_hooked(leaf) for leaf in _sources_of(tensor)]
+    are_hooked = [has_partial_sum_hook(leaf) for leaf in _sources_of(tensor)]
     if any(are_hooked) and not all(are_hooked):
         raise ArgumentError(
             "A tensor that stands in for a parameter with partial_grad=True is computed from some "

@@ -110,6 +110,8 @@ from .modules import (
     forward_pre_hooks,
     override_convert,
     parameters_of,
+    replace_data,
+    share_hooks,
     store_parameters_in,
     tensors_of,
     tensors_within,

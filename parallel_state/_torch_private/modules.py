@@ -41,6 +41,21 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return list(module._forward_hooks.values())
 
 
+def share_hooks(old: nn.Module, new: nn.Module) -> None:
+    """Have `new`, which takes the place of `old`, run its hooks. Their handles remove them too."""
+    for name, table in vars(old).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
+            vars(new)[name] = table
+
+
+def replace_data(parameter: torch.Tensor, values: torch.Tensor) -> None:
+    """Give `parameter` values of another shape. It stays the object that an optimiser may hold."""
+    # Autograd remembers the old shape while any old graph lives, unless the dtype changes.
+    parameter.grad = None
+    parameter.data = values.new_empty(0, dtype=torch.complex128)
+    parameter.data = values
+
+
 def tensors_within(value: object) -> list[torch.Tensor]:
     """The tensors in a module's arguments or output, as DDP finds them."""
     return list(_find_tensors(value))

@@ -44,6 +44,7 @@ LEVELS = [
     ["layers._index"],
     ["layers._checkpoint", "layers._checks"],
     ["layers._checks.audit"],
+    ["layers._convert"],
     ["layers._training"],
     ["layers._checks.verify"],
     ["layers._models"],

@@ -9,6 +9,7 @@ from .formats import (
     sequence_first_ids,
     to_sequence_first,
 )
+from .heads import Heads
 from .masks import (
     MASK_TYPES,
     AttentionMask,

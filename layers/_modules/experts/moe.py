@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from typing_extensions import Unpack
 
@@ -15,7 +14,7 @@ from parallel_state._sharding import whole
 from parallel_state._validation import one_of, whole_number
 
 from ..._backends import ACTIVATIONS, GATED, at_least_float32
-from ..._ops import Dispatch, DispatchGroups, RouterScoring, with_loss, without_autocast
+from ..._ops import Dispatch, RouterScoring, with_loss, without_autocast
 from ..attention import Boundaries
 from ..base import Layer
 from ..config import LayerOptions
@@ -26,6 +25,7 @@ from ..mlp import SharedExpert
 from ..te_keywords import check_keywords
 from .balancing import BalancingStats, count_slots, relative_loads, will_have_gradients
 from .local_experts import Experts
+from .placement import bias_term, dispatch_groups, joint_group
 from .tokens import RouterTokens
 
 # Takes the routed tokens, their biased scores and the chosen experts. Returns the experts to use.
@@ -188,7 +188,8 @@ class MoE(Layer):
         with without_autocast(rows):
             weights, dispatch = self._route(rows, tokens)
 
-        operands = [(self.fc1_weight, self.fc1_bias), (self.fc2_weight, self._fc2_bias_term())]
+        fc2_bias = bias_term(self.fc2_bias, self._config.coordinates)
+        operands = [(self.fc1_weight, self.fc1_bias), (self.fc2_weight, fc2_bias)]
         results = self.experts.apply_to(
             dispatch.to_experts(rows.to(dtype)), dispatch.groups, operands, self._backend_for(x)
         )
@@ -277,10 +278,11 @@ class MoE(Layer):
         if stats is not None:
             stats.counts += counts
         if stats is not None and self.aux_loss_coeff:
-            group = self._group("tp_cp", "tp", "cp")
+            group = joint_group(self._config.coordinates, "tp", "cp")
             loads = relative_loads(routed, self.num_experts, tokens.sequences(), group)
             loads = loads.to(scores.dtype)
-        dispatch = Dispatch.of(routed, counts, self._dispatch_groups(), needs_grad)
+        ranks = dispatch_groups(self._config.coordinates, len(self.experts))
+        dispatch = Dispatch.of(routed, counts, ranks, needs_grad)
         return _Routing(experts, dispatch, stats, loads)
 
     def _stats_of_this_pass(self) -> BalancingStats | None:
@@ -298,31 +300,6 @@ class MoE(Layer):
     def _moves_bias(self) -> bool:
         """Whether a `Balancer` updates `router_bias`. Freezing the router freezes its bias too."""
         return bool(self.bias_update_rate) and self.router_weight.requires_grad
-
-    def _group(self, name: str, *axes: str) -> dist.ProcessGroup | None:
-        """The context's group of that name over those axes, or None if it is this rank alone."""
-        coordinates = self._config.coordinates
-        groups = [coordinates.group(axis) for axis in axes]  # each refuses a stale layer
-        if coordinates.context is None or not any(groups):
-            return None
-        return coordinates.context.group(name)
-
-    def _dispatch_groups(self) -> DispatchGroups:
-        coordinates = self._config.coordinates
-        group = self._group("etp_ep", "etp", "ep")
-        ep_ranks = [0]
-        if group is not None and coordinates.context is not None:
-            layout = coordinates.context.layout
-            members = layout.ranks(coordinates.context.rank, "etp", "ep")
-            ep_ranks = [layout.index(member, "ep") for member in members]
-        return DispatchGroups(group, ep_ranks, coordinates.ranks["ep"], len(self.experts))
-
-    def _fc2_bias_term(self) -> torch.Tensor | None:
-        """`fc2_bias` on the first expert-TP rank, and elsewhere zeros that get its gradient."""
-        bias = self.fc2_bias
-        if bias is None or self._config.coordinates.ranks["etp"] == 0:
-            return bias
-        return bias - bias.detach()
 
     def _reset_buffers(self) -> None:
         if self.router_bias is not None:

@@ -7,6 +7,7 @@ import torch
 from parallel_state import LayoutWarning
 from parallel_state._sharding import is_dtensor, is_expert
 
+from ..._convert import is_converted_experts
 from ..._index import Entry, ModelIndex
 from ..._modules import Layer, MoE, declarations_of
 
@@ -38,7 +39,9 @@ def warn_of_repeated_tokens(index: ModelIndex, experts: list[Entry], stacklevel:
     dense = [
         e.module for e in index.entries if isinstance(e.module, Layer) and not is_expert(e.spec)
     ]
-    if context is None or not dense or all(isinstance(entry.module, MoE) for entry in experts):
+    holders = {entry.module for entry in experts}
+    send_shares = all(isinstance(one, MoE) or is_converted_experts(one) for one in holders)
+    if context is None or not dense or send_shares:
         return
     if any(getattr(module, "sequence_parallel", False) for module in dense):
         return

@@ -20,6 +20,7 @@ from parallel_state._peers import collective_device, wait_for
 from parallel_state._sharding import is_dtensor, is_expert
 from parallel_state._validation import major_and_minor
 
+from ..._convert import is_default_unit
 from ..._index import ModelIndex, parameters_of
 from ..._modules import TransformerLayer, declarations_of, own_shard_specs, shard_specs_of
 from .experts import in_stacks
@@ -181,8 +182,10 @@ def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
 
 def _choose_units(module: nn.Module, units: Units | None) -> list[nn.Module]:
     """The modules that become units: inner ones first, as FSDP2 needs them, and `module` last."""
-    wanted: list[object] = [TransformerLayer if units is None else units]
-    if isinstance(units, nn.ModuleDict):
+    wanted: list[object] = [units]
+    if units is None:
+        wanted = [TransformerLayer, *filter(is_default_unit, module.modules())]
+    elif isinstance(units, nn.ModuleDict):
         wanted = list(units.values())
     elif isinstance(units, Iterable) and not isinstance(units, str):
         wanted = list(units)

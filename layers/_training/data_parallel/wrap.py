@@ -47,7 +47,7 @@ def data_parallel(
             under `Pipeline` until the step's last, which alone reduces the gradients. With several
             pipeline stages they are always kept.
         units: The modules that FSDP2 gathers one at a time, or their classes. By default they are
-            the `TransformerLayer`s. The rest of `module` is one more.
+            the `TransformerLayer`s, or a converted model's layers. The rest is one more.
         find_unused_parameters: Have DDP look for the parameters that each pass leaves out, which
             is faster if that is common. FSDP2 ignores it, and all its replicas must run the same
             units.

@@ -51,10 +51,11 @@ def with_positions(
     first_sample: int | None,
     samples: Sequence[int] | None,
     replica: int,
+    batch_dim: int,
 ) -> list[Microbatch]:
     """`microbatches`, each with its step and its first sample in the global batch."""
     if samples is None:
-        samples = [_count_samples(one.input) for one in microbatches]
+        samples = [_count_samples(one.input, batch_dim) for one in microbatches]
     _require_list("samples", samples, len(microbatches), "the number of samples in each")
     step = whole_number("step", step, least=0)
     sizes = [whole_number(f"samples[{n}]", size, least=0) for n, size in enumerate(samples)]
@@ -97,15 +98,15 @@ def _shape_of(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, torch.Tensor) else None
 
 
-def _count_samples(value: object) -> int:
+def _count_samples(value: object, batch_dim: int) -> int:
     first = next(tensors_in(value), None)
-    if first is None or first.dim() < 2:
+    if first is None or first.dim() <= batch_dim:
         found = "no tensor" if first is None else f"a tensor of shape {tuple(first.shape)}"
         raise ArgumentError(
             f"With step=, dropout must know each microbatch's samples, but an input has {found} "
             "where [sequence, batch, ...] would say. Pass samples=, with the number in each."
         )
-    return first.shape[1]
+    return first.shape[batch_dim]
 
 
 def _require_list(name: str, values: object, count: int, items: str, kind: type = object) -> None:

@@ -14,6 +14,7 @@ from parallel_state._groups import failing_together, peers_of
 from parallel_state._validation import whole_number
 
 from ..._checks.audit import audited_call
+from ..._convert import is_converted
 from ..._index import Model, ModelIndex
 from ..._ops import shared_input
 from ..data_parallel import param_dtype_of, warn_of_averaging
@@ -124,7 +125,8 @@ class Pipeline:
             targets: What `loss_fn` gets for each microbatch.
             kwargs: For each microbatch, the keywords of every stage, such as `cu_seqlens`.
             samples: The number of samples in each microbatch. By default it is read from each
-                input's first tensor, as [sequence, batch, ...]. Used only with `step`.
+                input's first tensor, as [sequence, batch, ...], or for a model from `parallelize`
+                as [batch, ...]. Used only with `step`.
             step: The optimiser step. With it, each microbatch runs inside `rng.batch`.
             first_sample: Where this rank's samples, which are consecutive, start in the global
                 batch. If it is left out, each earlier replica is taken to have as many samples as
@@ -138,7 +140,9 @@ class Pipeline:
             microbatches = self._checked(inputs, targets, kwargs)
             if step is None:
                 return microbatches
-            return with_positions(microbatches, step, first_sample, samples, self._replica)
+            batch_dim = 0 if is_converted(self._chunks[0]) else 1
+            replica = self._replica
+            return with_positions(microbatches, step, first_sample, samples, replica, batch_dim)
 
         with (
             audited_call(self._chunks, self._context, _STEP, is_backward=True) as audit,

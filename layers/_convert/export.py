@@ -1,0 +1,2 @@
+def save_pretrained(model, folder):
+    raise NotImplementedError

@@ -1,0 +1,131 @@
+"""`ConvertedLinear`, which takes the place of an `nn.Linear` and keeps its parameters."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from fp8._calls import begin_call
+from parallel_state import ShardSpec
+from parallel_state._torch_private import reshape_result
+
+from .._modules import (
+    Declaration,
+    Initializer,
+    LayerConfig,
+    LinearSettings,
+    Product,
+    ProjectingLayer,
+)
+from .._ops import (
+    Parameters,
+    Projection,
+    gather_from_tensor_model_parallel_region,
+    project,
+    scatter_to_tensor_model_parallel_region,
+)
+from .blocks import Block, by_rank
+from .operations import one_operation
+from .plan import LinearStyle
+
+
+@dataclass(frozen=True)
+class LinearPlan:
+    """What a linear layer is to become. `specs` has the shard of its weight, and of any bias."""
+
+    style: LinearStyle
+    specs: dict[str, ShardSpec]
+    block: Block
+    uses_fp8: bool
+
+
+class ConvertedLinear(ProjectingLayer):
+    """A linear layer on [batch, sequence, features], split as a plan says.
+
+    Attributes:
+        in_features, out_features: The whole sizes.
+        gathers_output: A head leaves its logits split while its model computes a loss.
+    """
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(self, linear: nn.Linear, plan: LinearPlan, config: LayerConfig) -> None:
+        mode = plan.style.mode
+        on_own_tokens = mode is None and plan.specs["weight"].partial_grad
+        settings = LinearSettings(sequence_parallel=on_own_tokens)
+        super().__init__([Product(("",), mode)], settings, config)
+        self.out_features, self.in_features = plan.specs["weight"].global_shape
+        self.parallel_mode = mode
+        self.style = plan.style
+        self.gathers_output = mode == "column" and plan.style.is_whole_outside
+        self.block = plan.block
+        self._uses_fp8 = plan.uses_fp8
+
+        bound = 1 / math.sqrt(self.in_features or 1)  # as for `nn.Linear.reset_parameters`
+        uniform = partial(nn.init.uniform_, a=-bound, b=bound)
+        for name, spec in plan.specs.items():
+            initializer = Initializer(uniform, f"{config.name}.{name}")
+            declaration = Declaration.of_layer(spec, config.coordinates, initializer)
+            self._add_parameter(name, getattr(linear, name), spec, declaration)
+        if "bias" not in plan.specs:
+            self.register_parameter("bias", None)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        """Apply the layer. The argument has torch's name."""
+        return apply_linear(self, input)
+
+    def product(
+        self, x: torch.Tensor, mode: str | None, sequence_parallel: bool = False
+    ) -> tuple[Projection, Parameters]:
+        """The layer's matrix product for one call, with the collectives of `mode`."""
+        projection = Projection(
+            self._backend_for(x),
+            self._check_dtype(x, self.weight),
+            mode=mode,
+            group=None if mode is None else self._config.group(),
+            sequence_parallel=sequence_parallel,
+            fp8=begin_call(self.fp8_meta, self.training, x) if self._uses_fp8 else None,
+        )
+        return projection, self.operands()
+
+    def operands(self) -> Parameters:
+        tensors = self._with_gradient_sums({"weight": self.weight, "bias": self.bias})
+        return Parameters((tensors["weight"],), tensors["bias"])  # type: ignore[arg-type]
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, parallel_mode={self.parallel_mode!r}"
+
+    def _multiply(
+        self, x: torch.Tensor, mode: str | None = None, scatters: bool = False
+    ) -> torch.Tensor:
+        self._check_width_and_device(x, self.weight.shape[1], self.weight)
+        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        y = project(rows, [self.product(rows, mode, scatters)])
+        leading = (len(x) // self._config.size, *x.shape[1:-1]) if scatters else x.shape[:-1]
+        return reshape_result(y, (*leading, y.shape[1]))
+
+
+@one_operation
+def apply_linear(layer: ConvertedLinear, x: torch.Tensor) -> torch.Tensor:
+    group = None if layer.parallel_mode is None else layer._config.group()
+    block = layer.block
+    if group is None:
+        return layer._multiply(x)
+
+    if layer.parallel_mode == "column":
+        y = layer._multiply(block.input_for_columns(x, group, layer.name))
+        if not layer.gathers_output:
+            block.has_split_features = True
+            return y
+        y = gather_from_tensor_model_parallel_region(y, group)
+        return y if y.shape[-1] == layer.out_features else y[..., : layer.out_features].contiguous()
+
+    if layer.style.is_whole_outside:
+        x = scatter_to_tensor_model_parallel_region(x, group)
+    scatters = block.scatters(layer.name)
+    y = layer._multiply(by_rank(x, group.size()) if scatters else x, "row", scatters)
+    block.note_output(layer.name, y)
+    return y
