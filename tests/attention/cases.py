@@ -13,6 +13,7 @@ from tests.layer_tests.cases import assert_near, draw
 
 CP_COMM_TYPES = ("all_gather", "p2p", "a2a", "a2a+p2p")
 HEADS = 12
+SINKS = 2 * draw(HEADS, seed=5)
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.bfloat16: 1e-2}
 
 
@@ -179,10 +180,15 @@ def packed(unit):
     }
 
 
-def dense_attention(q, k, v, allowed, scale=None, keep=1):
+def dense_attention(q, k, v, allowed, scale=None, keep=1, sinks=None, softcap=None):
     k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
     scores = torch.einsum("qbhd,kbhd->bhqk", q, k) * (scale or q.shape[3] ** -0.5)
-    weights = scores.masked_fill(~allowed, -1e300).softmax(-1) * allowed * keep
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~allowed, -1e300)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., : len(k)] * allowed * keep
     return torch.einsum("bhqk,kbhd->qbhd", weights, v).flatten(2)
 
 
@@ -208,7 +214,19 @@ def on_device(value, device):
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
-def check(name, case, *, device="cpu", dtype=torch.float64, sizes=(8, 8), groups=2, **options):
+def check(
+    name,
+    case,
+    *,
+    device="cpu",
+    dtype=torch.float64,
+    sizes=(8, 8),
+    groups=2,
+    sinks=None,
+    softcap=None,
+    through=lambda attention: attention,
+    **options,
+):
     """`DotProductAttention` on this rank's rows, beside the dense result and its gradients."""
     _, _, queries, keys = case.allowed.shape
     shapes = (queries, HEADS, sizes[0]), (keys, groups, sizes[0]), (keys, groups, sizes[1])
@@ -221,9 +239,16 @@ def check(name, case, *, device="cpu", dtype=torch.float64, sizes=(8, 8), groups
         with ps.rng.batch(step=3, first_sample=5):
             keep = whole_dropout("attention", p, (case.batch, HEADS, queries, keys))
     scale = options.get("softmax_scale")
-    expected = dense_attention(*whole, case.allowed.to(device), scale, keep.to(device))
+    our_sinks = whole_sinks = None
+    if sinks is not None:
+        our_sinks = sinks.to(device, copy=True).requires_grad_()
+        whole_sinks = sinks.to(device, torch.float64, copy=True).requires_grad_()
+    expected = dense_attention(
+        *whole, case.allowed.to(device), scale, keep.to(device), whole_sinks, softcap
+    )
     grad = draw(*expected.shape, seed=9).to(device)
-    expected = expected.detach(), *torch.autograd.grad(expected, whole, grad)
+    expected.backward(grad)
+    expected = expected.detach(), *(x.grad for x in whole)
 
     def own(x, cuts):
         return cp_part(x[:, 0] if case.is_packed else x, cuts)
@@ -236,10 +261,17 @@ def check(name, case, *, device="cpu", dtype=torch.float64, sizes=(8, 8), groups
     attention = layers.DotProductAttention(HEADS, sizes, groups, name="attention", **options)
     arguments = {key: on_device(value, device) for key, value in case.arguments.items()}
     with ps.rng.batch(step=3, first_sample=5):
-        y = attention(*inputs, **arguments)
-    found = y, *torch.autograd.grad(y, inputs, own(grad, cuts[0]).to(dtype))
+        y = through(attention)(*inputs, sinks=our_sinks, softcap=softcap, **arguments)
+    y.backward(own(grad, cuts[0]).to(dtype))
+    found = y, *(x.grad for x in inputs)
     floor = float(own(grad, cuts[0]).norm()) / 4  # a query that sees one key has no true gradient
     for what, ours, theirs, cut in zip(("y", "q", "k", "v"), found, expected, cuts, strict=True):
         assert ours.dtype == dtype
         what = f"{name}, {options}, {dtype}: {what}"
         assert_near(ours, own(theirs, cut).cpu(), TOLERANCE[dtype], what, floor)
+    if sinks is not None:
+        total = our_sinks.grad.double()
+        if ps.get_context_parallel_world_size() > 1:
+            torch.distributed.all_reduce(total, group=ps.get_context_parallel_group())
+        tolerance = max(TOLERANCE[dtype], TOLERANCE[sinks.dtype])
+        assert_near(total, whole_sinks.grad.cpu(), tolerance, f"{name}, {options}, {dtype}: sinks")

@@ -1,5 +1,7 @@
 """`DotProductAttention` under every mask, kernel and kind of context parallelism."""
 
+from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -13,15 +15,17 @@ from tests import null_gpu
 from tests.attention.cases import (
     CP_COMM_TYPES,
     HEADS,
+    SINKS,
     TOLERANCE,
     all_cases,
+    band,
     check,
     cp_part,
     dense_attention,
     on_device,
 )
-from tests.layer_tests.cases import assert_near, draw
-from tests.ranks import run_ranks
+from tests.layer_tests.cases import assert_near, draw, own
+from tests.ranks import on_ranks, run_ranks
 
 LEVELS = {2: [1, 2], 3: [3, 1], 4: [2, 2]}
 
@@ -51,6 +55,71 @@ def test_one_process(small_blocks, options):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sinks": SINKS},
+        {"sinks": SINKS.bfloat16(), "dtype": torch.float32},
+        {"sinks": SINKS.float(), "dtype": torch.bfloat16},
+        {"softcap": 1.5, "softmax_scale": 0.7},
+        {"softcap": 1.5, "dtype": torch.bfloat16},
+        {"sinks": SINKS, "softcap": 2, "attention_dropout": 0.3},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_sinks_and_soft_capping_in_one_process(small_blocks, options):
+    for name, case in all_cases().items():
+        check(name, case, **options)
+
+
+def test_extreme_sinks_stay_finite_also_where_a_query_sees_no_key():
+    sinks = SINKS.float()
+    sinks[:4] = torch.tensor([-torch.inf, torch.finfo(torch.bfloat16).min, -200, 200])
+    for softcap in (None, 1.5):
+        case = all_cases()["hidden keys"]
+        check("hidden keys", case, dtype=torch.float32, sinks=sinks, softcap=softcap)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_sinks_and_soft_capping_compiled_and_recomputed(rank):
+    def compiled(attention):
+        return torch.compile(attention, backend="aot_eager", fullgraph=True)
+
+    def recomputed(attention):
+        return partial(attention, checkpoint_core_attention=True)
+
+    ps.initialize_model_parallel(context_parallel_size=2)
+    case = all_cases()["packed window"]
+    for through in (compiled, recomputed, lambda attention: compiled(recomputed(attention))):
+        torch.compiler.reset()
+        # A second cap makes the compiler trace it as a symbol.
+        for kind, softcap in (("p2p", None), ("a2a", 1.5), ("a2a", 2.5)):
+            check("packed", case, cp_comm_type=kind, sinks=SINKS, softcap=softcap, through=through)
+
+
+@pytest.mark.slow
+@on_ranks(4)
+def test_a_tensor_parallel_rank_passes_the_sinks_of_its_own_heads(rank):
+    context = ps.initialize_model_parallel(2, context_parallel_size=2)
+    whole = [draw(16, 2, HEADS, 8, seed=seed).requires_grad_() for seed in range(3)]
+    sinks = SINKS.clone().requires_grad_()
+    expected = dense_attention(*whole, band(16, 16, right=0), sinks=sinks, softcap=1.5)
+    expected.square().sum().backward()
+    for kind in ("all_gather", "p2p", "a2a"):
+        inputs = [own(cp_part(x.detach()), 2).requires_grad_() for x in whole]
+        own_sinks = own(SINKS, 0).clone().requires_grad_()
+        attention = layers.DotProductAttention(HEADS, 8, cp_comm_type=kind)
+        y = attention(*inputs, sinks=own_sinks, softcap=1.5)
+        y.square().sum().backward()
+        torch.distributed.all_reduce(own_sinks.grad, group=context.group("cp"))
+        assert_near(y, own(cp_part(expected.detach()), 2), 1e-11, kind)
+        assert_near(own_sinks.grad, own(sinks.grad, 0), 1e-11, kind)
+        for ours, theirs in zip(inputs, whole, strict=True):
+            assert_near(ours.grad, own(cp_part(theirs.grad), 2), 1e-11, kind)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("cp", [2, 3, 4])
 def test_context_parallelism(cp):
     def body(rank):
@@ -61,6 +130,9 @@ def test_context_parallelism(cp):
             for kind in CP_COMM_TYPES:
                 check(name, case, cp_comm_type=kind)
                 check(name, case, cp_comm_type=kind, attention_dropout=0.3, groups=3)
+                if cp == 4:  # the only size at which "a2a+p2p" has both of its levels
+                    check(name, case, cp_comm_type=kind, sinks=SINKS)
+                    check(name, case, cp_comm_type=kind, sinks=SINKS, softcap=1.5)
 
     run_ranks(cp, body, timeout=300)
 
@@ -74,11 +146,11 @@ def test_flash_attention_is_called_once_for_each_ranks_keys_whatever_the_documen
     def body(rank):
         ps.initialize_model_parallel(context_parallel_size=cp)
         options = {"device": "cuda", "dtype": torch.bfloat16, "cp_comm_type": "p2p"}
-        for name in names:
+        for name, sinks in product(names, (None, SINKS)):
             with mock.patch.object(
                 _torch_private, "flash_attention", wraps=_torch_private.flash_attention
             ) as kernel:
-                check(name, all_cases()[name], **options)
+                check(name, all_cases()[name], sinks=sinks, **options)
             assert kernel.call_count == cp, name
 
     run_ranks(cp, body, backend="nccl")
@@ -120,6 +192,9 @@ def test_an_overflow_in_one_document_shows_there_alone(dtype, value):
         {"dtype": torch.bfloat16, "attention_dropout": 0.3},
         {"dtype": torch.float32, "softmax_scale": 0.7},
         {"dtype": torch.float64},
+        pytest.param({"dtype": torch.bfloat16, "sinks": SINKS}, id="sinks in bfloat16"),
+        pytest.param({"dtype": torch.float32, "sinks": SINKS}, id="sinks in float32"),
+        {"dtype": torch.bfloat16, "softcap": 1.5},
     ],
     ids=str,
 )
@@ -147,6 +222,8 @@ def test_context_parallelism_on_nccl(cp, kind):
         for name, case in all_cases(5).items():
             check(name, case, **options)
         check("dropout", all_cases(5)["packed window"], attention_dropout=0.3, **options)
+        for softcap in (None, 1.5):
+            check("sinks", all_cases(5)["packed window"], sinks=SINKS, softcap=softcap, **options)
 
     run_ranks(cp, body, backend="nccl")
 

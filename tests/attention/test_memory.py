@@ -35,6 +35,7 @@ def test_no_tensor_grows_with_the_square_of_the_length(rank):
         ({"window_size": (2000, 0)}, {}),
         ({}, {"cu_seqlens": torch.tensor([0, 100, 3000])}),
         ({}, {"attention_mask": torch.arange(length)[None] > 3000}),
+        ({}, {"sinks": torch.ones(1, requires_grad=True), "softcap": 30.0}),
     ]
     for cp, kind in ((1, None), (2, "all_gather"), (2, "p2p")):
         ps.destroy_model_parallel()

@@ -22,6 +22,7 @@ from ..._ops import (
     require_even_chunks,
 )
 from ..config import LayerOptions
+from ..init import non_negative
 from ..te_keywords import check_keywords
 from .context_parallel import (
     AttentionBase,
@@ -142,6 +143,8 @@ class DotProductAttention(AttentionBase):
         cu_seqlens_kv_padded: torch.Tensor | None = None,
         max_seqlen_q: MaxSeqlen = None,
         max_seqlen_kv: MaxSeqlen = None,
+        sinks: torch.Tensor | None = None,
+        softcap: float | None = None,
         checkpoint_core_attention: bool = False,
         **options: object,
     ) -> torch.Tensor:
@@ -167,6 +170,10 @@ class DotProductAttention(AttentionBase):
             max_seqlen_q, max_seqlen_kv: At least the longest length in `cu_seqlens_q` and
                 `cu_seqlens_kv`. They save time where those are on a GPU, or the layer is compiled.
                 One that is too small is an error.
+            sinks: A logit for each head of `query_layer`, which joins the softmax's denominator and
+                has no value. Under context parallelism its gradient is this rank's term of a sum.
+            softcap: Turns the scaled scores into `softcap * tanh(scores / softcap)`, before the
+                mask. No fused kernel can do that. None and 0 leave the scores as they are.
             checkpoint_core_attention: Keep only the inputs for the backward pass.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
@@ -202,8 +209,10 @@ class DotProductAttention(AttentionBase):
             refuse_inverted_mask(visibility, may_wait=is_first)
             if is_first:
                 self._has_read_mask = True
-        attend = partial(self._attend, visibility)
-        y = checkpoint(attend, q, k, v) if checkpoint_core_attention else attend(q, k, v)
+        softcap = 0.0 if softcap is None else non_negative("softcap", softcap)
+        attend = partial(self._attend, visibility, softcap)
+        inputs = q, k, v, sinks
+        y = checkpoint(attend, *inputs) if checkpoint_core_attention else attend(*inputs)
         if qkv_format == "bshd":
             return y.transpose(0, 1).flatten(2).contiguous()
         return y.flatten(1) if qkv_format == "thd" else y.flatten(2)
@@ -220,10 +229,18 @@ class DotProductAttention(AttentionBase):
             self._compared_cp_comm_type = cp_comm_type
 
     def _attend(
-        self, visibility: Visibility, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+        self,
+        visibility: Visibility,
+        softcap: float,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         coordinates = self._config.coordinates
         heads = self._heads_of(q, k, v)
+        if sinks is not None:
+            self._check_sinks(sinks, q)
         self._compare_cp_comm_type()
         head_group, key_group = groups_for(self.cp_comm_type, coordinates)
         if head_group is not None:
@@ -244,6 +261,8 @@ class DotProductAttention(AttentionBase):
             total_heads=heads.queries,
             dropout=dropout,
             is_dropout_invariant=dropout is not None and invariant,
+            sinks=sinks,
+            softcap=softcap,
         )
         y = attention(q, k, v)
         if (padded := visibility.padded_queries) is None:
@@ -252,6 +271,20 @@ class DotProductAttention(AttentionBase):
         cp = coordinates.sizes["cp"]
         own = positions(len(q) * cp, cp, coordinates.ranks["cp"], q.device, cuts)
         return y.masked_fill(padded.t()[own, :, None, None], 0)
+
+    def _check_sinks(self, sinks: object, q: torch.Tensor) -> None:
+        if not isinstance(sinks, torch.Tensor):
+            found = f"type {type(sinks).__name__}"
+        elif (
+            sinks.shape != q.shape[2:3] or sinks.device != q.device or not sinks.is_floating_point()
+        ):
+            found = f"shape {tuple(sinks.shape)} and {sinks.dtype} on {sinks.device}"
+        else:
+            return
+        raise ArgumentError(
+            f"{self._label} got sinks of {found}. Pass a floating tensor of shape ({q.shape[2]},) "
+            f"on {q.device}: one logit for each query head in this call."
+        )
 
     def _sequence_first(
         self, tensors: tuple[torch.Tensor, ...], qkv_format: str

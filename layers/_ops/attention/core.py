@@ -51,10 +51,14 @@ class Attention:
     total_heads: int
     dropout: Mask | None
     is_dropout_invariant: bool
+    sinks: torch.Tensor | None  # a logit for each head of the queries
+    softcap: float  # or 0 for none
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         if self.head_group is not None:
             return self._on_own_heads(q, k, v, self.head_group)
+        if self.sinks is not None or self.softcap:  # no other path can apply them
+            return self._by_tiles(q, k, v)
         if self.key_group is None and not self.is_dropout_invariant:
             if self._is_plain(q, k, v):
                 return self._by_backend(q, k, v)
@@ -84,7 +88,12 @@ class Attention:
         if visibility.hidden is not None and visibility.hidden.shape[1] > 1:
             visibility = replace(visibility, hidden=visibility.hidden.narrow(1, first, heads))
         attend = replace(
-            self, visibility=visibility, head_group=None, first_head=self.first_head + first
+            self,
+            visibility=visibility,
+            head_group=None,
+            first_head=self.first_head + first,
+            # The other heads' sinks get a gradient of zero here, so the sum over ranks is right.
+            sinks=None if self.sinks is None else self.sinks.narrow(0, first, heads),
         )
         return of_queries.gather_heads(attend(q, k, v))
 
@@ -215,19 +224,22 @@ class Attention:
         documents = visibility.documents(len(q) * ranks, len(k) * ranks)
         dropout_key = None if self.dropout is None else self.dropout.as_tensor()
         needs_own_dropout = self.is_dropout_invariant or self._dropout_probability == 1
+        may_use_flash = not (needs_own_dropout or self.softcap)
         settings = TiledSettings(
             window_left=visibility.window[0],
             window_right=visibility.window[1],
             is_ring=int(self.is_ring),
             cuts_each_document=int(visibility.cuts_each_document),
-            uses_flash=int(not needs_own_dropout and _torch_private.has_flash_attention(q, k, v)),
+            uses_flash=int(may_use_flash and _torch_private.has_flash_attention(q, k, v)),
             first_head=self.first_head,
             total_heads=self.total_heads,
             scale=self.scale,
+            softcap=self.softcap,
             dropout=self._dropout_probability,
             group="" if group is None else group.group_name,
         )
-        return TiledAttention.apply(q, k, v, settings, documents, visibility.hidden, dropout_key)
+        masks = documents, visibility.hidden, dropout_key
+        return TiledAttention.apply(q, k, v, self.sinks, settings, *masks)
 
     @property
     def _dropout_probability(self) -> float:

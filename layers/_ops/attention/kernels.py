@@ -2,7 +2,7 @@
 
 There are three kernels. FlashAttention takes many tiles in one call, each with any band. Torch's
 kernels with a bias take one tile that is full, causal or masked. Plain matrix products take the
-rest, and only they can draw dropout from each score's index in the whole batch.
+rest. Only they can cap the scores, or draw dropout from each score's index in the whole batch.
 """
 
 import math
@@ -32,8 +32,8 @@ _BIASED_FALLBACK = (
     "takes no mask, or does not support this device, dtype or head size."
 )
 _PLAIN_FALLBACK = (
-    "Tiled attention falls back to plain products: no fused kernel supports this dropout, dtype or "
-    "head size, or the inputs are not finite."
+    "Tiled attention falls back to plain products: no fused kernel supports soft capping, or this "
+    "dropout, dtype or head size, or the inputs are not finite."
 )
 
 
@@ -50,9 +50,10 @@ _ON_A_GPU = _BlockSizes(masked_rows=2048, scores=1 << 26, smallest_side=64)
 
 @dataclass(frozen=True)
 class ScoreSettings:
-    """The scale, mask and dropout of the scores, which all tiles of one attention share."""
+    """The scale, cap, mask and dropout of the scores, which all tiles of one attention share."""
 
     scale: float
+    softcap: float  # or 0 for none
     hidden: torch.Tensor | None  # [batch or 1, heads or 1, queries or 1, keys], by position
     dropout: Mask | None
     uses_flash: bool
@@ -80,8 +81,8 @@ def calls_for(
     tiles: Iterable[Tile], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: ScoreSettings
 ) -> Iterator[KernelCall]:
     """The kernel calls that cover `tiles`. The forward and the backward pass get the same ones."""
-    is_dropping = scoring.dropout is not None
-    has_biased = _torch_private.has_biased_attention(q, v) and not is_dropping
+    needs_scores = scoring.dropout is not None or scoring.softcap > 0
+    has_biased = _torch_private.has_biased_attention(q, v) and not needs_scores
     if has_biased and q.is_cpu:  # the CPU's kernel can turn an overflow into finite numbers
         has_biased = math.isfinite(sum(x.sum(dtype=torch.float32).item() for x in (q, k)))
     block_sizes = _ON_A_CPU if q.is_cpu else _ON_A_GPU
@@ -177,7 +178,7 @@ class _PlainCall(_TileCall):
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, v = tensors
-        scores = self._scores(q, k)
+        scores = self._masked(self._scores(q, k))
         # The maximum is kept finite, or a row that sees no key would be NaN.
         top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
         weights = scores.sub_(top).exp_()
@@ -190,7 +191,10 @@ class _PlainCall(_TileCall):
 
     def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         grad, q, k, v, out, lse = tensors
-        weights = self._scores(q, k).sub_(lse.permute(1, 2, 0)[..., None]).exp_()
+        scores = self._scores(q, k)
+        cap = self._scoring.softcap
+        tanh_slope = 1 - (scores / cap).square_() if cap else None
+        weights = self._masked(scores).sub_(lse.permute(1, 2, 0)[..., None]).exp_()
         expected = (at_least_float32(grad) * out).sum(-1).permute(1, 2, 0)[..., None]
         grad = _by_group(grad, k)
         grad_weights = _product(grad, _by_group(v, k).mT).view_as(weights)
@@ -199,7 +203,10 @@ class _PlainCall(_TileCall):
             grad_weights.mul_(keep).mul_(self._dropout_scale)
             kept = weights * keep
         grad_v = _product(_matrices(kept, k).mT, grad).mul_(self._dropout_scale)
-        grad_scores = _matrices(grad_weights.sub_(expected).mul_(weights), k)
+        grad_scores = grad_weights.sub_(expected).mul_(weights)
+        if tanh_slope is not None:
+            grad_scores.mul_(tanh_slope)
+        grad_scores = _matrices(grad_scores, k)
         grad_q = _product(grad_scores, _by_group(k, k)).mul_(self._scoring.scale)
         grad_k = _product(grad_scores.mT, _by_group(q, k)).mul_(self._scoring.scale)
         pairs = (grad_q, q), (grad_k, k), (grad_v, v)
@@ -211,10 +218,15 @@ class _PlainCall(_TileCall):
         return 1.0 if dropout is None or dropout.p == 1 else 1 / (1 - dropout.p)
 
     def _scores(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-        """The masked scores, as [batch, heads, queries, keys] in float32 or wider."""
+        """The scaled and capped scores, as [batch, heads, queries, keys] in float32 or wider."""
         scores = _product(_by_group(q, k), _by_group(k, k).mT).mul_(self._scoring.scale)
-        scores = scores.view(*q.shape[1:3], len(q), len(k))
-        hidden = self._hidden(q.device)
+        if cap := self._scoring.softcap:
+            scores.div_(cap).tanh_().mul_(cap)
+        return scores.view(*q.shape[1:3], len(q), len(k))
+
+    def _masked(self, scores: torch.Tensor) -> torch.Tensor:
+        """`scores`, set in place to -inf where the key is hidden."""
+        hidden = self._hidden(scores.device)
         return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
 
     def _keep(self, scores: torch.Tensor) -> torch.Tensor | None:

@@ -5,6 +5,9 @@
 gathered, or a ring's. The tiles' outputs are merged by their log-sum-exp, which has no gradient in
 torch's kernels. So the backward pass goes over the tiles again, with the merged results.
 
+A sink is merged last, as one more key whose value is zero. The backward kernels need not know of
+it, since they take their weights from the merged log-sum-exp.
+
 Both passes are custom operators. Their loops depend on the documents' boundaries, which a compiler
 must not see, and a selective checkpoint must keep their result whole or not at all.
 """
@@ -28,6 +31,7 @@ class TiledSettings(NamedTuple):
     """The settings of tiled attention. The operators take the integers as one list, `flags`."""
 
     scale: float
+    softcap: float  # or 0 for none
     dropout: float
     group: str  # the name of the group that shares the sequence, or ""
     window_left: int
@@ -43,7 +47,7 @@ class TiledAttention(torch.autograd.Function):
     """Attention on this rank's rows of [sequence, batch, heads, head size].
 
     The `masks` are a table on the CPU with a `Document` in each row, `Visibility.hidden`, and the
-    dropout key from `Mask.as_tensor`. The last two may be None.
+    dropout key from `Mask.as_tensor`. The last two may be None. `sinks` is [heads], or None.
     """
 
     @staticmethod
@@ -52,21 +56,33 @@ class TiledAttention(torch.autograd.Function):
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
+        sinks: torch.Tensor | None,
         settings: TiledSettings,
         *masks: torch.Tensor | None,
     ) -> torch.Tensor:
-        scale, dropout, group, *flags = settings
-        ctx.arguments = flags, scale, dropout, group
-        out, lse = _forward([q, k, v], list(masks), *ctx.arguments)
-        ctx.save_for_backward(q, k, v, out, lse, *masks)
+        scale, softcap, dropout, group, *flags = settings
+        ctx.arguments = flags, scale, softcap, dropout, group
+        out, lse = _forward([q, k, v], sinks, list(masks), *ctx.arguments)
+        ctx.save_for_backward(q, k, v, sinks, out, lse, *masks)
         return out
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        q, k, v, out, lse, *masks = ctx.saved_tensors
+        q, k, v, sinks, out, lse, *masks = ctx.saved_tensors
         grads = _backward([grad, q, k, v, out, lse], masks, *ctx.arguments)
-        return *grads, None, *(None for _ in masks)
+        grad_sinks = None if sinks is None else _sinks_gradient(grad, sinks, out, lse)
+        return *grads, grad_sinks, None, *(None for _ in masks)
+
+
+def _sinks_gradient(
+    grad: torch.Tensor, sinks: torch.Tensor, out: torch.Tensor, lse: torch.Tensor
+) -> torch.Tensor:
+    """The softmax's gradient for a key whose value is zero, summed over this rank's queries."""
+    # Where a query saw no key, `out` and `lse` are 0. The clamp keeps that weight finite.
+    weights = (sinks.to(lse.dtype) - lse).clamp(max=0).exp()
+    expected = (grad.to(lse.dtype) * out).sum(-1)
+    return -(weights * expected).sum((0, 1)).to(sinks.dtype)
 
 
 @torch.library.custom_op(
@@ -74,14 +90,16 @@ class TiledAttention(torch.autograd.Function):
 )
 def _forward(
     tensors: list[torch.Tensor],
+    sinks: torch.Tensor | None,
     masks: list[torch.Tensor | None],
     flags: list[int],
     scale: float,
+    softcap: float,
     dropout: float,
     group: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     q, k, v = map(_with_dense_heads, tensors)
-    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, dropout, group, *flags))
+    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, softcap, dropout, group, *flags))
     wide = _wide(q.dtype)
     # The start is finite, so that a tile that a query does not see gets weight zero, not NaN.
     lowest = torch.finfo(wide).min
@@ -100,8 +118,13 @@ def _forward(
                 out[rows] = out[rows].lerp_(part.to(wide), weight[..., None])
                 lse[rows] = torch.logaddexp(lse[rows], part_lse)
             untouched = max(untouched, call.rows.stop)
-    # The backward kernels would overflow on `lowest`, which is left where a query saw no key.
-    return out.to(q.dtype), lse.masked_fill_(lse == lowest, 0)
+    saw_no_key = lse == lowest
+    if sinks is not None:
+        sinks = sinks.to(wide)
+        out.mul_(torch.sigmoid(lse - sinks)[..., None])
+        lse = torch.logaddexp(lse, sinks)
+    # The backward kernels would overflow on `lowest`.
+    return out.to(q.dtype), lse.masked_fill_(saw_no_key, 0)
 
 
 @_forward.register_fake
@@ -118,11 +141,12 @@ def _backward(
     masks: list[torch.Tensor | None],
     flags: list[int],
     scale: float,
+    softcap: float,
     dropout: float,
     group: str,
 ) -> list[torch.Tensor]:
     grad, q, k, v, out, lse = map(_with_dense_heads, tensors)
-    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, dropout, group, *flags))
+    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, softcap, dropout, group, *flags))
     grad_q = q.new_zeros(q.shape, dtype=_wide(q.dtype))
     with torch.autocast(q.device.type, enabled=False):
         for call, keys, values in tile_pass.calls(is_backward=True):
@@ -175,6 +199,7 @@ class _TilePass:
             dropout = Mask(settings.dropout, key, first_sample, in_batch=True)
         self._scoring = ScoreSettings(
             scale=settings.scale,
+            softcap=settings.softcap,
             hidden=hidden,
             dropout=dropout,
             uses_flash=bool(settings.uses_flash),
