@@ -10,38 +10,31 @@ import torch
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from .family_sizes import EXCEPTIONS, LATENT_ATTENTION, LAYERS, OPTIONAL_SIZES, SIZES, TOWER_SIZES
-
-# Their experts use transformers' experts interface.
-MIXTURES = tuple(
-    [
-        "mixtral",
-        "qwen2_moe",
-        "qwen3_moe",
-        "qwen3_next",
-        "deepseek_v2",
-        "deepseek_v3",
-        "gpt_oss",
-        "olmoe",
-        "glm4_moe",
-        "phimoe",
-        "granitemoe",
-        "ernie4_5_moe",
-        "hunyuan_v1_moe",
-        "minimax_m2",
-    ]
+from .family_sizes import (
+    EXCEPTIONS,
+    EXPERTS,
+    LATENT_ATTENTION,
+    LAYERS,
+    OPTIONAL_SIZES,
+    SIZES,
+    TOWER_SIZES,
 )
+
 _DENSE = """
     llama mistral ministral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 olmo olmo2 olmo3 granite
     cohere cohere2 starcoder2 gpt_neox glm glm4 smollm3 exaone4 ernie4_5 seed_oss helium nemotron
 """
+_MIXTURES = """
+    mixtral qwen2_moe qwen3_moe qwen3_next deepseek_v2 deepseek_v3 gpt_oss olmoe glm4_moe phimoe
+    granitemoe ernie4_5_moe hunyuan_v1_moe minimax_m2
+"""
+MIXTURES = tuple(_MIXTURES.split())  # their experts use transformers' experts interface
 WELL_KNOWN = (*_DENSE.split(), *MIXTURES)
 
 _MAX_PARAMETERS = 20_000_000
@@ -84,10 +77,7 @@ def tiny_config(model_type: str, **overrides: Any) -> PreTrainedConfig:
     settings = _text_settings(text) | EXCEPTIONS.get(text.model_type, {})
     settings = copy.deepcopy(settings | overrides)  # configurations change what they are given
     if text is not default:
-        tiny_text = type(text)(**settings)
-        if MODEL_FOR_CAUSAL_LM_MAPPING[config_class].config_class is type(text):
-            return tiny_text
-        settings = {"text_config": tiny_text}
+        settings = {"text_config": type(text)(**settings)}
     for name in config_class.sub_configs.keys() - settings.keys():
         if (tower := getattr(default, name)) is not None:
             settings[name] = type(tower)(**_declared(tower, TOWER_SIZES))
@@ -151,11 +141,11 @@ def _nan_for_uninitialised() -> Iterator[None]:
 @torch.no_grad()
 def _perturb(model: nn.Module) -> None:
     """Draw matrices that keep activations near 1, and move all else off its initial value."""
-    for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
-        if not tensor.is_floating_point():
-            continue
-        noise = torch.randn_like(tensor)
-        if tensor.squeeze().dim() > 1:
-            tensor.copy_(noise / max(tensor.shape[-1], 16) ** 0.5)
-        else:
-            tensor.nan_to_num_(0.0).add_(0.1 * noise)
+    names = {tensor: name for name, tensor in model.state_dict(keep_vars=True).items()}
+    for tensor, name in names.items():
+        if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token, all 0 until loaded
+            tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(tensor.shape[1]).indices)
+        elif tensor.is_floating_point() and tensor.squeeze().dim() > 1:
+            tensor.normal_(std=max(tensor.shape[-1], 16) ** -0.5)
+        elif tensor.is_floating_point():
+            tensor.nan_to_num_(0.0).add_(torch.randn_like(tensor), alpha=0.1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 LAYERS = 4
+EXPERTS = 4
 VOCABULARY = 131  # no number of ranks divides it
 
 _WIDTH = 64
@@ -28,7 +29,7 @@ SIZES: dict[str, Any] = {
     "use_sliding_window": True,
     "rotary_dim": 8,
     # Sparse attention
-    **_each("index_n_heads index_num_heads indexer_n_heads", 4),
+    **_each("index_n_heads indexer_n_heads", 4),
     **_each("index_head_dim indexer_head_dim", 16),
     **_each("index_topk indexer_budget", 8),
     "indexer_kv_heads": 1,
@@ -39,7 +40,7 @@ SIZES: dict[str, Any] = {
     **_each("moe_intermediate_size expert_ffn_hidden_size shared_intermediate_size", 32),
     **_each("shared_expert_intermediate_size shared_experts_intermediate_size", 32),
     "moe_shared_expert_intermediate_size": 32,
-    **_each("num_experts num_local_experts n_routed_experts moe_num_experts", 4),
+    **_each("num_experts num_local_experts n_routed_experts moe_num_experts", EXPERTS),
     **_each("num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts", 2),
     **_each("n_group num_expert_group topk_group n_shared_experts", 1),
     **_each("first_k_dense_replace num_dense_layers", 1),
@@ -91,6 +92,13 @@ _CONV_AND_FULL = ["conv", "full_attention"] * 2
 # What the names of the fields do not tell, by the text model's type.
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "layer_types": _SLIDING_AND_FULL,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2]}
+            for kind in _SLIDING_AND_FULL
+        },
+    },
     "deepseek_v4": {
         "layer_types": [
             "sliding_attention",
@@ -130,6 +138,12 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "inkling2_text": {"n_layers_per_attn_res_block": 2},
     "inkling_text": {"dense_mlp_idx": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {
+        "mlp_only_layers": [0],
+        **_each("index_num_heads index_compression index_num_local_tokens", 2),
+        "index_num_sink_tokens": 1,
+        "index_pool_size": 12,
+    },
     "laguna": {"layer_types": _SLIDING_AND_FULL},
     "lfm2": {"layer_types": _CONV_AND_FULL, "block_multiple_of": 16},
     "lfm2_moe": {"layer_types": _CONV_AND_FULL},
@@ -137,4 +151,5 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "longcat_flash": {"num_layers": 2, "zero_expert_num": 2},
     "mellum": {"layer_types": _SLIDING_AND_FULL},
     "mimo_v2_flash": {"head_dim": 24},
+    "minicpm3": {"dim_model_base": 32},
 }
