@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -78,6 +79,8 @@ def tiny_config(model_type: str, **overrides: Any) -> PreTrainedConfig:
     settings = copy.deepcopy(settings | overrides)  # configurations change what they are given
     if text is not default:
         settings = {"text_config": type(text)(**settings)}
+        if MODEL_FOR_CAUSAL_LM_MAPPING[config_class].config_class is type(text):
+            return config_class(**settings)  # only the text model is built
     for name in config_class.sub_configs.keys() - settings.keys():
         if (tower := getattr(default, name)) is not None:
             settings[name] = type(tower)(**_declared(tower, TOWER_SIZES))
