@@ -79,8 +79,10 @@ def tiny_config(model_type: str, **overrides: Any) -> PreTrainedConfig:
     settings = copy.deepcopy(settings | overrides)  # configurations change what they are given
     if text is not default:
         settings = {"text_config": type(text)(**settings)}
-        if MODEL_FOR_CAUSAL_LM_MAPPING[config_class].config_class is type(text):
-            return config_class(**settings)  # only the text model is built
+        if MODEL_FOR_CAUSAL_LM_MAPPING[config_class] is MODEL_FOR_CAUSAL_LM_MAPPING.get(
+            type(text), None
+        ):
+            return settings["text_config"]  # only the text model is built
     for name in config_class.sub_configs.keys() - settings.keys():
         if (tower := getattr(default, name)) is not None:
             settings[name] = type(tower)(**_declared(tower, TOWER_SIZES))
