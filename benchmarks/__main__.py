@@ -1,10 +1,12 @@
 """`python -m benchmarks [name ...]` prints Markdown tables.
 
-With no name it runs all that need no GPU.
+With no name it runs all that need no GPU. `python -m benchmarks convert_sweep` times nothing, runs
+alone, and has flags of its own.
 """
 
 import argparse
 import importlib
+import sys
 
 from .harness import print_table
 
@@ -23,10 +25,13 @@ TIMED_ON_CPU = (
     "checkpoint",
     "reshard",
     "watchdog",
+    "convert_step",
 )
 ON_CPU = (*TIMED_ON_CPU, "traffic")
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["convert_sweep"]:
+        sys.exit(importlib.import_module("benchmarks.convert_sweep").main(sys.argv[2:]))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="name", help=f"any of {', '.join(ON_CPU)} and gpu"

@@ -1,13 +1,17 @@
-"""As much of the GPU's benchmark and report as a CPU can reach."""
+"""As much of the GPU's benchmark as a CPU can reach, and the benchmarks of converted models."""
 
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
+import layers
+import parallel_state as ps
 from benchmarks import gpu
 from layers._backends.native import Backend
 from tests.cli.commands import ENVIRONMENT, run
+from tests.ranks import on_ranks
 
 # All that the tests and the product can import, beyond torch, Triton, numpy and pytest.
 ABSENT = """
@@ -88,3 +92,103 @@ def test_launches_and_bytes_meet_their_targets():
     assert lines["Linear, managed delayed"].traffic.gigabytes == pytest.approx(
         (4 + 2 + 2) * values / 1e9
     )
+
+
+@pytest.mark.slow
+def test_tiny_models_are_seeded_and_hide_nothing():
+    families = pytest.importorskip("benchmarks.families")
+    assert set(families.MIXTURES) < set(families.WELL_KNOWN) < set(families.causal_types())
+    ids = torch.arange(2, 66).view(4, 16)
+    for model_type in families.WELL_KNOWN:
+        model, twin = families.tiny_model(model_type), families.tiny_model(model_type)
+        loss = model(ids, labels=ids).loss
+        assert loss == twin(ids, labels=ids).loss, model_type
+        loss.backward()
+        for name, parameter in model.named_parameters():
+            assert parameter.std() > 0, (model_type, name)
+            assert parameter.grad is not None or not parameter.requires_grad, (model_type, name)
+        has_interface = any(hasattr(module, "is_concatenated") for module in model.modules())
+        assert has_interface == (model_type in families.MIXTURES), model_type
+    with pytest.raises(ValueError, match="A tiny llama would have"):
+        families.tiny_model("llama", vocab_size=10**9)
+
+
+def scale_a_gradient_on_rank_1(model):
+    model.model.norm.weight.register_hook(lambda grad: grad * (1 + dist.get_rank() / 1000))
+
+
+def keep_the_first_weights(model):
+    head, first = model.lm_head, model.lm_head.weight.detach().clone()
+    head.forward = lambda x: x @ (first + head.weight - head.weight.detach()).T
+
+
+def ignore_the_mask(model):
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+
+
+def lose_a_parameter(model):
+    weight = model.model.norm.weight.detach()
+    del model.model.norm.weight
+    model.model.norm.weight = weight
+
+
+def refuse(model):
+    raise ps.LayoutError("No plan.")
+
+
+FAULTS = [
+    (lambda model: None, "matches", ""),
+    (scale_a_gradient_on_rank_1, "silently wrong", "model.norm.weight's gradient is off by 0.001"),
+    (keep_the_first_weights, "silently wrong", "step 2"),
+    (ignore_the_mask, "silently wrong", "step 1: the loss is"),
+    (lambda model: model.lm_head.requires_grad_(False), "silently wrong", "has no gradient"),
+    (lose_a_parameter, "silently wrong", "model.norm.weight is on no rank"),
+    (refuse, "refused", "LayoutError: No plan."),
+    (lambda model: model.absent, "fails", "AttributeError"),
+]
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_the_sweep_tells_each_fault_of_a_conversion(rank):
+    from benchmarks.convert_sweep import compare
+
+    ps.initialize_model_parallel(2)
+    for fault, verdict, reason in FAULTS:
+
+        def parallelize(model, sequence_parallel, fault=fault):
+            fault(model)
+            return model
+
+        layers.parallelize = parallelize
+        outcome = compare("llama")
+        assert outcome.verdict.value == verdict and reason in outcome.reason, outcome
+    assert compare("llama", num_attention_heads=3).verdict.value == "tiny model does not run"
+
+
+def refuse_on_rank_0_alone():
+    from benchmarks.convert_sweep import Outcome, Verdict
+
+    if dist.get_rank() == 1:
+        dist.recv(torch.zeros(1), 0)
+    return Outcome(Verdict.REFUSED, "No plan.")
+
+
+@pytest.mark.slow
+def test_the_sweep_counts_a_hang_as_a_failure():
+    sweep = pytest.importorskip("benchmarks.convert_sweep")
+    verdict, reason = sweep.outcome_on_new_ranks(2, 3, refuse_on_rank_0_alone)
+    assert verdict.value == "fails" and "1 of 2 ranks" in reason and "No plan." in reason
+
+
+@pytest.mark.slow
+def test_the_sweep_prints_what_does_not_match(request):
+    arguments = ["-m", "benchmarks", "convert_sweep", "--only", "transformers", "--types"]
+    printed = run(
+        *arguments, "llama", "apertus", command=[sys.executable], cwd=request.config.rootpath
+    ).stdout
+    # Apertus's plan leaves out the parameters of the activation between a column and a row.
+    assert "| TP 2, by transformers | 1 | 0 | 0 | 0 | 1 |" in printed
+    assert "| apertus | silently wrong |" in printed and "act_fn" in printed
