@@ -166,6 +166,6 @@ def _attend(
     core.train()  # the model passes a rate of zero in evaluation
     core._dropout.p = given.get("dropout") or 0.0
     core.softmax_scale = given.get("scaling") or q.shape[-1] ** -0.5
-    inputs = (x.transpose(1, 2) for x in (q, k, v))
-    y = core.forward(*inputs, sinks=sinks, softcap=given.get("softcap"), **masking)
-    return y.unflatten(-1, (q.shape[1], -1))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    y = core.forward(q, k, v, sinks=sinks, softcap=given.get("softcap"), **masking)
+    return y.unflatten(-1, (q.shape[2], -1))

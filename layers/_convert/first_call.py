@@ -21,7 +21,7 @@ from .._modules import has_partial_sum_hook
 from .language_model import summed_loss
 from .linear import ConvertedLinear, apply_linear
 from .operations import Forward
-from .plan import PARTIAL
+from .plan import PARTIAL, pattern_of
 from .tensor_parallel import share_rotary_key
 
 _CHECK = "conversion"
@@ -139,12 +139,13 @@ class _FollowingSplits(TorchFunctionMode):
 
     def _refuse_parameter(self, source: torch.Tensor, column: str) -> None:
         names = (name for name, one in self._model.named_parameters() if one is source)
-        name = next(names, f"A parameter of shape {tuple(source.shape)}")
+        name = next(names, "a parameter of an earlier layer")
+        key = pattern_of(name.rpartition(".")[0] if name.endswith(".weight") else name)
         self._refuse(
-            f"{name} is the same on all tensor-parallel ranks, but {self._caller()} combines it, "
-            f"or a result of it, with this rank's part of the output of {column}. Each rank would "
-            "get only a part of its gradient. If it is used nowhere else, give it the style "
-            f"{PARTIAL!r} in the plan. Otherwise leave the block out of the plan."
+            f"{self._caller()} combines this rank's part of the output of {column} with {name}, "
+            "or with a result of it, which all tensor-parallel ranks have whole. Each would get "
+            f"only a part of its gradient. If it is used nowhere else, add {key!r}: {PARTIAL!r} "
+            "to the plan. Otherwise leave the block out of the plan."
         )
 
     def _check_across(self, name: str, inputs: list[torch.Tensor], args: Any, kwargs: Any) -> None:

@@ -30,16 +30,16 @@ _NEED_WHOLE_TENSORS = ("init_weights", "initialize_weights", "resize_token_embed
 def style_vocabulary(conversion: Conversion, model: nn.Module, styles: Styles) -> None:
     """Split the embedding and the head by words, unless the plan or a tie needs them whole."""
     embedding, head = transformers_private.vocabulary_of(model)
-    ends = {one: "embedding_rowwise" for one in [embedding] if is_plain_embedding(one)}
-    ends |= {one: "colwise_gather_output" for one in [head] if one and is_plain_linear(one)}
-    for end in filter(None, (embedding, head)):
-        if styles.get(end) in WHOLE_STYLES:
-            ends.pop(end, None)
-        styles.pop(end, None)
-    for end, style in ends.items():
-        parameters = [p for one in ends for p in one.parameters()]  # type: ignore[union-attr]
-        if end and all(one in ends for p in parameters for one, _ in conversion.holders[p]):
-            styles[end] = style
+    ends: dict[nn.Module, str] = {}
+    for end, is_plain, style in (
+        (embedding, is_plain_embedding, "embedding_rowwise"),
+        (head, is_plain_linear, "colwise_gather_output"),
+    ):
+        if end is not None and styles.pop(end, None) not in WHOLE_STYLES and is_plain(end):
+            ends[end] = style
+    holders = [conversion.holders[parameter] for end in ends for parameter in end.parameters()]
+    if all(module in ends for some in holders for module, _ in some):
+        styles.update(ends.items())
 
 
 def plan_language_model(conversion: Conversion, model: Any, sequence_parallel: bool) -> None:

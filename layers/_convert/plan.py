@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -56,8 +56,7 @@ def read_plan(conversion: Conversion, plan: Mapping[str, str] | None) -> Styles:
     styles: Styles = {}
     for model in models:
         styles |= _matches(_targets(conversion, model), transformers_private.tp_plan_of(model))
-    vocabulary = {one for model in models for one in transformers_private.vocabulary_of(model)}
-    if conversion.sizes["tp"] > 1 and not styles.keys() - vocabulary:
+    if conversion.sizes["tp"] > 1 and not any(map(transformers_private.has_own_plan, models)):
         raise LayoutError(
             f"{type(conversion.model).__name__} has no tp_plan for its layers, so tp="
             f"{conversion.sizes['tp']} would only repeat the work. Pass a plan, such as "
@@ -66,20 +65,21 @@ def read_plan(conversion: Conversion, plan: Mapping[str, str] | None) -> Styles:
     return styles
 
 
-def _read_users_plan(
-    conversion: Conversion, plan: Mapping[str, str], models: list[nn.Module]
-) -> Styles:
+def _read_users_plan(conversion: Conversion, plan: Mapping[str, str], models: list[Any]) -> Styles:
     if not isinstance(plan, Mapping) or not all(isinstance(key, str) for key in plan):
         raise ArgumentError(
             f"plan={plan!r} is not valid. Pass a dictionary from paths to styles, such as "
             "{'layers.*.up': 'colwise'}."
         )
-    # Paths may start at a model inside, so that one plan serves with and without peft's wrapper.
+    # Paths may start at a model inside, as a configuration's do. One plan then also serves with
+    # and without peft's wrapper.
+    bases = [model.base_model for model in models]
     targets: dict[str, nn.Module | Holder] = {}
-    for root in (*models, conversion.model):
+    for root in (*bases, *models, conversion.model):
         targets |= _targets(conversion, root)
-    patterns = {_pattern_of(path) for path in targets}
-    own = {key for model in models for key in transformers_private.tp_plan_of(model)}
+    patterns = {pattern_of(path) for path in targets}
+    # A family's own plan also names layers that only some of its models have.
+    own = {key for one in (*bases, *models) for key in transformers_private.tp_plan_of(one)}
     for key, style in plan.items():
         one_of(f"plan[{key!r}]", style, _STYLES)
         if key not in targets and key not in patterns and key not in own:
@@ -103,9 +103,10 @@ def _targets(conversion: Conversion, root: nn.Module) -> dict[str, nn.Module | H
 
 
 def _matches(targets: Mapping[str, nn.Module | Holder], plan: Mapping[str, str]) -> Styles:
-    found = {one: plan.get(path) or plan.get(_pattern_of(path)) for path, one in targets.items()}
+    found = {one: plan.get(path) or plan.get(pattern_of(path)) for path, one in targets.items()}
     return {target: style for target, style in found.items() if style is not None}
 
 
-def _pattern_of(path: str) -> str:
+def pattern_of(path: str) -> str:
+    """`path` with * for each number."""
     return ".".join("*" if re.fullmatch(r"\d+", part) else part for part in path.split("."))

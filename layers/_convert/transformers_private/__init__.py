@@ -4,6 +4,7 @@ from .models import (
     activate,
     attend_by_torch,
     has_causal_loss,
+    has_own_plan,
     is_stacked_experts,
     language_model_in,
     loss_function_of,

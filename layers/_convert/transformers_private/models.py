@@ -30,7 +30,16 @@ def language_model_in(root: Any) -> nn.Module | None:
 
 
 def tp_plan_of(model: Any) -> dict[str, str]:
-    return dict(model.tp_plan or {})
+    return dict(getattr(model, "tp_plan", None) or {})
+
+
+def has_own_plan(model: Any) -> bool:
+    """Whether the model's family has a plan. Most without one still give their head a style."""
+    embedding, head = vocabulary_of(model)
+    ends = {path for path, module in model.named_modules() if module in (embedding, head)}
+    return bool(
+        model.config.get_text_config().base_model_tp_plan or tp_plan_of(model).keys() - ends
+    )
 
 
 def vocabulary_of(model: Any) -> tuple[nn.Module | None, nn.Module | None]:
