@@ -88,39 +88,42 @@ class Block:
 
 
 class SequenceSplit:
-    """Splits [batch, sequence, ...] among the tensor-parallel ranks, padded if need be.
-
-    Attributes:
-        length: The true length of the sequence in the latest forward pass.
-        has_padded: Whether any sequence has needed padding.
-    """
+    """Splits [batch, sequence, ...] among the tensor-parallel ranks, padded if need be."""
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.coordinates = coordinates
         self.ranks = coordinates.sizes["tp"]
-        self.length = 0
-        self.has_padded = False
+        self._padding = 0  # in the latest forward pass
+        self._has_padded = False
 
     def note_length(self, x: torch.Tensor) -> torch.Tensor:
+        """Record the true length from the first layer's input, and return that."""
         if x.dim() < 3:
             raise LayoutError(
                 f"The first layer got an input of shape {tuple(x.shape)}. Sequence parallelism "
                 "needs [batch, sequence, features]."
             )
-        self.length = x.shape[1]
-        self.has_padded |= self.length % self.ranks > 0
+        self._padding = -x.shape[1] % self.ranks
+        self._has_padded |= self._padding > 0
         return x
+
+    @_torch_private.never_compiled
+    def _padding_of_this_pass(self) -> int:
+        """A recomputation gets its first run's, though other sequences have passed since."""
+        padding, _ = replayable(self, lambda: self._padding, matters=self._has_padded)
+        return padding
 
     def scatter(self, x: torch.Tensor) -> torch.Tensor:
         group = self.coordinates.group("tp")
         return scatter_to_sequence_parallel_region(by_rank(x, self.ranks), group)
 
-    def gather(self, x: torch.Tensor, length: int, *, sums_gradient: bool) -> torch.Tensor:
+    def gather(self, x: torch.Tensor, *, sums_gradient: bool) -> torch.Tensor:
         parts = gather_from_sequence_parallel_region(x, sums_gradient, self.coordinates.group("tp"))
         if x.dim() == 2:
             return parts
         padded = parts.unflatten(0, (self.ranks, len(x))).transpose(0, 1).flatten(1, 2)
-        return padded if padded.shape[1] == length else padded[:, :length].contiguous()
+        padding = self._padding_of_this_pass()
+        return padded[:, :-padding].contiguous() if padding else padded
 
 
 def by_rank(x: torch.Tensor, ranks: int) -> torch.Tensor:
@@ -152,10 +155,10 @@ class GatheredBlock(Block):
         self._tokens = torch.Size()  # the leading dimensions of the gathered input
 
     def forward(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        length, self._scattering_row = self._settings(module.training)
+        self._scattering_row = self._last_row(module.training)
         try:
             with self._running():
-                args, kwargs = with_input(partial(self._gather, length), args, kwargs)
+                args, kwargs = with_input(self._gather, args, kwargs)
                 output = forward(*args, **kwargs)
                 return with_output(partial(self._scatter, module.training), output)
         finally:
@@ -169,16 +172,14 @@ class GatheredBlock(Block):
         self._latest = _RowOutput(row, y, _writes_to(y)) if self._is_running else None
 
     @_torch_private.never_compiled
-    def _settings(self, training: bool) -> tuple[int, str | None]:
-        """The sequence's length and the row that scatters. A recomputation gets its first run's."""
-        now = self._sequence.length, self._last_rows.get(training)
-        settings, _ = replayable(self, lambda: now, matters=self._sequence.has_padded)
-        return settings if self._sequence.has_padded else (0, settings[1])
+    def _last_row(self, training: bool) -> str | None:
+        """The row that is known to come last. A recomputation must do as its first run did."""
+        row, _ = replayable(self, lambda: self._last_rows.get(training), matters=False)
+        return row
 
-    def _gather(self, length: int, x: torch.Tensor) -> torch.Tensor:
+    def _gather(self, x: torch.Tensor) -> torch.Tensor:
         sequence = self._sequence
-        length = length or x.shape[1] * sequence.ranks
-        for_columns = sequence.gather(x, length, sums_gradient=True)
+        for_columns = sequence.gather(x, sums_gradient=True)
         whole = _CountedOnce.apply(for_columns, sequence.coordinates.ranks["tp"])
         self._shared = _SharedInput(whole, _writes_to(whole), for_columns)
         self._tokens = whole.shape[: min(2, whole.dim() - 1)]

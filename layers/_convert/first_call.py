@@ -60,7 +60,8 @@ class FirstCallCheck:
     def forward(self, model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self._has_passed or torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if is_allowed(_CHECK):
+        # To run compiled code eagerly for one pass would not match a later recomputation.
+        if is_allowed(_CHECK) or any(map(_torch_private.is_compiled, model.modules())):
             return forward(*args, **kwargs)
         with _FollowingSplits(model, self._splits_tokens):
             output = forward(*args, **kwargs)

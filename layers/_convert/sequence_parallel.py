@@ -101,5 +101,5 @@ def _first_layer(
 def _last_layer(
     sequence: SequenceSplit, _: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
-    gather = partial(sequence.gather, length=sequence.length, sums_gradient=False)
+    gather = partial(sequence.gather, sums_gradient=False)
     return with_output(gather, forward(*args, **kwargs))

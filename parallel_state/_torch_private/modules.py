@@ -77,6 +77,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if key is None else unwrapped(getattr(module, key))
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module` is a result of `torch.compile`, or its own `compile` has been called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
 def store_parameters_in(module: nn.Module, table: dict[str, Any]) -> None:
     """Have the module keep its parameters in `table`, which so sees every replacement."""
     table.update(module._parameters)

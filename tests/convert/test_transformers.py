@@ -1,0 +1,337 @@
+"""`parallelize` on transformers' models, beside the unconverted ones."""
+
+import copy
+import inspect
+from functools import partial
+
+import peft
+import pytest
+import torch
+
+import fp8
+import layers
+import parallel_state as ps
+from benchmarks.convert_sweep import compare
+from benchmarks.families import tiny_model
+from layers._convert import is_fused
+from tests import ranks
+from tests.training.common import alone, start, whole_gradients
+
+from .common import (
+    assert_gradients,
+    assert_trains_alike,
+    collectives_of,
+    gradients_of,
+    language_step,
+    text,
+)
+
+pytestmark = pytest.mark.slow
+on_ranks = partial(ranks.on_ranks, fork=True, timeout=300)  # importing transformers takes seconds
+
+DENSE = "llama qwen3 gemma2 gemma3_text phi3 olmo2 gpt_neox cohere granite starcoder2"
+MIXTURES = "mixtral qwen2_moe deepseek_v3 gpt_oss"
+
+
+@pytest.mark.parametrize(
+    ("world", "sizes", "split", "families"),
+    [
+        (2, {"tp": 2}, False, f"{DENSE} {MIXTURES} qwen3_next"),
+        (2, {"tp": 2}, True, f"{DENSE} {MIXTURES} qwen3_next"),
+        (2, {"pp": 2}, False, f"{DENSE} {MIXTURES} qwen3_next"),
+        (2, {"cp": 2}, False, f"{DENSE} {MIXTURES}"),
+        (2, {"ep": 2}, False, f"{MIXTURES} qwen3_moe glm4_moe"),
+        (4, {"tp": 4}, True, "llama qwen3 gpt_oss"),  # with fewer KV heads than ranks
+        (4, {"tp": 2, "pp": 2}, True, "gemma2 deepseek_v3"),
+        (4, {"tp": 2, "cp": 2, "ep": 2}, True, "llama gpt_oss qwen2_moe"),
+        (4, {"cp": 2, "pp": 2, "ep": 2}, False, "mixtral gpt_oss"),
+        (4, {"tp": 2, "ep": 4, "etp": 1}, False, "qwen3_moe"),
+    ],
+    ids=lambda value: str(value)[:32],
+)
+def test_the_loss_and_every_gradient_match(world, sizes, split, families):
+    @on_ranks(world)
+    def check(rank):
+        start(**sizes)
+        for family in families.split():
+            outcome = compare(family, split)
+            assert outcome.matches, (family, outcome)
+
+    check()
+
+
+@on_ranks(2)
+def test_any_length_trains_with_gradient_checkpointing(rank):
+    def recompute(use_reentrant, model):
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+
+    for sizes in ({"tp": 2}, {"cp": 2}, {"pp": 2}, {"ep": 2}):
+        start(**sizes)
+        for use_reentrant in (False, True):
+            prepare = partial(recompute, use_reentrant)
+            assert_trains_alike(
+                tiny_model("qwen3_moe"), length=13, prepare=prepare, sequence_parallel=True
+            )
+
+
+@on_ranks(4)
+def test_fsdp_takes_it_with_experts(rank):
+    for sizes in ({"tp": 2, "ep": 2}, {"pp": 2, "ep": 2}, {"cp": 2}):
+        start(**sizes)
+        model = tiny_model("qwen2_moe", tie_word_embeddings=True)
+        assert_trains_alike(model, wrap={"fsdp": True}, sequence_parallel=True)
+
+
+@on_ranks(2)
+def test_context_parallelism_keeps_packed_documents_and_long_rotary_scales(rank):
+    start(cp=2)
+    same = torch.cat([torch.arange(5), torch.arange(10)]).expand(8, -1)
+    different = same.clone()
+    different[1::2] = torch.cat([torch.arange(11), torch.arange(4)])
+    for position_ids in (same, different):
+        assert_trains_alike(tiny_model("mistral"), length=15, inputs={"position_ids": position_ids})
+    model = tiny_model("llama")
+    expected = model(text(15), position_ids=same[:1], use_cache=False).logits
+    found = layers.parallelize(model)(text(15), position_ids=same[:1]).logits
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+    # Only the first rank holds a position past the original length.
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 2.0}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 14}
+    model = tiny_model("llama", rope_parameters=rope | factors, max_position_embeddings=28)
+    assert_trains_alike(model)
+
+
+@on_ranks(2)
+def test_a_loss_of_the_whole_logits_has_the_right_gradients(rank):
+    for sizes in ({"tp": 2}, {"cp": 2}):
+        start(**sizes)
+        reference = tiny_model("gemma2")
+        model = layers.data_parallel(layers.parallelize(copy.deepcopy(reference)))
+        for one in (reference, model):
+            one(text(13)).logits.log_softmax(-1)[..., 3].sum().backward()
+        assert_gradients(model, gradients_of(reference))
+        assert model(text(), labels=text()).logits is None  # a part would pass for the whole
+        loss, *_ = model(input_ids=text(), labels=text(), return_dict=False)
+        assert loss.dim() == 0
+
+
+def with_lora(family, **options):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    model = tiny_model(family)
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(**vars(config) | {"task_type": "CAUSAL_LM"}))
+
+
+@on_ranks(4)
+def test_lora_trains_and_merges(rank):
+    for sizes, split in (
+        ({"tp": 4}, False),
+        ({"tp": 2, "pp": 2}, True),
+        ({"tp": 2, "cp": 2}, True),
+    ):
+        start(**sizes)
+        for family in ("llama", "phi3"):
+            assert_trains_alike(with_lora(family), sequence_parallel=split)
+    start(tp=4)
+    merged = layers.parallelize(with_lora("llama")).merge_and_unload()
+    expected = with_lora("llama").merge_and_unload()
+    torch.testing.assert_close(layers.full_state_dict(merged), dict(expected.state_dict()))
+    with pytest.raises(ps.LayoutError, match="q_proj has an adapter other than plain LoRA"):
+        layers.parallelize(with_lora("llama", use_dora=True))
+
+
+@on_ranks(2)
+def test_dropout_drops_what_one_process_would(rank):
+    def gradients(build):
+        model = layers.data_parallel(layers.parallelize(build().train(), sequence_parallel=True))
+        loss = language_step(model, text(), step=1)
+        assert loss != language_step(model, text(), step=2)
+        return loss, whole_gradients(model)
+
+    builders = (
+        partial(tiny_model, "gpt_neox", attention_dropout=0.2, hidden_dropout=0.1),
+        partial(tiny_model, "gemma2", attention_dropout=0.2),
+        partial(with_lora, "llama", lora_dropout=0.2),
+    )
+    for sizes in ({"tp": 2}, {"cp": 2}, {"pp": 2}, {}):
+        start(**sizes)
+        for build in builders:
+            torch.testing.assert_close(
+                gradients(build), alone(gradients, build), rtol=1e-3, atol=1e-4
+            )
+
+
+def test_attention_for_dropout_is_the_models_own_without_it():
+    for family in ("mistral", "gemma2", "gpt_oss"):
+        reference = tiny_model(family, attention_dropout=0.2).eval()
+        model = copy.deepcopy(reference)
+        model.config = shared = reference.config
+        before = shared._attn_implementation
+        layers.parallelize(model)
+        assert shared._attn_implementation == before
+        mask = (torch.arange(16) < torch.arange(9, 17)[:, None]).long()
+        for inputs in ({}, {"attention_mask": mask}):
+            torch.testing.assert_close(
+                model(text(), **inputs).logits,
+                reference(text(), **inputs).logits,
+                rtol=1e-4,
+                atol=1e-4,
+            )
+
+
+@on_ranks(4)
+def test_generate_gives_the_same_tokens(rank):
+    for sizes in ({"tp": 4}, {"tp": 2, "ep": 2}, {"ep": 4}):
+        context = start(**sizes)
+        replica = context.layout.index(rank, "dp")
+        for family in ("llama", "mixtral", "gpt_oss"):
+            reference = tiny_model(family).eval()
+            model = layers.parallelize(copy.deepcopy(reference), sequence_parallel=True)
+            prompt = text(5, samples=2, seed=replica)
+            greedy = {"max_new_tokens": 3 + 2 * replica, "do_sample": False}  # some finish early
+            assert torch.equal(
+                model.generate(prompt, **greedy), reference.generate(prompt, **greedy)
+            )
+
+            torch.manual_seed(rank)
+            found = model.generate(prompt, max_new_tokens=4, do_sample=True)
+            torch.manual_seed(context.members("tp")[0])
+            assert torch.equal(found, reference.generate(prompt, max_new_tokens=4, do_sample=True))
+
+
+@on_ranks(2)
+def test_what_would_be_wrong_is_refused_by_name(rank):
+    def refuses(message, family, run=None, sequence_parallel=False, **config):
+        with pytest.raises(ps.ParallelStateError, match=message):
+            model = layers.parallelize(
+                tiny_model(family, **config), sequence_parallel=sequence_parallel
+            )
+            run(model) if run else language_step(model, text())
+
+    start(tp=2)
+    refuses(r"act_fn.alpha_p.*replicated_with_grad_allreduce", "apertus")
+    refuses(
+        r"self_attn \(Starcoder2Attention\) calls dropout",
+        "starcoder2",
+        None,
+        True,
+        residual_dropout=0.1,
+    )
+    refuses(
+        "output_hidden_states=True", "llama", lambda m: m(text(), output_hidden_states=True), True
+    )
+    refuses("Llama4TextExperts", "llama4_text")
+    refuses("resize_token_embeddings", "llama", lambda model: model.resize_token_embeddings(200))
+    refuses("has 3 heads", "llama", num_attention_heads=3, num_key_value_heads=3, hidden_size=48)
+    start(pp=2)
+    refuses("generate.. cannot run under pp=2", "llama", lambda model: model.generate(text()))
+    refuses("auxiliary loss", "mixtral", output_router_logits=True)
+    start(ep=2)
+    refuses(
+        "auxiliary loss", "mixtral", lambda m: m(text(), labels=text(), output_router_logits=True)
+    )
+    start(cp=2)
+    refuses("generate.. cannot run under cp=2", "llama", lambda model: model.generate(text()))
+    refuses("linear_attention", "qwen3_next")
+    refuses("calls dropout", "starcoder2", embedding_dropout=0.1)
+    refuses("not a part of it", "llama", lambda model: model.model(text()))
+    refuses("logits_to_keep", "llama", lambda model: model(text(), logits_to_keep=1))
+
+
+@on_ranks(2)
+def test_the_fixes_that_refusals_name_work(rank):
+    start(tp=2)
+    model = tiny_model("apertus")
+    fix = {"model.layers.*.mlp.act_fn": "replicated_with_grad_allreduce"}
+    assert_trains_alike(model, plan=model.config.base_model_tp_plan | fix)
+
+    reference = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    model = layers.parallelize(copy.deepcopy(reference))
+    for one in (reference, model):
+        one(text(), labels=text()).loss.backward()
+    assert_gradients(model, gradients_of(reference))
+
+
+@on_ranks(2)
+def test_it_keeps_its_class_names_and_signature_and_a_copy_is_independent(rank):
+    def copy_and_spoil(original):
+        copied = copy.deepcopy(original)
+        for parameter in original.parameters():
+            parameter.data.fill_(torch.nan)
+        return copied
+
+    for sizes in ({"tp": 2}, {"cp": 2}, {"pp": 2}, {"ep": 2}):
+        start(**sizes)
+        reference = tiny_model("gpt_oss")
+        model = assert_trains_alike(
+            copy.deepcopy(reference), prepare=copy_and_spoil, sequence_parallel=True
+        )
+        assert type(model) is type(reference)
+        assert inspect.signature(model.forward) == inspect.signature(reference.forward)
+        torch.testing.assert_close(layers.full_state_dict(model), dict(reference.state_dict()))
+
+
+@on_ranks(2)
+def test_a_llama_step_makes_no_more_collectives_than_our_own_layers(rank):
+    start(tp=2)
+    for split in (False, True):
+        llama = layers.parallelize(tiny_model("llama"), sequence_parallel=split)
+        assert is_fused(llama.model.layers[0].mlp.up_proj)
+        gpt = layers.GPT(131, 64, 4, 4, sequence_parallel=split)
+        ids = text()
+
+        def theirs(llama=llama, ids=ids):
+            llama(ids, labels=ids).loss.backward()
+
+        def ours(gpt=gpt, ids=ids):
+            layers.vocab_parallel_cross_entropy(gpt(ids.T), ids.T, vocab_size=131).sum().backward()
+
+        for _ in range(2):
+            found, most = collectives_of(theirs), collectives_of(ours)
+            assert found.total() <= most.total(), (found, most)
+        assert found["reduce_scatter"] == (16 if split else 0)
+        assert split or found == {"allreduce": 16 + 4}  # and no logits are gathered
+
+
+@on_ranks(4)
+def test_a_run_in_fp8_resumes_and_reshards_on_other_layouts(rank, tmp_path):
+    def build(**sizes):
+        start(**sizes)
+        model = tiny_model("qwen2_moe", tie_word_embeddings=True)
+        model = layers.data_parallel(layers.parallelize(model, sequence_parallel=True))
+        return (
+            model,
+            torch.optim.AdamW(model.parameters(), lr=1e-3),
+            fp8.Fp8Manager(model, fp8.DelayedScaling()),
+        )
+
+    def train(model, optimizer, manager, step):
+        with fp8.autocast(recipe=manager.recipe):
+            loss = language_step(model, text(seed=step), step=step)
+        norm = layers.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        manager.update()
+        return torch.stack([loss, norm.double()])
+
+    first = build(tp=2, ep=2)
+    for step in range(2):
+        train(*first, step)
+    layers.save_checkpoint(tmp_path / "run", *first[:2])
+    state = layers.full_state_dict(first[0])
+    assert state["model.layers.0.self_attn.q_proj.fp8_meta.scaling_fwd.amax_history"].any()
+    assert not state["lm_head.fp8_meta.scaling_fwd.amax_history"].any()
+    expected = train(*first, 2)
+
+    second = build(pp=2, cp=2)
+    layers.load_checkpoint(tmp_path / "run", *second[:2])
+    torch.testing.assert_close(layers.full_state_dict(second[0]), state, rtol=0, atol=0)
+    torch.testing.assert_close(train(*second, 2), expected, rtol=0.05, atol=0)
+
+    serving = ps.create_context(ps.Layout(4, tp=4))
+    target = layers.parallelize(tiny_model("qwen2_moe", tie_word_embeddings=True), context=serving)
+    layers.reshard(second[0], target)
+    found, trained = layers.full_state_dict(target), layers.full_state_dict(second[0])
+    for name, _ in target.named_parameters():
+        assert torch.equal(found[name], trained[name]), name
