@@ -82,10 +82,10 @@ def compare(model_type: str, sequence_parallel: bool = False, **overrides: Any) 
         sequence_parallel: For `parallelize`.
         overrides: Fields of the configuration, for `families.tiny_model`.
     """
-    layout = ps.current().layout
-    microbatches = max(layout.pp, 2)
+    replicas = ps.get_data_parallel_world_size()
+    microbatches = max(ps.get_pipeline_model_parallel_world_size(), 2)
     convert = partial(_by_parallelize, microbatches, sequence_parallel)
-    return _compare(partial(tiny_model, model_type, **overrides), convert, layout.dp * microbatches)
+    return _compare(partial(tiny_model, model_type, **overrides), convert, replicas * microbatches)
 
 
 def compare_transformers(model_type: str, **overrides: Any) -> Outcome:
@@ -237,11 +237,9 @@ def _by_transformers(model: PreTrainedModel) -> tuple[nn.Module, _Step]:
 def _difference_on_any_rank(loss: float, pieces: list[_Piece], expected: _Expected) -> str:
     """The first difference that a rank finds, or a gradient that no rank holds, or else ""."""
     held = [(piece.name, piece.in_whole) for piece in pieces]
-    reports = [(next(_differences(loss, pieces, expected), ""), held)]
-    if dist.is_initialized():
-        own = reports[0]
-        reports *= dist.get_world_size()
-        dist.all_gather_object(reports, own)
+    own = next(_differences(loss, pieces, expected), ""), held
+    reports = [own] * dist.get_world_size()
+    dist.all_gather_object(reports, own)
     # Keyed by tensor, since tied parameters have several names.
     is_held = {g: torch.zeros_like(g, dtype=torch.bool) for g in expected.gradients.values()}
     for difference, held in reports:
