@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -50,7 +51,8 @@ class _Override(WeakMethod):
     def __wrapped__(self) -> Callable[..., object]:
         """The replaced method. `inspect.signature` follows this attribute, and so does generate."""
         module = self.module
-        return self._earlier or getattr(type(module), self._name).__get__(module)
+        # After a graph break, the compiler would look a bound method up again, and find this one.
+        return self._earlier or partial(getattr(type(module), self._name), module)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._function(self.module, self.__wrapped__, *args, **kwargs)

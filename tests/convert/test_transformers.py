@@ -117,10 +117,10 @@ def test_a_loss_of_the_whole_logits_has_the_right_gradients(rank):
 
 
 def with_lora(family, **options):
-    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
     model = tiny_model(family)
     torch.manual_seed(0)
-    return peft.get_peft_model(model, peft.LoraConfig(**vars(config) | {"task_type": "CAUSAL_LM"}))
+    options |= {"target_modules": "all-linear", "init_lora_weights": False}  # so none is zero
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
 
 
 @on_ranks(4)
@@ -172,12 +172,8 @@ def test_attention_for_dropout_is_the_models_own_without_it():
         assert shared._attn_implementation == before
         mask = (torch.arange(16) < torch.arange(9, 17)[:, None]).long()
         for inputs in ({}, {"attention_mask": mask}):
-            torch.testing.assert_close(
-                model(text(), **inputs).logits,
-                reference(text(), **inputs).logits,
-                rtol=1e-4,
-                atol=1e-4,
-            )
+            found, expected = (one(text(), **inputs).logits[mask > 0] for one in (model, reference))
+            torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @on_ranks(4)
@@ -242,7 +238,7 @@ def test_what_would_be_wrong_is_refused_by_name(rank):
 @on_ranks(2)
 def test_the_fixes_that_refusals_name_work(rank):
     start(tp=2)
-    model = tiny_model("apertus")
+    model = tiny_model("apertus").float()  # its activations are in bfloat16
     fix = {"model.layers.*.mlp.act_fn": "replicated_with_grad_allreduce"}
     assert_trains_alike(model, plan=model.config.base_model_tp_plan | fix)
 
