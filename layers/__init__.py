@@ -13,6 +13,7 @@ from ._checkpoint import (
 )
 from ._checks.audit import check_replicas
 from ._checks.verify import verify
+from ._convert import from_pretrained, save_pretrained
 from ._models import GPT
 from ._modules import (
     DotProductAttention,
@@ -70,7 +71,9 @@ __all__ = [
     "data_parallel",
     "declare",
     "fp8_autocast",
+    "from_pretrained",
     "full_state_dict",
+    "save_pretrained",
     "linear_cross_entropy",
     "load_checkpoint",
     "load_full_state_dict",

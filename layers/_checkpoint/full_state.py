@@ -10,13 +10,61 @@ import torch
 
 from parallel_state import ArgumentError
 from parallel_state._groups import agreeing_after_audit
-from parallel_state._sharding import localize
+from parallel_state._peers import Peers
+from parallel_state._sharding import Box, localize, plan_transfers
 
 from .._index import Model, ModelIndex
 from .._modules import EXTRA_STATE, drop_extra_state, note_loaded, pop_fp8_state
-from .catalog import GlobalShards, LocalShards, find_mismatches, gather_fp8_state, summarize
+from .catalog import GlobalShards, LocalShards, Part, find_mismatches, gather_fp8_state, summarize
 from .objects import choose_value, extra_state_modules
 from .serialization import deserialize
+
+_BLOCK_BYTES = 4 << 20  # of one collective, which on NCCL passes through the GPU's memory
+
+
+def shards_by_name(index: ModelIndex, action: str) -> LocalShards:
+    """This rank's shards. Unlike in a checkpoint, each name of a tied weight is its own tensor."""
+    shards = LocalShards(index, {entry.name: entry.name for entry in index.entries})
+    shards.add_entries(index.entries, action)
+    return shards
+
+
+class WholeTensors:
+    """Joins all ranks' shards into whole tensors, one at a time. Every rank makes every call."""
+
+    def __init__(self, shards: LocalShards, peers: Peers) -> None:
+        self._peers = peers
+        merged = GlobalShards(dict(enumerate(peers.all_gather(shards.describe()))), peers.name)
+        if not peers.is_alone:  # a dry run lacks the other ranks' shards
+            merged.check_cover()
+        self.catalog = merged.catalog
+        self._to_send: dict[tuple[str, str], list[Part]] = defaultdict(list)
+        for (section, name, _), (first, *_others) in merged.copies.items():
+            if first.rank == peers.rank:
+                self._to_send[section, name].append(shards.parts[first.part])
+
+    def on_meta(self) -> dict[str, torch.Tensor]:
+        """The whole model's parameters and buffers, on the meta device. It sends nothing."""
+        return {
+            name: torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+            for name, stored in self.catalog.tensors["model"].items()
+        }
+
+    def gather(self, name: str, *, section: str = "model", keep: bool = True) -> torch.Tensor:
+        """One whole tensor on the CPU. Without `keep`, this rank only sends, and gets a meta one."""
+        stored = self.catalog.tensors[section][name]
+        parts = self._to_send[section, name]
+        whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu" if keep else "meta")
+        for box in Box.covering(stored.shape).blocks(_BLOCK_BYTES // stored.dtype.itemsize):
+            block = torch.zeros(box.sizes, dtype=stored.dtype, device="cpu")
+            for transfer in plan_transfers([part.box for part in parts], [box]):
+                held = transfer.in_source.of(parts[transfer.source].view)
+                transfer.in_target.of(block).copy_(held)
+            # One rank sends each byte and the rest send zero, so the sum is exact for any dtype.
+            summed = self._peers.all_reduce(block.view(-1).view(torch.uint8))
+            if keep:
+                box.of(whole).copy_(summed.view(stored.dtype).view(box.sizes))
+        return whole
 
 
 @torch.no_grad()
@@ -37,36 +85,17 @@ def full_state_dict(model: Model) -> dict[str, Any]:
     index = ModelIndex(model)
     peers = index.whole_model_peers()
     with agreeing_after_audit(index.context, "full_state_dict()"):
-        # Unlike in a checkpoint, each name of a tied weight is a tensor of its own.
-        shards = LocalShards(index, {entry.name: entry.name for entry in index.entries})
-        shards.add_entries(index.entries, "full_state_dict()")
+        shards = shards_by_name(index, "full_state_dict()")
         shards.add_extra_states()
-    merged = GlobalShards(dict(enumerate(peers.all_gather(shards.describe()))), peers.name)
-    if not peers.is_alone:  # a dry run lacks the other ranks' shards
-        merged.check_cover()
-    to_send = defaultdict(list)
-    for (section, name, _), (first, *_others) in merged.copies.items():
-        if first.rank == peers.rank:
-            to_send[section, name].append(shards.parts[first.part])
-
-    def read(section: str, name: str) -> torch.Tensor:
-        """One whole tensor on every rank's CPU."""
-        stored = merged.catalog.tensors[section][name]
-        whole = torch.zeros(stored.shape, dtype=stored.dtype, device="cpu")
-        for part in to_send[section, name]:
-            part.box.of(whole).copy_(part.view)
-        # One rank sends each byte and the rest send zero, so the sum is exact for any dtype.
-        summed = peers.all_reduce(whole.view(-1).view(torch.uint8))
-        return summed.view(stored.dtype).view(stored.shape)
-
-    state: dict[str, Any] = {name: read("model", name) for name in merged.catalog.tensors["model"]}
+    tensors = WholeTensors(shards, peers)
+    state: dict[str, Any] = {name: tensors.gather(name) for name in tensors.on_meta()}
     state |= gather_fp8_state(index)
     sizes = dict.fromkeys(index.coordinates.sizes, 1)  # the layout of one process
-    for name, record in merged.catalog.objects.items():
+    for name, record in tensors.catalog.objects.items():
         digest, warning = choose_value(name, record, dict.fromkeys(sizes, 0), sizes)
         if warning:
             warnings.warn(warning, stacklevel=3)
-        gathered = read("ranks", digest)
+        gathered = tensors.gather(digest, section="ranks")
         data = shards.objects.get(digest, gathered)  # in a dry run, the sender may not exist
         if (value := deserialize(data, torch.device("cpu"))) is not None:
             state[name] = value

@@ -58,9 +58,9 @@ def commit(path: Path, new: Manifest) -> None:
         draft = folder / manifest.DRAFT_NAME
         draft.write_bytes(new.encode())
         for written in (draft, *(folder / section for section in SECTIONS), folder, path):
-            _sync(written)
+            sync_to_disk(written)
         draft.replace(path / manifest.NAME)
-    _sync(path)
+    sync_to_disk(path)
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _sync(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -44,7 +44,7 @@ def _is_free(path: Path) -> bool:
 
     def attempt() -> bool:
         if NO_SAVES:
-            _require_access(path)
+            require_access(path)
         else:
             path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path).close()
@@ -56,7 +56,7 @@ def _is_free(path: Path) -> bool:
     return attempt()
 
 
-def _require_access(path: Path) -> None:
+def require_access(path: Path) -> None:
     """Raise what making the folder and a file in it would, and make neither."""
     nearest = next(one for one in (path, *path.absolute().parents) if os.path.lexists(one))
     if not nearest.is_dir():

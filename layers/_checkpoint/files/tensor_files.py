@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -89,6 +89,20 @@ def dtype_code(dtype: torch.dtype) -> str:
     return json.loads(data[_LENGTH_BYTES : _LENGTH_BYTES + length])["x"]["dtype"]
 
 
+def safetensors_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> bytes:
+    """What a safetensors file begins with, if the bytes of `tensors` follow in that order."""
+    fields: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name, tensor in tensors.items():
+        span = start, start + tensor.nbytes
+        code = dtype_code(tensor.dtype)
+        fields[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": span}
+        start += tensor.nbytes
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
 def check_file(folder: Path, file: TensorFile) -> None:
     """Refuse a file that is not, to the byte, the one that was saved."""
     path = folder / file.name
@@ -155,15 +169,7 @@ def _blocks(part: Part) -> Iterator[Part]:
 def _header(contents: FileParts) -> bytes:
     places = {part.name: {"saved_offsets": part.box.offsets} for part in contents}
     metadata = {"format": "pt", "DCP_VERSION": "1.0", _OFFSETS: json.dumps(places)}
-    fields: dict[str, object] = {"__metadata__": metadata}
-    start = 0
-    for _, name, box, view in contents:
-        span = start, start + view.nbytes
-        fields[name] = {"dtype": dtype_code(view.dtype), "shape": box.sizes, "data_offsets": span}
-        start += view.nbytes
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return safetensors_header({part.name: part.view for part in contents}, metadata)
 
 
 def _chunks(part: Part) -> Iterator[memoryview]:
