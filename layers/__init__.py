@@ -13,7 +13,7 @@ from ._checkpoint import (
 )
 from ._checks.audit import check_replicas
 from ._checks.verify import verify
-from ._convert import from_pretrained, save_pretrained
+from ._convert import from_pretrained, parallelize, save_pretrained
 from ._models import GPT
 from ._modules import (
     DotProductAttention,
@@ -73,14 +73,15 @@ __all__ = [
     "fp8_autocast",
     "from_pretrained",
     "full_state_dict",
-    "save_pretrained",
     "linear_cross_entropy",
     "load_checkpoint",
     "load_full_state_dict",
     "mappings",
     "normal_init",
+    "parallelize",
     "reshard",
     "save_checkpoint",
+    "save_pretrained",
     "split_sequence",
     "verify",
     "vocab_parallel_cross_entropy",

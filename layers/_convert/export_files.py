@@ -26,8 +26,8 @@ from .transformers_private import (
     INDEX_NAME,
     TOKENIZER_FILES,
     WEIGHTS_NAME,
-    Conversion,
     ExportPlan,
+    WeightConversion,
     files_in_index,
 )
 
@@ -44,7 +44,7 @@ class ExportWriter:
         self._folder = folder
         self._most_bytes = most_bytes
         self._staged = folder / _STAGING_NAME / "files"
-        self._steps: list[Conversion] = []
+        self._steps: list[WeightConversion] = []
         self._places: dict[tuple[int, str], tuple[Path, int]] = {}  # by step and key: file, offset
         self._model_files: list[str] = []  # the weights, and last any index; none for an adapter
 
@@ -114,7 +114,7 @@ class ExportWriter:
                 (self._folder / name).unlink(missing_ok=True)
 
     def _add_steps(
-        self, conversions: list[Conversion], state: _Tensors
+        self, conversions: list[WeightConversion], state: _Tensors
     ) -> dict[tuple[int, str], torch.Tensor]:
         """Add a step for each conversion. Returns their results by step and key, as meta tensors."""
         first = len(self._steps)
@@ -177,7 +177,9 @@ class ExportWriter:
         present = _tokenizer_files(self._folder)
         _, differing, only_here = filecmp.cmpfiles(source, self._folder, present, shallow=False)
         if differing or only_here:
-            logger.info("%s keeps its own tokenizer, which is not that of %s.", self._folder, source)
+            logger.info(
+                "%s keeps its own tokenizer, which is not that of %s.", self._folder, source
+            )
             return
         for name in _tokenizer_files(source) - present:
             (self._staged / name).parent.mkdir(exist_ok=True)

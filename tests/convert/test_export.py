@@ -86,7 +86,9 @@ def export_until_killed(model, folder, size, changes):
         calls = itertools.count()
 
         def dying(change):
-            return lambda *args, **kw: os._exit(9) if next(calls) == changes else change(*args, **kw)
+            return lambda *args, **kw: (
+                os._exit(9) if next(calls) == changes else change(*args, **kw)
+            )
 
         try:
             Path.replace, Path.unlink = dying(Path.replace), dying(Path.unlink)

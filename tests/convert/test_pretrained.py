@@ -26,7 +26,7 @@ from tests.convert.folders import (
     stored,
     theirs,
 )
-from tests.ranks import on_ranks, run_ranks
+from tests.ranks import run_ranks
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.3.mlp.up_proj.weight"
@@ -182,7 +182,7 @@ def quantize(folder, block):
 
 def load_and_export(rank, folders):
     ps.initialize_model_parallel(2)
-    stored_tensors.BLOCK_ELEMENTS = 100
+    stored_tensors.BLOCK_ELEMENTS = 700
     for folder in folders:
         layers.save_pretrained(layers.from_pretrained(folder), folder)
 

@@ -1,7 +1,5 @@
 """The only code that imports transformers, peft or huggingface_hub, or uses their private names."""
 
-from .adapters import add_lora, initialize_lora, name_without_adapter
-from .conversions import Conversion
 from .folder import (
     ADAPTER_CONFIG_NAME,
     INDEX_NAME,
@@ -10,5 +8,20 @@ from .folder import (
     PretrainedFolder,
     files_in_index,
 )
+from .lora import add_lora, initialize_lora, name_without_adapter
+from .models import (
+    activate,
+    attend_by_torch,
+    has_causal_loss,
+    is_stacked_experts,
+    language_model_in,
+    loss_function_of,
+    outermost_models,
+    set_attention,
+    tp_plan_of,
+    uses_attention_interface,
+    vocabulary_of,
+)
 from .saving import ExportPlan, size_in_bytes
+from .weight_conversions import WeightConversion
 from .weights import PretrainedWeights

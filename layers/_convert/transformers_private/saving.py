@@ -1,7 +1,6 @@
 """`ExportPlan`: the files that transformers or peft would write for a model."""
 
 import copy
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch.distributed.fsdp import FSDPModule
 from parallel_state import ArgumentError
 
 from ..._checkpoint import summarize
-from .adapters import adapter_conversions, write_adapter_config
-from .conversions import Conversion, saving_conversions
 from .extra import import_extra
 from .folder import local_folder_of
+from .lora import adapter_conversions, write_adapter_config
+from .weight_conversions import WeightConversion, saving_conversions
 from .weights import SOURCE_FOLDER, build_on_meta
 
 
@@ -50,7 +49,7 @@ class ExportPlan:
         # FSDP2 gives a module a subclass of its own.
         self._class: Any = next(one for one in type(base).mro() if not issubclass(one, FSDPModule))
         self.source = vars(base).get(SOURCE_FOLDER) or local_folder_of(base.name_or_path)
-        self.conversions: list[Conversion] = []
+        self.conversions: list[WeightConversion] = []
         self.adapters = {
             _subfolder_of(adapter): adapter_conversions(model, adapter, state)
             for adapter in getattr(model, "peft_config", ())

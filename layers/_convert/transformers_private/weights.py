@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,9 +16,9 @@ from parallel_state._sharding import Box
 
 from ..._checkpoint import summarize
 from ..stored_tensors import BLOCK_ELEMENTS, SafetensorsReader
-from .conversions import Conversion, loading_conversions
 from .extra import import_extra
 from .folder import PretrainedFolder
+from .weight_conversions import WeightConversion, loading_conversions
 
 SOURCE_FOLDER = "_pretrained_folder"  # the attribute by which a model knows its tokenizer's files
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -58,7 +57,9 @@ class PretrainedWeights:
         conversions, self._model._weight_conversions = loading_conversions(
             self._model, self._reader.shapes
         )
-        self._sources: dict[str, tuple[str, Conversion]] = {}  # by name: a result, and of what
+        self._sources: dict[
+            str, tuple[str, WeightConversion]
+        ] = {}  # by name: a result, and of what
         self._computed: dict[str, torch.Tensor] = {}  # constants that the files may leave out
         self.unused: list[str] = []
         self._match(conversions)
@@ -113,7 +114,7 @@ class PretrainedWeights:
         else:
             _copy_boxes(conversion.run(read)[result], targets)
 
-    def _match(self, conversions: list[Conversion]) -> None:
+    def _match(self, conversions: list[WeightConversion]) -> None:
         """Find each tensor's source, by converting shapes alone."""
         problems = []
         for conversion in conversions:
@@ -203,7 +204,9 @@ def _read_config(folder: PretrainedFolder, model_class: Any) -> tuple[Any, dict[
 
 def _pop_quantization(config: Any, name: str) -> Mapping[str, Any] | None:
     """Take the `quantization_config` out of `config`, as the loaded model is not quantised."""
-    found = [vars(one).pop("quantization_config", None) for one in (config, config.get_text_config())]
+    found = [
+        vars(one).pop("quantization_config", None) for one in (config, config.get_text_config())
+    ]
     quantization = next(filter(None, found), None)
     if quantization and (method := quantization.get("quant_method")) not in ("fp8", "mxfp8"):
         raise ArgumentError(

@@ -12,8 +12,8 @@ from torch import nn
 from parallel_state import ArgumentError, rng
 
 from ..._index import Entry
-from .conversions import Conversion
 from .extra import import_extra
+from .weight_conversions import WeightConversion
 
 _PREFIX = "base_model.model."
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
@@ -59,7 +59,7 @@ def initialize_lora(entry: Entry, config: Any) -> None:
 
 def adapter_conversions(
     model: Any, adapter: str, state: dict[str, torch.Tensor]
-) -> list[Conversion]:
+) -> list[WeightConversion]:
     """Which tensors of the whole `state` peft stores for an adapter, and under which keys."""
     peft = import_extra("peft")
     prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX
@@ -71,7 +71,7 @@ def adapter_conversions(
                 f"Peft computes {key} when it saves, which save_pretrained() cannot do on shards. "
                 "Load layers.full_state_dict(model) into an unsplit model, and save that."
             )
-        conversions.append(Conversion(prefix + key, sources={None: [names[id(tensor)]]}))
+        conversions.append(WeightConversion(prefix + key, sources={None: [names[id(tensor)]]}))
     return conversions
 
 

@@ -14,7 +14,7 @@ from .extra import import_extra
 
 
 @dataclass
-class Conversion:
+class WeightConversion:
     """How some tensors are made from others: by a new name, or by stacking, fusing and the like.
 
     Attributes:
@@ -62,26 +62,28 @@ class Conversion:
         }
 
 
-def loading_conversions(model: Any, keys: Iterable[str]) -> tuple[list[Conversion], list[Any]]:
+def loading_conversions(
+    model: Any, keys: Iterable[str]
+) -> tuple[list[WeightConversion], list[Any]]:
     """The conversions from the stored `keys` to `model`'s names, and the rules that they use."""
     loading = import_extra("transformers.core_model_loading")
     rules = import_extra("transformers.conversion_mapping").get_model_conversion_mapping(model)
     renamings, converters, by_pattern = _by_kind(rules)
     state = model.state_dict()
     prefix = model.base_model_prefix
-    found: dict[str, Conversion] = {}
+    found: dict[str, WeightConversion] = {}
     for key in sorted(keys, key=loading.dot_natural_key):  # expert 2 comes before expert 10
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:
             name, pattern = key, None
-        conversion = found.setdefault(name, Conversion(name, by_pattern.get(pattern), model))
+        conversion = found.setdefault(name, WeightConversion(name, by_pattern.get(pattern), model))
         conversion.sources.setdefault(pattern, []).append(key)
     return list(found.values()), [rule for rule in rules if rule.was_used()]
 
 
 def saving_conversions(
     model: Any, names: Iterable[str], loaded_by: list[Any] | None
-) -> list[Conversion]:
+) -> list[WeightConversion]:
     """The conversions from `model`'s `names` to the stored keys.
 
     Args:
@@ -98,12 +100,12 @@ def saving_conversions(
     def rename(name: str) -> str:
         return loading.apply_renamings(name, renamings)
 
-    found: dict[str, Conversion] = {}
+    found: dict[str, WeightConversion] = {}
     for name in sorted(names, key=loading.dot_natural_key):
         key, pattern = loading.apply_converters(name, converters)
         if pattern is None:
             key = rename(name)
-        new = Conversion(key, by_pattern.get(pattern), model, rename=rename)
+        new = WeightConversion(key, by_pattern.get(pattern), model, rename=rename)
         found.setdefault(key, new).sources.setdefault(pattern, []).append(name)
     return list(found.values())
 
