@@ -51,7 +51,7 @@ class WholeTensors:
         }
 
     def gather(self, name: str, *, section: str = "model", keep: bool = True) -> torch.Tensor:
-        """One whole tensor on the CPU. Without `keep`, this rank only sends, and gets a meta one."""
+        """One whole tensor on the CPU, or without `keep` on the meta device."""
         stored = self.catalog.tensors[section][name]
         parts = self._to_send[section, name]
         whole = torch.empty(stored.shape, dtype=stored.dtype, device="cpu" if keep else "meta")

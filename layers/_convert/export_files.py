@@ -116,7 +116,7 @@ class ExportWriter:
     def _add_steps(
         self, conversions: list[WeightConversion], state: _Tensors
     ) -> dict[tuple[int, str], torch.Tensor]:
-        """Add a step for each conversion. Returns their results by step and key, as meta tensors."""
+        """Add a step for each conversion. Returns their results on meta, by step and key."""
         first = len(self._steps)
         self._steps += conversions
         return {
@@ -146,7 +146,7 @@ class ExportWriter:
             self._model_files.append(INDEX_NAME)
 
     def _shard_names(self, count: int) -> list[str]:
-        """Transformers' names. Shards get a suffix if they would replace those of an earlier index."""
+        """Transformers' names. They get a random part if they would replace earlier shards."""
         if count == 1:
             return [WEIGHTS_NAME]
         endings = [f"{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)]

@@ -1,4 +1,4 @@
-"""`SafetensorsReader`: reads boxes of the tensors in safetensors files, and dequantises FP8 ones."""
+"""`SafetensorsReader`: reads boxes of stored tensors, and dequantises those in FP8."""
 
 import json
 import mmap
@@ -28,6 +28,7 @@ class _FileRange(NamedTuple):
     start: int
     stop: int
     dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 class SafetensorsReader:
@@ -103,15 +104,15 @@ class SafetensorsReader:
             ) from error
         for key, fields in sorted(header.items()):
             start, stop = (_LENGTH_BYTES + length + offset for offset in fields["data_offsets"])
-            self._ranges[key] = _FileRange(descriptor, start, stop, dtypes[fields["dtype"]])
-            self.shapes[key] = tuple(fields["shape"])
+            shape = self.shapes[key] = tuple(fields["shape"])
+            self._ranges[key] = _FileRange(descriptor, start, stop, dtypes[fields["dtype"]], shape)
 
     def _mapped(self, key: str) -> torch.Tensor:
         """A view of the file, of which only the pages that are used are read."""
-        descriptor, start, stop, dtype = self._ranges[key]
+        descriptor, start, stop, dtype, shape = self._ranges[key]
         first = start - start % mmap.ALLOCATIONGRANULARITY
         pages = mmap.mmap(descriptor, stop - first, access=mmap.ACCESS_COPY, offset=first)
-        return torch.frombuffer(pages, dtype=dtype, offset=start - first).view(self.shapes[key])
+        return torch.frombuffer(pages, dtype=dtype, offset=start - first).view(shape)
 
     def _scale_of(self, key: str) -> str | None:
         names = [f"{key}_scale_inv"]

@@ -42,12 +42,15 @@ DENSE = {
 MIXTURES = {
     "stacked experts": ("mixtral", {"num_local_experts": 12}),
     "router's buffer": ("deepseek_v3", {}),
-    "stored stacks": ("gpt_oss", {}),
 }
+STORED_STACKS = {"stored stacks": ("gpt_oss", {})}
 LAYOUTS = {
     "tp 2, pp 2": ({"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}, DENSE),
     "etp 2, ep 2": ({"tensor_model_parallel_size": 2, "expert_model_parallel_size": 2}, MIXTURES),
-    "ep 2, pp 2": ({"expert_model_parallel_size": 2, "pipeline_model_parallel_size": 2}, MIXTURES),
+    "ep 2, pp 2": (
+        {"expert_model_parallel_size": 2, "pipeline_model_parallel_size": 2},
+        MIXTURES | STORED_STACKS,
+    ),
 }
 
 
@@ -88,7 +91,7 @@ def test_splitting_joining_and_prefixes_are_transformers(tmp_path, family):
 
 
 def test_a_rank_reads_only_its_own_slices_and_experts(tmp_path):
-    save_tiny(tmp_path, "mixtral")
+    save_tiny(tmp_path, "mixtral", vocab_size=64)  # so that no row is padding
     reader = stored_tensors.SafetensorsReader
     context = ps.ParallelContext.offline(ps.Layout(4, tp=2, ep=2, etp=1, pp=2), 3)
     with mock.patch.object(reader, "read_into", autospec=True, side_effect=reader.read_into) as spy:

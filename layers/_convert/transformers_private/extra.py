@@ -5,7 +5,7 @@ from typing import Any
 
 
 def import_extra(module: str) -> Any:
-    """A module of transformers, peft or huggingface_hub, or an error that says how to install it."""
+    """A module of transformers, peft or huggingface_hub, or an error that says what to install."""
     package = module.partition(".")[0]
     try:
         importlib.import_module(package)

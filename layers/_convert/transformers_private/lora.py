@@ -58,21 +58,39 @@ def initialize_lora(entry: Entry, config: Any) -> None:
 
 
 def adapter_conversions(
-    model: Any, adapter: str, state: dict[str, torch.Tensor]
-) -> list[WeightConversion]:
-    """Which tensors of the whole `state` peft stores for an adapter, and under which keys."""
+    model: Any, whole: nn.Module, state: dict[str, torch.Tensor]
+) -> dict[str, list[WeightConversion]]:
+    """By adapter, which tensors of the whole `state` peft stores, and under which keys.
+
+    Args:
+        whole: The base model on the meta device. Peft is asked about that one with the same
+            adapters, since it would overlook the modules that `model` has on other stages.
+    """
     peft = import_extra("peft")
-    prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX
+    wrapped = None
+    for adapter, config in copy.deepcopy(model.peft_config).items():
+        config.base_model_name_or_path = None
+        if hasattr(config, "init_lora_weights"):
+            config.init_lora_weights = True  # others would read the base weights
+        with torch.device("meta"):
+            if wrapped is None:
+                wrapped = peft.get_peft_model(whole, config, adapter)
+            else:
+                wrapped.add_adapter(adapter, config)
+
+    prefix = "" if isinstance(model, peft.PeftModel) else _PREFIX  # or it was injected in place
+    prefixed = {prefix + name: tensor for name, tensor in state.items()}
     names = {id(tensor): name for name, tensor in state.items()}
-    conversions = []
-    for key, tensor in peft.get_peft_model_state_dict(model, dict(state), adapter).items():
-        if id(tensor) not in names:
-            raise ArgumentError(
-                f"Peft computes {key} when it saves, which save_pretrained() cannot do on shards. "
-                "Load layers.full_state_dict(model) into an unsplit model, and save that."
-            )
-        conversions.append(WeightConversion(prefix + key, sources={None: [names[id(tensor)]]}))
-    return conversions
+    found: dict[str, list[WeightConversion]] = {adapter: [] for adapter in model.peft_config}
+    for adapter, conversions in found.items():
+        for key, tensor in peft.get_peft_model_state_dict(wrapped, prefixed, adapter).items():
+            if id(tensor) not in names:
+                raise ArgumentError(
+                    f"Peft computes {key} as it saves, which cannot be done tensor by tensor. Load "
+                    "layers.full_state_dict(model) into an unsplit model, and save that."
+                )
+            conversions.append(WeightConversion(key, sources={None: [names[id(tensor)]]}))
+    return found
 
 
 def write_adapter_config(model: Any, adapter: str, base_class: type, folder: Path) -> None:

@@ -49,19 +49,25 @@ class ExportPlan:
         # FSDP2 gives a module a subclass of its own.
         self._class: Any = next(one for one in type(base).mro() if not issubclass(one, FSDPModule))
         self.source = vars(base).get(SOURCE_FOLDER) or local_folder_of(base.name_or_path)
+        config = copy.deepcopy(base.config)
+        config.architectures = [self._class.__name__]
+        dtype = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
+        # The model that transformers will build from the export.
+        self._whole = build_on_meta(self._class, config, dtype, {"attn_implementation": "eager"})
+
         self.conversions: list[WeightConversion] = []
-        self.adapters = {
-            _subfolder_of(adapter): adapter_conversions(model, adapter, state)
-            for adapter in getattr(model, "peft_config", ())
-        }
-        if not self.adapters:
-            self._whole = self._build_whole(state)
-            skipped = set(self._whole._keys_to_ignore_on_save or ())
-            for name, other in self._whole.all_tied_weights_keys.items():
-                if first_names[name] == first_names[other]:
-                    skipped.add(name)
-            loaded_by = getattr(model, "_weight_conversions", None) if in_original_format else []
-            self.conversions = saving_conversions(self._whole, state.keys() - skipped, loaded_by)
+        self.adapters: dict[str, list[WeightConversion]] = {}
+        if getattr(model, "peft_config", None):
+            by_adapter = adapter_conversions(model, self._whole, state)
+            self.adapters = {_subfolder_of(name): found for name, found in by_adapter.items()}
+            return
+        _require_fit(self._whole, state)
+        skipped = set(self._whole._keys_to_ignore_on_save or ())
+        for name, other in self._whole.all_tied_weights_keys.items():
+            if first_names[name] == first_names[other]:
+                skipped.add(name)
+        loaded_by = getattr(model, "_weight_conversions", None) if in_original_format else []
+        self.conversions = saving_conversions(self._whole, state.keys() - skipped, loaded_by)
 
     def write_configs(self, folder: Path) -> None:
         """Write config.json and generation_config.json, or each adapter's configuration."""
@@ -77,25 +83,6 @@ class ExportPlan:
         if self._whole.can_generate():
             self._model.generation_config.save_pretrained(folder)
 
-    def _build_whole(self, state: dict[str, torch.Tensor]) -> Any:
-        """The model that transformers will build from the export. It must fit `state`."""
-        config = copy.deepcopy(self._model.config)
-        config.architectures = [self._class.__name__]
-        dtype = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
-        whole = build_on_meta(self._class, config, dtype, {"attn_implementation": "eager"})
-        problems = []
-        for name, tensor in whole.state_dict().items():
-            if name not in state:
-                problems.append(f"{name} is missing")
-            elif (shape := tuple(state[name].shape)) != tensor.shape:
-                problems.append(f"{name} has shape {shape}, not {tuple(tensor.shape)}")
-        if problems:
-            raise ArgumentError(
-                f"The model does not fit its config, so transformers could not load it: "
-                f"{summarize(problems)}. Update model.config, or use layers.save_checkpoint()."
-            )
-        return whole
-
 
 def size_in_bytes(size: int | str) -> int:
     """The value of a `max_shard_size`, such as "5GB"."""
@@ -107,9 +94,23 @@ def size_in_bytes(size: int | str) -> int:
             found = None
     if not isinstance(found, int) or found < 1:
         raise ArgumentError(
-            f"max_shard_size={size!r} is not valid. Pass a number of bytes, or a size such as '5GB'."
+            f"max_shard_size={size!r} is not valid. Pass bytes, or a size such as '5GB'."
         )
     return found
+
+
+def _require_fit(whole: Any, state: dict[str, torch.Tensor]) -> None:
+    problems = []
+    for name, tensor in whole.state_dict().items():
+        if name not in state:
+            problems.append(f"{name} is missing")
+        elif (shape := tuple(state[name].shape)) != tensor.shape:
+            problems.append(f"{name} has shape {shape}, not {tuple(tensor.shape)}")
+    if problems:
+        raise ArgumentError(
+            "The model does not fit its config, so transformers could not load it: "
+            f"{summarize(problems)}. Update model.config, or use layers.save_checkpoint()."
+        )
 
 
 def _subfolder_of(adapter: str) -> str:

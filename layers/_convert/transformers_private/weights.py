@@ -150,8 +150,8 @@ class PretrainedWeights:
         if problems:
             raise ArgumentError(
                 f"The weights in {self._folder.name} do not fit {type(self._model).__name__}: "
-                f"{summarize(sorted(problems))}. Use the configuration and the class that they were "
-                "saved with."
+                f"{summarize(sorted(problems))}. Use the configuration and the class that they "
+                "were saved with."
             )
 
     def _on_meta(self, key: str) -> torch.Tensor:
@@ -227,7 +227,7 @@ def _as_dtype(given: object) -> torch.dtype:
 
 
 def _keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
-    """Apply the model's `_keep_in_fp32_modules`, which building it from a configuration does not."""
+    """Apply the model's `_keep_in_fp32_modules`, which `from_config` leaves out."""
     if patterns := list(model._get_dtype_plan(dtype)):
         loading = import_extra("transformers.core_model_loading")
         matcher, *_ = loading.build_glob_alternation(patterns)
