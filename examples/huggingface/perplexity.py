@@ -52,6 +52,11 @@ def perplexities(
     model: PreTrainedModel, text: list[torch.Tensor], calibration: list[torch.Tensor]
 ) -> Iterator[tuple[str, float]]:
     yield "fp32", perplexity(model, text)
+    if not any(hasattr(module, "fp8_meta") for module in model.modules()):
+        raise ps.ArgumentError(
+            f"{type(model).__name__} has no nn.Linear layers that can run in FP8, so every recipe "
+            "would give the fp32 result. Choose another model."
+        )
     # Delayed scaling casts with the scales of earlier passes, and a model that was just loaded has
     # had none.
     with fp8.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):

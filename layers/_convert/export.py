@@ -51,7 +51,7 @@ def save_pretrained(
         max_shard_size: The most bytes in one file, unless one tensor has more.
         save_original_format: Store tensors as the loaded folder did, such as each expert apart.
             If False, they have the names and shapes of the model's `state_dict()`.
-        **options: `save_directory` is transformers' name for `folder`. Its other keywords are
+        options: `save_directory` is transformers' name for `folder`. Its other keywords are
             refused if they ask for anything more.
     """
     index = ModelIndex(model)

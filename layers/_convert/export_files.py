@@ -135,7 +135,7 @@ class ExportWriter:
             shards[-1][place] = tensor
             size += tensor.nbytes
         self._model_files = self._shard_names(len(shards))
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for name, shard in zip(self._model_files, shards, strict=True):
             self._start_file(self._staged / name, shard)
             weight_map |= {key: name for _, key in shard}

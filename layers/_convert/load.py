@@ -59,7 +59,7 @@ def from_pretrained(
         model_class: A model's class or an auto class; by default `AutoModelForCausalLM`.
         peft_config: A peft `LoraConfig`. The result is then a peft model with a new adapter, whose
             initial values depend on the seed, and not on the layout.
-        **options: Transformers' `revision`, `token`, `subfolder`, `cache_dir`, `local_files_only`,
+        options: Transformers' `revision`, `token`, `subfolder`, `cache_dir`, `local_files_only`,
             `attn_implementation` and `experts_implementation`, and new values for the settings in
             config.json.
     """

@@ -59,7 +59,11 @@ def round_trips(rank, sizes, folders):
     for folder in folders:
         model = layers.from_pretrained(folder / "source")
         assert not any(module.training for module in model.modules())
-        assert_same_model(model, theirs(folder / "source"))
+        expected = theirs(folder / "source")
+        assert_same_model(model, expected)
+        if ps.get_pipeline_model_parallel_world_size() == 1:
+            tokens = torch.arange(8)[None]
+            assert_close(model(tokens).logits, expected(tokens).logits, rtol=0, atol=1e-4)
         halve(model).save_pretrained(save_directory=folder / "ours", max_shard_size="100KB")
 
 
@@ -125,6 +129,17 @@ def test_each_tensor_gets_the_dtype_that_transformers_gives_it(tmp_path, family,
     assert_equal(theirs(tmp_path / "ours").state_dict(), expected.state_dict())
 
 
+def test_constants_that_a_model_does_not_store_are_computed(tmp_path):
+    sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+    config = transformers.MarianConfig(vocab_size=16, pad_token_id=0, **sizes)
+    model = transformers.MarianForCausalLM(config)
+    table = "model.decoder.embed_positions.weight"
+    model.save_pretrained(tmp_path)
+    without(table)(tmp_path)
+    with mock.patch.object(type(model), "_keys_to_ignore_on_load_missing", [table]):
+        assert_same_model(layers.from_pretrained(tmp_path), model)
+
+
 def test_settings_and_the_class_can_be_chosen(tmp_path, caplog):
     save_tiny(tmp_path)
     options = {"num_hidden_layers": 2, "rms_norm_eps": 0.5, "attn_implementation": "eager"}
@@ -145,7 +160,6 @@ def ties(rank, folder):
     for name in ("differs", "equal", "head only"):
         model = layers.from_pretrained(folder / name)
         assert_same_model(model, theirs(folder / name))
-        assert model.config.tie_word_embeddings == (name != "differs")
         layers.save_pretrained(model, folder / "ours" / name)
 
 
@@ -236,6 +250,7 @@ REFUSALS = [
     (with_scale({f"{UP}_scale_inv": torch.ones(7, 7)}), {}, r"has shape \(7, 7\)"),
     (cut_short, {}, "model.safetensors cannot be read"),
     (as_pickle, {}, "pytorch_model.bin"),
+    (shutil.rmtree, {}, "is not a folder"),
     (lambda f: (f / "config.json").unlink(), {}, "no config.json"),
     (lambda f: (f / "adapter_config.json").write_text("{}"), {}, "holds a peft adapter"),
     (None, {"device_map": "auto"}, "no argument 'device_map'"),

@@ -43,8 +43,8 @@ def measure_and_export(rank, tp, name, window, folder):
     return logits.numpy() if rank == 0 else None, found
 
 
-@pytest.mark.parametrize(("name", "tp"), [(GPT2, 1), (SMOLLM, 3)])
-def test_a_published_model_gives_transformers_results_and_exports_them(tmp_path, name, tp):
+def test_a_published_model_gives_transformers_results_and_exports_them(tmp_path):
+    name, tp = SMOLLM, 3
     window, expected_logits, expected = published(name)
     (logits, found), *others = run_ranks(
         tp, measure_and_export, tp, name, window, tmp_path, timeout=600
@@ -66,3 +66,11 @@ def test_a_published_model_gives_transformers_results_and_exports_them(tmp_path,
     ours, theirs = AutoTokenizer.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(name)
     assert ours.encode(perplexity.TEXT) == theirs.encode(perplexity.TEXT)
     assert ours.chat_template == theirs.chat_template
+
+
+def test_an_older_folder_loads_from_the_cache_and_a_model_without_fp8_is_not_measured():
+    window, expected, _ = published(GPT2)  # it stores masks, which the model no longer has
+    model = layers.from_pretrained(GPT2, local_files_only=True)
+    assert_close(model(window).logits, expected)
+    with pytest.raises(ps.ArgumentError, match="GPT2LMHeadModel has no nn.Linear"):
+        list(perplexity.perplexities(model, [window], [window]))

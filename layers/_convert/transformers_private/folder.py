@@ -44,6 +44,12 @@ class PretrainedFolder:
     def __init__(self, name_or_folder: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         self._hub = import_extra("transformers.utils.hub")
         self.name = os.fspath(name_or_folder)
+        is_path = not isinstance(name_or_folder, str) or self.name.startswith(("/", ".", "~"))
+        if is_path and not os.path.isdir(self.name):
+            raise ArgumentError(
+                f"{self.name} is not a folder. Pass one that holds config.json, or a model's name "
+                "on the Hugging Face Hub."
+            )
         self.overrides = dict(options)
         self._subfolder = self.overrides.pop("subfolder", "")
         self._access = {key: self.overrides.pop(key, value) for key, value in _HUB_DEFAULTS.items()}

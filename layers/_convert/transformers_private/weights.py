@@ -79,8 +79,6 @@ class PretrainedWeights:
         for name in untied:
             _replace(model, name, torch.empty_like(self._state[name]))
             del model.all_tied_weights_keys[name]
-        if untied and not model.all_tied_weights_keys:
-            model.config.tie_word_embeddings = False  # or `tie_weights()` would drop the head
 
         # Transformers computes buffers where it initialises weights, and skips marked tensors.
         for tensor in model.state_dict(keep_vars=True).values():
