@@ -36,6 +36,8 @@ class Deviation(NamedTuple):
     # If false, a difference may come from our wrong guess at which part the rank holds.
     is_certain: bool = True
     remark: str = ""
+    # If this is an output that matches, earlier uncertain differences in that module are no faults.
+    scope: str = ""
 
 
 def quantities_of(references: Sequence[StepRecord]) -> list[Quantity]:

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from parallel_state import ArgumentError, _torch_private
 
+from ..._convert import is_converted, is_fused
 from ..._index import Model, ModelIndex
 from ..._modules import DotProductAttention, MoE
 from ..._ops import gradient_of
-from .routing import RoutingReplay
+from .routing import RoutingReplay, is_converted_mixture
 from .step_record import StepRecord, copy_of, first_of, overwrite_gradient, update_since, with_tf32
 
 
@@ -26,14 +27,16 @@ class ModelTrace(StepRecord):
     Attributes:
         aliases: One process's first name of each parameter that has several, by its other names.
             A stage may hold a tied parameter under a later name only.
-        follows_convention: Activations are [sequence, batch, ...], and `split_sequence` has cut
-            them as one sequence.
+        is_converted: The model comes from `parallelize`, and so has [batch, sequence, ...].
+        follows_convention: Any other model has [sequence, batch, ...], and `split_sequence` has
+            cut its activations as one sequence.
     """
 
     index: ModelIndex
     routing: RoutingReplay
     aliases: dict[str, str]
     modules: dict[str, nn.Module] = field(default_factory=dict)
+    is_converted: bool = False
     follows_convention: bool = True
 
 
@@ -56,6 +59,7 @@ def trace_passes(
     entries = [] if reference is None else reference.index.entries
     aliases = {entry.name: entry.first_name for entry in entries if entry.is_alias}
     trace = ModelTrace(index, routing, aliases, step=step)
+    trace.is_converted = any(is_converted(module) for _, module in index.named_modules())
     stage = index.coordinates.ranks["pp"]
     from_earlier_stages = {label for label, tie in index.ties().items() if tie.stages[0] != stage}
     with ExitStack() as hooks:
@@ -65,6 +69,9 @@ def trace_passes(
             if isinstance(module, MoE):
                 module._routing_hook = partial(routing.route, name)
                 hooks.callback(setattr, module, "_routing_hook", None)
+            elif is_converted_mixture(module):
+                hooks.enter_context(module.register_forward_pre_hook(partial(routing.enter, name)))
+                hooks.enter_context(module.register_forward_hook(routing.leave, always_call=True))
         for entry in index.parameters:
             name = aliases.get(entry.name, entry.name)
             trace.initial[name] = copy_of(entry.tensor, entry.spec)
@@ -77,8 +84,8 @@ def trace_passes(
     dtypes = {x.dtype for batches in trace.activations.values() for x in batches}
     dtypes |= {tensor.dtype for tensor, _ in trace.initial.values()}
     trace.dtypes = with_tf32(dtypes, on_gpu=any(entry.tensor.is_cuda for entry in index.entries))
-    if not trace.follows_convention:  # activations would be compared with the wrong tokens
-        trace.activations.clear()
+    if not (trace.follows_convention or trace.is_converted):
+        trace.activations.clear()  # they would be compared with the wrong tokens
     for entry in ModelIndex(index.chunks).parameters:
         if (grad := gradient_of(entry.tensor)) is not None:
             trace.gradients[aliases.get(entry.name, entry.name)] = copy_of(grad, entry.spec)
@@ -154,6 +161,8 @@ def _hook_activations(trace: ModelTrace, chunk: int, hooks: ExitStack) -> None:
             trace.follows_convention = False
         if next(module.parameters(), None) is None:
             continue  # its output, such as rotary angles, need not be a batch
+        if is_fused(module):
+            continue  # with a hook, its MLP would take another path than in training
         # Of all stages, only the ends take and give what the whole model does.
         is_stage = module is root and not name
         if not is_stage or stage == 0:

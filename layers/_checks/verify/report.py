@@ -103,16 +103,17 @@ def require_match(
 
 
 def _without_disproved(deviations: list[Deviation], tolerance: float) -> list[Deviation]:
-    """Drop uncertain differences that a later activation disproves by matching."""
-    last_match = -1
-    for index, one in enumerate(deviations):
-        if one.quantity.kind == "output" and one.error <= tolerance:
-            last_match = index
-    return [
-        one
-        for index, one in enumerate(deviations)
-        if one.is_certain or one.error <= tolerance or index > last_match
-    ]
+    """Drop uncertain differences that a later activation of their step disproves by matching."""
+    kept = []
+    matching_scopes: dict[int, set[str]] = defaultdict(set)
+    for one in reversed(deviations):
+        kind, name, _, step = one.quantity
+        if kind == "output" and one.error <= tolerance:
+            matching_scopes[step].add(f"{one.scope}." if one.scope else "")
+        is_disproved = f"{name}.".startswith(tuple(matching_scopes[step]))
+        if one.is_certain or one.error <= tolerance or not is_disproved:
+            kept.append(one)
+    return kept[::-1]
 
 
 def _describe_difference(

@@ -19,7 +19,7 @@ from parallel_state._sharding import is_dtensor, local, whole
 from ..._index import ModelIndex, parameters_of
 from ..._modules import Layer, MoE, ProjectingLayer, holders_of, live_modules, live_optimizers
 from ..._ops import gradient_of
-from .routing import RoutingReplay
+from .routing import RoutingReplay, is_converted_mixture
 from .script_local_training import LocalTraining, is_sharded, norm_of, parameters_in
 from .script_matching import find_counterparts
 from .script_recording import ParameterHistory, ParameterStep, Recording, ReferenceRun
@@ -94,6 +94,7 @@ class Recorder:
         torch.amp.GradScaler.update = counted_update  # type: ignore[method-assign]
         register_module_forward_pre_hook(self._before_forward)
         register_module_forward_hook(self._after_forward)
+        register_module_forward_hook(self._routing.leave, always_call=True)
         torch.compiler.set_stance("force_eager")  # none of this could be traced
         warnings.filterwarnings("ignore", ".*when there are global hooks")
 
@@ -162,10 +163,13 @@ class Recorder:
         }
         return parameters_in(live_modules()) <= complete and not self._waiting_optimizers()
 
-    def _before_forward(self, module: nn.Module, _args: object) -> None:
+    def _before_forward(self, module: nn.Module, args: object) -> None:
         if isinstance(module, MoE):
             name = module._config.name if module._config.is_named else ""
             module._routing_hook = functools.partial(self._routing.route, name)
+        elif is_converted_mixture(module):
+            # In low precision, values cannot tell apart two steps on the same batch.
+            self._routing.enter(self._recording.steps, module, args)
 
     def _after_forward(self, module: nn.Module, _args: object, output: object) -> None:
         recording = self._recording
