@@ -147,24 +147,26 @@ def family(name, dtype=torch.float32, **overrides):
 @pytest.mark.slow
 @on_ranks(4, fork=True)
 def test_activations_are_compared_under_each_axis(rank):
-    qwen3 = family("qwen3", attention_dropout=0.2)  # its norms have heads after the sequence
-    gemma3 = partial(tiny_model, "gemma3_text")  # and these before it
+    qwen3 = family("qwen3")  # its norms have the heads after the sequence
+    gemma3 = family("gemma3_text", layer_types=None)  # and these before it
+    with_dropout = family("phi3", attention_dropout=0.2, resid_pdrop=0.2)
+    split = {"sequence_parallel": True}
+    # Skipped are the row-parallel layers that reduce-scatter from the second microbatch on.
     for make, sizes, options, length, skipped in [
-        (Plain, {"tp": 2}, {}, 12, 0),
-        (Plain, {"tp": 2, "pp": 2}, {"sequence_parallel": True}, 11, 0),
+        (Plain, {"tp": 2}, {}, 11, 0),
+        (Plain, {"tp": 2, "pp": 2}, split, 12, 4),
         (qwen3, {"tp": 4}, {}, 12, 0),
-        (qwen3, {"tp": 4}, {"sequence_parallel": True}, 9, 0),
-        (qwen3, {"cp": 2}, {"fsdp": True}, 12, 0),
-        (qwen3, {"cp": 2, "pp": 2}, {}, 13, 1),  # the output of `model`, which spans the stages
-        (gemma3, {"tp": 2, "cp": 2}, {"sequence_parallel": True}, 9, 0),
+        (qwen3, {"tp": 4}, split, 9, 2),
+        (qwen3, {"cp": 2, "pp": 2}, {}, 13, 0),
+        (with_dropout, {"cp": 2}, {"fsdp": True}, 12, 0),
+        (gemma3, {"tp": 2, "cp": 2}, split, 9, 2),
         (family("deepseek_v3"), {"cp": 2, "ep": 4}, {}, 13, 0),
-        (family("mixtral"), {"tp": 2, "ep": 2}, {"sequence_parallel": True}, 11, 0),
+        (family("mixtral"), {"tp": 2, "ep": 2}, split, 11, 2),
     ]:
         with layout(4, **sizes):
             summary = layers.verify(partial(build, make, **options), partial(run, length=length))
         counts = compared_and_skipped(summary)
-        if rank == 0: print(sizes, options, counts, flush=True)
-        #assert counts[0] >= 30 and counts[1] == skipped, (sizes, summary)
+        assert counts[0] >= 30 and counts[1] == skipped, (sizes, summary)
 
 
 @pytest.mark.slow
@@ -181,7 +183,7 @@ def test_a_fault_is_named_at_the_module_where_it_starts(rank):
         with layout(4, **sizes):
             found = first_difference(
                 partial(build, make, scaled(path), sequence_parallel=True),
-                partial(run, length=11),
+                partial(run, length=12 if make is Plain else 11),
                 optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.01),
                 steps=2,  # what matches in the second says nothing of the first
             )
@@ -221,7 +223,9 @@ def test_a_near_tie_in_a_models_own_router_is_followed(rank):
             model.activation_checkpointing_enable()
             return model
 
-        return layers.verify(partial(build, make, fault), partial(run, length=48, recipe=recipe))
+        # With weights this large, current scaling leaves errors of 0.3 in a dense model too.
+        step = partial(run, length=48, recipe=recipe)
+        return layers.verify(partial(build, make, fault), step, tolerance=0.4 if recipe else None)
 
     def next_experts(model):
         model.model.layers[1].mlp.gate.register_forward_hook(
@@ -237,17 +241,16 @@ def test_a_near_tie_in_a_models_own_router_is_followed(rank):
         for name, recipe, overrides in [
             ("mixtral", current, {}),
             ("qwen3_moe", None, {}),
-            ("deepseek_v3", current, groups),
-            ("gpt_oss", current, {}),
+            ("deepseek_v3", None, groups),
+            ("gpt_oss", current, {"layer_types": None}),
         ]:
             summary = in_low_precision(name, recipe, **overrides)
-            if rank == 0: print(name, summary, flush=True)
             assert "Rounding flipped the routing" in summary, (name, summary)
-        with (
-            mock.patch.object(RoutingReplay, "enter", return_value=None),
-            pytest.raises(ps.AgreementError),
-        ):
-            in_low_precision("qwen3_moe")
+            with (
+                mock.patch.object(RoutingReplay, "enter", return_value=None),
+                pytest.raises(ps.AgreementError),
+            ):
+                in_low_precision(name, recipe, **overrides)
         for name, recipe, fault in [
             ("mixtral", current, next_experts),
             ("deepseek_v3", None, other_bias),
@@ -284,6 +287,5 @@ for step in range(3):
 def test_the_command_follows_a_near_tie_and_finds_a_routing_fault(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     shown = verify_script(tmp_path, "train.py")
-    print(shown)
     assert "matches one process" in shown and "Rounding flipped the routing" in shown, shown
     assert "does not match" in verify_script(tmp_path, "train.py", "reversed", status=1)

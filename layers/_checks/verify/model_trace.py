@@ -167,7 +167,8 @@ def _hook_activations(trace: ModelTrace, chunk: int, hooks: ExitStack) -> None:
         is_stage = module is root and not name
         if not is_stage or stage == 0:
             hooks.enter_context(module.register_forward_pre_hook(partial(keep, "input", name)))
-        if (not is_stage or stage == last_stage) and not _returns_partial_sum(module):
+        is_summed = trace.is_converted or not _returns_partial_sum(module)
+        if (not is_stage or stage == last_stage) and is_summed:
             hooks.enter_context(module.register_forward_hook(partial(keep, "output", name)))
 
 
