@@ -13,7 +13,7 @@ from ._checkpoint import (
 )
 from ._checks.audit import check_replicas
 from ._checks.verify import verify
-from ._convert import parallelize
+from ._convert import from_pretrained, parallelize, save_pretrained
 from ._models import GPT
 from ._modules import (
     DotProductAttention,
@@ -71,6 +71,7 @@ __all__ = [
     "data_parallel",
     "declare",
     "fp8_autocast",
+    "from_pretrained",
     "full_state_dict",
     "linear_cross_entropy",
     "load_checkpoint",
@@ -80,6 +81,7 @@ __all__ = [
     "parallelize",
     "reshard",
     "save_checkpoint",
+    "save_pretrained",
     "split_sequence",
     "verify",
     "vocab_parallel_cross_entropy",

@@ -1,1 +1,1 @@
-"""Hugging Face's GPT-2 and Llama checkpoints in tensor-parallel layers."""
+"""What FP8 costs a published model, in perplexity."""

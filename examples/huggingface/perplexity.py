@@ -1,23 +1,20 @@
 """A model's perplexity in fp32 and under each FP8 recipe. All ranks form one tensor-parallel group.
 
-torchrun --standalone --nproc-per-node 2 -m examples.huggingface.perplexity distilbert/distilgpt2
+torchrun --standalone --nproc-per-node 3 -m examples.huggingface.perplexity \\
+    HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
 import fp8
 import layers
 import parallel_state as ps
-
-from .checkpoint import locate
-from .models import Decoder, load
 
 RECIPES = {
     "delayed": fp8.DelayedScaling(),
@@ -31,32 +28,35 @@ TEXT = " ".join(topics["execmodel"].split())
 CALIBRATION_TEXT = " ".join(topics["objects"].split())
 
 
-def windows(folder: Path, text: str, length: int, most: int) -> list[torch.Tensor]:
-    """Up to `most` runs of tokens, each [length + 1, 1]: the inputs, and the last one's target."""
-    tokens = torch.tensor(Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids)
+def windows(name_or_folder: str, text: str, length: int, most: int) -> list[torch.Tensor]:
+    """Up to `most` runs of tokens, each [1, length + 1]: the inputs, and the last one's target."""
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name_or_folder).encode(text, verbose=False))
     if not 0 < length < len(tokens) or most < 1:
         raise ps.ArgumentError(
             f"Cannot take {most} windows of {length} tokens from a text of {len(tokens)}. "
             f"Ask for at least one, of 1 to {len(tokens) - 1} tokens."
         )
-    return list(tokens.unfold(0, length + 1, length)[:most, :, None])
+    return list(tokens.unfold(0, length + 1, length)[:most, None])
 
 
 @torch.no_grad()
-def perplexity(model: Decoder, text: list[torch.Tensor]) -> float:
-    losses = [
-        layers.vocab_parallel_cross_entropy(
-            model(window[:-1]), window[1:], vocab_size=model.vocab_size
-        )
-        for window in (window.to(model.embedding.weight.device) for window in text)
-    ]
-    return torch.cat(losses).mean().exp().item()
+def perplexity(model: PreTrainedModel, text: list[torch.Tensor]) -> float:
+    losses = []
+    for window in text:
+        inputs, targets = window[:, :-1].to(model.device), window[:, 1:].to(model.device)
+        losses.append(model(inputs, labels=inputs, shift_labels=targets, use_cache=False).loss)
+    return torch.stack(losses).mean().exp().item()
 
 
 def perplexities(
-    model: Decoder, text: list[torch.Tensor], calibration: list[torch.Tensor]
+    model: PreTrainedModel, text: list[torch.Tensor], calibration: list[torch.Tensor]
 ) -> Iterator[tuple[str, float]]:
     yield "fp32", perplexity(model, text)
+    if not any(hasattr(module, "fp8_meta") for module in model.modules()):
+        raise ps.ArgumentError(
+            f"{type(model).__name__} has no nn.Linear layers that can run in FP8, so every recipe "
+            "would give the fp32 result. Choose another model."
+        )
     # Delayed scaling casts with the scales of earlier passes, and a model that was just loaded has
     # had none.
     with fp8.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
@@ -82,10 +82,9 @@ def main() -> None:
 
     ps.init_distributed()
     context = ps.initialize_model_parallel(tensor_model_parallel_size=dist.get_world_size())
-    folder = locate(arguments.model)
-    text = windows(folder, TEXT, arguments.length, arguments.windows)
-    calibration = windows(folder, CALIBRATION_TEXT, arguments.length, arguments.windows)
-    model = load(folder, "cuda" if torch.cuda.is_available() else "cpu")
+    text = windows(arguments.model, TEXT, arguments.length, arguments.windows)
+    calibration = windows(arguments.model, CALIBRATION_TEXT, arguments.length, arguments.windows)
+    model = layers.from_pretrained(arguments.model, dtype=torch.float32)
     if context.rank == 0:
         print(
             f"{arguments.model} at TP {context.layout.tp}, on {len(text) * arguments.length} tokens"

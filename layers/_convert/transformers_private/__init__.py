@@ -1,5 +1,14 @@
-"""The only code that imports transformers, which is optional, or that uses its private names."""
+"""The only code that imports transformers, peft or huggingface_hub, or uses their private names."""
 
+from .folder import (
+    ADAPTER_CONFIG_NAME,
+    INDEX_NAME,
+    TOKENIZER_FILES,
+    WEIGHTS_NAME,
+    PretrainedFolder,
+    files_in_index,
+)
+from .lora import add_lora, initialize_lora, name_without_adapter
 from .models import (
     activate,
     attend_by_torch,
@@ -14,3 +23,6 @@ from .models import (
     uses_attention_interface,
     vocabulary_of,
 )
+from .saving import ExportPlan, size_in_bytes
+from .weight_conversions import WeightConversion
+from .weights import PretrainedWeights
