@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 import fp8
 import layers
@@ -22,10 +22,17 @@ RECIPES = {
     "block": fp8.Float8BlockScaling(),
     "mxfp8": fp8.MXFP8BlockScaling(),
 }
+# For the families that have no `tp_plan` of their own.
+PLANS = {"gpt2": {"h.*.mlp.c_fc": "colwise", "h.*.mlp.c_proj": "rowwise"}}
 # Two chapters of the language reference, which ships with Python: one to measure on, and one to
 # calibrate on.
 TEXT = " ".join(topics["execmodel"].split())
 CALIBRATION_TEXT = " ".join(topics["objects"].split())
+
+
+def load(name_or_folder: str) -> PreTrainedModel:
+    plan = PLANS.get(AutoConfig.from_pretrained(name_or_folder).model_type)
+    return layers.from_pretrained(name_or_folder, dtype=torch.float32, plan=plan)
 
 
 def windows(name_or_folder: str, text: str, length: int, most: int) -> list[torch.Tensor]:
@@ -52,11 +59,6 @@ def perplexities(
     model: PreTrainedModel, text: list[torch.Tensor], calibration: list[torch.Tensor]
 ) -> Iterator[tuple[str, float]]:
     yield "fp32", perplexity(model, text)
-    if not any(hasattr(module, "fp8_meta") for module in model.modules()):
-        raise ps.ArgumentError(
-            f"{type(model).__name__} has no nn.Linear layers that can run in FP8, so every recipe "
-            "would give the fp32 result. Choose another model."
-        )
     # Delayed scaling casts with the scales of earlier passes, and a model that was just loaded has
     # had none.
     with fp8.autocast(enabled=False, calibrating=True, recipe=RECIPES["delayed"]):
@@ -84,7 +86,7 @@ def main() -> None:
     context = ps.initialize_model_parallel(tensor_model_parallel_size=dist.get_world_size())
     text = windows(arguments.model, TEXT, arguments.length, arguments.windows)
     calibration = windows(arguments.model, CALIBRATION_TEXT, arguments.length, arguments.windows)
-    model = layers.from_pretrained(arguments.model, dtype=torch.float32)
+    model = load(arguments.model)
     if context.rank == 0:
         print(
             f"{arguments.model} at TP {context.layout.tp}, on {len(text) * arguments.length} tokens"

@@ -127,7 +127,11 @@ def fused_norm(x: torch.Tensor, weight: torch.Tensor, norm: Norm) -> torch.Tenso
 
 
 def _as_gated_mlp(module: nn.Module) -> GatedMlp | None:
-    linears: dict[str, Any] = {n: one for n, one in module.named_children() if is_plain_linear(one)}
+    linears = {
+        name: child
+        for name, child in module.named_children()
+        if isinstance(child, nn.Linear) and is_plain_linear(child)
+    }
     of_linears = {parameter for one in linears.values() for parameter in one.parameters()}
     if (
         len(linears) not in (2, 3)

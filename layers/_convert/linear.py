@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,6 +40,7 @@ class LinearPlan:
     specs: dict[str, ShardSpec]
     block: Block
     uses_fp8: bool
+    is_transposed: bool  # its weight is [inputs, outputs], as in GPT-2
 
 
 class ConvertedLinear(ProjectingLayer):
@@ -52,17 +54,19 @@ class ConvertedLinear(ProjectingLayer):
     weight: torch.Tensor
     bias: torch.Tensor | None
 
-    def __init__(self, linear: nn.Linear, plan: LinearPlan, config: LayerConfig) -> None:
+    def __init__(self, linear: nn.Module, plan: LinearPlan, config: LayerConfig) -> None:
         mode = plan.style.mode
         on_own_tokens = mode is None and plan.specs["weight"].partial_grad
         settings = LinearSettings(sequence_parallel=on_own_tokens)
         super().__init__([Product(("",), mode)], settings, config)
-        self.out_features, self.in_features = plan.specs["weight"].global_shape
+        shape = plan.specs["weight"].global_shape
+        self.out_features, self.in_features = reversed(shape) if plan.is_transposed else shape
         self.parallel_mode = mode
         self.style = plan.style
         self.gathers_output = mode == "column" and plan.style.is_whole_outside
         self.block = plan.block
         self._uses_fp8 = plan.uses_fp8
+        self._is_transposed = plan.is_transposed
 
         bound = 1 / math.sqrt(self.in_features or 1)  # as for `nn.Linear.reset_parameters`
         uniform = partial(nn.init.uniform_, a=-bound, b=bound)
@@ -92,8 +96,9 @@ class ConvertedLinear(ProjectingLayer):
         return projection, self.operands()
 
     def operands(self) -> Parameters:
-        tensors = self._with_gradient_sums({"weight": self.weight, "bias": self.bias})
-        return Parameters((tensors["weight"],), tensors["bias"])  # type: ignore[arg-type]
+        tensors: Any = self._with_gradient_sums({"weight": self.weight, "bias": self.bias})
+        weight = tensors["weight"].mT if self._is_transposed else tensors["weight"]
+        return Parameters((weight,), tensors["bias"])
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, parallel_mode={self.parallel_mode!r}"
@@ -101,7 +106,8 @@ class ConvertedLinear(ProjectingLayer):
     def _multiply(
         self, x: torch.Tensor, mode: str | None = None, scatters: bool = False
     ) -> torch.Tensor:
-        self._check_width_and_device(x, self.weight.shape[1], self.weight)
+        width = self.weight.shape[0 if self._is_transposed else 1]
+        self._check_width_and_device(x, width, self.weight)
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         y = project(rows, [self.product(rows, mode, scatters)])
         leading = (len(x) // self._config.size, *x.shape[1:-1]) if scatters else x.shape[:-1]

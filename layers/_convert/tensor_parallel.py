@@ -38,10 +38,11 @@ _KEYS_AND_VALUES = ("k_proj", "v_proj", "wk", "wv", "key", "value", "k", "v")
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether `module` is an `nn.Linear` that nothing has patched, parametrized or declared."""
+    """Whether `module` is a linear layer that nothing has patched, parametrized or declared."""
+    is_linear = type(module) is nn.Linear or transformers_private.is_transposed_linear(module)
     names = {name for name, _ in own_parameters(module)}
     is_unchanged = "forward" not in vars(module) and not shard_specs_of(module)
-    return type(module) is nn.Linear and is_unchanged and names - {"bias"} == {"weight"}
+    return is_linear and is_unchanged and names - {"bias"} == {"weight"}
 
 
 def is_plain_embedding(module: nn.Module | None) -> bool:
@@ -102,11 +103,10 @@ def _plan_linear(
     uses_fp8: bool,
 ) -> None:
     style = LINEAR_STYLES.get(style_name or "", LinearStyle())
-    if (
-        style.mode == "row"
-        and style.is_whole_outside
-        and linear.in_features % conversion.sizes["tp"]
-    ):
+    is_transposed = transformers_private.is_transposed_linear(linear)
+    output_dim, input_dim = (1, 0) if is_transposed else (0, 1)
+    outputs, inputs = linear.weight.shape[output_dim], linear.weight.shape[input_dim]
+    if style.mode == "row" and style.is_whole_outside and inputs % conversion.sizes["tp"]:
         style = LinearStyle()  # which takes and returns the same
     shapes = {name: tuple(parameter.shape) for name, parameter in own_parameters(linear)}
     specs = {name: whole(shape, partial_grad=is_partial) for name, shape in shapes.items()}
@@ -114,18 +114,19 @@ def _plan_linear(
     if style.mode is not None:
         block = block_around(conversion, linear, blocks)
     if style.mode == "column":
-        spans = _output_spans(conversion, linear, style, is_by_head=style_name == "unit_colwise")
+        spans = _output_spans(conversion, linear, outputs, style, style_name == "unit_colwise")
         is_copied = any(len(span.holders or ()) > 1 for span in spans)
         for name, shape in shapes.items():
-            specs[name] = replace(cut(shape, 0, spans), partial_grad=is_copied)
+            dim = output_dim if name == "weight" else 0
+            specs[name] = replace(cut(shape, dim, spans), partial_grad=is_copied)
     elif style.mode == "row":
         if not style.is_whole_outside:
-            _require_whole_heads(conversion, linear)
-        specs["weight"] = _equal_shard(conversion, linear, "weight", dim=1)
+            _require_whole_heads(conversion, linear, inputs)
+        specs["weight"] = _equal_shard(conversion, linear, "weight", input_dim)
 
     for name, spec in specs.items():
         conversion.shards[linear, name] = PlannedShard(spec)
-    plan = LinearPlan(style, specs, block, uses_fp8)
+    plan = LinearPlan(style, specs, block, uses_fp8, is_transposed)
     config = conversion.layer_config(linear, linear.weight.device)
     conversion.replacements[linear] = partial(ConvertedLinear, linear, plan, config)
 
@@ -168,11 +169,10 @@ def _caller_of(conversion: Conversion, module: nn.Module) -> tuple[nn.Module, st
 
 
 def _output_spans(
-    conversion: Conversion, linear: nn.Linear, style: LinearStyle, is_by_head: bool
+    conversion: Conversion, linear: nn.Module, size: int, style: LinearStyle, is_by_head: bool
 ) -> list[Span]:
-    """This rank's output features of a column-parallel layer."""
+    """This rank's share of the `size` output features of a column-parallel layer."""
     ranks, rank = conversion.sizes["tp"], conversion.coordinates.ranks["tp"]
-    size = linear.out_features
     if style.is_whole_outside:  # padded, so any vocabulary will do
         return equal_shares(ceil_div(size, ranks), 1, ranks, rank)
 
@@ -205,13 +205,13 @@ def _set(module: nn.Module, name: str, value: int | None) -> None:
     setattr(module, name, value)
 
 
-def _require_whole_heads(conversion: Conversion, row: nn.Linear) -> None:
+def _require_whole_heads(conversion: Conversion, row: nn.Module, inputs: int) -> None:
     attention, _ = _caller_of(conversion, row)
     sizes = (getattr(attention, name, None) for name in ("v_head_dim", "head_dim", "head_size"))
     head_dim = next((size for size in sizes if isinstance(size, int)), None)
     is_attention = "attention" in type(attention).__name__.lower()
-    if is_attention and head_dim and row.in_features % head_dim == 0:
-        _share(conversion, conversion.name_of(attention), row.in_features // head_dim, "heads")
+    if is_attention and head_dim and inputs % head_dim == 0:
+        _share(conversion, conversion.name_of(attention), inputs // head_dim, "heads")
 
 
 def _share(conversion: Conversion, name: str, total: int, what: str) -> int:
@@ -237,7 +237,7 @@ def _plan_parameter(conversion: Conversion, module: nn.Module, name: str, style:
     shape = getattr(module, name).shape
     if style == PARTIAL:
         conversion.shards[module, name] = PlannedShard(whole(shape, partial_grad=True))
-    elif style == "colwise" and len(shape) == 1 and not isinstance(module, nn.Linear):
+    elif style == "colwise" and len(shape) == 1 and not is_plain_linear(module):
         conversion.shards[module, name] = PlannedShard(_equal_shard(conversion, module, name, 0), 0)
     elif style not in WHOLE_STYLES:
         raise LayoutError(

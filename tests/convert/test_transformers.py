@@ -7,6 +7,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+import transformers
 
 import fp8
 import layers
@@ -72,6 +73,24 @@ def test_any_length_trains_with_gradient_checkpointing(rank):
             assert_trains_alike(
                 tiny_model("qwen3_moe"), length=13, prepare=prepare, sequence_parallel=True
             )
+
+
+@on_ranks(4)
+def test_gpt2_trains_by_a_plan_of_the_users(rank):
+    """Its linear layers store their weights transposed."""
+    plan = {"h.*.mlp.c_fc": "colwise", "h.*.mlp.c_proj": "rowwise"}
+    plan |= {"h.*.attn.c_attn": "colwise_gather_output", "h.*.attn.c_proj": "rowwise_split_input"}
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = transformers.GPT2Config(vocab_size=131, n_embd=32, n_layer=2, n_head=4, **rates)
+    for sizes, split in (({"tp": 4}, False), ({"tp": 2, "pp": 2}, True)):
+        start(**sizes)
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(config)
+        assert_trains_alike(model, plan=plan, sequence_parallel=split)
+        assert model.transformer.h[-1 if rank > 1 else 0].mlp.c_fc.weight.shape == (
+            32,
+            128 // sizes["tp"],
+        )
 
 
 @on_ranks(4)

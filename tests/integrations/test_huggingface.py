@@ -34,7 +34,7 @@ def published(name):
 
 def measure_and_export(rank, tp, name, window, folder):
     ps.initialize_model_parallel(tp)
-    model = layers.from_pretrained(name, dtype=torch.float32)
+    model = perplexity.load(name)
     with torch.no_grad():
         logits = model(window).logits
     calibration = perplexity.windows(name, perplexity.CALIBRATION_TEXT, LENGTH, 1)
@@ -43,8 +43,8 @@ def measure_and_export(rank, tp, name, window, folder):
     return logits.numpy() if rank == 0 else None, found
 
 
-def test_a_published_model_gives_transformers_results_and_exports_them(tmp_path):
-    name, tp = SMOLLM, 3
+@pytest.mark.parametrize(("name", "tp"), [(GPT2, 2), (SMOLLM, 3)])
+def test_a_published_model_gives_transformers_results_and_exports_them(tmp_path, name, tp):
     window, expected_logits, expected = published(name)
     (logits, found), *others = run_ranks(
         tp, measure_and_export, tp, name, window, tmp_path, timeout=600
@@ -68,9 +68,7 @@ def test_a_published_model_gives_transformers_results_and_exports_them(tmp_path)
     assert ours.chat_template == theirs.chat_template
 
 
-def test_an_older_folder_loads_from_the_cache_and_a_model_without_fp8_is_not_measured():
+def test_an_older_folder_loads_from_the_cache():
     window, expected, _ = published(GPT2)  # it stores masks, which the model no longer has
     model = layers.from_pretrained(GPT2, local_files_only=True)
     assert_close(model(window).logits, expected)
-    with pytest.raises(ps.ArgumentError, match="GPT2LMHeadModel has no nn.Linear"):
-        list(perplexity.perplexities(model, [window], [window]))

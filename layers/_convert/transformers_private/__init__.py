@@ -15,6 +15,7 @@ from .models import (
     has_causal_loss,
     has_own_plan,
     is_stacked_experts,
+    is_transposed_linear,
     language_model_in,
     loss_function_of,
     outermost_models,

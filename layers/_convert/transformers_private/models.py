@@ -99,6 +99,12 @@ def attend_by_torch(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
     return sdpa_attention_forward(*args, **kwargs)
 
 
+def is_transposed_linear(module: nn.Module) -> bool:
+    """Whether `module` is GPT-2's kind of linear layer, whose weight is [inputs, outputs]."""
+    kind = type(module)
+    return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
 def is_stacked_experts(module: nn.Module) -> bool:
     """Whether the module's class is decorated with `use_experts_implementation`."""
     return "is_concatenated" in vars(module) and "has_gate" in vars(module)
