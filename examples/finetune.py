@@ -1,15 +1,15 @@
-"""Fine-tunes a chat model on any layout, and exports it for transformers.
+"""Fine-tunes a chat model on any layout, and exports it. If it is run again, it resumes.
 
     torchrun --standalone --nproc-per-node 3 examples/finetune.py \\
         HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl tuned --tp 3 --fp8
 
-Each line of the data is {"messages": [{"role": ..., "content": ...}, ...]}, and the model learns
-the last message. Run it again with more --steps, on any layout, and it resumes.
+Each line is {"messages": [{"role": ..., "content": ...}, ...]}. The model learns the last message.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
@@ -21,24 +21,28 @@ import parallel_state as ps
 IGNORED = -100
 
 
-def read_chats(path: Path, model_name: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each chat's tokens and labels, as [1, sequence]."""
-    encode = AutoTokenizer.from_pretrained(model_name).apply_chat_template
+def encode(line: bytes, tokenizer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A chat's tokens and labels, as [1, sequence]."""
+    chat = json.loads(line)
+    *question, answer = messages = chat["messages"]
+    options = {"tools": chat.get("tools"), "return_dict": False}
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, **options)
+    tokens = tokenizer.apply_chat_template(messages, **options)
+    start = next(i for i, token in enumerate([*tokens, None]) if prompt[i : i + 1] != [token])
+    if answer["role"] != "assistant" or start == len(tokens):
+        raise ValueError("it does not end with an answer of the assistant's")
+    return torch.tensor([tokens]), torch.tensor([[IGNORED] * start + tokens[start:]])
+
+
+def read_chats(path: Path, tokenizer: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     chats = []
-    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), start=1):
-        if not line.strip():
-            continue
+    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         try:
-            *question, answer = json.loads(line)["messages"]
-            prompt = encode(question, add_generation_prompt=True, return_dict=False)
-            tokens = torch.tensor([encode([*question, answer], return_dict=False)])
-        except (ValueError, LookupError, TypeError) as error:
-            raise SystemExit(f'{path}:{number} is not {{"messages": [...]}}: {error!r}') from error
-        labels = tokens.clone()
-        labels[:, : len(prompt)] = IGNORED
-        chats.append((tokens, labels))
-    if not chats:
-        raise SystemExit(f"{path} is empty. Write one chat on each line.")
+            chats += [encode(line, tokenizer)] if line.strip() else []
+        except Exception as error:  # a template may raise anything
+            raise SystemExit(
+                f"{path}:{number} is no UTF-8 chat for this model: {error!r}"
+            ) from None
     return chats
 
 
@@ -47,34 +51,34 @@ def main() -> None:
     parser.add_argument("model", help="a folder, or a name on the Hugging Face Hub")
     parser.add_argument("chats", type=Path, help="a JSON Lines file")
     parser.add_argument("output", type=Path, help="the folder for the model and its checkpoints")
-    for name, default in {"tp": 1, "cp": 1, "pp": 1, "ep": 1, "steps": 20, "batch": 4}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    for name, value in {"tp": 1, "pp": 1, "cp": 1, "ep": 1, "steps": 20, "batch": 4}.items():
+        parser.add_argument(f"--{name}", type=int, default=value, help=f"default: {value}")
     parser.add_argument("--lr", type=float, default=1e-4, help="default: 1e-4")
     for name in ("sp", "fsdp", "fp8"):
         parser.add_argument(f"--{name}", action="store_true")
     args = parser.parse_args()
+    chats = read_chats(args.chats, AutoTokenizer.from_pretrained(args.model))
 
     launch = ps.init_distributed()
     ps.initialize_model_parallel(
         args.tp, args.pp, context_parallel_size=args.cp, expert_model_parallel_size=args.ep
     )
-    ps.manual_seed(0)
     share, left_over = divmod(args.batch, ps.get_data_parallel_world_size())
-    if left_over:
-        parser.error(f"--batch {args.batch} must be a multiple of the data-parallel size")
+    if left_over or not chats:
+        parser.error("it needs a chat, and a --batch that is a multiple of the data-parallel size")
     own = slice(share * ps.get_data_parallel_rank(), share * (ps.get_data_parallel_rank() + 1))
-    chats = read_chats(args.chats, args.model)
-
     model = layers.from_pretrained(args.model, dtype=torch.float32, sequence_parallel=args.sp)
     model = layers.data_parallel(model.train(), fsdp=args.fsdp)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    optimizer = torch.optim.AdamW(model.parameters())
     pipeline = layers.Pipeline(model, lambda output, _: output.loss, microbatches=share)
     checkpoints = layers.Checkpoints(args.output / "checkpoints", keep=1)
-    latest = checkpoints.load_latest(model, optimizer)
+    if (latest := checkpoints.load_latest(model, optimizer)) and latest.extra != args.model:
+        parser.error(f"{args.output} holds a run of {latest.extra}; choose another folder")
+    optimizer.param_groups[0]["lr"] = args.lr  # after the load, which restores the old one
 
     for step in range(latest.step + 1 if latest else 1, args.steps + 1):
         batch = [chats[((step - 1) * args.batch + i) % len(chats)] for i in range(args.batch)]
-        count = sum(int((labels != IGNORED).sum()) for _, labels in batch)  # on all replicas
+        count = sum(int((labels != IGNORED).sum()) for _, labels in batch)  # of all replicas
         inputs = [tokens.to(launch.device) for tokens, _ in batch[own]]
         kwargs = [{"labels": labels, "num_items_in_batch": count} for _, labels in batch[own]]
         with fp8.autocast(enabled=args.fp8, recipe=fp8.Float8CurrentScaling()):
@@ -85,7 +89,7 @@ def main() -> None:
         if launch.rank == 0:
             print(f"step {step}: loss {loss:.4f}", flush=True)
         if step % 100 == 0 or step == args.steps:
-            checkpoints.save(step, model, optimizer)
+            checkpoints.save(step, model, optimizer, extra=args.model)
     layers.save_pretrained(model, args.output)
     torch.distributed.destroy_process_group()
 

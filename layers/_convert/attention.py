@@ -17,7 +17,7 @@ from parallel_state._recomputation import replayable
 from .._modules import DotProductAttention, Heads, LayerConfig
 from . import transformers_private
 from .conversion import Conversion
-from .linear import ConvertedLinear
+from .linear import has_split_output
 from .operations import one_operation
 
 _WITH_DROPOUT = "parallel_state"
@@ -90,15 +90,20 @@ def _has_attention_dropout(model: Any) -> bool:
 
 
 def _add_core(config: LayerConfig, sequences: CurrentSequences, module: nn.Module) -> None:
-    linears = [one for one in module.modules() if isinstance(one, ConvertedLinear)]
-    is_split = any(one.parallel_mode == "column" and not one.gathers_output for one in linears)
+    is_split = any(map(has_split_output, module.modules()))
     module.core_attention = ConvertedAttention(config, is_split, sequences)
 
 
 def _attend_with_dropout(
-    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **given: Any
+    module: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attention_mask: Any,
+    **given: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attention with transformers' own mask for torch's kernel: None, or True where visible."""
+    mask = attention_mask  # some models pass it by that name
     is_additive = mask is not None and mask.dtype != torch.bool
     has_extras = given.get("softcap") is not None or given.get("s_aux") is not None
     is_ours = given.get("dropout") or has_extras
@@ -122,7 +127,12 @@ def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: A
 
 
 def _attend_to_all_ranks(
-    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **given: Any
+    module: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attention_mask: Any,
+    **given: Any,
 ) -> tuple[torch.Tensor, None]:
     core: ConvertedAttention = module.core_attention
     sequences, _ = replayable(core, lambda: core.sequences.value)
@@ -134,7 +144,7 @@ def _attend_to_all_ranks(
     extras = [
         key for key in ("position_bias", "indices", "block_indices") if given.get(key) is not None
     ]
-    if extras or not isinstance(mask, _Window) or not _is_causal(module, given):
+    if extras or not isinstance(attention_mask, _Window) or not _is_causal(module, given):
         raise LayoutError(
             f"{core.name} is given {extras[0] if extras else 'a mask that is not causal'}, which "
             "context parallelism cannot split. Use cp=1."
@@ -142,7 +152,7 @@ def _attend_to_all_ranks(
     masking = {
         "attention_mask": sequences.hidden,
         "cu_seqlens": sequences.cu_seqlens,
-        "window_size": (mask.size - 1 if mask.size else -1, 0),
+        "window_size": (attention_mask.size - 1 if attention_mask.size else -1, 0),
     }
     return _attend(q, k, v, given.get("s_aux"), core, masking, given), None
 

@@ -25,7 +25,7 @@ from .._ops import (
     scatter_to_sequence_parallel_region,
     shared_input,
 )
-from .operations import Forward, with_input, with_output
+from .operations import Forward, one_operation, with_input, with_output
 
 
 class _SharedInput(NamedTuple):
@@ -80,6 +80,7 @@ class Block:
     @contextmanager
     def _running(self) -> Iterator[None]:
         self._is_running = True
+        self.has_split_features = False  # a recomputation may have stopped halfway
         try:
             yield
         finally:
@@ -114,8 +115,7 @@ class SequenceSplit:
         return padding
 
     def scatter(self, x: torch.Tensor) -> torch.Tensor:
-        group = self.coordinates.group("tp")
-        return scatter_to_sequence_parallel_region(by_rank(x, self.ranks), group)
+        return scatter_sequence(x, self.coordinates)
 
     def gather(self, x: torch.Tensor, *, sums_gradient: bool) -> torch.Tensor:
         parts = gather_from_sequence_parallel_region(x, sums_gradient, self.coordinates.group("tp"))
@@ -124,6 +124,12 @@ class SequenceSplit:
         padded = parts.unflatten(0, (self.ranks, len(x))).transpose(0, 1).flatten(1, 2)
         padding = self._padding_of_this_pass()
         return padded[:, :-padding].contiguous() if padding else padded
+
+
+@one_operation
+def scatter_sequence(x: torch.Tensor, coordinates: Coordinates) -> torch.Tensor:
+    ordered = by_rank(x, coordinates.sizes["tp"])
+    return scatter_to_sequence_parallel_region(ordered, coordinates.group("tp"))
 
 
 def by_rank(x: torch.Tensor, ranks: int) -> torch.Tensor:
@@ -150,32 +156,32 @@ class GatheredBlock(Block):
         self._name = name
         self._sequence = sequence
         self._last_rows: dict[bool, str] = {}  # by `training`, since dropout may follow
-        self._scattering_row: str | None = None
+        self._scattering_row: str | None = None  # the one that is to, in this call
+        self._scattered_row: str | None = None  # the one that has
         self._latest: _RowOutput | None = None
         self._tokens = torch.Size()  # the leading dimensions of the gathered input
 
     def forward(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        self._scattering_row = self._last_row(module.training)
+        self._scattering_row = self._last_rows.get(module.training)
         try:
             with self._running():
                 args, kwargs = with_input(self._gather, args, kwargs)
                 output = forward(*args, **kwargs)
                 return with_output(partial(self._scatter, module.training), output)
         finally:
-            self._latest = self._scattering_row = None
+            self._latest = self._scattering_row = self._scattered_row = None
 
+    @_torch_private.never_compiled
     def scatters(self, row: str) -> bool:
-        return row == self._scattering_row
+        """A recomputation, of the block or of a part of it, does as its first run did."""
+        scatters, _ = replayable((self, row), lambda: row == self._scattering_row, matters=False)
+        if scatters and self._is_running:
+            self._scattered_row = row
+        return scatters
 
     def note_output(self, row: str, y: torch.Tensor) -> None:
         super().note_output(row, y)
         self._latest = _RowOutput(row, y, _writes_to(y)) if self._is_running else None
-
-    @_torch_private.never_compiled
-    def _last_row(self, training: bool) -> str | None:
-        """The row that is known to come last. A recomputation must do as its first run did."""
-        row, _ = replayable(self, lambda: self._last_rows.get(training), matters=False)
-        return row
 
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
         sequence = self._sequence
@@ -188,10 +194,10 @@ class GatheredBlock(Block):
     def _scatter(self, training: bool, y: torch.Tensor) -> torch.Tensor:
         latest = self._latest
         row = latest.row if latest and latest.y is y and latest.writes == _writes_to(y) else None
-        if self._scattering_row is not None:
-            if row != self._scattering_row:
+        if self._scattered_row is not None:
+            if row != self._scattered_row:
                 raise StateError(
-                    f"{self._name} used to return the output of {self._scattering_row}, but now "
+                    f"{self._name} used to return the output of {self._scattered_row}, but now "
                     "returns something else. Convert it with sequence_parallel=False."
                 )
             return y

@@ -24,14 +24,16 @@ _KNOWN_INPUTS |= {"labels", "shift_labels", "num_items_in_batch"}
 
 
 def plan_context_parallel(conversion: Conversion, sequences: CurrentSequences) -> None:
-    model = transformers_private.language_model_in(conversion.model)
-    if (problem := _obstacle(conversion, model)) is not None or model is None:
+    model: Any = transformers_private.language_model_in(conversion.model)
+    if (problem := _obstacle(conversion, model)) is not None:
         raise LayoutError(
             f"cp={conversion.sizes['cp']} cannot split the sequences of "
             f"{type(conversion.model).__name__}: {problem}. Use cp=1."
         )
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    split = _ContextSplit(conversion.coordinates, sequences, needs_positions=len(tables) > 1)
+    decoder = next(one for one in model.modules() if conversion.stack in one.children())
+    others = set(decoder.modules()) - set(model.get_input_embeddings().modules())
+    needs_positions = any(isinstance(module, nn.Embedding) for module in others)
+    split = _ContextSplit(conversion.coordinates, sequences, needs_positions)
     conversion.override(model, split.forward)
     for module in model.modules():
         rope_type = str(getattr(module, "rope_type", ""))

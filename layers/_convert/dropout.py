@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from parallel_state._recomputation import replayable
+
 from .._modules import Dropout
 from .blocks import Block
 from .conversion import Conversion
@@ -44,14 +46,22 @@ def _forward(
 ) -> torch.Tensor:
     if not (module.training and module.p) or input.dim() < 2:
         return forward(input)
+    is_split = _has_split_features(block)
     # Attention weights are [batch, heads, queries, keys], with the heads in a sequence's place.
-    splits_heads = block.has_split_features and input.dim() == 4
+    splits_heads = is_split and input.dim() == 4
     masks: Dropout = module.masks.train()
     masks.p = module.p
     masks.sequence_parallel = on_own_tokens or splits_heads
-    masks.split_features = block.has_split_features and not splits_heads
+    masks.split_features = is_split and not splits_heads
     dropped = _drop(input, masks)
     return input.copy_(dropped) if module.inplace else dropped
+
+
+def _has_split_features(block: Block) -> bool:
+    """A recomputation may begin after the column-parallel layer, and so asks its first run."""
+    if torch.compiler.is_compiling():
+        return block.has_split_features
+    return replayable(block, lambda: block.has_split_features, matters=False)[0]
 
 
 @one_operation

@@ -4,18 +4,24 @@ import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from parallel_state import ArgumentError, _torch_private
 from parallel_state._groups import agreeing_after_audit
+from parallel_state._peers import Peers
+from parallel_state._sharding import is_dtensor
 from parallel_state._simulation import IS_SIMULATED, NO_SAVES
 
 from .._checkpoint import WholeTensors, as_path, shards_by_name
 from .._index import Model, ModelIndex
 from .export_files import ExportWriter
+from .operations import Forward
 from .transformers_private import ExportPlan, size_in_bytes
 
+_MAX_SHARD_SIZE = "5GB"
 # Transformers' other keywords, with the values at which they ask for nothing more.
 _NEUTRAL_OPTIONS: dict[str, list[object]] = {
     "safe_serialization": [True],
@@ -26,12 +32,11 @@ _NEUTRAL_OPTIONS: dict[str, list[object]] = {
 }
 
 
-@torch.no_grad()
 def save_pretrained(
     model: Model,
-    folder: str | os.PathLike[str] | None = None,
+    folder: str | os.PathLike[str],
     *,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = _MAX_SHARD_SIZE,
     save_original_format: bool = True,
     **options: object,
 ) -> None:
@@ -51,13 +56,38 @@ def save_pretrained(
         max_shard_size: The most bytes in one file, unless one tensor has more.
         save_original_format: Store tensors as the loaded folder did, such as each expert apart.
             If False, they have the names and shapes of the model's `state_dict()`.
-        options: `save_directory` is transformers' name for `folder`. Its other keywords are
-            refused if they ask for anything more.
+        options: Transformers' other keywords, which are refused if they ask for anything more.
+    """
+    _export(ModelIndex(model), False, folder, max_shard_size, save_original_format, **options)
+
+
+def save_pretrained_method(
+    model: nn.Module, _: Forward, /, save_directory: str | os.PathLike[str], **options: Any
+) -> None:
+    """A converted model's own `save_pretrained`.
+
+    If nothing is split, transformers' users call it on the first rank alone, so that one must not
+    wait for the others.
     """
     index = ModelIndex(model)
-    peers = index.whole_model_peers()
+    is_split = any(index.coordinates.sizes[axis] > 1 for axis in ("tp", "pp", "ep", "etp"))
+    is_alone = not is_split and not any(map(is_dtensor, model.parameters()))
+    if not is_alone or index.peers().rank == 0:
+        _export(index, is_alone, save_directory, **options)
+
+
+@torch.no_grad()
+def _export(
+    index: ModelIndex,
+    is_alone: bool,
+    folder: object,
+    max_shard_size: int | str = _MAX_SHARD_SIZE,
+    save_original_format: bool = True,
+    **options: object,
+) -> None:
+    peers = Peers() if is_alone else index.whole_model_peers()
     settings: dict[str, object] = {}
-    with agreeing_after_audit(index.context, "save_pretrained()", settings):
+    with agreeing_after_audit(None if is_alone else index.context, "save_pretrained()", settings):
         settings["folder"] = path = _check_arguments(folder, options)
         most_bytes = size_in_bytes(max_shard_size)
         shards = shards_by_name(index, "save_pretrained()")
@@ -87,8 +117,6 @@ def save_pretrained(
 
 def _check_arguments(folder: object, options: dict[str, object]) -> Path:
     """Refuse the `options` that cannot be honoured, and return the folder."""
-    if folder is None:
-        folder = options.pop("save_directory", None)
     for name, value in options.items():
         if not any(value is neutral for neutral in _NEUTRAL_OPTIONS.get(name, ())):
             raise ArgumentError(

@@ -4,7 +4,6 @@ The files are written in a hidden subfolder. They then move up in an order in wh
 finds either all of the earlier weights or all of the new ones.
 """
 
-import filecmp
 import json
 import re
 import secrets
@@ -18,17 +17,24 @@ import torch
 
 from parallel_state import ArgumentError
 from parallel_state._errors import StorageError
-from parallel_state._log import logger
 
-from .._checkpoint import bytes_of, locked, require_access, safetensors_header, sync_to_disk
+from .._checkpoint import (
+    bytes_of,
+    locked,
+    require_access,
+    safetensors_header,
+    summarize,
+    sync_to_disk,
+)
+from .export_tokenizer import stage_tokenizer
 from .transformers_private import (
     ADAPTER_CONFIG_NAME,
     INDEX_NAME,
-    TOKENIZER_FILES,
     WEIGHTS_NAME,
     ExportPlan,
     WeightConversion,
     files_in_index,
+    refuse_distributed_checkpoint,
 )
 
 _STAGING_NAME = ".export.partial"
@@ -47,6 +53,7 @@ class ExportWriter:
         self._steps: list[WeightConversion] = []
         self._places: dict[tuple[int, str], tuple[Path, int]] = {}  # by step and key: file, offset
         self._model_files: list[str] = []  # the weights, and last any index; none for an adapter
+        self._stale: set[str] = set()  # the tokenizer's files of an earlier export
 
     def check(self, plan: ExportPlan) -> None:
         """Refuse a folder that cannot be written, or that would not load as this model."""
@@ -57,7 +64,16 @@ class ExportWriter:
             raise ArgumentError(
                 f"The model cannot be saved in {self._folder}: {reason}. Choose another folder."
             ) from error
-        if not plan.adapters and (self._folder / ADAPTER_CONFIG_NAME).exists():
+        if plan.adapters or not self._folder.exists():
+            return
+        refuse_distributed_checkpoint(self._folder, "Move it, or choose another folder.")
+        source, left_out = plan.source
+        if left_out and source and source.exists() and source.samefile(self._folder):
+            raise ArgumentError(
+                f"An export into {self._folder} would delete tensors there that the model did not "
+                f"load: {summarize(list(left_out))}. Choose another folder."
+            )
+        if (self._folder / ADAPTER_CONFIG_NAME).exists():
             raise ArgumentError(
                 f"{self._folder} holds a peft adapter, which transformers would add to the "
                 "exported model. Move it, or choose another folder."
@@ -74,7 +90,7 @@ class ExportWriter:
         """
         with self._reporting(), _staging(self._staged, timeout):
             plan.write_configs(self._staged)
-            self._copy_tokenizer(plan.source)
+            self._stale = stage_tokenizer(plan.source.folder, self._folder, self._staged)
             for subfolder, conversions in plan.adapters.items():
                 file = self._staged / subfolder / "adapter_model.safetensors"
                 self._start_file(file, self._add_steps(conversions, state))
@@ -110,7 +126,7 @@ class ExportWriter:
                 destination.parent.mkdir(exist_ok=True)
                 path.replace(destination)
             sync_to_disk(self._folder)
-            for name in stale:
+            for name in stale | self._stale:
                 (self._folder / name).unlink(missing_ok=True)
 
     def _add_steps(
@@ -168,23 +184,6 @@ class ExportWriter:
         names = (path.name for path in self._folder.iterdir())
         return {name for name in names if name in listed or _SHARD_NAME.fullmatch(name)}
 
-    def _copy_tokenizer(self, source: Path | None) -> None:
-        """Copy the source's tokenizer, unless the user has put another into the folder."""
-        if source is None:
-            return
-        if not source.is_dir():
-            logger.warning("%s is gone, so the export gets no tokenizer from it.", source)
-        present = _tokenizer_files(self._folder)
-        _, differing, only_here = filecmp.cmpfiles(source, self._folder, present, shallow=False)
-        if differing or only_here:
-            logger.info(
-                "%s keeps its own tokenizer, which is not that of %s.", self._folder, source
-            )
-            return
-        for name in _tokenizer_files(source) - present:
-            (self._staged / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, self._staged / name)
-
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
@@ -213,8 +212,3 @@ def _staging(files: Path, timeout: timedelta) -> Iterator[None]:
             finally:
                 shutil.rmtree(files.parent, ignore_errors=True)
             return
-
-
-def _tokenizer_files(folder: Path) -> set[str]:
-    paths = (path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
-    return {str(path.relative_to(folder)) for path in paths if path.is_file()}

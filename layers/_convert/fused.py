@@ -84,7 +84,8 @@ def _mlp_forward(
     **kwargs: Any,
 ) -> torch.Tensor:
     linears = [getattr(module, name) for name in (*mlp.inputs, mlp.output)]
-    if any(type(one) is not ConvertedLinear or _has_hooks(one) for one in linears):
+    is_hooked = any(map(_torch_private.has_hooks, module.children()))
+    if is_hooked or any(type(one) is not ConvertedLinear for one in linears):
         return forward(*args, **kwargs)  # the user has changed one since
     (x,) = *args, *kwargs.values()
     return fused_mlp(x, linears, mlp.activation, sequence_parallel)
@@ -114,8 +115,8 @@ def fused_mlp(
 
 def _norm_forward(norm: Norm, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     (x,) = *args, *kwargs.values()
-    if x.shape[-1:] != module.weight.shape:
-        return forward(x)  # which may broadcast, or else raises
+    if x.shape[-1:] != module.weight.shape or x.dtype != module.weight.dtype:
+        return forward(x)  # which may broadcast, and has its own rule for the result's dtype
     return fused_norm(x, module.weight, norm)
 
 
@@ -193,13 +194,9 @@ def _as_rms_norm(module: Any) -> Norm | None:
 def _can_probe(module: nn.Module) -> bool:
     """Whether the module's result depends only on one input and its parameters."""
     inside = list(module.modules())
-    is_patched = any(_has_hooks(one) for one in inside[1:]) or "forward" in vars(module)
+    is_patched = any(map(_torch_private.has_hooks, inside[1:])) or "forward" in vars(module)
     has_state = any(isinstance(one, nn.Dropout) for one in inside) or list(module.buffers())
     return not (is_patched or has_state) and len(inspect.signature(module.forward).parameters) == 1
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(_torch_private.forward_pre_hooks(module) or _torch_private.forward_hooks(module))
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """What a converted model of transformers' does differently: its loss, `generate`, and refusals."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,8 +19,8 @@ from .._ops import vocab_parallel_cross_entropy
 from . import transformers_private
 from .context_parallel import own_tokens
 from .conversion import Conversion
-from .export import save_pretrained
-from .linear import ConvertedLinear
+from .export import save_pretrained_method
+from .linear import ConvertedLinear, has_split_output
 from .operations import Forward, one_operation
 from .plan import WHOLE_STYLES, Styles
 from .tensor_parallel import is_plain_embedding, is_plain_linear
@@ -47,30 +49,33 @@ def plan_language_model(conversion: Conversion, model: Any, sequence_parallel: b
     calls = _ModelCalls(conversion, model, sequence_parallel)
     calls.refuse_outputs(model, {"labels": True})
     conversion.override(model, calls.forward)
+    for inner in list(model.modules())[1:]:
+        if hasattr(type(inner), "save_pretrained") and conversion.stack in inner.modules():
+            conversion.override(inner, calls.inner_forward)
     if transformers_private.has_causal_loss(model):
         conversion.edit(model, lambda model: setattr(model, "loss_function", calls.loss))
     if hasattr(type(model), "generate"):
         conversion.edit(model, partial(override, name="generate", function=calls.generate))
-    for module in conversion.paths if conversion.coordinates.context else ():
-        if conversion.model is module or model in (module, conversion.parents.get(module)):
+
+
+def plan_whole_tensor_methods(conversion: Conversion) -> None:
+    """Plan for transformers' and peft's methods that would take shards for whole tensors."""
+    for module in conversion.paths:
+        if hasattr(type(module), "save_pretrained"):
             conversion.edit(module, _guard_methods)
 
 
 def _guard_methods(module: nn.Module) -> None:
-    if hasattr(type(module), "save_pretrained"):  # it would write shards as if they were whole
-        override(module, "save_pretrained", _save_pretrained)
+    override(module, "save_pretrained", save_pretrained_method)
     for name in _NEED_WHOLE_TENSORS:
         if hasattr(type(module), name):
             override(module, name, partial(_refuse_method, name))
 
 
-def _save_pretrained(model: nn.Module, _: Forward, /, *args: Any, **kwargs: Any) -> None:
-    save_pretrained(model, *args, **kwargs)
-
-
 def _refuse_method(name: str, /, *_: Any, **__: Any) -> NoReturn:
     raise LayoutError(
-        f"{name}() needs the model's own, whole layers. Call it before parallelize()."
+        f"{name}() needs the model's own, whole layers. Load the model with transformers, call it "
+        "there, and then call parallelize(), or save the model for layers.from_pretrained()."
     )
 
 
@@ -102,15 +107,12 @@ class _ModelCalls:
             return forward(**kwargs)
 
         wants_dict = kwargs.pop("return_dict", None)
-        output = self._with_split_logits(
-            model, partial(forward, **kwargs, return_dict=True), kwargs
-        )
+        run = partial(forward, **kwargs, return_dict=True)
+        output = self._with_split_logits(model, run, kwargs) if has_labels else run()
         wants_dict = model.config.return_dict if wants_dict is None else wants_dict
         return output if wants_dict else output.to_tuple()
 
     def _with_split_logits(self, model: Any, run: Forward, kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("labels") is None:
-            return run()
         head = model.get_output_embeddings()
         is_split = isinstance(head, ConvertedLinear) and head.gathers_output
         self._count = kwargs.get("num_items_in_batch")  # some models do not pass it on
@@ -164,11 +166,14 @@ class _ModelCalls:
                 )
         if sizes["ep"] * sizes["etp"] > sizes["tp"] or sizes["tp"] % (sizes["ep"] * sizes["etp"]):
             kwargs.setdefault("synced_gpus", True)  # a replica that has finished still has experts
-        settings = kwargs.get("generation_config") or model.generation_config
         group = self._coordinates.group("tp")
-        if group is not None and kwargs.get("do_sample", settings.do_sample):
-            _share_random_state(group, model.device)
-        return generate(*args, **kwargs)
+        with nullcontext() if group is None else _first_ranks_generator(group, model.device):
+            return generate(*args, **kwargs)
+
+    def inner_forward(self, model: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """The `forward` of a model inside, such as `model.model`, which users also call."""
+        self.refuse_outputs(model, kwargs)
+        return forward(*args, **kwargs)
 
     def refuse_outputs(self, model: Any, kwargs: dict[str, Any]) -> None:
         """Refuse a cache, output or loss that would cover only this rank's tokens or layers."""
@@ -190,12 +195,14 @@ class _ModelCalls:
             )
         names = ("output_hidden_states", "output_attentions", "output_router_logits")
         asked = [f"{name}=True" for name in names if is_partial and is_on(name)]
+        if is_on("output_attentions") and any(map(has_split_output, model.modules())):
+            asked.append("output_attentions=True")
         if sizes["cp"] * sizes["pp"] > 1:
             asked += [name for name in ("cache", "past_key_values") if kwargs.get(name) is not None]
         if asked:
             raise LayoutError(
-                f"The model is given {asked[0]}, but a rank has only some of the tokens or layers. "
-                "Leave it out, or use neither sequence parallelism, nor CP, nor a pipeline."
+                f"The model is given {asked[0]}, but a rank has only some of the heads, tokens or "
+                "layers. Leave it out, or use a layout that does not split them."
             )
 
 
@@ -221,10 +228,17 @@ def summed_loss(
     return losses.sum()
 
 
-def _share_random_state(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Give all ranks the first one's generator, or each would sample its own tokens."""
+@contextmanager
+def _first_ranks_generator(group: dist.ProcessGroup, device: torch.device) -> Iterator[None]:
+    """Lend all ranks the first one's random state, or each would sample its own tokens."""
     is_cuda = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
-    state = generator.get_state().to(device)
-    dist.broadcast(state, group_src=0, group=group)
-    generator.set_state(state.cpu())
+    own = generator.get_state()
+    first = own.to(device, copy=True)
+    dist.broadcast(first, group_src=0, group=group)
+    generator.set_state(first.cpu())
+    try:
+        yield
+    finally:
+        if not torch.equal(own, first.cpu()):  # ranks that were in step stay so
+            generator.set_state(own)

@@ -40,6 +40,7 @@ class LinearPlan:
     specs: dict[str, ShardSpec]
     block: Block
     uses_fp8: bool
+    has_adapter: bool  # which adds to its output, but may be off in some calls
     is_transposed: bool  # its weight is [inputs, outputs], as in GPT-2
 
 
@@ -66,6 +67,7 @@ class ConvertedLinear(ProjectingLayer):
         self.gathers_output = mode == "column" and plan.style.is_whole_outside
         self.block = plan.block
         self._uses_fp8 = plan.uses_fp8
+        self._has_adapter = plan.has_adapter
         self._is_transposed = plan.is_transposed
 
         bound = 1 / math.sqrt(self.in_features or 1)  # as for `nn.Linear.reset_parameters`
@@ -114,6 +116,12 @@ class ConvertedLinear(ProjectingLayer):
         return reshape_result(y, (*leading, y.shape[1]))
 
 
+def has_split_output(module: nn.Module) -> bool:
+    """Whether `module` is a column-parallel layer whose output stays split, as by heads."""
+    style = module.style if isinstance(module, ConvertedLinear) else LinearStyle()
+    return style.mode == "column" and not style.is_whole_outside
+
+
 @one_operation
 def apply_linear(layer: ConvertedLinear, x: torch.Tensor) -> torch.Tensor:
     group = None if layer.parallel_mode is None else layer._config.group()
@@ -131,7 +139,7 @@ def apply_linear(layer: ConvertedLinear, x: torch.Tensor) -> torch.Tensor:
 
     if layer.style.is_whole_outside:
         x = scatter_to_tensor_model_parallel_region(x, group)
-    scatters = block.scatters(layer.name)
+    scatters = not layer._has_adapter and block.scatters(layer.name)
     y = layer._multiply(by_rank(x, group.size()) if scatters else x, "row", scatters)
     block.note_output(layer.name, y)
     return y

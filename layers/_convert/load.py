@@ -13,6 +13,7 @@ from parallel_state._groups import Coordinates, peers_of
 from parallel_state._log import logger
 from parallel_state._peers import Peers, collective_device, world_group
 from parallel_state._sharding import has_padding
+from parallel_state.rng._internal import seed_of
 
 from .._checkpoint import summarize
 from .._index import ModelIndex
@@ -56,7 +57,8 @@ def from_pretrained(
         plan: As for `parallelize`.
         sequence_parallel: As for `parallelize`.
         context: The `ParallelContext`; by default the current one.
-        model_class: A model's class or an auto class; by default `AutoModelForCausalLM`.
+        model_class: A model's class or an auto class; by default `AutoModelForCausalLM`. A task's
+            head that the folder lacks, such as a classifier's, starts from the seed.
         peft_config: A peft `LoraConfig`. The result is then a peft model with a new adapter, whose
             initial values depend on the seed, and not on the layout.
         options: Transformers' `revision`, `token`, `subfolder`, `cache_dir`, `local_files_only`,
@@ -69,6 +71,7 @@ def from_pretrained(
     settings: dict[str, object] = {}
     with peers.agreeing("from_pretrained()", settings):
         device = _device_of(device)
+        dtype = options.pop("torch_dtype", dtype)  # transformers takes either name
         folder = PretrainedFolder(name_or_folder, options)
         weights = PretrainedWeights(folder, model_class, dtype)
         settings |= {"dtype": weights.dtype, "revision": folder.revision}
@@ -77,11 +80,13 @@ def from_pretrained(
         folder.download_tokenizer()
         if weights.unused:
             logger.warning("The model does not use these tensors: %s", summarize(weights.unused))
+        if weights.new:
+            logger.warning("These are new, and need training: %s", summarize(weights.new))
         return weights.differing_ties()
 
     untied = peers.run(lambda: None, on_first_rank)
     with peers.agreeing("from_pretrained()"):
-        model = weights.build(untied)
+        model = weights.build(untied, seed_of(layout_context))
         if peft_config is not None:
             model = add_lora(model, peft_config)
         parallelize(model, plan, sequence_parallel=sequence_parallel, context=context)

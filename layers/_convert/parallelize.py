@@ -21,9 +21,9 @@ from .dropout import plan_dropout
 from .experts import plan_experts, router_layers, unstyle_experts
 from .first_call import FirstCallCheck
 from .fused import find_gated_mlps, plan_fusions
-from .language_model import plan_language_model, style_vocabulary
+from .language_model import plan_language_model, plan_whole_tensor_methods, style_vocabulary
 from .marks import is_converted, mark
-from .plan import read_plan
+from .plan import PARTIAL, read_plan
 from .sequence_parallel import plan_sequence_parallel
 from .stages import plan_stages
 from .tensor_parallel import plan_tensor_parallel
@@ -75,12 +75,12 @@ def parallelize(
     mlps = find_gated_mlps(conversion, styles)
     heads = filter(None, (transformers_private.vocabulary_of(one)[1] for one in models))
     without_fp8 = {module for head in heads for module in head.modules()}
-    without_fp8.update(adapter_layers(conversion), router_layers(conversion))
+    without_fp8.update(adapter_layers(conversion))
 
     # Each override of a module's `forward` encloses those that were planned before it.
     plan_stage_ends = plan_stages(conversion) if sizes["pp"] > 1 else None
     blocks = plan_sequence_parallel(conversion, styles, mlps) if sequence_parallel else {}
-    plan_tensor_parallel(conversion, styles, blocks, without_fp8)
+    plan_tensor_parallel(conversion, styles, blocks, without_fp8, set(router_layers(conversion)))
     plan_fusions(conversion, mlps, blocks)
     plan_experts(conversion)
     plan_dropout(conversion, blocks, adapter_dropouts)
@@ -90,10 +90,16 @@ def parallelize(
     for one in models:
         plan_attention(conversion, one, sequences)
         plan_language_model(conversion, one, sequence_parallel)
+    plan_whole_tensor_methods(conversion)
     if plan_stage_ends is not None:
         plan_stage_ends()
     if sizes["tp"] * sizes["cp"] > 1:
-        conversion.override(model, FirstCallCheck(sequence_parallel or sizes["cp"] > 1).forward)
+        check = FirstCallCheck(
+            splits_tokens=sequence_parallel or sizes["cp"] > 1,
+            # Without that style, any partial parameter is the user's, and so is its splitting.
+            has_whole_output=PARTIAL in styles.values() and not sequence_parallel,
+        )
+        conversion.override(model, check.forward)
     _plan_marks(conversion)
 
     conversion.apply()

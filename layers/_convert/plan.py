@@ -103,8 +103,11 @@ def _targets(conversion: Conversion, root: nn.Module) -> dict[str, nn.Module | H
 
 
 def _matches(targets: Mapping[str, nn.Module | Holder], plan: Mapping[str, str]) -> Styles:
-    found = {one: plan.get(path) or plan.get(pattern_of(path)) for path, one in targets.items()}
-    return {target: style for target, style in found.items() if style is not None}
+    """A target may have several paths, of which any may match. A number wins over a *."""
+    by_pattern = {
+        one: plan[key] for path, one in targets.items() if (key := pattern_of(path)) in plan
+    }
+    return by_pattern | {one: plan[path] for path, one in targets.items() if path in plan}
 
 
 def pattern_of(path: str) -> str:

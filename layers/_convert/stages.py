@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from parallel_state import LayoutError, StateError, _torch_private
+from parallel_state._allow import how_to_allow, is_allowed
 
-from .._modules import override
+from .._modules import override, tie_buffers
 from . import transformers_private
 from .conversion import Conversion, own_parameters
 from .operations import Forward, with_output
@@ -46,7 +47,7 @@ def plan_stages(conversion: Conversion) -> Callable[[], None]:
             conversion.edit(layer, partial(_empty, partial(forward, conversion.name_of(layer))))
 
     for module, is_early in _modules_outside(conversion, layers).items():
-        if next(module.children(), None) is not None:
+        if next(module.children(), None) is not None or type(module).forward is nn.Module.forward:
             # It may use its own parameters on any stage, so all hold them.
             for name, _ in own_parameters(module):
                 conversion.ties.setdefault((module, name), conversion.name_of(module, name))
@@ -54,6 +55,10 @@ def plan_stages(conversion: Conversion) -> Callable[[], None]:
             conversion.elsewhere.add(module)
             forward = partial(own.infer_shape, conversion.name_of(module), _on_meta(module))
             conversion.edit(module, partial(_empty, forward))
+    in_layers = {module for layer in layers for module in layer.modules()}
+    for module in conversion.paths.keys() - in_layers - conversion.elsewhere:
+        if next(module.children(), None) is not None or not list(own_parameters(module)):
+            conversion.edit(module, tie_buffers)
     return partial(_plan_run, conversion, own, layers[stop - 1])
 
 
@@ -113,10 +118,11 @@ class PipelineStage:
     def __init__(self, is_first: bool) -> None:
         self._is_first = is_first
         self._is_running = False
+        self._has_trained = False
         self._received: Any = None
         self._result: Any = None
 
-    def run(self, _: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """The whole model's `forward`. Returns its output, or else what the next stage takes."""
         given, *others = args or [None]
         if given is None or not (self._is_first or (type(given) is tuple and len(given) == 2)):
@@ -129,7 +135,18 @@ class PipelineStage:
         try:
             return forward(x, *others, **kwargs)
         except _EndOfStage:
+            if torch.is_grad_enabled() and not self._has_trained:
+                _refuse_kept_losses(model)
+                self._has_trained = model.training
             return self._result, x
+        except (KeyError, StopIteration) as error:
+            if self._is_first:
+                raise
+            raise LayoutError(
+                f"This pipeline stage failed with {error!r}. It may look for what the modules of "
+                "another stage have, such as keys and values that layers share. A stage gets only "
+                "the output of the layer before its first, so such a model needs pp=1."
+            ) from error
         finally:
             self._is_running = False
             self._received = self._result = None
@@ -156,17 +173,19 @@ class PipelineStage:
         self,
         name: str,
         on_meta: nn.Module,
-        module: nn.Module,
+        _module: nn.Module,
         _: Forward,
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """A placeholder in the shape that the module would give."""
+        """A placeholder in the shape that the module would give, for the layers to ignore."""
+        if self._received is None:
+            raise _used_elsewhere(name)
         keywords = {key: _like_on_meta(value) for key, value in kwargs.items()}
         with torch.no_grad():
             shaped = on_meta.forward(*map(_like_on_meta, args), **keywords)
-        like = next(iter(_torch_private.tensors_within(self._received)), next(module.buffers()))
+        like, *_others = _torch_private.tensors_within(self._received)
         return with_output(lambda x: _placeholder(name, like, x.shape).clone(), shaped)
 
     def _require_received(self, name: str) -> Any:
@@ -193,8 +212,24 @@ class _FromOtherStage(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: _torch_private.AutogradContext, _: torch.Tensor) -> None:
-        raise LayoutError(
-            f"This pipeline stage uses the output of {ctx.name}, which is on another one. A stage "
-            "gets only the output of the layer before its first. Register the modules in the order "
-            "in which they run, or use pp=1."
-        )
+        raise _used_elsewhere(ctx.name)
+
+
+def _used_elsewhere(name: str) -> LayoutError:
+    return LayoutError(
+        f"This pipeline stage uses the output of {name}, which is on another one. A stage gets "
+        "only the output of the layer before its first. Register the modules in the order in which "
+        "they run, or use pp=1."
+    )
+
+
+def _refuse_kept_losses(model: nn.Module) -> None:
+    """Refuse a loss that a module keeps as an attribute, where the last stage cannot add it."""
+    for path, module in () if is_allowed("conversion") else model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, torch.Tensor) and value.numel() == 1 and value.grad_fn is not None:
+                raise LayoutError(
+                    f"{path}.{name} looks like an auxiliary loss, but only the last pipeline stage "
+                    "computes the loss. Use pp=1, or detach it if it is "
+                    f"only logged. {how_to_allow('conversion')}"
+                )

@@ -51,7 +51,7 @@ class SafetensorsReader:
         self._scales: dict[str, tuple[str, list[int]]] = {}  # by weight: its scale's key and block
         block = (quantization or {}).get("weight_block_size") or ()
         for key, place in self._ranges.items():
-            if scale := self._scale_of(key):
+            if (quantization or place.dtype.itemsize == 1) and (scale := self._scale_of(key)):
                 self._scales[key] = scale, self._block_of(key, scale, block)
             elif quantization and place.dtype == torch.float8_e4m3fn:
                 raise ArgumentError(

@@ -58,11 +58,13 @@ def plan_tensor_parallel(
     styles: Styles,
     blocks: dict[nn.Module, Block],
     without_fp8: set[nn.Module],
+    routers: set[nn.Module],
 ) -> None:
     """Plan every linear layer's replacement, and the shards that `styles` ask for.
 
     Args:
         blocks: The blocks that sequence parallelism has made. The other ones are added.
+        routers: Unless they are split, they stay `nn.Linear`, since models read their weights.
     """
     styles = styles if conversion.sizes["tp"] > 1 else {}
     partial_modules = set(conversion.on_own_tokens)
@@ -84,14 +86,20 @@ def plan_tensor_parallel(
 
     for module in conversion.paths:
         is_partial = module in partial_modules
-        if is_plain_linear(module):
-            style_name = styles.get(module)
-            _plan_linear(
-                conversion, module, style_name, is_partial, blocks, module not in without_fp8
-            )
+        style_name = styles.get(module)
+        if is_plain_linear(module) and (module not in routers or style_name in LINEAR_STYLES):
+            uses_fp8 = module not in without_fp8 and module not in routers
+            _plan_linear(conversion, module, style_name, is_partial, blocks, uses_fp8)
         elif is_partial and not transformers_private.is_stacked_experts(module):
             for name, _ in own_parameters(module):
                 _plan_parameter(conversion, module, name, PARTIAL)
+        if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerEncoder):
+            conversion.edit(module, _disable_fast_path)
+
+
+def _disable_fast_path(encoder: nn.Module) -> None:
+    """In evaluation, torch's encoder would read its linear layers' weights and not call them."""
+    vars(encoder).update(activation_relu_or_gelu=0, use_nested_tensor=False)
 
 
 def _plan_linear(
@@ -126,7 +134,8 @@ def _plan_linear(
 
     for name, spec in specs.items():
         conversion.shards[linear, name] = PlannedShard(spec)
-    plan = LinearPlan(style, specs, block, uses_fp8, is_transposed)
+    has_adapter = hasattr(conversion.parents[linear], "base_layer")
+    plan = LinearPlan(style, specs, block, uses_fp8, has_adapter, is_transposed)
     config = conversion.layer_config(linear, linear.weight.device)
     conversion.replacements[linear] = partial(ConvertedLinear, linear, plan, config)
 

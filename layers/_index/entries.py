@@ -22,6 +22,7 @@ from .._modules import (
     PartialSum,
     declarations_of,
     equal_share_spec,
+    has_tied_buffers,
     shard_specs_of,
 )
 
@@ -210,6 +211,7 @@ def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
                 declaration = declarations_of(module).get(key)
                 global_name = None if declaration is None else declaration.global_name
                 whole_key = key if declaration is None else declaration.key or key
+                is_tied_buffer = has_tied_buffers(module) and not isinstance(tensor, nn.Parameter)
                 yield _Use(
                     chunk=number,
                     module=module,
@@ -217,7 +219,7 @@ def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
                     tensor=tensor,
                     path=".".join([*path, key]),
                     name=global_name or prefix_of(module_name) + whole_key,
-                    is_named=is_named_layer or global_name is not None,
+                    is_named=is_named_layer or global_name is not None or is_tied_buffer,
                     spec=shard_specs_of(module).get(key),
                     declaration=declaration,
                 )

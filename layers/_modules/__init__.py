@@ -7,10 +7,12 @@ from .declaration import (
     Declaration,
     declarations_of,
     has_random_values,
+    has_tied_buffers,
     note_loaded,
     on_parallel_declaration,
     own_shard_specs,
     shard_specs_of,
+    tie_buffers,
 )
 from .declare import declare, declare_shard, equal_share_spec
 from .dropout import Dropout, mask_sources

@@ -126,6 +126,15 @@ def note_loaded(module: nn.Module) -> None:
     vars(module)[_WAS_LOADED] = True
 
 
+def tie_buffers(module: nn.Module) -> None:
+    """Record that every pipeline stage has `module` under one path, and so the same buffers."""
+    vars(module)["_has_tied_buffers"] = True
+
+
+def has_tied_buffers(module: nn.Module) -> bool:
+    return "_has_tied_buffers" in vars(module)
+
+
 def declarations_of(module: nn.Module) -> dict[str, Declaration]:
     return vars(module).get("_declarations", {})
 

@@ -46,6 +46,8 @@ class _Override(WeakMethod):
         super().__init__(function, module)
         self._name = name
         self._earlier = earlier
+        # In `build().generate()` nothing else holds the module. `forward` is called through it.
+        self._owner = None if name == "forward" else module
 
     @property
     def __wrapped__(self) -> Callable[..., object]:

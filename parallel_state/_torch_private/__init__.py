@@ -108,6 +108,7 @@ from .modules import (
     convert,
     forward_hooks,
     forward_pre_hooks,
+    has_hooks,
     is_compiled,
     override_convert,
     parameters_of,

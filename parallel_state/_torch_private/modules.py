@@ -41,6 +41,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return list(module._forward_hooks.values())
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of `module` runs a hook, in either pass."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def share_hooks(old: nn.Module, new: nn.Module) -> None:
     """Have `new`, which takes the place of `old`, run its hooks. Their handles remove them too."""
     for name, table in vars(old).items():

@@ -1,4 +1,4 @@
-"""Who may use private names: ours, and torch's."""
+"""Who may use private names: ours, torch's and transformers'."""
 
 import ast
 import importlib
@@ -9,9 +9,19 @@ import torch
 
 import parallel_state as ps
 
-from .sources import EXAMPLES, SOURCES, imports_of, is_inside, is_ours, is_private, tree_of
+from .sources import (
+    EXAMPLES,
+    SOURCES,
+    imports_of,
+    is_inside,
+    is_ours,
+    is_private,
+    tree_of,
+    words_in,
+)
 
 TORCH_PRIVATE = "parallel_state._torch_private"
+TRANSFORMERS_PRIVATE = "layers._convert.transformers_private"
 NULL_GPU = "parallel_state_cli._dry_run"  # it is outside the library, and replaces parts of torch
 # Of the standard library, Megatron and Transformer Engine.
 NOT_TORCHS = {
@@ -78,7 +88,7 @@ def test_one_folder_has_every_use_of_torchs_private_names():
         if not is_private(node.attr) or node.attr in NOT_TORCHS:
             return False
         if node.attr not in of_torch:
-            return node.attr not in ours
+            return node.attr not in ours and not is_inside(module, TRANSFORMERS_PRIVATE)
         owner = ast.unparse(node.value)
         is_own = owner == "self" and node.attr in names_defined_in(module)
         return not is_own
@@ -99,6 +109,22 @@ def test_one_folder_has_every_use_of_torchs_private_names():
     assert not uses
     inside = f"{TORCH_PRIVATE}.modules"
     assert any(is_torchs(node, inside) for node in attributes_in(inside))
+
+
+def test_one_folder_imports_transformers():
+    """The test above keeps its private names there too, since they are not ours."""
+    packages = {"transformers", "peft", "huggingface_hub"}
+    importers = {
+        module
+        for module in SOURCES
+        if "import_extra" in words_in(module)
+        or any(found.source.split(".")[0] in packages for found in imports_of(module))
+    }
+    assert importers
+    assert not [module for module in importers if not is_inside(module, TRANSFORMERS_PRIVATE)]
+    for module in importers:  # it is optional, and slow to import
+        at_the_top = imports_of(module, top_level_only=True)
+        assert not packages & {found.source.split(".")[0] for found in at_the_top}, module
 
 
 def test_one_folder_has_every_use_of_a_contexts_private_names():

@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoModel
 
 import layers
 import parallel_state as ps
@@ -19,9 +20,12 @@ from layers._checkpoint import full_state
 from layers._convert import export, export_files
 from tests.convert.folders import assert_equal, halve, save_tiny, stored, theirs
 from tests.marks import slow
-from tests.ranks import run_ranks
+from tests.ranks import on_ranks, run_ranks
+from tests.training.common import start
 
+RECORD = ".copied_files.json"
 TOKENIZER = {
+    "tokenization_own.py": "",
     "tokenizer.json": "{}",
     "tokenizer_config.json": "{ }",
     "chat_template.jinja": "{{ messages }}",
@@ -61,7 +65,7 @@ def test_a_chat_model_keeps_its_tokenizer_template_and_generation_config(tmp_pat
         (tmp_path / "source" / name).write_text(text)
     model = load(tmp_path / "source")
     layers.save_pretrained(model, tmp_path / "ours")
-    assert contents(tmp_path / "ours").keys() == contents(tmp_path / "source").keys()
+    assert contents(tmp_path / "ours").keys() == {*contents(tmp_path / "source"), RECORD}
     assert {name: (tmp_path / "ours" / name).read_text() for name in TOKENIZER} == TOKENIZER
     assert theirs(tmp_path / "ours").generation_config.temperature == 0.25
 
@@ -70,6 +74,54 @@ def test_a_chat_model_keeps_its_tokenizer_template_and_generation_config(tmp_pat
     layers.save_pretrained(model, tmp_path / "own")
     assert (tmp_path / "own" / "tokenizer.json").read_text() == "with more tokens"
     assert not (tmp_path / "own" / "tokenizer_config.json").exists()
+
+
+def test_an_earlier_exports_tokenizer_is_replaced_but_not_the_users_template(tmp_path):
+    out = tmp_path / "out"
+    first = {"vocab.json": "a", "chat_template.jinja": "a"}
+    second = {"tokenizer.json": "b", "chat_template.jinja": "b"}
+    for number, files in enumerate((first, second, first)):
+        source = save_tiny(tmp_path / str(number))
+        for name, text in files.items():
+            (source / name).write_text(text)
+        if number == 2:
+            (out / "chat_template.jinja").write_text("mine")
+            files = files | {"chat_template.jinja": "mine"}
+        layers.from_pretrained(source).save_pretrained(out)  # nothing else holds the model
+        kept = {
+            name: text.decode() for name, text in contents(out).items() if name in first | second
+        }
+        assert kept == files
+
+
+def test_an_export_deletes_no_tensor_that_the_model_did_not_load(tmp_path):
+    before = contents(save_tiny(tmp_path))
+    with pytest.raises(ps.ArgumentError, match="would delete .*model.layers.3."):
+        layers.from_pretrained(tmp_path, num_hidden_layers=3).save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+    model = layers.from_pretrained(tmp_path)
+    (tmp_path / "shard-00001-model-00001-of-00001.safetensors").touch()
+    for call in (layers.from_pretrained, model.save_pretrained):
+        with pytest.raises(ps.ArgumentError, match="holds a distributed checkpoint"):
+            call(tmp_path)
+
+
+@pytest.mark.slow
+@on_ranks(2, fork=True)
+def test_the_models_own_method_writes_whole_tensors(rank, tmp_path):
+    start(tp=2)
+    reference = tiny_model("gemma3")
+    layers.parallelize(tiny_model("gemma3")).model.language_model.save_pretrained(tmp_path / "text")
+    expected = reference.model.language_model.state_dict()
+    assert_equal(AutoModel.from_pretrained(tmp_path / "text").state_dict(), expected)
+
+    start()
+    model = layers.parallelize(tiny_model("llama"))
+    if rank == 0:  # as transformers' users write it
+        model.save_pretrained(tmp_path / "alone")
+    torch.distributed.barrier()
+    assert_equal(stored(tmp_path / "alone"), dict(tiny_model("llama").state_dict()))
 
 
 def test_a_model_that_was_never_loaded_is_stored_in_either_format(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -131,6 +132,31 @@ def test_a_recomputation_repeats_its_own_first_run(rank):
         assert_gradients(model, gradients_of(reference))
 
 
+def recomputes(use_reentrant, mlp, x):
+    def after_the_column(inner):
+        return mlp.down(mlp.dropout(F.gelu(inner)))
+
+    if use_reentrant is None:
+        return after_the_column(mlp.up(x))
+    return checkpoint(after_the_column, mlp.up(x), use_reentrant=use_reentrant)
+
+
+@on_ranks(2)
+def test_a_recomputation_inside_a_block_repeats_its_first_run(rank):
+    def gradients(use_reentrant):
+        model = PlainModel(partial(Mlp, partial(recomputes, use_reentrant)))
+        for block in model.blocks:
+            block.mlp.dropout.p = 0.3
+        layers.parallelize(model, MLP_PLAN, sequence_parallel=True)
+        for step in range(2):  # the second reduce-scatters
+            plain_step(model, text(8), step=step)
+        return gradients_of(model)
+
+    start(tp=2)
+    for use_reentrant in (False, True):
+        torch.testing.assert_close(gradients(use_reentrant), gradients(None))
+
+
 @on_ranks(2)
 def test_a_block_makes_one_collective_for_its_input_and_one_for_its_output(rank):
     start(tp=2)
@@ -202,6 +228,76 @@ def test_the_first_pass_refuses_what_the_plan_gets_wrong(rank):
         run(drops)
 
 
+def keeps_its_heads(mlp, x):
+    return mlp.down(mlp.up(x).view(*x.shape[:2], 4, 8).flatten(2))
+
+
+def unpacks(mlp, x):
+    return mlp.down(mlp.up(x).view(*x.shape[:2], 2, -1, 4).prod(2).flatten(2))
+
+
+def reads_a_weight(mlp, x):
+    return mlp.up(x) @ mlp.down.weight.T
+
+
+def mixes_tokens(mix, forward, x):
+    return forward(x) + mix(x)
+
+
+@on_ranks(2)
+def test_the_first_pass_refuses_code_that_needs_a_whole_tensor(rank):
+    start(tp=2)
+    for body, parts, message in (
+        (keeps_its_heads, 1, r"calls view\(\) on this rank's part of .*mlp.up, which fails: shape"),
+        (unpacks, 2, r"calls view\(\) across the output features of blocks.0.mlp.up"),
+        (reads_a_weight, 1, r"blocks.0.mlp \(Mlp\) computes with blocks.0.mlp.down.weight"),
+    ):
+        model = layers.parallelize(PlainModel(partial(Mlp, body, parts=parts)), MLP_PLAN)
+        with pytest.raises(ps.LayoutError, match=message):
+            model(text(8))
+    for mix, message in (
+        (lambda x: F.pad(x, (0, 0, 1, -1)), "pad.. along the sequence"),
+        (lambda x: torch.cat([x[:, 1:], x[:, :1]], 1), "__getitem__.. along the sequence"),
+        (lambda x: x.square().mean(), "mean.. along the sequence"),
+        (lambda x: x.cumsum(-2), "cumsum.. along the sequence"),
+        (lambda x: x * torch.ones(8, 1), "part of the sequence, which fails"),
+        (lambda x: F.pad(x[..., 1:], (0, 1)).softmax(-1), None),  # each token alone
+    ):
+        model = PlainModel()
+        model.blocks[1].forward = partial(mixes_tokens, mix, model.blocks[1].forward)
+        layers.parallelize(model, PLAN, sequence_parallel=True)
+        with pytest.raises(ps.LayoutError, match=message) if message else nullcontext():
+            model(text(8))
+
+
+@on_ranks(2)
+def test_torchs_encoder_is_right_in_evaluation(rank):
+    start(tp=2)
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True)
+    reference = nn.TransformerEncoder(layer, 2).eval()
+    plan = {"layers.*.linear1": "colwise", "layers.*.linear2": "rowwise"}
+    model = layers.parallelize(copy.deepcopy(reference), plan)
+    x = torch.randn(2, 8, 16)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), reference(x))
+
+
+@on_ranks(2)
+def test_a_partial_gradient_that_is_complete_is_refused(rank):
+    start(tp=2)
+    for plan, path, split in (
+        (PLAN, "blocks.*.norm2", False),  # before a column
+        (PLAN, "blocks.*.scale", False),  # after a row
+        (PLAN, "positions", True),
+        ({}, "blocks.1.mlp.w2", False),  # with no split layer at all
+    ):
+        plan = plan | {path: "replicated_with_grad_allreduce"}
+        model = layers.parallelize(PlainModel(), plan, sequence_parallel=split)
+        with pytest.raises(ps.LayoutError, match=f"{path}.* would multiply its grad"):
+            model(text(8))
+
+
 def offline(**sizes):
     layout = ps.Layout(4, **sizes)
     return ps.ParallelContext.offline(layout, rank=0)
@@ -266,8 +362,18 @@ class Loops(PlainModel):
         return self.head(x)
 
 
+def keeps_a_loss(mlp, x):
+    mlp.loss = x.square().mean()
+    return plain(mlp, x)
+
+
 @pytest.mark.parametrize(
-    ("kind", "message"), [slow(Skips, "uses the output of embedding"), slow(Loops, "layers twice")]
+    ("kind", "message"),
+    [
+        slow(Skips, "uses the output of embedding"),
+        slow(Loops, "layers twice"),
+        slow(partial(PlainModel, partial(Mlp, keeps_a_loss)), "mlp.loss looks like an auxiliary"),
+    ],
 )
 @on_ranks(2)
 def test_a_pipeline_refuses_what_its_stages_cannot_pass_on(rank, kind, message):
@@ -278,6 +384,32 @@ def test_a_pipeline_refuses_what_its_stages_cannot_pass_on(rank, kind, message):
             model(text())
     with pytest.raises(ps.ParallelStateError, match=message):
         plain_step(model, text())
+
+
+@on_ranks(2)
+def test_all_stages_have_a_buffer_that_is_outside_the_layers(rank, tmp_path):
+    def build(scale):
+        model = PlainModel()
+        model.register_buffer("frequencies", scale * torch.arange(4.0))
+        return layers.parallelize(model)
+
+    start(pp=2)
+    layers.save_checkpoint(tmp_path, build(2))
+    layers.load_checkpoint(tmp_path, model := build(0))
+    assert model.frequencies.tolist() == [0, 2, 4, 6]
+    assert torch.equal(layers.full_state_dict(model)["frequencies"], model.frequencies)
+
+
+@on_ranks(2)
+def test_a_head_that_is_registered_too_early_is_refused_without_a_backward_pass(rank):
+    start(pp=2)
+    model = PlainModel()
+    blocks = model.blocks
+    del model.blocks
+    model.blocks = blocks
+    pipeline = layers.Pipeline(layers.parallelize(model), plain_loss, microbatches=2)
+    with pytest.raises(ps.ParallelStateError, match="uses the output of norm"):
+        pipeline.predict(text().chunk(2))
 
 
 @on_ranks(2)
@@ -426,6 +558,28 @@ def test_a_norm_is_fused_only_if_it_computes_the_same(offset, centres):
     torch.testing.assert_close(y, model(x))
     is_ours = y.grad_fn.name() != "MulBackward0"
     assert is_ours == (offset < 2 and not centres)
+
+
+def test_a_fusion_keeps_hooks_and_a_norms_own_dtype():
+    class Gated(GatedMlp):
+        def forward(self, x):
+            return self.w2(self.activation(self.w1(x)) * self.w3(x))
+
+    class Norm(nn.RMSNorm):
+        def forward(self, x):
+            return F.rms_norm(x, (4,), eps=self.eps).to(self.weight.dtype) * self.weight
+
+    model = nn.Sequential(Norm(4, eps=1e-5), Gated(4)).bfloat16()
+    model[1].activation = nn.SiLU()
+    assert is_fused(layers.parallelize(model)[1].w1)
+    seen = []
+    for register in (
+        model[1].activation.register_forward_hook,
+        model[1].w2.register_full_backward_hook,
+    ):
+        with register(lambda module, *_: seen.append(module)):
+            model(torch.randn(2, 3, 4)).sum().backward()
+    assert seen == [model[1].activation, model[1].w2]
 
 
 @pytest.mark.slow

@@ -153,6 +153,28 @@ def test_settings_and_the_class_can_be_chosen(tmp_path, caplog):
     for model_class in (transformers.AutoModel, transformers.LlamaModel):
         body = layers.from_pretrained(tmp_path, model_class=model_class)
         assert_same_model(body, theirs(tmp_path).model)
+    neutral = {"trust_remote_code": False, "use_safetensors": True, "subfolder": None}
+    assert layers.from_pretrained(tmp_path, torch_dtype="float16", **neutral).dtype == torch.half
+
+
+def test_a_new_head_starts_from_the_seed(tmp_path):
+    def head(seed):
+        ps.manual_seed(seed)
+        torch.seed()  # as on ranks that have drawn different numbers
+        classifier = transformers.AutoModelForSequenceClassification
+        model = layers.from_pretrained(tmp_path, model_class=classifier, num_labels=8)
+        assert_same_model(model.model, theirs(tmp_path).model)
+        return model.score.weight
+
+    spread = theirs(save_tiny(tmp_path)).config.initializer_range
+    assert torch.equal(head(1), head(1)) and not torch.equal(head(1), head(2))
+    assert head(1).std().item() == pytest.approx(spread, rel=0.2)
+
+
+def test_a_scale_that_is_left_beside_an_unquantised_weight_is_ignored(tmp_path):
+    tensors = stored(save_tiny(tmp_path))
+    store(tmp_path, tensors | {f"{UP}_scale_inv": torch.tensor(3.0)})
+    assert_equal(layers.from_pretrained(tmp_path).get_parameter(UP).data, tensors[UP])
 
 
 def ties(rank, folder):

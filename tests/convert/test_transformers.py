@@ -38,9 +38,9 @@ MIXTURES = "mixtral qwen2_moe deepseek_v3 gpt_oss"
     ("world", "sizes", "split", "families"),
     [
         (2, {"tp": 2}, False, f"{DENSE} {MIXTURES} qwen3_next"),
-        (2, {"tp": 2}, True, f"{DENSE} {MIXTURES} qwen3_next"),
+        (2, {"tp": 2}, True, f"{DENSE} {MIXTURES} qwen3_next longcat_flash"),
         (2, {"pp": 2}, False, f"{DENSE} {MIXTURES} qwen3_next"),
-        (2, {"cp": 2}, False, f"{DENSE} {MIXTURES}"),
+        (2, {"cp": 2}, False, f"{DENSE} {MIXTURES} afmoe gemma3"),
         (2, {"ep": 2}, False, f"{MIXTURES} qwen3_moe glm4_moe"),
         (4, {"tp": 4}, True, "llama qwen3 gpt_oss"),  # with fewer KV heads than ranks
         (4, {"tp": 2, "pp": 2}, True, "gemma2 deepseek_v3"),
@@ -87,10 +87,7 @@ def test_gpt2_trains_by_a_plan_of_the_users(rank):
         torch.manual_seed(0)
         model = transformers.GPT2LMHeadModel(config)
         assert_trains_alike(model, plan=plan, sequence_parallel=split)
-        assert model.transformer.h[-1 if rank > 1 else 0].mlp.c_fc.weight.shape == (
-            32,
-            128 // sizes["tp"],
-        )
+        assert model.transformer.h[rank // 2].mlp.c_fc.weight.shape == (32, 128 // sizes["tp"])
 
 
 @on_ranks(4)
@@ -138,7 +135,7 @@ def test_a_loss_of_the_whole_logits_has_the_right_gradients(rank):
 def with_lora(family, **options):
     model = tiny_model(family)
     torch.manual_seed(0)
-    options |= {"target_modules": "all-linear", "init_lora_weights": False}  # so none is zero
+    options = {"target_modules": "all-linear", "init_lora_weights": False} | options  # none is zero
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
 
 
@@ -158,6 +155,22 @@ def test_lora_trains_and_merges(rank):
     torch.testing.assert_close(layers.full_state_dict(merged), dict(expected.state_dict()))
     with pytest.raises(ps.LayoutError, match="q_proj has an adapter other than plain LoRA"):
         layers.parallelize(with_lora("llama", use_dora=True))
+
+
+@on_ranks(2)
+def test_an_adapter_may_be_off_in_some_passes_and_may_be_on_the_embedding(rank):
+    start(tp=2)
+    reference = with_lora("llama")
+    model = layers.parallelize(with_lora("llama"), sequence_parallel=True)
+    for one in (reference, model):  # as in DPO
+        with torch.no_grad(), one.disable_adapter():
+            before = one(text(13)).logits
+        (one(text(13)).logits - before).square().mean().backward()
+    assert_gradients(model, gradients_of(reference))
+    for sizes in ({"pp": 2}, {"cp": 2}):
+        start(**sizes)
+        assert_trains_alike(with_lora("llama", target_modules=["q_proj", "embed_tokens"]))
+    assert_trains_alike(with_lora("llama", modules_to_save=["embed_tokens"]))
 
 
 @on_ranks(2)
@@ -209,10 +222,11 @@ def test_generate_gives_the_same_tokens(rank):
                 model.generate(prompt, **greedy), reference.generate(prompt, **greedy)
             )
 
+            sampling = transformers.GenerationConfig(max_new_tokens=4, do_sample=True)
             torch.manual_seed(rank)
-            found = model.generate(prompt, max_new_tokens=4, do_sample=True)
+            found = [model.generate(prompt, sampling) for _ in range(2)]
             torch.manual_seed(context.members("tp")[0])
-            assert torch.equal(found, reference.generate(prompt, max_new_tokens=4, do_sample=True))
+            assert all(torch.equal(one, reference.generate(prompt, sampling)) for one in found)
 
 
 @on_ranks(2)
@@ -236,6 +250,10 @@ def test_what_would_be_wrong_is_refused_by_name(rank):
     refuses(
         "output_hidden_states=True", "llama", lambda m: m(text(), output_hidden_states=True), True
     )
+    refuses(
+        "hidden_states=True", "llama", lambda m: m.model(text(), output_hidden_states=True), True
+    )
+    refuses("output_attentions=True", "llama", lambda m: m(text(), output_attentions=True))
     refuses("Llama4TextExperts", "llama4_text")
     refuses("resize_token_embeddings", "llama", lambda model: model.resize_token_embeddings(200))
     refuses("has 3 heads", "llama", num_attention_heads=3, num_key_value_heads=3, hidden_size=48)

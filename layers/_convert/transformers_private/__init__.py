@@ -3,10 +3,12 @@
 from .folder import (
     ADAPTER_CONFIG_NAME,
     INDEX_NAME,
+    TEMPLATE_FILES,
     TOKENIZER_FILES,
     WEIGHTS_NAME,
     PretrainedFolder,
     files_in_index,
+    refuse_distributed_checkpoint,
 )
 from .lora import add_lora, initialize_lora, name_without_adapter
 from .models import (

@@ -14,8 +14,11 @@ from .extra import import_extra
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 ADAPTER_CONFIG_NAME = "adapter_config.json"
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
 TOKENIZER_FILES = (
+    *TEMPLATE_FILES,
     "tokenizer*",
+    "tokenization_*.py",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.*",
@@ -23,8 +26,6 @@ TOKENIZER_FILES = (
     "*.model",
     "*.tiktoken",
     "tekken.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
     "*processor_config.json",
 )
 _HUB_DEFAULTS = {"revision": None, "token": None, "cache_dir": None, "local_files_only": False}
@@ -51,7 +52,7 @@ class PretrainedFolder:
                 "on the Hugging Face Hub."
             )
         self.overrides = dict(options)
-        self._subfolder = self.overrides.pop("subfolder", "")
+        self._subfolder = self.overrides.pop("subfolder", None) or ""
         self._access = {key: self.overrides.pop(key, value) for key, value in _HUB_DEFAULTS.items()}
         self.revision = self._hub.resolve_revision(self.name, **self._access)
         self._access["revision"] = self.revision
@@ -67,6 +68,7 @@ class PretrainedFolder:
                 f"{self.name} has no config.json. Pass a folder that save_pretrained() wrote."
             )
         self.path = config.parent.absolute()
+        refuse_distributed_checkpoint(self.path, "Load it with transformers, and save it whole.")
 
     def weight_files(self, name: str | None) -> list[Path]:
         """The safetensors files that count. `name` is that of the file or index, if it is known."""
@@ -117,6 +119,12 @@ class PretrainedFolder:
             **self._access,
         )
         return found and Path(found)
+
+
+def refuse_distributed_checkpoint(folder: Path, fix: str) -> None:
+    """Transformers reads the files of its `distributed_checkpoint=True` in place of any others."""
+    if import_extra("transformers.distributed.checkpoint").is_sharded_checkpoint(folder):
+        raise ArgumentError(f"{folder} holds a distributed checkpoint of transformers'. {fix}")
 
 
 def local_folder_of(name: str) -> Path | None:

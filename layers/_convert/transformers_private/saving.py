@@ -14,7 +14,7 @@ from .extra import import_extra
 from .folder import local_folder_of
 from .lora import adapter_conversions, write_adapter_config
 from .weight_conversions import WeightConversion, saving_conversions
-from .weights import SOURCE_FOLDER, build_on_meta
+from .weights import SOURCE, PretrainedSource, build_on_meta
 
 
 class ExportPlan:
@@ -29,7 +29,7 @@ class ExportPlan:
     Attributes:
         conversions: Those that make the model's stored tensors. Empty for a peft model.
         adapters: By the subfolder of each peft adapter, the conversions that make its tensors.
-        source: The folder that the model was loaded from, if it is known.
+        source: What the model was loaded from, as far as that is known.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class ExportPlan:
             )
         # FSDP2 gives a module a subclass of its own.
         self._class: Any = next(one for one in type(base).mro() if not issubclass(one, FSDPModule))
-        self.source = vars(base).get(SOURCE_FOLDER) or local_folder_of(base.name_or_path)
+        self.source = vars(base).get(SOURCE) or PretrainedSource(local_folder_of(base.name_or_path))
         config = copy.deepcopy(base.config)
         config.architectures = [self._class.__name__]
         dtype = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())

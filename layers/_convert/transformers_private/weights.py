@@ -2,11 +2,12 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,8 +21,21 @@ from .extra import import_extra
 from .folder import PretrainedFolder
 from .weight_conversions import WeightConversion, loading_conversions
 
-SOURCE_FOLDER = "_pretrained_folder"  # the attribute by which a model knows its tokenizer's files
+SOURCE = "_pretrained_source"  # a loaded model's attribute, with its `PretrainedSource`
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+# Transformers' keywords, with the values at which they ask for what we do anyway.
+_NEUTRAL_OPTIONS = {
+    "trust_remote_code": (False, None),
+    "use_safetensors": (True, None),
+    "low_cpu_mem_usage": (True, False, None),
+}
+
+
+class PretrainedSource(NamedTuple):
+    """The folder that a model came from, and the keys there that it has no place for."""
+
+    folder: Path | None
+    left_out: Sequence[str] = ()
 
 
 class PretrainedWeights:
@@ -31,7 +45,8 @@ class PretrainedWeights:
 
     Attributes:
         dtype: The model's.
-        unused: The stored tensors that the model has no place for.
+        unused: The stored tensors that the model has no place for, and does not expect.
+        new: The parameters of a head that the folder lacks, such as a classifier's.
     """
 
     def __init__(
@@ -57,11 +72,14 @@ class PretrainedWeights:
         conversions, self._model._weight_conversions = loading_conversions(
             self._model, self._reader.shapes
         )
-        self._sources: dict[
-            str, tuple[str, WeightConversion]
-        ] = {}  # by name: a result, and of what
-        self._computed: dict[str, torch.Tensor] = {}  # constants that the files may leave out
+        # By the model's name for a tensor: its name among a conversion's results, and that.
+        self._sources: dict[str, tuple[str, WeightConversion]] = {}
+        self._computed: dict[
+            str, torch.Tensor
+        ] = {}  # constants that the files leave out, and `new`
+        self._left_out: list[str] = []
         self.unused: list[str] = []
+        self.new: list[str] = []
         self._match(conversions)
 
     def __contains__(self, name: str) -> bool:
@@ -72,10 +90,14 @@ class PretrainedWeights:
         ties = self._model.all_tied_weights_keys
         return [name for name, other in ties.items() if not self._are_equal(name, other)]
 
-    def build(self, untied: list[str]) -> nn.Module:
-        """The whole model, on the meta device but for the buffers that no file holds."""
+    def build(self, untied: list[str], seed: int) -> nn.Module:
+        """The whole model, on the meta device but for the buffers that no file holds.
+
+        Args:
+            seed: For the values of `new`.
+        """
         model = copy.deepcopy(self._model)
-        vars(model)[SOURCE_FOLDER] = self._folder.path
+        vars(model)[SOURCE] = PretrainedSource(self._folder.path, self._left_out)
         for name in untied:
             _replace(model, name, torch.empty_like(self._state[name]))
             del model.all_tied_weights_keys[name]
@@ -86,7 +108,9 @@ class PretrainedWeights:
         constants = {name: self._state[name] for name in self._state.keys() - self._sources}
         for name, tensor in chain(model.named_non_persistent_buffers(), constants.items()):
             _replace(model, name, torch.empty_like(tensor, device="cpu"))
-        model.initialize_weights()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model.initialize_weights()
         for name, tensor in constants.items():
             self._computed[name] = model.get_parameter_or_buffer(name).detach()
             _replace(model, name, torch.empty_like(tensor))
@@ -117,7 +141,7 @@ class PretrainedWeights:
         problems = []
         for conversion in conversions:
             if conversion.name not in self._state:
-                self.unused += conversion.keys
+                self._left_out += conversion.keys
                 continue
             try:
                 results = conversion.run(self._on_meta)
@@ -139,11 +163,13 @@ class PretrainedWeights:
                     self._sources.setdefault(name, self._sources[stored[0]])
 
         missing = [name for name in self._state if name not in self._sources]
-        keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(self.unused))
+        keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(self._left_out))
         self._model._adjust_missing_and_unexpected_keys(keys)  # drops those that it expects
         self.unused = sorted(keys.unexpected_keys)
         for name in missing:
-            if name in keys.missing_keys or self._state[name].requires_grad:
+            if _is_in_task_head(self._model, name):
+                self.new.append(name)
+            elif name in keys.missing_keys or self._state[name].requires_grad:
                 problems.append(f"{name} is missing")
         if problems:
             raise ArgumentError(
@@ -168,6 +194,12 @@ class PretrainedWeights:
         return True
 
 
+def _is_in_task_head(model: Any, name: str) -> bool:
+    """Whether `name` is outside the base model, in a class that does not predict words."""
+    has_head = model.base_model is not model and model.get_output_embeddings() is None
+    return has_head and not name.startswith(f"{model.base_model_prefix}.")
+
+
 def build_on_meta(
     model_class: Any, config: Any, dtype: torch.dtype, implementations: Mapping[str, object]
 ) -> Any:
@@ -183,7 +215,8 @@ def build_on_meta(
 
 def _read_config(folder: PretrainedFolder, model_class: Any) -> tuple[Any, dict[str, object]]:
     """The configuration with the user's overrides, and the implementations that they chose."""
-    overrides = dict(folder.overrides)
+    given = folder.overrides.items()
+    overrides = {key: value for key, value in given if value not in _NEUTRAL_OPTIONS.get(key, ())}
     implementations = {key: overrides.pop(key) for key in _IMPLEMENTATIONS if key in overrides}
     if issubclass(model_class, nn.Module):
         load = model_class.config_class.from_pretrained
