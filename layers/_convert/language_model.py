@@ -67,9 +67,21 @@ def plan_whole_tensor_methods(conversion: Conversion) -> None:
 
 def _guard_methods(module: nn.Module) -> None:
     override(module, "save_pretrained", save_pretrained_method)
+    if hasattr(type(module), "set_use_kernels"):
+        override(module, "set_use_kernels", _set_use_kernels)
     for name in _NEED_WHOLE_TENSORS:
         if hasattr(type(module), name):
             override(module, name, partial(_refuse_method, name))
+
+
+def _set_use_kernels(
+    _: nn.Module, _replaced: Forward, /, use_kernels: bool, *_args: Any, **_kwargs: Any
+) -> None:
+    if use_kernels:
+        raise LayoutError(
+            "A converted model cannot use kernels from the Hub, which would replace the modules "
+            "that communicate. Leave use_kernels off."
+        )
 
 
 def _refuse_method(name: str, /, *_: Any, **__: Any) -> NoReturn:

@@ -42,7 +42,8 @@ def parallelize(
 
     The model keeps its class, its parameters' names and its `forward`, and takes whole sequences
     of [batch, sequence]. Its linear layers can then run in FP8. Every rank passes the same model,
-    which may be on the meta device. If this raises, the model is unchanged.
+    which may be on the meta device. Transformers' kernels from the Hub are turned off. If this
+    raises, nothing else has changed.
 
     Example:
         model = layers.parallelize(model, {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"})
@@ -62,10 +63,12 @@ def parallelize(
     """
     coordinates = Coordinates(context)
     _check_model(model, coordinates)
+    models = transformers_private.outermost_models(model)
+    for one in models:
+        transformers_private.remove_hub_kernels(one)
     conversion = Conversion(model, coordinates)
     sizes = conversion.sizes
     sequence_parallel = sequence_parallel and sizes["tp"] > 1
-    models = transformers_private.outermost_models(model)
 
     styles = read_plan(conversion, plan)
     for one in models:

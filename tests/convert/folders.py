@@ -19,7 +19,7 @@ def save_tiny(folder, family="llama", max_shard_size="1GB", **settings):
 def theirs(folder, **options):
     """Transformers' model, which must have found a place for every tensor."""
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, **options
+        folder, output_loading_info=True, use_kernels=False, **options
     )
     assert not any(report.values()), report
     return model

@@ -90,6 +90,19 @@ def test_gpt2_trains_by_a_plan_of_the_users(rank):
         assert model.transformer.h[rank // 2].mlp.c_fc.weight.shape == (32, 128 // sizes["tp"])
 
 
+@on_ranks(2)
+def test_a_model_that_transformers_loaded_stays_converted_when_its_mode_changes(rank, tmp_path):
+    """With kernels from the Hub, which are the default, each change resets modules' `forward`."""
+    start(tp=2)
+    tiny_model("qwen3_5_text").save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert model.use_kernels
+    assert_trains_alike(model, prepare=lambda model: model.train(), sequence_parallel=True)
+    with pytest.raises(ps.LayoutError, match="kernels from the Hub"):
+        model.set_use_kernels(True)
+
+
 @on_ranks(4)
 def test_fsdp_takes_it_with_experts(rank):
     for sizes in ({"tp": 2, "ep": 2}, {"pp": 2, "ep": 2}, {"cp": 2}):

@@ -21,6 +21,7 @@ from .models import (
     language_model_in,
     loss_function_of,
     outermost_models,
+    remove_hub_kernels,
     set_attention,
     tp_plan_of,
     uses_attention_interface,

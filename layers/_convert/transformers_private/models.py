@@ -29,6 +29,12 @@ def language_model_in(root: Any) -> nn.Module | None:
     return root if outermost_models(root) == [root] else None
 
 
+def remove_hub_kernels(model: Any) -> None:
+    """Undo transformers' default, by which `train()` and `eval()` set modules' `forward` anew."""
+    if model.use_kernels:
+        model.reset_kernels()
+
+
 def tp_plan_of(model: Any) -> dict[str, str]:
     return dict(getattr(model, "tp_plan", None) or {})
 
