@@ -42,7 +42,7 @@ plugins:
 nav:
   - index.md
   - Start: [tutorial.md, concepts.md, migration.md, integrations.md]
-  - Build a model: [layers.md, attention.md, experts.md, your-own-layer.md, fp8.md]
+  - Build a model: [your-own-model.md, layers.md, attention.md, experts.md, your-own-layer.md, fp8.md]
   - Train it: [training.md, optimizers.md, checkpoints.md, resharding.md]
   - Trust it: [reproducibility.md, verify.md, audit.md, dry-run.md]
   - Run it: [launching.md, clusters.md, hangs.md, diagnosis.md, errors.md]

@@ -133,12 +133,17 @@ def test_context_parallelism_keeps_packed_documents_and_long_rotary_scales(rank)
 
 @on_ranks(2)
 def test_a_loss_of_the_whole_logits_has_the_right_gradients(rank):
+    def loss_of(output, _):
+        return output.logits.log_softmax(-1)[..., 3].sum()
+
     for sizes in ({"tp": 2}, {"cp": 2}):
         start(**sizes)
         reference = tiny_model("gemma2")
         model = layers.data_parallel(layers.parallelize(copy.deepcopy(reference)))
-        for one in (reference, model):
-            one(text(13)).logits.log_softmax(-1)[..., 3].sum().backward()
+        expected = loss_of(reference(text(13)), None)
+        expected.backward()
+        found = layers.Pipeline(model, loss_of, microbatches=1).step([text(13)], [None])
+        torch.testing.assert_close(found.float(), expected.detach())
         assert_gradients(model, gradients_of(reference))
         assert model(text(), labels=text()).logits is None  # a part would pass for the whole
         loss, *_ = model(input_ids=text(), labels=text(), return_dict=False)

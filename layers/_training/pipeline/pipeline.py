@@ -81,6 +81,7 @@ class Pipeline:
         self._replica = index.coordinates.ranks["dp"]
         self._loss_fn = loss_fn
         self._caches_weights = cache_weights
+        self._repeats_logits = is_converted(index.chunks[0]) and index.coordinates.ranks["cp"] > 0
         self._has_stages = index.coordinates.sizes["pp"] > 1
         self._has_fixed_shapes = self._has_stages and activation_shape is not None
         self._shapes: Shapes | None = None
@@ -152,7 +153,7 @@ class Pipeline:
             with self._sync.step(), self._weight_cache():
                 losses = self._runner.train(microbatches, self._loss_fn)
             audit()
-            total = self._total_loss(losses)
+            total = self._total_loss(losses, microbatches)
         warn_of_averaging(self._chunks, with_ddp=True, stacklevel=2)
         return total
 
@@ -174,7 +175,8 @@ class Pipeline:
             self._collective_call("Pipeline.evaluate()", prepare) as microbatches,
             self._evaluating(),
         ):
-            return self._total_loss(self._runner.forward(microbatches, self._loss_fn))
+            losses = self._runner.forward(microbatches, self._loss_fn)
+            return self._total_loss(losses, microbatches)
 
     def predict(
         self, inputs: Sequence[object], *, kwargs: Keywords | None = None
@@ -239,10 +241,14 @@ class Pipeline:
     def _weight_cache(self) -> AbstractContextManager[None]:
         return fp8.cache_weights(self._chunks) if self._caches_weights else nullcontext()
 
-    def _total_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
+    def _total_loss(
+        self, losses: list[torch.Tensor], microbatches: list[Microbatch]
+    ) -> torch.Tensor:
         total = torch.zeros((), dtype=torch.float64, device=self._device)
-        for loss in losses:
-            total += loss.sum()
+        for loss, microbatch in zip(losses, microbatches, strict=False):  # none on earlier stages
+            # With no labels, a converted model gives each CP rank the whole sequence's logits.
+            if not self._repeats_logits or microbatch.kwargs.get("labels") is not None:
+                total += loss.sum()
         for name in ("dp_cp", "pp"):
             if self._context is not None and self._context.size(name) > 1:
                 dist.all_reduce(total, group=self._context.group(name))
