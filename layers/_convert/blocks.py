@@ -105,7 +105,7 @@ class SequenceSplit:
                 "needs [batch, sequence, features]."
             )
         self._padding = -x.shape[1] % self.ranks
-        self._has_padded |= self._padding > 0
+        self._has_padded = self._has_padded or self._padding > 0  # torch 2.11 cannot compile |=
         return x
 
     @_torch_private.never_compiled

@@ -346,6 +346,26 @@ def test_a_llama_step_makes_no_more_collectives_than_our_own_layers(rank):
 
 
 @on_ranks(4)
+def test_clipping_and_a_whole_tensor_optimiser_give_one_processs_weights(rank):
+    reference = tiny_model("qwen2_moe")
+    reference(text(), labels=text()).loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+    torch.optim.Adafactor(reference.parameters()).step()
+    for sizes in ({"tp": 4}, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}):
+        start(**sizes)
+        model = layers.parallelize(tiny_model("qwen2_moe"), sequence_parallel=True)
+        model = layers.data_parallel(model)
+        optimizer = layers.WholeTensorOptimizer(model, torch.optim.Adafactor, model.parameters())
+        language_step(model, text())
+        torch.testing.assert_close(layers.clip_grad_norm_(model, 0.1).float(), norm)
+        optimizer.step()
+        found = layers.full_state_dict(model)
+        for name, weight in reference.named_parameters():
+            if weight.dim() == 2:  # each expert is stepped apart, and a key's bias follows noise
+                torch.testing.assert_close(found[name], weight.data, rtol=1e-4, atol=1e-5)
+
+
+@on_ranks(4)
 def test_a_run_in_fp8_resumes_and_reshards_on_other_layouts(rank, tmp_path):
     def build(**sizes):
         start(**sizes)
