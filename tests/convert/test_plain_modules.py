@@ -78,7 +78,9 @@ def with_slope(mlp, x):
     return mlp.down(F.gelu(mlp.up(x) * mlp.slope.exp()))
 
 
-@pytest.mark.parametrize("sizes", [{"tp": 2}, slow({"tp": 2, "pp": 2}), slow({"tp": 4})], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [slow({"tp": 2}), slow({"tp": 2, "pp": 2}), slow({"tp": 4})], ids=str
+)
 def test_a_plan_gives_the_gradients_of_the_whole_model(sizes):
     @on_ranks(sizes["tp"] * sizes.get("pp", 1))
     def check(rank):

@@ -347,7 +347,11 @@ LARGE = {"hidden_size": 1024, "vocab_size": 4096, "num_hidden_layers": 8}
     ("family", "settings", "sizes"),
     [
         ("llama", {"intermediate_size": 4096}, {"tensor_model_parallel_size": 2}),
-        ("mixtral", {"intermediate_size": 512}, {"expert_model_parallel_size": 2}),
+        (
+            "mixtral",
+            {"intermediate_size": 512, "num_local_experts": 8},
+            {"expert_model_parallel_size": 2},
+        ),
     ],
 )
 def test_a_rank_needs_at_most_its_shard_and_twice_the_largest_tensor(
