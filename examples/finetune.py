@@ -28,6 +28,7 @@ def encode(line: bytes, tokenizer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     options = {"tools": chat.get("tools"), "return_dict": False}
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, **options)
     tokens = tokenizer.apply_chat_template(messages, **options)
+    # The answer starts where the two differ, since a prompt may end in tokens of its own.
     start = next(i for i, token in enumerate([*tokens, None]) if prompt[i : i + 1] != [token])
     if answer["role"] != "assistant" or start == len(tokens):
         raise ValueError("it does not end with an answer of the assistant's")

@@ -211,7 +211,8 @@ def test_faults_planted_in_a_pipeline_are_named_with_their_stages_ranks(rank):
     def equal_masks_on_sequence_shards():
         chunks = gpt()
         for layer in (chunk.layers["1"] for chunk in chunks if "1" in chunk.layers):
-            layer._after_attention._rank = 0
+            if ps.get_tensor_model_parallel_rank() == 1:  # it takes its tokens for the first ones
+                layer._after_attention.sequence_parallel = False
         return chunks
 
     def without_the_last_sums(chunks):
