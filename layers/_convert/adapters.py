@@ -9,14 +9,14 @@ from parallel_state import LayoutError
 
 from .conversion import Conversion
 from .plan import LINEAR_STYLES, Styles
+from .transformers_private import is_adapter_wrapper
 
 
 def adapter_layers(conversion: Conversion) -> Iterator[nn.Module]:
     """The two small linear layers of every adapter. FP8 would gain nothing on them."""
-    for module in conversion.paths:
-        if hasattr(module, "base_layer"):
-            yield from getattr(module, "lora_A", {}).values()
-            yield from getattr(module, "lora_B", {}).values()
+    for wrapper in filter(is_adapter_wrapper, conversion.paths):
+        yield from getattr(wrapper, "lora_A", {}).values()
+        yield from getattr(wrapper, "lora_B", {}).values()
 
 
 def restyle_adapters(conversion: Conversion, styles: Styles) -> dict[nn.Module, bool]:
@@ -26,7 +26,7 @@ def restyle_adapters(conversion: Conversion, styles: Styles) -> dict[nn.Module, 
         For each of these adapters' dropouts, whether its input has split features.
     """
     dropouts = {}
-    wrappers: list[Any] = [one for one in conversion.paths if hasattr(one, "base_layer")]
+    wrappers: list[Any] = list(filter(is_adapter_wrapper, conversion.paths))
     for wrapper in wrappers:
         style = LINEAR_STYLES.get(styles.get(wrapper, ""))
         for dropout in getattr(wrapper, "lora_dropout", {}).values():

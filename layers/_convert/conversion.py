@@ -85,8 +85,7 @@ class Conversion:
     def require_stack(self, purpose: str) -> list[nn.Module]:
         """The repeated layers, which `purpose` needs the model to call in turn."""
         layers = [] if self.stack is None else list(self.stack)
-        are_called = all(type(layer).forward is not nn.Module.forward for layer in layers)
-        if not layers or not are_called or len(set(layers)) < len(layers):
+        if not layers or any(map(is_container, layers)) or len(set(layers)) < len(layers):
             raise LayoutError(
                 f"{purpose} needs the model's layers in an nn.ModuleList or nn.Sequential, each "
                 f"once and with a forward method. {type(self.model).__name__} has no such list."
@@ -140,6 +139,11 @@ class Conversion:
                     "would be split in different ways. Give both the style 'replicate', or a "
                     "head 'colwise_gather_output' and its embedding 'embedding_rowwise'."
                 )
+
+
+def is_container(module: nn.Module) -> bool:
+    """Whether `module` has no `forward`, as an `nn.ModuleList` has none."""
+    return type(module).forward is nn.Module.forward
 
 
 def own_parameters(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

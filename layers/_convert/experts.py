@@ -70,7 +70,7 @@ def _can_take(conversion: Conversion, stack: Any) -> bool:
     problem = None
     if stack.has_post_expert_norm:
         problem = "a norm inside each expert"
-    elif hasattr(conversion.parents[stack], "base_layer"):
+    elif transformers_private.is_adapter_wrapper(conversion.parents[stack]):
         problem = "an adapter on its experts"
     if problem and (conversion.sizes["ep"] > 1 or stack in conversion.on_own_tokens):
         raise LayoutError(

@@ -176,7 +176,7 @@ class _ModelCalls:
                     "and the whole sequence on each rank. Use a model under a context with "
                     f"{axis}=1, which layers.reshard() can fill."
                 )
-        if sizes["ep"] * sizes["etp"] > sizes["tp"] or sizes["tp"] % (sizes["ep"] * sizes["etp"]):
+        if sizes["tp"] % (sizes["ep"] * sizes["etp"]):  # experts are shared among replicas
             kwargs.setdefault("synced_gpus", True)  # a replica that has finished still has experts
         group = self._coordinates.group("tp")
         with nullcontext() if group is None else _first_ranks_generator(group, model.device):
@@ -191,12 +191,11 @@ class _ModelCalls:
         """Refuse a cache, output or loss that would cover only this rank's tokens or layers."""
         sizes = self._coordinates.sizes
         is_partial = self._sequence_parallel or sizes["cp"] * sizes["pp"] > 1
+        config = model.config.get_text_config()
 
         def is_on(name: str) -> bool:
             value = kwargs.get(name)
-            return bool(
-                getattr(model.config.get_text_config(), name, None) if value is None else value
-            )
+            return bool(getattr(config, name, None) if value is None else value)
 
         has_aux_loss = is_on("output_router_logits") and kwargs.get("labels") is not None
         if has_aux_loss and (is_partial or sizes["dp"] > 1):

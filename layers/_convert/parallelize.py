@@ -16,7 +16,7 @@ from . import transformers_private
 from .adapters import adapter_layers, restyle_adapters
 from .attention import CurrentSequences, plan_attention
 from .context_parallel import plan_context_parallel
-from .conversion import Conversion
+from .conversion import Conversion, is_container
 from .dropout import plan_dropout
 from .experts import plan_experts, router_layers, unstyle_experts
 from .first_call import FirstCallCheck
@@ -121,9 +121,7 @@ def _plan_marks(conversion: Conversion) -> None:
     tied = {module for module, _ in conversion.ties}
     for layer in conversion.stack or ():
         inside = list(layer.modules())
-        is_called = (
-            type(layer).forward is not nn.Module.forward and layer not in conversion.elsewhere
-        )
+        is_called = not is_container(layer) and layer not in conversion.elsewhere
         if is_called and len(inside) > 1 and tied.isdisjoint(inside):
             conversion.edit(layer, partial(mark, kind="unit"))
 

@@ -70,8 +70,9 @@ def _require_layer(conversion: Conversion, layer: nn.Module) -> None:
 
 def _require_block(conversion: Conversion, module: nn.Module) -> None:
     """Refuse a lone product: the layer around it may mix tokens, or read the sequence's length."""
-    is_product = isinstance(module, nn.Linear | nn.Conv1d) or hasattr(module, "base_layer")
-    if is_product or is_plain_linear(module) or transformers_private.is_stacked_experts(module):
+    is_linear = isinstance(module, nn.Linear | nn.Conv1d) or is_plain_linear(module)
+    is_wrapper = transformers_private.is_adapter_wrapper(module)
+    if is_linear or is_wrapper or transformers_private.is_stacked_experts(module):
         raise LayoutError(
             f"{conversion.name_of(module)} is a {type(module).__name__} that its layer calls "
             "directly. Sequence parallelism needs attention and the MLP to be modules of their "

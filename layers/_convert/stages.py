@@ -19,7 +19,7 @@ from parallel_state._allow import how_to_allow, is_allowed
 
 from .._modules import override, tie_buffers
 from . import transformers_private
-from .conversion import Conversion, own_parameters
+from .conversion import Conversion, is_container, own_parameters
 from .operations import Forward, with_output
 
 
@@ -47,18 +47,17 @@ def plan_stages(conversion: Conversion) -> Callable[[], None]:
             conversion.edit(layer, partial(_empty, partial(forward, conversion.name_of(layer))))
 
     for module, is_early in _modules_outside(conversion, layers).items():
-        if next(module.children(), None) is not None or type(module).forward is nn.Module.forward:
-            # It may use its own parameters on any stage, so all hold them.
-            for name, _ in own_parameters(module):
+        names = [name for name, _ in own_parameters(module)]
+        if not names or is_container(module) or next(module.children(), None) is not None:
+            # It may use its own tensors on any stage, so all hold them.
+            for name in names:
                 conversion.ties.setdefault((module, name), conversion.name_of(module, name))
+            if module in conversion.paths:
+                conversion.edit(module, tie_buffers)
         elif stage != (0 if is_early else stages - 1):
             conversion.elsewhere.add(module)
             forward = partial(own.infer_shape, conversion.name_of(module), _on_meta(module))
             conversion.edit(module, partial(_empty, forward))
-    in_layers = {module for layer in layers for module in layer.modules()}
-    for module in conversion.paths.keys() - in_layers - conversion.elsewhere:
-        if next(module.children(), None) is not None or not list(own_parameters(module)):
-            conversion.edit(module, tie_buffers)
     return partial(_plan_run, conversion, own, layers[stop - 1])
 
 
@@ -68,7 +67,7 @@ def _plan_run(conversion: Conversion, stage: "PipelineStage", last_layer: nn.Mod
 
 
 def _modules_outside(conversion: Conversion, layers: list[nn.Module]) -> dict[nn.Module, bool]:
-    """The modules with parameters outside the layers, and whether each runs before those."""
+    """The modules outside the layers, and whether each runs before those."""
     in_layers = {module for layer in layers for module in layer.modules()}
     models = transformers_private.outermost_models(conversion.model)
     heads = [transformers_private.vocabulary_of(model)[1] for model in models]
@@ -77,7 +76,7 @@ def _modules_outside(conversion: Conversion, layers: list[nn.Module]) -> dict[nn
     is_early = True
     for module in conversion.model.modules():
         is_early = is_early and module not in in_layers
-        if module not in in_layers and next(own_parameters(module), None) is not None:
+        if module not in in_layers:
             found[module] = isinstance(module, nn.Embedding) or (
                 is_early and module not in in_heads
             )
@@ -230,6 +229,6 @@ def _refuse_kept_losses(model: nn.Module) -> None:
             if isinstance(value, torch.Tensor) and value.numel() == 1 and value.grad_fn is not None:
                 raise LayoutError(
                     f"{path}.{name} looks like an auxiliary loss, but only the last pipeline stage "
-                    "computes the loss. Use pp=1, or detach it if it is "
-                    f"only logged. {how_to_allow('conversion')}"
+                    "computes the loss. Use pp=1, or detach it if it is only logged. "
+                    f"{how_to_allow('conversion')}"
                 )

@@ -21,7 +21,7 @@ from .._ops import (
 )
 from . import transformers_private
 from .blocks import Block
-from .conversion import Conversion, PlannedShard, own_parameters
+from .conversion import Conversion, PlannedShard, is_container, own_parameters
 from .linear import ConvertedLinear, LinearPlan
 from .operations import Forward, one_operation
 from .plan import (
@@ -134,7 +134,7 @@ def _plan_linear(
 
     for name, spec in specs.items():
         conversion.shards[linear, name] = PlannedShard(spec)
-    has_adapter = hasattr(conversion.parents[linear], "base_layer")
+    has_adapter = transformers_private.is_adapter_wrapper(conversion.parents[linear])
     plan = LinearPlan(style, specs, block, uses_fp8, has_adapter, is_transposed)
     config = conversion.layer_config(linear, linear.weight.device)
     conversion.replacements[linear] = partial(ConvertedLinear, linear, plan, config)
@@ -171,8 +171,8 @@ def _caller_of(conversion: Conversion, module: nn.Module) -> tuple[nn.Module, st
     """The module whose `forward` calls `module` or its adapter, and the name that it calls."""
     while True:
         parent = conversion.parents[module]
-        is_container = type(parent).forward is nn.Module.forward
-        if parent not in conversion.parents or not (is_container or hasattr(parent, "base_layer")):
+        only_holds = is_container(parent) or transformers_private.is_adapter_wrapper(parent)
+        if parent not in conversion.parents or not only_holds:
             return parent, conversion.paths[module].rpartition(".")[2]
         module = parent
 

@@ -16,6 +16,7 @@ from .models import (
     attend_by_torch,
     has_causal_loss,
     has_own_plan,
+    is_adapter_wrapper,
     is_stacked_experts,
     is_transposed_linear,
     language_model_in,

@@ -105,6 +105,11 @@ def attend_by_torch(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, None]:
     return sdpa_attention_forward(*args, **kwargs)
 
 
+def is_adapter_wrapper(module: nn.Module) -> bool:
+    """Whether `module` is one of peft's, which holds an original layer and its adapters."""
+    return hasattr(module, "base_layer")
+
+
 def is_transposed_linear(module: nn.Module) -> bool:
     """Whether `module` is GPT-2's kind of linear layer, whose weight is [inputs, outputs]."""
     kind = type(module)

@@ -81,7 +81,9 @@ class Pipeline:
         self._replica = index.coordinates.ranks["dp"]
         self._loss_fn = loss_fn
         self._caches_weights = cache_weights
-        self._repeats_logits = is_converted(index.chunks[0]) and index.coordinates.ranks["cp"] > 0
+        converted = is_converted(index.chunks[0])
+        self._batch_dim = 0 if converted else 1
+        self._repeats_logits = converted and index.coordinates.ranks["cp"] > 0
         self._has_stages = index.coordinates.sizes["pp"] > 1
         self._has_fixed_shapes = self._has_stages and activation_shape is not None
         self._shapes: Shapes | None = None
@@ -141,9 +143,9 @@ class Pipeline:
             microbatches = self._checked(inputs, targets, kwargs)
             if step is None:
                 return microbatches
-            batch_dim = 0 if is_converted(self._chunks[0]) else 1
-            replica = self._replica
-            return with_positions(microbatches, step, first_sample, samples, replica, batch_dim)
+            return with_positions(
+                microbatches, step, first_sample, samples, self._replica, self._batch_dim
+            )
 
         with (
             audited_call(self._chunks, self._context, _STEP, is_backward=True) as audit,
