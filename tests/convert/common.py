@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import layers
@@ -176,3 +177,39 @@ def assert_plain_trains_alike(model, plan, *, device="cpu", wrap=None, prepare=N
         assert_gradients(wrapped, gradients_of(reference))
         wrapped.zero_grad()
         reference.zero_grad()
+
+
+MLP_PLAN = ATTENTION_PLAN | {"blocks.*.mlp.up": "colwise", "blocks.*.mlp.down": "rowwise"}
+
+
+class Mlp(nn.Module):
+    """`body(self, x)` is its forward pass."""
+
+    def __init__(self, body, hidden, parts=1):
+        super().__init__()
+        self.body = body
+        self.up = nn.Linear(hidden, parts * 2 * hidden)
+        self.down = nn.Linear(2 * hidden, hidden)
+        self.side = nn.Parameter(torch.rand(hidden))
+        self.slope = nn.Parameter(torch.tensor(0.3))
+        self.dropout = nn.Dropout(0.0)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def plain(mlp, x):
+    return mlp.down(mlp.dropout(F.gelu(mlp.up(x))))
+
+
+def gated(mlp, x):
+    gate, value = mlp.up(x).chunk(2, -1)
+    return mlp.down(gate.tanh() * value)
+
+
+def with_slope(mlp, x):
+    return mlp.down(F.gelu(mlp.up(x) * mlp.slope.exp()))
+
+
+def sequential():
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))

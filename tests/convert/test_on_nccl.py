@@ -1,4 +1,4 @@
-"""Transformers' models on CUDA and NCCL, beside the unconverted ones on the CPU."""
+"""Converted models on CUDA and NCCL, beside the unconverted ones on the CPU."""
 
 import copy
 
@@ -10,7 +10,15 @@ import layers
 from tests.ranks import on_ranks, take_a_gpu
 from tests.training.common import start
 
-from .common import assert_gradients, gradients_of, language_step, text
+from .common import (
+    PLAN,
+    PlainModel,
+    assert_gradients,
+    assert_plain_trains_alike,
+    gradients_of,
+    language_step,
+    text,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -70,3 +78,10 @@ def test_bfloat16_and_fp8_are_close_and_generate_is_equal(rank, folders):
             losses.append(language_step(model, text().to(device)).item())
         assert losses[0] != losses[1] and losses == pytest.approx([expected] * 2, rel=0.02)
         assert layers.clip_grad_norm_(model, 1.0).isfinite()
+
+
+@on_ranks(4, backend="nccl")
+def test_it_trains_alike_on_nccl(rank):
+    device = take_a_gpu(rank, 4)
+    start(tp=2, pp=2)
+    assert_plain_trains_alike(PlainModel(), PLAN, device=device, sequence_parallel=True)

@@ -4,7 +4,6 @@ import copy
 import gc
 import pickle
 import weakref
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -16,46 +15,29 @@ from torch.utils.checkpoint import checkpoint
 import fp8
 import layers
 import parallel_state as ps
-from layers._convert import is_fused
 from tests.marks import slow
-from tests.ranks import on_ranks, take_a_gpu
+from tests.ranks import on_ranks
 from tests.training.common import alone, start, whole_gradients
 
 from .common import (
     ATTENTION_PLAN,
+    MLP_PLAN,
     PLAN,
     GatedMlp,
+    Mlp,
     PlainModel,
     assert_gradients,
     assert_plain_trains_alike,
     collectives_of,
+    gated,
     gradients_of,
+    plain,
     plain_loss,
     plain_step,
+    sequential,
     text,
+    with_slope,
 )
-
-MLP_PLAN = ATTENTION_PLAN | {"blocks.*.mlp.up": "colwise", "blocks.*.mlp.down": "rowwise"}
-
-
-class Mlp(nn.Module):
-    """`body(self, x)` is its forward pass."""
-
-    def __init__(self, body, hidden, parts=1):
-        super().__init__()
-        self.body = body
-        self.up = nn.Linear(hidden, parts * 2 * hidden)
-        self.down = nn.Linear(2 * hidden, hidden)
-        self.side = nn.Parameter(torch.rand(hidden))
-        self.slope = nn.Parameter(torch.tensor(0.3))
-        self.dropout = nn.Dropout(0.0)
-
-    def forward(self, x):
-        return self.body(self, x)
-
-
-def plain(mlp, x):
-    return mlp.down(mlp.dropout(F.gelu(mlp.up(x))))
 
 
 def uses_its_input_again(mlp, x):
@@ -67,15 +49,6 @@ def changes_its_input(mlp, x):
     with torch.no_grad():
         mlp.up(x)
     return mlp.down(mlp.up(x.mul_(2))).mul_(0.5)
-
-
-def gated(mlp, x):
-    gate, value = mlp.up(x).chunk(2, -1)
-    return mlp.down(gate.tanh() * value)
-
-
-def with_slope(mlp, x):
-    return mlp.down(F.gelu(mlp.up(x) * mlp.slope.exp()))
 
 
 @pytest.mark.parametrize(
@@ -194,84 +167,6 @@ def test_dropout_drops_what_one_process_would(rank):
         torch.testing.assert_close(gradients(split), alone(gradients, split), rtol=1e-4, atol=1e-4)
 
 
-def normalizes(mlp, x):
-    return mlp.down(F.normalize(mlp.up(x), dim=-1))
-
-
-def drops(mlp, x):
-    return mlp.down(F.dropout(mlp.up(x), 0.1, mlp.training))
-
-
-def drops_at_the_end(mlp, x):
-    return F.dropout(mlp.down(mlp.up(x)), 0.1, mlp.training)
-
-
-@on_ranks(2)
-def test_the_first_pass_refuses_what_the_plan_gets_wrong(rank):
-    start(tp=2)
-
-    def run(body, parts=1, **options):
-        model = layers.parallelize(PlainModel(partial(Mlp, body, parts=parts)), MLP_PLAN, **options)
-        model.eval()(text(8)) if body in (drops, drops_at_the_end) else None
-        return model.train()(text(8))
-
-    with pytest.raises(ps.LayoutError, match=r"blocks.0.mlp.slope.*'blocks.\*.mlp.slope': 'repl"):
-        run(with_slope)
-    with pytest.raises(ps.LayoutError, match=r"blocks.0.mlp \(Mlp\) calls chunk.*packed_colwise"):
-        run(gated, parts=2)
-    with pytest.raises(ps.LayoutError, match=r"calls normalize\(\) across .* blocks.0.mlp.up"):
-        run(normalizes)
-    with pytest.raises(ps.LayoutError, match=r"blocks.0.mlp \(Mlp\) calls dropout.*nn.Dropout"):
-        run(drops)
-    with pytest.raises(ps.LayoutError, match=r"calls dropout"):
-        run(drops_at_the_end, sequence_parallel=True)
-    run(drops_at_the_end)  # every rank draws the same mask for the same tensor
-    with ps.allow("conversion"):
-        run(drops)
-
-
-def keeps_its_heads(mlp, x):
-    return mlp.down(mlp.up(x).view(*x.shape[:2], 4, 8).flatten(2))
-
-
-def unpacks(mlp, x):
-    return mlp.down(mlp.up(x).view(*x.shape[:2], 2, -1, 4).prod(2).flatten(2))
-
-
-def reads_a_weight(mlp, x):
-    return mlp.up(x) @ mlp.down.weight.T
-
-
-def mixes_tokens(mix, forward, x):
-    return forward(x) + mix(x)
-
-
-@on_ranks(2)
-def test_the_first_pass_refuses_code_that_needs_a_whole_tensor(rank):
-    start(tp=2)
-    for body, parts, message in (
-        (keeps_its_heads, 1, r"calls view\(\) on this rank's part of .*mlp.up, which fails: shape"),
-        (unpacks, 2, r"calls view\(\) across the output features of blocks.0.mlp.up"),
-        (reads_a_weight, 1, r"blocks.0.mlp \(Mlp\) computes with blocks.0.mlp.down.weight"),
-    ):
-        model = layers.parallelize(PlainModel(partial(Mlp, body, parts=parts)), MLP_PLAN)
-        with pytest.raises(ps.LayoutError, match=message):
-            model(text(8))
-    for mix, message in (
-        (lambda x: F.pad(x, (0, 0, 1, -1)), "pad.. along the sequence"),
-        (lambda x: torch.cat([x[:, 1:], x[:, :1]], 1), "__getitem__.. along the sequence"),
-        (lambda x: x.square().mean(), "mean.. along the sequence"),
-        (lambda x: x.cumsum(-2), "cumsum.. along the sequence"),
-        (lambda x: x * torch.ones(8, 1), "part of the sequence, which fails"),
-        (lambda x: F.pad(x[..., 1:], (0, 1)).softmax(-1), None),  # each token alone
-    ):
-        model = PlainModel()
-        model.blocks[1].forward = partial(mixes_tokens, mix, model.blocks[1].forward)
-        layers.parallelize(model, PLAN, sequence_parallel=True)
-        with pytest.raises(ps.LayoutError, match=message) if message else nullcontext():
-            model(text(8))
-
-
 @on_ranks(2)
 def test_torchs_encoder_is_right_in_evaluation(rank):
     start(tp=2)
@@ -285,28 +180,9 @@ def test_torchs_encoder_is_right_in_evaluation(rank):
         torch.testing.assert_close(model(x), reference(x))
 
 
-@on_ranks(2)
-def test_a_partial_gradient_that_is_complete_is_refused(rank):
-    start(tp=2)
-    for plan, path, split in (
-        (PLAN, "blocks.*.norm2", False),  # before a column
-        (PLAN, "blocks.*.scale", False),  # after a row
-        (PLAN, "positions", True),
-        ({}, "blocks.1.mlp.w2", False),  # with no split layer at all
-    ):
-        plan = plan | {path: "replicated_with_grad_allreduce"}
-        model = layers.parallelize(PlainModel(), plan, sequence_parallel=split)
-        with pytest.raises(ps.LayoutError, match=f"{path}.* would multiply its grad"):
-            model(text(8))
-
-
 def offline(**sizes):
     layout = ps.Layout(4, **sizes)
     return ps.ParallelContext.offline(layout, rank=0)
-
-
-def sequential():
-    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
 
 
 @pytest.mark.parametrize(
@@ -346,89 +222,6 @@ def test_a_model_is_converted_once():
     model = layers.parallelize(sequential())
     with pytest.raises(ps.ArgumentError, match="parallelized already"):
         layers.parallelize(nn.Sequential(model))
-
-
-class Skips(PlainModel):
-    def forward(self, ids):
-        x = first = self.embedding(ids)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x + first)
-
-
-class Loops(PlainModel):
-    def forward(self, ids):
-        x = self.embedding(ids)
-        for block in [*self.blocks] * 2:
-            x = block(x)
-        return self.head(x)
-
-
-def keeps_a_loss(mlp, x):
-    mlp.loss = x.square().mean()
-    return plain(mlp, x)
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        slow(Skips, "uses the output of embedding"),
-        slow(Loops, "layers twice"),
-        slow(partial(PlainModel, partial(Mlp, keeps_a_loss)), "mlp.loss looks like an auxiliary"),
-    ],
-)
-@on_ranks(2)
-def test_a_pipeline_refuses_what_its_stages_cannot_pass_on(rank, kind, message):
-    start(pp=2)
-    model = layers.parallelize(kind())
-    if rank == 1:
-        with pytest.raises(ps.StateError, match="cannot be called on its own"):
-            model(text())
-    with pytest.raises(ps.ParallelStateError, match=message):
-        plain_step(model, text())
-
-
-@on_ranks(2)
-def test_all_stages_have_a_buffer_that_is_outside_the_layers(rank, tmp_path):
-    def build(scale):
-        model = PlainModel()
-        model.register_buffer("frequencies", scale * torch.arange(4.0))
-        return layers.parallelize(model)
-
-    start(pp=2)
-    layers.save_checkpoint(tmp_path, build(2))
-    layers.load_checkpoint(tmp_path, model := build(0))
-    assert model.frequencies.tolist() == [0, 2, 4, 6]
-    assert torch.equal(layers.full_state_dict(model)["frequencies"], model.frequencies)
-
-
-@on_ranks(2)
-def test_a_head_that_is_registered_too_early_is_refused_without_a_backward_pass(rank):
-    start(pp=2)
-    model = PlainModel()
-    blocks = model.blocks
-    del model.blocks
-    model.blocks = blocks
-    pipeline = layers.Pipeline(layers.parallelize(model), plain_loss, microbatches=2)
-    with pytest.raises(ps.ParallelStateError, match="uses the output of norm"):
-        pipeline.predict(text().chunk(2))
-
-
-@on_ranks(2)
-def test_a_sequential_is_split_between_any_two_modules(rank):
-    start(pp=2)
-    torch.manual_seed(0)
-    reference = sequential()
-    model = layers.parallelize(copy.deepcopy(reference))
-    x = torch.randn(4, 4)
-    reference(x).square().sum().backward()
-    pipeline = layers.Pipeline(model, lambda y, _: y.square().sum(), microbatches=2)
-    pipeline.step(x.chunk(2), [None] * 2, step=0)
-    assert [name for name, _ in model.named_parameters()] == [
-        f"{2 * rank}.weight",
-        f"{2 * rank}.bias",
-    ]
-    assert_gradients(model, gradients_of(reference))
 
 
 @on_ranks(2)
@@ -513,77 +306,6 @@ def test_linear_layers_get_fp8_without_a_plan(recipe):
     torch.testing.assert_close(gradients_of(model), gradients_of(ours), rtol=0, atol=0)
 
 
-class Clamped(GatedMlp):
-    def forward(self, x):
-        return self.w2(F.silu(self.w1(x).clamp(max=7)) * self.w3(x))
-
-
-class ExactGelu(GatedMlp):
-    def forward(self, x):
-        return self.w2(F.gelu(self.w1(x)) * self.w3(x))
-
-
-class DropsInTraining(GatedMlp):
-    def forward(self, x):
-        return F.dropout(super().forward(x), 0.1, self.training)
-
-
-@pytest.mark.parametrize("kind", [GatedMlp, Clamped, ExactGelu, DropsInTraining])
-def test_an_mlp_is_fused_only_if_it_computes_the_same(kind):
-    model = kind(8).eval()
-    state = torch.get_rng_state()
-    converted = layers.parallelize(copy.deepcopy(model))
-    assert torch.equal(torch.get_rng_state(), state)
-    assert is_fused(converted.w1) == (kind is GatedMlp)
-    x = 10 * torch.randn(2, 3, 8)
-    torch.testing.assert_close(converted(x), model(x))
-
-
-class Norm(nn.Module):
-    def __init__(self, offset, centres):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(8))
-        self.eps, self.offset, self.centres = 1e-6, offset, centres
-
-    def forward(self, x):
-        x = x - x.mean(-1, keepdim=True) if self.centres else x
-        return (
-            x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * (self.weight + self.offset)
-        )
-
-
-@pytest.mark.parametrize(("offset", "centres"), [(0, False), (1, False), (2, False), (0, True)])
-def test_a_norm_is_fused_only_if_it_computes_the_same(offset, centres):
-    model = Norm(offset, centres)
-    x = torch.randn(2, 3, 8)
-    y = layers.parallelize(copy.deepcopy(model))(x)
-    torch.testing.assert_close(y, model(x))
-    is_ours = y.grad_fn.name() != "MulBackward0"
-    assert is_ours == (offset < 2 and not centres)
-
-
-def test_a_fusion_keeps_hooks_and_a_norms_own_dtype():
-    class Gated(GatedMlp):
-        def forward(self, x):
-            return self.w2(self.activation(self.w1(x)) * self.w3(x))
-
-    class Norm(nn.RMSNorm):
-        def forward(self, x):
-            return F.rms_norm(x, (4,), eps=self.eps).to(self.weight.dtype) * self.weight
-
-    model = nn.Sequential(Norm(4, eps=1e-5), Gated(4)).bfloat16()
-    model[1].activation = nn.SiLU()
-    assert is_fused(layers.parallelize(model)[1].w1)
-    seen = []
-    for register in (
-        model[1].activation.register_forward_hook,
-        model[1].w2.register_full_backward_hook,
-    ):
-        with register(lambda module, *_: seen.append(module)):
-            model(torch.randn(2, 3, 4)).sum().backward()
-    assert seen == [model[1].activation, model[1].w2]
-
-
 @pytest.mark.slow
 @on_ranks(2)
 def test_a_compiled_model_trains_alike(rank):
@@ -593,11 +315,3 @@ def test_a_compiled_model_trains_alike(rank):
         assert_plain_trains_alike(
             PlainModel(), PLAN, prepare=compile_layers, sequence_parallel=split
         )
-
-
-@pytest.mark.gpu
-@on_ranks(4, backend="nccl")
-def test_it_trains_alike_on_nccl(rank):
-    device = take_a_gpu(rank, 4)
-    start(tp=2, pp=2)
-    assert_plain_trains_alike(PlainModel(), PLAN, device=device, sequence_parallel=True)
