@@ -7,8 +7,9 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple
 from parallel_state import ArgumentError, ParallelStateError
 
 _LEAST_BYTES_OF_A_RANK = 32 << 20  # beside what it shares with the process that forked it
+_LEAST_LOAD = 0.02  # of a core: a thread that takes less only polls
+_LOAD_SECONDS = 2.0  # the shortest time over which that is measured
 
 # A child's function. It takes its rank and its pipe to the parent, and returns its last message.
 Work = Callable[[int, Connection], object]
@@ -43,6 +46,33 @@ class Child(NamedTuple):
             return self.connection.recv()
         except (EOFError, ConnectionError):
             raise ChildDied(_cause_of_death(self.process)) from None
+
+
+class IdleTimer:
+    """Says for how long no other process of this one's session has computed."""
+
+    def __init__(self) -> None:
+        self._cpu_seconds: dict[Path, float] = {}
+        self._measured_at = self._busy_at = time.monotonic()
+
+    def seconds(self) -> float:
+        now = time.monotonic()
+        if (passed := now - self._measured_at) >= _LOAD_SECONDS:
+            before, self._cpu_seconds = self._cpu_seconds, dict(_cpu_seconds_by_thread())
+            used = (total - before.get(thread, 0.0) for thread, total in self._cpu_seconds.items())
+            self._measured_at = now
+            if max(used, default=0.0) > _LEAST_LOAD * passed:
+                self._busy_at = now
+        return self._measured_at - self._busy_at
+
+
+def _cpu_seconds_by_thread() -> Iterator[tuple[Path, float]]:
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended
+            if os.getsid(pid := int(process.name)) == os.getsid(0) and pid != os.getpid():
+                for thread in process.glob("task/*/stat"):
+                    user, system = thread.read_bytes().rpartition(b")")[2].split()[11:13]
+                    yield thread, (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from multiprocessing import connection
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 _VARIABLE = "TESTS_ARE_ON_THE_NULL_GPU"
 GPU = None
@@ -41,8 +42,9 @@ def join(folder, rank, world_size):
 
 
 def finish():
-    if GPU is not None:
-        GPU.finish()
+    """Wait for what this rank has launched, since it may never meet its peers."""
+    if GPU is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 @contextmanager

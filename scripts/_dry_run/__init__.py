@@ -18,4 +18,4 @@ vector clocks of NCCL's launches, which say what a result must wait for.
 This folder is built on private interfaces of torch and Triton. Importing it loads neither.
 """
 
-from .launch import VALUES, DryRunOptions, start
+from .launch import VALUES, DryRunOptions, check_ranks, start

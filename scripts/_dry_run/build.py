@@ -123,7 +123,7 @@ def _compile(folder: Path) -> None:
         f"-I{_find('nvidia', '*/include/driver_types.h').parent}",
         # NVIDIA's wheels lack crt/, which that header includes.
         f"-I{_find('triton', 'backends/nvidia/include/crt').parent}",
-        *(str(_SOURCE), str(unknown), "-ldl", "-lpthread"),
+        *(str(_SOURCE), str(unknown), "-ldl", "-lm", "-lpthread"),
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:

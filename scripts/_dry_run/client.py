@@ -11,6 +11,7 @@ from pathlib import Path
 
 from . import messages, stub
 from .messages import Channel, JobFailed, Launch, LaunchResults, LaunchWait, RankOperation
+from .recording import Membership
 
 
 class Client:
@@ -18,11 +19,15 @@ class Client:
 
     Attributes:
         running: The ranks that run.
+        steps: Those that this rank's optimisers have taken.
+        used_groups: Those on which it has launched anything.
     """
 
     def __init__(self, folder: Path, rank: int, running: Collection[int]) -> None:
         self.rank = rank
         self.running = running
+        self.steps = 0
+        self.used_groups: set[Membership] = set()
         self._address = str(folder / messages.SOCKET)
         # All launches share one connection, so that the matcher hears of them in order.
         self._launches = connect(self._address)
@@ -40,11 +45,16 @@ class Client:
             self._counts[channel, is_receive] += 1
             return self._counts[channel, is_receive]
 
-    def launch(self, operations: list[RankOperation], after: Iterable[int] = ()) -> int:
+    def launch(
+        self, operations: list[RankOperation], after: Iterable[int] = (), *, on_nccl: bool = False
+    ) -> int:
         """Start `operations` once the launches in `after` finish. Returns the launch's number."""
+        # Another thread's launches come in an order that changes from run to run.
+        keeps_order = on_nccl and _acting_thread() is threading.main_thread()
         with self._lock:
             self._count += 1
-            self._launches.send(Launch(self.rank, self._count, list(after), operations))
+            launch = Launch(self.rank, self._count, [*after], operations, self.steps, keeps_order)
+            self._launches.send(launch)
             return self._count
 
     def is_finished(self, launch: int) -> bool:
@@ -58,18 +68,18 @@ class Client:
         connection.send(LaunchWait(self.rank, launches, holds_up_rank=_is_only_thread()))
         return connection.recv()
 
-    def report(self, problem: str) -> None:
+    def report(self, problem: JobFailed) -> None:
         with self._lock:
-            self._launches.send(JobFailed(f"Rank {self.rank}: {problem}"))
+            self._launches.send(problem)
+
+
+def _acting_thread() -> threading.Thread:
+    """Autograd's thread, which Python has not started, counts as the main one that waits for it."""
+    current = threading.current_thread()
+    return threading.main_thread() if isinstance(current, threading._DummyThread) else current
 
 
 def _is_only_thread() -> bool:
-    """Whether no other thread could go on to communicate.
-
-    Daemon threads only serve others. Autograd's thread, which Python has not started, counts as
-    the main thread, since that waits for it.
-    """
-    current = threading.current_thread()
-    if isinstance(current, threading._DummyThread):
-        current = threading.main_thread()
+    """Whether no other thread could go on to communicate. Daemon threads only serve others."""
+    current = _acting_thread()
     return all(thread is current or thread.daemon for thread in threading.enumerate())

@@ -15,6 +15,7 @@ from parallel_state._validation import name_ranks
 from .._user_script import current_line
 from .client import Client
 from .messages import Channel, Incoming, RankOperation
+from .recording import Membership
 
 FROM_ROOT = ("broadcast", "scatter")
 TO_ROOT = ("reduce", "gather")
@@ -85,9 +86,18 @@ class Collective:
         self._outgoing = dict(zip(self._receivers, itertools.cycle(sent)))
         self.own_part = self._outgoing.get(rank, sent[0] if sent else None)
 
+    @property
+    def direct_peers(self) -> set[int]:
+        """The ranks that NCCL sends to or receives from one by one. None, if it uses a ring."""
+        if self.kind in (*TRANSFERS, "gather", "scatter") and self.peer != self.client.rank:
+            return {self.peer or 0}
+        is_to_all = self.kind in ("all_to_all", "gather", "scatter")
+        return set(self.communicator.members if is_to_all else ())
+
     def operation(self) -> RankOperation:
         """Count this call on its channel, and describe it for the matcher."""
-        name, _, members = self.communicator
+        name, role, members = self.communicator
+        self.client.used_groups.add(Membership(role, members))
         if self.kind in TRANSFERS:
             parties = (*self._senders, *self._receivers)
             channel = Channel(name, hash(parties), self.tag)

@@ -17,14 +17,21 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from .collectives import Communicator
+from .recording import Membership
 
 _UNIQUE_ID_BYTES = 128
 
 
 class Groups:
-    """Patches torch's making of groups, to learn the name and members of each communicator."""
+    """Patches torch's making of groups, to learn the name and members of each communicator.
+
+    Attributes:
+        memberships: The groups that this rank has made, and belongs to.
+    """
 
     def __init__(self, rank: int, world: int, *, all_ranks_run: bool) -> None:
+        self.memberships: list[Membership] = []
+        self._rank = rank
         self._thread = threading.local()
         self._stores: list[dist.Store] = []  # C++ does not keep their Python side alive
         self._follow_new_groups()
@@ -45,6 +52,12 @@ class Groups:
         """The group that this thread is making from the communicator of another."""
         return self._thread.group
 
+    def _begin(self, group: Communicator) -> Communicator:
+        self._thread.group = group
+        if self._rank in group.members:
+            self.memberships.append(Membership(group.role, group.members))
+        return group
+
     def _follow_new_groups(self) -> None:
         make_group = c10d._new_process_group_helper
         signature = inspect.signature(make_group)
@@ -53,7 +66,7 @@ class Groups:
             given = signature.bind(*args, **kwargs).arguments
             members = tuple(given["global_ranks_in_group"] or range(given["group_size"]))
             role = _role(given.get("group_desc"))
-            group = self._thread.group = Communicator(given["group_name"], role, members)
+            group = self._begin(Communicator(given["group_name"], role, members))
 
             def prefix_store(prefix: str, store: dist.Store) -> dist.Store:
                 if prefix in ("cpu/", "cuda/"):  # a back end's, and not the group's
@@ -73,7 +86,7 @@ class Groups:
             of_parent = dist.get_process_group_ranks(parent)
             members = tuple(of_parent[index] for index in ranks)
             role = _role(options.get("group_desc"))
-            self._thread.group = Communicator(options["group_name"], role, members)
+            self._begin(Communicator(options["group_name"], role, members))
             return split_group(parent, ranks, **options)
 
         dist.ProcessGroup.split_group = noting_members  # type: ignore[method-assign,assignment]

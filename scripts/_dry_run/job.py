@@ -1,152 +1,121 @@
-"""The process of a dry run, in which the stub is preloaded: it forks the ranks, and reports."""
+"""The process of a dry run, in which the stub is preloaded. It makes the runs, and the report.
+
+Each run has a sandbox of its own. Beside the main one, there may be one of rank 0 alone to choose
+the ranks, and one with more memory to find out how much is lacking.
+"""
 
 import json
-import os
 import sys
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import asdict, dataclass
+import time
+from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
 
-import torch
-
+from parallel_state import ArgumentError
+from parallel_state._gpus import Gpu
 from parallel_state._validation import name_ranks
 
-from .._processes import Child, ChildDied, child_processes, sigterm_as_interrupt, temporary_folder
-from .._user_script import Script, free_port, torchrun_variables
+from .._processes import RankFailed, memory_bytes, sigterm_as_interrupt, temporary_folder
+from .._terminal import count
+from .._user_script import Script, run_isolated
+from .build import cache_folder
+from .choice import choose_ranks
 from .device import NullGpu
-from .launch import DryRunOptions
-from .matcher import JobFailed, Matcher
+from .launch import BYTES_OF_A_RANK, DryRunOptions, check_ranks
+from .recording import RunResult
+from .report import DryRunReport
+from .saves import shrink_saves
+from .supervisor import supervise
 
-_GPUS_PER_HOST = 8  # as in null_gpu.c
-_MOST_PROBLEMS = 6
-_MOST_RANKS = 8
-_MOST_LINES = 3
-_VALUES = {
-    "none": "No values were computed",
-    "small": "The values of small tensors were computed, and the others guessed",
-    "all": "All values were computed on the CPU",
-}
-
-
-@dataclass(frozen=True)
-class RankReport:
-    """The memory, traffic and waits of a rank that has reached the script's end.
-
-    Attributes:
-        host_waits: How often each source line has made the host wait for the device.
-    """
-
-    rank: int
-    peak_allocated: int
-    peak_reserved: int
-    sent_bytes: int
-    host_waits: dict[str, int]
+_MOST_CHOSEN_RANKS = 64
+_PROBE_TIMEOUT = 10.0  # alone, rank 0 may wait in vain for the others' files
+_AMPLE_MEMORY = 16  # times the GPU's
+_PROGRESS_SECONDS = 2.0, 20.0  # the least and the most between two lines
 
 
 def main() -> int:
     fields = json.loads(sys.argv[1])
-    options = DryRunOptions(**fields | {"script": Script(*fields["script"])})
+    fields |= {"script": Script(*fields["script"]), "gpu": Gpu(*fields["gpu"])}
     try:
         with sigterm_as_interrupt():
-            reports, problems = _run(options)
+            report = _Job(DryRunOptions(**fields)).run()
+            print("", *report.lines(), sep="\n")
+            report.write_files()
     except KeyboardInterrupt:
         print("parallel-state: interrupted; every rank has been stopped.", file=sys.stderr)
         return 130
-    lines = _failure_lines(options, problems) if problems else _success_lines(options, reports)
-    print("", *lines, sep="\n")
-    if options.json_descriptor is not None:
-        found = {
-            "world": options.world,
-            "values": options.values,
-            "problems": problems,
-            "ranks": [asdict(report) for report in reports],
-        }
-        with open(options.json_descriptor, "w") as file:
-            json.dump(found, file, indent=2)
-            if os.path.isfile(options.json_descriptor):
-                file.truncate()
-    return 1 if problems else 0
+    except (ArgumentError, RankFailed) as error:
+        print(f"parallel-state: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ArgumentError) else 1
+    return 1 if report.problems else 0
 
 
-def _run(options: DryRunOptions) -> tuple[list[RankReport], list[str]]:
-    """Run the ranks. Returns the reports of those that have ended, and the job's problems."""
-    gpu = NullGpu(options.values)
-    reports: list[RankReport] = []
-    problems: list[str] = []
-    with temporary_folder("dry-run-") as folder, closing(Matcher(folder, options.ranks)) as matcher:
-        work = partial(_rank_main, gpu, options, free_port(), folder)
-        try:
-            with child_processes(options.ranks, work) as children:
-                running = {child.connection: child for child in children}
-                while running:
-                    for connection in matcher.wait(list(running)):
-                        reports.append(_outcome(running.pop(connection)))
-                        matcher.rank_has_ended(reports[-1].rank)
-        except JobFailed as failure:
-            problems = list(failure.args)
-    return sorted(reports, key=lambda report: report.rank), problems
+class _Progress:
+    """Lines for standard error, which the script's own output may come between."""
+
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+        self._started = self._said_at = time.monotonic()
+        self._step = 0
+
+    def say(self, text: str) -> None:
+        self._said_at = time.monotonic()
+        print(f"[dry-run, {self._said_at - self._started:.0f} s] {text}", file=sys.stderr)
+
+    def show(self, steps_taken: list[int | None]) -> None:
+        """Say where the slowest ranks are, if that is news or it has been quiet for long."""
+        steps = [0 if taken is None else taken + 1 for taken in steps_taken]
+        step = min(steps)
+        shortest, longest = _PROGRESS_SECONDS
+        if time.monotonic() - self._said_at > (longest if step == self._step else shortest):
+            self._step = step
+            place = f"Step {step}" if 0 < step <= self._last_step else "End" if step else "Set-up"
+            self.say(f"{place}: {steps.count(step)} of {count(len(steps), 'rank')}.")
 
 
-def _outcome(child: Child) -> RankReport:
-    try:
-        outcome = child.receive()
-    except ChildDied as cause:
-        outcome = f"{cause}."
-    if not isinstance(outcome, RankReport):
-        raise JobFailed(f"Rank {child.rank} {outcome}")
-    return outcome
+class _Job:
+    def __init__(self, options: DryRunOptions) -> None:
+        self._options = options
+        self._progress = _Progress(options.steps)
+        self._gpu = NullGpu(options.values)
+        if options.is_simulated:
+            shrink_saves()
 
+    def run(self) -> DryRunReport:
+        options = self._options
+        ranks = options.ranks or self._choose_ranks()
+        self._progress.say(f"Running {name_ranks(ranks)} of {options.world:,}.")
+        result = self._run(options, ranks)
+        if result.is_out_of_memory:
+            self._progress.say("Out of memory. Running again with more, to see how much it lacks.")
+            gpu = options.gpu._replace(memory=_AMPLE_MEMORY * options.gpu.memory)
+            ample = self._run(replace(options, gpu=gpu), ranks, is_silent=True)
+            further = [] if ample.is_out_of_memory else ample.problems
+            result = ample._replace(problems=result.problems + further, is_out_of_memory=True)
+        return DryRunReport(options, result)
 
-def _rank_main(
-    gpu: NullGpu, options: DryRunOptions, port: int, folder: Path, rank: int, _parent: Connection
-) -> RankReport | str:
-    """Run the script as one rank. Returns its report, or the text of its failure."""
-    os.environ.update(torchrun_variables(rank, options.world, port, _GPUS_PER_HOST))
-    gpu.join(folder, rank, options.world, frozenset(options.ranks))
-    if failure := options.script.run():
-        return failure
-    gpu.finish()
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    waits: Counter[str] = Counter()
-    for line, count in gpu.host_waits.items():
-        waits[str(line)] += count
-    return RankReport(
-        rank,
-        peak_allocated=max(map(torch.cuda.max_memory_allocated, devices), default=0),
-        peak_reserved=max(map(torch.cuda.max_memory_reserved, devices), default=0),
-        sent_bytes=gpu.sent_bytes,
-        host_waits=dict(waits.most_common()),
-    )
+    def _choose_ranks(self) -> list[int]:
+        self._progress.say("Running rank 0 alone, to find its groups.")
+        options = replace(self._options, timeout=min(self._options.timeout, _PROBE_TIMEOUT))
+        recordings = self._run(options, [0], is_silent=True, is_probe=True).recordings
+        groups, next_stage = next(((one.groups, one.next_stage) for one in recordings), ([], None))
+        most = min(_MOST_CHOSEN_RANKS, memory_bytes() // (2 * BYTES_OF_A_RANK))
+        ranks = choose_ranks(groups, next_stage, options.world, most)
+        check_ranks(ranks)
+        return ranks
 
-
-def _failure_lines(options: DryRunOptions, problems: list[str]) -> Iterator[str]:
-    yield f"The dry run of {name_ranks(options.ranks)} of {options.world} has failed."
-    yield from problems[:_MOST_PROBLEMS]
-    if (more := len(problems) - _MOST_PROBLEMS) > 0:
-        yield f"There are {more} more, which --json lists."
-    if options.values != "all" and "Traceback" in problems[0]:
-        yield f"{_VALUES[options.values]}, which may be the cause. See --values."
-
-
-def _success_lines(options: DryRunOptions, reports: list[RankReport]) -> Iterator[str]:
-    ran = f"{name_ranks(options.ranks)} of {options.world}"
-    yield f"No hang and no mismatch on {ran}. {_VALUES[options.values]}."
-    if len(options.ranks) < options.world:
-        yield "The other ranks were taken to be on time, and to hold the same values."
-    for report in reports[:_MOST_RANKS]:
-        yield (
-            f"Rank {report.rank}: at most {_in_units(report.peak_allocated)} allocated and "
-            f"{_in_units(report.peak_reserved)} reserved, "
-            f"{_in_units(report.sent_bytes)} sent through NCCL, "
-            f"{sum(report.host_waits.values()):,} waits for the device"
-        )
-    for line, count in Counter(reports[0].host_waits).most_common(_MOST_LINES):
-        yield f"  rank {reports[0].rank} waited {count:,} x at {line}"
-
-
-def _in_units(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    def _run(
+        self,
+        options: DryRunOptions,
+        ranks: list[int],
+        *,
+        is_silent: bool = False,
+        is_probe: bool = False,
+    ) -> RunResult:
+        self._gpu.pose_as(options.gpu)
+        with temporary_folder("dry-run-") as folder:
+            return run_isolated(
+                partial(supervise, self._gpu, options, ranks, folder, is_probe),
+                writable=None if options.allow_writes else cache_folder(),
+                is_silent=is_silent,
+                on_message=self._progress.show,
+            )

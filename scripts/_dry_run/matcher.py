@@ -5,6 +5,7 @@ finishes when all its operations have met their peers'. No send is buffered, whi
 NCCL may be for small ones. A rank that does not run is never late.
 """
 
+import math
 import os
 import socket
 import time
@@ -19,11 +20,16 @@ from parallel_state._validation import name_ranks
 
 from . import messages
 from .messages import Incoming, JobFailed, Launch, LaunchWait, OperationKey, RankOperation
+from .order import LaunchOrder
 
 # How long a silence must last to be a hang, while a rank has another thread that may yet launch.
 _SILENCE_SECONDS = 30.0
 
 _Source = TypeVar("_Source", bound=Connection | int)
+
+
+class Standstill(JobFailed):
+    """Every rank that runs waits for another."""
 
 
 @dataclass
@@ -54,6 +60,9 @@ class Matcher:
 
     def __init__(self, folder: Path, ranks: Collection[int]) -> None:
         self._running = set(ranks)
+        self._paused: set[int] = set()
+        self._order = LaunchOrder()
+        self._heard_at = time.monotonic()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(folder / messages.SOCKET))
         self._listener.listen(socket.SOMAXCONN)
@@ -74,8 +83,14 @@ class Matcher:
         for file in self._flags.values():
             file.close()
 
-    def rank_has_ended(self, rank: int) -> None:
+    def rank_has_ended(self, rank: int, *, is_paused: bool = False) -> None:
         self._running.discard(rank)
+        if is_paused:
+            self._paused.add(rank)
+
+    def rank_goes_on(self, rank: int) -> None:
+        self._running.add(rank)
+        self._paused.discard(rank)
 
     def wait(self, others: Sequence[_Source], timeout: float | None = None) -> list[_Source]:
         """`multiprocessing.connection.wait` for `others`, which serves the ranks meanwhile.
@@ -83,32 +98,72 @@ class Matcher:
         Raises:
             JobFailed: The ranks can never finish.
         """
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         while True:
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            limit = self._silence_limit()
-            is_last_chance = limit is not None and (left is None or limit <= left)
+            standstill = self._heard_at + self._silence_limit()
+            left = min(deadline, standstill) - time.monotonic()
             sources = [*others, self._listener, *self._connections]
-            ready: list[Any] = wait(sources, limit if is_last_chance else left)
-            if not ready and is_last_chance:
-                raise JobFailed(*self._hangs())
+            ready: list[Any] = wait(sources, None if left == math.inf else max(0.0, left))
+            if not ready and standstill <= time.monotonic():
+                raise Standstill(*self.hangs())
             for source in ready:
                 if source is self._listener:
                     self._connections.append(Connection(self._listener.accept()[0].detach()))
                 elif source not in others:
                     self._receive(source)
             theirs = [source for source in ready if source in others]
-            if theirs or left == 0:
+            if theirs or deadline <= time.monotonic():
                 return theirs
 
-    def _silence_limit(self) -> float | None:
-        """How long a silence proves a hang, or None while some rank is at work."""
+    def unmatched(self) -> dict[OperationKey, int]:
+        """The operations that lack a peer, and the steps before each. No rank may be at work."""
+        while ready := [one for one in self._connections if one.poll()]:
+            self._receive(ready[0])
+        return {
+            key: min(one.progress.launch.steps for one in arrivals)
+            for key, arrivals in self._arrivals.items()
+        }
+
+    def hangs(self) -> list[str]:
+        """For each operation that lacks a peer: where it began, and where the peer is."""
+        places = {one.rank: one for arrivals in self._arrivals.values() for one in arrivals}
+        hangs = []
+        explained = set()  # the operations that an earlier hang has named as a peer's place
+        for key, arrivals in self._arrivals.items():
+            if key in explained:
+                continue
+            operation = arrivals[0].operation
+            here = sorted({arrival.rank for arrival in arrivals})
+            late = sorted(set(operation.parties) - set(here)) or here
+            by_place = defaultdict(list)
+            for rank in late:
+                by_place[self._place_of(rank, places.get(rank))].append(rank)
+            explained |= {places[rank].operation.key for rank in late if rank in places}
+            lines = [
+                f"Hang: {operation.signature} on {operation.group}, which {name_ranks(here)} began "
+                f"at {operation.source_line}, waits for {name_ranks(late)}.",
+                *(f"  On {name_ranks(ranks)}, {place}." for place, ranks in by_place.items()),
+            ]
+            hangs.append("\n".join(lines))
+        return hangs
+
+    def _place_of(self, rank: int, arrival: _Arrival | None) -> str:
+        if arrival is not None:
+            operation = arrival.operation
+            return f"{operation.signature} on {operation.group} waits at {operation.source_line}"
+        if rank in self._paused:
+            return "the last step has ended without it"
+        return "the host waits" if rank in self._running else "the program has ended"
+
+    def _silence_limit(self) -> float:
+        """How long a silence proves a hang. None does while some rank is at work."""
         if not self._running or not self._running <= {one.rank for one in self._waits.values()}:
-            return None
+            return math.inf
         held_up = {one.rank for one in self._waits.values() if one.holds_up_rank}
         return 0.0 if self._running <= held_up else _SILENCE_SECONDS
 
     def _receive(self, connection: Connection) -> None:
+        self._heard_at = time.monotonic()
         try:
             message = connection.recv()
         except (EOFError, OSError):
@@ -126,6 +181,9 @@ class Matcher:
 
     def _add(self, launch: Launch) -> None:
         self._latest[launch.rank] = launch.number
+        for operation in launch.operations:
+            if launch.keeps_order and not operation.key[0].is_for_sends:
+                self._order.add(launch.rank, operation)
         earlier = self._unfinished(launch.rank, launch.after)
         progress = self._launches[launch.rank, launch.number] = _LaunchState(launch, len(earlier))
         for one in earlier:
@@ -177,22 +235,6 @@ class Matcher:
                 del self._waits[connection]
                 found = {number: self._launches.pop((rank, number), None) for number in numbers}
                 connection.send({number: one.incoming for number, one in found.items() if one})
-
-    def _hangs(self) -> list[str]:
-        """A sentence for each operation that has started, and lacks a peer."""
-        sentences = []
-        for arrivals in self._arrivals.values():
-            operation = arrivals[0].operation
-            here = sorted({arrival.rank for arrival in arrivals})
-            late = sorted(set(operation.parties) - set(here)) or here
-            sentence = (
-                f"Hang: {operation.signature} on {operation.group}, which {name_ranks(here)} began "
-                f"at {operation.source_line}, waits for {name_ranks(late)}."
-            )
-            if ended := [rank for rank in late if rank not in self._running]:
-                sentence += f" The program has ended on {name_ranks(ended)}."
-            sentences.append(sentence)
-        return sentences
 
 
 def _mismatch(*arrivals: _Arrival) -> str:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .._terminal import in_units
+
 SOCKET = "matcher"  # in the job's folder
 FINISHED_FLAGS = "finished-{rank}"  # there too, with a byte for each of the rank's launches
 MOST_LAUNCHES = 2**28  # of one rank
@@ -17,6 +19,10 @@ class Channel(NamedTuple):
     communicator: str
     ranks_hash: int  # of the members, or of the sender and the receiver
     tag: int | None = None  # None for collectives
+
+    @property
+    def is_for_sends(self) -> bool:
+        return self.tag is not None
 
 
 class RankOperation(NamedTuple):
@@ -39,12 +45,19 @@ class RankOperation(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Operations that start together, once the rank's launches in `after` have finished."""
+    """Operations that start together, once the rank's launches in `after` have finished.
+
+    Attributes:
+        steps: Those that the rank's optimisers have taken before it.
+        keeps_order: Whether all ranks must launch it in one order with their other such launches.
+    """
 
     rank: int
     number: int
     after: list[int]
     operations: list[RankOperation]
+    steps: int
+    keeps_order: bool
 
 
 class LaunchWait(NamedTuple):
@@ -61,3 +74,15 @@ class LaunchWait(NamedTuple):
 
 class JobFailed(Exception):
     """The ranks hang or disagree, or one has met a problem. Its arguments are sentences."""
+
+
+class OutOfMemory(JobFailed):
+    @classmethod
+    def of(cls, rank: int, line: object, owner: str, wanted: int, lacking: int) -> "OutOfMemory":
+        """For a request of `wanted` bytes by torch or NCCL."""
+        reason = f"{in_units(lacking)} more than was free"
+        if lacking <= 0:
+            reason = "more than the script lets torch take"
+        return cls(
+            f"Out of memory on rank {rank} at {line}: {owner} needs {in_units(wanted)}, {reason}."
+        )

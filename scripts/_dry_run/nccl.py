@@ -7,10 +7,16 @@ the host has waited for it, or when a stream that has waited for it next uses me
 import ctypes
 import threading
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
+from parallel_state._gpus import Gpu
+
+from .._hardware import COMMUNICATOR_BYTES, GPUS_PER_HOST, PEER_BYTES, Link
+from .._user_script import current_line
 from . import stub
 from .client import Client
 from .collectives import (
@@ -23,8 +29,9 @@ from .collectives import (
     size_of,
 )
 from .groups import Groups
-from .messages import RankOperation
+from .messages import OutOfMemory, RankOperation
 from .operators import is_computed
+from .recording import NcclWork
 
 # In the order of ncclDataType_t.
 _DTYPES = (
@@ -43,6 +50,7 @@ class _Posted(NamedTuple):
     collective: Collective
     operation: RankOperation
     communicator: int  # its address
+    part_bytes: int
 
 
 class _NcclBatch(threading.local):
@@ -57,11 +65,19 @@ class Nccl:
     """One rank's NCCL. A method that takes a `StubCall` is named as that call's `what`.
 
     Attributes:
-        sent_bytes: What this rank would have sent, with each collective as a ring.
+        launches: Each with its number.
+        most_buffer_bytes: The most that was allowed at once for the communicators' buffers.
+        next_stage: The first rank that this one has sent to without receiving.
+        on_next_stage: Called when that is known.
     """
 
-    def __init__(self, client: Client, groups: Groups) -> None:
-        self.sent_bytes = 0
+    def __init__(self, client: Client, groups: Groups, gpu: Gpu) -> None:
+        self.launches: list[tuple[int, NcclWork]] = []
+        self.most_buffer_bytes = 0
+        self.next_stage: int | None = None
+        self.on_next_stage: Callable[[], None] = lambda: None
+        self._link_between = cache(partial(Link.between, gpu))
+        self._direct_peers: dict[int, set[int]] = defaultdict(set)  # by communicator
         self._client = client
         self._groups = groups
         self._communicators: dict[int, Communicator] = {}
@@ -74,6 +90,7 @@ class Nccl:
     def connect(self, call: stub.StubCall) -> None:
         self._communicators[call.communicator] = self._groups.being_connected()
         self._wait_for_members("connecting", self._communicators[call.communicator])
+        self._allow_for(call.communicator, COMMUNICATOR_BYTES)
 
     def split(self, call: stub.StubCall) -> None:
         self._wait_for_members("splitting", self._communicators[call.communicator])
@@ -81,6 +98,7 @@ class Nccl:
             new = self._communicators[call.target] = self._groups.being_split_off()
             handle = stub.CommunicatorHandle.from_address(call.target)
             handle.size, handle.rank = len(new.members), new.members.index(self._client.rank)
+            self._allow_for(call.target, COMMUNICATOR_BYTES)
 
     def scaled_sum(self, call: stub.StubCall) -> None:
         dtype = _DTYPES[call.dtype]
@@ -99,7 +117,9 @@ class Nccl:
 
     def post(self, call: stub.StubCall) -> None:
         collective = self._collective(call)
-        posted = _Posted(collective, collective.operation(), call.communicator)
+        self._connect_directly(call.communicator, collective)
+        part_bytes = call.count * _DTYPES[call.dtype].itemsize
+        posted = _Posted(collective, collective.operation(), call.communicator, part_bytes)
         self._batch.posted[ctypes.addressof(call.clock.contents)].append(posted)
         self._launch_batch()
 
@@ -135,7 +155,24 @@ class Nccl:
     def _wait_for_members(self, purpose: str, communicator: Communicator) -> None:
         """Block the host until all members have come, as making a communicator does."""
         operation = Collective(self._client, communicator, purpose).operation()
-        self._client.wait([self._client.launch([operation])])
+        self._client.wait([self._client.launch([operation], on_nccl=True)])
+
+    def _allow_for(self, communicator: int, size: int) -> None:
+        """Take memory for a communicator's buffers. The stub frees it with the communicator."""
+        if lacking := stub.LIBRARY_HANDLE.null_charge(communicator, size):
+            owner = "NCCL, by the allowance for its buffers,"
+            raise OutOfMemory.of(self._client.rank, current_line(), owner, size, lacking)
+        handles = map(stub.CommunicatorHandle.from_address, self._communicators)
+        self.most_buffer_bytes = max(self.most_buffer_bytes, sum(one.charged for one in handles))
+
+    def _connect_directly(self, communicator: int, collective: Collective) -> None:
+        """Allow for buffers of each peer on this host that an operation reaches with no ring."""
+        rank = self._client.rank
+        first = rank - rank % GPUS_PER_HOST
+        peers = collective.direct_peers.intersection(range(first, first + GPUS_PER_HOST)) - {rank}
+        if new := peers - self._direct_peers[communicator]:
+            self._direct_peers[communicator] |= new
+            self._allow_for(communicator, len(new) * PEER_BYTES)
 
     def _collective(self, call: stub.StubCall) -> Collective:
         kind, dtype = call.name.decode(), _DTYPES[call.dtype]
@@ -143,8 +180,6 @@ class Nccl:
         members = len(communicator.members)
         has_peer = kind in (*FROM_ROOT, *TO_ROOT, *TRANSFERS)
         peer = communicator.members[call.peer] if has_peer else None
-        is_peer = peer == self._client.rank
-        self.sent_bytes += _sent_bytes(kind, call.count * dtype.itemsize, members, is_peer)
 
         sources = self._parts(call, call.source, members if kind in _SENDS_A_PART_TO_EACH else 1)
         targets = self._parts(call, call.target, members if kind in _GETS_A_PART_FROM_EACH else 1)
@@ -182,7 +217,9 @@ class Nccl:
         while self._batch.posted and not self._batch.depth:
             stream, batch = self._batch.posted.popitem()
             after = stub.Clock.from_address(stream).launches()
-            number = self._client.launch([posted.operation for posted in batch], after)
+            number = self._client.launch([one.operation for one in batch], after, on_nccl=True)
+            self.launches.append((number, self._work_of(batch)))
+            stub.LIBRARY_HANDLE.null_log_launch(stream, number)
             self._streams[number] = stream
             collectives = [posted.collective for posted in batch]
             _share_own_parts(collectives)
@@ -192,6 +229,36 @@ class Nccl:
             if any(collective.targets for collective in collectives):
                 self._undelivered[number] = collectives
                 stub.UNDELIVERED.value = min(self._undelivered, default=0)
+            self._note_next_stage(collectives)
+
+    def _note_next_stage(self, batch: list[Collective]) -> None:
+        peers = {one.peer if one.kind == "send" else None for one in batch}
+        if self.next_stage is None and len(peers) == 1 and None not in peers:
+            (self.next_stage,) = peers
+            self.on_next_stage()
+
+    def _work_of(self, batch: list[_Posted]) -> NcclWork:
+        """A batch's operations that go the same way over one kind of link take turns on it."""
+        rank = self._client.rank
+        loads: dict[tuple[bool, Link], float] = defaultdict(float)  # by whether it is a receive
+        _, role, members = batch[0].collective.communicator
+        sent = 0
+        for collective, _, _, part_bytes in batch:
+            kind = collective.kind
+            size = _sent_bytes(kind, part_bytes, len(members), collective.peer == rank)
+            sent += size
+            if not (peers := collective.direct_peers):
+                loads[False, self._link_between(members)] += size
+            for peer in peers - {rank}:
+                loads[kind == "recv", self._link_between((rank, peer))] += part_bytes
+        return NcclWork(
+            " and ".join(dict.fromkeys(one.collective.kind for one in batch)),
+            f"{role} group of {len(members)}" if role == "unnamed" else role,
+            batch[0].communicator,
+            keys=tuple(one.operation.key for one in batch),
+            sent_bytes=sent,
+            seconds=max((link.seconds(load) for (_, link), load in loads.items()), default=0.0),
+        )
 
 
 def _share_own_parts(batch: list[Collective]) -> None:

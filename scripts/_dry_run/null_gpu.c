@@ -3,6 +3,7 @@
  * Preloaded, it takes the place of CUDA's runtime and driver, NVML, cuBLAS and NCCL. Device memory
  * is host memory that costs nothing until it is written. Kernels do nothing: Python computes their
  * results, and is told through `null_hook` of NCCL's calls and of the host's waits for the device.
+ * All that the host asks of the streams is logged, for the model of a step's time.
  *
  * A function declares only the leading arguments that it reads, which the calling conventions of
  * x86-64 and AArch64 allow. Every other function of those libraries becomes a call of
@@ -11,6 +12,8 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <driver_types.h>
+#include <library_types.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -19,9 +22,9 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { GPUS = 8, MOST_STREAMS = 512, MOST_REGIONS = 1 << 16, GRANULARITY = 2 << 20 };
-static const size_t CAPACITY = (size_t)79 << 30;
 
 /* A function that succeeds, and does nothing else. */
 #define DOES_NOTHING(name) \
@@ -56,6 +59,7 @@ struct clock {
 
 struct communicator {
     int size, rank;
+    size_t charged; /* the memory that is allowed for its buffers */
     struct clock clock;
 };
 
@@ -70,6 +74,14 @@ struct call {
     int dtype, reduction, peer;
 };
 
+/* The GPU to pose as. Python fills it in before CUDA starts. */
+struct {
+    char name[64];
+    int major_capability, multiprocessors, shared_memory;
+    size_t memory;
+} null_gpu;
+size_t null_used; /* of that memory */
+
 int (*null_hook)(const struct call *); /* returns 0 if all is well */
 bool null_computes_all;                /* if so, a kernel that Python skips is an error */
 uint32_t null_undelivered;             /* the first launch whose results Python has yet to write */
@@ -83,6 +95,32 @@ bool null_set_in_operator(bool value) {
     bool before = in_operator;
     in_operator = value;
     return before;
+}
+
+/* ---- The log of commands ---- */
+
+/* A stream's handle must look like an aligned pointer, and 0, 1 and 2 all name the default one. */
+enum { STREAM_SHIFT = 8, ALL_STREAMS = -1, LOG_SIZE = 1 << 20 };
+static int number_of(void *stream) { return (uintptr_t)stream >> STREAM_SHIFT; }
+
+/* As `COMMAND` in recording.py, which explains the fields. */
+struct command {
+    enum { KERNEL, HOST_COPY, NCCL_LAUNCH, RECORD, STREAM_WAIT, HOST_WAIT } kind;
+    int stream, dtype, name;
+    uintptr_t subject;
+    double flops, bytes, host_seconds;
+};
+
+struct command null_log[LOG_SIZE]; /* a ring */
+size_t null_log_length;            /* counts the overwritten commands too */
+size_t null_last_kernel;           /* the length after the latest kernel, which Python may describe */
+double null_host_seconds;          /* the script's own CPU time so far, which Python measures */
+
+static void log_command(struct command command) {
+    LOCKED;
+    command.host_seconds = null_host_seconds;
+    null_log[null_log_length++ % LOG_SIZE] = command;
+    if (command.kind == KERNEL) null_last_kernel = null_log_length;
 }
 
 /* ---- Errors and versions ---- */
@@ -152,15 +190,15 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
     return cudaSuccess;
 }
 
-/* ---- The devices: eight H100s, which share one memory ---- */
+/* ---- The devices: eight GPUs, which share one memory ---- */
 
 static __thread int device;
 static bool has_context[GPUS];
 
 static int attribute(int which) {
     switch (which) {
-    case cudaDevAttrComputeCapabilityMajor: return 9;
-    case cudaDevAttrMultiProcessorCount: return 132;
+    case cudaDevAttrComputeCapabilityMajor: return null_gpu.major_capability;
+    case cudaDevAttrMultiProcessorCount: return null_gpu.multiprocessors;
     case cudaDevAttrWarpSize: return 32;
     case cudaDevAttrMaxThreadsPerBlock:
     case cudaDevAttrMaxBlockDimX:
@@ -174,8 +212,8 @@ static int attribute(int which) {
     case cudaDevAttrMaxRegistersPerBlock:
     case cudaDevAttrMaxRegistersPerMultiprocessor: return 65536;
     case cudaDevAttrMaxSharedMemoryPerBlock: return 48 << 10;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return 227 << 10;
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return 228 << 10;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return null_gpu.shared_memory - 1024;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return null_gpu.shared_memory;
     case cudaDevAttrL2CacheSize: return 50 << 20;
     case cudaDevAttrClockRate: return 1980000;
     case cudaDevAttrMemoryClockRate: return 2619000;
@@ -191,8 +229,7 @@ int cudaDeviceGetAttribute(int *out, int which) {
 
 int cudaGetDeviceProperties(struct cudaDeviceProp *out, int index) {
     *out = (struct cudaDeviceProp){
-        .name = "NVIDIA H100 (null)",
-        .totalGlobalMem = CAPACITY,
+        .totalGlobalMem = null_gpu.memory,
         .major = attribute(cudaDevAttrComputeCapabilityMajor),
         .multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount),
         .warpSize = attribute(cudaDevAttrWarpSize),
@@ -208,6 +245,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out, int index) {
         .maxThreadsDim = {1024, 1024, 64},
         .maxGridSize = {INT32_MAX, 65535, 65535},
     };
+    strcpy(out->name, null_gpu.name);
     /* The ranks of all hosts run on this one, so only the host's number tells their GPUs apart. */
     const char *host = getenv("GROUP_RANK");
     snprintf(out->uuid.bytes, sizeof out->uuid.bytes, "%d:%s", index, host ? host : "0");
@@ -262,9 +300,7 @@ DOES_NOTHING(nvmlDeviceGetHandleByPciBusId_v2)
 static struct clock streams[MOST_STREAMS];
 static int stream_count = 1;
 
-/* A handle must look like an aligned pointer, and 0, 1 and 2 all name the default stream. */
-enum { STREAM_SHIFT = 8 };
-struct clock *null_clock_of(void *stream) { return &streams[(uintptr_t)stream >> STREAM_SHIFT]; }
+struct clock *null_clock_of(void *stream) { return &streams[number_of(stream)]; }
 
 static void merge(struct clock *into, const struct clock *from) {
     LOCKED;
@@ -276,6 +312,10 @@ static void merge(struct clock *into, const struct clock *from) {
 void null_add_launch(struct clock *stream, struct communicator *communicator, uint32_t number) {
     stream->latest[stream - streams] = number;
     merge(&communicator->clock, stream);
+}
+
+void null_log_launch(struct clock *stream, uint32_t number) {
+    log_command((struct command){NCCL_LAUNCH, stream - streams, .subject = number});
 }
 
 int cudaStreamCreate(void **out) {
@@ -308,12 +348,14 @@ int cudaEventDestroy(struct event *event) {
 }
 
 int cudaEventRecord(struct event *event, void *stream) {
+    log_command((struct command){RECORD, number_of(stream), .subject = (uintptr_t)event});
     LOCKED;
     *event = (struct event){*null_clock_of(stream), time(NULL)};
     return cudaSuccess;
 }
 
 int cudaStreamWaitEvent(void *stream, struct event *event) {
+    log_command((struct command){STREAM_WAIT, number_of(stream), .subject = (uintptr_t)event});
     merge(null_clock_of(stream), &event->clock);
     return cudaSuccess;
 }
@@ -339,17 +381,21 @@ int cudaEventQuery(struct event *event) {
 
 int cudaStreamQuery(void *stream) { return query(null_clock_of(stream), false); }
 
-static int synchronize(struct clock *clock) {
+static int synchronize(struct clock *clock, int stream, struct event *event) {
+    log_command((struct command){HOST_WAIT, stream, .subject = (uintptr_t)event});
     return tell_python((struct call){"synchronize", .clock = clock});
 }
 
-int cudaEventSynchronize(struct event *event) { return synchronize(&event->clock); }
-int cudaStreamSynchronize(void *stream) { return synchronize(null_clock_of(stream)); }
+int cudaEventSynchronize(struct event *event) { return synchronize(&event->clock, 0, event); }
+
+int cudaStreamSynchronize(void *stream) {
+    return synchronize(null_clock_of(stream), number_of(stream), NULL);
+}
 
 int cudaDeviceSynchronize(void) {
     struct clock all = {0};
     for (int i = 0; i < stream_count; i++) merge(&all, &streams[i]);
-    return synchronize(&all);
+    return synchronize(&all, ALL_STREAMS, NULL);
 }
 
 SAME_AS(cudaStreamCreate, cudaStreamCreateWithFlags)
@@ -369,14 +415,13 @@ static struct region {
     char *start;
     size_t size;
     enum cudaMemoryType type;
-    size_t charged; /* how much of the capacity it takes */
+    size_t charged; /* how much of the GPU's memory it takes */
 } regions[MOST_REGIONS];
 static int region_count;
-static size_t used;
 
 static int add_region(void **out, struct region region) {
     LOCKED;
-    if (used + region.charged > CAPACITY || region_count == MOST_REGIONS)
+    if (null_used + region.charged > null_gpu.memory || region_count == MOST_REGIONS)
         return fail(cudaErrorMemoryAllocation);
     if (!region.start) {
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -389,7 +434,7 @@ static int add_region(void **out, struct region region) {
         madvise(region.start, region.size, MADV_DONTDUMP);
     }
     regions[region_count++] = region;
-    used += region.charged;
+    null_used += region.charged;
     has_context[device] = true;
     *out = region.start;
     return cudaSuccess;
@@ -401,7 +446,7 @@ static size_t remove_region(void *start) {
     for (struct region *region = regions; region < regions + region_count; region++) {
         if (region->start != start) continue;
         size_t size = region->size;
-        used -= region->charged;
+        null_used -= region->charged;
         *region = regions[--region_count];
         return size + 1;
     }
@@ -433,8 +478,8 @@ int cudaFree(void *start) {
 }
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
-    *available = CAPACITY - used;
-    *total = CAPACITY;
+    *available = null_gpu.memory - null_used;
+    *total = null_gpu.memory;
     return cudaSuccess;
 }
 
@@ -464,15 +509,15 @@ int cuMemAddressReserve(void **out, size_t size) {
 
 int cuMemCreate(size_t *handle, size_t size) {
     LOCKED;
-    if (used + size > CAPACITY) return cudaErrorMemoryAllocation;
-    used += size;
+    if (null_used + size > null_gpu.memory) return cudaErrorMemoryAllocation;
+    null_used += size;
     *handle = size;
     return cudaSuccess;
 }
 
 int cuMemRelease(size_t handle) {
     LOCKED;
-    used -= handle;
+    null_used -= handle;
     return cudaSuccess;
 }
 
@@ -492,11 +537,26 @@ static bool begin_write(size_t size, void *stream) {
     return true;
 }
 
+/* Zeroes memory of the host's, and hands its whole pages back to the system. */
+static void discard(char *start, size_t size) {
+    size_t page = getpagesize(), head = -(uintptr_t)start % page;
+    size_t whole = (size - head) / page * page;
+    memset(start, 0, head);
+    madvise(start + head, whole, MADV_DONTNEED);
+    memset(start + head + whole, 0, size - head - whole);
+}
+
 int cudaMemcpyAsync(void *target, const void *source, size_t size, int kind, void *stream) {
+    if (kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyHostToDevice)
+        log_command((struct command){HOST_COPY, number_of(stream), .bytes = size});
+    else
+        log_command((struct command){KERNEL, number_of(stream), .bytes = 2 * size});
     if (begin_write(size, stream))
         memmove(target, source, size);
     else if (kind == cudaMemcpyDeviceToHost && size <= LARGEST_COPY)
         memset(target, 0, size); /* the operator reads back what no kernel has written */
+    else if (kind == cudaMemcpyDeviceToHost && !null_computes_all)
+        discard(target, size);
     return cudaSuccess;
 }
 
@@ -511,6 +571,7 @@ int cudaMemcpyPeerAsync(void *target, int to, const void *source, int from, size
 }
 
 int cudaMemsetAsync(void *target, int value, size_t size, void *stream) {
+    log_command((struct command){KERNEL, number_of(stream), .bytes = size});
     if (begin_write(size, stream)) memset(target, value, size);
     return cudaSuccess;
 }
@@ -521,41 +582,57 @@ struct dim {
     unsigned x, y, z;
 };
 
-static int run_kernel(void) {
+/* How the runtime's and the driver's configurations of a launch both begin. */
+struct launch {
+    struct dim grid, block;
+    size_t shared_memory;
+    void *stream;
+};
+
+static int run_kernel(void *stream, double flops, cudaDataType dtype) {
+    log_command((struct command){KERNEL, number_of(stream), dtype, .flops = flops});
     return null_computes_all && !in_operator ? tell_python((struct call){"kernel"}) : cudaSuccess;
 }
 
-static int launch(struct dim grid) {
+static int launch(struct dim grid, void *stream) {
     if (!grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535)
         return cudaErrorInvalidConfiguration;
-    return run_kernel();
+    return run_kernel(stream, 0, 0);
 }
 
-int cudaLaunchKernel(void *kernel, struct dim grid) { return fail(launch(grid)); }
+int cudaLaunchKernel(void *kernel, struct dim grid, struct dim block, void **arguments,
+                     size_t shared_memory, void *stream) {
+    return fail(launch(grid, stream));
+}
 
-/* These two launches take a configuration struct, which begins with the grid. */
-int cudaLaunchKernelExC(const struct dim *grid) { return fail(launch(*grid)); }
-int cuLaunchKernelEx(const struct dim *grid) { return launch(*grid); }
+int cuLaunchKernelEx(const struct launch *given) { return launch(given->grid, given->stream); }
+int cudaLaunchKernelExC(const struct launch *given) { return fail(cuLaunchKernelEx(given)); }
 
-int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z) {
-    return launch((struct dim){x, y, z});
+int cuLaunchKernel(void *kernel, unsigned x, unsigned y, unsigned z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_memory, void *stream) {
+    return launch((struct dim){x, y, z}, stream);
 }
 
 SAME_AS(cudaLaunchKernel, __cudaLaunchKernel)
 
 /* nvcc compiles `kernel<<<grid, block, shared, stream>>>` to a push and a pop of these values. */
-static __thread struct dim pushed_grid;
+static __thread struct launch pushed;
 
-int __cudaPushCallConfiguration(struct dim grid) {
-    pushed_grid = grid;
+int __cudaPushCallConfiguration(struct dim grid, struct dim block, size_t shared, void *stream) {
+    pushed = (struct launch){grid, block, shared, stream};
     return cudaSuccess;
 }
 
-GIVES(__cudaPopCallConfiguration, struct dim, pushed_grid)
+int __cudaPopCallConfiguration(struct dim *grid, struct dim *block, size_t *shared, void **stream) {
+    *grid = pushed.grid;
+    *stream = pushed.stream;
+    return cudaSuccess;
+}
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *out) {
+    int version = 10 * null_gpu.major_capability;
     *out = (struct cudaFuncAttributes){
-        .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 90, .binaryVersion = 90};
+        .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = version, .binaryVersion = version};
     return cudaSuccess;
 }
 
@@ -594,30 +671,83 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 
 size_t cublasLtGetVersion(void) { return NULL_CUBLAS_VERSION; }
 
-SAME_AS(run_kernel, cublasLtMatmul)
-SAME_AS(run_kernel, cublasGemmEx)
-SAME_AS(run_kernel, cublasGemmStridedBatchedEx)
-SAME_AS(run_kernel, cublasSgemm_v2)
-SAME_AS(run_kernel, cublasDgemm_v2)
-SAME_AS(run_kernel, cublasSgemmStridedBatched)
-SAME_AS(run_kernel, cublasDgemmStridedBatched)
-SAME_AS(run_kernel, cublasSgemv_v2)
-SAME_AS(run_kernel, cublasDgemv_v2)
-SAME_AS(run_kernel, cublasSdot_v2)
-SAME_AS(run_kernel, cublasDdot_v2)
-SAME_AS(run_kernel, cublasDotEx)
+struct matrices {
+    cudaDataType dtype;
+    double elements; /* of one */
+    int count;
+};
+
+int cublasLtMatrixLayoutCreate(struct matrices **out, int dtype, uint64_t rows, uint64_t columns) {
+    *out = malloc(sizeof **out);
+    **out = (struct matrices){dtype, (double)rows * columns, 1};
+    return cudaSuccess;
+}
+
+int cublasLtMatrixLayoutSetAttribute(struct matrices *layout, int which, const int *value) {
+    enum { BATCH_COUNT = 5 };
+    if (which == BATCH_COUNT) layout->count = *value;
+    return cudaSuccess;
+}
+
+int cublasLtMatrixLayoutDestroy(struct matrices *layout) {
+    free(layout);
+    return cudaSuccess;
+}
+
+#define OPERAND(name) const void *name##_data, struct matrices *name
+
+/* However they are transposed, the three matrices have m k, k n and m n elements. */
+int cublasLtMatmul(void *handle, void *operation, void *alpha, OPERAND(a), OPERAND(b), void *beta,
+                   OPERAND(c), OPERAND(d), void *algorithm, void *workspace, size_t workspace_size,
+                   void *stream) {
+    double terms = sqrt(a->elements * b->elements * d->elements);
+    return run_kernel(stream, 2 * terms * d->count, a->dtype);
+}
+
+static __thread void *blas_stream; /* torch sets it before each call */
+
+int cublasSetStream_v2(void *handle, void *stream) {
+    blas_stream = stream;
+    return cudaSuccess;
+}
+
+#define SIZES void *handle, int transposes_a, int transposes_b, int m, int n, int k, void *alpha
+#define STRIDED(name) void *name, int name##_row_stride, long long name##_stride
+#define TYPED(name) void *name, int name##_dtype, int name##_row_stride, long long name##_stride
+#define PRODUCTS(count, dtype) run_kernel(blas_stream, 2.0 * m * n * k * count, dtype)
+
+int cublasSgemm_v2(SIZES) { return PRODUCTS(1, CUDA_R_32F); }
+int cublasDgemm_v2(SIZES) { return PRODUCTS(1, CUDA_R_64F); }
+int cublasGemmEx(SIZES, void *a, int dtype) { return PRODUCTS(1, dtype); }
+
+int cublasSgemmStridedBatched(SIZES, STRIDED(a), STRIDED(b), void *beta, STRIDED(c), int count) {
+    return PRODUCTS(count, CUDA_R_32F);
+}
+
+int cublasDgemmStridedBatched(SIZES, STRIDED(a), STRIDED(b), void *beta, STRIDED(c), int count) {
+    return PRODUCTS(count, CUDA_R_64F);
+}
+
+int cublasGemmStridedBatchedEx(SIZES, TYPED(a), TYPED(b), void *beta, TYPED(c), int count) {
+    return PRODUCTS(count, a_dtype);
+}
+
+/* The time of a product with a vector is that of its bytes. */
+static int run_vector_kernel(void) { return run_kernel(blas_stream, 0, 0); }
+
+SAME_AS(run_vector_kernel, cublasSgemv_v2)
+SAME_AS(run_vector_kernel, cublasDgemv_v2)
+SAME_AS(run_vector_kernel, cublasSdot_v2)
+SAME_AS(run_vector_kernel, cublasDdot_v2)
+SAME_AS(run_vector_kernel, cublasDotEx)
 GIVES(cublasCreate_v2, void *, new_handle())
 GIVES(cublasLtCreate, void *, new_handle())
 GIVES(cublasLtMatmulDescCreate, void *, new_handle())
 GIVES(cublasLtMatmulPreferenceCreate, void *, new_handle())
-GIVES(cublasLtMatrixLayoutCreate, void *, new_handle())
 DOES_NOTHING(cublasLtMatmulDescSetAttribute)
 DOES_NOTHING(cublasLtMatmulPreferenceSetAttribute)
-DOES_NOTHING(cublasLtMatrixLayoutSetAttribute)
 DOES_NOTHING(cublasLtMatmulDescDestroy)
 DOES_NOTHING(cublasLtMatmulPreferenceDestroy)
-DOES_NOTHING(cublasLtMatrixLayoutDestroy)
-DOES_NOTHING(cublasSetStream_v2)
 DOES_NOTHING(cublasSetWorkspace_v2)
 DOES_NOTHING(cublasGetMathMode)
 DOES_NOTHING(cublasSetMathMode)
@@ -662,19 +792,34 @@ int ncclCommGetAsyncError(struct communicator *communicator, int *out) {
     return cudaSuccess;
 }
 
+/* Takes memory for a communicator's buffers. Returns how many bytes are lacking, if it cannot. */
+size_t null_charge(struct communicator *communicator, size_t size) {
+    LOCKED;
+    if (null_used + size > null_gpu.memory) return null_used + size - null_gpu.memory;
+    null_used += size;
+    communicator->charged += size;
+    return 0;
+}
+
+int ncclCommDestroy(struct communicator *communicator) {
+    LOCKED;
+    null_used -= communicator->charged;
+    communicator->charged = 0;
+    return cudaSuccess;
+}
+
 const char *ncclGetErrorString(void) { return cudaGetErrorString(cudaErrorNotSupported); }
 const char *ncclGetLastError(void) { return ""; }
 int ncclGroupStart(void) { return tell_python((struct call){"group_start"}); }
 int ncclGroupEnd(void) { return tell_python((struct call){"group_end"}); }
 
 SAME_AS(ncclCommInitRank, ncclCommInitRankConfig)
+SAME_AS(ncclCommDestroy, ncclCommAbort)
 SAME_AS(cudaMalloc, ncclMemAlloc)
 SAME_AS(cudaFree, ncclMemFree)
 GIVES(ncclGetVersion, int, NULL_NCCL_VERSION)
 GIVES(ncclGetUniqueId, struct unique_id, (struct unique_id){"null"})
 DOES_NOTHING(ncclCommFinalize)
-DOES_NOTHING(ncclCommDestroy)
-DOES_NOTHING(ncclCommAbort)
 
 /* Makes a reduction that scales its terms before summing. Python numbers it through `target`. */
 int ncclRedOpCreatePreMulSum(int *out, void *factor, int dtype) {

@@ -9,14 +9,17 @@ and would change the paths that autograd, checkpoints and compilers take.
 
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch._ops import OpOverload
 
+from .._user_script import current_line
 from . import stub
+from .command_log import CommandLog
+from .costs import cost_of
 from .counterparts import COUNTERPARTS
 from .randomness import Philox
 
@@ -26,7 +29,7 @@ Kwargs = dict[str, object]
 Replacement = Callable[[OpOverload, Kernel, Args, Kwargs], object]
 
 _MOST_SMALL_FLOATS = 2**10  # enough for losses, norms and scales
-_MOST_SMALL_INTEGERS = 2**17  # for tokens and counts
+_MOST_SMALL_INTEGERS = 2**20  # for tokens, their experts, and counts
 _MOST_SMALL_BYTES = 2**22  # and for the text and the pickles that ranks exchange
 _WRITE_NO_VALUES = (
     "record_stream",
@@ -37,6 +40,9 @@ _WRITE_NO_VALUES = (
 )
 _CPU_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _ALLOCATIONS = ("empty", "empty_strided")
+_MOST_EXPERTS = 2**10
+# The operators with which a router may choose, and the position of their `dim` in the schema.
+_CHOOSERS = {"topk": 2, "sort": 1, "max": 1, "argmax": 1}
 
 
 def is_computed(dtype: torch.dtype, count: int) -> bool:
@@ -98,6 +104,7 @@ def _without_numbers(
     return args
 
 
+@cache
 def _takes_tensor(operator: OpOverload, position: int) -> bool:
     return str(operator._schema.arguments[position].type) in ("Tensor", "Optional[Tensor]")
 
@@ -111,19 +118,36 @@ class Operators:
 
     Args:
         before_use: Called before the current stream reads or writes memory.
+        routers: It gets the lines at which experts are chosen from scores that are not computed.
     """
 
-    def __init__(self, before_use: Callable[[], None]) -> None:
+    def __init__(self, before_use: Callable[[], None], log: CommandLog, routers: set[str]) -> None:
         self._before_use = before_use
+        self._log = log
+        self._routers = routers
         self._library = torch.library.Library("aten", "IMPL")
         for operator in _operators_with_values():
             name = operator.overloadpacket.__name__
+            if name in _ALLOCATIONS:
+                if not stub.COMPUTES_ALL:  # a kernel that is not computed may be meant to fill it
+                    replace_kernel(self._library, operator, "CUDA", self._run_and_guess)
+                continue
+            run: Replacement = self._run_and_balance if name in _CHOOSERS else self._run
             if operator in (torch.ops.aten.pow.Scalar, torch.ops.aten.pow.Scalar_out):
-                replace_kernel(self._library, operator, "CUDA", _power_of_number)
-            elif name not in _ALLOCATIONS:
-                replace_kernel(self._library, operator, "CUDA", self._run)
-            elif not stub.COMPUTES_ALL:  # a kernel that is not computed may be meant to fill it
-                replace_kernel(self._library, operator, "CUDA", self._run_and_guess)
+                run = _power_of_number
+            replace_kernel(self._library, operator, "CUDA", partial(self._logged, name, run))
+
+    def _logged(
+        self,
+        name: str,
+        run: Replacement,
+        operator: OpOverload,
+        kernel: Kernel,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> object:
+        call = partial(run, operator, kernel, args, kwargs)
+        return self._log.run(name, call, partial(cost_of, operator, args, kwargs))
 
     def _run(self, operator: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs) -> object:
         if not are_computed([args, *kwargs.values()]):
@@ -172,6 +196,30 @@ class Operators:
 
     def _run_and_guess(self, operator: OpOverload, kernel: Kernel, *_arguments: object) -> object:
         return self._guess(operator, kernel())
+
+    def _run_and_balance(
+        self, operator: OpOverload, kernel: Kernel, args: Any, kwargs: Kwargs
+    ) -> object:
+        """If it may be a router's choice, give all experts the same load.
+
+        Guessed indices would send every token to the first expert, whose rank would then seem full.
+        """
+        result = self._run(operator, kernel, args, kwargs)
+        scores, chosen = args[0], stub.tensors_in(result)[-1]
+        position = _CHOOSERS[operator.overloadpacket.__name__]
+        dim = args[position] if position < len(args) else kwargs.get("dim", -1)
+        is_choice = scores.is_floating_point() and chosen.dtype == torch.int64 and scores.dim() > 1
+        if not is_choice or are_computed(scores) or dim not in (-1, scores.dim() - 1):
+            return result
+        experts = scores.shape[-1]
+        tokens = scores.numel() // experts
+        if experts <= _MOST_EXPERTS and tokens <= min(chosen.numel(), _MOST_SMALL_INTEGERS):
+            self._routers.add(str(current_line()))
+            self._before_use()
+            with stub.plain_torch():  # each token's choice starts one further on than the last's
+                rankings = np.arange(tokens)[:, None] + np.arange(chosen.numel() // tokens)
+                stub.on_cpu(chosen).copy_(torch.from_numpy(rankings % experts).view(chosen.shape))
+        return result
 
     def _guess(self, operator: OpOverload, result: object) -> object:
         """Fill the new small tensors in `result`: floats with 1, `all` with true, others with 0."""

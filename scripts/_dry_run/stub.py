@@ -3,14 +3,17 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
+import numpy as np
 import torch
 
 from .build import LIBRARY
+from .recording import COMMAND
 
 _MOST_STREAMS = 512
+_LOG_SIZE = 2**20
 _CPU = torch.device("cpu")
 
 
@@ -23,8 +26,18 @@ class Clock(ctypes.Structure):
         return list(filter(None, self.latest[:]))
 
 
+class GpuProperties(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char * 64),
+        ("major_capability", c_int),
+        ("multiprocessors", c_int),
+        ("shared_memory", c_int),
+        ("memory", c_size_t),
+    )
+
+
 class CommunicatorHandle(ctypes.Structure):
-    _fields_ = (("size", c_int), ("rank", c_int))
+    _fields_ = (("size", c_int), ("rank", c_int), ("charged", c_size_t))
 
 
 class StubCall(ctypes.Structure):
@@ -52,12 +65,23 @@ COMPUTES_ALL = c_bool.in_dll(LIBRARY_HANDLE, "null_computes_all")
 UNDELIVERED = c_uint32.in_dll(LIBRARY_HANDLE, "null_undelivered")
 POLLED = Clock.in_dll(LIBRARY_HANDLE, "null_polled")
 IS_FINISHED = c_void_p.in_dll(LIBRARY_HANDLE, "null_is_finished")
+GPU = GpuProperties.in_dll(LIBRARY_HANDLE, "null_gpu")
+USED_BYTES = c_size_t.in_dll(LIBRARY_HANDLE, "null_used")
+LOG = np.frombuffer(
+    (c_char * (_LOG_SIZE * COMMAND.itemsize)).in_dll(LIBRARY_HANDLE, "null_log"), COMMAND
+)
+LOG_LENGTH = c_size_t.in_dll(LIBRARY_HANDLE, "null_log_length")
+LAST_KERNEL = c_size_t.in_dll(LIBRARY_HANDLE, "null_last_kernel")
+HOST_SECONDS = c_double.in_dll(LIBRARY_HANDLE, "null_host_seconds")
 
 LIBRARY_HANDLE.null_set_in_operator.argtypes = [c_bool]
 LIBRARY_HANDLE.null_set_in_operator.restype = c_bool
 LIBRARY_HANDLE.null_clock_of.argtypes = [c_void_p]
 LIBRARY_HANDLE.null_clock_of.restype = POINTER(Clock)
 LIBRARY_HANDLE.null_add_launch.argtypes = [c_void_p, c_void_p, c_uint32]
+LIBRARY_HANDLE.null_log_launch.argtypes = [c_void_p, c_uint32]
+LIBRARY_HANDLE.null_charge.argtypes = [c_void_p, c_size_t]
+LIBRARY_HANDLE.null_charge.restype = c_size_t
 
 
 def current_clock() -> Clock:

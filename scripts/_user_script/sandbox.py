@@ -3,7 +3,7 @@
 What the script writes under the working folder and the temporary folders goes to overlays, which
 vanish with it. Everything else is read-only, and the only network is loopback.
 
-A process with threads cannot enter a user namespace, so this module must not import torch.
+A process with threads cannot enter a user namespace, so a fresh fork does.
 """
 
 import ctypes
@@ -11,7 +11,6 @@ import fcntl
 import os
 import socket
 import struct
-import sys
 import tempfile
 from pathlib import Path
 
@@ -46,17 +45,6 @@ def enter(writable: Path) -> None:
             "anyway. Whatever it then writes or uploads is real, and under dry-run may hold "
             "guessed values."
         ) from None
-
-
-def main() -> int:
-    """Run a command in the sandbox. `sys.argv` has the writable folder, and then the command."""
-    writable, *command = sys.argv[1:]
-    try:
-        enter(Path(writable))
-    except ArgumentError as error:
-        print(f"parallel-state: error: {error}", file=sys.stderr)
-        return 2
-    os.execv(command[0], command)
 
 
 def _enter_namespaces() -> None:

@@ -7,7 +7,6 @@ recordings in a folder that all can write to.
 import importlib
 import os
 import random
-import signal
 import sys
 import tempfile
 import threading
@@ -31,19 +30,19 @@ from parallel_state._validation import name_ranks
 from .._processes import (
     Child,
     ChildDied,
+    IdleTimer,
     RankFailed,
     child_processes,
     sigterm_as_interrupt,
     temporary_folder,
 )
-from .._user_script import Script, current_line, free_port, sandbox, torchrun_variables
+from .._user_script import Script, current_line, free_port, run_isolated, torchrun_variables
 
 # "stopped" follows the last step to compare, and "asked" answers a request for the rank's line.
 _Event = Literal["step", "failed", "ended", "stopped", "asked"]
 
 _SEED = 0
 _IDLE_SHARE = 0.05  # of the timeout; if no rank computes for so long, the script hangs
-_LEAST_LOAD = 0.02  # of a core: a rank that takes less only polls
 _LEAST_SECONDS = 5.0  # to wait for a rank that lags, or for its answer
 _REFERENCE_ADVICE = (
     "\nIn this run no layout has model parallelism. If that is the cause, take the sizes from the "
@@ -133,50 +132,30 @@ def _record(run: ScriptRun, folder: Path) -> tuple[Path, ...]:
     """Run the script, and return each rank's file."""
     own = Path(tempfile.mkdtemp(dir=folder))
     files = tuple(own / str(rank) for rank in range(run.world))
-    work = partial(_supervise, run, files)
-    with child_processes([0], work, prepare=partial(_isolate, run, folder)) as (supervisor,):
-        try:
-            outcome = supervisor.receive()
-        except ChildDied as cause:
-            outcome = RankFailed(f"Its supervisor {cause}.")
-        finally:
-            supervisor.process.terminate()  # it ends its ranks, and waits for them
-            wait([supervisor.connection], _LEAST_SECONDS)
-            with suppress(ProcessLookupError):  # and these are the script's own children
-                os.killpg(supervisor.process.pid or 0, signal.SIGKILL)
-    if isinstance(outcome, RankFailed):
+    writable = None if run.allow_writes else folder
+    try:
+        run_isolated(partial(_supervise, run, files), writable=writable, is_silent=run.is_silent)
+    except RankFailed as failure:
         advice = _REFERENCE_ADVICE if run.is_reference else ""
-        raise RankFailed(f"The script has failed {_describe(run)}.\n{outcome}{advice}")
-    if isinstance(outcome, ParallelStateError):
-        raise outcome
+        raise RankFailed(f"The script has failed {_describe(run)}.\n{failure}{advice}") from None
     return files
 
 
-def _isolate(run: ScriptRun, folder: Path) -> None:
-    """Give the supervisor a session of its own, which can be killed as one, and a sandbox."""
-    os.setsid()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if not run.allow_writes:
-        sandbox.enter(writable=folder)
-        os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")  # the usual one is read-only
-    if run.is_silent:
-        for descriptor in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
-
-def _supervise(run: ScriptRun, files: tuple[Path, ...], _rank: int, _parent: Connection) -> None:
+def _supervise(run: ScriptRun, files: tuple[Path, ...], _parent: Connection) -> None:
     """Start the ranks, and return once all have saved their recordings. Raises for a hang."""
+    if not run.allow_writes:  # the usual cache is read-only
+        os.environ["TRITON_CACHE_DIR"] = str(files[0].parents[1] / "triton")
     with child_processes(range(run.world), partial(_rank_main, run, files, free_port())) as ranks:
         running = {child.connection: child for child in ranks}
         events: dict[int, _Event] = {}
-        start = last_step = last_work = time.monotonic()
+        start = last_step = time.monotonic()
         step_timeout = run.timeout
-        worked = [0.0] * run.world
+        idle = IdleTimer()
         while running:
             for connection in wait(list(running), 0.5):
                 child = running[connection]  # type: ignore[index]
                 message = _receive(child)
-                last_step = last_work = time.monotonic()
+                last_step = time.monotonic()
                 if message.event != "step":
                     events[child.rank] = message.event
                     del running[child.connection]
@@ -184,11 +163,8 @@ def _supervise(run: ScriptRun, files: tuple[Path, ...], _rank: int, _parent: Con
                     # A stage with no optimiser never stops, but waits for this rank.
                     step_timeout = max(_LEAST_SECONDS, last_step - start)
             now = time.monotonic()
-            seconds = list(map(_seconds_of_work, ranks))
-            busiest = max(new - old for new, old in zip(seconds, worked, strict=True))
-            if busiest > _LEAST_LOAD * max(now - last_work, _LEAST_SECONDS):
-                worked, last_work = seconds, now
-            is_idle = now - last_work > max(_LEAST_SECONDS, _IDLE_SHARE * run.timeout)
+            idle_seconds = min(idle.seconds(), now - last_step)
+            is_idle = idle_seconds > max(_LEAST_SECONDS, _IDLE_SHARE * run.timeout)
             if running and (is_idle or now - last_step > step_timeout):
                 places = _ask_where(list(running.values()))
                 if "stopped" in events.values() and None not in places.values():
@@ -206,15 +182,6 @@ def _receive(child: Child) -> _RankMessage:
     if message.event == "failed":
         raise RankFailed(f"Rank {child.rank} {message.text}")
     return message
-
-
-def _seconds_of_work(child: Child) -> float:
-    """The CPU time of a rank's main thread. Gloo's threads wake up even when nothing happens."""
-    pid = child.process.pid
-    with suppress(OSError):
-        fields = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    return 0.0
 
 
 def _ask_where(children: list[Child]) -> dict[int, str | None]:

@@ -1,0 +1,100 @@
+"""The stub's log of commands, to which Python adds each kernel's work and the host's own time."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from triton.runtime import JITFunction
+
+from .._hardware import KernelCost
+from . import stub
+from .costs import bytes_of
+from .recording import PRECISIONS, CommandKind
+
+_T = TypeVar("_T")
+_DTYPE_NUMBERS = {precision: number for number, precision in PRECISIONS.items()}
+
+
+class _HostClock(threading.local):
+    """Counts a thread's CPU time, except in a block that it guards: that is the null GPU's work."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._resumed_at = 0.0
+
+    def __enter__(self) -> None:
+        if not self._depth:
+            stub.HOST_SECONDS.value += time.thread_time() - self._resumed_at
+        self._depth += 1
+
+    def __exit__(self, *_error: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._resumed_at = time.thread_time()
+
+
+class CommandLog:
+    """Describes the kernels in the stub's log, which itself knows only cuBLAS's FLOPs.
+
+    Attributes:
+        off_the_clock: A context manager, whose time does not count as the script's.
+    """
+
+    def __init__(self) -> None:
+        self.off_the_clock = _HostClock()
+        self._numbers = {"kernel": 0}  # by name
+
+    def __len__(self) -> int:
+        return stub.LOG_LENGTH.value
+
+    @property
+    def kernel_names(self) -> list[str]:
+        return list(self._numbers)
+
+    def since(self, start: int) -> NDArray[np.void] | None:
+        """A copy of the commands from position `start` on, unless some have been overwritten."""
+        if len(self) - start > len(stub.LOG):
+            return None
+        return stub.LOG.take(np.arange(start, len(self)), mode="wrap")
+
+    def run(self, name: str, launch: Callable[[], _T], cost_of: Callable[[_T], KernelCost]) -> _T:
+        """Call `launch`, and give its whole cost to the last kernel that is its own."""
+        with self.off_the_clock:
+            start = len(self)
+            result = launch()
+            for position in range(stub.LAST_KERNEL.value - 1, start - 1, -1):
+                command = stub.LOG[position % len(stub.LOG)]
+                if command["kind"] == CommandKind.KERNEL and not command["name"]:
+                    with torch._C.DisableTorchFunction():
+                        self._describe(command, name, cost_of(result), start)
+                    break
+        return result
+
+    def follow_triton(self) -> None:
+        """Patch Triton and Inductor. A kernel is taken to move each of its tensors once."""
+        self._follow(JITFunction, lambda kernel: kernel.fn.__name__)
+        self._follow(CachingAutotuner, lambda kernel: kernel.inductor_meta["kernel_name"])
+
+    def _follow(self, kernel_class: Any, name_of: Callable[[Any], str]) -> None:
+        launch = kernel_class.run
+
+        def run(kernel: object, *args: object, **kwargs: object) -> object:
+            return self.run(
+                name_of(kernel),
+                lambda: launch(kernel, *args, **kwargs),
+                lambda _: KernelCost(bytes_of([args, *kwargs.values()])),
+            )
+
+        kernel_class.run = run
+
+    def _describe(self, command: np.void, name: str, cost: KernelCost, start: int) -> None:
+        command["name"] = self._numbers.setdefault(name, len(self._numbers))
+        command["bytes"] = cost.moved_bytes
+        if cost.flops and (own := self.since(start)) is not None and not own["flops"].any():
+            command["flops"] = cost.flops
+            command["dtype"] = _DTYPE_NUMBERS.get(cost.precision, 0)

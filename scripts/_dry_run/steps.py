@@ -1,0 +1,105 @@
+"""Following a script's progress: the end of its set-up, its backward passes and its steps."""
+
+import warnings
+from typing import Any, Protocol
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+_SAMPLED_PASSES = 2  # of a step's backward passes; the later ones only add to the same gradients
+
+
+class StepListener(Protocol):
+    def on_setup_end(self) -> None: ...
+
+    def on_gradients(self, optimizer: Optimizer | None) -> None:
+        """A backward pass has ended, or `optimizer` is about to step."""
+
+    def on_step(self, number: int) -> None:
+        """An optimiser has stepped. If there are several, this is called for each."""
+
+    def on_limit(self) -> None:
+        """The script is about to go beyond its last step. If this returns, it gets one more."""
+
+
+class StepCounter:
+    """Hooks into torch, and tells `listener`.
+
+    A step lasts until an optimiser steps for the second time. After the last one, the script runs
+    up to its next pass, so that what it logs and saves after a step is part of the run.
+    """
+
+    def __init__(self, limit: int, listener: StepListener) -> None:
+        self._limit = limit
+        self._listener = listener
+        self._number = 0
+        self._has_started = False
+        self._passes = 0
+        self._depth = 0  # one optimiser may step another
+        self._stepped: set[int] = set()  # in this step
+        self._stepped_before: set[int] = set()
+        self._forward_hook: RemovableHandle | None = None
+        self._await_forward()
+        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer))
+        register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
+        self._run_backward = torch.autograd._engine_run_backward
+        torch.autograd._engine_run_backward = torch.compiler.disable(self._backward)
+
+    def _await_forward(self) -> None:
+        """Hook all modules until one is called. A lasting hook would change how they run."""
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        self._forward_hook = self._forward_hook or register_module_forward_pre_hook(self._forward)
+
+    def _forward(self, _module: torch.nn.Module, _args: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._before_pass()
+
+    def _backward(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_pass()
+        result = self._run_backward(*args, **kwargs)
+        self._passes += 1
+        if self._passes <= _SAMPLED_PASSES:
+            self._listener.on_gradients(None)
+        return result
+
+    def _before_pass(self) -> None:
+        if self._forward_hook is None:
+            return
+        self._forward_hook.remove()
+        self._forward_hook = None
+        if self._has_started:
+            self._listener.on_limit()
+            self._limit += 1
+        else:
+            self._has_started = True
+            self._listener.on_setup_end()
+
+    def _before_optimizer(self, optimizer: Optimizer, *_arguments: object) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        # By its first parameter, since a script may make a new optimiser for each step.
+        key = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
+        if key in self._stepped or not self._number:
+            if self._number == self._limit:
+                self._await_forward()
+            self._before_pass()
+            self._number += 1
+            self._stepped_before, self._stepped = self._stepped, set()
+        self._stepped.add(key)
+        self._listener.on_gradients(optimizer)
+
+    def _after_optimizer(self, *_arguments: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        self._passes = 0
+        self._listener.on_step(self._number)
+        if self._number == self._limit and self._stepped >= self._stepped_before:
+            self._await_forward()
