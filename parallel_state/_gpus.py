@@ -1,4 +1,4 @@
-"""The GPUs that the meter, `plan` and `dry-run` know, as in NVIDIA's data sheets. Needs no torch."""
+"""The GPUs that the meter, `plan` and `dry-run` know, by NVIDIA's data sheets. Needs no torch."""
 
 import re
 from typing import NamedTuple

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from parallel_state._waits import waiting
+
 FLOAT32_MAX = torch.finfo(torch.float32).max
 _FLOAT32_EXPONENT_BITS = 0x7F800000
 _FLOAT16_TOP_EXPONENT_BIT = 0x4000
@@ -116,7 +118,8 @@ def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
     if how.amax is not None:
         how.amax.clamp_(min=amax)
     if how.group is not None:
-        dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
+        with waiting("all_reduce", how.group):
+            dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
     scale = scale_for(amax, how) if how.scale is None else how.scale
     return Quantized(
         _saturate(values * scale, how.dtype), nan_unless_finite(scale.reciprocal(), amax)

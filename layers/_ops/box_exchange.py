@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from parallel_state._peers import collective_device
 from parallel_state._sharding import Box
+from parallel_state._waits import waiting
 
 _Views = dict[torch.dtype, list[torch.Tensor]]  # by their dtype on the wire
 _Message = tuple[int, torch.dtype, list[torch.Tensor]]  # a peer, a dtype, and the views in it
@@ -70,7 +71,8 @@ class BoxExchange:
             message, parts = self._buffer_for(blocks, dtype)
             if self._rank == root:
                 _copy(parts, blocks)
-            dist.broadcast(message, group=self._group, group_src=root)
+            with waiting("broadcast", self._group):
+                dist.broadcast(message, group=self._group, group_src=root)
             if self._rank != root:
                 _copy(blocks, parts)
 
@@ -105,8 +107,10 @@ class BoxExchange:
             operations.append(dist.P2POp(dist.irecv, message, group=self._group, group_peer=peer))
             arrivals.append((views, parts))
 
-        for work in dist.batch_isend_irecv(operations) if operations else []:
-            work.wait()
+        if operations:
+            with waiting("send and recv", self._group):
+                for work in dist.batch_isend_irecv(operations):
+                    work.wait()
         for views, parts in arrivals:
             _copy(views, parts)
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, _torch_private
+from parallel_state._waits import waiting
 
 
 @dataclass
@@ -17,15 +18,17 @@ class AsyncResult:
 
     def wait(self) -> torch.Tensor:
         if self.work is not None:
-            self.work.wait()
+            with waiting("wait"):
+                self.work.wait()
         return self.result
 
 
 def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """Sum the contiguous `x` over the ranks, in place."""
-    if _in_background(overlap):
-        return AsyncResult(x, dist.all_reduce(x, group=group, async_op=True))
-    dist.all_reduce(x, group=group)
+    with waiting("all_reduce", group):
+        if _in_background(overlap):
+            return AsyncResult(x, dist.all_reduce(x, group=group, async_op=True))
+        dist.all_reduce(x, group=group)
     return AsyncResult(x)
 
 
@@ -34,16 +37,17 @@ def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False)
     # Gloo has no FP8 types.
     wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
-    work = _torch_private.all_gather(whole, wire, group, async_op=_in_background(overlap))
+    with waiting("all_gather", group):
+        work = _torch_private.all_gather(whole, wire, group, async_op=_in_background(overlap))
     return AsyncResult(whole if whole.dtype == x.dtype else whole.view(x.dtype), work)
 
 
 def reduce_scatter(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """Sum `x` over the ranks, and keep this rank's part of the first dimension."""
     part = x.new_empty(part_size(x, 0, group.size()), *x.shape[1:])
-    work = _torch_private.reduce_scatter(
-        part, x.contiguous(), group, async_op=_in_background(overlap)
-    )
+    x = x.contiguous()
+    with waiting("reduce_scatter", group):
+        work = _torch_private.reduce_scatter(part, x, group, async_op=_in_background(overlap))
     return AsyncResult(part, work)
 
 

@@ -15,6 +15,7 @@ from parallel_state._torch_private import (
     works_in_place,
 )
 from parallel_state._validation import ceil_div, probability
+from parallel_state._waits import waiting
 
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices
@@ -164,7 +165,8 @@ class VocabLoss:
 
     def all_reduce_max(self, top: torch.Tensor) -> torch.Tensor:
         if self.group is not None:
-            dist.all_reduce(top, dist.ReduceOp.MAX, self.group)
+            with waiting("all_reduce", self.group):
+                dist.all_reduce(top, dist.ReduceOp.MAX, self.group)
         return top
 
 

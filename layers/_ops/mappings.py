@@ -11,6 +11,7 @@ from parallel_state import (
     get_tensor_model_parallel_world_size,
 )
 from parallel_state._torch_private import AutogradContext, function_result, works_in_place
+from parallel_state._waits import waiting
 
 from . import collectives
 from .shared_inputs import shared_input
@@ -148,7 +149,8 @@ def all_to_all(
 
     def exchange(x: torch.Tensor, incoming: list[int], outgoing: list[int]) -> torch.Tensor:
         result = x.new_empty(sum(incoming), *x.shape[1:])
-        dist.all_to_all_single(result, x.contiguous(), incoming, outgoing, group)
+        with waiting("all_to_all", group):
+            dist.all_to_all_single(result, x.contiguous(), incoming, outgoing, group)
         return result
 
     return _apply(

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from .._encoding import as_bytes
 from .._validation import ceil_div
+from .._waits import waiting
 from . import step_calls
 from .store import with_prefix
 
@@ -33,10 +34,11 @@ def all_reduce(
 ) -> torch.Tensor:
     """`tensor` reduced over `group`, also if it is on a CPU and the group is NCCL's."""
     sent = tensor if tensor.is_cuda else tensor.to(collective_device(group))
-    if sent.is_cpu and step_calls.may_be_abandoned():
-        step_calls.wait_for(dist.all_reduce(sent, op, group, async_op=True))
-    else:
-        dist.all_reduce(sent, op, group)
+    with waiting("all_reduce", group):
+        if sent.is_cpu and step_calls.may_be_abandoned():
+            step_calls.wait_for(dist.all_reduce(sent, op, group, async_op=True))
+        else:
+            dist.all_reduce(sent, op, group)
     return sent.to(tensor.device)
 
 

@@ -19,6 +19,7 @@ from .._errors import AgreementError
 from .._simulation import IS_SIMULATED
 from .._topology import Options
 from .._validation import name_ranks
+from .._waits import waiting
 from . import collectives, step_calls
 from .call_log import world_log
 from .mismatch_report import Variant, differences
@@ -118,7 +119,8 @@ class Peers:
             roll_call.timeout_argument = "timeout_minutes"
         proposal = Proposal({"the call": call, **_as_text(settings or {})}, failure=failure)
         try:
-            roll_call.hold(proposal, timeout or self.timeout)
+            with waiting("roll call"):
+                roll_call.hold(proposal, timeout or self.timeout)
         except AgreementError as error:
             has_lost_store = isinstance(error.__cause__, dist.DistError)
             if needs_store or 0 in self.members or not has_lost_store:

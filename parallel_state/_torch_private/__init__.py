@@ -22,6 +22,7 @@ from .autograd import (
     function_result,
     gradient_hooks,
     inside_autograd_function,
+    is_profiling,
     looked_up_indices,
     may_be_checkpointed,
     never_compiled,
@@ -86,6 +87,7 @@ from .fsdp import (
     groups_with_headers,
     keeping_copies,
     one_rank_mesh,
+    surrounding_waits,
 )
 from .kernels import (
     BlockScaled,

@@ -71,6 +71,11 @@ def are_plain_tensors(*tensors: torch.Tensor) -> bool:
     return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
 
 
+def is_profiling() -> bool:
+    """Whether torch's profiler runs, or its ranges go to NVTX."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def backward_pass_id() -> int | None:
     """The id of the backward pass that this thread is running, or None outside one."""
     task = torch._C._current_graph_task_id()

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -128,6 +128,24 @@ def keeping_copies(units: Iterable[FSDPModule], *, after_forward: bool) -> Itera
             if state._is_root and state._auto_reshard_after_forward:
                 for group in parameter_groups(state):
                     group.post_forward_mesh_info = None
+
+
+@contextmanager
+def surrounding_waits(
+    units: Iterable[FSDPModule], surround: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """In the block, `surround()` encloses each call in which a unit may wait for its replicas."""
+
+    def surrounded(method: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with surround():
+            return method(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for group in (one for unit in units for one in parameter_groups(unit._get_fsdp_state())):
+            for name in {"unshard", "wait_for_unshard", "post_backward"} - vars(group).keys():
+                setattr(group, name, functools.partial(surrounded, getattr(group, name)))
+                stack.callback(delattr, group, name)
+        yield
 
 
 def asked_to_reshard(unit: FSDPModule) -> bool:

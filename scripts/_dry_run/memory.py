@@ -62,7 +62,8 @@ class MemoryTracker:
         self._holders.update({id(one): one for one in everything if type(one) in kinds})
 
     def add_holder(self, holder: object) -> None:
-        self._holders[id(holder)] = holder
+        if id(holder) not in self._holders:
+            self.find_holders()
 
     def label_tensors(self) -> None:
         """Note which of the live allocations are weights, gradients and optimisers' state."""

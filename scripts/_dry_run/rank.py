@@ -89,7 +89,7 @@ class Rank:
 
     def on_gradients(self, optimizer: Optimizer | None) -> None:
         with self._gpu.log.off_the_clock:
-            if optimizer is not None:  # it may be newer than the set-up
+            if optimizer is not None:  # it may be newer than the set-up, and so may its model
                 self._memory.add_holder(optimizer)
             self._memory.label_tensors()
 

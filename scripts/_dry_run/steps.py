@@ -52,12 +52,13 @@ class StepCounter:
         torch.autograd._engine_run_backward = torch.compiler.disable(self._backward)
 
     def _await_forward(self) -> None:
-        """Hook all modules until one is called. A lasting hook would change how they run."""
+        """Hook all modules until one runs on the GPU. A lasting hook would slow them down."""
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         self._forward_hook = self._forward_hook or register_module_forward_pre_hook(self._forward)
 
-    def _forward(self, _module: torch.nn.Module, _args: object) -> None:
-        if not torch.compiler.is_compiling():
+    def _forward(self, module: torch.nn.Module, _args: object) -> None:
+        # A set-up may try modules out on the CPU, or on the meta device.
+        if not torch.compiler.is_compiling() and any(p.is_cuda for p in module.parameters()):
             self._before_pass()
 
     def _backward(self, *args: Any, **kwargs: Any) -> Any:

@@ -18,10 +18,10 @@ from .sources import (
 # From the bottom up. A unit imports only from the levels below its own.
 LEVELS = [
     ["parallel_state._errors", "parallel_state._simulation", "parallel_state._log"],
-    ["parallel_state._validation", "parallel_state._encoding"],
+    ["parallel_state._validation", "parallel_state._encoding", "parallel_state._gpus"],
     ["parallel_state._allow"],
     ["parallel_state._torch_private"],
-    ["parallel_state._topology", "parallel_state._recomputation"],
+    ["parallel_state._topology", "parallel_state._recomputation", "parallel_state._waits"],
     ["parallel_state._sharding"],
     ["parallel_state._launch"],
     ["parallel_state._peers"],

@@ -19,6 +19,7 @@ from fp8._casts import (
     nan_unless_finite,
     scale_for,
 )
+from parallel_state._waits import waiting
 
 from ..vendor import dense
 
@@ -55,7 +56,8 @@ def cast_with_own_scale(parts: Stack, cast: CastConfig) -> Quantized:
     """Cast under current scaling. TE's own quantizer would hide the amax, and so an infinity."""
     amax = amax_of_stack(parts)
     if cast.group is not None:
-        dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
+        with waiting("all_reduce", cast.group):
+            dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
     quantizer = _quantizer(scale_for(amax, cast), cast.dtype)
     results = [tex.quantize(dense(part), quantizer) for part in parts]
     return Quantized(

@@ -14,6 +14,7 @@ from torch import nn
 
 from parallel_state import ArgumentError
 from parallel_state._sharding import Box
+from parallel_state._simulation import IS_SIMULATED
 
 from ..._checkpoint import summarize
 from ..stored_tensors import BLOCK_ELEMENTS, SafetensorsReader
@@ -41,7 +42,8 @@ class PretrainedSource(NamedTuple):
 class PretrainedWeights:
     """The model that a folder describes, and where each of its tensors comes from.
 
-    Building it reads only the files' headers, and refuses missing and misshapen tensors.
+    Building it reads only the files' headers, and refuses missing and misshapen tensors. A dry run
+    reads no weights, and needs none.
 
     Attributes:
         dtype: The model's.
@@ -56,7 +58,8 @@ class PretrainedWeights:
         model_class = model_class or import_extra("transformers").AutoModelForCausalLM
         config, implementations = _read_config(folder, model_class)
         quantization = _pop_quantization(config, folder.name)
-        files = folder.weight_files(getattr(config, "transformers_weights", None))
+        name = getattr(config, "transformers_weights", None)
+        files = [] if IS_SIMULATED else folder.weight_files(name)
         self._reader = SafetensorsReader(files, quantization)
         if dtype in (None, "auto"):
             dtype = config.dtype or self._reader.first_dtype()
@@ -74,13 +77,13 @@ class PretrainedWeights:
         )
         # By the model's name for a tensor: its name among a conversion's results, and that.
         self._sources: dict[str, tuple[str, WeightConversion]] = {}
-        self._computed: dict[
-            str, torch.Tensor
-        ] = {}  # constants that the files leave out, and `new`
+        self._unstored: list[str] = []  # constants that the files leave out, and `new`
+        self._computed: dict[str, torch.Tensor] = {}  # their values
         self._left_out: list[str] = []
         self.unused: list[str] = []
         self.new: list[str] = []
-        self._match(conversions)
+        if not IS_SIMULATED:
+            self._match(conversions)
 
     def __contains__(self, name: str) -> bool:
         return name in self._state
@@ -105,7 +108,7 @@ class PretrainedWeights:
         # Transformers computes buffers where it initialises weights, and skips marked tensors.
         for tensor in model.state_dict(keep_vars=True).values():
             tensor._is_hf_initialized = True
-        constants = {name: self._state[name] for name in self._state.keys() - self._sources}
+        constants = {name: self._state[name] for name in self._unstored}
         for name, tensor in chain(model.named_non_persistent_buffers(), constants.items()):
             _replace(model, name, torch.empty_like(tensor, device="cpu"))
         with torch.random.fork_rng(devices=[]):
@@ -120,6 +123,7 @@ class PretrainedWeights:
         """Copy boxes of the model's tensor `name` into their `targets`, of the boxes' shapes."""
         if name in self._computed:
             _copy_boxes(self._computed[name], targets)
+        if name not in self._sources:
             return
         result, conversion = self._sources[name]
         read = partial(self._reader.read, dtype=self._state[name].dtype)
@@ -162,7 +166,7 @@ class PretrainedWeights:
                 for name in names:
                     self._sources.setdefault(name, self._sources[stored[0]])
 
-        missing = [name for name in self._state if name not in self._sources]
+        missing = self._unstored = [name for name in self._state if name not in self._sources]
         keys = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(self._left_out))
         self._model._adjust_missing_and_unexpected_keys(keys)  # drops those that it expects
         self.unused = sorted(keys.unexpected_keys)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.autograd.function import FunctionCtx
 
 from parallel_state import _torch_private
+from parallel_state._waits import waiting
 
 
 @dataclass
@@ -70,6 +71,7 @@ def relative_loads(
     cells = of_token[:, None] * (num_experts + 1) + experts
     counts = count_slots(cells, count * (num_experts + 1)).view(count, -1)
     if group is not None:
-        dist.all_reduce(counts, group=group)
+        with waiting("all_reduce", group):
+            dist.all_reduce(counts, group=group)
     counts = counts[:, :num_experts].double()
     return (counts * num_experts / counts.sum(1, keepdim=True).clamp(min=1))[of_token]

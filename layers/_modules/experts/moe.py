@@ -137,6 +137,7 @@ class MoE(Layer):
             group_score_experts=group_score_experts,
         )
         self._scoring = _checked_scoring(scoring, num_experts)
+        self.top_k = self._scoring.top_k
 
         # Each tensor-parallel rank routes other tokens.
         router = whole((num_experts, hidden_size), partial_grad=config.size > 1)

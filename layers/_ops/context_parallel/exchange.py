@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state._peers import collective_device
+from parallel_state._waits import waiting
 
 from ..collectives import all_gather, reduce_scatter
 from ..mappings import all_to_all
@@ -128,8 +129,9 @@ class _Hop:
     works: list[dist.Work] = field(default_factory=list)
 
     def wait(self) -> torch.Tensor:
-        while self.works:
-            self.works.pop().wait()
+        with waiting("ring"):
+            while self.works:
+                self.works.pop().wait()
         self.sent = None
         return self.received
 

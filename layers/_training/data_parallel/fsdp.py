@@ -19,6 +19,7 @@ from parallel_state._allow import is_allowed
 from parallel_state._peers import collective_device, wait_for
 from parallel_state._sharding import is_dtensor, is_expert
 from parallel_state._validation import major_and_minor
+from parallel_state._waits import waiting
 
 from ..._convert import is_default_unit
 from ..._index import ModelIndex, parameters_of
@@ -155,7 +156,8 @@ def require_equal_passes(parameters: Iterable[torch.Tensor]) -> None:
         groups = _torch_private.groups_with_headers(_units)
         by_mesh = {group.mesh_dim_names: group for group in groups if group.holds_any(shards)}
         for names in sorted(by_mesh):  # every replica checks its meshes in one order
-            by_mesh[names].check_order(wait=wait_for)
+            with waiting("FSDP2"):
+                by_mesh[names].check_order(wait=wait_for)
 
 
 def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:

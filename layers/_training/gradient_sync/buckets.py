@@ -13,6 +13,7 @@ from parallel_state import ParallelContext, StateError
 from parallel_state._groups import audit_channel_of, peers_of
 from parallel_state._peers import Finding, collective_device
 from parallel_state._sharding import is_dtensor, local
+from parallel_state._waits import waiting
 
 from ..._index import Entry
 from ..._ops import gradient_of
@@ -82,7 +83,8 @@ class Bucket:
         for total, term in zip(totals, terms, strict=True):
             if term is not None:
                 total.copy_(term.flatten())
-        dist.all_reduce(flat, group=group)
+        with waiting("all_reduce", group):
+            dist.all_reduce(flat, group=group)
         return totals, holders
 
 

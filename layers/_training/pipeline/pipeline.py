@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import fp8
 from parallel_state import LayoutError
@@ -16,7 +15,7 @@ from parallel_state._validation import whole_number
 from ..._checks.audit import audited_call
 from ..._convert import is_converted
 from ..._index import Model, ModelIndex
-from ..._ops import shared_input
+from ..._ops import all_reduce_, shared_input
 from ..data_parallel import param_dtype_of, warn_of_averaging
 from ..gradient_sync import PipelineGradientSync
 from .microbatches import (
@@ -253,7 +252,7 @@ class Pipeline:
                 total += loss.sum()
         for name in ("dp_cp", "pp"):
             if self._context is not None and self._context.size(name) > 1:
-                dist.all_reduce(total, group=self._context.group(name))
+                all_reduce_(total, self._context.group(name))
         return total
 
     def _checked(

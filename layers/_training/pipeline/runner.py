@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from parallel_state import _torch_private
+from parallel_state._waits import profiled
 from parallel_state.rng._internal import counting_calls
 
 from ..._index import ModelIndex
@@ -108,7 +109,8 @@ class ScheduleRunner:
             own = tick.own
             to_send = {}
             if own is not None:
-                result = self._compute(own, stages[own.stage], microbatches, transfers)
+                with profiled(str(own)):
+                    result = self._compute(own, stages[own.stage], microbatches, transfers)
                 if own.next_stage > self._last:
                     results.append(copy_of(result))  # the next pass may refill it
                 elif own.next_stage >= 0:

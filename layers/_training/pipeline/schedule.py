@@ -23,6 +23,10 @@ class Pass(NamedTuple):
     microbatch: int
     is_forward: bool
 
+    def __str__(self) -> str:
+        kind = "forward" if self.is_forward else "backward"
+        return f"{kind}(stage {self.stage}, microbatch {self.microbatch})"
+
     @property
     def next_stage(self) -> int:
         """The stage that gets this pass's result."""

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from parallel_state import ArgumentError
 from parallel_state._peers import collective_device
+from parallel_state._waits import waiting
 
 from .messages import HEADER_BYTES, message_bytes, pack, read_header, unpack
 from .schedule import Pass, Tick
@@ -51,8 +52,10 @@ class Transfers(ABC):
 
     def finish(self) -> None:
         """Wait for all that is in flight. On NCCL, the stream waits and the host does not."""
-        while self._works:  # each only once: on Gloo, a second wait awaits another transfer
-            self._works.pop().wait()
+        if self._works:
+            with waiting("send and recv", self._group):
+                while self._works:  # each only once: on Gloo, a second wait awaits another transfer
+                    self._works.pop().wait()
         self._operations.clear()
         self._arriving.clear()
 

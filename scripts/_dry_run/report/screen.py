@@ -136,13 +136,13 @@ def _model(figures: Figures) -> Iterator[str]:
     compute, bubble, host = (shares.pop(use, 0.0) for use in (COMPUTE, BUBBLE, HOST))
     pace = "The host sets" if figures.is_host_bound else "The GPUs set"
     yield f"In a model, that takes {in_seconds(seconds)}. {pace} the pace."
-    yield f"  Computing {compute:.0%}, pipeline bubble {bubble:.0%}, waiting for the host {host:.0%}."
+    yield f"  Computing {compute:.0%}, bubble {bubble:.0%}, waiting for the host {host:.0%}."
     if groups := [f"{role} {share:.0%}" for role, share in shares.items() if share >= 0.005]:
         yield f"  Exposed communication {sum(shares.values()):.0%}: {_listed(groups)}."
     if figures.steps < 2:
         yield "  It includes what the host does only once, such as compiling."
     least, most = SPEED_RATIOS
-    yield f"  The model is no forecast: it gives {least} to {most} times the speed of published runs."
+    yield f"  It is no forecast: for published runs it gave {least} to {most} times their speed."
 
 
 def _last_step(figures: Figures) -> str:

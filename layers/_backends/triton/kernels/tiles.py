@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from fp8._casts import ALIGNMENT, CastConfig, Quantized, capability
+from parallel_state._waits import waiting
 
 from .conversions import INFINITY_BITS, TYPES, magnitude_bits, narrow, rounded, to_fp8
 from .launching import IS_INTERPRETED, blocks, launch
@@ -93,7 +94,8 @@ def produce(
         amax = torch.zeros((), dtype=torch.float32, device=device)
         run(out, amax=amax)
         if cast.group is not None:
-            dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
+            with waiting("all_reduce", cast.group):
+                dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
         run(_into(result, out)._replace(known_amax=amax))
     return result
 
