@@ -15,9 +15,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder, a config.json in one, or a name on the Hub")
     parser.add_argument("--seq-len", type=int, required=True, help="tokens in a sample")
-    parser.add_argument(
-        "--batch", type=int, required=True, help="samples in a step, in all"
-    )
+    parser.add_argument("--batch", type=int, required=True, help="samples in a step, in all")
     for name in ("tp", "pp", "cp", "ep", "micro-batch"):
         parser.add_argument(f"--{name}", type=int, default=1, help="default: 1")
     parser.add_argument("--steps", type=int, default=10, help="default: 10")

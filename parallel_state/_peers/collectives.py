@@ -6,6 +6,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from .. import _torch_private
 from .._encoding import as_bytes
 from .._validation import ceil_div
 from .._waits import waiting
@@ -47,9 +48,9 @@ def all_gather_text(text: str, group: dist.ProcessGroup) -> list[bytes]:
     if dist.get_backend(group) == "fake":
         return [text.encode()] * group.size()
     mine = as_bytes(_padded(text, group)).to(collective_device(group))
-    parts = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(parts, mine, group)
-    return [part.cpu().numpy().tobytes() for part in parts]
+    parts = mine.new_empty(group.size() * len(mine))
+    _torch_private.all_gather(parts, mine, group, async_op=False)
+    return [part.tobytes() for part in parts.cpu().numpy().reshape(group.size(), len(mine))]
 
 
 def gather_text(text: str, group: dist.ProcessGroup) -> list[bytes] | None:

@@ -18,6 +18,7 @@ from .recording import PRECISIONS, CommandKind
 
 _T = TypeVar("_T")
 _DTYPE_NUMBERS = {precision: number for number, precision in PRECISIONS.items()}
+_FIELDS = {name: stub.LOG[name] for name in stub.LOG.dtype.names or ()}
 
 
 class _HostClock(threading.local):
@@ -68,10 +69,10 @@ class CommandLog:
             start = len(self)
             result = launch()
             for position in range(stub.LAST_KERNEL.value - 1, start - 1, -1):
-                command = stub.LOG[position % len(stub.LOG)]
-                if command["kind"] == CommandKind.KERNEL and not command["name"]:
+                place = position % len(stub.LOG)
+                if _is_undescribed(place):
                     with torch._C.DisableTorchFunction():
-                        self._describe(command, name, cost_of(result), start)
+                        self._describe(place, name, cost_of(result), start)
                     break
         return result
 
@@ -92,9 +93,13 @@ class CommandLog:
 
         kernel_class.run = run
 
-    def _describe(self, command: np.void, name: str, cost: KernelCost, start: int) -> None:
-        command["name"] = self._numbers.setdefault(name, len(self._numbers))
-        command["bytes"] = cost.moved_bytes
+    def _describe(self, place: int, name: str, cost: KernelCost, start: int) -> None:
+        _FIELDS["name"][place] = self._numbers.setdefault(name, len(self._numbers))
+        _FIELDS["bytes"][place] = cost.moved_bytes
         if cost.flops and (own := self.since(start)) is not None and not own["flops"].any():
-            command["flops"] = cost.flops
-            command["dtype"] = _DTYPE_NUMBERS.get(cost.precision, 0)
+            _FIELDS["flops"][place] = cost.flops
+            _FIELDS["dtype"][place] = _DTYPE_NUMBERS.get(cost.precision, 0)
+
+
+def _is_undescribed(place: int) -> bool:
+    return _FIELDS["kind"].item(place) == CommandKind.KERNEL and not _FIELDS["name"].item(place)

@@ -45,8 +45,11 @@ def _schema_of(operator: OpOverload) -> tuple[str, list[str], list[str]]:
 
 def bytes_of(value: object) -> int:
     """The bytes of the CUDA tensors in `value`. An expanded one has fewer than its shape says."""
-    dense = (x for x in stub.tensors_in(value) if x.is_cuda and x.layout == torch.strided)
-    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in dense)
+    total = 0
+    for x in stub.tensors_in(value):
+        if x.is_cuda and x.layout == torch.strided:
+            total += min(x.nbytes, x.untyped_storage().nbytes()) if 0 in x.stride() else x.nbytes
+    return total
 
 
 def _product_flops(args: Any, _given: _Arguments) -> float:

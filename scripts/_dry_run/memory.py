@@ -47,6 +47,7 @@ class MemoryTracker:
         self._at_peak: list[_Allocation] = []
         self._peak = self._peak_reserved = 0
         self._torchs_peak = 0
+        self._frozen_before = gc.get_freeze_count()
         self._holders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._record = torch.cuda.memory._record_memory_history
         torch.cuda.memory._record_memory_history = lambda *_args, **_kwargs: None  # the script's
@@ -55,7 +56,8 @@ class MemoryTracker:
 
     def find_holders(self) -> None:
         """Search all of Python's objects for those that hold the model's state. It is slow."""
-        gc.unfreeze()  # or it would leave out what the script has frozen
+        if gc.get_freeze_count() > self._frozen_before:  # it would miss what the script has frozen
+            gc.unfreeze()
         everything = gc.get_objects()
         # By type, since some objects raise or warn when they are asked for their class.
         kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _HOLDERS)}

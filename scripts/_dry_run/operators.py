@@ -56,7 +56,9 @@ def is_computed(dtype: torch.dtype, count: int) -> bool:
 
 def are_computed(value: object) -> bool:
     """Whether the values of all the CUDA tensors in `value` are computed."""
-    return all(is_computed(x.dtype, x.numel()) for x in stub.tensors_in(value) if x.is_cuda)
+    if isinstance(value, torch.Tensor):
+        return not value.is_cuda or is_computed(value.dtype, value.numel())
+    return not isinstance(value, stub.SEQUENCES) or all(map(are_computed, value))
 
 
 def operators_with_kernel(namespace: str, key: str) -> list[OpOverload]:
@@ -97,16 +99,17 @@ def _without_numbers(
 
     In `x * 2`, C++ makes a tensor of the 2. Python gets the number, and cannot pass it on.
     """
-    for position, value in enumerate(args):
-        if isinstance(value, int | float | complex) and _takes_tensor(operator, position):
+    for position in _positions_of_tensors(operator):
+        if position < len(args) and isinstance(value := args[position], int | float | complex):
             with stub.plain_torch():
                 args = (*args[:position], as_tensor(value), *args[position + 1 :])
     return args
 
 
 @cache
-def _takes_tensor(operator: OpOverload, position: int) -> bool:
-    return str(operator._schema.arguments[position].type) in ("Tensor", "Optional[Tensor]")
+def _positions_of_tensors(operator: OpOverload) -> list[int]:
+    kinds = (str(argument.type) for argument in operator._schema.arguments)
+    return [place for place, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
 
 
 def _exact_tensor(number: complex) -> torch.Tensor:
@@ -223,15 +226,23 @@ class Operators:
 
     def _guess(self, operator: OpOverload, result: object) -> object:
         """Fill the new small tensors in `result`: floats with 1, `all` with true, others with 0."""
-        if operator._schema.is_mutable:
-            return result
-        is_all = operator.overloadpacket is torch.ops.aten.all
         for output in stub.tensors_in(result):
-            if output.is_cuda and is_computed(output.dtype, output.numel()):
+            count = output.numel()
+            if (
+                count
+                and is_computed(output.dtype, count)
+                and _makes_new(operator)
+                and output.is_cuda
+            ):
                 self._before_use()
-                with stub.plain_torch():
-                    stub.on_cpu(output).copy_(torch.tensor(output.is_floating_point() or is_all))
+                is_one = output.is_floating_point() or operator.overloadpacket is torch.ops.aten.all
+                stub.fill(output, is_one)
         return result
+
+
+@cache
+def _makes_new(operator: OpOverload) -> bool:
+    return not operator._schema.is_mutable
 
 
 def _operators_with_values() -> Iterator[OpOverload]:

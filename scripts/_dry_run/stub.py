@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_double, c_int, c_size_t, c_uint32, c_void_p
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from .recording import COMMAND
 _MOST_STREAMS = 512
 _LOG_SIZE = 2**20
 _CPU = torch.device("cpu")
+SEQUENCES = list, tuple  # quicker than `list | tuple`, which every operator would build anew
 
 
 class Clock(ctypes.Structure):
@@ -23,7 +25,8 @@ class Clock(ctypes.Structure):
     _fields_ = (("latest", c_uint32 * _MOST_STREAMS),)
 
     def launches(self) -> list[int]:
-        return list(filter(None, self.latest[:]))
+        latest = np.frombuffer(self, np.uint32)
+        return latest[latest > 0].tolist()
 
 
 class GpuProperties(ctypes.Structure):
@@ -121,11 +124,28 @@ def memory_at(address: int, size: int) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage)
 
 
+def fill(tensor: torch.Tensor, is_one: bool) -> None:
+    """Fill a new CUDA tensor with ones or zeros, as a rule without another operator."""
+    with torch._C.DisableTorchFunction():
+        if tensor.layout == torch.strided and tensor.is_contiguous():
+            values = _bytes_of(int(is_one), tensor.dtype) * tensor.numel()
+            ctypes.memmove(tensor.data_ptr(), values, len(values))
+            return
+    with plain_torch():
+        on_cpu(tensor).copy_(torch.tensor(is_one, device=_CPU))
+
+
+@cache
+def _bytes_of(number: int, dtype: torch.dtype) -> bytes:
+    with plain_torch():
+        return torch.tensor([number], device=_CPU).to(dtype).view(torch.uint8).numpy().tobytes()
+
+
 def on_cpu(value: Any) -> Any:
     """An argument, with each CUDA tensor replaced by a CPU tensor over the same bytes."""
     if isinstance(value, torch.Tensor):
         return _view_on_cpu(value) if value.is_cuda else value
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         make = getattr(value, "_make", type(value))  # Triton's kernels take named tuples
         return make(map(on_cpu, value))
     if isinstance(value, torch.Generator):
@@ -147,6 +167,10 @@ def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors in `value`, which may be nested lists and tuples."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+    found = []
+    for item in value if isinstance(value, SEQUENCES) else ():
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, SEQUENCES):
+            found += tensors_in(item)
+    return found

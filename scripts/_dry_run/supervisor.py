@@ -1,9 +1,12 @@
 """One run of a dry run's ranks: it matches their operations, and decides when they are done."""
 
+import gc
+import os
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,6 +16,7 @@ from parallel_state._validation import name_ranks
 
 from .._processes import Child, ChildDied, IdleTimer, child_processes
 from .._user_script import SourceLine, free_port
+from .build import cache_folder
 from .device import NullGpu
 from .launch import DryRunOptions
 from .matcher import Matcher, Standstill
@@ -37,6 +41,7 @@ def supervise(
     Args:
         parent: Now and then it gets each rank's steps, or None for one in its set-up.
     """
+    _prepare_for_many_ranks()
     work = partial(_rank_main, gpu, options, frozenset(ranks), folder, free_port(), is_probe)
     with closing(Matcher(folder, ranks)) as matcher, child_processes(ranks, work) as children:
         supervisor = _Supervisor(matcher, children, options, is_probe)
@@ -51,6 +56,15 @@ def supervise(
         if silent := set(ranks) - recordings.keys():
             problems.append(f"The dry run got no figures from {name_ranks(silent)}.")
         return RunResult(ranks, list(recordings.values()), problems, False, supervisor.was_stopped)
+
+
+def _prepare_for_many_ranks() -> None:
+    """Have the ranks share what they can, since they may be many on few cores."""
+    gc.freeze()  # so that their collectors do not copy the pages of torch's objects
+    # Each would compile the modules that lack bytecode, which the sandbox does not let it store.
+    sys.pycache_prefix, sys.dont_write_bytecode = str(cache_folder() / "bytecode"), False
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # they take longer turns
 
 
 def _rank_main(
