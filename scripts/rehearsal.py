@@ -4,6 +4,10 @@ That is with FSDP2, bf16 on fp32 masters, fused AdamW, and sequence parallelism 
 """
 
 import argparse
+import os
+import shutil
+import tempfile
+from typing import Any
 
 import torch
 
@@ -13,7 +17,9 @@ import parallel_state as ps
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a folder, a config.json in one, or a name on the Hub")
+    parser.add_argument(
+        "model", help="a folder or a name on the Hub; in a dry run, also a config.json"
+    )
     parser.add_argument("--seq-len", type=int, required=True, help="tokens in a sample")
     parser.add_argument("--batch", type=int, required=True, help="samples in a step, in all")
     for name in ("tp", "pp", "cp", "ep", "micro-batch"):
@@ -21,6 +27,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=10, help="default: 10")
     parser.add_argument("--recompute", action="store_true", help="keep only each layer's input")
     return parser.parse_args()
+
+
+def load(name: str, *, sequence_parallel: bool) -> Any:
+    """The model in bf16, since `data_parallel` widens only the layer that it is sharding."""
+    with tempfile.TemporaryDirectory() as folder:
+        if os.path.isfile(name):  # it has no weights, which is enough for a dry run
+            shutil.copy(name, os.path.join(folder, "config.json"))
+            name = folder
+        return layers.from_pretrained(
+            name, dtype=torch.bfloat16, sequence_parallel=sequence_parallel
+        )
 
 
 def main() -> None:
@@ -33,11 +50,12 @@ def main() -> None:
     microbatches, left_over = divmod(args.batch, samples_at_once)
     if left_over:
         raise SystemExit(f"--batch must be a multiple of DP x --micro-batch, {samples_at_once}.")
-    model = layers.from_pretrained(args.model, dtype=torch.float32, sequence_parallel=args.tp > 1)
+    model = load(args.model, sequence_parallel=args.tp > 1)
     if args.recompute:
         model.gradient_checkpointing_enable()
     words = model.config.get_text_config().vocab_size
     model = layers.data_parallel(model.train(), param_dtype=torch.bfloat16)
+    torch.cuda.empty_cache()  # it holds the blocks of the weights before they were sharded
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     pipeline = layers.Pipeline(model, lambda output, _: output.loss, microbatches=microbatches)
     meter = layers.StepMeter(model)

@@ -17,6 +17,8 @@ _MOST_SUGGESTIONS = 3
 
 def layout_or_suggestions(flags: argparse.Namespace, world: int | None) -> Layout:
     """The layout that the flags ask for. If it does not fit, the error lists some that do."""
+    ones = {axis: 1 for axis in ("tp", "cp", "pp", "ep") if getattr(flags, axis) is None}
+    flags = argparse.Namespace(**vars(flags) | ones)
     axes = "tp", "cp", "dp", "pp", "ep", "etp"
     sizes = {axis: size for axis in axes if (size := getattr(flags, axis))}
     unit = fewest_ranks(flags)
@@ -28,6 +30,11 @@ def layout_or_suggestions(flags: argparse.Namespace, world: int | None) -> Layou
     lines = [_as_flags(other, sizes) for other in worlds if other and not _why_not(sizes, other)]
     lines += [_as_flags(world, other) for other in _sizes_near(sizes, world, flags)]
     raise LayoutError("\n  ".join([f"{reason} The nearest layouts that fit:", *lines]))
+
+
+def divisors_of(number: int) -> list[int]:
+    lower = [size for size in range(1, math.isqrt(number) + 1) if number % size == 0]
+    return sorted({*lower, *(number // size for size in lower)})
 
 
 def _why_not(sizes: _Sizes, world: int) -> str | None:
@@ -49,8 +56,7 @@ def _as_product(factors: _Sizes) -> str:
 
 def _sizes_near(sizes: _Sizes, world: int, flags: argparse.Namespace) -> list[_Sizes]:
     """Sizes that fit `world`: those that change the fewest flags, and by the smallest ratio."""
-    divisors = [size for size in range(1, math.isqrt(world) + 1) if world % size == 0]
-    divisors = sorted({*divisors, *(world // size for size in divisors)})
+    divisors = divisors_of(world)
 
     def choices(axis: str) -> set[int]:
         if sizes[axis] == 1 and axis != "dp":

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import fp8
+import layers
 from parallel_state import AgreementError, LayoutWarning
 from parallel_state._groups import peers_of
 
@@ -23,6 +24,7 @@ _STOPPED = 128 + signal.SIGTERM
 # Delayed scaling needs its first steps to find the scales, and a monitored step is slow.
 _EARLY_MONITORED_STEPS = (4, 8, 16, 32, 64)
 _MONITOR_EVERY = 100
+_METER_EVERY = 10
 
 
 def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
@@ -36,6 +38,7 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     checkpoints = RunCheckpoints(flags, trainer, settings)
     step, resume_warnings = checkpoints.resume()
     steps = range(step + 1, flags.steps + 1)
+    meter = layers.StepMeter(trainer.model)
 
     with _layout_warnings_as_errors(), ExitStack() as stack:
         sigterm = None if flags.save is None else stack.enter_context(DeferredSigterm())
@@ -53,7 +56,7 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
                 }
                 reporter = StepReporter(steps, flags, constants, while_reporting)
             for step in steps:
-                _take_step(flags, trainer, step, reporter)
+                _take_step(flags, trainer, step, meter, reporter)
                 if sigterm is not None and peers.any(sigterm.was_received):
                     break
                 checkpoints.save_if_due(step)
@@ -68,15 +71,24 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
 
 
 def _take_step(
-    flags: argparse.Namespace, trainer: Trainer, step: int, reporter: StepReporter | None
+    flags: argparse.Namespace,
+    trainer: Trainer,
+    step: int,
+    meter: layers.StepMeter,
+    reporter: StepReporter | None,
 ) -> None:
     is_due = step in _EARLY_MONITORED_STEPS or step % _MONITOR_EVERY == 0
-    with fp8.monitor(trainer.model) if is_due and flags.fp8 != "off" else nullcontext() as monitor:
+    with (
+        fp8.monitor(trainer.model) if is_due and flags.fp8 != "off" else nullcontext() as monitor,
+        meter.step(flags.batch * flags.seq_len),
+    ):
         loss, norm = trainer.train(step, flags.lr)
+    # The first step stands alone, since it compiles and connects.
+    speed = meter.report() if step in (1, flags.steps) or step % _METER_EVERY == 0 else None
     evaluates = flags.eval_every and (step % flags.eval_every == 0 or step == flags.steps)
     held_out_loss = trainer.held_out_loss() if evaluates else None
     if reporter is not None:
-        reporter.add(step, loss, norm, trainer.expert_loads(), held_out_loss)
+        reporter.add(step, loss, norm, trainer.expert_loads(), held_out_loss, speed)
     if monitor is not None:
         warn_of_lossy_casts(monitor.report(), step)
 

@@ -7,16 +7,18 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fp8._monitor import CastReport
+from layers._training import StepReport
 from parallel_state._peers import Peers
 
 from .._job import Job
-from .._terminal import describe_layout
+from .._terminal import count, describe_layout
 
 _LINES_WITHOUT_A_TERMINAL = 20
 # The default run stays below a tenth of the first limit, and a sixth of the second.
@@ -86,7 +88,7 @@ class StepReporter:
         stack: ExitStack,
     ) -> None:
         self._steps = steps
-        self._tokens_a_step = flags.batch * flags.seq_len
+        self._speed: StepReport | None = None
         self._constants = constants
         self._log = None
         if flags.log_file:
@@ -106,13 +108,23 @@ class StepReporter:
         self._started = time.perf_counter()
 
     def add(
-        self, step: int, loss: float, norm: float, loads: list[list[int]], held_out: float | None
+        self,
+        step: int,
+        loss: float,
+        norm: float,
+        loads: list[list[int]],
+        held_out: float | None,
+        speed: StepReport | None,
     ) -> None:
-        """Report a step's loss, gradient norm, expert loads by layer, and any held-out loss."""
+        """Report a step's loss, gradient norm and expert loads by layer, and what else is new."""
         self._losses.append(loss)
-        speed = len(self._losses) * self._tokens_a_step / (time.perf_counter() - self._started)
-        status = f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+        status = f"loss {loss:.4f}"
         figures: dict[str, object] = {"loss": _or_null(loss), "grad_norm": _or_null(norm)}
+        if speed is not None:
+            self._speed = speed
+            figures["meter"] = asdict(speed)
+        if self._speed is not None:
+            status += f"  {self._speed.tokens_per_second:,.0f} tokens/s"
         if loads:
             busiest = max(max(load) * len(load) / max(1, sum(load)) for load in loads)
             status += f"  expert load up to {busiest:.2f}x the mean"
@@ -135,6 +147,9 @@ class StepReporter:
                 f"The loss went from {self._losses[0]:.4f} to {self._losses[-1]:.4f} in "
                 f"{time.perf_counter() - self._started:.1f} s."
             )
+        if self._speed is not None:
+            steps = count(self._speed.steps, "step")
+            self._bar.console.print(f"In the last {steps}: {self._speed}.", soft_wrap=True)
 
     def _gets_a_line(self, step: int) -> bool:
         steps = self._steps

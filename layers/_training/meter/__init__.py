@@ -1,3 +1,3 @@
 """`StepMeter`: a run's speed, its memory and its slowest rank."""
 
-from .meter import StepMeter
+from .meter import StepMeter, StepReport

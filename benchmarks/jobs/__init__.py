@@ -1,0 +1,1 @@
+"""Training scripts for GPUs, which `benchmarks/dry_run.py` rehearses."""
