@@ -52,7 +52,9 @@ def count(number: int, noun: str) -> str:
 
 def in_units(size: float) -> str:
     """A number of bytes, such as "1.50 GiB"."""
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    if size >= 2**30:
+        return f"{size / 2**30:,.2f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
 def in_seconds(seconds: float) -> str:

@@ -58,8 +58,8 @@ class Attention(nn.Module):
         q, k, v = (layer(x).unflatten(-1, (-1, HEAD_SIZE)) for layer in self.inputs)
         q, k = rotate(q, k, turns)
         copies = [y.repeat_interleave(HEADS // KV_HEADS, dim=2) for y in (k, v)]
-        by_head = [y.transpose(1, 2) for y in (q, *copies)]
-        mixed = F.scaled_dot_product_attention(*by_head, is_causal=True)
+        q, k, v = (y.transpose(1, 2) for y in (q, *copies))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
@@ -114,7 +114,8 @@ def build(*, compiles: bool) -> nn.Module:
         unit: Any = checkpoint_wrapper(
             block, context_fn=selective_recomputation, preserve_rng_state=False
         )
-        model.blocks[number] = unit = torch.compile(unit, fullgraph=True) if compiles else unit
+        unit = torch.compile(unit, fullgraph=True) if compiles else unit
+        model.blocks[number] = unit
         fully_shard(unit, mp_policy=policy, reshard_after_forward=number < LAYERS - 1)
     fully_shard(model, mp_policy=policy, reshard_after_forward=True)
     return model.to_empty(device="cuda")

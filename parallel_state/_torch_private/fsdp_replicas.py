@@ -288,9 +288,20 @@ class ReplicatedParamGroup(UpToDateParamGroup):
                 if record.sharded_param.grad is None:
                     self._zeroed.add(index)
         self._header.unsharded_param.grad = self._flags_of(uses)
+        if not self._is_due:
+            self._accumulate_header_too()
         if self.observer is not None:
             self.observer.launched(self._reduce_without_data)
         return [self._records[index].sharded_param for index in self._zeroed - self._used]
+
+    def _accumulate_header_too(self) -> None:
+        """Have the header's sum added to zeros, if the weights' are added to earlier gradients.
+
+        Otherwise it would be a view of the reduction's result, and keep that until the pass ends.
+        """
+        header = self._header.sharded_param
+        if header.grad is None and any(one.sharded_param.grad is not None for one in self._records):
+            header.grad = self._header.to_sharded_dtensor(torch.zeros_like(header._local_tensor))
 
     def _flags_of(self, uses: list[bool]) -> torch.Tensor:
         """The header's gradient. Every row is the same, as each rank gets the sum of one."""

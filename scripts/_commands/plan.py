@@ -85,6 +85,7 @@ def run(flags: argparse.Namespace) -> int:
 
 def _check_kind_of_plan(flags: argparse.Namespace) -> None:
     """Refuse the flags that this kind of plan would ignore."""
+    unset: dict[str, object]
     if flags.model is None:
         unset = {"seq_len": None, "batch": None, "memory": None}
         rule = "is for choosing a layout. Pass --model too."

@@ -71,7 +71,8 @@ class Rank:
         if self._is_probe:
             self._gpu.nccl.on_next_stage = self.on_limit
         StepCounter(1 if self._is_probe else options.steps, self)
-        torch.cuda._lazy_call(lambda: torch._C._cuda_attach_out_of_memory_observer(self._on_full))
+        observe = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
+        torch.cuda._lazy_call(lambda: observe(self._on_full))
         threading.Thread(target=self._answer_requests, daemon=True).start()
         if failure := options.script.run():
             is_full = self._shortfall and "OutOfMemoryError" in failure

@@ -25,7 +25,7 @@ class Clock(ctypes.Structure):
     _fields_ = (("latest", c_uint32 * _MOST_STREAMS),)
 
     def launches(self) -> list[int]:
-        latest = np.frombuffer(self, np.uint32)
+        latest = np.frombuffer(memoryview(self), np.uint32)
         return latest[latest > 0].tolist()
 
 
@@ -71,7 +71,8 @@ IS_FINISHED = c_void_p.in_dll(LIBRARY_HANDLE, "null_is_finished")
 GPU = GpuProperties.in_dll(LIBRARY_HANDLE, "null_gpu")
 USED_BYTES = c_size_t.in_dll(LIBRARY_HANDLE, "null_used")
 LOG = np.frombuffer(
-    (c_char * (_LOG_SIZE * COMMAND.itemsize)).in_dll(LIBRARY_HANDLE, "null_log"), COMMAND
+    memoryview((c_char * (_LOG_SIZE * COMMAND.itemsize)).in_dll(LIBRARY_HANDLE, "null_log")),
+    COMMAND,
 )
 LOG_LENGTH = c_size_t.in_dll(LIBRARY_HANDLE, "null_log_length")
 LAST_KERNEL = c_size_t.in_dll(LIBRARY_HANDLE, "null_last_kernel")

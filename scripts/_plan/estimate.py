@@ -144,22 +144,25 @@ class Estimate:
         kept = self._saved_by_layer
         if self.recomputes:
             kept = _BF16 * self._tokens * model.hidden / layout.tp
-        activations = (layout.pp - stage) * self._layers_of(stage) * kept
+        microbatch = self._layers_of(stage) * kept
         working = self._saved_by_layer * (1.6 if self.recomputes else 0.6)
         logits = self._tokens * model.vocabulary / layout.tp if stage == layout.pp - 1 else 0
         # Torch's own loss has three copies in fp32, and the one for split logits two in bf16.
-        loss = logits * (3 * _FP32 if layout.tp * layout.cp == 1 else 2 * _BF16)
+        loss = logits * (3 * _FP32 if layout.tp == 1 else 2 * _BF16)
 
         if layout.pp > 1:  # the gathered weights, and their gradients in fp32, stay for the step
-            held = state + (_BF16 + _FP32) * whole
-            in_passes = held + activations + max(loss, working) + _BF16 * ends
-            at_end = held + _FP32 * (shards + max(unit, ends))
-        else:
-            gradients = _FP32 * shards
-            held = state + _BF16 * (ends + 2 * unit) + (gradients if self.microbatches > 1 else 0)
-            in_passes = held + activations + max(loss, working + (_BF16 + 2 * _FP32) * unit)
-            at_end = state + gradients + (2 * _BF16 + _FP32) * ends
-        return max(in_passes, at_end, _BF16 * whole + _FP32 * max(unit, ends))  # or in the set-up
+            in_flight = layout.pp - stage
+            activations, gradients = in_flight * microbatch, _FP32 * whole
+            if self.microbatches == in_flight:  # the first gradients replace a microbatch
+                activations, gradients = activations - microbatch, max(gradients, microbatch)
+            temporary = max(loss, working, _FP32 * max(unit, ends)) + _BF16 * ends
+            return state + _BF16 * whole + gradients + activations + temporary
+        gradients = _FP32 * shards
+        held = state + _BF16 * (ends + 2 * unit) + (gradients if self.microbatches > 1 else 0)
+        in_passes = held + microbatch + max(loss, working + (_BF16 + 2 * _FP32) * unit)
+        at_end = state + gradients + (2 * _BF16 + _FP32) * ends
+        in_setup = _BF16 * whole + _FP32 * unit
+        return max(in_passes, at_end, in_setup)
 
     # Time.
 

@@ -34,7 +34,7 @@ class SearchResult(NamedTuple):
 def search(job: TrainingJob, given: Sizes) -> SearchResult:
     """Search the axes that are not `given`. If no such layout will do, warn and search all."""
     estimates = list(_estimates(job, given))
-    by_layout = {}
+    by_layout: dict[Layout, Estimate] = {}
     for estimate in sorted(estimates, key=lambda one: one.step_seconds):
         if estimate.needed <= job.gpu.memory:
             by_layout.setdefault(estimate.layout, estimate)

@@ -67,6 +67,7 @@ def shard(
         own = {entry.tensor for entry in stacks if entry.module is holder}
         others = set[torch.Tensor](holder.parameters()) - own
         _shard_unit(holder, number, expert_mesh, others, param_dtype, reshards)
+        experts -= own  # the other units' hooks keep that set, and would keep the unsharded tensors
     return root
 
 

@@ -141,8 +141,8 @@ class StepMeter:
         with self._peers.step_call("StepMeter.report()", agree_first=True):
             means = [total / self._peers.size for total in self._reduce(own, dist.ReduceOp.SUM)]
             mean_work, for_stages, of_weights, of_attention, seen_tokens, seen_pairs = means
-            own = work, seconds[_STEPS], _peak_memory(self._device)
-            most_work, in_steps, memory = self._reduce(own, dist.ReduceOp.MAX)
+            peaks = work, seconds[_STEPS], _peak_memory(self._device)
+            most_work, in_steps, memory = self._reduce(peaks, dist.ReduceOp.MAX)
             rank = dist.get_rank() if dist.is_initialized() else 0
             (slowest,) = self._reduce([rank if work == most_work else 0], dist.ReduceOp.MAX)
 

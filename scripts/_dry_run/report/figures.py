@@ -11,11 +11,11 @@ import numpy as np
 from ..choice import PipelineAxis, pipeline_axes
 from ..launch import DryRunOptions
 from ..recording import CommandKind, RankRecording, RunResult, StepWork
-from .timeline import HOST, Timeline
+from .timeline import BUBBLE, HOST, Timeline
 
 _LAUNCHES = (CommandKind.KERNEL, CommandKind.HOST_COPY, CommandKind.NCCL_LAUNCH)
 _MOST_COMMANDS = 150_000  # of all ranks together, past which one pipeline stands for the others
-_HOST_BOUND_SHARE = 0.1  # of a step, for which the GPU then waits for the host
+_HOST_BOUND_SHARE = 0.15  # of a step without its bubble, for which the GPU then waits for the host
 
 
 class WorkCounts(NamedTuple):
@@ -24,11 +24,13 @@ class WorkCounts(NamedTuple):
     Attributes:
         flops: Of matrix products and attention, recomputed ones included.
         sent_bytes: By the group's role, the largest first.
+        host_seconds: The script's own CPU time on this machine.
     """
 
     launches: int | None
     flops: float | None
     sent_bytes: dict[str, int]
+    host_seconds: float | None
     host_waits: dict[str, int]
 
 
@@ -69,12 +71,13 @@ class Figures:
         sent: Counter[str] = Counter()
         for launch in work.launches.values():
             sent[launch.role] += launch.sent_bytes
-        launches = flops = None
+        launches = flops = seconds = None
         if work.commands is not None:
             launches = int(np.isin(work.commands["kind"], _LAUNCHES).sum())
             if self._options.values != "none":  # the stub alone does not see attention's
                 flops = float(work.commands["flops"].sum())
-        return WorkCounts(launches, flops, dict((+sent).most_common()), work.host_waits)
+                seconds = float(np.ptp(work.commands["host_seconds"])) if launches else 0.0
+        return WorkCounts(launches, flops, dict((+sent).most_common()), seconds, work.host_waits)
 
     @cached_property
     def timeline(self) -> Timeline | str:
@@ -101,4 +104,4 @@ class Figures:
 
     @property
     def is_host_bound(self) -> bool:
-        return self.uses[HOST] > _HOST_BOUND_SHARE * self.uses.total()
+        return self.uses[HOST] > _HOST_BOUND_SHARE * (self.uses.total() - self.uses[BUBBLE])

@@ -119,12 +119,15 @@ def _work(figures: Figures) -> Iterator[str]:
     counts = figures.counts_of(recording.work)
     parts = [] if counts.launches is None else [f"{counts.launches:,} launches"]
     parts += [] if counts.flops is None else [f"{counts.flops / 1e12:,.4g} TFLOP"]
-    parts.append(f"the host waits {count(sum(counts.host_waits.values()), 'time')}")
+    parts += (
+        [] if counts.host_seconds is None else [f"{in_seconds(counts.host_seconds)} on the host"]
+    )
+    parts.append(f"{count(sum(counts.host_waits.values()), 'wait')} for the device")
     yield f"{_last_step(figures)} on rank {recording.rank}: {', '.join(parts)}."
     if sent := [f"{role} {in_units(size)}" for role, size in counts.sent_bytes.items()]:
         yield f"  It sends: {_listed(sent)}."
     for line, times in list(counts.host_waits.items())[: _MOST_ITEMS - 1]:
-        yield f"  It waits {times:,} x at {line}."
+        yield f"  The host waits {times:,} x at {line}."
 
 
 def _model(figures: Figures) -> Iterator[str]:
