@@ -21,7 +21,7 @@ from .launch import DryRunOptions
 from .memory import MemoryTracker
 from .messages import JobFailed, OutOfMemory
 from .recording import MemoryPeak, RankRecording, StepWork
-from .steps import StepCounter
+from .steps import ProgressHooks
 
 Request = Literal["resume", "recording", "line"]
 
@@ -70,7 +70,7 @@ class Rank:
         self._gpu.join(folder, rank, options.world, running)
         if self._is_probe:
             self._gpu.nccl.on_next_stage = self.on_limit
-        StepCounter(1 if self._is_probe else options.steps, self)
+        ProgressHooks(1 if self._is_probe else options.steps, self)
         observe = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
         torch.cuda._lazy_call(lambda: observe(self._on_full))
         threading.Thread(target=self._answer_requests, daemon=True).start()

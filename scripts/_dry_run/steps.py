@@ -28,7 +28,7 @@ class StepListener(Protocol):
         """The script is about to go beyond its last step. If this returns, it gets one more."""
 
 
-class StepCounter:
+class ProgressHooks:
     """Hooks into torch, and tells `listener`.
 
     A step lasts until an optimiser steps for the second time. After the last one, the script runs

@@ -26,7 +26,7 @@ _NO_TRACKERS = {
 }
 
 
-class _Result(NamedTuple):
+class _LastMessage(NamedTuple):
     value: Any
 
 
@@ -48,9 +48,11 @@ def run_isolated(
         RankFailed: The supervisor has died. Any other error of ours is that of `work`.
     """
     prepare = partial(_isolate, writable, is_silent)
-    with child_processes([0], lambda _, parent: _Result(work(parent)), prepare) as (supervisor,):
+    with child_processes([0], lambda _, parent: _LastMessage(work(parent)), prepare) as (
+        supervisor,
+    ):
         try:
-            while not isinstance(message := supervisor.receive(), _Result):
+            while not isinstance(message := supervisor.receive(), _LastMessage):
                 if isinstance(message, ParallelStateError):
                     raise message
                 on_message(message)

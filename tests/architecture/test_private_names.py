@@ -120,8 +120,9 @@ def test_one_folder_imports_transformers():
         if "import_extra" in words_in(module)
         or any(found.source.split(".")[0] in packages for found in imports_of(module))
     }
-    assert importers
-    assert not [module for module in importers if not is_inside(module, TRANSFORMERS_PRIVATE)]
+    others = [module for module in importers if not is_inside(module, TRANSFORMERS_PRIVATE)]
+    # `plan` downloads a configuration, and must not import torch.
+    assert len(importers) > 1 and others == ["parallel_state_cli._plan.model_shape"]
     for module in importers:  # it is optional, and slow to import
         at_the_top = imports_of(module, top_level_only=True)
         assert not packages & {found.source.split(".")[0] for found in at_the_top}, module

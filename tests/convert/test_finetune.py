@@ -28,16 +28,20 @@ LINES = [
 ]
 
 
-@pytest.fixture
-def model(tmp_path):
+def save_chat_model(folder):
     words = ["?", "user", "assistant", "end", "a", "b", "c", "é"]
     vocabulary = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "?")
     tokenizer = tokenizers.Tokenizer(vocabulary)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    folder = save_tiny(tmp_path / "model", "qwen3_moe")
+    save_tiny(folder, "qwen3_moe")
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
     wrapped.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def model(tmp_path):
+    return save_chat_model(tmp_path / "model")
 
 
 def test_it_resumes_on_other_layouts_along_one_processs_curve(tmp_path, model):

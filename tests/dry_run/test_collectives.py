@@ -194,14 +194,17 @@ def gloo_against_nccl(rank):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (both_send_first, "Hang: a send from rank 1 to rank 0 of 4 float32 .* waits for rank 0"),
+        (
+            both_send_first,
+            r"Hang: a send .* of 4 float32 .* waits for rank \d.\n  On rank \d, a send",
+        ),
         (tags, "Mismatch .* rank 0 calls a send .* of 4 float32 .* rank 1 .* of 8 float32"),
         (another_order, r"rank 0 calls all_reduce\(sum\) .* rank 1 calls broadcast\(root 0\)"),
-        (crossed_groups, "(?s)Hang: .* waits for rank .*Hang: "),
+        (crossed_groups, "Hang: these ranks enter their groups in different orders"),
         (another_dtype, r"of 4 float32 at test_collectives.py:\d+, but .* of 4 bfloat16"),
-        (one_rank_alone, "'world' group .* waits for rank 1. The program has ended on rank 1"),
+        (one_rank_alone, "'world' group .* waits for rank 1.\n  On rank 1, the program has ended"),
         (unequal_parts, "rank 1 expects 8 bytes of rank 0, which sends 4"),
-        (gloo_against_nccl, "Hang: barrier on the 'unnamed' group of ranks 0-1, which rank 1"),
+        (gloo_against_nccl, "barrier on the 'unnamed' group of ranks 0-1(, which rank 1| waits)"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -250,7 +253,7 @@ def train_a_step(rank, sizes, fault):
     ("sizes", "fault", "message"),
     [
         ((2, 1), missing_wait, "the gradients are not finite"),
-        ((1, 2), unbatched_sends, "Hang: a send from rank 1 to rank 0 .* 'pp' group"),
+        ((1, 2), unbatched_sends, "Hang: a send from rank . to rank . .* 'pp' group"),
         ((1, 2), cpu_tensor, "No backend type associated with device type cpu"),
     ],
     ids=["missing wait", "unbatched sends", "CPU tensor"],

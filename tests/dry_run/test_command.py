@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import subprocess
 import sys
 
 import pytest
@@ -12,29 +11,10 @@ import torch
 from parallel_state_cli._dry_run import build
 from parallel_state_cli._main import main
 from tests.architecture.sources import ROOT
-from tests.cli.commands import COMMAND, ENVIRONMENT, TINY, read_log, run
+from tests.cli.commands import COMMAND, TINY, read_log, run
+from tests.dry_run.command import USERS, dry_run, needs_namespaces, on_the_null_gpu
 
-on_the_null_gpu = pytest.mark.gpu(only="null")
-# The tests' own process has the stub, and the command must not depend on that.
-USERS = {name: value for name, value in ENVIRONMENT.items() if not name.startswith("LD_")}
 WITHOUT_GPUS = {**USERS, "CUDA_VISIBLE_DEVICES": ""}
-HAS_NAMESPACES = (
-    subprocess.run("unshare -Urmn true", shell=True, capture_output=True, check=False).returncode
-    == 0
-)
-needs_namespaces = pytest.mark.skipif(not HAS_NAMESPACES, reason="needs user namespaces")
-
-
-def dry_run(folder, *arguments, script=None, status=0, allow_writes=not HAS_NAMESPACES, env=USERS):
-    """Gives what it has printed, and its report."""
-    if script is not None:
-        (folder / "train.py").write_text(script)
-        arguments = *arguments, "train.py"
-    flags = ["dry-run", "--json", "report.json", *["--allow-writes"] * allow_writes]
-    result = run(
-        *flags, *arguments, command=COMMAND, cwd=folder, status=status, env=env, timeout=600
-    )
-    return result.stdout, json.loads((folder / "report.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -44,7 +24,10 @@ def dry_run(folder, *arguments, script=None, status=0, allow_writes=not HAS_NAME
         ("--world 4 --ranks 0,x train.py", "'x' is not a whole number"),
         ("--world 4 --ranks 0 --values all train.py", "needs the values of all 4 ranks"),
         ("--world 0 train.py", "'0' is not a whole number from 1"),
-        ("--world 1000000 train.py", "Choose some with --ranks"),
+        ("--world 1000000 --values all train.py", "Choose fewer with --ranks"),
+        ("--world 2 --gpu v100 train.py", "invalid choice: 'v100'"),
+        ("--world 2 --values none --trace t train.py", "--trace needs the sizes"),
+        ("--world 2 --json out --trace ./out train.py", "is the file of --json"),
         ("--world 2 trian.py", "There is no script trian.py"),
         ("--world 2 --json ./train.py train.py", "is the script"),
         ("--world 2 --json no/report train.py", "--json no/report cannot be written"),
@@ -59,7 +42,7 @@ def test_a_flag_that_cannot_work_is_refused(flags, message, tmp_path, monkeypatc
     except SystemExit as refusal:
         status = refusal.code
     assert status == 2 and message in capsys.readouterr().err
-    assert (tmp_path / "train.py").read_text() == "pass"
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["pass"]
 
 
 @pytest.mark.parametrize(("cuda", "said"), [(None, "has no CUDA"), ("12.8", "for CUDA 12.8")])
@@ -86,7 +69,7 @@ def test_a_missing_or_broken_compiler_is_named(compiler, message, tmp_path, monk
 @on_the_null_gpu
 def test_train_follows_the_cpus_curve_down_its_cuda_path(tmp_path):
     flags = ["train", *TINY, "--batch", 4, "--fp8", "delayed", "--dtype", "bf16", "--steps", 12]
-    command = ["--world", 4, "--values", "all", "-m", "parallel_state_cli", *flags]
+    command = ["--world", 4, "--values", "all", "--steps", 12, "-m", "parallel_state_cli", *flags]
     layout = ["--tp", 2, "--pp", 2, "--log-file", "log"]
     shown, report = dry_run(tmp_path, *command, *layout, allow_writes=True)
     assert "TP 2 x PP 2 (torchrun, cuda)" in shown and "kernels  triton" in shown
@@ -117,7 +100,7 @@ def test_the_example_that_changes_its_layout_keeps_the_cpus_curve(tmp_path):
         return [float(line.split()[-1]) for line in shown.splitlines() if line.startswith("step")]
 
     script = ROOT / "examples/change_layout.py"
-    found = losses(dry_run(tmp_path, "--world", 2, "--values", "all", script)[0])
+    found = losses(dry_run(tmp_path, "--world", 2, "--values", "all", "--steps", 12, script)[0])
     expected = losses(run(script, command=[sys.executable], env=WITHOUT_GPUS).stdout)
     assert len(found) == 12 and found == pytest.approx(expected, rel=1e-5)
 
@@ -149,12 +132,12 @@ def test_some_ranks_of_a_large_job_run_and_save_no_guessed_weights(tmp_path):
     env = {**USERS, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     flags = "--world", 512, "--ranks", "0,1,256,257"
     shown, report = dry_run(tmp_path, *flags, script=LARGE, allow_writes=True, env=env)
-    assert "No hang and no mismatch on ranks 0-1, 256-257 of 512" in shown
+    assert "The script ran to its end on ranks 0-1, 256-257 of 512" in shown
     assert [rank["rank"] for rank in report["ranks"]] == [0, 1, 256, 257]
     parameters = min(int(line.split()[1]) for line in shown.splitlines() if "parameters" in line)
     for rank in report["ranks"]:  # weights, gradients and two moments
         assert 16 * parameters < rank["peak_allocated"] <= rank["peak_reserved"] < 4 * 2**30
-    assert any(line.startswith("train.py:16") for line in report["ranks"][0]["host_waits"])
+    assert "train.py:16" in report["ranks"][0]["last_step"]["host_waits"]
     assert not (tmp_path / "run").exists()
 
 
@@ -304,10 +287,11 @@ def test_without_a_sandbox_our_own_saves_still_touch_no_file(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"own", "train.py", "report.json"}
 
 
+@on_the_null_gpu
 @needs_namespaces
 def test_a_host_without_namespaces_gets_a_refusal(tmp_path):
     forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'  # inside the new namespace
-    code = "import sys; from parallel_state_cli._user_script.sandbox import main; sys.exit(main())"
-    host = ["unshare", "-Ur", "sh", "-c", forbid, "sh", sys.executable, "-c", code]
-    refused = run(tmp_path, "/bin/touch", tmp_path / "ran", command=host, status=2)
+    (tmp_path / "train.py").write_text("open('ran', 'w')")
+    host = ["unshare", "-Ur", "sh", "-c", forbid, "sh", *COMMAND, "dry-run", "--world", 1]
+    refused = run("train.py", command=host, cwd=tmp_path, env=USERS, status=2)
     assert "Pass --allow-writes" in refused.stderr and not (tmp_path / "ran").exists()

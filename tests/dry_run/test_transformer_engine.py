@@ -7,7 +7,7 @@ import importlib.util
 
 import pytest
 
-from tests.dry_run.test_command import dry_run
+from tests.dry_run.command import dry_run
 
 pytestmark = [
     pytest.mark.gpu(only="null"),

@@ -13,7 +13,7 @@ from parallel_state_cli._main import main
 from tests.architecture.sources import ROOT
 from tests.cli.commands import COMMAND, ENVIRONMENT, run, run_script
 from tests.cluster.jobs import has_ended, started, wait_until
-from tests.dry_run.test_command import HAS_NAMESPACES, needs_namespaces
+from tests.dry_run.command import HAS_NAMESPACES, needs_namespaces
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 WRITES = [] if HAS_NAMESPACES else ["--allow-writes"]

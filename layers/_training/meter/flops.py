@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from parallel_state._sharding import is_expert
+
 from ..._index import Entry, ModelIndex
 from ..._modules import DotProductAttention, VocabParallelEmbedding
 
@@ -46,7 +48,8 @@ def _flops_of(entry: Entry, top_k: int) -> float:
     """Two for each element in the forward pass, for the input's gradient, and for its own."""
     shape = entry.spec.global_shape
     elements = math.prod(shape)
-    if top_k and "experts" in entry.name.split("."):  # the experts come first, also in a bias
+    is_stack = is_expert(entry.spec) or entry.name.split(".")[-2:-1] == ["experts"]
+    if top_k and is_stack:  # the experts come first, also in a bias
         elements = top_k * math.prod(shape[1:]) if len(shape) > 2 else 0
     return (6 if entry.tensor.requires_grad else 4) * elements
 

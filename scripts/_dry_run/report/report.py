@@ -31,8 +31,8 @@ class DryRunReport:
             _write(path, json.dumps(self._as_json(), indent=2))
         if path := self._options.trace_path:
             timeline = self._figures.timeline
-            spans = {} if isinstance(timeline, str) else timeline.spans
-            _write(path, json.dumps(trace_of(spans, self._label_of)))
+            activities = {} if isinstance(timeline, str) else timeline.activities
+            _write(path, json.dumps(trace_of(activities, self._label_of)))
 
     def _label_of(self, rank: int) -> str:
         axis = self._figures.axis

@@ -21,32 +21,32 @@ _LAUNCH_SECONDS = 4e-6  # of the host's, in the driver, which the stub has repla
 
 
 @dataclass(eq=False, slots=True)
-class Span:
+class Activity:
     """A command in time. Waits have no name and no length.
 
     Attributes:
         use: What its time counts as.
-        after: The rank's spans that it waits for.
+        after: The rank's activities that it waits for.
         host_wait: The host's last wait before it, after which the host works for `host_seconds`.
         peers: For NCCL's data, the other ranks' launches.
-        cause: The rank's span that has held it up longest.
+        cause: The rank's activity that has held it up longest.
     """
 
     rank: int
     stream: int
-    after: list["Span"]
-    host_wait: "Span | None" = None
+    after: list["Activity"]
+    host_wait: "Activity | None" = None
     host_seconds: float = 0.0
     name: str = ""
     use: str = ""
     seconds: float = 0.0
-    peers: list["Span"] = field(default_factory=list)
-    cause: "Span | None" = None
+    peers: list["Activity"] = field(default_factory=list)
+    cause: "Activity | None" = None
     start: float = 0.0
     end: float = 0.0
 
     def place(self) -> None:
-        """Work out its times, from those of the spans that it waits for."""
+        """Work out its times, from those of the activities that it waits for."""
         self.cause = self.host_wait
         self.start = (self.host_wait.end if self.host_wait else 0.0) + self.host_seconds
         for earlier in self.after:
@@ -61,7 +61,7 @@ class Timeline:
     """One step of the ranks that ran.
 
     Attributes:
-        spans: By rank.
+        activities: By rank.
         seconds: The step's time.
 
     Raises:
@@ -72,70 +72,80 @@ class Timeline:
         self, works: dict[int, StepWork], gpu: Gpu, stage_of: Callable[[int], int]
     ) -> None:
         self._stage_of = stage_of
-        transfers: dict[OperationKey, list[Span]] = defaultdict(list)
-        self.spans = {rank: [*_spans_of(rank, one, gpu, transfers)] for rank, one in works.items()}
+        transfers: dict[OperationKey, list[Activity]] = defaultdict(list)
+        self.activities = {
+            rank: [*_activities_of(rank, one, gpu, transfers)] for rank, one in works.items()
+        }
         for parts in transfers.values():
             for part in parts:
                 part.peers += (other.after[0] for other in parts if other is not part)
-        order: TopologicalSorter[Span] = TopologicalSorter()
-        for spans in self.spans.values():
-            for span in spans:
-                order.add(span, *span.after, *span.peers, *filter(None, [span.host_wait]))
+        order: TopologicalSorter[Activity] = TopologicalSorter()
+        for activities in self.activities.values():
+            for activity in activities:
+                order.add(
+                    activity, *activity.after, *activity.peers, *filter(None, [activity.host_wait])
+                )
         self.seconds = 0.0
-        for span in order.static_order():
-            span.place()
-            self.seconds = max(self.seconds, span.end)
+        for activity in order.static_order():
+            activity.place()
+            self.seconds = max(self.seconds, activity.end)
 
     def uses_of(self, rank: int) -> dict[str, float]:
         """The seconds in which this rank's GPU computes, and the others by what it waits for."""
         uses: dict[str, float] = defaultdict(float)
-        spans = self.spans[rank]
+        activities = self.activities[rank]
         busy_until = 0.0
         for kernel in sorted(
-            (one for one in spans if one.use == COMPUTE), key=lambda one: one.start
+            (one for one in activities if one.use == COMPUTE), key=lambda one: one.start
         ):
             self._add_idle_time(uses, kernel, since=busy_until)
             uses[COMPUTE] += max(0.0, kernel.end - max(kernel.start, busy_until))
             busy_until = max(busy_until, kernel.end)
-        end = Span(rank, HOST_STREAM, after=spans)
+        end = Activity(rank, HOST_STREAM, after=activities)
         end.place()
         self._add_idle_time(uses, end, since=busy_until)
-        is_pipelined = len(set(map(self._stage_of, self.spans))) > 1
+        is_pipelined = len(set(map(self._stage_of, self.activities))) > 1
         uses[BUBBLE if is_pipelined else "other ranks"] += self.seconds - end.end
         return {use: seconds for use, seconds in uses.items() if seconds > 0}
 
     def mean_uses(self) -> Counter[str]:
         """`uses_of`, as a mean over the ranks."""
         total: Counter[str] = Counter()
-        for rank in self.spans:
-            total.update({use: one / len(self.spans) for use, one in self.uses_of(rank).items()})
+        for rank in self.activities:
+            total.update(
+                {use: one / len(self.activities) for use, one in self.uses_of(rank).items()}
+            )
         return total
 
-    def _add_idle_time(self, uses: dict[str, float], last: Span, since: float) -> None:
+    def _add_idle_time(self, uses: dict[str, float], last: Activity, since: float) -> None:
         """Go back through what has held `last` up, as far as the time `since`."""
-        span: Span | None = last
-        while span is not None and span.start > since:
-            cause = span.cause
-            uses[self._awaited_by(span)] += span.start - max(since, cause.end if cause else 0.0)
+        activity: Activity | None = last
+        while activity is not None and activity.start > since:
+            cause = activity.cause
+            uses[self._awaited_by(activity)] += activity.start - max(
+                since, cause.end if cause else 0.0
+            )
             if cause is not None and cause.seconds:
                 uses[cause.use] += max(0.0, cause.end - max(since, cause.start))
-            span = cause
+            activity = cause
 
-    def _awaited_by(self, span: Span) -> str:
-        """What a span waits for, after all on its own GPU that it needs has ended."""
-        if not span.peers:
+    def _awaited_by(self, activity: Activity) -> str:
+        """What an activity waits for, after all on its own GPU that it needs has ended."""
+        if not activity.peers:
             return HOST
-        latest = max(span.peers, key=lambda peer: peer.end)
-        return span.use if self._stage_of(latest.rank) == self._stage_of(span.rank) else BUBBLE
+        latest = max(activity.peers, key=lambda peer: peer.end)
+        return (
+            activity.use if self._stage_of(latest.rank) == self._stage_of(activity.rank) else BUBBLE
+        )
 
 
-def _spans_of(
-    rank: int, work: StepWork, gpu: Gpu, transfers: dict[OperationKey, list[Span]]
-) -> Iterator[Span]:
-    """A rank's spans, in the host's order. Those of NCCL's data also go into `transfers`."""
-    streams: dict[int, Span] = {}  # the last span of each
-    events: dict[int, Span | None] = {}
-    communicators: dict[int, Span] = {}
+def _activities_of(
+    rank: int, work: StepWork, gpu: Gpu, transfers: dict[OperationKey, list[Activity]]
+) -> Iterator[Activity]:
+    """A rank's activities, in the host's order. Those of NCCL's data also go into `transfers`."""
+    streams: dict[int, Activity] = {}  # the last activity of each
+    events: dict[int, Activity | None] = {}
+    communicators: dict[int, Activity] = {}
     host_wait, host_seconds = None, 0.0
     commands = [] if work.commands is None else work.commands.tolist()
     clock = commands[0][-1] if commands else 0.0
@@ -144,32 +154,38 @@ def _spans_of(
         if kind == CommandKind.RECORD:
             events[subject] = streams.get(stream)
             continue
-        span = Span(rank, stream, _present([streams.get(stream)]), host_wait, host_seconds)
-        yield span
+        activity = Activity(rank, stream, _present([streams.get(stream)]), host_wait, host_seconds)
+        yield activity
         if kind == CommandKind.HOST_WAIT:
             if subject or stream == ALL_STREAMS:
-                span.after = _present([events.get(subject)] if subject else streams.values())
-            span.stream, host_wait, host_seconds = HOST_STREAM, span, 0.0
+                activity.after = _present([events.get(subject)] if subject else streams.values())
+            activity.stream, host_wait, host_seconds = HOST_STREAM, activity, 0.0
             continue
         if kind == CommandKind.STREAM_WAIT:
-            span.after += _present([events.get(subject)])
+            activity.after += _present([events.get(subject)])
         elif kind == CommandKind.KERNEL:
-            span.name, span.use = work.kernel_names[name], COMPUTE
+            activity.name, activity.use = work.kernel_names[name], COMPUTE
             precision = PRECISIONS.get(dtype, "tf32" if work.allows_tf32 else "fp32")
-            cost = KernelCost(moved, flops, precision, is_attention="attention" in span.name)
-            span.seconds = kernel_seconds(gpu, cost)
+            cost = KernelCost(moved, flops, precision, is_attention="attention" in activity.name)
+            activity.seconds = kernel_seconds(gpu, cost)
         elif kind == CommandKind.HOST_COPY:
-            span.name, span.use, span.seconds = "copy", HOST, moved / HOST_COPY_BANDWIDTH
+            activity.name, activity.use, activity.seconds = (
+                "copy",
+                HOST,
+                moved / HOST_COPY_BANDWIDTH,
+            )
         elif launch := work.launches.get(subject):
-            span.after += _present([communicators.get(launch.communicator)])
-            span = Span(rank, stream, [span], None, 0.0, launch.name, launch.role, launch.seconds)
-            communicators[launch.communicator] = span
+            activity.after += _present([communicators.get(launch.communicator)])
+            activity = Activity(
+                rank, stream, [activity], None, 0.0, launch.name, launch.role, launch.seconds
+            )
+            communicators[launch.communicator] = activity
             for key in launch.keys:
-                transfers[key].append(span)
-            yield span
-        streams[stream] = span
-        host_seconds += _LAUNCH_SECONDS if span.name else 0.0
+                transfers[key].append(activity)
+            yield activity
+        streams[stream] = activity
+        host_seconds += _LAUNCH_SECONDS if activity.name else 0.0
 
 
-def _present(spans: Iterable[Span | None]) -> list[Span]:
-    return [span for span in spans if span is not None]
+def _present(activities: Iterable[Activity | None]) -> list[Activity]:
+    return [activity for activity in activities if activity is not None]
