@@ -1,14 +1,21 @@
 """Running a GPU job with no GPU, over a stub of CUDA and NCCL.
 
-    launch.py       checks what is needed, and starts `job` in the sandbox, with the stub preloaded
+The run:
+    launch.py       the options, and starting `job` with the stub preloaded
+    job.py          makes the runs, each under a `supervisor` that forks its ranks
+    choice.py       which ranks stand for a large job
+    matcher.py      pairs up the ranks' operations, which reach it through `client`; and `order`
+    rank.py         runs the script, and makes a `recording` of its `steps` and its `memory`
+    report/         the verdict, the figures and the model of a step's time
+
+The null GPU:
     build.py        compiles `null_gpu.c`, the stub; `stub.py` is its interface in Python
-    job.py          forks the ranks, and prints the report
     device.py       one process's null GPU, which takes the stub's calls
     operators.py    computes torch's operators on the CPU, with `counterparts` and `attention`
     interpreter.py  computes our Triton kernels
+    command_log.py  the log of launches and waits, with each kernel's `costs`
     nccl.py         turns NCCL's calls into `collectives`, as `gloo.py` does Gloo's
     groups.py       finds out which group a communicator belongs to
-    matcher.py      pairs up the ranks' operations, which reach it through `client`
 
 The stub is a preloaded C file that takes the calls of CUDA and NCCL, so torch's own code decides
 streams, batches and memory. Each operator's CUDA kernel is wrapped in the dispatcher, and where all

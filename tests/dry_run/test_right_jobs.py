@@ -14,7 +14,7 @@ LAYOUTS = {
     "--world 32 --gpu h200": "--tp 2 --experts 8 --ep 4 --balance bias --fsdp --seq-len 256",
     "--world 32 --values none": "--cp 4 --cp-comm a2a+p2p --recompute --fp8 block --backend torch",
     "--world 16 --gpu b200": "--tp 2 --fp8 mxfp8 --hidden 256 --seq-len 256 --dropout 0.1",
-    "--world 16 --gpu a100": "--experts 8 --ep 4 --etp 2 --fp8 current --seq-len 256 --eval-every 1",
+    "--world 16 --gpu a100": "--experts 8 --ep 4 --etp 2 --fp8 current --eval-every 1",
 }
 
 
