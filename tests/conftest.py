@@ -10,7 +10,6 @@ import parallel_state as ps
 from tests import null_gpu
 
 CACHE = Path(__file__).parents[1] / ".cache"
-DRY_RUN_COMMAND_TESTS = ("test_command.py", "test_transformer_engine.py")
 
 # Triton reads this as it is imported, which the first torch.compile does.
 if not torch.cuda.is_available():
@@ -43,10 +42,10 @@ if hasattr(os, "SCHED_BATCH"):
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports only files with such tests. The others need what a GPU image lacks."""
     if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
-        if collection_path.name in DRY_RUN_COMMAND_TESTS:
+        text = collection_path.read_text()
+        if "on_the_null_gpu" in text:  # they run the command
             return None if null_gpu.GPU else True
-        has_some = re.search(r"mark\.gpu|_GPU\b|on_each_device", collection_path.read_text())
-        return None if has_some else True
+        return None if re.search(r"mark\.gpu|_GPU\b|on_each_device", text) else True
     return None
 
 

@@ -7,10 +7,10 @@ import importlib.util
 
 import pytest
 
-from tests.dry_run.command import dry_run
+from tests.dry_run.command import dry_run, on_the_null_gpu
 
 pytestmark = [
-    pytest.mark.gpu(only="null"),
+    on_the_null_gpu,
     pytest.mark.skipif(
         importlib.util.find_spec("transformer_engine") is None,
         reason="needs Transformer Engine, which `./run matrix` builds",
