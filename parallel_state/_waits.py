@@ -1,17 +1,23 @@
 """The places where a rank may wait for others. A profiler shows them, and a meter times them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Protocol
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
 from . import _torch_private
 
-#: It surrounds a wait, and is told whether that is for another stage of the pipeline.
-WaitTimer = Callable[[bool], AbstractContextManager[None]]
 
-_timers: list[WaitTimer] = []
+class WaitTimer(Protocol):
+    def timing(self, for_stage: bool) -> AbstractContextManager[None]:
+        """Surround a wait, which may be for another stage of the pipeline."""
+
+
+#: Each times the waits for as long as it lives.
+timers: WeakSet[WaitTimer] = WeakSet()
 
 
 def profiled(name: str) -> AbstractContextManager[object]:
@@ -23,7 +29,7 @@ def profiled(name: str) -> AbstractContextManager[object]:
 
 def waiting(name: str, group: dist.ProcessGroup | None = None) -> AbstractContextManager[None]:
     """Surround a collective on `group`, or the wait for one that was started earlier."""
-    if torch.compiler.is_compiling() or not (_timers or _torch_private.is_profiling()):
+    if torch.compiler.is_compiling() or not (timers or _torch_private.is_profiling()):
         return nullcontext()
     if group is None:
         return _observed(name, for_stage=False)
@@ -31,17 +37,8 @@ def waiting(name: str, group: dist.ProcessGroup | None = None) -> AbstractContex
 
 
 @contextmanager
-def timing_waits(timer: WaitTimer) -> Iterator[None]:
-    _timers.append(timer)
-    try:
-        yield
-    finally:
-        _timers.remove(timer)
-
-
-@contextmanager
 def _observed(name: str, for_stage: bool) -> Iterator[None]:
     with profiled(name), ExitStack() as stack:
-        for timer in _timers:
-            stack.enter_context(timer(for_stage))
+        for timer in timers:
+            stack.enter_context(timer.timing(for_stage))
         yield

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -107,11 +107,14 @@ def child_processes(
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    """Also SIGHUP, as when a terminal closes, unless `nohup` has it ignored."""
+    numbers = [signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as stack:
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
@@ -165,6 +168,8 @@ def _child_main(
 def _die_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
+        if os.getsid(0) == os.getpid():  # a supervisor takes the script's own children with it
+            os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
 

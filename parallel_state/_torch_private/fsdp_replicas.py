@@ -299,7 +299,7 @@ class ReplicatedParamGroup(UpToDateParamGroup):
 
         Otherwise it would be a view of the reduction's result, and keep that until the pass ends.
         """
-        header = self._header.sharded_param
+        header: Any = self._header.sharded_param
         if header.grad is None and any(one.sharded_param.grad is not None for one in self._records):
             header.grad = self._header.to_sharded_dtensor(torch.zeros_like(header._local_tensor))
 

@@ -87,7 +87,7 @@ def _check_kind_of_plan(flags: argparse.Namespace) -> None:
     """Refuse the flags that this kind of plan would ignore."""
     unset: dict[str, object]
     if flags.model is None:
-        unset = {"seq_len": None, "batch": None, "memory": None}
+        unset = {"seq_len": None, "batch": None, "gpu": "h100", "memory": None}
         rule = "is for choosing a layout. Pass --model too."
     else:
         unset = {"vpp": 1, "etp": None, "order": DEFAULT_ORDER, "rank": None, "svg": None}

@@ -21,6 +21,7 @@ class Client:
         running: The ranks that run.
         steps: Those that this rank's optimisers have taken.
         used_groups: Those on which it has launched anything.
+        absent_roots: The first line at which each rank that does not run was to broadcast to it.
     """
 
     def __init__(self, folder: Path, rank: int, running: Collection[int]) -> None:
@@ -28,6 +29,7 @@ class Client:
         self.running = running
         self.steps = 0
         self.used_groups: set[Membership] = set()
+        self.absent_roots: dict[int, str] = {}
         self._address = str(folder / messages.SOCKET)
         # All launches share one connection, so that the matcher hears of them in order.
         self._launches = connect(self._address)

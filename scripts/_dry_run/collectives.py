@@ -108,14 +108,17 @@ class Collective:
             root = None if self.peer is None else f"root {self.peer}"
             details = ", ".join(filter(None, [self.reduction, root]))
             signature = f"{self.kind}({details})" if details else self.kind
-        running = self.client.running
+        running, line = self.client.running, str(current_line())
+        if self.kind in FROM_ROOT and self.peer is not None and self.peer not in running:
+            self.client.absent_roots.setdefault(self.peer, line)
         return RankOperation(
             key=(channel, self.client.next_number(channel, is_receive=self.kind == "recv")),
             parties=tuple(rank for rank in parties if rank in running),
             signature=f"{signature} of {self.size}" if self.size else signature,
             group=str(self.communicator),
-            source_line=str(current_line()),
+            source_line=line,
             outgoing={rank: data for rank, data in self._outgoing.items() if rank in running},
+            is_receive=self.kind == "recv",
         )
 
     def begin(self, *, poison: bool) -> None:
@@ -146,8 +149,6 @@ class Collective:
                         f"{target.nbytes} bytes of rank {sender}, which sends "
                         f"{len(incoming[sender])}."
                     )
-                elif self.kind == "recv":
-                    target.zero_()
             return
         (target,) = self.targets
         terms = torch.stack([_like(target, part or b"") for part in parts])

@@ -57,12 +57,13 @@ class NullGpu:
         if values == "all":
             torch._TorchCompileInductorWrapper.__call__ = _without_inductor  # type: ignore[method-assign,assignment]
 
-    def pose_as(self, gpu: Gpu) -> None:
-        """Choose the GPU, before CUDA starts."""
+    def pose_as(self, gpu: Gpu, *, overcommit: int = 1) -> None:
+        """Choose the GPU, before CUDA starts. It hands out `overcommit` times what it shows."""
         self._gpu = gpu
         stub.GPU.name = f"NVIDIA {gpu.name} (null)".encode()
         for field in ("major_capability", "multiprocessors", "shared_memory", "memory"):
             setattr(stub.GPU, field, getattr(gpu, field))
+        stub.GPU.limit = overcommit * gpu.memory
         stub.USED_BYTES.value = CONTEXT_BYTES
 
     def join(self, folder: Path, rank: int, world: int, running: Collection[int]) -> None:

@@ -61,6 +61,8 @@ class Gloo:
         }
         group = dist.ProcessGroup.unbox(given["process_group"])
         if not _is_gloo(group, torch.device(device)):
+            if operator.overloadpacket.__name__ == "gather_":
+                self._stand_in_for_absent(group, given)
             return kernel()
         if device == "cuda":  # Gloo copies to the host
             torch.cuda.current_stream().synchronize()
@@ -72,6 +74,13 @@ class Gloo:
             return None
         boxed = work.boxed()
         return boxed if len(operator._schema.returns) == 1 else (args[0], boxed)
+
+    def _stand_in_for_absent(self, group: dist.ProcessGroup, given: dict[str, Any]) -> None:
+        """Torch gathers on NCCL by receives alone, so NCCL never sees the root's own part."""
+        ranks = dist.get_process_group_ranks(group)
+        for rank, part in zip(ranks, stub.tensors_in(given["output_tensors"]), strict=False):
+            if rank not in self._client.running:
+                part.copy_(given["input_tensors"][0])
 
     def _collective(self, name: str, group: dist.ProcessGroup, given: dict[str, Any]) -> Collective:
         if name not in _OPERATORS:

@@ -131,8 +131,8 @@ class _UnsharedStore(dist.Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         if not self._inner.check(keys):
             raise dist.DistStoreError(
-                f"This waits for another rank to write {keys[0]!r}, but with --ranks each rank has "
-                "a store of its own. Run all ranks of a smaller job."
+                f"This waits for another rank to write {keys[0]!r}, but unless all ranks run, each "
+                "rank has a store of its own. Run all ranks of a smaller job."
             )
 
     def add(self, key: str, value: int) -> int:

@@ -30,6 +30,7 @@ _MOST_CHOSEN_RANKS = 64
 _PROBE_TIMEOUT = 10.0  # alone, rank 0 may wait in vain for the others' files
 _AMPLE_MEMORY = 16  # times the GPU's
 _PROGRESS_SECONDS = 2.0, 20.0  # the least and the most between two lines
+_LONG_SECONDS = 120.0  # for a first step
 
 
 def main() -> int:
@@ -67,9 +68,11 @@ class _Progress:
         step = min(steps)
         shortest, longest = _PROGRESS_SECONDS
         if time.monotonic() - self._said_at > (longest if step == self._step else shortest):
+            is_long = step == self._step == 1 and self._said_at - self._started > _LONG_SECONDS
+            advice = " No optimiser has stepped yet; with none, it runs to its end." * is_long
             self._step = step
             place = f"Step {step}" if 0 < step <= self._last_step else "End" if step else "Set-up"
-            self.say(f"{place}: {steps.count(step)} of {count(len(steps), 'rank')}.")
+            self.say(f"{place}: {steps.count(step)} of {count(len(steps), 'rank')}.{advice}")
 
 
 class _Job:
@@ -77,6 +80,7 @@ class _Job:
         self._options = options
         self._progress = _Progress(options.steps)
         self._gpu = NullGpu(options.values)
+        self._gpu.pose_as(options.gpu)
         if options.is_simulated:
             shrink_saves()
 
@@ -87,8 +91,8 @@ class _Job:
         result = self._run(options, ranks)
         if result.is_out_of_memory:
             self._progress.say("Out of memory. Running again with more, to see how much it lacks.")
-            gpu = options.gpu._replace(memory=_AMPLE_MEMORY * options.gpu.memory)
-            ample = self._run(replace(options, gpu=gpu), ranks, is_silent=True)
+            self._gpu.pose_as(options.gpu, overcommit=_AMPLE_MEMORY)
+            ample = self._run(options, ranks, is_silent=True)
             further = [] if ample.is_out_of_memory else ample.problems
             result = ample._replace(problems=result.problems + further, is_out_of_memory=True)
         return DryRunReport(options, result)
@@ -97,9 +101,10 @@ class _Job:
         self._progress.say("Running rank 0 alone, to find its groups.")
         options = replace(self._options, timeout=min(self._options.timeout, _PROBE_TIMEOUT))
         recordings = self._run(options, [0], is_silent=True, is_probe=True).recordings
-        groups, next_stage = next(((one.groups, one.next_stage) for one in recordings), ([], None))
+        facts = ((one.groups, one.next_stage, one.absent_roots) for one in recordings)
+        groups, next_stage, roots = next(facts, ([], None, []))
         most = min(_MOST_CHOSEN_RANKS, memory_bytes() // (2 * BYTES_OF_A_RANK))
-        ranks = choose_ranks(groups, next_stage, options.world, most)
+        ranks = choose_ranks(groups, next_stage, roots, options.world, most)
         check_ranks(ranks)
         return ranks
 
@@ -111,7 +116,6 @@ class _Job:
         is_silent: bool = False,
         is_probe: bool = False,
     ) -> RunResult:
-        self._gpu.pose_as(options.gpu)
         with temporary_folder("dry-run-") as folder:
             return run_isolated(
                 partial(supervise, self._gpu, options, ranks, folder, is_probe),

@@ -115,18 +115,16 @@ class Matcher:
             if theirs or deadline <= time.monotonic():
                 return theirs
 
-    def unmatched(self) -> dict[OperationKey, int]:
-        """The operations that lack a peer, and the steps before each. No rank may be at work."""
+    def unmatched(self) -> dict[OperationKey, tuple[Launch, RankOperation]]:
+        """The operations that lack a peer, each with its launch. No rank may be at work."""
         while ready := [one for one in self._connections if one.poll()]:
             self._receive(ready[0])
-        return {
-            key: min(one.progress.launch.steps for one in arrivals)
-            for key, arrivals in self._arrivals.items()
-        }
+        firsts = (arrivals[0] for arrivals in self._arrivals.values())
+        return {one.operation.key: (one.progress.launch, one.operation) for one in firsts}
 
     def hangs(self) -> list[str]:
         """For each operation that lacks a peer: where it began, and where the peer is."""
-        places = {one.rank: one for arrivals in self._arrivals.values() for one in arrivals}
+        places = self._first_arrivals()
         hangs = []
         explained = set()  # the operations that an earlier hang has named as a peer's place
         for key, arrivals in self._arrivals.items():
@@ -147,10 +145,24 @@ class Matcher:
             hangs.append("\n".join(lines))
         return hangs
 
+    def _first_arrivals(self) -> dict[int, _Arrival]:
+        """Each rank's earliest operation that has started, and lacks a peer."""
+        arrivals = (one for some in self._arrivals.values() for one in some)
+        latest_first = sorted(arrivals, key=lambda one: -one.progress.launch.number)
+        return {one.rank: one for one in latest_first}
+
+    def _describe_order(self, conflict: dict[int, RankOperation]) -> str:
+        lines = ["Hang: these ranks enter their groups in different orders."]
+        places = self._first_arrivals()
+        for rank, operation in conflict.items():
+            lines.append(f"  Rank {rank} starts with {operation}.")
+            if rank in places and (earlier := places[rank].operation).key[0].is_for_sends:
+                lines.append(f"    It also waits in {earlier}.")
+        return "\n".join(lines)
+
     def _place_of(self, rank: int, arrival: _Arrival | None) -> str:
         if arrival is not None:
-            operation = arrival.operation
-            return f"{operation.signature} on {operation.group} waits at {operation.source_line}"
+            return f"the program waits in {arrival.operation}"
         if rank in self._paused:
             return "the last step has ended without it"
         return "the host waits" if rank in self._running else "the program has ended"
@@ -182,8 +194,9 @@ class Matcher:
     def _add(self, launch: Launch) -> None:
         self._latest[launch.rank] = launch.number
         for operation in launch.operations:
-            if launch.keeps_order and not operation.key[0].is_for_sends:
-                self._order.add(launch.rank, operation)
+            is_ordered = launch.keeps_order and not operation.key[0].is_for_sends
+            if is_ordered and (conflict := self._order.add(launch.rank, operation)):
+                raise JobFailed(self._describe_order(conflict))
         earlier = self._unfinished(launch.rank, launch.after)
         progress = self._launches[launch.rank, launch.number] = _LaunchState(launch, len(earlier))
         for one in earlier:

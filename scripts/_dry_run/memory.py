@@ -63,6 +63,10 @@ class MemoryTracker:
         kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _HOLDERS)}
         self._holders.update({id(one): one for one in everything if type(one) in kinds})
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [holder for holder in self._holders.values() if isinstance(holder, Optimizer)]
+
     def add_holder(self, holder: object) -> None:
         if id(holder) not in self._holders:
             self.find_holders()

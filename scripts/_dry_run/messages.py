@@ -42,6 +42,10 @@ class RankOperation(NamedTuple):
     group: str
     source_line: str
     outgoing: dict[int, bytes]
+    is_receive: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.signature} on {self.group}, at {self.source_line}"
 
 
 class Launch(NamedTuple):

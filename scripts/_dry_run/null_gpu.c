@@ -78,7 +78,8 @@ struct call {
 struct {
     char name[64];
     int major_capability, multiprocessors, shared_memory;
-    size_t memory;
+    size_t memory; /* what it shows */
+    size_t limit;  /* what it hands out, which may be more */
 } null_gpu;
 size_t null_used; /* of that memory */
 
@@ -339,8 +340,20 @@ int cudaStreamGetPriority(void *stream, int *out) {
 
 struct event {
     struct clock clock;
-    time_t recorded_at;
+    double recorded_at;
 };
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* Kernels take no time, so this is the host's. */
+int cudaEventElapsedTime(float *milliseconds, struct event *start, struct event *end) {
+    *milliseconds = 1000 * (end->recorded_at - start->recorded_at);
+    return cudaSuccess;
+}
 
 int cudaEventDestroy(struct event *event) {
     free(event);
@@ -350,7 +363,7 @@ int cudaEventDestroy(struct event *event) {
 int cudaEventRecord(struct event *event, void *stream) {
     log_command((struct command){RECORD, number_of(stream), .subject = (uintptr_t)event});
     LOCKED;
-    *event = (struct event){*null_clock_of(stream), time(NULL)};
+    *event = (struct event){*null_clock_of(stream), now()};
     return cudaSuccess;
 }
 
@@ -376,7 +389,7 @@ static int query(const struct clock *clock, bool is_recent) {
  * a missing wait, an operation whose result has not been written seems to take a few seconds. */
 int cudaEventQuery(struct event *event) {
     enum { SECONDS = 3 };
-    return query(&event->clock, time(NULL) - event->recorded_at < SECONDS);
+    return query(&event->clock, now() - event->recorded_at < SECONDS);
 }
 
 int cudaStreamQuery(void *stream) { return query(null_clock_of(stream), false); }
@@ -405,7 +418,6 @@ SAME_AS(cudaStreamGetPriority, cudaStreamGetCaptureInfo)
 SAME_AS(cudaEventRecord, cudaEventRecordWithFlags)
 GIVES(cudaEventCreate, void *, calloc(1, sizeof(struct event)))
 SAME_AS(cudaEventCreate, cudaEventCreateWithFlags)
-GIVES(cudaEventElapsedTime, float, 1)
 DOES_NOTHING(cudaStreamDestroy)
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
 
@@ -421,7 +433,7 @@ static int region_count;
 
 static int add_region(void **out, struct region region) {
     LOCKED;
-    if (null_used + region.charged > null_gpu.memory || region_count == MOST_REGIONS)
+    if (null_used + region.charged > null_gpu.limit || region_count == MOST_REGIONS)
         return fail(cudaErrorMemoryAllocation);
     if (!region.start) {
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -454,6 +466,7 @@ static size_t remove_region(void *start) {
 }
 
 int cudaMalloc(void **out, size_t size) {
+    if (!null_hook) return fail(null_unknown("cudaMalloc")); /* it says why */
     return add_region(out, (struct region){NULL, size, cudaMemoryTypeDevice, size});
 }
 
@@ -478,7 +491,7 @@ int cudaFree(void *start) {
 }
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
-    *available = null_gpu.memory - null_used;
+    *available = null_used < null_gpu.memory ? null_gpu.memory - null_used : 0;
     *total = null_gpu.memory;
     return cudaSuccess;
 }
@@ -509,7 +522,7 @@ int cuMemAddressReserve(void **out, size_t size) {
 
 int cuMemCreate(size_t *handle, size_t size) {
     LOCKED;
-    if (null_used + size > null_gpu.memory) return cudaErrorMemoryAllocation;
+    if (null_used + size > null_gpu.limit) return cudaErrorMemoryAllocation;
     null_used += size;
     *handle = size;
     return cudaSuccess;
@@ -795,7 +808,7 @@ int ncclCommGetAsyncError(struct communicator *communicator, int *out) {
 /* Takes memory for a communicator's buffers. Returns how many bytes are lacking, if it cannot. */
 size_t null_charge(struct communicator *communicator, size_t size) {
     LOCKED;
-    if (null_used + size > null_gpu.memory) return null_used + size - null_gpu.memory;
+    if (null_used + size > null_gpu.limit) return null_used + size - null_gpu.limit;
     null_used += size;
     communicator->charged += size;
     return 0;

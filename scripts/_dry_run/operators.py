@@ -40,6 +40,7 @@ _WRITE_NO_VALUES = (
 )
 _CPU_KEYS = ("CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
 _ALLOCATIONS = ("empty", "empty_strided")
+_SET_VALUES = ("copy_", "fill_", "masked_fill_")  # with which a script asks for an infinity
 _MOST_EXPERTS = 2**10
 # The operators with which a router may choose, and the position of their `dim` in the schema.
 _CHOOSERS = {"topk": 2, "sort": 1, "max": 1, "argmax": 1}
@@ -127,6 +128,7 @@ class Operators:
     def __init__(self, before_use: Callable[[], None], log: CommandLog, routers: set[str]) -> None:
         self._before_use = before_use
         self._log = log
+        self._has_guessed = False
         self._routers = routers
         self._library = torch.library.Library("aten", "IMPL")
         for operator in _operators_with_values():
@@ -154,6 +156,7 @@ class Operators:
 
     def _run(self, operator: OpOverload, kernel: Kernel, args: Args, kwargs: Kwargs) -> object:
         if not are_computed([args, *kwargs.values()]):
+            self._has_guessed = True
             return self._guess(operator, kernel())
         if _reads_its_size_back(operator, kwargs):
             return self._run_on_cpu_alone(operator, args, kwargs)
@@ -167,6 +170,8 @@ class Operators:
         try:
             with stub.plain_torch():
                 values = self._compute(operator, args, kwargs, philox)
+                if self._has_guessed and operator.overloadpacket.__name__ not in _SET_VALUES:
+                    _make_finite(values)
                 return _fill(operator, result, values)
         except (RuntimeError, IndexError):
             if stub.COMPUTES_ALL:
@@ -278,6 +283,13 @@ def _reads_its_size_back(operator: OpOverload, kwargs: Kwargs) -> bool:
         and not operator._schema.is_mutable
         and kwargs.get("output_size") is None
     )
+
+
+def _make_finite(values: object) -> None:
+    """Arithmetic on guesses may overflow, and a script would then skip its steps, or give up."""
+    for x in stub.tensors_in(values):
+        if x.is_floating_point() and x.element_size() > 1:
+            x.nan_to_num_(1.0, 1.0, 1.0)
 
 
 def _fill(operator: OpOverload, result: object, values: Any) -> object:

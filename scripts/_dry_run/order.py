@@ -6,7 +6,7 @@ hangs whenever the two kernels cannot run side by side, or one of them has to co
 
 from collections import defaultdict, deque
 
-from .messages import JobFailed, RankOperation
+from .messages import RankOperation
 
 
 class LaunchOrder:
@@ -15,22 +15,21 @@ class LaunchOrder:
     def __init__(self) -> None:
         self._queues: dict[int, deque[RankOperation]] = defaultdict(deque)
 
-    def add(self, rank: int, operation: RankOperation) -> None:
-        """Raises `JobFailed` if no order of all collectives agrees with each rank's own."""
+    def add(self, rank: int, operation: RankOperation) -> dict[int, RankOperation]:
+        """If no order of all collectives suits each rank's own, returns those that conflict."""
         self._queues[rank].append(operation)
-        if len(self._queues[rank]) > 1:
-            return
-        changed = {rank}
+        changed = {rank} if len(self._queues[rank]) == 1 else set()
         while changed:
             rank = changed.pop()
             if not self._queues[rank]:
                 continue
-            if self._awaited_by(rank):
-                self._refuse_cycle([rank], {rank})
-                continue
-            for party in self._queues[rank][0].parties:
-                self._queues[party].popleft()
-                changed.add(party)
+            if not self._awaited_by(rank):
+                for party in self._queues[rank][0].parties:
+                    self._queues[party].popleft()
+                    changed.add(party)
+            elif cycle := self._cycle_from([rank], {rank}):
+                return {one: self._queues[one][0] for one in sorted(cycle)}
+        return {}
 
     def _awaited_by(self, rank: int) -> list[int]:
         """The ranks of this rank's first collective for which it is not the first."""
@@ -38,18 +37,13 @@ class LaunchOrder:
         queues = ((party, self._queues[party]) for party in first.parties)
         return [party for party, queue in queues if not queue or queue[0].key != first.key]
 
-    def _refuse_cycle(self, path: list[int], seen: set[int]) -> None:
+    def _cycle_from(self, path: list[int], seen: set[int]) -> list[int]:
+        """A longer `path` of ranks that each wait for the next, and the last for the first."""
         for other in self._awaited_by(path[-1]):
             if other == path[0]:
-                raise JobFailed(self._describe(path))
+                return path
             if other not in seen and self._queues[other]:
                 seen.add(other)
-                self._refuse_cycle([*path, other], seen)
-
-    def _describe(self, cycle: list[int]) -> str:
-        firsts = ((rank, self._queues[rank][0]) for rank in sorted(cycle))
-        lines = [
-            f"  Rank {rank} first calls {one.signature} on {one.group}, at {one.source_line}."
-            for rank, one in firsts
-        ]
-        return "\n".join(["Hang: these ranks enter their groups in different orders.", *lines])
+                if cycle := self._cycle_from([*path, other], seen):
+                    return cycle
+        return []

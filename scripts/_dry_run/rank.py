@@ -1,6 +1,7 @@
 """One rank of a dry run: it runs the script on the null GPU, and tells its supervisor."""
 
 import os
+import re
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -24,6 +25,9 @@ from .recording import MemoryPeak, RankRecording, StepWork
 from .steps import ProgressHooks
 
 Request = Literal["resume", "recording", "line"]
+_SANDBOX_ERRORS = (
+    "Read-only file system|Network is unreachable|name resolution|Offline|couldn't connect"
+)
 
 
 class RankEvent(NamedTuple):
@@ -70,14 +74,29 @@ class Rank:
         self._gpu.join(folder, rank, options.world, running)
         if self._is_probe:
             self._gpu.nccl.on_next_stage = self.on_limit
-        ProgressHooks(1 if self._is_probe else options.steps, self)
+        self._hooks = ProgressHooks(1 if self._is_probe else options.steps, self)
         observe = torch._C._cuda_attach_out_of_memory_observer  # type: ignore[attr-defined]
         torch.cuda._lazy_call(lambda: observe(self._on_full))
         threading.Thread(target=self._answer_requests, daemon=True).start()
-        if failure := options.script.run():
-            is_full = self._shortfall and "OutOfMemoryError" in failure
-            return self._shortfall if is_full else JobFailed(f"Rank {rank} {failure}")
-        return RankEvent("ended", self._steps)
+        if (failure := options.script.run()) is None:
+            return RankEvent("ended", self._steps)
+        if self._shortfall and "OutOfMemoryError" in failure:
+            return self._shortfall
+        return JobFailed(f"Rank {rank} {failure}{self._likely_cause(failure)}")
+
+    def _likely_cause(self, failure: str) -> str:
+        """How the dry run itself may have made the script fail, as a further line."""
+        if not self._options.allow_writes and re.search(_SANDBOX_ERRORS, failure):
+            return (
+                "\nA dry run has no network, and writes only under the working folder and the "
+                "temporary one. Download first, choose an output folder there, or see "
+                "--allow-writes."
+            )
+        for root, line in self._gpu.client.absent_roots.items():
+            return f"\nAt {line} it got nothing from rank {root}, which did not run. See --ranks."
+        if self._options.is_simulated and "Traceback" in failure:
+            return "\nIf it depends on a tensor's values, they may have been guessed. See --values."
+        return ""
 
     def on_setup_end(self) -> None:
         with self._gpu.log.off_the_clock:
@@ -150,6 +169,7 @@ class Rank:
         if is_setup:
             self._memory.find_holders()
         rest = self._memory.end_period(is_setup=is_setup)
+        optimizers, has_stepped = self._memory.optimizers, self._hooks.has_stepped
         return RankRecording(
             self._rank,
             self._steps or 0,
@@ -161,5 +181,7 @@ class Rank:
             groups=self._gpu.groups.memberships,
             used_groups=self._gpu.client.used_groups,
             next_stage=self._gpu.nccl.next_stage,
+            absent_roots=sorted(self._gpu.client.absent_roots),
             routers=sorted(self._gpu.routers),
+            idle_optimizers=[type(one).__name__ for one in optimizers if not has_stepped(one)],
         )

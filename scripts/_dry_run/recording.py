@@ -116,7 +116,9 @@ class RankRecording:
         sent_bytes: Through NCCL, in the whole run.
         groups: All that it has made, of which it has communicated on `used_groups`.
         next_stage: The first rank that it sent to without receiving, as a pipeline's stage does.
+        absent_roots: The ranks that did not run, from which it was to get a broadcast.
         routers: The lines at which experts were chosen from scores that were not computed.
+        idle_optimizers: The classes of those that have not stepped.
     """
 
     rank: int
@@ -129,7 +131,9 @@ class RankRecording:
     groups: list[Membership]
     used_groups: set[Membership]
     next_stage: int | None
+    absent_roots: list[int]
     routers: list[str]
+    idle_optimizers: list[str]
 
     @property
     def memory(self) -> MemoryPeak:

@@ -6,7 +6,9 @@ In the sandbox, files are held in memory, where a large model's would not fit.
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import Metadata, state_dict_saver
+import torch.distributed as dist
+from torch.distributed.checkpoint import FileSystemWriter, Metadata, state_dict_saver
+from torch.distributed.checkpoint.utils import _DistWrapper
 
 from . import stub
 
@@ -14,7 +16,7 @@ _LEAST_BYTES_OF_A_HOLE = 2**22  # the stub makes smaller copies, and leaves zero
 
 
 def shrink_saves() -> None:
-    """Have `torch.save` leave holes in its files for zeros, and torch's DCP write nothing.
+    """Have `torch.save` leave holes in its files for zeros, and torch's DCP write no file.
 
     DCP would refuse a checkpoint that lacks the shards of the ranks that do not run.
     """
@@ -28,7 +30,22 @@ def shrink_saves() -> None:
             write_record(file, name, data, size)
 
     writer.write_record = write_sparsely
-    state_dict_saver._save_state_dict = lambda *_args, **_kwargs: Metadata({})
+    vars(state_dict_saver)["_save_state_dict"] = _save_no_shards
+
+
+def _save_no_shards(
+    state_dict: object,
+    storage_writer: object,
+    process_group: dist.ProcessGroup | None = None,
+    coordinator_rank: int = 0,
+    no_dist: bool = False,
+    **_options: object,
+) -> Metadata:
+    """Make the folder, and one collective that stands for DCP's: a rank that saves alone hangs."""
+    if isinstance(storage_writer, FileSystemWriter):
+        storage_writer.fs.mkdir(storage_writer.path)
+    _DistWrapper(process_group, not no_dist, coordinator_rank).broadcast_object(None)
+    return Metadata({})
 
 
 def _is_zero(data: object) -> bool:

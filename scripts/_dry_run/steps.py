@@ -1,9 +1,11 @@
 """Following a script's progress: the end of its set-up, its backward passes and its steps."""
 
 import warnings
+import weakref
 from typing import Any, Protocol
 
 import torch
+from torch._dynamo.callback import on_compile_start
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -32,7 +34,7 @@ class ProgressHooks:
     """Hooks into torch, and tells `listener`.
 
     A step lasts until an optimiser steps for the second time. After the last one, the script runs
-    up to its next pass, so that what it logs and saves after a step is part of the run.
+    up to its next pass with gradients, so that what it logs and saves is part of the run.
     """
 
     def __init__(self, limit: int, listener: StepListener) -> None:
@@ -44,22 +46,35 @@ class ProgressHooks:
         self._depth = 0  # one optimiser may step another
         self._stepped: set[int] = set()  # in this step
         self._stepped_before: set[int] = set()
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._forward_hook: RemovableHandle | None = None
-        self._await_forward()
+        self._await_pass()
+        on_compile_start(self._before_compiling)
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer))
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer))
         self._run_backward = torch.autograd._engine_run_backward
         torch.autograd._engine_run_backward = torch.compiler.disable(self._backward)
 
-    def _await_forward(self) -> None:
+    def _await_pass(self) -> None:
         """Hook all modules until one runs on the GPU. A lasting hook would slow them down."""
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        self._is_awaiting = True
         self._forward_hook = self._forward_hook or register_module_forward_pre_hook(self._forward)
 
     def _forward(self, module: torch.nn.Module, _args: object) -> None:
         # A set-up may try modules out on the CPU, or on the meta device.
-        if not torch.compiler.is_compiling() and any(p.is_cuda for p in module.parameters()):
+        if self._may_be_pass() and any(parameter.is_cuda for parameter in module.parameters()):
             self._before_pass()
+
+    def _before_compiling(self, *_arguments: object) -> None:
+        """Take the hook away before Dynamo can trace it, and guard on it."""
+        self._unhook()
+        if self._may_be_pass():
+            self._before_pass()
+
+    def _may_be_pass(self) -> bool:
+        """An evaluation after the last step is still part of the run."""
+        return not self._has_started or torch.is_grad_enabled()
 
     def _backward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_pass()
@@ -69,11 +84,16 @@ class ProgressHooks:
             self._listener.on_gradients(None)
         return result
 
+    def _unhook(self) -> None:
+        if self._forward_hook is not None:
+            self._forward_hook.remove()
+            self._forward_hook = None
+
     def _before_pass(self) -> None:
-        if self._forward_hook is None:
+        if not self._is_awaiting:
             return
-        self._forward_hook.remove()
-        self._forward_hook = None
+        self._is_awaiting = False
+        self._unhook()
         if self._has_started:
             self._listener.on_limit()
             self._limit += 1
@@ -81,7 +101,11 @@ class ProgressHooks:
             self._has_started = True
             self._listener.on_setup_end()
 
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._seen
+
     def _before_optimizer(self, optimizer: Optimizer, *_arguments: object) -> None:
+        self._seen.add(optimizer)
         self._depth += 1
         if self._depth > 1:
             return
@@ -89,7 +113,7 @@ class ProgressHooks:
         key = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
         if key in self._stepped or not self._number:
             if self._number == self._limit:
-                self._await_forward()
+                self._await_pass()
             self._before_pass()
             self._number += 1
             self._stepped_before, self._stepped = self._stepped, set()
@@ -103,4 +127,4 @@ class ProgressHooks:
         self._passes = 0
         self._listener.on_step(self._number)
         if self._number == self._limit and self._stepped >= self._stepped_before:
-            self._await_forward()
+            self._await_pass()

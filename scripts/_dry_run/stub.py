@@ -36,6 +36,7 @@ class GpuProperties(ctypes.Structure):
         ("multiprocessors", c_int),
         ("shared_memory", c_int),
         ("memory", c_size_t),
+        ("limit", c_size_t),
     )
 
 

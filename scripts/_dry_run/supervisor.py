@@ -1,5 +1,6 @@
 """One run of a dry run's ranks: it matches their operations, and decides when they are done."""
 
+import fcntl
 import gc
 import os
 import sys
@@ -11,6 +12,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+import triton.compiler
 
 from parallel_state._validation import name_ranks
 
@@ -63,8 +66,18 @@ def _prepare_for_many_ranks() -> None:
     gc.freeze()  # so that their collectors do not copy the pages of torch's objects
     # Each would compile the modules that lack bytecode, which the sandbox does not let it store.
     sys.pycache_prefix, sys.dont_write_bytecode = str(cache_folder() / "bytecode"), False
+    triton.compiler.compile = partial(_compile_in_turn, triton.compiler.compile)
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # they take longer turns
+
+
+def _compile_in_turn(
+    compile_kernel: Callable[..., object], *args: object, **options: object
+) -> object:
+    """The first rank compiles a kernel, and the others then find it in the cache."""
+    with (cache_folder() / "compiling.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return compile_kernel(*args, **options)
 
 
 def _rank_main(
@@ -149,8 +162,8 @@ class _Supervisor:
             return True
         self._overdue = {
             key
-            for key, steps in unmatched.items()
-            if steps < self._options.steps or not key[0].is_for_sends
+            for key, (launch, operation) in unmatched.items()
+            if launch.steps < self._options.steps or not operation.is_receive
         }
         if not self._overdue:
             return True

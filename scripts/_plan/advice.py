@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shlex
+from collections.abc import Iterator
 
 from rich.table import Table
 from rich.text import Text
@@ -11,7 +12,7 @@ from rich.text import Text
 from parallel_state import LayoutError, ParallelStateError
 from parallel_state._gpus import GIB
 
-from .._hardware import gpu_of
+from .._hardware import GPUS_PER_HOST, gpu_of
 from .._terminal import count, in_seconds, plain_console, table_of
 from .estimate import Estimate, TrainingJob
 from .model_shape import read_model
@@ -29,23 +30,25 @@ def advise(flags: argparse.Namespace, world: int) -> None:
         ParallelStateError: None fits.
     """
     model, gpu = read_model(flags.model), gpu_of(flags.gpu, flags.memory)
-    seq_len, batch = flags.seq_len or _SEQ_LEN, flags.batch or world
+    seq_len = flags.seq_len or min(_SEQ_LEN, model.most_positions or _SEQ_LEN)
+    batch = flags.batch or world
     job = TrainingJob(model, gpu, world, flags.gpus_per_node, seq_len, batch)
     result = search(job, {axis: size for axis in (*AXES, "dp") if (size := getattr(flags, axis))})
     if not result.fitting:
         raise _no_layout(job, result)
+    warnings = [*_caveats(job), *result.warnings]
     best = result.fitting[:_MOST_LAYOUTS]
     if flags.json:
         layouts = [_as_json(one, _command(one, flags)) for one in best]
         found = {"parameters": round(model.parameters), "layouts": layouts}
-        print(json.dumps(found | {"warnings": result.warnings}))
+        print(json.dumps(found | {"warnings": warnings}))
         return
     console = plain_console()
     size = f"{model.parameters / 1e9:,.3g} billion parameters in {count(model.layers, 'layer')}"
     console.print(f"{flags.model}: {size}", style="bold")
     gpus = f"{count(world, gpu.name)} of {gpu.memory / GIB:g} GiB"
     console.print(f"{gpus}, and {batch:,} x {seq_len:,} tokens in a step")
-    for warning in result.warnings:
+    for warning in warnings:
         console.print(Text.assemble(("warning: ", "bold yellow"), warning), soft_wrap=True)
     console.print("", _table(best), "", sep="\n")
     console.print(
@@ -53,6 +56,16 @@ def advise(flags: argparse.Namespace, world: int) -> None:
         "cache, CUDA's context and NCCL's buffers. To confirm the first:\n"
     )
     print(_command(best[0], flags))
+
+
+def _caveats(job: TrainingJob) -> Iterator[str]:
+    model = job.model
+    if not model.is_known:
+        yield f"The formulas take {model.kind!r} for a Llama, and may be far off."
+    if model.most_positions and job.seq_len > model.most_positions:
+        yield f"--seq-len {job.seq_len} is more than the model's {model.most_positions} positions."
+    if job.gpus_per_node != GPUS_PER_HOST:
+        yield f"The dry run will take a node to have {GPUS_PER_HOST} GPUs."
 
 
 def _no_layout(job: TrainingJob, result: SearchResult) -> ParallelStateError:

@@ -13,7 +13,7 @@ from .model_shape import ModelShape
 
 _BF16, _FP32 = 2, 4
 _CACHE_FACTOR = 1.1  # torch reserves about this much more than it allocates
-_HOST_SECONDS = 5e-3  # to launch one layer's two passes
+_HOST_SECONDS = 3e-3  # to launch one layer's two passes, and half as much again for each axis
 _TRAFFIC_FACTOR = 12  # the bytes that a layer's other kernels move, for each that it saves
 
 
@@ -74,9 +74,9 @@ class Estimate:
         job, layout = self.job, self.layout
         layers = math.ceil(job.model.layers / layout.pp)
         head = KernelCost(0, 6 * self._tokens * self._head_parameters)
-        microbatch = layers * max(self._layer_seconds, _HOST_SECONDS) + kernel_seconds(
-            job.gpu, head
-        )
+        axes = sum(size > 1 for size in (layout.tp, layout.cp, layout.ep))
+        layer = max(self._layer_seconds, _HOST_SECONDS * (1 + axes / 2))
+        microbatch = layers * layer + kernel_seconds(job.gpu, head)
         dense, experts = self._parameters_on(layout.pp - 1)
         gather = self._ring_seconds(_BF16 * dense, "dp", "cp")
         gather += self._ring_seconds(_BF16 * experts, "edp")
@@ -134,6 +134,21 @@ class Estimate:
         experts = model.expert_share * model.top_k * row
         return _BF16 * self._tokens * (attention + norms + dense + experts)
 
+    @cached_property
+    def _scores(self) -> float:
+        """The elements of a layer's scores, if transformers' attention makes them all."""
+        if not self.job.model.score_bytes or self.layout.cp > 1:
+            return 0.0
+        return self._tokens * self.job.seq_len * self.job.model.heads / self.layout.tp
+
+    @cached_property
+    def _mask_bytes(self) -> float:
+        """What a layer keeps of a window's mask, as a mean. Under CP, the attention is ours."""
+        model = self.job.model
+        if self.layout.cp > 1 or model.score_bytes or self.job.seq_len <= model.window:
+            return 0.0
+        return model.window_share * _BF16 * self._tokens * self.job.seq_len
+
     def _allocated_on(self, stage: int) -> float:
         model, layout = self.job.model, self.layout
         dense, experts = self._parameters_on(stage)
@@ -141,14 +156,15 @@ class Estimate:
         shards = dense / (layout.dp * layout.cp) + experts / layout.edp
         state = 3 * _FP32 * shards  # the masters, and AdamW's two moments
 
-        kept = self._saved_by_layer
+        kept = of_layer = self._saved_by_layer + self._mask_bytes + model.score_bytes * self._scores
         if self.recomputes:
             kept = _BF16 * self._tokens * model.hidden / layout.tp
         microbatch = self._layers_of(stage) * kept
-        working = self._saved_by_layer * (1.6 if self.recomputes else 0.6)
+        working = 0.6 * self._saved_by_layer + 3 * _BF16 * self._scores + self.recomputes * of_layer
         logits = self._tokens * model.vocabulary / layout.tp if stage == layout.pp - 1 else 0
         # Torch's own loss has three copies in fp32, and the one for split logits two in bf16.
         loss = logits * (3 * _FP32 if layout.tp == 1 else 2 * _BF16)
+        loss += logits * _BF16 * model.caps_logits
 
         if layout.pp > 1:  # the gathered weights, and their gradients in fp32, stay for the step
             in_flight = layout.pp - stage

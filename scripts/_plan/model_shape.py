@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,12 @@ from parallel_state import ArgumentError
 from parallel_state._validation import whole_number
 
 _Config = Mapping[str, Any]
-_GATED_ACTIVATIONS = ("silu", "swiglu", "swish", "gelu_pytorch_tanh")
+_GATED_ACTIVATIONS = ("silu", "swiglu", "swish")
+# A config.json leaves out what is its class's default.
+_OFTEN_LEFT_OUT = ("vocab_size", "num_attention_heads", "tie_word_embeddings", "hidden_act")
+_KNOWN_FAMILIES = re.compile(
+    r"llama|mistral|mixtral|qwen[23](_moe)?|gemma[23]?(_text)?|phi3|olmo2?|deepseek_v[23]|gpt_oss"
+)
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,14 @@ class ModelShape:
             In a mixture it is that of the shared experts.
         mlp_matrices: Three if an MLP has a gate, and otherwise two.
         expert_share: Of the layers, those that have experts.
+        kind: Transformers' `model_type`.
+        score_bytes: What transformers keeps of each attention score. It has no fused kernel for
+            soft capping or sinks.
+        window: That of the layers with sliding attention, if there are any.
+        window_share: Of the layers, those.
     """
 
+    kind: str
     layers: int
     hidden: int
     heads: int
@@ -37,10 +49,20 @@ class ModelShape:
     attention_parameters: int
     dense_width: float
     mlp_matrices: int
+    most_positions: int | None
+    caps_logits: bool
+    score_bytes: int
+    window: int
+    window_share: float
     experts: int = 0
     top_k: int = 0
     expert_width: int = 0
     expert_share: float = 0.0
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its family is one that the formulas are meant for."""
+        return bool(_KNOWN_FAMILIES.fullmatch(self.kind))
 
     @property
     def dense_parameters(self) -> float:
@@ -70,10 +92,31 @@ def read_model(name: str) -> ModelShape:
     if not isinstance(config, dict):
         raise ArgumentError(f"--model: {path} holds no JSON object. Pass a model's config.json.")
     text_config = config.get("text_config")
+    config |= text_config if isinstance(text_config, dict) else {}
+    if "model_type" in config and not all(map(config.__contains__, _OFTEN_LEFT_OUT)):
+        config = _defaults_of(str(config["model_type"])) | config
     try:
-        return _shape_of(config | (text_config if isinstance(text_config, dict) else {}))
+        return _shape_of(config)
     except ArgumentError as error:
         raise ArgumentError(f"--model: in {path}, {error}") from None
+
+
+def _defaults_of(kind: str) -> dict[str, Any]:
+    """The family's own settings, if transformers is installed and knows it."""
+    try:
+        from transformers import AutoConfig
+
+        defaults = AutoConfig.for_model(kind).to_dict()
+    except (ImportError, ValueError):
+        return {}
+    # Such a default follows from the other sizes, which the file may change.
+    is_derived = {
+        "head_dim": defaults.get("head_dim", 0) * defaults.get("num_attention_heads", 0)
+        == defaults.get("hidden_size"),
+        "num_key_value_heads": defaults.get("num_key_value_heads")
+        == defaults.get("num_attention_heads"),
+    }
+    return {name: value for name, value in defaults.items() if not is_derived.get(name)}
 
 
 def _find_config(name: str) -> Path:
@@ -119,14 +162,25 @@ def _shape_of(config: _Config) -> ModelShape:
             "expert_share": share,
         }
     return ModelShape(
-        *(layers, hidden, heads, kv_heads, head_size),
+        *(kind, layers, hidden, heads, kv_heads, head_size),
         vocabulary=_size(config, "vocab_size"),
         is_tied=bool(config.get("tie_word_embeddings", True)),
         normalizes_heads=kind.startswith(("qwen3", "gemma3", "olmo")),
         attention_parameters=attention,
         mlp_matrices=3 if activation in _GATED_ACTIVATIONS or kind.startswith("gemma") else 2,
+        most_positions=_size(config, "max_position_embeddings", "n_positions", default=0) or None,
+        caps_logits=bool(config.get("final_logit_softcapping")),
+        score_bytes=8 if config.get("attn_logit_softcapping") else 2 if kind == "gpt_oss" else 0,
+        window=_size(config, "sliding_window", default=0),
+        window_share=_window_share(config),
         **fields,
     )
+
+
+def _window_share(config: _Config) -> float:
+    if isinstance(kinds := config.get("layer_types"), list) and kinds:
+        return kinds.count("sliding_attention") / len(kinds)
+    return float(bool(config.get("sliding_window") and config.get("use_sliding_window", True)))
 
 
 def _latent_attention(config: _Config, hidden: int, heads: int) -> tuple[int, int]:

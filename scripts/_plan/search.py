@@ -17,6 +17,7 @@ AXES = ("tp", "pp", "cp", "ep")
 _MICRO_BATCHES = (1, 2, 4, 8)
 _LEAST_TOKENS = 1024  # of a sequence on one CP rank
 _MOST_BUBBLE = 0.4
+_UNEVEN_FACTOR = 0.9  # unequal stages must be so much quicker than the best equal ones
 
 
 class SearchResult(NamedTuple):
@@ -39,7 +40,9 @@ def search(job: TrainingJob, given: Sizes) -> SearchResult:
         if estimate.needed <= job.gpu.memory:
             by_layout.setdefault(estimate.layout, estimate)
     fitting = list(by_layout.values())
-    fitting = [one for one in fitting if not job.model.layers % one.layout.pp] or fitting
+    even = [one for one in fitting if not job.model.layers % one.layout.pp]
+    to_beat = _UNEVEN_FACTOR * even[0].step_seconds if even else math.inf
+    fitting = [one for one in fitting if one in even or one.step_seconds < to_beat]
     smallest = min(estimates, key=lambda one: one.needed, default=None)
     if not given:
         return SearchResult(fitting, smallest, [])
@@ -87,7 +90,7 @@ def _obstacles(job: TrainingJob, sizes: Sizes) -> Iterator[str]:
         yield f"TP {tp} does not divide {model.heads} heads with {model.kv_heads} KV heads."
     if model.expert_width % tp or (not model.experts and model.dense_width % tp):
         yield f"TP {tp} does not divide an MLP of {model.expert_width or model.dense_width}."
-    if ep > 1 and math.gcd(ep, model.experts or 1) != ep:
+    if ep > 1 and (model.experts or 1) % ep:
         yield f"EP {ep} does not divide the model's {count(model.experts, 'expert')}."
     if cp * tp > job.seq_len:
         yield f"There are more ranks to a sequence than its {count(job.seq_len, 'token')}."
@@ -95,6 +98,8 @@ def _obstacles(job: TrainingJob, sizes: Sizes) -> Iterator[str]:
         if job.world % math.prod(factors.values()):
             yield f"{job.world:,} ranks are not a multiple of {axis_product(factors)}."
             return
+    if {"tp", "pp", "cp", "dp"} <= sizes.keys() and tp * pp * cp * dp != job.world:
+        yield f"They make {count(tp * pp * cp * dp, 'rank')}, and not {job.world:,}."
     if job.batch % dp:
         yield f"DP {dp} does not divide --batch {job.batch}."
     elif job.batch // dp < pp:

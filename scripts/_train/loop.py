@@ -56,7 +56,7 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
                 }
                 reporter = StepReporter(steps, flags, constants, while_reporting)
             for step in steps:
-                _take_step(flags, trainer, step, meter, reporter)
+                _take_step(flags, trainer, step, steps, meter, reporter)
                 if sigterm is not None and peers.any(sigterm.was_received):
                     break
                 checkpoints.save_if_due(step)
@@ -74,6 +74,7 @@ def _take_step(
     flags: argparse.Namespace,
     trainer: Trainer,
     step: int,
+    steps: range,
     meter: layers.StepMeter,
     reporter: StepReporter | None,
 ) -> None:
@@ -84,7 +85,7 @@ def _take_step(
     ):
         loss, norm = trainer.train(step, flags.lr)
     # The first step stands alone, since it compiles and connects.
-    speed = meter.report() if step in (1, flags.steps) or step % _METER_EVERY == 0 else None
+    speed = meter.report() if step in (steps[0], steps[-1]) or step % _METER_EVERY == 0 else None
     evaluates = flags.eval_every and (step % flags.eval_every == 0 or step == flags.steps)
     held_out_loss = trainer.held_out_loss() if evaluates else None
     if reporter is not None:

@@ -13,6 +13,7 @@ import traceback
 from typing import NamedTuple
 
 from parallel_state import ArgumentError
+from parallel_state._validation import ceil_div
 
 # The environment of a script that has no sandbox. Our own saves and pruning then touch no file.
 NO_SAVES = {"PARALLEL_STATE_NO_SAVES": "1"}
@@ -91,6 +92,13 @@ def torchrun_variables(rank: int, world: int, port: int, ranks_per_host: int) ->
         "LOCAL_RANK": local_rank,
         "LOCAL_WORLD_SIZE": min(ranks_per_host, world - host * ranks_per_host),
         "GROUP_RANK": host,
+        "GROUP_WORLD_SIZE": ceil_div(world, ranks_per_host),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": world,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
         "MASTER_ADDR": "localhost",
         "MASTER_PORT": port,
     }

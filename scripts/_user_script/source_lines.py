@@ -1,6 +1,7 @@
 """Finding the line of the user's script that has made the current call."""
 
 import os
+import site
 import sys
 import threading
 import traceback
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 _HIDDEN = {"torch", "triton", *sys.stdlib_module_names}
 _LIBRARY = {"parallel_state", "fp8", "layers"}
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # The parts of the command that run the program.
 _RUNNERS = tuple(
     f"{__name__.partition('.')[0]}.{name}"
@@ -21,7 +23,7 @@ class SourceLine(NamedTuple):
     """A line of source code: the innermost of a call stack that is outside torch.
 
     Attributes:
-        caller: If the line is in our library, the program's own line that led there.
+        caller: If the line is in a library, the program's own line that led there.
     """
 
     file: str
@@ -43,10 +45,16 @@ def current_line() -> SourceLine:
             continue
         code = frame.f_code
         line = SourceLine(os.path.basename(code.co_filename), frame.f_lineno, code.co_name)
-        if package not in _LIBRARY:
+        is_installed = code.co_filename.startswith(_INSTALLED) and package not in _own_packages()
+        if package not in _LIBRARY and not is_installed:
             return in_library._replace(caller=line) if in_library else line
         in_library = in_library or line
     return in_library or SourceLine("the program's end", 0, "")
+
+
+def _own_packages() -> tuple[str, str]:
+    """The program's, even if it is an installed one that runs with -m."""
+    return "__main__", (sys.modules["__main__"].__package__ or "").partition(".")[0]
 
 
 def _frames() -> Iterator[FrameType]:

@@ -78,6 +78,7 @@ def test_it_fits_a_screen_and_ends_with_a_command_that_dry_run_takes(plan, tmp_p
         ("--tp 128", "TP 128 does not divide 64 heads"),
         ("--ep 8", "EP 8 does not divide the model's 0 experts"),
         ("--tp 1 --pp 1", "It needs 1"),
+        ("--tp 8 --pp 4 --cp 1 --dp 8", "They make 256 ranks, and not 512"),
         ("--tp 16", "TP 16 crosses nodes"),
         ("--pp 32", "PP 32 does not divide 80 layers"),
         ("--pp 16 --dp 32", "16 stages are idle for 48% of a step"),
@@ -86,6 +87,23 @@ def test_it_fits_a_screen_and_ends_with_a_command_that_dry_run_takes(plan, tmp_p
 )
 def test_an_absurd_layout_draws_a_warning(plan, flags, warning):
     assert warning in plan(f"{LARGE} {flags}").partition("warning: ")[2]
+
+
+def test_a_file_that_leaves_out_its_familys_defaults_is_read_as_transformers_does(tmp_path):
+    sizes = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": sizes})
+    )
+    sparse = read_model(str(tmp_path))
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert sparse.parameters == read_model(str(tmp_path)).parameters
+
+
+def test_a_small_model_is_not_split_and_an_unknown_family_draws_a_warning(plan, tmp_path):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    found = json.loads(plan("--world 8 --json", model=None))
+    assert found["layouts"][0]["command"].endswith("--seq-len 1024 --batch 8")
+    assert "take 'gpt2' for a Llama" in found["warnings"][0]
 
 
 def test_a_model_that_cannot_fit_is_a_finding(plan):

@@ -196,7 +196,7 @@ def gloo_against_nccl(rank):
     [
         (
             both_send_first,
-            r"Hang: a send .* of 4 float32 .* waits for rank \d.\n  On rank \d, a send",
+            r"Hang: a send .* of 4 float32 .* waits for rank \d.\n  On rank \d, .* a send",
         ),
         (tags, "Mismatch .* rank 0 calls a send .* of 4 float32 .* rank 1 .* of 8 float32"),
         (another_order, r"rank 0 calls all_reduce\(sum\) .* rank 1 calls broadcast\(root 0\)"),
@@ -204,7 +204,7 @@ def gloo_against_nccl(rank):
         (another_dtype, r"of 4 float32 at test_collectives.py:\d+, but .* of 4 bfloat16"),
         (one_rank_alone, "'world' group .* waits for rank 1.\n  On rank 1, the program has ended"),
         (unequal_parts, "rank 1 expects 8 bytes of rank 0, which sends 4"),
-        (gloo_against_nccl, "barrier on the 'unnamed' group of ranks 0-1(, which rank 1| waits)"),
+        (gloo_against_nccl, "barrier on the 'unnamed' group of ranks 0-1, (which rank 1|at)"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -48,7 +48,7 @@ train(pp=2)
 FAULTS = {
     "both send first": (
         BOTH_SEND_FIRST,
-        r"Hang: a send .* at train.py:7, .*\n  On rank \d, a send .* train.py:7",
+        r"Hang: a send .* at train.py:7, .*\n  On rank \d, .* a send .* train.py:7",
     ),
     "tags": (
         TAGS,
@@ -66,7 +66,10 @@ FAULTS = {
         LOGS_ON_ONE_RANK,
         r"'dp_cp' group .* rank 384 began at train.py:15, .*\n  On rank 386, the program has",
     ),
-    "types of CP": (CP_TYPES, r"(?s)train.py.*cp_comm_type"),
+    "types of CP": (
+        CP_TYPES,
+        r"(?s)a send .* 'cp' group .* train.py:12.*all_gather .* train.py:12",
+    ),
     "unbatched pipeline": (UNBATCHED_PIPELINE, r"Hang: a send .* 'pp' group .* at train.py:14"),
 }
 
@@ -79,19 +82,29 @@ def test_a_fault_is_found_among_512_ranks(name, tmp_path):
     assert shown.strip().startswith("The dry run of ranks 0") and report["problems"][0] in shown
 
 
-LOOP = """model = torch.nn.Linear(4, 4, device="cuda")
+LOOP = """import torch.distributed.checkpoint as dcp
+model = torch.nn.Linear(4, 4, device="cuda")
 optimizer = torch.optim.SGD(model.parameters())
 for step in range(1, 1000):
     model(ones()).sum().backward()
     optimizer.step()
-    if rank == 0 and step == 2: dist.all_reduce(ones())
+    {}
 """
 
 
-def test_a_lone_call_after_the_last_step_is_found(tmp_path):
-    _, report = dry_run(tmp_path, "--world", 2, script=PRELUDE + LOOP, status=1)
+@pytest.mark.parametrize(
+    "call",
+    [
+        "if rank == 0 and step == 2: dist.all_reduce(torch.no_grad()(model)(ones()))",
+        "if rank == 0 or step == 1: (dist.irecv if rank else dist.isend)(ones(), 1 - rank)",
+        "if rank == 0 and step == 2: dcp.save({}, checkpoint_id='c')",
+    ],
+    ids=["an evaluation", "a send", "a checkpoint"],
+)
+def test_a_lone_call_after_the_last_step_is_found(call, tmp_path):
+    _, report = dry_run(tmp_path, "--world", 2, script=PRELUDE + LOOP.format(call), status=1)
     (problem,) = report["problems"]
-    assert "rank 0 began at train.py:11" in problem and "the last step has ended" in problem
+    assert "rank 0 began at train.py:12" in problem and "the last step has ended" in problem
 
 
 ONE_OPTIMIZER = """model = torch.nn.Linear(4, 4, device="cuda")
@@ -116,7 +129,7 @@ def test_a_wait_outside_torch_ends_and_is_named(tmp_path):
     assert "no rank has computed for 2 s.\n  rank 1: at train.py:6" in report["problems"][0]
 
 
-TOO_LARGE = """kept = []
+TOO_LARGE = """kept = []; assert torch.cuda.mem_get_info()[1] == 79 * 2**30
 for _ in range(10):
     kept.append(torch.empty(10 * 2**30, dtype=torch.uint8, device="cuda"))
 """

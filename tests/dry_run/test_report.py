@@ -32,9 +32,9 @@ def test_a_plain_scripts_memory_and_work(tmp_path):
     shown, report = dry_run(tmp_path, *flags, script=PRELUDE + ACCUMULATES)
     printed, _, screen = shown.partition("\n\n")
     _, steps, peaks = zip(*map(str.split, printed.splitlines()), strict=True)
-    assert sorted(steps) == list("112233")  # the run that chooses the ranks prints nothing
+    assert sorted(steps) == list("111222333")  # the run that chooses the ranks prints nothing
     assert screen.startswith("No hang and no mismatch. It fits")
-    assert "ran for 3 steps on ranks 0-1 of 64" in screen
+    assert "ran for 3 steps on ranks 0-1, 8 of 64" in screen
     assert len(screen.splitlines()) <= 24 and max(map(len, screen.splitlines())) <= 110
 
     rank = report["ranks"][0]

@@ -12,7 +12,7 @@ LAYOUTS = {
     "--world 32": "--tp 2 --pp 2 --cp 2 --fp8 delayed --fsdp --save run --save-every 1",
     "--world 16": "--tp 2 --pp 2 --vpp 2 --layers 4 --sequence-parallel --optimizer muon",
     "--world 32 --gpu h200": "--tp 2 --experts 8 --ep 4 --balance bias --fsdp --seq-len 256",
-    "--world 32 --values none": "--cp 4 --cp-comm a2a+p2p --recompute --fp8 block --backend torch",
+    "--world 64": "--cp 4 --cp-comm a2a+p2p --recompute --fp8 block --hidden 256 --seq-len 256",
     "--world 16 --gpu b200": "--tp 2 --fp8 mxfp8 --hidden 256 --seq-len 256 --dropout 0.1",
     "--world 16 --gpu a100": "--experts 8 --ep 4 --etp 2 --fp8 current --eval-every 1",
 }
@@ -66,7 +66,15 @@ if rank == 0:
     assert os.stat("own.pt").st_blocks * 512 < 2**24
     assert torch.load("own.pt", "cpu", mmap=True)["real"][-1] == 2**20 - 1
 model = fully_shard(torch.nn.Linear(4096, 4096, device="cuda"))
-dcp.save(model.state_dict(), checkpoint_id="shards")
+dcp.save(model.state_dict(), checkpoint_id="shards.partial")
+gathered = [None] * world if rank == 0 else None
+dist.gather_object("saved", gathered)
+if rank == 0:
+    assert gathered == ["saved"] * world
+    os.rename("shards.partial", "shards")
+names = [rank]
+dist.broadcast_object_list(names, src=world - 1)
+assert names == [world - 1]
 assert os.environ["WANDB_MODE"] == "disabled" and "MLFLOW_TRACKING_URI" not in os.environ
 """
 
@@ -74,3 +82,18 @@ assert os.environ["WANDB_MODE"] == "disabled" and "MLFLOW_TRACKING_URI" not in o
 def test_a_scripts_own_checkpoints_take_no_room_and_its_trackers_are_off(tmp_path):
     env = {**USERS, "WANDB_MODE": "online", "MLFLOW_TRACKING_URI": "sqlite:///runs.db"}
     assert not dry_run(tmp_path, "--world", 64, script=PRELUDE + SAVES, env=env)[1]["problems"]
+
+
+COMPILED_STEP = """model = torch.nn.Linear(2048, 2048, device="cuda")
+optimizer = torch.optim.SGD(model.parameters())
+loss_of = torch.compile(lambda x: model(x).sum(), backend="aot_eager")
+while True:
+    loss_of(ones((8, 2048))).backward()
+    optimizer.step()
+    print("graphs", torch._dynamo.utils.counters["stats"]["unique_graphs"])
+"""
+
+
+def test_a_compiled_function_that_calls_a_module_is_compiled_once(tmp_path):
+    shown, _ = dry_run(tmp_path, "--world", 1, script=PRELUDE + COMPILED_STEP)
+    assert shown.startswith("graphs 1\ngraphs 1\n\n")

@@ -1,5 +1,6 @@
 """`StepMeter`, and the profiler's ranges."""
 
+import pickle
 import time
 
 import pytest
@@ -84,16 +85,44 @@ def test_it_names_a_rank_that_sleeps(rank, sizes, wrapper):
 
 @on_ranks(2)
 def test_it_names_one_under_torchs_own_ddp_with_no_layout(rank):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-    for _ in range(2):  # DDP rebuilds its buckets in the second pass
-        model(torch.ones(2, 4)).sum().backward()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(4))
     meter = layers.StepMeter(model, flops_per_token=10, peak_flops=5)
-    with meter.step(torch.tensor(4)):
-        time.sleep(NAP * rank)
-        model(torch.ones(2, 4)).sum().backward()
-    report = meter.report()
-    assert report.slowest_rank == 1 and report.lag_seconds > NAP / 2
+    for sleeper in range(2):  # the others wait for rank 0's buffers, and for rank 1's gradients
+        with meter.step(torch.tensor(4)):
+            time.sleep(NAP * (rank == sleeper))
+            model(torch.ones(2, 4)).sum().backward()
+        report = meter.report()
+        assert report.slowest_rank == sleeper and report.lag_seconds > NAP / 2
     assert report.mfu == pytest.approx(report.tokens_per_second)
+
+
+@on_ranks(2)
+def test_a_wait_between_steps_is_no_work(rank):
+    model, step = build(tp=2)
+    meter = layers.StepMeter(model)
+    for _ in range(2):
+        with meter.step(1):
+            step()
+        time.sleep(NAP * rank)
+        with torch.no_grad():
+            model(torch.zeros(4, 1, dtype=torch.long))
+        with meter.step(1):
+            step()
+        report = meter.report()
+    assert report.slowest_rank == 1 and min(report.lag_seconds, report.between_seconds) > NAP / 4
+
+
+def test_packed_documents_and_wide_batches_count_with_their_own_length():
+    def flops(shape, **packing):
+        model = layers.GPT(WORDS, 32, 2, 4)
+        meter = layers.StepMeter(model)
+        with meter.step(64):
+            model(torch.zeros(shape, dtype=torch.long), **packing)
+            pickle.loads(pickle.dumps(model))(torch.zeros(2, 1, dtype=torch.long))
+        return flops_per_token(meter.report())
+
+    packed = flops((64, 1), cu_seqlens=torch.arange(0, 65, 4))
+    assert packed == pytest.approx(flops((4, 16))) == flops((64, 1)) - 6 * 2 * 60 * 32
 
 
 def counted(rank, sizes, options):
@@ -143,9 +172,16 @@ def test_a_wrong_call_is_refused_and_a_failed_step_leaves_nothing():
     meter = layers.StepMeter(model)
     with pytest.raises(ps.ArgumentError, match="tokens=1.5 is not valid"), meter.step(1.5):
         pass
+    with (
+        pytest.raises(ps.ArgumentError, match=r"tokens=\[3, 4\]"),
+        meter.step(torch.tensor([3, 4])),
+    ):
+        pass
+    with pytest.raises(ps.StateError, match="no steps to report"):
+        meter.report()
     with pytest.raises(ps.StateError, match="called inside"), meter.step(1):
         meter.report()
-    with pytest.raises(ps.StateError, match="no steps to report"):
+    with pytest.warns(UserWarning, match="has seen no forward pass"):
         meter.report()
     with pytest.raises(ps.ArgumentError, match="peak_flops=0 is not valid"):
         layers.StepMeter(model, peak_flops=0)
@@ -154,7 +190,8 @@ def test_a_wrong_call_is_refused_and_a_failed_step_leaves_nothing():
 
 def test_a_compiled_model_stays_one_graph():
     model = torch.nn.Linear(2, 2)
-    compiled, meter = torch.compile(model, fullgraph=True, backend="eager"), layers.StepMeter(model)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    meter = layers.StepMeter(compiled)
     for _ in range(2):
         with meter.step(4), torch._dynamo.config.patch(error_on_recompile=True):
             compiled(torch.ones(4, 2)).sum().backward()

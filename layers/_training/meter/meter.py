@@ -2,27 +2,26 @@
 
 import resource
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from numbers import Real
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from parallel_state import ArgumentError, StateError, _torch_private
+from parallel_state import ArgumentError, StateError
 from parallel_state._gpus import GIB, gpu_called
 from parallel_state._peers import Peers
 from parallel_state._validation import whole_number
-from parallel_state._waits import timing_waits, waiting
 
-from ..._convert import is_converted
 from ..._index import Model, ModelIndex
 from .flops import StageFlops
-from .stopwatch import Moment, Stopwatch
+from .passes import PassObserver
+from .stopwatch import BETWEEN_STEPS, FOR_OTHERS, FOR_STAGES, STEPS, Stopwatch
 
-_STEPS, _BETWEEN_STEPS, _FOR_STAGES, _FOR_OTHERS = "steps", "between", "stages", "others"
+_LEAST_SHARE = 0.02  # of a step; a shorter time is not worth printing
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,8 @@ class StepReport:
     Attributes:
         steps: Their number.
         step_seconds: The mean time of one.
-        tokens_per_second: Of the whole job.
+        between_seconds: The mean time between two, as for loading data or saving.
+        tokens_per_second: Of the whole job, in the steps.
         flops_per_second: The model's, for each rank.
         mfu: That as a share of the GPU's peak in bf16. None if the peak is not known.
         peak_memory: The most bytes that any rank has had allocated on its GPU, or resident on a
@@ -44,6 +44,7 @@ class StepReport:
 
     steps: int
     step_seconds: float
+    between_seconds: float
     tokens_per_second: float
     flops_per_second: float
     mfu: float | None
@@ -57,9 +58,12 @@ class StepReport:
         if self.mfu is not None:
             parts.append(f"MFU {self.mfu:.1%}")
         parts.append(f"peak memory {self.peak_memory / GIB:.2f} GiB")
-        if self.pipeline_wait_seconds:
+        least = _LEAST_SHARE * self.step_seconds
+        if self.between_seconds > least:
+            parts.append(f"{1000 * self.between_seconds:,.1f} ms between steps")
+        if self.pipeline_wait_seconds > least:
             parts.append(f"pipeline wait {self.pipeline_wait_seconds / self.step_seconds:.0%}")
-        if self.lag_seconds:
+        if self.lag_seconds > least:
             parts.append(f"slowest rank {self.slowest_rank} (+{1000 * self.lag_seconds:,.1f} ms)")
         return ", ".join(parts)
 
@@ -74,7 +78,7 @@ class StepMeter:
         print(meter.report())
 
     Args:
-        model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
+        model: A module, a list of pipeline chunks, or their wrappers: whichever the loop calls.
         flops_per_token: The whole model's, forward and backward. By default they are counted from
             its matrices, and from the attention modules that are ours, torch's or transformers'.
         peak_flops: One GPU's in a second. Those of the A100, H100, H200 and B200 are known.
@@ -84,28 +88,19 @@ class StepMeter:
         self, model: Model, *, flops_per_token: float | None = None, peak_flops: float | None = None
     ) -> None:
         for name, value in (("flops_per_token", flops_per_token), ("peak_flops", peak_flops)):
-            if value is not None and not value > 0:
+            if value is not None and not (isinstance(value, Real) and value > 0):
                 raise ArgumentError(f"{name}={value!r} is not valid. Pass a number above 0.")
         index = ModelIndex(model)
-        self._chunks = index.chunks
         self._device = index.device
         self._peers = index.peers() if index.context else Peers.of(dist.group.WORLD)
         self._stages = index.coordinates.sizes["pp"]
-        self._is_first_stage = index.coordinates.ranks["pp"] == 0
-        # A model of our layers gets its share of a sequence, and a converted one gets all of it.
-        self._splits = 1 if is_converted(index.chunks[0]) else index.coordinates.sizes["cp"]
         self._flops = StageFlops.of(index)
         if flops_per_token is not None:
             self._flops = StageFlops(flops_per_token / self._stages, 0.0)
         self._peak_flops = peak_flops or _peak_flops_of(self._device)
-        modules = (module for chunk in self._chunks for module in chunk.modules())
-        self._units = _torch_private.fsdp_units(modules)
-
         self._stopwatch = Stopwatch(self._device)
-        self._last_end: Moment | None = None
-        self._is_in_step = self._is_waiting = False
+        self._observer = PassObserver(index)
         self._tokens: list[int | torch.Tensor] = []  # by step
-        self._seen_tokens = self._seen_pairs = 0  # in the first stage's inputs
 
     @contextmanager
     def step(self, tokens: int | torch.Tensor) -> Iterator[None]:
@@ -114,73 +109,73 @@ class StepMeter:
         Args:
             tokens: Those of the global batch. A tensor is not read until `report`.
         """
-        if not isinstance(tokens, torch.Tensor):
-            tokens = whole_number("tokens", tokens, least=0)
         self._refuse_in_step("step")
-        self._stopwatch.collect()
-        start = self._stopwatch.now()
-        with self._observing():
+        if isinstance(tokens, torch.Tensor) and tokens.numel() == 1:
+            self._tokens.append(tokens.detach().clone())
+        else:
+            given = tokens.tolist() if isinstance(tokens, torch.Tensor) else tokens
+            self._tokens.append(whole_number("tokens", given, least=0))
+        with self._stopwatch.step(), self._observer.hooked():
             yield
-        if self._last_end is not None:  # a slow data loader holds the others up too
-            self._stopwatch.add(_BETWEEN_STEPS, self._last_end, start)
-        self._last_end = self._stopwatch.now()
-        self._stopwatch.add(_STEPS, start, self._last_end)
-        self._tokens.append(tokens.clone() if isinstance(tokens, torch.Tensor) else tokens)
 
     def report(self) -> StepReport:
         """The figures of the steps since the last report. Every rank calls this."""
         self._refuse_in_step("report")
-        if not (steps := len(self._tokens)):
+        if not self._tokens:
             raise StateError(
                 "StepMeter.report() has no steps to report. Call it after `with meter.step(...)`."
             )
-        seconds = self._stopwatch.take_totals()
-        waits = seconds[_FOR_STAGES] + seconds[_FOR_OTHERS]
-        work = seconds[_STEPS] + seconds[_BETWEEN_STEPS] - waits
-        own = work, seconds[_FOR_STAGES], *self._flops, self._seen_tokens, self._seen_pairs
-        with self._peers.step_call("StepMeter.report()", agree_first=True):
-            means = [total / self._peers.size for total in self._reduce(own, dist.ReduceOp.SUM)]
-            mean_work, for_stages, of_weights, of_attention, seen_tokens, seen_pairs = means
-            peaks = work, seconds[_STEPS], _peak_memory(self._device)
-            most_work, in_steps, memory = self._reduce(peaks, dist.ReduceOp.MAX)
-            rank = dist.get_rank() if dist.is_initialized() else 0
-            (slowest,) = self._reduce([rank if work == most_work else 0], dist.ReduceOp.MAX)
+        if not self._observer.passes:
+            warnings.warn(
+                "StepMeter has seen no forward pass, so it leaves out attention's FLOPs and DDP's "
+                "waits. Give it the module that the loop calls, such as torch.compile's result.",
+                stacklevel=2,
+            )
+        with (
+            self._stopwatch.stopped() as seconds,
+            self._peers.step_call("StepMeter.report()", agree_first=True),
+        ):
+            report = self._report_of(seconds)
+        self._tokens.clear()
+        self._observer.reset()
+        return report
 
-        length = seen_pairs / seen_tokens if seen_tokens else 0.0
-        tokens_per_second = sum(map(int, self._tokens)) / in_steps
-        flops = tokens_per_second * self._stages * (of_weights + of_attention * length)
-        others = max(1, self._peers.size - 1)
-        self._tokens, self._seen_tokens, self._seen_pairs = [], 0, 0
-        self._last_end = self._stopwatch.now()
+    def _report_of(self, seconds: dict[str, float]) -> StepReport:
+        steps, ranks, seen = len(self._tokens), self._peers.size, self._observer
+        work = seconds[STEPS] + seconds[BETWEEN_STEPS] - seconds[FOR_STAGES] - seconds[FOR_OTHERS]
+        own = (
+            work,
+            seconds[BETWEEN_STEPS],
+            seconds[FOR_STAGES],
+            *self._flops,
+            seen.tokens,
+            seen.pairs,
+        )
+        means = (total / ranks for total in self._reduce(own, dist.ReduceOp.SUM))
+        mean_work, between, for_stages, of_weights, of_attention, tokens, pairs = means
+        peaks = work, seconds[STEPS], _peak_memory(self._device)
+        most_work, in_steps, memory = self._reduce(peaks, dist.ReduceOp.MAX)
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        (slowest,) = self._reduce([rank if work == most_work else 0], dist.ReduceOp.MAX)
+
+        speed = sum(map(int, self._tokens)) / in_steps
+        length = pairs / tokens if tokens else 0.0
+        flops = speed * self._stages * (of_weights + of_attention * length) / ranks
         return StepReport(
             steps,
             step_seconds=in_steps / steps,
-            tokens_per_second=tokens_per_second,
-            flops_per_second=flops / self._peers.size,
-            mfu=self._peak_flops and flops / self._peers.size / self._peak_flops,
+            between_seconds=between / steps,
+            tokens_per_second=speed,
+            flops_per_second=flops,
+            mfu=self._peak_flops and flops / self._peak_flops,
             peak_memory=int(memory),
             pipeline_wait_seconds=for_stages / steps,
             slowest_rank=int(slowest),
-            lag_seconds=(most_work - mean_work) * self._peers.size / others / steps,
+            lag_seconds=(most_work - mean_work) * ranks / max(1, ranks - 1) / steps,
         )
 
-    @contextmanager
-    def _observing(self) -> Iterator[None]:
-        """Time the waits and see the inputs. No hook outlives the step."""
-        with (
-            timing_waits(self._timing_wait),
-            _torch_private.surrounding_waits(self._units, partial(waiting, "FSDP2")),
-            ExitStack() as stack,
-        ):
-            self._is_in_step = True
-            stack.callback(setattr, self, "_is_in_step", False)
-            hook = partial(self._after_forward, stack.enter_context(ExitStack()))
-            for chunk in self._chunks:
-                stack.enter_context(chunk.register_forward_hook(hook, with_kwargs=True))
-            yield
-
     def _refuse_in_step(self, method: str) -> None:
-        if self._is_in_step:
+        if self._stopwatch.is_in_step:
             raise StateError(
                 f"StepMeter.{method}() was called inside `with meter.step(...)`. Move it out."
             )
@@ -188,46 +183,6 @@ class StepMeter:
     def _reduce(self, values: Sequence[float], op: dist.ReduceOp.RedOpType) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         return self._peers.all_reduce(tensor, op).tolist()
-
-    @contextmanager
-    def _timing_wait(self, for_stage: bool) -> Iterator[None]:
-        if self._is_waiting:  # in an outer wait
-            yield
-            return
-        self._is_waiting = True
-        try:
-            with self._stopwatch.interval(_FOR_STAGES if for_stage else _FOR_OTHERS):
-                yield
-        finally:
-            self._is_waiting = False
-
-    def _after_forward(
-        self, wait: ExitStack, chunk: nn.Module, args: object, kwargs: object, output: object
-    ) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if self._is_first_stage and chunk is self._chunks[0]:
-            self._note_sequences(next(iter(_torch_private.tensors_within((args, kwargs))), None))
-        for tensor in _torch_private.tensors_within(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(partial(_time_end_of_pass, wait))
-
-    def _note_sequences(self, tokens: torch.Tensor | None) -> None:
-        """Take the longer of two dimensions for the sequence. A short one costs little anyway."""
-        if tokens is not None and tokens.dim() > 1:
-            count = tokens.shape[0] * tokens.shape[1]
-            self._seen_tokens += count
-            self._seen_pairs += count * max(tokens.shape[:2]) * self._splits
-
-
-def _time_end_of_pass(wait: ExitStack, _grad: torch.Tensor) -> None:
-    """Count the callbacks at the end of this backward pass as a wait: DDP and FSDP2 wait there."""
-
-    def begin() -> None:
-        wait.enter_context(waiting("end of the backward pass"))
-        _torch_private.after_backward_pass(wait.close)  # queued now, it comes after the others
-
-    _torch_private.after_backward_pass(begin)
 
 
 def _peak_flops_of(device: torch.device) -> float | None:

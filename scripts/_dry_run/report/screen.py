@@ -7,6 +7,7 @@ from parallel_state._validation import listed, name_ranks
 
 from ..._hardware import COMMUNICATOR_BYTES, CONTEXT_BYTES, PEER_BYTES
 from ..._terminal import count, in_seconds, in_units
+from ..choice import names_its_pipeline
 from ..launch import DryRunOptions
 from ..recording import RankRecording, RunResult
 from .figures import Figures
@@ -57,6 +58,13 @@ def assumptions(options: DryRunOptions, result: RunResult, figures: Figures) -> 
         yield "The ranks that did not run were taken to be on time, and to hold the same values."
     if roles := figures.roles_not_compared():
         yield f"No two ranks of these groups ran, so a fault there is not seen: {_listed(roles)}."
+    if figures.axis.stages > 1 and not names_its_pipeline(figures.recordings[0].groups):
+        yield "No group is called pp, so the stages were inferred from the first rank's sends."
+    if roots := {root for one in figures.recordings for root in one.absent_roots}:
+        yield f"Broadcasts from {name_ranks(roots)}, which did not run, changed nothing."
+    idle = sorted({name for one in figures.recordings for name in one.idle_optimizers})
+    if idle and result.was_stopped:
+        yield f"An optimiser has not stepped yet ({_listed(idle)}). To include it, raise --steps."
     yield f"{_VALUES[options.values]}."
     if routers := sorted({line for one in figures.recordings for line in one.routers}):
         yield f"Experts were taken to get equal loads, at {listed(routers, 1)}."
@@ -70,8 +78,6 @@ def _problems(options: DryRunOptions, result: RunResult, figures: Figures) -> It
     yield from result.problems[:_MOST_PROBLEMS]
     if (more := len(result.problems) - _MOST_PROBLEMS) > 0:
         yield f"There are {more} more, which --json lists."
-    if options.values != "all" and "Traceback" in result.problems[0]:
-        yield f"{_VALUES[options.values]}, which may be the cause. See --values."
     if result.is_out_of_memory and figures.recordings:
         fullest = figures.fullest
         needed = fullest.memory.allocated + fullest.outside_bytes
@@ -118,7 +124,7 @@ def _work(figures: Figures) -> Iterator[str]:
     recording = next(one for one in figures.recordings if one.steps == figures.steps)
     counts = figures.counts_of(recording.work)
     parts = [] if counts.launches is None else [f"{counts.launches:,} launches"]
-    parts += [] if counts.flops is None else [f"{counts.flops / 1e12:,.4g} TFLOP"]
+    parts += [] if counts.flops is None else [_in_flops(counts.flops)]
     parts += (
         [] if counts.host_seconds is None else [f"{in_seconds(counts.host_seconds)} on the host"]
     )
@@ -146,6 +152,10 @@ def _model(figures: Figures) -> Iterator[str]:
         yield "  It includes what the host does only once, such as compiling."
     least, most = SPEED_RATIOS
     yield f"  It is no forecast: for published runs it gave {least} to {most} times their speed."
+
+
+def _in_flops(flops: float) -> str:
+    return f"{flops / 1e12:,.1f} TFLOP" if flops >= 1e12 else f"{flops / 1e9:.3f} GFLOP"
 
 
 def _last_step(figures: Figures) -> str:
