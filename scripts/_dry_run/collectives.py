@@ -1,6 +1,7 @@
 """What each collective sends where, for NCCL and Gloo alike.
 
-A rank that does not run is taken to hold what the asking rank holds.
+A rank that does not run is taken to hold what the group's first running rank holds, so that all
+that run get one result.
 """
 
 import itertools
@@ -58,7 +59,7 @@ class Collective:
         targets: One CPU tensor for each sender, or one for a reduction. Empty likewise.
         peer: The global rank of the root, or of the other end.
         tag: The tag of a send or a receive on Gloo. NCCL has none.
-        own_part: The bytes that stand for those of a sender that does not run.
+        own_part: The bytes that stand for a sender's, if no sender runs.
     """
 
     client: Client
@@ -138,7 +139,8 @@ class Collective:
         """Write the result into the targets, from the bytes that each sender has sent."""
         if not self.targets:
             return
-        parts = [incoming.get(sender, self.own_part) for sender in self._senders]
+        stand_in = incoming[min(incoming)] if incoming else self.own_part
+        parts = [incoming.get(sender, stand_in) for sender in self._senders]
         if self.reduction is None:
             for sender, target, part in zip(self._senders, self.targets, parts, strict=True):
                 if part is not None and len(part) == target.nbytes:

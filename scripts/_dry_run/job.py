@@ -38,7 +38,7 @@ def main() -> int:
     fields |= {"script": Script(*fields["script"]), "gpu": Gpu(*fields["gpu"])}
     try:
         with sigterm_as_interrupt():
-            report = _Job(DryRunOptions(**fields)).run()
+            report = _DryRun(DryRunOptions(**fields)).run()
             print("", *report.lines(), sep="\n")
             report.write_files()
     except KeyboardInterrupt:
@@ -75,7 +75,7 @@ class _Progress:
             self.say(f"{place}: {steps.count(step)} of {count(len(steps), 'rank')}.{advice}")
 
 
-class _Job:
+class _DryRun:
     def __init__(self, options: DryRunOptions) -> None:
         self._options = options
         self._progress = _Progress(options.steps)

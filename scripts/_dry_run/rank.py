@@ -92,11 +92,16 @@ class Rank:
                 "temporary one. Download first, choose an output folder there, or see "
                 "--allow-writes."
             )
-        for root, line in self._gpu.client.absent_roots.items():
+        if roots := self._gpu.client.absent_roots:
+            root, line = next(iter(roots.items()))
             return f"\nAt {line} it got nothing from rank {root}, which did not run. See --ranks."
-        if self._options.is_simulated and "Traceback" in failure:
-            return "\nIf it depends on a tensor's values, they may have been guessed. See --values."
-        return ""
+        if not self._options.is_simulated or "Traceback" not in failure:
+            return ""
+        if len(self._gpu.client.running) < self._options.world:
+            return (
+                "\nIt may need a guessed value, or a rank that did not run. See --values, --ranks."
+            )
+        return "\nIt may need a value that was guessed. See --values."
 
     def on_setup_end(self) -> None:
         with self._gpu.log.off_the_clock:

@@ -10,7 +10,7 @@ pytestmark = on_the_null_gpu
 
 LAYOUTS = {
     "--world 32": "--tp 2 --pp 2 --cp 2 --fp8 delayed --fsdp --save run --save-every 1",
-    "--world 16": "--tp 2 --pp 2 --vpp 2 --layers 4 --sequence-parallel --optimizer muon",
+    "--world 16": "--tp 4 --pp 2 --vpp 2 --layers 4 --sequence-parallel --optimizer muon",
     "--world 32 --gpu h200": "--tp 2 --experts 8 --ep 4 --balance bias --fsdp --seq-len 256",
     "--world 64": "--cp 4 --cp-comm a2a+p2p --recompute --fp8 block --hidden 256 --seq-len 256",
     "--world 16 --gpu b200": "--tp 2 --fp8 mxfp8 --hidden 256 --seq-len 256 --dropout 0.1",

@@ -18,7 +18,11 @@ SPEED_RATIOS = 0.8, 1.3
 _MOST_PROBLEMS = 3
 _MOST_STAGES = 16
 _MOST_ITEMS = 4
-_COLUMNS = "stage rank  alloc. reserved  alloc. reserved weights  grads optim. activ. other outside"
+# The headers, each as wide as its column.
+_COLUMNS = (
+    *("stage", " rank", "  alloc.", "reserved", " alloc.", "reserved"),
+    *("weights", " grads", "optim.", "activ.", "other", "outside"),
+)
 _VALUES = {
     "none": "No values were computed",
     "small": "The values of small tensors were computed, and the others guessed",
@@ -96,8 +100,8 @@ def _problems(options: DryRunOptions, result: RunResult, figures: Figures) -> It
 def _memory_table(figures: Figures) -> Iterator[str]:
     by_stage = figures.fullest_by_stage()
     unit, size = ("GiB", GIB) if figures.fullest.memory.reserved >= GIB else ("MiB", 2**20)
-    yield f"Peak {unit}{'set-up':^18}{'step':^17}{'allocated in the step':^34}".rstrip()
-    yield _COLUMNS
+    yield f"Peak {unit}{'':6}{'set-up':^15}{'':2}{'step':^15} {'allocated in the step':^34}".rstrip()
+    yield " ".join(_COLUMNS)
     stages = list(by_stage)
     if len(stages) > _MOST_STAGES:
         fullest = figures.axis.stage_of(figures.fullest.rank)
@@ -112,12 +116,7 @@ def _memory_row(stage: int, recording: RankRecording, unit: int) -> str:
     sizes = (*recording.setup_memory[:2], *recording.step_memory, recording.outside_bytes)
     digits = 2 if unit == GIB else 0
     cells = [str(stage), str(recording.rank), *(f"{size / unit:.{digits}f}" for size in sizes)]
-    row = ""
-    end = 0
-    for header, cell in zip(_COLUMNS.split(), cells, strict=True):
-        end = _COLUMNS.index(header, end) + len(header)
-        row += f" {cell}".rjust(end - len(row)) if row else cell.rjust(end)
-    return row
+    return " ".join(cell.rjust(len(header)) for header, cell in zip(_COLUMNS, cells, strict=True))
 
 
 def _work(figures: Figures) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from parallel_state import AgreementError, ArgumentError
 from parallel_state._sharding import Box, localize, plan_transfers, with_item
+from parallel_state._simulation import IS_SIMULATED
 
 from ...._index import Entry, Expert
 from ...._modules import declarations_of
@@ -192,7 +193,8 @@ def _moves(
     for rank, shard in shards.items():
         for in_local, in_whole in _overlaps(shard, box):
             copies[in_whole].append((rank, in_local))
-    if (held := sum(part.numel for part in copies)) != box.numel:
+    # A dry run lacks the shards of the ranks that do not run.
+    if (held := sum(part.numel for part in copies)) != box.numel and not IS_SIMULATED:
         raise ArgumentError(
             f"The ranks' shards of {shards[owner].name} have {held} elements, but it has "
             f"{box.numel}. Shard all its copies alike, and only over the ranks of one stage."
