@@ -41,16 +41,9 @@ TORCHTITAN_RUNS = (
 )
 # From the 25.11 container in docs/performance-summary-archive.md of NVIDIA-NeMo/Megatron-Bridge.
 _FP8_8B = "--world 8 --ranks 0 llama.py 8B --fp8 --microbatches 16"
-_FP8_70B = "llama.py 70B --fp8 --tp 4 --pp 8 --vpp 5 --microbatches 64"
 MEGATRON_RUNS = (
     PublishedRun("8B, 8 H100s, FP8", f"--memory 95 {_FP8_8B}", 131_072, 14_451),
     PublishedRun("8B, 8 B200s, FP8", f"--gpu b200 {_FP8_8B}", 131_072, 30_624),
-    PublishedRun(
-        "70B, 64 H100s, FP8, TP 4 x PP 8",
-        f"--world 64 --memory 95 --ranks 0,8,16,24,32,40,48,56 {_FP8_70B}",
-        16_384,
-        1602,
-    ),
 )
 
 _LLAMA = {"model_type": "llama", "hidden_act": "silu", "tie_word_embeddings": False}

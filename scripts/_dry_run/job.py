@@ -69,7 +69,7 @@ class _Progress:
         shortest, longest = _PROGRESS_SECONDS
         if time.monotonic() - self._said_at > (longest if step == self._step else shortest):
             is_long = step == self._step == 1 and self._said_at - self._started > _LONG_SECONDS
-            advice = " No optimiser has stepped yet; with none, it runs to its end." * is_long
+            advice = " A script with no optimiser runs to its end." * is_long
             self._step = step
             place = f"Step {step}" if 0 < step <= self._last_step else "End" if step else "Set-up"
             self.say(f"{place}: {steps.count(step)} of {count(len(steps), 'rank')}.{advice}")

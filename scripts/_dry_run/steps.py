@@ -14,8 +14,6 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-_SAMPLED_PASSES = 2  # of a step's backward passes; the later ones only add to the same gradients
-
 
 class StepListener(Protocol):
     def on_setup_end(self) -> None: ...
@@ -42,7 +40,6 @@ class ProgressHooks:
         self._listener = listener
         self._number = 0
         self._has_started = False
-        self._passes = 0
         self._depth = 0  # one optimiser may step another
         self._stepped: set[int] = set()  # in this step
         self._stepped_before: set[int] = set()
@@ -79,9 +76,7 @@ class ProgressHooks:
     def _backward(self, *args: Any, **kwargs: Any) -> Any:
         self._before_pass()
         result = self._run_backward(*args, **kwargs)
-        self._passes += 1
-        if self._passes <= _SAMPLED_PASSES:
-            self._listener.on_gradients(None)
+        self._listener.on_gradients(None)
         return result
 
     def _unhook(self) -> None:
@@ -124,7 +119,6 @@ class ProgressHooks:
         self._depth -= 1
         if self._depth:
             return
-        self._passes = 0
         self._listener.on_step(self._number)
         if self._number == self._limit and self._stepped >= self._stepped_before:
             self._await_pass()

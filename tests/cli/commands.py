@@ -97,5 +97,7 @@ def torchrun(world_size, *arguments):
     return [BIN / "torchrun", *_STANDALONE, f"--nproc-per-node={world_size}", *arguments]
 
 
-def read_log(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+def read_log(path, *, with_meter=False):
+    """By default it leaves out the meter's times, which differ from run to run."""
+    rows = map(json.loads, Path(path).read_text().splitlines())
+    return [{key: row[key] for key in row if with_meter or key != "meter"} for row in rows]

@@ -9,6 +9,7 @@ from torch import nn
 import layers
 import parallel_state as ps
 from layers._index import model_index
+from parallel_state import _torch_private
 from tests.ranks import on_ranks
 
 
@@ -25,7 +26,7 @@ def test_clipping_reads_the_model_and_exchanges_names_only_once(rank):
     model = nn.Sequential(layers.Linear(3, 3, name="tied"), layers.Linear(3, 5))
     with (
         mock.patch.object(model_index, "read_entries", wraps=model_index.read_entries) as read,
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(_torch_private, "all_gather", wraps=_torch_private.all_gather) as gather,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):
         assert norm_of_ones(model) == 12 + 2 * 20

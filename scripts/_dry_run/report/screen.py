@@ -14,7 +14,7 @@ from .figures import Figures
 from .timeline import BUBBLE, COMPUTE, HOST
 
 #: The least and the most of the modelled speed over the published one, in `benchmarks/dry_run.py`.
-SPEED_RATIOS = 0.8, 1.3
+SPEED_RATIOS = 0.9, 1.3
 _MOST_PROBLEMS = 3
 _MOST_STAGES = 16
 _MOST_ITEMS = 4
@@ -100,7 +100,7 @@ def _problems(options: DryRunOptions, result: RunResult, figures: Figures) -> It
 def _memory_table(figures: Figures) -> Iterator[str]:
     by_stage = figures.fullest_by_stage()
     unit, size = ("GiB", GIB) if figures.fullest.memory.reserved >= GIB else ("MiB", 2**20)
-    yield f"Peak {unit}{'':6}{'set-up':^15}{'':2}{'step':^15} {'allocated in the step':^34}".rstrip()
+    yield f"Peak {unit}{'set-up':^25}{'step':^11}{'allocated in the step':^36}".rstrip()
     yield " ".join(_COLUMNS)
     stages = list(by_stage)
     if len(stages) > _MOST_STAGES:
