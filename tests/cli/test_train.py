@@ -39,11 +39,7 @@ def test_fp8_training_over_three_axes_learns(tmp_path):
     assert [row["step"] for row in log] == list(range(1, 31))
     assert log[-1]["loss"] < 0.8 * log[0]["loss"]
     metered = [row for row in read_log(tmp_path / "log", with_meter=True) if "meter" in row]
-    assert [(row["step"], row["meter"]["steps"]) for row in metered[:3]] == [
-        (1, 1),
-        (10, 9),
-        (20, 10),
-    ]
+    assert {row["step"]: row["meter"]["steps"] for row in metered} == {1: 1, 10: 9, 20: 10, 30: 10}
     last = metered[-1]["meter"]
     assert f"In the last 10 steps: {last['tokens_per_second']:,.0f} tokens/s" in shown
     assert last["pipeline_wait_seconds"] > 0 and last["slowest_rank"] in range(8)
