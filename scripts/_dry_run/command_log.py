@@ -1,14 +1,15 @@
 """The stub's log of commands, to which Python adds each kernel's work and the host's own time."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
+from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime import JITFunction
 
 from .._hardware import KernelCost
@@ -78,6 +79,10 @@ class CommandLog:
 
     def follow_triton(self) -> None:
         """Patch Triton and Inductor. A kernel is taken to move each of its tensors once."""
+        # On torch 2.11 the import asks for a GPU, and asking CUDA would spoil it for a fork.
+        with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+            from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
         self._follow(JITFunction, lambda kernel: kernel.fn.__name__)
         self._follow(CachingAutotuner, lambda kernel: kernel.inductor_meta["kernel_name"])
 

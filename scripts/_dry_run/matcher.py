@@ -154,8 +154,10 @@ class Matcher:
     def _describe_order(self, conflict: dict[int, RankOperation]) -> str:
         lines = ["Hang: these ranks enter their groups in different orders."]
         places = self._first_arrivals()
+        look_alike = len({one.group for one in conflict.values()}) < len(conflict)
         for rank, operation in conflict.items():
-            lines.append(f"  Rank {rank} starts with {operation}.")
+            name = f" Its group_name is {operation.key[0].communicator!r}." * look_alike
+            lines.append(f"  Rank {rank} starts with {operation}.{name}")
             if rank in places and (earlier := places[rank].operation).key[0].is_for_sends:
                 lines.append(f"    It also waits in {earlier}.")
         return "\n".join(lines)

@@ -200,7 +200,7 @@ def gloo_against_nccl(rank):
         ),
         (tags, "Mismatch .* rank 0 calls a send .* of 4 float32 .* rank 1 .* of 8 float32"),
         (another_order, r"rank 0 calls all_reduce\(sum\) .* rank 1 calls broadcast\(root 0\)"),
-        (crossed_groups, "Hang: these ranks enter their groups in different orders"),
+        (crossed_groups, "(?s)in different orders.*group_name is '1'.*group_name is '2'"),
         (another_dtype, r"of 4 float32 at test_collectives.py:\d+, but .* of 4 bfloat16"),
         (one_rank_alone, "'world' group .* waits for rank 1.\n  On rank 1, the program has ended"),
         (unequal_parts, "rank 1 expects 8 bytes of rank 0, which sends 4"),
