@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from parallel_state import _torch_private
 from parallel_state._waits import timers
 
 Moment = torch.cuda.Event | float
-
 
 STEPS, BETWEEN_STEPS = "steps", "between steps"
 FOR_STAGES, FOR_OTHERS = "waits for other stages", "other waits"
@@ -46,7 +46,9 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, for_stage: bool) -> Iterator[None]:
-        if self._is_waiting or not (self.is_in_step or self._last_end):
+        is_stopped = not (self.is_in_step or self._last_end)
+        # An event in a CUDA graph has no time.
+        if is_stopped or self._is_waiting or _torch_private.is_capturing(self._device):
             yield
             return
         self._is_waiting, start = True, self._now()
@@ -54,9 +56,8 @@ class Stopwatch:
             yield
         finally:
             self._is_waiting = False
-            self._add(
-                FOR_STAGES if for_stage and self.is_in_step else FOR_OTHERS, start, self._now()
-            )
+            name = FOR_STAGES if for_stage and self.is_in_step else FOR_OTHERS
+            self._add(name, start, self._now())
 
     @contextmanager
     def stopped(self) -> Iterator[dict[str, float]]:
