@@ -56,7 +56,8 @@ FAULTS = {
     ),
     "crossed groups": (
         CROSSED_GROUPS,
-        r"orders.\n  Rank 0 .* 'a' group .* train.py:9.\n  Rank 1 .* 'b' group .* train.py:8",
+        # Rank 1 conflicts with ranks 0 and 8, whichever comes first.
+        r"(?s)orders(?=.*'a' group [^\n]* train.py:9)(?=.*Rank 1 [^\n]*'b' [^\n]* train.py:8)",
     ),
     "another dtype": (
         ANOTHER_DTYPE,
