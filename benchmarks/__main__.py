@@ -1,6 +1,6 @@
 """`python -m benchmarks [name ...]` prints Markdown tables.
 
-With no name it runs all but `gpu`, and `dry_run`, which needs torch's build for CUDA.
+With no name it runs all but `gpu`, and `host` and `dry_run`, which need torch's build for CUDA.
 `python -m benchmarks convert_sweep` times nothing, runs alone, and has flags of its own.
 """
 
@@ -28,21 +28,17 @@ TIMED_ON_CPU = (
     "convert_step",
 )
 ON_CPU = (*TIMED_ON_CPU, "traffic")
-_WITH_OWN_TABLES = ("traffic", "dry_run")
+_ALL = (*ON_CPU, "host", "dry_run", "gpu")
+_WITH_OWN_TABLES = ("traffic", "host", "dry_run")
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["convert_sweep"]:
         sys.exit(importlib.import_module("benchmarks.convert_sweep").main(sys.argv[2:]))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="name", help=f"any of {', '.join(ON_CPU)}, dry_run and gpu"
-    )
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(_ALL)}")
     names = parser.parse_args().names or ON_CPU
-    if unknown := set(names) - {*ON_CPU, "dry_run", "gpu"}:
-        parser.error(
-            f"there is no benchmark called {unknown.pop()!r}; use {', '.join(ON_CPU)}, dry_run "
-            "or gpu"
-        )
+    if unknown := set(names) - set(_ALL):
+        parser.error(f"there is no benchmark called {unknown.pop()!r}; use {', '.join(_ALL)}")
     if timed := [name for name in names if name not in _WITH_OWN_TABLES]:
         print_table(
             row for name in timed for row in importlib.import_module(f"benchmarks.{name}").run()

@@ -185,9 +185,7 @@ def _counting(backend: str) -> Iterator[Count]:
     """Send meta tensors down a GPU's path, and count what they meet."""
     count = Count()
 
-    def launch(
-        kernel: Any, programs: int, device: torch.device, args: tuple[Any, ...], warps: int
-    ) -> None:
+    def launch(_launcher: launching.Launcher, *args: object) -> None:
         count.add(_tensors_in(args))
 
     def fused_rms_norm(
@@ -201,9 +199,9 @@ def _counting(backend: str) -> Iterator[Count]:
     kernels = TritonBackend(Backend(), "triton", strict=True) if backend == "triton" else Backend()
     with ExitStack() as stack:
         for patch in (
-            mock.patch.object(select, "_NO_VALUES", select.Choice(kernels, "counting")),
+            mock.patch.object(select, "_logged_choice", return_value=select.Choice(kernels, "")),
             mock.patch.object(trials, "fault_of", return_value=None),
-            mock.patch.object(launching, "run", launch),
+            mock.patch.object(launching.Launcher, "__call__", launch),
             mock.patch("fp8._casts.products.has_fp8_cores", return_value=True),
             mock.patch("fp8._casts.block_products.can_multiply", return_value=True),
             mock.patch("parallel_state._torch_private.fused_rms_norm", fused_rms_norm),

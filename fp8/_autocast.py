@@ -16,6 +16,7 @@ from ._delayed import (
     Fp8Meta,
     Group,
     PendingUpdate,
+    ScalingState,
     amax_group,
     check_is_group,
     is_managed,
@@ -44,26 +45,34 @@ class Scope:
         self.delayed: Region | None = None
         self.saw_delayed_layer = False
         self.calibrated = False
-        # For each layer that has recorded: both directions' earlier amaxes and `ran` flags.
-        self._before: dict[Fp8Meta, tuple[torch.Tensor, list[bool]]] = {}
+        # For `undo`: the `ran` flags, and each history with its first row, or None for zeros.
+        self._had_run: dict[ScalingState, bool] = {}
+        self._amaxes: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `finish` may have anything to do."""
+        return self.saw_delayed_layer or self.delayed is not None
 
     def will_record(self, meta: Fp8Meta) -> None:
         """Save a layer's present amaxes for `undo`, before the layer raises them."""
-        if meta not in self._before:
-            scalings = meta.scalings()
-            amaxes = torch.cat([scaling.amax_history[0] for scaling in scalings])
-            self._before[meta] = amaxes, [scaling.ran for scaling in scalings]
+        for scaling in meta.scalings():
+            if scaling in self._had_run:
+                return
+            self._had_run[scaling] = scaling.ran
+            # One copy serves all of a manager's layers, whose histories are views of its table.
+            table = _torch_private.base_of(scaling.amax_history)
+            history = scaling.amax_history if table is None else table
+            if id(history) not in self._amaxes:
+                is_clear = table is None and not scaling.ran
+                self._amaxes[id(history)] = history, None if is_clear else history[0].clone()
 
     def undo(self) -> None:
         """Put back the amaxes that layers had before the region, which has raised."""
-        for meta, (amaxes, had_run) in self._before.items():
-            start = 0
-            # A load may have dropped the state.
-            for scaling, ran in zip(meta.scalings(), had_run, strict=False):
-                stop = start + len(scaling.scale)
-                scaling.amax_history[0] = amaxes[start:stop]
-                scaling.ran = ran
-                start = stop
+        for history, amaxes in self._amaxes.values():
+            history[0] = 0 if amaxes is None else amaxes
+        for scaling, ran in self._had_run.items():
+            scaling.ran = ran
 
     def finish(self) -> None:
         """Update the forward scales of the unmanaged layers that ran in the region."""
@@ -132,7 +141,7 @@ def autocast(
     finally:
         thread.region = outer_region
         thread.scope = outer_scope
-    if outer_scope is None and not torch.compiler.is_compiling():
+    if outer_scope is None and scope.has_work and not torch.compiler.is_compiling():
         scope.finish()
 
 

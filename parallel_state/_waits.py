@@ -36,6 +36,14 @@ def waiting(name: str, group: dist.ProcessGroup | None = None) -> AbstractContex
     return _observed(f"{name}({group.group_desc})", for_stage=group.group_desc == "pp")
 
 
+def all_reduce_max_(x: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
+    """Raise each element of `x` to its largest value on the ranks of `group`, if there is one."""
+    if group is not None:
+        with waiting("all_reduce", group):
+            dist.all_reduce(x, dist.ReduceOp.MAX, group)
+    return x
+
+
 @contextmanager
 def _observed(name: str, for_stage: bool) -> Iterator[None]:
     with profiled(name), ExitStack() as stack:

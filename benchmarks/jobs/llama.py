@@ -17,13 +17,14 @@ SIZES = {"8B": (32, 4096, 14_336), "70B": (80, 8192, 28_672)}  # layers, hidden 
 class Chunk(nn.Module):
     """Stage number `stage` of `stages`."""
 
-    def __init__(self, size: str, stage: int, stages: int) -> None:
+    def __init__(self, size: str, stage: int, stages: int, overlap: bool) -> None:
         super().__init__()
         depth, hidden, inner = SIZES[size]
         shared: dict[str, Any] = {
             "device": "cuda",
             "params_dtype": torch.bfloat16,
             "sequence_parallel": True,
+            "tp_comm_overlap": overlap,
         }
         llama: dict[str, Any] = {"normalization": "RMSNorm", "bias": False, **shared}
         self.embedding: nn.Module | None = None
@@ -65,6 +66,8 @@ def main() -> None:
     for name in ("tp", "pp", "vpp", "cp", "microbatches"):
         parser.add_argument(f"--{name}", type=int, default=1)
     parser.add_argument("--fp8", action="store_true", help="with current scaling")
+    parser.add_argument("--tp-comm-overlap", action="store_true")
+    parser.add_argument("--schedule", default="1f1b")
     args = parser.parse_args()
     launch = ps.init_distributed()
     vpp = args.vpp if args.vpp > 1 else None
@@ -73,7 +76,7 @@ def main() -> None:
 
     stages = args.pp * args.vpp
     own = range(ps.get_pipeline_model_parallel_rank(), stages, args.pp)
-    chunks = [Chunk(args.size, stage, stages) for stage in own]
+    chunks = [Chunk(args.size, stage, stages, args.tp_comm_overlap) for stage in own]
     model = [layers.data_parallel(chunk, param_dtype=torch.bfloat16) for chunk in chunks]
     optimizer = torch.optim.AdamW([p for chunk in model for p in chunk.parameters()], fused=True)
     tokens_in_step = ps.get_data_parallel_world_size() * args.microbatches * LENGTH
@@ -84,7 +87,12 @@ def main() -> None:
 
     shape = LENGTH // (args.tp * args.cp), 1, SIZES[args.size][1]
     pipeline = layers.Pipeline(
-        model, loss_of, microbatches=args.microbatches, activation_shape=shape, deferred=True
+        model,
+        loss_of,
+        microbatches=args.microbatches,
+        schedule=args.schedule,
+        activation_shape=shape,
+        deferred=True,
     )
     data = torch.Generator().manual_seed(ps.get_data_parallel_rank())
     for step in range(1000):

@@ -14,7 +14,7 @@ from parallel_state._recomputation import replayable
 
 from .._autocast import Region, Scope, thread
 from .._casts import CastConfig, Quantized
-from .._delayed import COLUMNS_PER_PRODUCT, Fp8Meta, meta_of
+from .._delayed import COLUMNS_PER_PRODUCT, Fp8Meta, Group, meta_of
 from .._recipes import gradient_dtype
 from .delayed import BaseDelayedCall, DelayedCall, column_of
 from .stateless import FORWARD_DTYPE, Source
@@ -32,12 +32,14 @@ class CompiledDelayedCall(BaseDelayedCall):
             meta.handle, meta.products, bool(self._records_forward), x.device
         )
 
-    def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
+    def gradient(
+        self, product: int, values: Callable[[], torch.Tensor], group: Group
+    ) -> CastConfig:
         if not self._records_backward:
-            return self._without_history()
+            return self._without_history(group)
         # The graph chooses the scale. A Python branch would compile it again after the first step.
         scale = self._backward_scales[column_of(product, "gradient")]
-        scale = self._scale_or_own(scale, values())
+        scale = self._scale_or_own(scale, values(), group)
         return CastConfig(gradient_dtype(self.recipe), scale, amax=torch.zeros_like(scale))
 
     def finish(
@@ -75,10 +77,10 @@ def _read_scales(
         group = None if thread.region is None else thread.region.group
         region = Region(recipe, casts=True, calibrating=False, group=group)
         meta.used = True
-        call = DelayedCall(
+        DelayedCall(
             meta, region, thread.scope or Scope(), training=records, has_tokens=True, device=device
         )
-        return call.forward_scales.clone()  # a recomputation may follow their update
+        return meta["scaling_fwd"].scale.clone()  # a recomputation may follow their update
 
     forward_scales, _ = replayable((meta, "compiled"), first_run)
     # The graph may overwrite what it is given.

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, StateError, _torch_private
+from parallel_state._waits import all_reduce_max_
 
 from .._autocast import Region, Scope
 from .._casts import CastConfig, Stack, amax_of, amax_of_stack, scale_for
@@ -46,11 +47,8 @@ class BaseDelayedCall(Fp8Call):
             )
 
     def input(self, product: int, group: Group) -> CastConfig:
-        if group is not None and not self.recipe.reduce_amax:
-            raise ArgumentError(
-                "reduce_amax=False lets ranks drift to different scales, but sequence parallelism "
-                "joins their FP8 shards into one tensor. Set reduce_amax=True."
-            )
+        if group is not None:
+            self._require_shared_scales()
         return self._forward(column_of(product, "input"))
 
     def weight(self, product: int) -> CastConfig:
@@ -59,17 +57,27 @@ class BaseDelayedCall(Fp8Call):
     def _forward(self, column: int) -> CastConfig:
         raise NotImplementedError
 
-    def _without_history(self) -> CastConfig:
+    def _require_shared_scales(self) -> None:
+        if not self.recipe.reduce_amax:
+            raise ArgumentError(
+                "reduce_amax=False lets ranks drift to different scales, but sequence parallelism "
+                "joins their FP8 shards into one tensor. Set reduce_amax=True."
+            )
+
+    def _without_history(self, group: Group) -> CastConfig:
         """The cast of a gradient that has no amax history: its scale comes from its own values.
 
         A scale of 1 would round the gradients of a large batch's mean loss to zero. Under a power
         of two, a value rounds alike whichever other values its rank has.
         """
-        return CastConfig(gradient_dtype(self.recipe), power_of_two=True)
+        return CastConfig(gradient_dtype(self.recipe), group=group, power_of_two=True)
 
-    def _scale_or_own(self, scale: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def _scale_or_own(
+        self, scale: torch.Tensor, gradient: torch.Tensor, group: Group
+    ) -> torch.Tensor:
         """`scale`, from the layer's `gradient_scales`, or if it is 0 one that fits `gradient`."""
-        return torch.where(scale > 0, scale, scale_for(amax_of(gradient), self._without_history()))
+        amax = all_reduce_max_(amax_of(gradient), group)
+        return torch.where(scale > 0, scale, scale_for(amax, self._without_history(group)))
 
 
 class DelayedCall(BaseDelayedCall):
@@ -99,8 +107,8 @@ class DelayedCall(BaseDelayedCall):
         _check_group(meta, region.group)
         meta.prepare(self.recipe.amax_history_len, device)
         forward = meta["scaling_fwd"]
-        self.forward_scales = forward.scale
-        self._amax: torch.Tensor | None = None
+        self.forward_scales, amaxes = forward.columns()
+        self._amaxes: Stack | None = None  # the forward ones, if this call records them
         scope.saw_delayed_layer = True
         self._group: Group = None
         if training or region.calibrating:
@@ -108,35 +116,48 @@ class DelayedCall(BaseDelayedCall):
                 self._schedule_update(region, scope)
             if has_tokens:
                 scope.will_record(meta)
-                self._amax = forward.amax_history[0]
+                self._amaxes = amaxes
                 forward.ran = True
             meta.has_unshared_amaxes = meta.is_tied
 
-    def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
+    def gradient(
+        self, product: int, values: Callable[[], torch.Tensor], group: Group
+    ) -> CastConfig:
         if not self._training:  # evaluation records no amax, so the history may not fit
-            return self._without_history()
-        backward = self._meta["scaling_bwd"]
-        column = column_of(product, "gradient")
-        cast = CastConfig(gradient_dtype(self.recipe), backward.scale[column])
+            return self._without_history(group)
+        meta = self._meta
+        if group is not None:
+            self._require_shared_scales()
         if not self._managed:
             update = self._backward_update or update_after_backward()
-            update.add(self._meta, self.recipe, self._group)
-        if self._has_tokens:
-            if self._meta.may_lack_gradient_history(product):
-                scale = self._meta.gradient_scales()[column]
-                cast.scale = self._scale_or_own(scale, values())
-            cast.amax = backward.amax_history[0, column]
-            backward.ran = True
+            update.add(meta, self.recipe, self._group)
+        backward = meta["scaling_bwd"]
+        scales, amaxes = backward.columns()
+        column = column_of(product, "gradient")
+        if not self._has_tokens:
+            return CastConfig(gradient_dtype(self.recipe), scales[column])
+        has_history = meta.has_gradient_history(product)
+        if has_history is None:
+            scale = self._scale_or_own(meta.gradient_scales()[column], values(), group)
+            cast = CastConfig(gradient_dtype(self.recipe), scale)
+        elif has_history:
+            cast = CastConfig(gradient_dtype(self.recipe), scales[column])
+            if group is not None:  # another rank's host may not know yet, and ask for the amax
+                all_reduce_max_(backward.scale.new_zeros(()), group)
+        else:
+            cast = self._without_history(group)
+        cast.amax = amaxes[column]
+        backward.ran = True
         return cast
 
     def observe(self, product: int, x: torch.Tensor, weight: Stack) -> None:
-        if self._amax is not None:
-            self._amax[column_of(product, "input")].clamp_(min=amax_of(x))
-            self._amax[column_of(product, "weight")].clamp_(min=amax_of_stack(weight))
+        if self._amaxes is not None:
+            self._amaxes[column_of(product, "input")].clamp_(min=amax_of(x))
+            self._amaxes[column_of(product, "weight")].clamp_(min=amax_of_stack(weight))
 
     def replayed(self) -> DelayedCall:
         again = copy.copy(self)
-        again._amax = None
+        again._amaxes = None
         is_in_backward = _torch_private.backward_pass_id() is not None
         if is_in_backward and not self._managed and not self._backward_update:
             # A reentrant checkpoint runs a nested backward pass, but the scales must not change
@@ -164,7 +185,7 @@ class DelayedCall(BaseDelayedCall):
         return self._scale_updates if self._managed else None
 
     def _forward(self, column: int) -> CastConfig:
-        amax = None if self._amax is None else self._amax[column]
+        amax = None if self._amaxes is None else self._amaxes[column]
         return CastConfig(FORWARD_DTYPE, self.forward_scales[column], amax)
 
 

@@ -11,7 +11,13 @@ from parallel_state import _torch_private
 from .._casts import CastConfig, Quantized, Quantizer, Stack, as_stack
 from .._delayed import Fp8Meta, Group
 from .._monitor import measured
-from .._recipes import Float8BlockScaling, Float8CurrentScaling, Recipe, gradient_dtype
+from .._recipes import (
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    MXFP8BlockScaling,
+    Recipe,
+    gradient_dtype,
+)
 
 FORWARD_DTYPE = torch.float8_e4m3fn
 
@@ -30,7 +36,7 @@ class Fp8Call:
     def __init__(self, meta: Fp8Meta, recipe: Recipe) -> None:
         self.recipe = recipe
         self._meta = meta
-        self._monitored = meta.monitor is not None
+        self.is_monitored = meta.monitor is not None
 
     def input(self, product: int, group: Group) -> CastConfig:
         """How to cast the input. The ranks of `group` gather their shards, so need one scale."""
@@ -39,12 +45,26 @@ class Fp8Call:
     def weight(self, product: int) -> CastConfig:
         return self._stateless("w", FORWARD_DTYPE, None)
 
-    def gradient(self, product: int, values: Callable[[], torch.Tensor]) -> CastConfig:
-        """How to cast the output's gradient. `values` gives it, and may have to compute it.
+    def gradient(
+        self, product: int, values: Callable[[], torch.Tensor], group: Group
+    ) -> CastConfig:
+        """How to cast the output's gradient. `values` gives it, and may have to compute it."""
+        return self._stateless("grad", gradient_dtype(self.recipe), group)
 
-        Ranks gather a gradient before they cast it, so they never have to agree on its scale.
-        """
-        return self._stateless("grad", gradient_dtype(self.recipe), None)
+    def gradient_format(self) -> CastConfig:
+        """The gradients' type and blocks, without any scale."""
+        block = self.block_of("grad")
+        microscaling = isinstance(self.recipe, MXFP8BlockScaling)
+        return CastConfig(gradient_dtype(self.recipe), block=block, microscaling=microscaling)
+
+    def block_of(self, role: str) -> tuple[int, int] | None:
+        """The values of "x", "w" or "grad" that share a scale, or None if all of them do."""
+        recipe = self.recipe
+        if isinstance(recipe, Float8BlockScaling):
+            return 128 if getattr(recipe, f"{role}_block_scaling_dim") == 2 else 1, 128
+        if isinstance(recipe, MXFP8BlockScaling):
+            return 32 if role == "w" and recipe.enable_2d_quantization else 1, 32
+        return None
 
     def finish(
         self, product: int, operand: str, cast: CastConfig, result: Quantized, source: Source
@@ -55,7 +75,7 @@ class Fp8Call:
             source: Gives the values before the cast. Only a monitor asks, as a fused kernel never
                 stored them.
         """
-        if not self._monitored:
+        if not self.is_monitored:
             return result
         return measured(self._meta, product, operand, as_stack(source()), cast, result)
 
@@ -89,11 +109,7 @@ class Fp8Call:
     def _stateless(self, role: str, dtype: torch.dtype, group: Group) -> CastConfig:
         recipe = self.recipe
         if isinstance(recipe, Float8CurrentScaling):
-            return CastConfig(dtype, group=group, power_of_two=recipe.use_power_2_scales)
-        if isinstance(recipe, Float8BlockScaling):
-            tiled = getattr(recipe, f"{role}_block_scaling_dim") == 2
-            return CastConfig(
-                dtype, block=(128 if tiled else 1, 128), power_of_two=not recipe.use_f32_scales
-            )
-        tiled = role == "w" and getattr(recipe, "enable_2d_quantization", False)
-        return CastConfig(dtype, block=(32 if tiled else 1, 32), microscaling=True)
+            return CastConfig(dtype, None, None, group, None, recipe.use_power_2_scales)
+        is_mx = isinstance(recipe, MXFP8BlockScaling)
+        power_of_two = isinstance(recipe, Float8BlockScaling) and not recipe.use_f32_scales
+        return CastConfig(dtype, None, None, None, self.block_of(role), power_of_two, is_mx)

@@ -4,7 +4,10 @@ from .block_products import capability, check_products
 from .cache import Quantizer, WeightCache
 from .cast import (
     FLOAT32_MAX,
+    TILE_ROWS,
     CastConfig,
+    CastKind,
+    GroupTiles,
     Quantized,
     Stack,
     amax_of,
@@ -17,5 +20,13 @@ from .cast import (
     scale_for,
 )
 from .cast_stats import CastStats, LayerMonitor, count_cast
+from .grouped_products import (
+    PaddedGroups,
+    group_alignment,
+    grouped_matmul,
+    grouped_weight_gradient,
+    has_grouped_products,
+)
+from .layouts import MX_TILE
 from .products import ALIGNMENT, aligned, has_fp8_cores, matmul
 from .trial import difference, run_trial

@@ -1,17 +1,17 @@
 """Native FP8 products with a scale for each block: 128 values on Hopper, MXFP8 on Blackwell."""
 
-import warnings
+import functools
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from parallel_state._log import log_once
-from parallel_state._torch_private import BlockScaled, block_scaled_mm, is_capturing
+from parallel_state._torch_private import BY_32, BY_128, BY_TILE, BlockScales, block_scaled_mm
 from parallel_state._validation import major_and_minor
 
-from .cast import CastConfig, Quantized, emulated_matmul, padded, quantize
-from .trial import difference, run_trial
+from .cast import CastConfig, Quantized, emulated_matmul, quantize
+from .layouts import MX_BLOCK, padded_column_major, padded_operands, swizzled
+from .trial import difference, passes_trial, run_trial, trial_results
 
 _TILE = 128  # cuBLAS lays scales out by this many rows
 _SCALES_PER_WORD = 4  # and reads them along a row in fours
@@ -19,7 +19,6 @@ _TRIAL_SIZES = (300, 700, 200)  # none is a multiple of a block, and no two have
 _TRIAL_TOLERANCE = 0.01
 
 _Block = tuple[int, int]
-_has_passed_trial: dict[tuple[object, ...], bool] = {}  # by the arguments of `_can_multiply`
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -29,7 +28,12 @@ def capability(device: torch.device) -> tuple[int, int]:
     """
     if device.type != "cuda" or torch.version.hip is not None:
         return 0, 0
-    properties = torch.cuda.get_device_properties(device)
+    return _capability_of(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache  # every product asks
+def _capability_of(index: int) -> tuple[int, int]:
+    properties = torch.cuda.get_device_properties(index)
     return properties.major, properties.minor
 
 
@@ -43,13 +47,26 @@ def has_block_cores(device: torch.device, microscaling: bool) -> bool:
 
 def can_multiply(a: Quantized, b: Quantized, dtype: torch.dtype) -> bool:
     """Whether `block_matmul` can multiply `a` by `b`. Each kind gets one trial on a device."""
-    return _can_multiply(a.data.device, a.data.dtype, a.block, b.data.dtype, b.t().block, dtype)
+    return _can_multiply(a.data.device, a.data.dtype, a.block, b.data.dtype, b.block, dtype)
 
 
 def block_matmul(a: Quantized, b: Quantized, dtype: torch.dtype) -> torch.Tensor:
     """`a @ b` on tensor cores, for operands that `can_multiply` has accepted."""
-    product = block_scaled_mm(_operand(a), _operand(b.t()), dtype)
-    return product[: a.shape[0], : b.shape[1]].contiguous()
+    left, right = padded_operands(a.data, b.data, _TILE)
+    product = block_scaled_mm(left, right, _scales_of(a, True), _scales_of(b, False), dtype)
+    is_whole = left is a.data and right is b.data
+    return product if is_whole else product[: a.shape[0], : b.shape[1]].contiguous()
+
+
+def swizzled_scales(x: Quantized, along_rows: bool) -> torch.Tensor:
+    """MXFP8's scales for a product that sums along the rows of `x`, or else down its columns."""
+    scales = x.scale_inv
+    if scales.dim() == 1:  # a kernel of ours has done it
+        return scales
+    scales = scales if along_rows else scales.t()
+    # The hardware has no square tiles, but each of a tile's rows can take its scale.
+    is_square = x.block == (MX_BLOCK, MX_BLOCK)
+    return swizzled(scales.repeat_interleave(MX_BLOCK, 0) if is_square else scales)
 
 
 def check_products(device: torch.device) -> dict[str, str | None]:
@@ -67,35 +84,15 @@ def check_products(device: torch.device) -> dict[str, str | None]:
     }
 
 
-def _operand(x: Quantized) -> BlockScaled:
+def _scales_of(x: Quantized, is_left: bool) -> BlockScales:
+    """The scales of a product's left or right operand, as cuBLAS reads them."""
     scales = x.scale_inv
-    swizzle = F.SwizzleType.NO_SWIZZLE
+    if scales.dtype == torch.uint8:
+        scales = scales if scales.dim() == 1 else swizzled_scales(x, is_left)
+        return scales.view(torch.float8_e8m0fnu), BY_32
     if x.block == (128, 128):
-        scales = padded(scales, 1, _SCALES_PER_WORD).t()
-        kind = F.ScalingType.BlockWise128x128
-    elif x.block == (1, 128):
-        scales = padded(scales.t(), 1, _TILE).t()  # column-major
-        kind = F.ScalingType.BlockWise1x128
-    else:
-        # The hardware has no such tiles, but each of a tile's rows can take its scale.
-        if x.block == (32, 32):
-            scales = scales.repeat_interleave(32, 0)
-        scales = _swizzled(scales)
-        kind = F.ScalingType.BlockWise1x32
-        swizzle = F.SwizzleType.SWIZZLE_32_4_4
-    return BlockScaled(padded(x.data, _TILE, _TILE), scales, kind, swizzle)
-
-
-def _swizzled(exponents: torch.Tensor) -> torch.Tensor:
-    """Reorder MXFP8 scales as cuBLAS reads them.
-
-    That is tile by tile of 128 x 4, and in a tile rows 0, 32, 64, 96, 1, 33 and so on.
-    """
-    whole_tiles = padded(exponents, _TILE, _SCALES_PER_WORD)
-    rows, columns = whole_tiles.shape
-    # [row of tiles, quarter of a tile, row in that quarter, column of tiles, column in a tile]
-    tiles = whole_tiles.view(rows // _TILE, 4, 32, columns // _SCALES_PER_WORD, _SCALES_PER_WORD)
-    return tiles.permute(0, 3, 2, 1, 4).flatten().view(torch.float8_e8m0fnu)
+        return padded_column_major(scales.t() if is_left else scales, _SCALES_PER_WORD, 1), BY_TILE
+    return padded_column_major(scales if is_left else scales.t(), _TILE, 1), BY_128
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -108,28 +105,26 @@ def _can_multiply(
     dtype: torch.dtype,
 ) -> bool:
     kind = device, a_dtype, a_block, b_dtype, b_block, dtype
-    if kind not in _has_passed_trial:
-        microscaling = a_block[1] == 32
-        emulated = f"FP8 products of {a_block} by {b_block} blocks are emulated on {device}"
-        if dtype.itemsize > 4 or not has_block_cores(device, microscaling):
-            log_once(f"{emulated}, which has no such product with a result in {dtype}.")
-            return False
-        if is_capturing(device):
-            log_once(f"{emulated} in a CUDA graph that was captured before they could be checked.")
-            return False
-        left = CastConfig(a_dtype, block=a_block, microscaling=microscaling)
-        right = CastConfig(b_dtype, block=b_block, microscaling=microscaling)
-        fault = run_trial(partial(_trial, device, left, right, dtype))
-        _has_passed_trial[kind] = fault is None
-        if fault is not None:
-            log_once(f"{emulated}, because the native product failed its check: {fault}.")
-            warnings.warn(
-                f"The native product of {a_block} by {b_block} blocks failed its check on "
-                f"{device}: {fault}. It is emulated instead, which is right but slow. A per-tensor "
-                "recipe does not need it.",
-                stacklevel=2,
-            )
-    return _has_passed_trial[kind]
+    if (has_passed := trial_results.get(kind)) is not None:
+        return has_passed
+    b_block = b_block[::-1]  # as the weight has it
+    microscaling = a_block[1] == MX_BLOCK
+    blocks = f"{a_block} by {b_block} blocks"
+    if dtype.itemsize > 4 or not has_block_cores(device, microscaling):
+        log_once(
+            f"FP8 products of {blocks} are emulated on {device}, which has no such product with a "
+            f"result in {dtype}."
+        )
+        return False
+    left = CastConfig(a_dtype, block=a_block, microscaling=microscaling)
+    right = CastConfig(b_dtype, block=b_block, microscaling=microscaling)
+    return passes_trial(
+        kind,
+        partial(_trial, device, left, right, dtype),
+        subject=f"The native product of {blocks} on {device}",
+        fallback="It is emulated instead, which is right but slow. A per-tensor recipe does not "
+        "need it.",
+    )
 
 
 def _trial(

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from parallel_state._waits import waiting
+from parallel_state._validation import ceil_div
+from parallel_state._waits import all_reduce_max_
+
+from .layouts import MX_BLOCK, MX_TILE, unswizzled
 
 FLOAT32_MAX = torch.finfo(torch.float32).max
 _FLOAT32_EXPONENT_BITS = 0x7F800000
 _FLOAT16_TOP_EXPONENT_BIT = 0x4000
 _E8M0_BIAS = 127
 _E8M0_NAN = 255
+TILE_ROWS = 64  # the groups of `GroupTiles` consist of runs of this many rows
 
 # One matrix that is stored as several blocks of rows, as the weights of Q, K and V are.
 Stack = tuple[torch.Tensor, ...]
 
 
-@dataclass
+@dataclass(slots=True)
 class Quantized:
     """An FP8 matrix with its own scales, so that later updates cannot change its meaning.
 
     Attributes:
-        scale_inv: A float32 scalar, or one value per block. It is NaN where the source was not
-            finite. MXFP8's are exponents, kept as uint8 because Inductor cannot compute with
-            `float8_e8m0fnu`.
+        scale_inv: A float32 scalar, or one value per block, or per group of `GroupTiles`. It is NaN
+            where the source was not finite. MXFP8's are exponents, kept as uint8 because Inductor
+            cannot compute with `float8_e8m0fnu`. Our kernels write them swizzled, and so flat.
         columnwise: The same matrix for a product that sums down its columns, if that takes other
             blocks or is faster from column-major memory.
     """
@@ -42,19 +47,78 @@ class Quantized:
     def shape(self) -> torch.Size:
         return self.data.shape
 
-    def float_scale_inv(self) -> torch.Tensor:
-        if self.scale_inv.dtype != torch.uint8:
+    @property
+    def is_swizzled(self) -> bool:
+        return self.block is not None and self.scale_inv.dim() == 1
+
+    def plain_scale_inv(self) -> torch.Tensor:
+        """`scale_inv`, never swizzled."""
+        if not self.is_swizzled:
             return self.scale_inv
-        powers = torch.exp2(self.scale_inv.float() - _E8M0_BIAS)
-        return torch.where(self.scale_inv == _E8M0_NAN, math.nan, powers)
+        if self.block != (1, MX_BLOCK):
+            return self.t().plain_scale_inv().t()
+        rows, columns = self.shape
+        return unswizzled(self.scale_inv, rows, ceil_div(columns, MX_BLOCK))
+
+    def float_scale_inv(self) -> torch.Tensor:
+        scales = self.plain_scale_inv()
+        if scales.dtype != torch.uint8:
+            return scales
+        powers = torch.exp2(scales.float() - _E8M0_BIAS)
+        return torch.where(scales == _E8M0_NAN, math.nan, powers)
 
     def t(self) -> Quantized:
         if self.block is None:
             return Quantized(self.data.t(), self.scale_inv)
-        return Quantized(self.data.t(), self.scale_inv.t(), (self.block[1], self.block[0]))
+        scales = self.scale_inv if self.is_swizzled else self.scale_inv.t()
+        return Quantized(self.data.t(), scales, self.block[::-1])
+
+    def __getitem__(self, rows: slice) -> Quantized:
+        """A view of some rows, which must not cut through a block."""
+        if self.block is None:
+            return Quantized(self.data[rows], self.scale_inv)
+        if self.is_swizzled and rows.start % MX_TILE == rows.stop % MX_TILE == 0:
+            scales, height = self.scale_inv.view(ceil_div(self.shape[0], MX_TILE), -1), MX_TILE
+            scales = scales[rows.start // height : rows.stop // height].flatten()
+        else:
+            scales = self.plain_scale_inv()[
+                rows.start // self.block[0] : rows.stop // self.block[0]
+            ]
+        return Quantized(self.data[rows], scales, self.block)
 
 
-@dataclass
+class GroupTiles(NamedTuple):
+    """Groups of consecutive rows, such as experts' tokens, that are cast as separate matrices."""
+
+    group_of_tile: torch.Tensor  # for each run of `TILE_ROWS` rows
+    groups: int
+
+    def amaxes(self, x: torch.Tensor) -> torch.Tensor:
+        """`amax_of` each group's rows."""
+        of_tiles = x.reshape(len(self.group_of_tile), -1).abs().amax(1).float()
+        return of_tiles.new_zeros(self.groups).scatter_reduce_(
+            0, self.group_of_tile, of_tiles.nan_to_num(math.inf, math.inf), "amax"
+        )
+
+    def of_each_row(self, values: torch.Tensor) -> torch.Tensor:
+        """Each row's group's value, as a column."""
+        return values[self.group_of_tile, None].expand(-1, TILE_ROWS).reshape(-1, 1)
+
+
+class CastKind(NamedTuple):
+    """The parts of a `CastConfig` that a kernel is compiled for: all but its tensors and group."""
+
+    dtype: torch.dtype
+    is_delayed: bool = False
+    records: bool = False
+    block: tuple[int, int] | None = None
+    power_of_two: bool = False
+    microscaling: bool = False
+    columnwise: bool = False
+    is_grouped: bool = False
+
+
+@dataclass(slots=True)
 class CastConfig:
     """How to cast one matrix: the FP8 type, where its scales come from, and their blocks."""
 
@@ -67,6 +131,20 @@ class CastConfig:
     power_of_two: bool = False
     microscaling: bool = False  # one-byte exponents as scales
     columnwise: bool = False  # whether a product will also sum down the matrix's columns
+    tiles: GroupTiles | None = None  # with it, `scale` and `amax` have a value for each group
+
+    def kind(self) -> tuple[Any, ...]:
+        """The fields of its `CastKind`, as a plain tuple, which is quicker to make."""
+        return (
+            self.dtype,
+            self.scale is not None,
+            self.amax is not None,
+            self.block,
+            self.power_of_two,
+            self.microscaling,
+            self.columnwise,
+            self.tiles is not None,
+        )
 
 
 def amax_of(x: torch.Tensor) -> torch.Tensor:
@@ -95,7 +173,7 @@ def converted(parts: Stack, dtype: torch.dtype) -> torch.Tensor:
     if len(parts) == 1:
         return parts[0].to(dtype)
     heights = [part.shape[0] for part in parts]
-    whole = parts[0].new_empty(sum(heights), parts[0].shape[1], dtype=dtype)
+    whole = parts[0].new_empty(sum(heights), *parts[0].shape[1:], dtype=dtype)
     for rows, part in zip(whole.split(heights), parts, strict=True):
         rows.copy_(part)
     return whole
@@ -114,16 +192,13 @@ def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
         if how.columnwise and height != width:
             result.columnwise = _quantize_blocks(values, how, (width, height))
         return result
-    amax = amax_of_stack(parts)
+    amax = amax_of_stack(parts) if how.tiles is None else how.tiles.amaxes(values)
     if how.amax is not None:
         how.amax.clamp_(min=amax)
-    if how.group is not None:
-        with waiting("all_reduce", how.group):
-            dist.all_reduce(amax, dist.ReduceOp.MAX, how.group)
+    all_reduce_max_(amax, how.group)
     scale = scale_for(amax, how) if how.scale is None else how.scale
-    return Quantized(
-        _saturate(values * scale, how.dtype), nan_unless_finite(scale.reciprocal(), amax)
-    )
+    scaled = values * (scale if how.tiles is None else how.tiles.of_each_row(scale))
+    return Quantized(_saturate(scaled, how.dtype), nan_unless_finite(scale.reciprocal(), amax))
 
 
 def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
@@ -154,17 +229,6 @@ def emulated_matmul(
     if bias is None:
         return (left @ right).to(dtype)
     return torch.addmm(bias.float(), left, right).to(dtype)
-
-
-def padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
-    """`matrix` in row-major order, padded with zero bits to those multiples."""
-    # Torch cannot pad FP8 types.
-    raw = matrix.view(torch.uint8) if matrix.dtype.itemsize == 1 else matrix
-    extra_rows = -raw.shape[0] % row_multiple
-    extra_columns = -raw.shape[1] % column_multiple
-    if extra_rows or extra_columns:
-        raw = F.pad(raw, (0, extra_columns, 0, extra_rows))
-    return raw.contiguous().view(matrix.dtype)
 
 
 def _quantize_blocks(x: torch.Tensor, how: CastConfig, block: tuple[int, int]) -> Quantized:

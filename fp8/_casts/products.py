@@ -6,7 +6,8 @@ from parallel_state import _torch_private
 from parallel_state._log import log_once
 
 from . import block_products
-from .cast import Quantized, emulated_matmul, padded
+from .cast import Quantized, emulated_matmul
+from .layouts import padded, padded_operands
 
 ALIGNMENT = 16
 
@@ -23,19 +24,23 @@ def matmul(
     bias: torch.Tensor | None = None,
     *,
     fast_accum: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`a @ b + bias`, summed in float32 and rounded to `dtype`.
 
     Args:
         fast_accum: Let tensor cores keep the whole sum in their own, narrower accumulators.
+        out: A contiguous matrix to write the result into.
     """
-    if a.data.numel() and b.data.numel():
-        if a.block is None and _is_native(a.data.device):
-            return _per_tensor_matmul(a, b, dtype, bias, fast_accum)
-        if a.block is not None and block_products.can_multiply(a, b, dtype):
-            product = block_products.block_matmul(a, b, dtype)
-            return product if bias is None else product.add_(bias)
-    return emulated_matmul(a, b, dtype, bias)
+    is_empty = not (a.data.numel() and b.data.numel())
+    if not is_empty and a.block is None and _is_native(a.data.device):
+        product = _per_tensor_matmul(a, b, dtype, bias, fast_accum, out)
+    elif not is_empty and a.block is not None and block_products.can_multiply(a, b, dtype):
+        product = block_products.block_matmul(a, b, dtype)
+        product = product if bias is None else product.add_(bias)
+    else:
+        product = emulated_matmul(a, b, dtype, bias)
+    return product if out is None or out is product else out.copy_(product)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -47,25 +52,32 @@ def _is_native(device: torch.device) -> bool:
 
 
 def _per_tensor_matmul(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: torch.Tensor | None, fast_accum: bool
+    a: Quantized,
+    b: Quantized,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    fast_accum: bool,
+    out: torch.Tensor | None,
 ) -> torch.Tensor:
     """`matmul` through `torch._scaled_mm`. Operands are padded after the cast and its amax."""
-    rows = a.shape[0]
-    columns = b.shape[1]
-    left = aligned(a.data)
-    right = aligned(b.data.t()).t()
-    fuse_bias = bias is not None and dtype.itemsize == 2 and right.shape[1] == columns
-    padded_product = _torch_private.scaled_mm()(  # type: ignore[misc]
+    left, right = padded_operands(a.data, b.data, ALIGNMENT)
+    rows, columns = a.data.shape[0], b.data.shape[1]
+    fuses_bias = bias is None or (dtype.itemsize == 2 and not columns % ALIGNMENT)
+    is_final = fuses_bias and dtype.itemsize <= 4 and not (rows % ALIGNMENT or columns % ALIGNMENT)
+    product = _torch_private.scaled_mm()(  # type: ignore[misc]
         left,
         right,
         a.scale_inv,
         b.scale_inv,
-        bias=bias if fuse_bias else None,
+        bias=bias if fuses_bias else None,
         out_dtype=dtype if dtype.itemsize <= 4 else torch.float32,
         use_fast_accum=fast_accum,
+        out=out if is_final else None,
     )
-    product = padded_product[:rows, :columns]
-    if bias is not None and not fuse_bias:
+    if is_final:
+        return product
+    product = product[:rows, :columns]
+    if bias is not None and not fuses_bias:
         product = product + bias
     return product.to(dtype).contiguous()
 

@@ -1,12 +1,38 @@
 """Trials: running a kernel on a small input, before it is trusted with a model's tensors."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from parallel_state._log import log_once
 from parallel_state._simulation import IS_SIMULATED
+from parallel_state._torch_private import is_capturing
+
+trial_results: dict[Hashable, bool] = {}  # by the kind of product
+
+
+def passes_trial(
+    kind: Hashable, trial: Callable[[], str | None], *, subject: str, fallback: str
+) -> bool:
+    """Whether a `kind` of product passes its `trial`, which runs once. If not, it warns.
+
+    Args:
+        subject, fallback: What a message calls the product, and a sentence on what runs instead.
+    """
+    if kind not in trial_results:
+        if is_capturing():
+            log_once(f"{subject} cannot be checked while a CUDA graph is captured. {fallback}")
+            return False
+        fault = run_trial(trial)
+        trial_results[kind] = fault is None
+        if fault is not None:
+            message = f"{subject} failed its check: {fault}. {fallback}"
+            log_once(message)
+            warnings.warn(message, stacklevel=2)
+    return trial_results[kind]
 
 
 def run_trial(trial: Callable[[], str | None]) -> str | None:

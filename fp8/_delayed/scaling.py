@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .._casts import FLOAT32_MAX
+from parallel_state import _torch_private
+
+from .._casts import FLOAT32_MAX, Stack
 from .._recipes import DelayedScaling
 
 NOT_RUN = -1.0  # loses to every real amax in a MAX reduction
@@ -33,6 +35,16 @@ class ScalingState:
         with torch.inference_mode(False):  # it will be updated outside that mode
             history = torch.zeros(history_len, columns, dtype=torch.float32, device=device)
             return cls(history, history.new_ones(columns))
+
+    def __post_init__(self) -> None:
+        self._columns: tuple[torch.Tensor, Stack, Stack] | None = None
+
+    def columns(self) -> tuple[Stack, Stack]:
+        """Each column's scale and present amax. The views are kept, as they are slow to make."""
+        if self._columns is None or self._columns[0] is not self.scale:
+            with torch.inference_mode(False):
+                self._columns = self.scale, self.scale.unbind(), self.amax_history[0].unbind()
+        return self._columns[1:]
 
     def has_history(self) -> torch.Tensor:
         """For each column, whether an amax has set its scale. Zero and infinite amaxes do not."""
@@ -58,6 +70,18 @@ class ScalingTable:
         """Make the layers' state views of this table, so that an update needs no copy back."""
         for scaling, views in zip(self.scalings, self.views, strict=True):
             scaling.amax_history, scaling.scale = views
+
+    def copy_back(self) -> None:
+        """Write this table into the layers' own state, in two launches for any number of them."""
+        histories = [scaling.amax_history for scaling in self.scalings]
+        if all(
+            history.is_contiguous() and history.device == self.scale.device for history in histories
+        ):
+            torch.split_with_sizes_copy(self.history, self._widths, 1, out=histories)
+        else:  # of a model on several devices, or views of a past manager's table
+            _torch_private.copy_each_(histories, [history for history, _ in self.views])
+        scales = [scaling.scale for scaling in self.scalings]
+        _torch_private.copy_each_(scales, [scale for _, scale in self.views])
 
     def is_shared(self) -> bool:
         pairs = zip(self.scalings, self.views, strict=True)

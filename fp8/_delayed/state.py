@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from parallel_state import ArgumentError
+from parallel_state import ArgumentError, _torch_private
 from parallel_state._groups import Coordinates
 
 from .._casts import LayerMonitor, WeightCache
@@ -113,12 +113,13 @@ class Fp8Meta:
 
     def prepare(self, history_len: int, device: torch.device) -> None:
         """Make the delayed-scaling state on `device`, or check the length of the existing one."""
-        self.follow(device)
-        self._check_history_len(history_len, "the recipe")
+        if self._scalings:
+            self.follow(device)
+            self._check_history_len(history_len, "the recipe")
+            return
         for direction, columns in COLUMNS_PER_PRODUCT.items():
-            if direction not in self._scalings:
-                width = columns * self.products
-                self._scalings[direction] = ScalingState.fresh(history_len, width, device)
+            width = columns * self.products
+            self._scalings[direction] = ScalingState.fresh(history_len, width, device)
 
     def follow(self, device: torch.device) -> None:
         """Move the state to the layer's device. It stays float32."""
@@ -133,20 +134,28 @@ class Fp8Meta:
                 scaling.scale = moved.scale
                 self._forget_gradient_history()
 
-    def may_lack_gradient_history(self, product: int) -> bool:
-        """Whether this product's gradient may have no scale yet, as far as the host knows."""
+    def has_gradient_history(self, product: int) -> bool | None:
+        """Whether this product's gradient has a scale yet, or None if the host does not know."""
         known = self._has_gradient_history
-        if not known.values[product]:
-            columns = self["scaling_bwd"].has_history()
-            known.refresh(columns[:: COLUMNS_PER_PRODUCT["scaling_bwd"]])
-        return not known.values[product]
+        if known.values[product]:
+            return True
+        backward = self["scaling_bwd"]
+        # Each update writes all the scales, and a manager may have moved them into a new table.
+        version = id(backward.scale), _torch_private.writes_to(backward.scale)
+        if known.version != version:
+            step = COLUMNS_PER_PRODUCT["scaling_bwd"]
+            known.refresh(lambda: backward.has_history()[::step], version)
+        if known.values[product]:
+            return True
+        # A CUDA graph is replayed after later updates too, and must choose on the device.
+        return False if known.version == version and not _torch_private.is_capturing() else None
 
     def gradient_scales(self) -> torch.Tensor:
         """A copy of the backward scales, with 0 for a gradient that has no history."""
         backward = self["scaling_bwd"]
-        if any(map(self.may_lack_gradient_history, range(self.products))):
-            return backward.scale * backward.has_history()
-        return backward.scale.clone()
+        if all(map(self.has_gradient_history, range(self.products))):
+            return backward.scale.clone()
+        return backward.scale * backward.has_history()
 
     def scalings(self) -> list[ScalingState]:
         """The forward and the backward state, once there is any."""

@@ -35,10 +35,8 @@ class PendingUpdate:
     def add(self, meta: Fp8Meta, recipe: DelayedScaling, group: Group) -> None:
         self._layers[meta] = recipe, group
 
-    @torch.no_grad()
     def run(self) -> None:
-        layers = self._layers
-        self._layers = {}
+        layers, self._layers = self._layers, {}
         by_group: dict[Group, list[Fp8Meta]] = defaultdict(list)
         for meta, (_, group) in layers.items():
             by_group[group].append(meta)
@@ -51,13 +49,12 @@ class PendingUpdate:
             for recipe, members in itertools.groupby(metas, key=lambda meta: layers[meta][0]):
                 self._advance(list(members), recipe, group)
 
+    @torch.no_grad()
     def _advance(self, metas: list[Fp8Meta], recipe: DelayedScaling, group: Group) -> None:
         direction = 1 if self._backward else 0
         table = ScalingTable([meta.scalings_with_limits(recipe)[direction] for meta in metas])
         table.advance(reduce_max(table.collect(), group, _UPDATE), recipe)
-        for scaling, (history, scale) in zip(table.scalings, table.views, strict=True):
-            scaling.amax_history.copy_(history)
-            scaling.scale.copy_(scale)
+        table.copy_back()
 
 
 def update_after_backward() -> PendingUpdate:

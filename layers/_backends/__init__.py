@@ -12,6 +12,7 @@ from .interface import (
     Weight,
     as_quantized,
     data_of,
+    with_data,
 )
 from .native import Backend, at_least_float32
 from .select import check_name, check_triton_kernels, choose

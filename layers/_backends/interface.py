@@ -82,6 +82,11 @@ def data_of(x: Operand) -> torch.Tensor:
     return x.data if isinstance(x, Quantized) else x
 
 
+def with_data(x: Operand, data: torch.Tensor) -> Operand:
+    """An operand of other elements, with the scales of `x` if it is in FP8."""
+    return Quantized(data, x.scale_inv, x.block) if isinstance(x, Quantized) else data
+
+
 def as_quantized(x: Operand) -> Quantized:
     """`x`, which must be in FP8: a kernel has cast it, or its product's other operand is."""
     if not isinstance(x, Quantized):

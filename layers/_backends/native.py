@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,9 +54,9 @@ _FUNCTIONS: dict[str, TensorFunction] = {
     "srelu": lambda x: F.relu(x) * F.relu(x),
 }
 _DERIVATIVES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "gelu": lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh"),
+    "gelu": lambda grad, x: _aten.gelu_backward.default(grad, x, approximate="tanh"),
     "relu": lambda grad, x: _aten.threshold_backward(grad, x, 0),
-    "silu": lambda grad, x: _aten.silu_backward(grad, x),
+    "silu": _aten.silu_backward.default,
     "qgelu": _quick_gelu_backward,
     "sigmoid": _sigmoid_backward,
     "srelu": lambda grad, x: _aten.threshold_backward(grad * (2 * x), x, 0),
@@ -91,22 +90,22 @@ class Backend:
         else:
             rstd = x.square().mean(1, keepdim=True).add_(inputs.norm.eps).rsqrt_()
             y = (x * rstd).mul_(gamma)
-        return self._cast(y.to(dtype), cast), mean, rstd.flatten()
+        return self._cast(y if y.dtype == dtype else y.to(dtype), cast), mean, rstd.flatten()
 
     def norm_backward(
         self, grad: torch.Tensor, inputs: NormInputs, mean: torch.Tensor | None, rstd: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """The gradients of x, gamma and beta. `mean` and `rstd` may be another back end's."""
         x, gamma, beta = in_working_precision(inputs)
-        grad = grad.to(x.dtype)
-        rstd = rstd[:, None]
+        grad = grad if grad.dtype == x.dtype else grad.to(x.dtype)
+        if mean is None and _torch_private.has_fused_rms_norm(x):
+            return *_torch_private.fused_rms_norm_backward(grad, x, gamma, rstd), None
+        rstd = rstd.unsqueeze(1)
         if mean is not None:
             wanted = [True, True, True]  # the gradients of x, gamma and beta
-            return _aten.native_layer_norm_backward(
-                grad, x, gamma.shape, mean[:, None], rstd, gamma, beta, wanted
+            return _aten.native_layer_norm_backward.default(
+                grad, x, gamma.shape, mean.unsqueeze(1), rstd, gamma, beta, wanted
             )
-        if _torch_private.has_fused_rms_norm(x):
-            return *_torch_private.fused_rms_norm_backward(grad, x, gamma, rstd), None
         normed = x * rstd
         weighted = grad * gamma
         grad_x = (weighted - normed * (weighted * normed).mean(1, keepdim=True)).mul_(rstd)
@@ -146,34 +145,49 @@ class Backend:
     # Matrix products
 
     def output(
-        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+        self,
+        x: Operand,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`x @ weight.T + bias`. In every product, both operands are in FP8 or neither is."""
+        """`x @ weight.T + bias`. In every product, both operands are in FP8 or neither is.
+
+        Args:
+            out: A contiguous matrix to write the result into.
+        """
         if isinstance(weight, Quantized):
             # Gradients are sums of many small terms, so only this product may use the narrow
             # accumulators.
-            return matmul(as_quantized(x), weight.t(), dtype, bias, fast_accum=True)
+            return matmul(as_quantized(x), weight.t(), dtype, bias, fast_accum=True, out=out)
         x = data_of(x)
         if len(weight) == 1:
-            return _linear(x, weight[0], bias)
+            return _product(x, weight[0].t(), bias, out)
         widths = [part.shape[0] for part in weight]
         biases = [None] * len(weight) if bias is None else bias.split(widths)
-        # A compiler cannot trace a product into part of a tensor, and a selective checkpoint would
-        # skip the write.
-        is_plain = _torch_private.are_plain_tensors(x, *weight)
-        if not is_plain or _torch_private.in_selective_checkpoint():
-            return torch.cat([_linear(x, *part) for part in zip(weight, biases, strict=True)], 1)
-        y = x.new_empty(x.shape[0], sum(widths))
-        for part, part_bias, columns in zip(weight, biases, y.split(widths, 1), strict=True):
-            _linear(x, part, part_bias, out=columns)
-        return y
+        parts = [(part.t(), part_bias) for part, part_bias in zip(weight, biases, strict=True)]
+        if out is None:
+            # A compiler cannot trace a product into part of a tensor, and a selective checkpoint
+            # would skip the write.
+            is_plain = _torch_private.are_plain_tensors(x, *weight)
+            if not is_plain or _torch_private.in_selective_checkpoint():
+                return torch.cat([_product(x, *part) for part in parts], 1)
+            out = x.new_empty(x.shape[0], sum(widths))
+        for part, columns in zip(parts, out.split(widths, 1), strict=True):
+            _product(x, *part, columns)
+        return out
 
-    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    def input_gradient(
+        self, grad: Operand, weight: Weight, dtype: torch.dtype, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """`grad @ weight`."""
         if isinstance(weight, Quantized):
-            return matmul(as_quantized(grad), weight, dtype)
+            return matmul(as_quantized(grad), weight, dtype, out=out)
+        if len(weight) == 1:
+            return _product(data_of(grad), weight[0], None, out)
         grads = data_of(grad).split([part.shape[0] for part in weight], 1)
-        total = torch.mm(grads[0], weight[0])
+        total = _product(grads[0], weight[0], None, out)
         for columns, part in zip(grads[1:], weight[1:], strict=True):
             torch.addmm(total, columns, part, out=total)  # torch's FLOP counter misses `addmm_`
         return total
@@ -294,12 +308,10 @@ def _has_float32_product(x: torch.Tensor) -> bool:
     return x.dtype == torch.float16 or torch.cuda.get_device_properties(x.device).major >= 8
 
 
-def _linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **out: Any
+def _product(
+    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if bias is None:
-        return torch.mm(x, weight.t(), **out)
-    return torch.addmm(bias, x, weight.t(), **out)
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
 
 def in_working_precision(

@@ -55,11 +55,9 @@ def check_name(requested: str) -> str:
 
 def choose(requested: str, device: torch.device) -> Choice:
     """The back end for tensors on `device`. Each distinct choice is logged once."""
-    device_type = device.type
-    choice = _choice_for(requested, device, device_type)
-    if not torch.compiler.is_compiling():
-        _log_choice(device_type, choice.backend.name, choice.reason)
-    return choice
+    if torch.compiler.is_compiling():
+        return _choice_for(requested, device, device.type)
+    return _logged_choice(requested, device)
 
 
 def _choice_for(requested: str, device: torch.device, device_type: str) -> Choice:
@@ -81,12 +79,16 @@ def _choice_for(requested: str, device: torch.device, device_type: str) -> Choic
         )
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_require)(requested)
-    return _require(requested)
+    choice = _require(requested)
+    return _best() if requested == "te" else choice  # which is then TE, with our casts
 
 
-@functools.cache  # every call of a layer comes here, and must not pay for the formatting
-def _log_choice(device_type: str, name: str, reason: str) -> None:
-    log_once(f"Layers on {device_type} devices use the {name} back end: {reason}.")
+@functools.cache  # every call of a layer comes here
+def _logged_choice(requested: str, device: torch.device) -> Choice:
+    choice = _choice_for(requested, device, device.type)
+    name = choice.backend.name
+    log_once(f"Layers on {device.type} devices use the {name} back end: {choice.reason}.")
+    return choice
 
 
 def check_triton_kernels(device: torch.device) -> dict[str, str | None]:
@@ -144,7 +146,7 @@ def _best() -> Choice:
         warnings.warn(
             f"Layers on the GPU fall back to the {name} back end: {'; '.join(faults)}. "
             f"Pass backend={name!r} to choose it without this warning.",
-            stacklevel=4,  # the caller of `choose`
+            stacklevel=5,  # the caller of `choose`
         )
     return choice
 

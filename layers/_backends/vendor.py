@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 import torch
 
 from fp8._casts import Stack
+from parallel_state._torch_private import current_gpu
 
 from .interface import NormInputs, Operand, data_of
 
@@ -27,6 +28,8 @@ def on_input_device(method: _Method) -> _Method:
     @functools.wraps(method)
     def guarded(self: object, x: _Operands, *args: object, **kwargs: object) -> object:
         first = x[0] if isinstance(x, tuple) else data_of(x)
+        if first.get_device() == current_gpu():
+            return method(self, x, *args, **kwargs)
         with torch.cuda.device(first.device):
             return method(self, x, *args, **kwargs)
 
@@ -36,7 +39,10 @@ def on_input_device(method: _Method) -> _Method:
 
 def is_supported(*tensors: torch.Tensor) -> bool:
     """Whether a vendor's kernels take these. None has float64, and an empty launch fails."""
-    return all(x.dtype in FLOATS and x.numel() > 0 for x in tensors)
+    for x in tensors:  # noqa: SIM110, since `all` takes three times as long
+        if x.dtype not in FLOATS or not x.numel():
+            return False
+    return True
 
 
 def is_dense(x: torch.Tensor) -> bool:
@@ -46,7 +52,7 @@ def is_dense(x: torch.Tensor) -> bool:
 
 def dense(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """`x` in `dtype`, copied if it is not dense."""
-    x = x if dtype is None else x.to(dtype)
+    x = x if dtype in (None, x.dtype) else x.to(dtype)
     return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
 
 

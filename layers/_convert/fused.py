@@ -98,19 +98,22 @@ def fused_mlp(
     """The MLP as in `LayerNormMLP`. Gate and value are one product, with the gate's FP8 state."""
     gate, *values, down = linears
     gate._check_width_and_device(x, gate.in_features, gate.weight)
-    rows = x.reshape(-1, gate.in_features)
-    first, of_gate = gate.product(rows, gate.parallel_mode, sequence_parallel)
+    first, of_gate = gate.product(x, gate.parallel_mode, sequence_parallel)
     if not sequence_parallel:
-        shared_input(x, first.group, "activations", f"The input of {gate.name}")
+        shared_input(
+            x,
+            gate._config.group() if gate.parallel_mode else None,
+            "activations",
+            f"The input of {gate.name}",
+        )
     parts = [of_gate, *(value.operands() for value in values)]
     biases = [part.bias for part in parts if part.bias is not None]
     joined = Parameters(
         tuple(part.weight[0] for part in parts), torch.cat(biases) if biases else None
     )
-    second, of_down = down.product(rows, down.parallel_mode, sequence_parallel)
+    second, of_down = down.product(x, down.parallel_mode, sequence_parallel)
     second.activation = activation
-    y = project(rows, [(first, joined), (second, of_down)])
-    return _torch_private.reshape_result(y, (*x.shape[:-1], down.out_features))
+    return project(x, [(first, joined), (second, of_down)], x.shape[:-1])
 
 
 def _norm_forward(norm: Norm, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

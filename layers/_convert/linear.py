@@ -10,7 +10,6 @@ from torch import nn
 
 from fp8._calls import begin_call
 from parallel_state import ShardSpec
-from parallel_state._torch_private import reshape_result
 
 from .._modules import (
     Declaration,
@@ -25,6 +24,7 @@ from .._ops import (
     Projection,
     gather_from_tensor_model_parallel_region,
     project,
+    projection_for,
     scatter_to_tensor_model_parallel_region,
 )
 from .blocks import Block, by_rank
@@ -87,14 +87,13 @@ class ConvertedLinear(ProjectingLayer):
         self, x: torch.Tensor, mode: str | None, sequence_parallel: bool = False
     ) -> tuple[Projection, Parameters]:
         """The layer's matrix product for one call, with the collectives of `mode`."""
-        projection = Projection(
-            self._backend_for(x),
-            self._check_dtype(x, self.weight),
-            mode=mode,
-            group=None if mode is None else self._config.group(),
-            sequence_parallel=sequence_parallel,
-            fp8=begin_call(self.fp8_meta, self.training, x) if self._uses_fp8 else None,
+        group = None if mode is None else self._config.group()
+        backend, dtype = self._backend_for(x), self._check_dtype(x, self.weight)
+        fp8 = begin_call(self.fp8_meta, self.training, x) if self._uses_fp8 else None
+        projection = projection_for(
+            mode, group, sequence_parallel, False, backend, dtype, None, None, fp8
         )
+        projection.wgrad_queue = self._queue_for_wgrads()
         return projection, self.operands()
 
     def operands(self) -> Parameters:
@@ -110,10 +109,8 @@ class ConvertedLinear(ProjectingLayer):
     ) -> torch.Tensor:
         width = self.weight.shape[0 if self._is_transposed else 1]
         self._check_width_and_device(x, width, self.weight)
-        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-        y = project(rows, [self.product(rows, mode, scatters)])
         leading = (len(x) // self._config.size, *x.shape[1:-1]) if scatters else x.shape[:-1]
-        return reshape_result(y, (*leading, y.shape[1]))
+        return project(x, [self.product(x, mode, scatters)], leading)
 
 
 def has_split_output(module: nn.Module) -> bool:

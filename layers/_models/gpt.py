@@ -64,7 +64,7 @@ class GPT(nn.Module):
         moe: Makes every MLP a `MoE` with these keywords, such as `{"num_experts": 8}`.
         vp_stage: Which of this rank's chunks it is, under an interleaved schedule.
         context: By default the current one.
-        options: `backend`, `device` and `params_dtype`, for every layer.
+        options: `backend`, `device`, `params_dtype` and `tp_comm_overlap`, for every layer.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ from parallel_state import ArgumentError, LayoutError, ShardSpec, _torch_private
 from parallel_state._sharding import of_one_expert, whole
 
 from .._backends import Backend, Norm, choose
-from .._ops import SumOverHolders, is_autocast_on
+from .._ops import SumOverHolders, WgradQueue, compute_wgrads, is_autocast_on
 from .config import LayerConfig, LayerOptions
 from .declaration import Declaration, apply_declarations, converting, initialize_all
 from .init import DEFAULT_INIT, Initializer, InitMethod
@@ -38,6 +38,8 @@ class Layer(_torch_private.ObservantModule):
         self._config = LayerConfig.of(type(self), options)
         self.shard_specs: dict[str, ShardSpec] = {}
         self._declarations: dict[str, Declaration] = {}
+        # For its steps, a pipeline puts its own in this place, or None.
+        self._wgrad_queue = WgradQueue() if self._config.delay_wgrad_compute else None
 
     @property
     def name(self) -> str:
@@ -60,6 +62,17 @@ class Layer(_torch_private.ObservantModule):
         for module in self.modules():
             if isinstance(module, Layer):
                 module._reset_buffers()
+
+    def backward_dw(self) -> None:
+        """Compute the weight gradients that the oldest backward pass left, here and in sublayers.
+
+        Under `delay_wgrad_compute=True`, call it once for each backward pass, on all ranks that ran
+        that. If no gradient is waiting, it does nothing.
+        """
+        inner = [one for one in self.modules() if isinstance(one, Layer)]
+        queues = [one._wgrad_queue for one in reversed(inner) if one._wgrad_queue is not None]
+        own = [queue for queue in queues if not queue.is_scheduled]
+        compute_wgrads([delayed for queue in own for delayed in queue.take_oldest_pass()])
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """Check `tp_group` against the layer's own. Unlike Transformer Engine's, it sets nothing.
@@ -131,6 +144,8 @@ class Layer(_torch_private.ObservantModule):
 
     def _with_gradient_sums(self, tensors: dict[str, _MaybeTensor]) -> dict[str, _MaybeTensor]:
         """Pass parameters through an identity whose backward pass sums their partial gradients."""
+        if self._config.size == 1:
+            return tensors
         names = [name for name, tensor in tensors.items() if self._sums_gradient(name, tensor)]
         group = self._config.group() if names else None
         if group is None:
@@ -144,6 +159,13 @@ class Layer(_torch_private.ObservantModule):
             return False
         partial_sum = self._declarations[name].partial_sum
         return partial_sum is not None and not partial_sum.is_hook and not partial_sum.is_deferred
+
+    def _queue_for_wgrads(self) -> WgradQueue | None:
+        """Where this call's weight gradients wait, or None if its backward pass computes them."""
+        if torch.compiler.is_compiling() or (queue := self._wgrad_queue) is None:
+            return None
+        # FSDP2 would reduce at the end of the backward pass, and never see a later gradient.
+        return queue if queue.is_scheduled or not _torch_private.is_fsdp_managed(self) else None
 
     def _backend_for(self, x: torch.Tensor) -> Backend:
         return choose(self._config.backend, x.device).backend

@@ -16,7 +16,7 @@ from parallel_state._validation import whole_number
 from parallel_state.rng._internal import next_name
 
 from .._backends import check_name
-from .te_keywords import check_keywords
+from .te_keywords import OVERLAP_FLAGS, check_keywords
 
 
 class LayerOptions(TypedDict, total=False):
@@ -31,6 +31,8 @@ class LayerOptions(TypedDict, total=False):
     params_dtype: torch.dtype | None
     tp_group: dist.ProcessGroup | None
     tp_size: int
+    tp_comm_overlap: bool
+    delay_wgrad_compute: bool
     _config: LayerConfig  # from a parent layer, in place of all the others
 
 
@@ -50,6 +52,8 @@ class LayerConfig:
     device: torch.device
     dtype: torch.dtype
     axis: str  # along which the layer's weights can be split: "tp", or for experts "etp"
+    tp_comm_overlap: bool = False
+    delay_wgrad_compute: bool = False
 
     @classmethod
     def of(
@@ -60,7 +64,7 @@ class LayerConfig:
             return options
         if "_config" in options:
             return options["_config"]
-        check_keywords(layer, options, _KEYWORDS)
+        check_keywords(layer, options, [*_KEYWORDS, *OVERLAP_FLAGS])
         coordinates = Coordinates(options.get("context"))
         expert_index = options.get("expert_index")
         if expert_index is not None and has_experts:
@@ -82,6 +86,8 @@ class LayerConfig:
             device=torch.get_default_device() if device is None else torch.device(device),
             dtype=options.get("params_dtype") or torch.get_default_dtype(),
             axis="etp" if has_experts or expert_index is not None else "tp",
+            tp_comm_overlap=any(map(options.get, ("tp_comm_overlap", *OVERLAP_FLAGS))),
+            delay_wgrad_compute=bool(options.get("delay_wgrad_compute")),
         )
         tp_size = options.get("tp_size", 1)
         if (tp_group := options.get("tp_group")) is not None:
@@ -111,6 +117,15 @@ class LayerConfig:
             log_once(
                 "A parallel layer was built with no context, so it is whole and runs as on one "
                 "process. To split it, call initialize_model_parallel() first."
+            )
+
+    def require_sequence_parallel_for_overlap(self, sequence_parallel: bool) -> None:
+        """Refuse `tp_comm_overlap` on a parallel layer that would all-reduce."""
+        if self.tp_comm_overlap and self.size > 1 and not sequence_parallel:
+            raise ArgumentError(
+                f"Layer {self.name} has tp_comm_overlap=True or a ub_* flag, which overlaps the "
+                "collectives of sequence parallelism. Pass sequence_parallel=True too, or leave "
+                "it out."
             )
 
     def child(self, name: str) -> LayerConfig:

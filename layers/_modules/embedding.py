@@ -10,15 +10,15 @@ from typing_extensions import Unpack
 
 from parallel_state import ArgumentError
 from parallel_state._sharding import cut, equal_shares
-from parallel_state._torch_private import reshape_result, works_in_place
+from parallel_state._torch_private import works_in_place
 from parallel_state._validation import ceil_div, whole_number
 
 from .._ops import (
     Cut,
     Parameters,
-    Projection,
     gather_from_tensor_model_parallel_region,
     project,
+    projection_for,
     reduce_from_tensor_model_parallel_region,
     reduce_scatter_to_sequence_parallel_region,
     require_all,
@@ -97,20 +97,13 @@ class VocabParallelEmbedding(Layer):
         """
         dtype = self._check_input(hidden, self.embedding_dim, self.weight)
         group = self._config.group()
-        projection = Projection(
-            self._backend_for(hidden),
-            dtype,
-            mode="column",
-            group=group,
-            sequence_parallel=self.sequence_parallel,
-        )
+        parallel = group, self.sequence_parallel, self._config.tp_comm_overlap
+        projection = projection_for("column", *parallel, self._backend_for(hidden), dtype)
+        projection.wgrad_queue = self._queue_for_wgrads()
         leading = list(hidden.shape[:-1])
         if self.sequence_parallel:
             leading[0] *= self._config.size
-        rows = project(
-            hidden.reshape(-1, self.embedding_dim), [(projection, Parameters((self.weight,)))]
-        )
-        logits = reshape_result(rows, (*leading, self._rows))
+        logits = project(hidden, [(projection, Parameters((self.weight,)))], leading)
         real = max(0, self.num_embeddings - self._config.rank * self._rows)
         if real < self._rows:
             logits[..., real:] = -torch.inf

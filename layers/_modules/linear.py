@@ -74,6 +74,10 @@ class Linear(_SingleProduct):
         expert_index: Makes it a layer of that expert, counted over all ranks, on the expert groups.
         device: Where to make the parameters; by default torch's default device.
         params_dtype: The parameters' dtype; by default torch's default dtype.
+        tp_comm_overlap: Run each collective of sequence parallelism in chunks, beside its product.
+            Transformer Engine's `ub_*` flags turn it on too.
+        delay_wgrad_compute: Leave the weights' gradients out of the backward pass, until
+            `backward_dw()`. Inside a `Pipeline`, its schedule decides instead.
         tp_group, tp_size: Transformer Engine's. They are checked against the context, and a layer
             with no context is split over `tp_group`.
     """

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,10 +11,10 @@ from fp8._calls import begin_call
 from fp8._delayed import STATE_KEYS, Fp8Meta
 from parallel_state import ArgumentError, ShardSpec
 from parallel_state._sharding import Span, cut, whole
-from parallel_state._torch_private import reshape_result
+from parallel_state._torch_private import parameters_named
 
 from .._backends import Norm
-from .._ops import MainGrad, Normalize, Parameters, Projection, project, shared_input
+from .._ops import MainGrad, Normalize, Parameters, project, projection_for, shared_input
 from .base import Layer
 from .config import LayerConfig, LayerOptions
 from .init import InitMethod
@@ -35,7 +35,7 @@ class LinearSettings:
     output_init: InitMethod | None = None  # `output_layer_init_method`
 
 
-@dataclass(frozen=True)
+@dataclass
 class Product:
     """One matrix product (GEMM) of a layer, with the norm or activation that comes before it."""
 
@@ -44,18 +44,23 @@ class Product:
     mode: str | None  # the `parallel_mode`
     norm: Norm | None = None
     activation: str | None = None
+    weights: tuple[str, ...] = field(init=False)
+    biases: tuple[str, ...] = field(init=False)
 
-    @property
-    def weights(self) -> list[str]:
-        return [f"{prefix}weight" for prefix in self.prefixes]
+    def __post_init__(self) -> None:
+        self.weights = tuple(f"{prefix}weight" for prefix in self.prefixes)
+        self.biases = tuple(f"{prefix}bias" for prefix in self.prefixes)
 
     def parameters(self, tensors: _Tensors, *, with_norm: bool) -> Parameters:
         """This product's parameters among its layer's `tensors`."""
+        weight = tuple([tensors[name] for name in self.weights])
+        bias = tensors.get(self.biases[0])
+        if bias is not None and len(weight) > 1:
+            bias = torch.cat([tensors[name] for name in self.biases])
+        if not with_norm:
+            return Parameters(weight, bias)
         return Parameters(
-            weight=tuple(tensors[name] for name in self.weights),
-            bias=_join([tensors.get(f"{prefix}bias") for prefix in self.prefixes]),
-            gamma=tensors["layer_norm_weight"] if with_norm else None,
-            beta=tensors.get("layer_norm_bias") if with_norm else None,
+            weight, bias, tensors["layer_norm_weight"], tensors.get("layer_norm_bias")
         )
 
 
@@ -74,6 +79,8 @@ class ProjectingLayer(Layer):
         self._is_parallel = settings.sequence_parallel or any(product.mode for product in products)
         if self._is_parallel:
             config.log_if_one_process()
+        if any(product.mode for product in products):
+            config.require_sequence_parallel_for_overlap(settings.sequence_parallel)
         self.sequence_parallel = settings.sequence_parallel and config.size > 1
         self.fuse_wgrad_accumulation = settings.fuse_wgrad_accumulation
         self.return_bias = settings.return_bias
@@ -105,44 +112,37 @@ class ProjectingLayer(Layer):
         """
         if options:
             check_keywords(self.forward, options)
-        weight = self._first_weight()
+        tensors = parameters_named(self, self.shard_specs)
+        weight = tensors[self._products[0].weights[0]]
         dtype = self._check_input(inp, weight.shape[1], weight)
         group = self._config.group() if self._is_parallel else None
         if group is not None and self._needs_replicated_input:
             shared_input(inp, group, "activations", f"The input of {self._label}")
-        leading = self._leading_shape(inp)
+        leading = self._leading_shape(inp) if self.sequence_parallel else inp.shape[:-1]
         backend = self._backend_for(inp)
         fp8 = begin_call(self.fp8_meta, self.training, inp)
-        tensors, main_grads = self._operands(overwrite=bool(is_first_microbatch))
-        x = inp.reshape(-1, inp.shape[-1])
+        tensors, main_grads = self._operands(tensors, overwrite=bool(is_first_microbatch))
         others = []
         if self.return_layernorm_output:
             gamma, beta = tensors["layer_norm_weight"], tensors.get("layer_norm_bias")
-            x = Normalize.apply(x, gamma, beta, self._products[0].norm, backend).to(dtype)
-            others.append(x.view(inp.shape))
+            rows = inp.reshape(-1, inp.shape[-1])
+            rows = Normalize.apply(rows, gamma, beta, self._products[0].norm, backend).to(dtype)
+            inp = rows.view(inp.shape)
+            others.append(inp)
+        parallel = group, self.sequence_parallel, self._config.tp_comm_overlap
+        queue = self._queue_for_wgrads()
         products = []
         for index, product in enumerate(self._products):
             norm = None if self.return_layernorm_output else product.norm  # it has run already
-            projection = Projection(
-                backend,
-                dtype,
-                mode=product.mode if group is not None else None,
-                group=group,
-                sequence_parallel=self.sequence_parallel,
-                norm=norm,
-                activation=product.activation,
-                fp8=fp8,
-                product=index,
-                main_grad=main_grads.get(product.weights[0]),
-            )
+            settings = backend, dtype, norm, product.activation, fp8, index, main_grads.get(index)
+            projection = projection_for(product.mode, *parallel, *settings, queue)
             products.append((projection, product.parameters(tensors, with_norm=norm is not None)))
         if self.return_bias:
             projection, parameters = products[-1]
             products[-1] = projection, parameters._replace(bias=None)
             bias = parameters.bias
-            others.insert(0, x.new_empty(0, dtype=dtype) if bias is None else bias.to(dtype))
-        x = project(x, products)
-        y = reshape_result(x, (*leading, x.shape[1]))
+            others.insert(0, inp.new_empty(0, dtype=dtype) if bias is None else bias.to(dtype))
+        y = project(inp, products, leading)
         return (y, *others) if others else y
 
     def _declare_input_norm(self, size: int, normalization: str) -> None:
@@ -174,14 +174,15 @@ class ProjectingLayer(Layer):
         norm = self._products[0].norm
         return {} if norm is None else {"zero_centered_gamma": bool(norm.zero_centered)}
 
-    def _operands(self, *, overwrite: bool) -> tuple[_Tensors, dict[str, MainGrad]]:
-        """The parameters to compute with, and each product's `MainGrad` by its first weight."""
-        tensors = {name: getattr(self, name) for name in self.shard_specs}
+    def _operands(
+        self, tensors: _Tensors, *, overwrite: bool
+    ) -> tuple[_Tensors, dict[int, MainGrad]]:
+        """The parameters to compute with, and each product's `MainGrad` by its number."""
         if not self.fuse_wgrad_accumulation:
             return self._with_gradient_sums(tensors), {}
         weights: _Tensors = {}
         main_grads = {}
-        for product in self._products:
+        for number, product in enumerate(self._products):
             own = {name: tensors.pop(name) for name in product.weights}
             partial = {
                 index: self.shard_specs[name]
@@ -189,14 +190,12 @@ class ProjectingLayer(Layer):
                 if self._sums_gradient(name, own[name])
             }
             group = self._config.group() if partial else None
-            main_grads[product.weights[0]] = MainGrad(list(own.values()), overwrite, partial, group)
+            main_grads[number] = MainGrad(list(own.values()), overwrite, partial, group)
             weights |= own
         return self._with_gradient_sums(tensors) | weights, main_grads
 
     def _leading_shape(self, x: torch.Tensor) -> tuple[int, ...]:
         """The output's shape without its last dimension. Sequence parallelism changes the first."""
-        if not self.sequence_parallel:
-            return tuple(x.shape[:-1])
         ranks = self._config.size
         last_mode = self._products[-1].mode
         length = x.shape[0] * ranks if self._products[0].mode == "column" else x.shape[0]
@@ -250,7 +249,3 @@ class ProjectingLayer(Layer):
 def pop_fp8_state(state: _Tensors, prefix: str) -> _Tensors:
     """Remove one layer's FP8 state from the state dict `state`, and return it."""
     return {key: state.pop(prefix + key) for key in STATE_KEYS if prefix + key in state}
-
-
-def _join(parts: list[Any]) -> torch.Tensor | None:
-    return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)

@@ -7,17 +7,25 @@ from typing import Any
 from parallel_state import ArgumentError
 from parallel_state._validation import suggest
 
+# Each turns `tp_comm_overlap` on. TE's `TransformerLayer` heeds the others only with the first.
+OVERLAP_FLAGS = (
+    "ub_tp_comm_overlap",
+    "ub_bulk_dgrad",
+    "ub_bulk_wgrad",
+    "ub_overlap_ag",
+    "ub_overlap_rs",
+    "ub_overlap_rs_dgrad",
+)
 # None, False and zero leave these features off. A layer that implements one never passes it here.
 _OFF_BY_DEFAULT = """
     activation_params alibi_slopes apply_residual_connection_post_layernorm bf16_backward checkpoint
-    context_fn core_attention_bias delay_wgrad_compute dgrad_out distribute_saved_activations
+    context_fn core_attention_bias dgrad_out distribute_saved_activations
     drop_path_rate fp8_grad fp8_output get_rng_state_tracker inference_params kv_layer out
     output_layernorm parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
     return_layernorm_output_gathered return_max_logit rng_tracker_name rotary_pos_interleaved
     save_original_input score_mod score_mod_bprop score_mod_bprop_tensors score_mod_tensors
     single_grouped_bias single_grouped_weight sm_margin softcap symmetric_ar_type
-    thd_attention_policies ub_bulk_dgrad ub_bulk_wgrad ub_overlap_ag ub_overlap_rs
-    ub_overlap_rs_dgrad ub_tp_comm_overlap use_grouped_tensor window_size
+    thd_attention_policies use_grouped_tensor window_size
 """
 _DEFAULTS = {
     **dict.fromkeys(_OFF_BY_DEFAULT.split()),
@@ -81,13 +89,9 @@ def check_keywords(
 def without_idle_overlaps(options: Any) -> Any:
     """Drop the `ub_` keywords that TE's `TransformerLayer` turns on by default.
 
-    TE ignores them without `ub_tp_comm_overlap`, so alone they turn no feature on.
+    TE ignores them without `ub_tp_comm_overlap`, so alone they turn nothing on.
     """
-    if options.get("ub_tp_comm_overlap"):
-        return options
-    overlaps = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
-    idle = (*overlaps, "ub_bulk_dgrad", "ub_bulk_wgrad")
-    return {key: value for key, value in options.items() if key not in idle}
+    return {key: value for key, value in options.items() if key not in OVERLAP_FLAGS[1:]}
 
 
 def _name_of(called: Any) -> str:

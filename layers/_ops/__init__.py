@@ -14,7 +14,17 @@ from .context_parallel import (
     split_sequence,
 )
 from .cross_entropy import vocab_parallel_cross_entropy
-from .experts import Dispatch, DispatchGroups, RouterScoring, RowGroups, grouped_products, with_loss
+from .delayed_wgrad import DelayedWgrad, WgradQueue, compute_wgrads, require_no_delayed_wgrads
+from .experts import (
+    MOST_GROUPS,
+    Dispatch,
+    DispatchGroups,
+    GroupedProjection,
+    PaddedRows,
+    RouterScoring,
+    RowGroups,
+    with_loss,
+)
 from .fingerprint import Fingerprint, checksum, measure, read, tolerance_for, tolerance_of
 from .gradients import MainGrad, SumOverHolders, gradient_of
 from .linear_cross_entropy import linear_cross_entropy
@@ -29,6 +39,7 @@ from .mappings import (
     scatter_to_tensor_model_parallel_region,
 )
 from .norm import Normalize
+from .parallel_projection import projection_for
 from .projection import Parameters, Projection
 from .recompute import checkpoint
 from .shared_inputs import InputSample, shared_input, take_input_samples

@@ -4,8 +4,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+_NOTHING = nullcontext()
+
 
 def is_autocast_on(x: torch.Tensor) -> bool:
+    if x.is_cuda:  # the usual case, as a device's name is slow to get
+        return torch.is_autocast_enabled("cuda")
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
@@ -14,4 +18,4 @@ def without_autocast(x: torch.Tensor) -> AbstractContextManager[object]:
 
     Autocast would round what is meant to be float32, such as the sums of emulated FP8.
     """
-    return torch.autocast(x.device.type, enabled=False) if is_autocast_on(x) else nullcontext()
+    return torch.autocast(x.device.type, enabled=False) if is_autocast_on(x) else _NOTHING

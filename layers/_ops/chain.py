@@ -1,215 +1,238 @@
-"""A layer's chain of matrix products, as nodes of the autograd graph.
+"""A layer's chain of matrix products, as one node of the autograd graph.
 
-Gradients between two nodes must be ordinary tensors. So where an activation's backward pass can
-hand FP8 straight to the product before it, the two products share a node.
+Gradients between two nodes must be ordinary tensors, whereas inside one an activation's backward
+pass can hand FP8 straight to the product before it. Each node also costs the host about as much as
+its kernels' launches.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
 from fp8._casts import Quantized, Stack
+from parallel_state import StateError
 from parallel_state._torch_private import (
     AutogradContext,
+    apply_function,
     function_result,
     wanted_gradients,
+    wants_all_gradients,
     works_in_place,
 )
 
 from .._backends import NormInputs, Operand, Weight, data_of
 from .autocast import without_autocast
 from .checks import refuse_second_derivative
-from .projection import NeedsGrad, Parameters, Projection, SavedValues
+from .delayed_wgrad import WgradProduct, can_wait, split_rows
+from .projection import NeedsGrad, Parameters, Projection
 
 _Tensors = list[torch.Tensor | None]
+_NO_OPERAND = None, None
 
 
-class _Structure(NamedTuple):
-    """How to rebuild an operand from its tensors, which are all that autograd can save."""
+@dataclass(slots=True)
+class _NodeProduct:
+    """One of the node's matrix products.
 
-    kind: str  # "tensor", "stack" or "quantized"
-    size: int
-    block: tuple[int, int] | None = None
-
-
-_ONE_TENSOR = _Structure("tensor", 1)
-_PLAIN_SAVED = len(SavedValues._fields) - 2  # all but the two operands
-
-
-class _NodeProduct(NamedTuple):
-    """One of the matrix products that share an autograd node."""
+    Attributes:
+        heights: Those of the weight's parts.
+        start: Where its parameters begin among the node's: the parts, the bias, gamma and beta.
+        given: How many of those are not None.
+        delayed_weight: The parts, if their gradient waits. The node then has only their values.
+    """
 
     projection: Projection
     needs: NeedsGrad
-    heights: list[int]  # of the weight's parts
-    start: int  # the range of its parameters among the node's tensors
-    stop: int
+    heights: list[int]
+    start: int
+    given: int
+    delayed_weight: Stack
 
 
-def project(x: torch.Tensor, products: Sequence[tuple[Projection, Parameters]]) -> torch.Tensor:
-    """Apply each projection in turn to the matrix `x`."""
-    node: list[tuple[Projection, Parameters, NeedsGrad]] = []
-    is_recorded = _needs_grad(x)
-    for index, (projection, parameters) in enumerate(products):
-        needs = NeedsGrad(
-            input=is_recorded or _needs_grad(parameters.gamma, parameters.beta),
-            weight=_needs_grad(*parameters.weight),
-            bias=_needs_grad(parameters.bias),
-        )
-        is_recorded = needs.input or needs.weight or needs.bias
-        node.append((projection, parameters, needs))
-        if index == len(products) - 1 or not projection.takes_fp8_gradient(needs):
-            x = _apply(node, x)
-            node = []
-    return x
+def project(
+    x: torch.Tensor,
+    products: Sequence[tuple[Projection, Parameters]],
+    leading: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """Apply each projection in turn to `x`, which is [..., features].
 
-
-def _apply(node: list[tuple[Projection, Parameters, NeedsGrad]], x: torch.Tensor) -> torch.Tensor:
-    products: list[_NodeProduct] = []
+    Args:
+        leading: The result's shape without its last dimension, unless it is to be a matrix.
+    """
+    # Unlike `ctx.needs_input_grad`, these needs are false under `no_grad`, which saves transposes.
+    records = torch.is_grad_enabled()
+    has_gradient = records and x.requires_grad
+    chain = []
     tensors: _Tensors = []
-    # The last product's parameters come first, so that their gradients arrive first.
-    for projection, parameters, needs in reversed(node):
-        heights = [part.shape[0] for part in parameters.weight]
-        start = len(tensors)
-        tensors += [*parameters.weight, parameters.bias, parameters.gamma, parameters.beta]
-        products.insert(0, _NodeProduct(projection, needs, heights, start, len(tensors)))
-    return _Chain.apply(products, x, *tensors)
+    anchor = None
+    for projection, (weight, bias, gamma, beta) in products:
+        needs = NeedsGrad(
+            has_gradient or (records and _any_trains((gamma, beta))),
+            records and _any_trains(weight),
+            records and bias is not None and bias.requires_grad,
+        )
+        has_gradient = any(needs)
+        delayed: Stack = ()
+        if projection.wgrad_queue is not None and needs.weight and can_wait(weight):
+            anchor = projection.wgrad_queue.anchor
+            delayed, weight = weight, tuple(part.detach() for part in weight)
+        else:
+            projection.wgrad_queue = None
+        heights = [part.shape[0] for part in weight]
+        given = len(weight) + (bias is not None) + (gamma is not None) + (beta is not None)
+        chain.append(_NodeProduct(projection, needs, heights, len(tensors), given, delayed))
+        tensors += *weight, bias, gamma, beta
+    return apply_function(_Chain, (chain, leading), anchor, x, *tensors)
 
 
 class _Chain(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: AutogradContext, products: list[_NodeProduct], x: torch.Tensor, *tensors: Any
+        ctx: AutogradContext,
+        settings: tuple[list[_NodeProduct], Sequence[int] | None],
+        anchor: torch.Tensor | None,
+        x: torch.Tensor,
+        *tensors: Any,
     ) -> torch.Tensor:
-        saved = []
+        chain, leading = settings
+        ctx.chain, ctx.shape = chain, x.shape
+        layouts = []
+        x = _as_matrix(x)
+        saved: _Tensors = []
         with without_autocast(x):
-            for product in products:
-                *weight, bias, gamma, beta = tensors[product.start : product.stop]
-                parameters = Parameters(tuple(weight), bias, gamma, beta)
-                x, values = product.projection.forward(x, parameters, product.needs)
-                saved.append(values)
-        ctx.products = products
-        ctx.is_given = [tensor is not None for tensor in tensors]
-        ctx.structures, kept = _pack(saved)
-        ctx.save_for_backward(*kept)
-        return function_result(x)
+            for product in chain:
+                projection, needs = product.projection, product.needs
+                others = product.start + len(product.heights)
+                bias, gamma, beta = tensors[others : others + 3]
+                parameters = Parameters(tensors[product.start : others], bias, gamma, beta)
+                y, (tokens, mean, rstd), weight = projection.forward(x, parameters, needs)
+                has_prologue = projection.norm is not None or projection.activation is not None
+                start = len(saved)
+                saved += x if has_prologue and needs.input else None, gamma, beta, mean, rstd
+                blocks = _save(tokens, needs.weight, saved), _save(weight, needs.input, saved)
+                layouts.append((start, len(saved), *blocks))
+                x = y
+        ctx.layouts = layouts
+        ctx.save_for_backward(*saved)
+        return function_result(x, None if leading is None else (*leading, x.shape[1]))
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        saved = _unpack(ctx.structures, ctx.saved_tensors)
-        products = ctx.products
-        may_prune = len(products) > 1 or products[0].projection.main_grad is not None
-        if may_prune and not torch.compiler.is_compiling():
-            products = _pruned(products, wanted_gradients(ctx), ctx.is_given)
-
-        incoming: Operand | None = grad.contiguous()
+        chain, saved = ctx.chain, ctx.saved_tensors
+        if wants_all_gradients():
+            needs = [product.needs for product in chain]
+        else:
+            needs = _pruned(chain, wanted_gradients(ctx))
+        incoming: Any = _as_matrix(grad.contiguous())
         grads: _Tensors = []
         with without_autocast(grad):
-            for index in reversed(range(len(products))):
-                projection, needs, heights, _, _ = products[index]
-                values = saved[index]
-                weight = bias = gamma = beta = None
-                if incoming is not None:  # otherwise nothing further back is wanted
-                    incoming, weight, bias = projection.backward(incoming, values, needs)
-                if incoming is not None:
-                    before = products[index - 1] if index else None
-                    incoming, gamma, beta = _prologue_backward(projection, incoming, values, before)
-                grads += [*_split(weight, heights), bias, gamma, beta]
-        return None, None if incoming is None else data_of(incoming), *grads
+            for index in reversed(range(len(chain))):
+                product = chain[index]
+                if incoming is None:  # nothing further back is wanted
+                    grads[:0] = [None] * (len(product.heights) + 3)
+                    continue
+                earlier = (chain[index - 1].projection, needs[index - 1]) if index else None
+                values = _restored(ctx.layouts[index], saved, needs[index])
+                incoming, grads[:0] = _backward(product, incoming, needs[index], earlier, *values)
+        return None, None, None if incoming is None else data_of(incoming).view(ctx.shape), *grads
 
 
-def _pruned(
-    products: list[_NodeProduct], wanted: list[bool], is_given: list[bool]
-) -> list[_NodeProduct]:
-    """The products, without the gradients that this backward pass does not ask for.
+def _backward(
+    product: _NodeProduct,
+    grad: Operand,
+    needs: NeedsGrad,
+    earlier: tuple[Projection, NeedsGrad] | None,
+    tokens: Operand | None,
+    weight: Weight | None,
+    prologue: Sequence[Any],
+) -> tuple[Operand | None, _Tensors]:
+    """The gradients of one product's input and parameters. An `earlier` product may take FP8."""
+    projection = product.projection
+    grad_x: Operand | None
+    grad_x, grad_weight, grad_bias = projection.backward(grad, tokens, weight, needs.bias)
+    if isinstance(grad_weight, WgradProduct):
+        if projection.wgrad_queue is not None:
+            projection.wgrad_queue.add(grad_weight, product.delayed_weight)
+        grad_weight = None
+
+    backend = projection.backend
+    x, gamma, beta, mean, rstd = prologue
+    grad_gamma = grad_beta = None
+    if grad_x is not None and projection.norm is not None:
+        inputs = NormInputs(x, gamma, beta, projection.norm)
+        grad_x, grad_gamma, grad_beta = backend.norm_backward(grad_x, inputs, mean, rstd)
+    elif grad_x is not None and projection.activation is not None:
+        compute = partial(backend.activation_backward, grad_x, x, projection.activation)
+        if earlier is None or earlier[1].bias:  # a bias sums the gradient uncast
+            grad_x = compute(None)
+        else:
+            grad_x = earlier[0].cast_gradient(compute, earlier[1].weight)
+    return grad_x, [*split_rows(grad_weight, product.heights), grad_bias, grad_gamma, grad_beta]
+
+
+def _pruned(chain: list[_NodeProduct], wanted: list[bool]) -> list[NeedsGrad]:
+    """The products' needs, without the gradients that this backward pass does not ask for.
 
     Autograd cannot prune inside a node, and an unwanted product would still add to `main_grad`.
 
     Args:
-        wanted: For the input, and then for each parameter that `is_given`.
+        wanted: For the input, and then for each of the products' parameters that is not None.
     """
-    wants_x, *of_given = wanted
-    wants = [given and of_given.pop(0) for given in is_given]  # the last product's come first
+    if any(product.delayed_weight for product in chain):
+        raise StateError(
+            "This backward pass asks for some gradients only, by torch.autograd.grad() or inputs=, "
+            "but a layer that delays its weight gradient cannot tell whether that is one of them. "
+            "Call backward() without inputs=, or turn delay_wgrad_compute and zero_bubble off."
+        )
+    wants_earlier, *of_parameters = wanted
     pruned = []
-    for product in products:
+    for index, product in enumerate(chain):
+        own, of_parameters = of_parameters[: product.given], of_parameters[product.given :]
         needs = product.needs
         if product.projection.main_grad is not None:
-            wants_weight = any(wants[product.start : product.start + len(product.heights)])
-            needs = needs._replace(weight=needs.weight and wants_weight)
-        if product is not products[0] and not (wants_x or any(wants[product.stop :])):
-            needs = needs._replace(input=False)
-        pruned.append(product._replace(needs=needs))
+            needs = needs._replace(weight=needs.weight and any(own[: len(product.heights)]))
+        pruned.append(needs if index == 0 or wants_earlier else needs._replace(input=False))
+        wants_earlier = wants_earlier or any(own)
     return pruned
 
 
-def _prologue_backward(
-    projection: Projection, grad: torch.Tensor, saved: SavedValues, earlier: _NodeProduct | None
-) -> tuple[Operand, torch.Tensor | None, torch.Tensor | None]:
-    """The gradients of x, gamma and beta. An `earlier` product in the node gets x's in FP8."""
-    backend, norm, activation = projection.backend, projection.norm, projection.activation
-    _, _, x, gamma, beta, mean, rstd = saved
-    if x is not None and norm is not None and gamma is not None and rstd is not None:
-        return backend.norm_backward(grad, NormInputs(x, gamma, beta, norm), mean, rstd)
-    if x is None or activation is None:
-        return grad, None, None
-    if earlier is None:
-        return backend.activation_backward(grad, x, activation, None), None, None
-    return earlier.projection.fp8_gradient(grad, x, activation, earlier.needs), None, None
+def _any_trains(tensors: Sequence[torch.Tensor | None]) -> bool:
+    for tensor in tensors:  # noqa: SIM110, since `any` takes three times as long
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
 
 
-def _needs_grad(*tensors: torch.Tensor | None) -> bool:
-    """Whether any of `tensors` needs a gradient.
-
-    Unlike `ctx.needs_input_grad`, it is false under `no_grad`, which needs no FP8 transposes.
-    """
-    if not torch.is_grad_enabled():
-        return False
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def _as_matrix(x: torch.Tensor) -> torch.Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]
 
 
-def _split(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Tensor | None, ...]:
-    if whole is None or len(heights) == 1:
-        return (whole,) * len(heights)
-    return whole.split(heights)
+def _save(operand: Operand | Weight, is_needed: bool, saved: _Tensors) -> tuple[int, int] | None:
+    """Append an operand's scales and data, as autograd saves only tensors. Returns its block."""
+    if not is_needed:
+        saved += _NO_OPERAND
+    elif isinstance(operand, Quantized):
+        saved += operand.scale_inv, operand.data
+        return operand.block
+    else:
+        saved += (None, *operand) if isinstance(operand, tuple) else (None, operand)
+    return None
 
 
-def _pack(saved: list[SavedValues]) -> tuple[list[tuple[_Structure, _Structure]], _Tensors]:
-    """The structures of each product's two operands, and all the tensors."""
-    structures = []
-    tensors: _Tensors = []
-    for tokens, weight, *plain in saved:
-        tokens_structure, of_tokens = _flatten(tokens)
-        weight_structure, of_weight = _flatten(weight)
-        structures.append((tokens_structure, weight_structure))
-        tensors += [*of_tokens, *of_weight, *plain]
-    return structures, tensors
-
-
-def _unpack(structures: list[tuple[_Structure, _Structure]], tensors: Stack) -> list[SavedValues]:
-    saved = []
-    for tokens_structure, weight_structure in structures:
-        tokens, tensors = _unflatten(tokens_structure, tensors)
-        weight, tensors = _unflatten(weight_structure, tensors)
-        saved.append(SavedValues(tokens, weight, *tensors[:_PLAIN_SAVED]))
-        tensors = tensors[_PLAIN_SAVED:]
-    return saved
-
-
-def _flatten(operand: Operand | Weight | None) -> tuple[_Structure, _Tensors]:
-    if isinstance(operand, Quantized):
-        return _Structure("quantized", 2, operand.block), [operand.data, operand.scale_inv]
-    if isinstance(operand, tuple):
-        return _Structure("stack", len(operand)), list(operand)
-    return _ONE_TENSOR, [operand]
-
-
-def _unflatten(structure: _Structure, tensors: Stack) -> tuple[Any, Stack]:
-    """Rebuild the operand that `tensors` begin with, and return it with the remaining tensors."""
-    own = tuple(tensors[: structure.size])
-    rest = tensors[structure.size :]
-    if structure.kind == "quantized":
-        return Quantized(own[0], own[1], structure.block), rest
-    return (own if structure.kind == "stack" else own[0]), rest
+def _restored(
+    layout: tuple[Any, ...], saved: Sequence[Any], needs: NeedsGrad
+) -> tuple[Operand | None, Weight | None, Sequence[Any]]:
+    """A product's tokens and weight, as far as `needs` asks for them, and its prologue's values."""
+    start, stop, tokens_block, weight_block = layout
+    *prologue, tokens_scales, tokens, weight_scales = saved[start : start + 8]
+    weight: Any = tuple(saved[start + 8 : stop])
+    if tokens_scales is not None:
+        tokens = Quantized(tokens, tokens_scales, tokens_block)
+    if weight_scales is not None:
+        weight = Quantized(weight[0], weight_scales, weight_block)
+    return tokens if needs.weight else None, weight if needs.input else None, prologue

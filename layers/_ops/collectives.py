@@ -1,11 +1,12 @@
 """Collectives along the first dimension, which can overlap with computation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
 from parallel_state import ArgumentError, _torch_private
+from parallel_state._peers import collective_device
 from parallel_state._waits import waiting
 
 
@@ -23,6 +24,50 @@ class AsyncResult:
         return self.result
 
 
+@dataclass
+class Exchange:
+    """A tensor that is arriving from another rank.
+
+    Attributes:
+        sent: What this rank sends meanwhile. Its memory must not be reused before `wait`.
+    """
+
+    received: torch.Tensor
+    sent: torch.Tensor | None = None
+    works: list[dist.Work] = field(default_factory=list)
+
+    def wait(self) -> torch.Tensor:
+        with waiting("send and recv"):
+            while self.works:
+                self.works.pop().wait()
+        self.sent = None
+        return self.received
+
+
+def exchange(
+    x: torch.Tensor, received: torch.Tensor, group: dist.ProcessGroup, distance: int = 1
+) -> Exchange:
+    """Start to send `x` to the rank `distance` further on, and to receive from the one as far back.
+
+    Every rank of the group calls it, with contiguous tensors of one shape.
+    """
+    ranks, rank = group.size(), group.rank()
+    target, source = (rank + distance) % ranks, (rank - distance) % ranks
+    sent, arriving = _as_sent(x), _as_sent(received)
+    if _runs_on_nccl(x, group):
+        # NCCL would also exchange an all-to-all's empty parts, and so wait for every rank.
+        operations = [
+            dist.P2POp(dist.isend, sent, group=group, group_peer=target),
+            dist.P2POp(dist.irecv, arriving, group=group, group_peer=source),
+        ]
+        return Exchange(received, x, dist.batch_isend_irecv(operations))
+    # Gloo runs an all-to-all in the background, and its flight recorder sees it, unlike a send.
+    send_rows = [len(x) if peer == target else 0 for peer in range(ranks)]
+    receive_rows = [len(x) if peer == source else 0 for peer in range(ranks)]
+    work = dist.all_to_all_single(arriving, sent, receive_rows, send_rows, group, async_op=True)
+    return Exchange(received, x, [work])
+
+
 def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """Sum the contiguous `x` over the ranks, in place."""
     with waiting("all_reduce", group):
@@ -34,8 +79,7 @@ def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False
 
 def all_gather(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:
     """Concatenate the ranks' tensors along the first dimension."""
-    # Gloo has no FP8 types.
-    wire = (x.view(torch.uint8) if x.dtype.itemsize == 1 else x).contiguous()
+    wire = _as_sent(x).contiguous()
     whole = wire.new_empty(x.shape[0] * group.size(), *x.shape[1:])
     with waiting("all_gather", group):
         work = _torch_private.all_gather(whole, wire, group, async_op=_in_background(overlap))
@@ -66,5 +110,14 @@ def part_size(x: torch.Tensor, dim: int, ranks: int) -> int:
     return x.shape[dim] // ranks
 
 
+def _as_sent(x: torch.Tensor) -> torch.Tensor:
+    return x.view(torch.uint8) if x.dtype.itemsize == 1 else x  # Gloo has no FP8 types
+
+
 def _in_background(overlap: bool) -> bool:
     return overlap and not torch.compiler.is_compiling()  # the compiler places the waits itself
+
+
+def _runs_on_nccl(x: torch.Tensor, group: dist.ProcessGroup) -> bool:
+    """Whether `group` sends `x` by NCCL. It may use NCCL for CUDA tensors and Gloo for others."""
+    return x.is_cuda and collective_device(group).type == "cuda"

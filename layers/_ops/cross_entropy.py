@@ -15,7 +15,7 @@ from parallel_state._torch_private import (
     works_in_place,
 )
 from parallel_state._validation import ceil_div, probability
-from parallel_state._waits import waiting
+from parallel_state._waits import all_reduce_max_
 
 from .._backends import Backend, CrossEntropyRows, at_least_float32, choose
 from .checks import refuse_second_derivative, require_all, require_indices
@@ -164,10 +164,7 @@ class VocabLoss:
         return first, min(width, max(0, self.vocab_size - first))
 
     def all_reduce_max(self, top: torch.Tensor) -> torch.Tensor:
-        if self.group is not None:
-            with waiting("all_reduce", self.group):
-                dist.all_reduce(top, dist.ReduceOp.MAX, self.group)
-        return top
+        return all_reduce_max_(top, self.group)
 
 
 class _CrossEntropy(torch.autograd.Function):

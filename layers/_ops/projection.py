@@ -1,9 +1,10 @@
-"""One matrix product, forward and backward, with its norm or activation, casts and collectives."""
+"""One matrix product on one rank, forward and backward, with its norm or activation and casts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,14 +14,17 @@ from fp8._calls import Fp8Call
 from fp8._casts import CastConfig, Quantized, Stack, converted
 
 from .._backends import Backend, Norm, NormInputs, Operand, Weight, as_quantized, data_of
-from .collectives import AsyncResult, all_gather, all_reduce_, own_part, reduce_scatter
+from .delayed_wgrad import Shard, WgradProduct, WgradQueue
 from .gradients import MainGrad
 
 _Matrix = TypeVar("_Matrix", bound=Operand | Weight)
+Prologue = tuple[Operand, torch.Tensor | None, torch.Tensor | None]  # with a norm's mean and rstd
+# Those of the prologue's result, the whole weight and the bias.
+Gradients = tuple[torch.Tensor | None, torch.Tensor | WgradProduct | None, torch.Tensor | None]
 
 
 class Parameters(NamedTuple):
-    """The parameters of one product, or their gradients."""
+    """The parameters of one product."""
 
     weight: Stack  # its parts, which are joined along the output features
     bias: torch.Tensor | None = None
@@ -36,159 +40,124 @@ class NeedsGrad(NamedTuple):
     bias: bool
 
 
-class SavedValues(NamedTuple):
-    """What a product keeps for its backward pass. Anything that is not needed is None."""
-
-    tokens: Operand | None  # this rank's alone: the backward pass gathers them again
-    weight: Weight | None
-    x: torch.Tensor | None  # the prologue's input
-    gamma: torch.Tensor | None
-    beta: torch.Tensor | None
-    mean: torch.Tensor | None
-    rstd: torch.Tensor | None
-
-
-class _ProductInput(NamedTuple):
-    """The input of a product, after its prologue, its cast and its all-gather."""
-
-    whole: Operand  # to multiply now: the tokens of every rank that gathers
-    kept: Operand  # for the backward pass: this rank's, laid out for a sum over them
-    mean: torch.Tensor | None  # a norm's statistics
-    rstd: torch.Tensor | None
-
-
 @dataclass
 class Projection:
     """`linear(prologue(x))` on a matrix of tokens. The prologue is a norm, an activation or none.
 
     The prologue is part of the operation so that it can write FP8 directly.
+
+    Attributes:
+        product: Which of its layer's products this is.
+        wgrad_queue: With one, the backward pass leaves the weight's gradient to it.
     """
 
     backend: Backend
     dtype: torch.dtype
-    mode: str | None = None  # "column" or "row"; None without a group
-    group: dist.ProcessGroup | None = None
-    sequence_parallel: bool = False
     norm: Norm | None = None
     activation: str | None = None
     fp8: Fp8Call | None = None
-    product: int = 0  # which of its layer's products this is
+    product: int = 0
     main_grad: MainGrad | None = None
+    wgrad_queue: WgradQueue | None = None
+
+    def __post_init__(self) -> None:
+        self._casts = self.fp8 if self.fp8 is not None and self.fp8.casts else None
 
     def forward(
         self, x: torch.Tensor, parameters: Parameters, needs: NeedsGrad
-    ) -> tuple[torch.Tensor, SavedValues]:
-        tokens, kept_tokens, mean, rstd = self._tokens(x, parameters, columnwise=needs.weight)
-        weight = self._weight(parameters.weight, columnwise=needs.input)
-        if self.fp8 is not None and not isinstance(tokens, Quantized):
-            self.fp8.observe(self.product, tokens, parameters.weight)
-
-        bias = None if parameters.bias is None else parameters.bias.to(self.dtype)
-        if self.mode == "row":
-            partial = self.backend.output(tokens, weight, None, self.dtype)
-            y = self._all_reduce_or_reduce_scatter(partial, overlap=False).wait()
-            y = y if bias is None else y.add_(bias)
-        else:
-            y = self.backend.output(tokens, weight, bias, self.dtype)
-
-        has_prologue = self.norm is not None or self.activation is not None
-        return y, SavedValues(
-            tokens=kept_tokens if needs.weight else None,
-            weight=_by_columns(weight) if needs.input else None,
-            x=x if has_prologue and needs.input else None,
-            gamma=parameters.gamma,
-            beta=parameters.beta,
-            mean=mean,
-            rstd=rstd,
-        )
+    ) -> tuple[torch.Tensor, Prologue, Weight]:
+        """The output, and the tokens and the weight as the backward pass will take them."""
+        tokens, mean, rstd = self._tokens(x, parameters, needs.weight, None)
+        weight, bias = self._weight_and_bias(parameters, tokens, needs.input)
+        y = self._output(weight, bias, tokens)
+        return y, (by_columns(tokens), mean, rstd), by_columns(weight)
 
     def backward(
-        self, grad: Operand, saved: SavedValues, needs: NeedsGrad
-    ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
-        """The gradients of the prologue's result, the whole weight and the bias.
+        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs_bias: bool
+    ) -> Gradients:
+        """The gradients. The weight's needs the `tokens`, and the input's needs the `weight`.
 
         Args:
-            grad: The output's gradient. It is in FP8 already if it comes from `fp8_gradient`.
+            grad: The output's gradient. It may be in FP8 already, unless the bias needs it.
         """
-        if self.mode == "row" and self.sequence_parallel:
-            grad = _gathered(grad, self.group)
-        kept = saved.tokens if needs.weight else None
-        tokens = None if kept is None else AsyncResult(data_of(kept))
-        if tokens is not None and self._input_group is not None:
-            tokens = all_gather(tokens.result, self._input_group, overlap=True)
+        grad_bias = data_of(grad).sum(0) if needs_bias else None
+        if self._casts is not None and not isinstance(grad, Quantized):
+            grad = self.cast_gradient(partial(self._quantize, grad), tokens is not None)
+        grad_x = None if weight is None else self._input_gradient(weight, grad)
+        if tokens is None:
+            return grad_x, None, grad_bias
+        if self.wgrad_queue is None:
+            return grad_x, self._weight_gradient(by_columns(grad), tokens), grad_bias
+        shards = Shard(by_columns(grad), None), Shard(tokens, None)
+        return grad_x, WgradProduct(self._weight_gradient, *shards), grad_bias
 
-        operand = grad
-        if not isinstance(grad, Quantized):
-            operand = self._cast_gradient(lambda cast: self._quantize(grad, cast), needs)
-
-        # The input gradient goes first, so that its collective runs during the weight gradient's
-        # product.
-        incoming = None
-        if needs.input and saved.weight is not None:
-            partial = self.backend.input_gradient(operand, saved.weight, self.dtype)
-            incoming = AsyncResult(partial)
-            if self.mode == "column":
-                incoming = self._all_reduce_or_reduce_scatter(partial, overlap=True)
-        grad_bias = data_of(grad).sum(0) if needs.bias else None
-        grad_weight = None
-        if kept is not None and tokens is not None:
-            whole = _with_data(kept, tokens.wait())
-            grad_weight = self._weight_gradient(_by_columns(operand), whole)
-        return None if incoming is None else incoming.wait(), grad_weight, grad_bias
-
-    def takes_fp8_gradient(self, needs: NeedsGrad) -> bool:
-        """Whether the backward pass needs its gradient only in FP8. A bias sums it uncast."""
-        return self._casts is not None and not needs.bias
-
-    def fp8_gradient(
-        self, grad: torch.Tensor, y: torch.Tensor, activation: str, needs: NeedsGrad
+    def cast_gradient(
+        self,
+        compute: Callable[[CastConfig | None], Operand],
+        columnwise: bool,
+        group: dist.ProcessGroup | None = None,
     ) -> Operand:
-        """The cast gradient of this product's output `y`, from the gradient of `activation(y)`."""
-        return self._cast_gradient(
-            lambda cast: self.backend.activation_backward(grad, y, activation, cast), needs
-        )
+        """The output's gradient from `compute`, which is given the recipe's cast for it, or None.
 
-    @property
-    def _casts(self) -> Fp8Call | None:
-        return self.fp8 if self.fp8 is not None and self.fp8.casts else None
+        Args:
+            columnwise: Whether the weight's gradient will need it.
+            group: The ranks that will gather the result, and so need one scale.
+        """
+        if (casts := self._casts) is None:
+            return compute(None)
 
-    @property
-    def _input_group(self) -> dist.ProcessGroup | None:
-        """The ranks whose tokens are gathered before the product."""
-        return self.group if self.sequence_parallel and self.mode == "column" else None
+        def uncast() -> torch.Tensor:
+            return data_of(compute(None))
 
-    def _tokens(self, x: torch.Tensor, parameters: Parameters, columnwise: bool) -> _ProductInput:
-        """The product's input. `columnwise` is whether the weight's gradient will need it too."""
-        casts = self._casts
-        group = self._input_group
-        if casts is None:
-            own, mean, rstd = self._prologue(x, parameters, None)
-            return _ProductInput(_gathered(own, group), own, mean, rstd)
+        cast = casts.gradient(self.product, uncast, group)
+        cast.columnwise = columnwise
+        return casts.finish(self.product, "gradient", cast, as_quantized(compute(cast)), uncast)
 
+    # The three products
+
+    def _output(
+        self,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        tokens: Operand,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return self.backend.output(tokens, weight, bias, self.dtype, out)
+
+    def _input_gradient(
+        self, weight: Weight, grad: Operand, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return self.backend.input_gradient(grad, weight, self.dtype, out)
+
+    def _weight_gradient(self, grad: Operand, tokens: Operand) -> torch.Tensor | None:
+        if self.main_grad is None:
+            return self.backend.weight_gradient(grad, tokens, self.dtype)
+        return self.main_grad.add_product(self.backend, grad, tokens)
+
+    # Their operands
+
+    def _tokens(
+        self,
+        x: torch.Tensor,
+        parameters: Parameters,
+        columnwise: bool,
+        group: dist.ProcessGroup | None,
+    ) -> Prologue:
+        """The product's input. `columnwise` and `group` are as for `cast_gradient`."""
+        if (casts := self._casts) is None:
+            return self._prologue(x, parameters, None)
         cast = casts.input(self.product, group)
-        # Blocks may span ranks, so the gather comes first.
-        if cast.block is not None and group is not None:
-            cast.columnwise = columnwise
-            own, mean, rstd = self._prologue(x, parameters, None)
-            whole = data_of(_gathered(own, group))
-            tokens = self.backend.quantize(whole, cast)
-            tokens = casts.finish(self.product, "input", cast, tokens, lambda: whole)
-            kept = _by_columns(tokens)
-            return _ProductInput(tokens, _with_data(kept, own_part(kept.data, group)), mean, rstd)
-
-        # Ranks gather row-major data, so with a group the transpose is left until later.
-        cast.columnwise = columnwise and group is None
-        own, mean, rstd = self._prologue(x, parameters, cast)
+        cast.columnwise = columnwise
+        tokens, mean, rstd = self._prologue(x, parameters, cast)
 
         def uncast() -> torch.Tensor:
             return data_of(self._prologue(x, parameters, None)[0])
 
-        own = casts.finish(self.product, "input", cast, as_quantized(own), uncast)
-        return _ProductInput(_gathered(own, group), _by_columns(own), mean, rstd)
+        return casts.finish(self.product, "input", cast, as_quantized(tokens), uncast), mean, rstd
 
     def _prologue(
         self, x: torch.Tensor, parameters: Parameters, cast: CastConfig | None
-    ) -> tuple[Operand, torch.Tensor | None, torch.Tensor | None]:
+    ) -> Prologue:
         if self.norm is not None and parameters.gamma is not None:
             inputs = NormInputs(x, parameters.gamma, parameters.beta, self.norm)
             return self.backend.norm(inputs, self.dtype, cast)
@@ -196,55 +165,34 @@ class Projection:
             return self.backend.activation(x, self.activation, cast), None, None
         # Under sequence parallelism blocks are cast after a gather in this dtype. Rounding to it
         # here too gives every layout the same bytes.
-        if cast is None or cast.block is not None:
+        if x.dtype != self.dtype and (cast is None or cast.block is not None):
             x = x.to(self.dtype)
-        return self._quantize(x, cast), None, None
+        return x if cast is None else self.backend.quantize(x, cast), None, None
 
-    def _weight(self, parts: Stack, columnwise: bool) -> Weight:
+    def _weight_and_bias(
+        self, parameters: Parameters, tokens: Operand, columnwise: bool
+    ) -> tuple[Weight, torch.Tensor | None]:
+        """The two as they are multiplied and added. A calibration gets to see the `tokens`."""
+        parts, bias, _, _ = parameters
+        if bias is not None and bias.dtype != self.dtype:
+            bias = bias.to(self.dtype)
         if self._casts is not None:
-            return self._casts.cast_weight(self.product, parts, columnwise, self.backend.quantize)
-        if all(part.dtype == self.dtype for part in parts):
-            return parts
-        return (converted(parts, self.dtype),)
+            quantize = self.backend.quantize
+            return self._casts.cast_weight(self.product, parts, columnwise, quantize), bias
+        if self.fp8 is not None:
+            self.fp8.observe(self.product, data_of(tokens), parts)
+        return self._in_dtype(parts), bias
+
+    def _in_dtype(self, parts: Stack) -> Stack:
+        for part in parts:
+            if part.dtype != self.dtype:
+                return (converted(parts, self.dtype),)
+        return parts
 
     def _quantize(self, x: torch.Tensor, cast: CastConfig | None) -> Operand:
         return x if cast is None else self.backend.quantize(x, cast)
 
-    def _cast_gradient(
-        self, compute: Callable[[CastConfig | None], Operand], needs: NeedsGrad
-    ) -> Operand:
-        """The result of `compute`, which is given the recipe's cast for a gradient, or None."""
-        if (casts := self._casts) is None:
-            return compute(None)
 
-        def uncast() -> torch.Tensor:
-            return data_of(compute(None))
-
-        cast = casts.gradient(self.product, uncast)
-        cast.columnwise = needs.weight
-        return casts.finish(self.product, "gradient", cast, as_quantized(compute(cast)), uncast)
-
-    def _weight_gradient(self, grad: Operand, tokens: Operand) -> torch.Tensor | None:
-        if self.main_grad is None:
-            return self.backend.weight_gradient(grad, tokens, self.dtype)
-        return self.main_grad.add_product(self.backend, grad, tokens)
-
-    def _all_reduce_or_reduce_scatter(self, partial: torch.Tensor, overlap: bool) -> AsyncResult:
-        if self.group is None:
-            return AsyncResult(partial)
-        if self.sequence_parallel:
-            return reduce_scatter(partial, self.group, overlap)
-        return all_reduce_(partial, self.group, overlap)
-
-
-def _by_columns(x: _Matrix) -> _Matrix | Quantized:
+def by_columns(x: _Matrix) -> _Matrix | Quantized:
     """The copy of `x` for a product that sums down its columns, or `x` if it has none."""
     return x.columnwise if isinstance(x, Quantized) and x.columnwise is not None else x
-
-
-def _gathered(x: Operand, group: dist.ProcessGroup | None) -> Operand:
-    return x if group is None else _with_data(x, all_gather(data_of(x), group).wait())
-
-
-def _with_data(x: Operand, data: torch.Tensor) -> Operand:
-    return Quantized(data, x.scale_inv, x.block) if isinstance(x, Quantized) else data

@@ -10,7 +10,7 @@ from parallel_state._sharding import count_copies, local, localize, shard_count
 
 from .._checks.audit import audited_call
 from .._index import Entry, Model, ModelIndex, Tie
-from .._ops import gradient_of
+from .._ops import gradient_of, require_no_delayed_wgrads
 from .data_parallel import join_missed_reductions, require_equal_passes, warn_of_averaging
 
 _CALL = "clip_grad_norm_()"
@@ -48,6 +48,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
     index = ModelIndex(model)
     index.warn_of_unshared_ties(stacklevel=5)  # past the two decorators
     parameters = [entry.tensor for entry in index.parameters]
+    require_no_delayed_wgrads(parameters, _CALL)
     join_missed_reductions(clip_grad_norm_, parameters)
     gradients = [
         (entry, grad)

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
+from .kernels import reshape_result
+
 _F = TypeVar("_F", bound=Callable[..., object])
+_PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
 
 
 class AutogradContext(Protocol):
@@ -23,14 +26,24 @@ class AutogradContext(Protocol):
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
-def function_result(result: torch.Tensor) -> torch.Tensor:
-    """What the forward pass of an autograd function must return in place of `result`.
+def function_result(result: torch.Tensor, shape: tuple[int, ...] | None = None) -> torch.Tensor:
+    """What the forward pass of an autograd function must return for `result`, in that `shape`.
 
     Compiled by torch 2.11, a function whose last operation returns its own argument, as an in-place
     one or a `.to` with nothing to do does, silently gives zero gradients. A new tensor on the same
-    memory avoids that.
+    memory avoids that. A reshaped result is not marked as a view, for `reshape_result`'s reason.
     """
-    return result.view_as(result) if torch.compiler.is_compiling() else result
+    if torch.compiler.is_compiling():
+        result = result if shape is None else reshape_result(result, shape)
+        return result.view_as(result)
+    return result if shape is None else result.view(shape).detach()
+
+
+def apply_function(function: type[torch.autograd.Function], *args: object) -> Any:
+    """`function.apply(*args)`, without the search for functorch's wrappers if none is active."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def never_compiled(function: _F) -> _F:
@@ -61,14 +74,19 @@ def are_plain_tensors(*tensors: torch.Tensor) -> bool:
     """Whether a kernel may use the tensors as bare memory, unseen by subclasses and tracers."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-        return False
-    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
-    if make_fx is not None and make_fx.get_proxy_mode() is not None:
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    if has_modes and _is_traced():
         return False
     if torch.autograd.forward_ad._current_level >= 0:  # they may have tangents
         return False
-    return all(type(tensor) in (torch.Tensor, nn.Parameter) for tensor in tensors)
+    return _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def _is_traced() -> bool:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return True
+    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")  # slow to import
+    return make_fx is not None and make_fx.get_proxy_mode() is not None
 
 
 def is_profiling() -> bool:
@@ -80,6 +98,11 @@ def backward_pass_id() -> int | None:
     """The id of the backward pass that this thread is running, or None outside one."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
+
+
+def wants_all_gradients() -> bool:
+    """Whether this backward pass has no `inputs`, and is not `autograd.grad`. A graph has none."""
+    return torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid()
 
 
 def wanted_gradients(ctx: AutogradContext) -> list[bool]:
@@ -129,8 +152,9 @@ def inside_autograd_function() -> bool:
 
 def may_be_checkpointed() -> bool:
     """Whether an activation checkpoint of any kind may be running. It is quick to ask."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None or inside_autograd_function() or backward_pass_id() is not None
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return True
+    return torch._C._current_graph_task_id() != -1 or inside_autograd_function()
 
 
 def writes_to(tensor: torch.Tensor) -> int:

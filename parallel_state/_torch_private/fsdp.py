@@ -66,6 +66,11 @@ def fsdp_units(modules: Iterable[nn.Module]) -> list[Any]:
     return [module for module in modules if isinstance(module, fsdp.FSDPModule)]
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Whether `module` lies in a unit of FSDP, ours or the user's."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def parameter_groups(state: FSDPState) -> list[Any]:
     """A unit's `FSDPParamGroup`s, whose attributes vary by release. Older ones have at most one."""
     if hasattr(state, "_fsdp_param_groups"):

@@ -1,7 +1,8 @@
 """Torch's fused operations that have no public name."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,24 @@ def is_capturing(device: torch.device | None = None) -> bool:
     """Whether a CUDA graph is being captured, which forbids a wait for `device`, or any GPU."""
     is_gpu = torch.cuda.is_initialized() if device is None else device.type == "cuda"
     return is_gpu and torch.cuda.is_current_stream_capturing()
+
+
+# As in `torch.cuda`, but quicker, and with the stream as a number. CUDA must have started.
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", int)
+current_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+
+
+def allocator(
+    sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """A function that makes such an empty tensor. A GPU must be the current one when it is called.
+
+    There it is the one that compiled graphs use, which takes a third of `torch.empty`'s time.
+    """
+    if device.type == "cuda":
+        guards: Any = torch._C._dynamo.guards
+        return partial(guards._empty_strided_cuda, sizes, strides, dtype)
+    return partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
 
 
 def allows_tf32() -> bool:
@@ -27,52 +46,57 @@ def scaled_mm() -> Callable[..., torch.Tensor] | None:
     return getattr(torch, "_scaled_mm", None)
 
 
-class BlockScaled(NamedTuple):
-    """An operand of `F.scaled_mm`: a matrix with a scale for each block, summed along its rows."""
-
-    data: torch.Tensor
-    scales: torch.Tensor
-    scaling: F.ScalingType
-    swizzle: F.SwizzleType
+# The kinds of block scales, for the operator behind `F.scaled_mm`: a recipe and a swizzle.
+BY_TILE = (F.ScalingType.BlockWise128x128.value,), (F.SwizzleType.NO_SWIZZLE.value,)
+BY_128 = (F.ScalingType.BlockWise1x128.value,), (F.SwizzleType.NO_SWIZZLE.value,)
+BY_32 = (F.ScalingType.BlockWise1x32.value,), (F.SwizzleType.SWIZZLE_32_4_4.value,)
+BlockScales = tuple[torch.Tensor, tuple[tuple[int], tuple[int]]]  # with one of those kinds
 
 
-def block_scaled_mm(a: BlockScaled, b: BlockScaled, dtype: torch.dtype) -> torch.Tensor:
-    """The product `a @ b.T` of two block-scaled matrices."""
-    # Torch 2.11 cannot compile `F.scaled_mm`, so a graph gets the operator behind it.
-    if torch.compiler.is_compiling():
-        a_scales = [a.scales], [a.scaling.value], [a.swizzle.value]
-        b_scales = [b.scales], [b.scaling.value], [b.swizzle.value]
-        return torch.ops.aten._scaled_mm_v2(a.data, b.data.t(), *a_scales, *b_scales, None, dtype)
-    return F.scaled_mm(
-        a.data,
-        b.data.t(),
-        scale_a=a.scales,
-        scale_recipe_a=a.scaling,
-        swizzle_a=a.swizzle,
-        scale_b=b.scales,
-        scale_recipe_b=b.scaling,
-        swizzle_b=b.swizzle,
-        output_dtype=dtype,
+def block_scaled_mm(
+    a: torch.Tensor, b: torch.Tensor, of_a: BlockScales, of_b: BlockScales, dtype: torch.dtype
+) -> torch.Tensor:
+    """The product `a @ b` of two block-scaled matrices.
+
+    `F.scaled_mm` takes longer over its arguments than the launch, and torch 2.11 cannot compile it.
+    """
+    operator: Any = (
+        torch.ops.aten._scaled_mm_v2 if torch.compiler.is_compiling() else torch._scaled_mm_v2
+    )
+    return operator(a, b, [of_a[0]], *of_a[1], [of_b[0]], *of_b[1], None, dtype)
+
+
+def scaled_grouped_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scales: tuple[torch.Tensor, torch.Tensor],
+    ends: torch.Tensor,
+    fast_accum: bool,
+) -> torch.Tensor:
+    """`F.grouped_mm` of two E4M3 operands, in bfloat16. The scales' dtype tells their kind."""
+    return torch._scaled_grouped_mm(
+        a, b, *scales, offs=ends, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
     )
 
 
 def has_fused_rms_norm(x: torch.Tensor) -> bool:
     """Whether to use `fused_rms_norm` on `x`. A compiler does better with the plain formula."""
-    return x.device.type in ("cuda", "meta") and not torch.compiler.is_compiling() and x.numel() > 0
+    return (x.is_cuda or x.is_meta) and not torch.compiler.is_compiling() and x.numel() > 0
 
 
 def fused_rms_norm(
     x: torch.Tensor, gamma: torch.Tensor, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`F.rms_norm` of a matrix, and each row's reciprocal RMS, which the backward pass needs."""
-    return torch.ops.aten._fused_rms_norm(x, gamma.shape, gamma, eps)
+    return torch._fused_rms_norm(x, gamma.shape, gamma, eps)
 
 
 def fused_rms_norm_backward(
     grad: torch.Tensor, x: torch.Tensor, gamma: torch.Tensor, rstd: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `x` and `gamma`, from that of `fused_rms_norm`'s output."""
-    return torch.ops.aten._fused_rms_norm_backward(grad, x, gamma.shape, rstd, gamma, [True, True])
+    operator = torch.ops.aten._fused_rms_norm_backward.default
+    return operator(grad, x, gamma.shape, rstd.unsqueeze(1), gamma, [True, True])
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
@@ -88,6 +112,16 @@ def norms(tensors: list[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Ten
 def scale_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     """Multiply each tensor by the scalar `factor`. A GPU does many in one kernel."""
     torch._foreach_mul_(tensors, factor)
+
+
+def copy_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Copy each source into its target. A GPU does many contiguous ones in one kernel."""
+    torch._foreach_copy_(targets, sources)
+
+
+def raise_each_(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """Raise each target to at least its source. A GPU does many in one kernel."""
+    torch._foreach_maximum_(targets, sources)
 
 
 def reshape_result(temporary: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """The insides of `nn.Module`, and of the modules in which torch wraps one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,6 +17,17 @@ _WRAPPED_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     """The module's own parameters by name, as it stores them: some may be None, or the same."""
     return module._parameters
+
+
+def parameters_named(module: nn.Module, names: Iterable[str]) -> dict[str, Any]:
+    """`getattr(module, name)` for each name, without the slow fallback that finds a parameter."""
+    if torch.compiler.is_compiling():
+        return {name: getattr(module, name) for name in names}
+    stored, own = module._parameters, vars(module)
+    return {
+        name: stored[name] if name in stored and name not in own else getattr(module, name)
+        for name in names
+    }
 
 
 def tensors_of(module: nn.Module) -> dict[str, Any]:

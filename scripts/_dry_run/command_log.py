@@ -4,18 +4,19 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from triton.runtime import JITFunction
 
 from .._hardware import KernelCost
 from . import stub
 from .costs import bytes_of
 from .recording import PRECISIONS, CommandKind
+from .triton_launches import intercept_launches
 
 _T = TypeVar("_T")
 _DTYPE_NUMBERS = {precision: number for number, precision in PRECISIONS.items()}
@@ -83,20 +84,17 @@ class CommandLog:
         with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
             from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-        self._follow(JITFunction, lambda kernel: kernel.fn.__name__)
-        self._follow(CachingAutotuner, lambda kernel: kernel.inductor_meta["kernel_name"])
+        run_tuned = CachingAutotuner.run
 
-    def _follow(self, kernel_class: Any, name_of: Callable[[Any], str]) -> None:
-        launch = kernel_class.run
+        def follow(name: str, args: object, launch: Callable[[], _T]) -> _T:
+            return self.run(name, launch, lambda _: KernelCost(bytes_of(args)))
 
-        def run(kernel: object, *args: object, **kwargs: object) -> object:
-            return self.run(
-                name_of(kernel),
-                lambda: launch(kernel, *args, **kwargs),
-                lambda _: KernelCost(bytes_of([args, *kwargs.values()])),
-            )
+        def follow_tuned(kernel: Any, *args: object, **kwargs: Any) -> object:
+            name = kernel.inductor_meta["kernel_name"]
+            return follow(name, args, partial(run_tuned, kernel, *args, **kwargs))
 
-        kernel_class.run = run
+        intercept_launches(lambda kernel, _, args, launch: follow(kernel.fn.__name__, args, launch))
+        CachingAutotuner.run = follow_tuned  # type: ignore[method-assign,assignment]
 
     def _describe(self, place: int, name: str, cost: KernelCost, start: int) -> None:
         _FIELDS["name"][place] = self._numbers.setdefault(name, len(self._numbers))

@@ -84,7 +84,8 @@ def _attention_backward_flops(args: Any, given: _Arguments) -> float:
 
 
 _FLOPS: dict[str, Callable[[Any, _Arguments], float]] = {
-    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), _product_flops),
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _product_flops),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _product_flops),
     "_flash_attention_forward": _attention_flops,
     "_efficient_attention_forward": _attention_flops,
     "_flash_attention_backward": _attention_backward_flops,

@@ -5,6 +5,7 @@ Each takes CPU tensors, and may give its results in any dtype, or None to leave 
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -117,6 +118,21 @@ def _scaled_mm_v2(
     return _scaled_mm(a, b, of_a, of_b, bias)
 
 
+def _scaled_grouped_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, ends: Tensor, *_options: object
+) -> Tensor:
+    """For a scale in each row and column. Groups cut the rows of `a`, or if `b` is 2-D the sum."""
+    groups = [slice(*bounds) for bounds in pairwise([0, *ends.tolist()])]
+    a, b, of_b = a.float(), b.float(), scale_b.view(len(groups), 1, -1)
+    if b.dim() == 2:
+        products = torch.stack([a[:, group] @ b[group] for group in groups])
+        return products * scale_a.view(len(groups), -1, 1) * of_b
+    product = a.new_zeros(len(a), b.shape[2])
+    for group, matrix, scales in zip(groups, b, of_b, strict=True):
+        product[group] = a[group] @ matrix * scales
+    return product * scale_a[:, None]
+
+
 def _counterparts() -> dict[OpOverload, Callable[..., object]]:
     aten = torch.ops.aten
     found: dict[OpOverload, Callable[..., object]] = {
@@ -126,6 +142,7 @@ def _counterparts() -> dict[OpOverload, Callable[..., object]]:
         aten._efficient_attention_backward.default: attention.efficient_backward,
         aten._fused_rms_norm.default: _rms_norm,
         aten._fused_rms_norm_backward.default: _rms_norm_backward,
+        aten._scaled_grouped_mm.default: _scaled_grouped_mm,
         aten.log_sigmoid_backward.default: lambda grad, x, _buffer: grad * _widened(-x).sigmoid(),
     }
     for packet in (aten.native_layer_norm, aten.native_layer_norm_backward):

@@ -17,6 +17,7 @@ from triton.runtime import JITFunction, interpreter
 
 from . import stub
 from .operators import are_computed
+from .triton_launches import intercept_launches
 
 _OURS = "layers._backends.triton.kernels."
 _DTYPES = {
@@ -30,24 +31,23 @@ _DTYPES = {
 
 def interpret_our_kernels(before_use: Callable[[], None]) -> None:
     """Patch Triton, so that our kernels are interpreted wherever their arguments are computed."""
-    launch = JITFunction.run
     lock = threading.Lock()  # the interpreter changes `triton.language` while it runs
 
     def run(
-        kernel: JITFunction, *args: object, grid: object, warmup: bool, **kwargs: object
-    ) -> object:
-        if warmup or not kernel.fn.__module__.startswith(_OURS) or not are_computed(args):
-            return launch(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        kernel: JITFunction, grid: object, args: tuple[object, ...], launch: Callable[[], None]
+    ) -> None:
+        if not kernel.fn.__module__.startswith(_OURS) or not are_computed(args):
+            launch()
+            return
         before_use()
         with lock:
             with stub.in_operator():
-                compiled = launch(kernel, *args, grid=grid, warmup=False, **kwargs)
+                launch()
             with _interpreting():
                 interpreted = interpreter.InterpretedFunction(kernel.fn)
-                interpreted.run(*stub.on_cpu(args), grid=grid, warmup=False, **kwargs)
-        return compiled
+                interpreted.run(*stub.on_cpu(args), grid=grid, warmup=False)
 
-    JITFunction.run = run
+    intercept_launches(run)
 
 
 @contextmanager

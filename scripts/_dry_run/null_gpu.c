@@ -281,6 +281,9 @@ GIVES(cuDevicePrimaryCtxRetain, void *, has_context)
 GIVES(cudaDeviceCanAccessPeer, int, false)
 DOES_NOTHING(cuInit)
 DOES_NOTHING(cuCtxSetCurrent)
+
+int cuStreamGetCtx(void *stream, void **out) { return cuCtxGetCurrent(out); }
+
 DOES_NOTHING(cuDevicePrimaryCtxRelease)
 DOES_NOTHING(cuLogsRegisterCallback)
 DOES_NOTHING(cuLogsUnregisterCallback)

@@ -237,13 +237,13 @@ def test_a_gpu_learns_of_the_history_without_a_wait(managed):
         assert not waits
         assert (found - factor * expected).norm() < NEAR * expected.norm()
         torch.cuda.synchronize()
-    assert not model[0].fp8_meta.may_lack_gradient_history(0)
+    assert model[0].fp8_meta.has_gradient_history(0)
 
 
 @pytest.mark.gpu
 def test_the_hosts_flags_follow_the_devices():
     flags = HostFlags(2)
     for expected in ([False, False], [True, False]):
-        flags.refresh(torch.tensor([True, False], device="cuda"))
+        flags.refresh(lambda: torch.tensor([True, False], device="cuda"), version=0)
         assert flags.values == expected
         torch.cuda.synchronize()

@@ -1,6 +1,7 @@
 """The products that a GPU computes natively, against their emulation."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import fp8
 import layers
-from fp8._casts import block_products, products
+from fp8._casts import block_products, layouts, products, trial
 from parallel_state._log import log_once
 from tests.fp8_tests.common import RECIPES, draw
 
@@ -81,25 +82,23 @@ def block_cores(monkeypatch):
 
     Torch's meta kernel checks each call's layouts, and this computes its values.
     """
-    calls, real = [], F.scaled_mm
+    calls, real = [], torch._scaled_mm_v2
 
     def on_meta(x):
-        return (
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-            if torch.is_tensor(x)
-            else x
-        )
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
-    def scaled_mm(a, b, **given):
-        real(on_meta(a), on_meta(b), **{name: on_meta(value) for name, value in given.items()})
-        calls.append(given["scale_recipe_b"])
-        left = a.float() * expanded(given["scale_a"], given["scale_recipe_a"], a.shape)
-        right = b.t().float() * expanded(given["scale_b"], given["scale_recipe_b"], b.t().shape)
-        return (left @ right.t()).to(given["output_dtype"])
+    def scaled_mm(a, b, of_a, kind_a, swizzle_a, of_b, kind_b, swizzle_b, bias, dtype):
+        meta_a, meta_b = [on_meta(of_a[0])], [on_meta(of_b[0])]
+        scales = meta_a, kind_a, swizzle_a, meta_b, kind_b, swizzle_b
+        real(on_meta(a), on_meta(b), *scales, bias, dtype)
+        calls.append(kind_b)
+        left = a.float() * expanded(of_a[0], F.ScalingType(*kind_a), a.shape)
+        right = b.t().float() * expanded(of_b[0], F.ScalingType(*kind_b), b.t().shape)
+        return (left @ right.t()).to(dtype)
 
-    monkeypatch.setattr(F, "scaled_mm", scaled_mm)
-    monkeypatch.setattr(block_products, "_has_passed_trial", {})
-    return calls
+    monkeypatch.setattr(torch, "_scaled_mm_v2", scaled_mm)
+    with mock.patch.dict(trial.trial_results, clear=True):
+        yield calls
 
 
 BLOCK_RECIPES = {
@@ -126,10 +125,10 @@ def test_native_block_products_equal_the_emulation(name, tokens, block_cores, mo
 
 
 def test_a_block_product_that_reads_its_scales_otherwise_is_dropped(block_cores, monkeypatch):
-    expected, right = outputs_and_gradients(RECIPES["mxfp8"], 40), block_products._swizzled
+    expected, right = outputs_and_gradients(RECIPES["mxfp8"], 40), block_products.swizzled
     monkeypatch.setattr(block_products, "has_block_cores", lambda *_: True)
-    monkeypatch.setattr(block_products, "_swizzled", lambda exponents: right(exponents.roll(1, 1)))
-    with pytest.warns(UserWarning, match="failed its check on cpu.*It is emulated instead"):
+    monkeypatch.setattr(block_products, "swizzled", lambda exponents: right(exponents.roll(1, 1)))
+    with pytest.warns(UserWarning, match="on cpu failed its check.*It is emulated instead"):
         torch.testing.assert_close(
             outputs_and_gradients(RECIPES["mxfp8"], 40), expected, rtol=0, atol=0
         )
@@ -139,7 +138,8 @@ def test_mxfp8_scales_lie_as_torchao_lays_them():
     from torchao.prototype.mx_formats.utils import to_blocked
 
     exponents = torch.randint(255, (300, 22), dtype=torch.uint8)
-    assert torch.equal(block_products._swizzled(exponents).view(torch.uint8), to_blocked(exponents))
+    assert torch.equal(block_products.swizzled(exponents), to_blocked(exponents))
+    assert torch.equal(layouts.unswizzled(to_blocked(exponents), 300, 22), exponents)
 
 
 @pytest.mark.gpu

@@ -67,7 +67,7 @@ def assert_same_cast(found, expected):
         pairs.append((found.columnwise, expected.columnwise or expected))
     for ours, theirs in pairs:
         assert ours.block == theirs.block
-        assert_same_bits(ours.scale_inv, theirs.scale_inv)
+        assert_same_bits(ours.plain_scale_inv(), theirs.plain_scale_inv())
         counts = torch.ones(theirs.shape, dtype=torch.bool)
         if theirs.block is not None:
             counts = theirs.float_scale_inv().cpu().isfinite()

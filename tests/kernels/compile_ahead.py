@@ -19,19 +19,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
 
+from fp8._casts import CastKind
 from layers._backends.triton import kernels, trials
 from layers._backends.triton.kernels import launching
 from layers._backends.triton.kernels.tiles import Output
-from layers._backends.triton.trials import CastVariant, Trial
+from layers._backends.triton.trials import Trial
 
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
-CURRENT = CastVariant(torch.float8_e4m3fn, columnwise=True)
+CURRENT = CastKind(torch.float8_e4m3fn, columnwise=True)
 DELAYED = CURRENT._replace(is_delayed=True, records=True)
 BLOCKS = CURRENT._replace(block=(1, 128), power_of_two=True)
 MICROSCALED = CURRENT._replace(block=(1, 32), microscaling=True)
 VARIANTS = [
     *trials.examples(),
     Trial("quantize", BF16 * 3, DELAYED),
+    Trial("quantize", BF16, CURRENT._replace(is_grouped=True, records=True)),
+    Trial("activation", BF16, DELAYED._replace(is_grouped=True)),
     Trial("quantize", FP32, DELAYED._replace(dtype=torch.float8_e5m2, columnwise=False)),
     Trial("quantize", FP32, BLOCKS._replace(block=(128, 128))),
     Trial("quantize", BF16, MICROSCALED._replace(block=(32, 32))),
@@ -92,13 +95,13 @@ def describe(compiled):
 
 def main(capability, folder):
     launches = ctypes.c_int.in_dll(install_driver(capability, folder), "launches")
-    device, run = torch.device("meta"), launching.run
+    device, run = torch.device("meta"), launching.Launcher.__call__
     for variant in VARIANTS:
 
-        def report(kernel, programs, device, args, warps, variant=variant):
-            before = launches.value
-            run(kernel, programs, device, args, warps)
-            compiled = kernel.warmup(*args, grid=(programs,), **launching.options(warps))
+        def report(launcher, *args, variant=variant):
+            before, kernel = launches.value, launcher.kernel
+            run(launcher, *args)
+            compiled = kernel.warmup(*args, grid=(1,), **launching.options(launcher.warps))
             casts = any(
                 isinstance(argument, Output) and argument.data is not None for argument in args
             )
@@ -106,14 +109,13 @@ def main(capability, folder):
             print(json.dumps(facts | {"launches": launches.value - before} | describe(compiled)))
 
         with (
-            mock.patch.object(launching, "run", report),
-            mock.patch("torch.cuda.device"),
+            mock.patch.object(launching.Launcher, "__call__", report),
             mock.patch(
-                "layers._backends.triton.kernels.tiles.capability",
+                "layers._backends.triton.kernels.producing.capability",
                 return_value=divmod(capability, 10),
             ),
         ):
-            cast = variant.cast and variant.cast.config(device)
+            cast = variant.cast and trials.config_of(variant.cast, device)
             trials.TrialRun(variant, kernels, device, cast).results()
 
 

@@ -55,11 +55,11 @@ def two_steps(layer, x, recipe, autocast=False):
 @pytest.fixture
 def launches(monkeypatch):
     """How often each kernel is launched for a layer, and not for its trial."""
-    counts, run, fault_of = collections.Counter(), launching.run, trials.fault_of
+    counts, run, fault_of = collections.Counter(), launching.Launcher.__call__, trials.fault_of
 
-    def count(kernel, *args):
-        counts[kernel.__name__] += 1
-        run(kernel, *args)
+    def count(launcher, *args):
+        counts[launcher.kernel.__name__] += 1
+        run(launcher, *args)
 
     def uncounted(*args):
         before = counts.copy()
@@ -68,7 +68,7 @@ def launches(monkeypatch):
         counts.update(before)
         return fault
 
-    monkeypatch.setattr(launching, "run", count)
+    monkeypatch.setattr(launching.Launcher, "__call__", count)
     monkeypatch.setattr(trials, "fault_of", uncounted)
     return counts
 
@@ -200,8 +200,8 @@ def test_a_tracer_gets_operations_that_it_can_see(pre_dispatch, launches):
 
 @interpreted
 def test_an_activations_gradient_is_written_in_fp8_unless_a_bias_needs_it(launches):
-    # Two weights, and the gradients that no other kernel casts.
-    for bias, casts in ((False, 3), (True, 4)):
+    # Two weights, and twice each gradient that no other kernel casts: it has no history yet.
+    for bias, casts in ((False, 4), (True, 6)):
         layer = layers.LayerNormMLP(32, 64, activation="swiglu", bias=bias, backend="triton")
         launches.clear()
         step(layer, draw(16, 32), fp8.autocast(recipe=RECIPES["delayed"]))
@@ -224,11 +224,15 @@ def off_by_a_tenth(result):
     return result
 
 
+def planted(backend):
+    return lambda name, _: select.Choice(TORCH if name == "torch" else backend, "planted")
+
+
 @pytest.fixture
 def lenient(monkeypatch):
     """Makes backend="triton" give what "auto" gives on a GPU."""
     backend = TritonBackend(TORCH, "triton", strict=False)
-    monkeypatch.setattr(select, "_require", lambda name: select.Choice(backend, "planted"))
+    monkeypatch.setattr(select, "_logged_choice", planted(backend))
 
 
 @interpreted
@@ -295,7 +299,7 @@ def test_the_check_of_a_cast_misses_nothing(flaw, monkeypatch):
 @interpreted
 def test_a_wrong_kernel_is_an_error_when_triton_was_named(monkeypatch):
     strict = TritonBackend(TORCH, "triton", strict=True)
-    monkeypatch.setattr(select, "_require", lambda name: select.Choice(strict, "planted"))
+    monkeypatch.setattr(select, "_logged_choice", planted(strict))
     real = kernels.cross_entropy_gradient
     monkeypatch.setattr(kernels, "cross_entropy_gradient", lambda *args: -real(*args))
     with pytest.raises(ps.StateError, match="cross_entropy failed its check.*Pass backend='auto'"):
@@ -319,4 +323,7 @@ def test_triton_hands_every_kernel_to_its_base():
     """One that it inherited would run in torch, even where Transformer Engine is the base."""
     public = {name for name in vars(type(TORCH)) if not name.startswith("_")}
     asked_of_the_base_alone = {"name", "has_fused_norm", "has_fused_activation"}
-    assert public - asked_of_the_base_alone <= set(vars(TritonBackend))
+    assert public - asked_of_the_base_alone <= {
+        *vars(TritonBackend),
+        *vars(TritonBackend(TORCH, "", True)),
+    }

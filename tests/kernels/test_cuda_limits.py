@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from layers._ops import Packing, RowGroups, Visibility, grouped_products
+from layers._ops import GroupedProjection, Packing, Parameters, RowGroups, Visibility, project
 from layers._ops.attention import visibility
 from layers._ops.experts import grouped
 
@@ -38,7 +38,8 @@ def test_the_grouped_product_gets_no_more_groups_than_its_kernel_takes(count, is
         mock.patch.object(grouped, "capability", return_value=(9, 0)),
         mock.patch.object(F, "grouped_mm", wraps=F.grouped_mm) as grouped_mm,
     ):
-        y = grouped_products(x, [weight], [None], RowGroups(sizes, torch.tensor(sizes)), TORCH)
+        projection = GroupedProjection(TORCH, BF16, groups=RowGroups.of(sizes, x.device))
+        y = project(x, [(projection, Parameters((weight,)))])
     assert grouped_mm.called == is_grouped
     torch.testing.assert_close(y, x @ weight[-1].T)
 

@@ -51,16 +51,16 @@ def large(device, monkeypatch):
 
 
 def run_only_the_last_programs(monkeypatch, count=16):
-    run, builder = launching.run, interpreter.interpreter_builder
+    run, builder = launching.Launcher.__call__, interpreter.interpreter_builder
 
-    def run_last(kernel, programs, *args):
+    def run_last(launcher, *args):
         def set_index(x, y, z):
-            builder.grid_idx = (programs - count + x, y, z)
+            builder.grid_idx = (launcher.programs - count + x, y, z)
 
         monkeypatch.setattr(builder, "set_grid_idx", set_index)
-        run(kernel, count, *args)
+        run(launching.Launcher(launcher.kernel, count, torch.device("cpu"), 4), *args)
 
-    monkeypatch.setattr(launching, "run", run_last)
+    monkeypatch.setattr(launching.Launcher, "__call__", run_last)
     # A copy of each onto itself.
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 
@@ -73,7 +73,7 @@ def test_casts(device, large, name):
     assert_same_bits(found.data[-128:], expected.data)
     assert_same_bits(found.columnwise.data[-128:], (expected.columnwise or expected).data)
     if found.block is not None:
-        assert_same_bits(found.scale_inv[-128:], expected.scale_inv)
+        assert_same_bits(found.plain_scale_inv()[-128:], expected.scale_inv)
 
 
 @on_each_device

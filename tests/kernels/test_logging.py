@@ -18,7 +18,7 @@ from .common import TORCH, draw, interpreted
 def logged(caplog):
     """Gives the messages that hold some text, in a process that has logged nothing yet."""
     log_once.cache_clear()
-    select._log_choice.cache_clear()
+    select._logged_choice.cache_clear()
     caplog.set_level(logging.INFO, "parallel_state")
     return lambda text: [message for message in caplog.messages if text in message]
 

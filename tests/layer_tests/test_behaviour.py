@@ -61,8 +61,8 @@ X = torch.ones(4, 2, 16)
         (lambda: layers.LayerNormLinear(8, 8, parallel_mode="row"), "parallel_mode='row'"),
         (lambda: layers.LayerNormMLP(8, 8, activation="swish"), "activation='swish'"),
         (
-            lambda: layers.Linear(8, 8, ub_overlap_ag=True),
-            "does not implement .* ub_overlap_ag=True",
+            lambda: layers.Linear(8, 8, save_original_input=True),
+            "does not implement .* save_original_input=True",
         ),
         (lambda: layers.Linear(8, 8, param_dtype=torch.half), "Did you mean 'params_dtype'"),
         (lambda: layers.Linear(8, 8, tp_size=2), "tp_size=2"),

@@ -216,5 +216,3 @@ def test_every_keyword_is_accepted_at_its_default_and_otherwise_gives_no_type_er
                     call(**{name: torch.ones(2, 2) if given[name] is None else True})
     with pytest.raises(ps.ArgumentError, match="does not implement .* softcap=30.0"):
         layers.DotProductAttention(2, 4, softcap=30.0)
-    with pytest.raises(ps.ArgumentError, match="ub_tp_comm_overlap=True"):
-        layers.TransformerLayer(8, 8, 2, ub_tp_comm_overlap=True)

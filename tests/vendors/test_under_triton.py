@@ -25,6 +25,7 @@ def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
     select._LOADERS["triton"] = ("Triton", select._load_triton)
     select._probe.cache_clear()
     select._best.cache_clear()
+    select._logged_choice.cache_clear()
     allow_tf32()
 
     def results(backend):

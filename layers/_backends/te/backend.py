@@ -4,7 +4,7 @@ import torch
 import transformer_engine.pytorch as te
 import transformer_engine_torch as tex
 from transformer_engine.pytorch.constants import TE_DType
-from transformer_engine.pytorch.cpp_extensions import general_gemm
+from transformer_engine.pytorch.cpp_extensions.gemm import get_cublas_workspace
 
 from fp8._casts import CastConfig, Quantized, Stack, as_stack
 from parallel_state._log import log_once
@@ -32,7 +32,7 @@ class TeBackend(Backend):
     @on_input_device
     def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         parts = as_stack(x)
-        if not (self._has_fp8 and cast.block is None and is_supported(*parts)):
+        if not (self._can_cast(cast) and is_supported(*parts)):
             return super().quantize(x, cast)
         if cast.scale is None:
             return casts.cast_with_own_scale(parts, cast)
@@ -99,24 +99,32 @@ class TeBackend(Backend):
 
     @on_input_device
     def output(
-        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+        self,
+        x: Operand,
+        weight: Weight,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         matrix = _one_matrix(weight)
         if matrix is None or not self._can_multiply(matrix, x, dtype):
-            return super().output(x, weight, bias, dtype)
+            return super().output(x, weight, bias, dtype, out)
         shape = x.shape[0], matrix.shape[0]
+        if bias is None:
+            return _gemm(matrix, x, "TN", shape, dtype, out)
         # Beside FP8 operands, cuBLAS takes a bias in 16 bits only.
-        fp8_takes_bias = dtype in HALVES and not casts.is_padded(shape[1])
-        if bias is not None and isinstance(x, Quantized) and not fp8_takes_bias:
-            return _gemm(matrix, x, "TN", shape, dtype).add_(bias)
-        return _gemm(matrix, x, "TN", shape, dtype, bias=None if bias is None else dense(bias))
+        if isinstance(x, Quantized) and (dtype not in HALVES or casts.is_padded(shape[1])):
+            return _gemm(matrix, x, "TN", shape, dtype, out).add_(bias)
+        return _gemm(matrix, x, "TN", shape, dtype, out, bias=dense(bias))
 
     @on_input_device
-    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    def input_gradient(
+        self, grad: Operand, weight: Weight, dtype: torch.dtype, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         matrix = _one_matrix(weight)
         if matrix is None or not self._can_multiply(matrix, grad, dtype):
-            return super().input_gradient(grad, weight, dtype)
-        return _gemm(matrix, grad, "NN", (grad.shape[0], matrix.shape[1]), dtype)
+            return super().input_gradient(grad, weight, dtype, out)
+        return _gemm(matrix, grad, "NN", (grad.shape[0], matrix.shape[1]), dtype, out)
 
     @on_input_device
     def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
@@ -129,8 +137,8 @@ class TeBackend(Backend):
         shape = grad.shape[1], x.shape[1]
         if not self._can_multiply(x, grad, total.dtype):
             super().accumulate_weight_gradient(grad, x, total)
-        elif is_dense(total) and not (isinstance(x, Quantized) and casts.is_padded(*shape)):
-            _gemm(x, grad, "NT", shape, total.dtype, out=total, accumulate=True)
+        elif _can_write(total, x):
+            _gemm(x, grad, "NT", shape, total.dtype, total, accumulate=True)
         else:
             total.add_(_gemm(x, grad, "NT", shape, torch.float32))
 
@@ -146,12 +154,15 @@ class TeBackend(Backend):
 
     def _fused_cast(self, cast: CastConfig | None) -> casts.DelayedCast | None:
         """The cast that a kernel can fuse, or None. Only a delayed scale is known early enough."""
-        if self._has_fp8 and cast is not None and cast.scale is not None:
+        if cast is not None and cast.scale is not None and self._can_cast(cast):
             return casts.DelayedCast(cast, cast.scale)
         return None
 
+    def _can_cast(self, cast: CastConfig) -> bool:
+        return self._has_fp8 and cast.block is None and cast.tiles is None
+
     def _can_multiply(self, a: Operand, b: Operand, dtype: torch.dtype) -> bool:
-        if 0 in a.shape or 0 in b.shape or dtype not in FLOATS:
+        if not (data_of(a).numel() and data_of(b).numel()) or dtype not in FLOATS:
             return False
         if isinstance(a, Quantized):
             return self._has_fp8 and a.block is None and as_quantized(b).block is None
@@ -168,25 +179,41 @@ def _one_matrix(weight: Weight) -> Operand | None:
     return weight[0] if len(weight) == 1 else None
 
 
+def _can_write(out: torch.Tensor, operand: Operand) -> bool:
+    """Whether TE can write a product of such an `operand` into `out`."""
+    return is_dense(out) and not (isinstance(operand, Quantized) and casts.is_padded(*out.shape))
+
+
 def _gemm(
-    a: Operand, b: Operand, layout: str, shape: tuple[int, ...], dtype: torch.dtype, **extra: object
+    a: Operand,
+    b: Operand,
+    layout: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    out: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    accumulate: bool = False,
 ) -> torch.Tensor:
-    """`b @ a`, trimmed to `shape`. Each is transposed if its letter in `layout` (a, b) is T."""
+    """`b @ a`, trimmed to `shape`. Each is transposed if its letter in `layout` (a, b) is T.
+
+    This is what `general_gemm` calls, whose checks for other formats take longer than the launch.
+    """
+    if out is not None and not _can_write(out, a):
+        return out.copy_(_gemm(a, b, layout, shape, dtype, None, bias))
+    workspace = get_cublas_workspace(data_of(a).device.index, False, False)
+    transposes_a, transposes_b = layout[0] == "T", layout[1] == "T"
     if isinstance(a, Quantized):
-        a = casts.operand(a, dtype, by_rows=layout[0] == "T")
-        b = casts.operand(as_quantized(b), dtype, by_rows=layout[1] == "N")
+        a = casts.operand(a, dtype, by_rows=transposes_a)
+        b = casts.operand(as_quantized(b), dtype, by_rows=not transposes_b)
     else:
-        a = dense(a)
-        b = dense(data_of(b))
-    backward = layout != "TN"  # where TE, too, gives up fast accumulation
-    y = general_gemm(
-        a,
-        b,
-        out_dtype=dtype,
-        layout=layout,
-        grad=backward,
-        use_split_accumulator=backward,
-        **extra,
+        a, b = dense(a), dense(data_of(b))
+    is_backward = layout != "TN"  # where TE, too, gives up fast accumulation
+    y = tex.generic_gemm(
+        *(a, transposes_a, b, transposes_b),
+        *(out, None, TE_DType[dtype]),  # with no quantizer
+        *(bias, TE_DType[torch.bfloat16 if bias is None else bias.dtype]),
+        *(False, None),  # no GELU
+        *(is_backward, workspace, workspace.shape[0], accumulate, is_backward),
     )[0]
     if y.shape == shape:
         return y

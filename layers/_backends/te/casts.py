@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 import transformer_engine_torch as tex
 from transformer_engine.pytorch import Float8Quantizer, Float8TensorStorage
 from transformer_engine.pytorch.constants import TE_DType
@@ -19,7 +18,7 @@ from fp8._casts import (
     nan_unless_finite,
     scale_for,
 )
-from parallel_state._waits import waiting
+from parallel_state._waits import all_reduce_max_
 
 from ..vendor import dense
 
@@ -55,9 +54,9 @@ class DelayedCast:
 def cast_with_own_scale(parts: Stack, cast: CastConfig) -> Quantized:
     """Cast under current scaling. TE's own quantizer would hide the amax, and so an infinity."""
     amax = amax_of_stack(parts)
-    if cast.group is not None:
-        with waiting("all_reduce", cast.group):
-            dist.all_reduce(amax, dist.ReduceOp.MAX, cast.group)
+    if cast.amax is not None:
+        cast.amax.clamp_(min=amax)
+    all_reduce_max_(amax, cast.group)
     quantizer = _quantizer(scale_for(amax, cast), cast.dtype)
     results = [tex.quantize(dense(part), quantizer) for part in parts]
     return Quantized(
@@ -67,12 +66,13 @@ def cast_with_own_scale(parts: Stack, cast: CastConfig) -> Quantized:
 
 def operand(x: Quantized, dtype: torch.dtype, by_rows: bool) -> Float8TensorStorage:
     """`x` as TE's operand, padded with zeros, for a product that sums along rows or columns."""
-    has_transpose = not by_rows and x.data.stride(0) == 1
-    data = dense(aligned(x.data.t() if has_transpose else x.data).view(torch.uint8))
+    data = x.data
+    has_transpose = not by_rows and data.stride(0) == 1
+    data = dense(aligned((data.t() if has_transpose else data).view(torch.uint8)))
     storage = Float8TensorStorage(
         data=None if has_transpose else data,
         data_transpose=data if has_transpose else None,
-        fp8_scale_inv=dense(x.scale_inv.view(1)),
+        fp8_scale_inv=dense(x.scale_inv.unsqueeze(0)),
         fp8_dtype=TE_DType[x.data.dtype],
         fake_dtype=dtype,
     )

@@ -1,16 +1,16 @@
 """The Triton back end: which calls go to our kernels, once those have passed their trials."""
 
 import warnings
+from typing import Any
 
 import torch
 
-from fp8._casts import CastConfig, Quantized, Stack, as_stack
+from fp8._casts import CastConfig, CastKind, Quantized, Stack, as_stack
 from parallel_state import StateError
 from parallel_state._log import log_once
 from parallel_state._torch_private import are_plain_tensors, is_capturing
 
 from ..interface import (
-    AttentionOptions,
     CrossEntropyRows,
     Normed,
     NormInputs,
@@ -18,12 +18,13 @@ from ..interface import (
     RowDropout,
     SoftmaxSums,
     TensorFunction,
-    Weight,
 )
 from ..native import Backend
 from ..vendor import is_supported
 from . import kernels, trials
-from .trials import CastVariant, Trial
+from .trials import Trial
+
+_TrialFields = tuple[Any, ...]  # a `Trial`'s first ones, as a plain tuple, which is quicker to make
 
 
 class TritonBackend(Backend):
@@ -38,14 +39,18 @@ class TritonBackend(Backend):
         self.name = name
         self._base = base
         self._strict = strict
-        self._passed: set[tuple[Trial, torch.device]] = set()
+        self._passed: set[tuple[_TrialFields, torch.device]] = set()
         self._dropped: set[tuple[str, torch.device]] = set()
+        # We have no kernels for these.
+        self.output = base.output  # type: ignore[method-assign]
+        self.input_gradient = base.input_gradient  # type: ignore[method-assign]
+        self.attention = base.attention  # type: ignore[method-assign]
 
     def quantize(self, x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
         parts = as_stack(x)
-        dtypes = _dtypes(*parts)
-        trial = Trial("quantize", dtypes, CastVariant.of(cast))
-        if len(set(dtypes)) == 1 and self._can_run(trial, *parts):
+        dtypes = (parts[0].dtype,) * len(parts)
+        is_one_dtype = len(parts) == 1 or _dtypes(*parts) == dtypes
+        if is_one_dtype and self._can_run(("quantize", dtypes, cast.kind()), *parts):
             return kernels.quantize(parts, cast)
         return self._base.quantize(x, cast)
 
@@ -53,8 +58,7 @@ class TritonBackend(Backend):
         if cast is not None or not self._base.has_fused_norm(inputs, dtype):
             x, gamma, beta, norm = inputs
             dtypes = x.dtype, gamma.dtype, dtype
-            has_beta = beta is not None
-            trial = Trial("norm", dtypes, CastVariant.of(cast), has_beta, norm.zero_centered)
+            trial = "norm", dtypes, cast and cast.kind(), beta is not None, norm.zero_centered
             if self._can_run(trial, x, gamma):
                 return kernels.norm(inputs, dtype, cast)
         return self._base.norm(inputs, dtype, cast)
@@ -65,46 +69,36 @@ class TritonBackend(Backend):
         if not self._base.has_fused_norm(inputs, grad.dtype):
             x, gamma, beta, norm = inputs
             dtypes = _dtypes(x, gamma, grad)
-            trial = Trial("norm_backward", dtypes, None, beta is not None, norm.zero_centered)
+            trial = "norm_backward", dtypes, None, beta is not None, norm.zero_centered
             if self._can_run(trial, x, gamma, grad):
                 return kernels.norm_backward(grad, inputs, mean, rstd)
         return self._base.norm_backward(grad, inputs, mean, rstd)
 
     def activation(self, x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
-        is_faster = cast is not None or not self._base.has_fused_activation(kind)
-        if is_faster and self._can_run(
-            Trial("activation", (x.dtype,), CastVariant.of(cast), kind=kind), x
-        ):
-            return kernels.activation(x, kind, cast)
+        if cast is not None or not self._base.has_fused_activation(kind):
+            trial = "activation", (x.dtype,), cast and cast.kind(), False, False, kind
+            if self._can_run(trial, x):
+                return kernels.activation(x, kind, cast)
         return self._base.activation(x, kind, cast)
 
     def activation_backward(
         self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
     ) -> Operand:
-        is_faster = cast is not None or not self._base.has_fused_activation(kind)
-        trial = Trial("activation_backward", (x.dtype,), CastVariant.of(cast), kind=kind)
-        if is_faster and self._can_run(trial, x, grad):
-            return kernels.activation_backward(grad, x, kind, cast)
+        if cast is not None or not self._base.has_fused_activation(kind):
+            trial = "activation_backward", (x.dtype,), cast and cast.kind(), False, False, kind
+            if self._can_run(trial, x, grad):
+                return kernels.activation_backward(grad, x, kind, cast)
         return self._base.activation_backward(grad, x, kind, cast)
 
-    def output(
-        self, x: Operand, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
-    ) -> torch.Tensor:
-        return self._base.output(x, weight, bias, dtype)
-
-    def input_gradient(self, grad: Operand, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-        return self._base.input_gradient(grad, weight, dtype)
-
     def weight_gradient(self, grad: Operand, x: Operand, dtype: torch.dtype) -> torch.Tensor:
-        return self._base.weight_gradient(grad, self._column_major(x), dtype)
+        if isinstance(grad, Quantized) and isinstance(x, Quantized):
+            grad, x = self._column_major(grad), self._column_major(x)
+        return self._base.weight_gradient(grad, x, dtype)
 
     def accumulate_weight_gradient(self, grad: Operand, x: Operand, total: torch.Tensor) -> None:
-        self._base.accumulate_weight_gradient(grad, self._column_major(x), total)
-
-    def attention(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
-    ) -> torch.Tensor:
-        return self._base.attention(q, k, v, options)
+        if isinstance(grad, Quantized) and isinstance(x, Quantized):
+            grad, x = self._column_major(grad), self._column_major(x)
+        self._base.accumulate_weight_gradient(grad, x, total)
 
     def rotate(
         self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_interleaved: bool = False
@@ -145,24 +139,26 @@ class TritonBackend(Backend):
     def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
         return self._can_run(Trial("cross_entropy", (logits.dtype,)), logits)
 
-    def _column_major(self, x: Operand) -> Operand:
-        """`x` in column-major order if it is gathered FP8, which torch would transpose slowly."""
-        if not isinstance(x, Quantized) or x.data.stride(0) == 1 or not are_plain_tensors(x.data):
+    def _column_major(self, x: Quantized) -> Quantized:
+        """`x` in column-major order, which it lacks after a gather. Torch transposes FP8 slowly."""
+        if x.data.stride(0) == 1 or not are_plain_tensors(x.data):
             return x
-        return kernels.column_major(x) if self._has_passed(Trial("transpose"), x.data.device) else x
+        return kernels.column_major(x) if self._has_passed(("transpose",), x.data.device) else x
 
-    def _can_run(self, trial: Trial, *tensors: torch.Tensor) -> bool:
+    def _can_run(self, trial: _TrialFields, *tensors: torch.Tensor) -> bool:
         return (
             are_plain_tensors(*tensors)
             and is_supported(*tensors)
             and self._has_passed(trial, tensors[0].device)
         )
 
-    def _has_passed(self, trial: Trial, device: torch.device) -> bool:
-        if (trial.kernel, device) in self._dropped:
+    def _has_passed(self, fields: _TrialFields, device: torch.device) -> bool:
+        if self._dropped and (fields[0], device) in self._dropped:
             return False
-        if (trial, device) in self._passed:
+        if (fields, device) in self._passed:
             return True
+        trial = Trial(*fields)
+        trial = trial._replace(cast=trial.cast and CastKind(*trial.cast))
         if is_capturing(device):
             log_once(
                 f"The Triton kernel {trial.kernel} cannot be checked while a CUDA graph is "
@@ -170,7 +166,7 @@ class TritonBackend(Backend):
             )
             return False
         if (fault := trials.fault_of(trial, device)) is None:
-            self._passed.add((trial, device))
+            self._passed.add((fields, device))
             return True
         problem = f"The Triton kernel {trial.kernel} failed its check on {device}: {fault}."
         if self._strict:
@@ -183,4 +179,4 @@ class TritonBackend(Backend):
 
 
 def _dtypes(*tensors: torch.Tensor) -> tuple[torch.dtype, ...]:
-    return tuple(tensor.dtype for tensor in tensors)
+    return tuple([tensor.dtype for tensor in tensors])

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8._casts import CastConfig, Quantized, dequantize, difference, run_trial
+from fp8._casts import (
+    TILE_ROWS,
+    CastConfig,
+    CastKind,
+    GroupTiles,
+    Quantized,
+    dequantize,
+    difference,
+    run_trial,
+)
 from parallel_state.rng._internal import Mask
 
 from ..interface import GATED, CrossEntropyRows, Norm, NormInputs, RowDropout
@@ -29,45 +38,25 @@ _TORCH = Backend()
 _Results = tuple[Any, ...]  # tensors or None, of which the first is `Quantized` if it is cast
 
 
-class CastVariant(NamedTuple):
-    """The parts of a `CastConfig` that a kernel is compiled for: all but its tensors and group."""
-
-    dtype: torch.dtype
-    is_delayed: bool = False
-    records: bool = False
-    block: tuple[int, int] | None = None
-    power_of_two: bool = False
-    microscaling: bool = False
-    columnwise: bool = False
-
-    @classmethod
-    def of(cls, config: CastConfig | None) -> CastVariant | None:
-        if config is None:
-            return None
-        return cls(
-            config.dtype,
-            is_delayed=config.scale is not None,
-            records=config.amax is not None,
-            block=config.block,
-            power_of_two=config.power_of_two,
-            microscaling=config.microscaling,
-            columnwise=config.columnwise,
-        )
-
-    def config(self, device: torch.device) -> CastConfig:
-        scale = None
-        if self.is_delayed:
-            saturating = torch.finfo(self.dtype).max / 3.3
-            scale = torch.full((), saturating, dtype=torch.float32, device=device)
-        return CastConfig(
-            self.dtype,
-            scale=scale,
-            amax=torch.zeros((), dtype=torch.float32, device=device) if self.records else None,
-            block=self.block,
-            power_of_two=self.power_of_two,
-            microscaling=self.microscaling,
-            columnwise=self.columnwise,
-        )
+def config_of(cast: CastKind, device: torch.device) -> CastConfig:
+    """A trial's cast of that kind. If it is grouped, one group has a tile and the other two."""
+    tiles = GroupTiles(torch.tensor([0, 1, 1], device=device), 2) if cast.is_grouped else None
+    size = (2,) if cast.is_grouped else ()
+    scale = None
+    if cast.is_delayed:
+        saturating = torch.finfo(cast.dtype).max / 3.3
+        scale = torch.full(size, saturating, dtype=torch.float32, device=device)
+        scale.view(-1)[1:] /= 7
+    return CastConfig(
+        cast.dtype,
+        scale=scale,
+        amax=torch.zeros(size, dtype=torch.float32, device=device) if cast.records else None,
+        block=cast.block,
+        power_of_two=cast.power_of_two,
+        microscaling=cast.microscaling,
+        columnwise=cast.columnwise,
+        tiles=tiles,
+    )
 
 
 class Trial(NamedTuple):
@@ -80,7 +69,7 @@ class Trial(NamedTuple):
 
     kernel: str
     dtypes: tuple[torch.dtype, ...] = ()
-    cast: CastVariant | None = None
+    cast: CastKind | None = None
     has_beta: bool = False  # of a norm
     zero_centered: bool = False
     kind: str = "swiglu"  # of an activation
@@ -105,14 +94,16 @@ class TrialRun:
 
     def results(self) -> _Results:
         self._generator = torch.Generator().manual_seed(0)
+        is_grouped = self.trial.cast is not None and self.trial.cast.is_grouped
+        self._rows = 3 * TILE_ROWS if is_grouped else _ROWS
         return getattr(self, self.trial.kernel)(*self.trial.dtypes)
 
     def quantize(self, *dtypes: torch.dtype) -> _Results:
-        parts = tuple(self._draw(dtype, _ROWS, _RAGGED_COLUMNS) for dtype in dtypes)
+        parts = tuple(self._draw(dtype, self._rows, _RAGGED_COLUMNS) for dtype in dtypes)
         return (torch.cat(parts) if self.cast is None else self.backend.quantize(parts, self.cast),)
 
     def transpose(self) -> _Results:
-        values = self._draw(torch.float32, _ROWS, _RAGGED_COLUMNS)
+        values = self._draw(torch.float32, self._rows, _RAGGED_COLUMNS)
         x = _TORCH.quantize(values, CastConfig(torch.float8_e4m3fn))
         return (dequantize(x if self.backend is _TORCH else kernels.column_major(x)),)
 
@@ -127,12 +118,12 @@ class TrialRun:
         return self.backend.norm_backward(self._draw(of_y, *y.shape), inputs, mean, rstd)
 
     def activation(self, dtype: torch.dtype) -> _Results:
-        x = self._draw(dtype, _ROWS, 2 * _RAGGED_COLUMNS)
+        x = self._draw(dtype, self._rows, 2 * _RAGGED_COLUMNS)
         return (self.backend.activation(x, self.trial.kind, self.cast),)
 
     def activation_backward(self, dtype: torch.dtype) -> _Results:
-        grad = self._draw(dtype, _ROWS, _COLUMNS)
-        x = self._draw(dtype, _ROWS, 2 * _COLUMNS if self.trial.kind in GATED else _COLUMNS)
+        grad = self._draw(dtype, self._rows, _COLUMNS)
+        x = self._draw(dtype, self._rows, 2 * _COLUMNS if self.trial.kind in GATED else _COLUMNS)
         return (self.backend.activation_backward(grad, x, self.trial.kind, self.cast),)
 
     def dropout_add(self, *dtypes: torch.dtype) -> _Results:
@@ -161,7 +152,7 @@ class TrialRun:
         return *sums, self.backend.cross_entropy_gradient(logits, words, by_row, smoothing, words)
 
     def _norm_inputs(self, of_x: torch.dtype, of_gamma: torch.dtype) -> NormInputs:
-        x = self._draw(of_x, _ROWS, _RAGGED_COLUMNS) + 0.5
+        x = self._draw(of_x, self._rows, _RAGGED_COLUMNS) + 0.5
         gamma = self._draw(of_gamma, _RAGGED_COLUMNS)
         beta = self._draw(of_gamma, _RAGGED_COLUMNS) if self.trial.has_beta else None
         return NormInputs(x, gamma, beta, Norm(0.1, self.trial.zero_centered))
@@ -177,7 +168,7 @@ class TrialRun:
 def examples() -> list[Trial]:
     """Trials of a common variant of each kernel, and of each recipe's cast."""
     bf16 = (torch.bfloat16,)
-    current = CastVariant(torch.float8_e4m3fn, columnwise=True)
+    current = CastKind(torch.float8_e4m3fn, columnwise=True)
     delayed = current._replace(is_delayed=True, records=True)
     blocks = current._replace(block=(1, 128), power_of_two=True)
     microscaled = current._replace(block=(1, 32), microscaling=True)
@@ -223,18 +214,24 @@ def _compare(trial: Trial, device: torch.device) -> str | None:
 
 
 def _compare_casts(
-    trial: Trial, cast: CastVariant, device: torch.device, overflows: bool
+    trial: Trial, cast: CastKind, device: torch.device, overflows: bool
 ) -> str | None:
     """How a fused cast differs from torch's cast of the kernel's uncast result, if at all."""
-    ours = cast.config(device)
-    theirs = cast.config(device)
+    ours = config_of(cast, device)
+    theirs = config_of(cast, device)
     found: Quantized = TrialRun(trial, kernels, device, ours, overflows).results()[0]
     expected = _TORCH.quantize(
         TrialRun(trial, kernels, device, None, overflows).results()[0], theirs
     )
-    pairs = [(dequantize(found), dequantize(expected))]
+
+    def values_of(x: Quantized) -> torch.Tensor:
+        if ours.tiles is not None:
+            x = Quantized(x.data, ours.tiles.of_each_row(x.scale_inv), (1, x.shape[1]))
+        return dequantize(x)
+
+    pairs = [(values_of(found), values_of(expected))]
     if found.columnwise is not None:
-        pairs.append((dequantize(found.columnwise), dequantize(expected.columnwise or expected)))
+        pairs.append((values_of(found.columnwise), values_of(expected.columnwise or expected)))
     if ours.amax is not None and theirs.amax is not None:
         pairs.append((ours.amax, theirs.amax))
     return next(filter(None, (difference(*pair, tolerance=0.0) for pair in pairs)), None)

@@ -125,4 +125,4 @@ class GroupedLinear(Layer):
                 f"{self._label} has {self.num_gemms} experts and got {len(x)} rows, but m_splits "
                 f"has {len(sizes)} sizes that add up to {sum(sizes)}. Pass each expert's rows."
             )
-        return RowGroups(sizes, torch.tensor(sizes, device="cpu").to(x.device, non_blocking=True))
+        return RowGroups.of(sizes, x.device)

@@ -7,15 +7,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8._calls import begin_call
+from fp8._calls import Fp8Call, GroupedCall, begin_calls
+from fp8._casts import group_alignment, has_grouped_products
 
-from ..._backends import Backend
-from ..._ops import MainGrad, Parameters, Projection, RowGroups, grouped_products, project
+from ..._backends import Backend, at_least_float32
+from ..._ops import (
+    MOST_GROUPS,
+    GroupedProjection,
+    MainGrad,
+    PaddedRows,
+    Parameters,
+    Projection,
+    RowGroups,
+    project,
+)
 from ..config import LayerConfig
 from ..linear_base import LinearSettings, Product, ProjectingLayer
 
 _PerExpert = torch.Tensor | list[torch.Tensor]  # stacked along the first dimension, or listed
 Operands = tuple[_PerExpert, _PerExpert | None]  # one product's weights, and its biases or None
+
+# Grouped, E5M2 gradients are multiplied at bfloat16's speed. A product of this size keeps an H100
+# busy for about as long as the host needs to launch it, so larger experts are better off in a loop.
+_LARGE_PRODUCT_FLOPS = 1e11
 
 
 class ExpertFp8State(ProjectingLayer):
@@ -68,27 +82,69 @@ class Experts(nn.ModuleDict):
                 they go to `grad` instead.
         """
         experts: list[Any] = list(self.values())
-        first = begin_call(experts[0].fp8_meta, self.training, x[: groups.sizes[0]])
-        if first is None and overwrite is None:
-            return self._grouped(x, groups, operands, backend)
+        metas = [expert.fp8_meta for expert in experts]
+        calls = begin_calls(metas, groups.sizes, self.training, x.device)
+        projection = {
+            "backend": backend,
+            "dtype": x.dtype,
+            "wgrad_queue": experts[0]._queue_for_wgrads(),
+        }
+        # A grouped kernel would round the gradients for `main_grad` to 16 bits.
+        if overwrite is not None or (calls and not _has_grouped_fp8(calls, x, operands)):
+            return self._one_by_one(x.split(groups.sizes), operands, calls, overwrite, projection)
+        return self._grouped(x, groups, operands, calls, projection)
 
-        # Run each expert as a dense layer, so that every FP8 recipe casts it on its own. The
-        # grouped kernel would also round the gradients for `main_grad` to 16 bits.
-        parts = x.split(groups.sizes)
-        calls = [first] + [
-            begin_call(expert.fp8_meta, self.training, rows)
-            for expert, rows in zip(experts[1:], parts[1:], strict=True)
-        ]
+    def _grouped(
+        self,
+        x: torch.Tensor,
+        groups: RowGroups,
+        operands: Sequence[Operands],
+        calls: list[Fp8Call] | None,
+        shared: dict[str, Any],
+    ) -> torch.Tensor:
+        """Run each product for all experts at once. `shared` are arguments of every projection."""
+        padded = fp8 = None
+        if calls is not None:
+            padded = PaddedRows(groups, group_alignment(calls[0].gradient_format().microscaling))
+            fp8 = GroupedCall(calls, padded.groups.slices, padded.groups.tiles)
+        chain = []
+        for index, (weights, biases) in enumerate(operands):
+            projection = GroupedProjection(
+                **shared,
+                activation=self._activations[index],
+                fp8=fp8,
+                product=index,
+                groups=groups if padded is None else padded.groups,
+            )
+            chain.append((projection, Parameters(_as_stacks(weights))))
+            if biases is None and index < len(operands) - 1:
+                continue
+            x = project(x, chain) if padded is None else padded.unpad(project(padded.pad(x), chain))
+            chain = []
+            if biases is not None:
+                # Widened first, since its gradient is a sum over many rows.
+                wide = at_least_float32(torch.cat(_as_stacks(biases)))
+                x = (x + groups.of_each_row(wide)).to(x.dtype)
+        return x
+
+    def _one_by_one(
+        self,
+        parts: Sequence[torch.Tensor],
+        operands: Sequence[Operands],
+        calls: list[Fp8Call] | None,
+        overwrite: bool | None,
+        shared: dict[str, Any],
+    ) -> torch.Tensor:
+        """Run each expert as a dense layer, on its own rows."""
         by_expert = [(tuple(w), None if b is None else tuple(b)) for w, b in operands]
         results = []
-        for expert, (rows, call) in enumerate(zip(parts, calls, strict=True)):
+        for expert, rows in enumerate(parts):
             products = []
             for index, (weights, biases) in enumerate(by_expert):
                 projection = Projection(
-                    backend,
-                    x.dtype,
+                    **shared,
                     activation=self._activations[index],
-                    fp8=call,
+                    fp8=None if calls is None else calls[expert],
                     product=index,
                     main_grad=None if overwrite is None else MainGrad([weights[expert]], overwrite),
                 )
@@ -97,21 +153,22 @@ class Experts(nn.ModuleDict):
             results.append(project(rows, products))
         return torch.cat(results)
 
-    def _grouped(
-        self, x: torch.Tensor, groups: RowGroups, operands: Sequence[Operands], backend: Backend
-    ) -> torch.Tensor:
-        weights = [_stacked(weight).to(x.dtype) for weight, _ in operands]
-        biases = [bias for _, bias in operands]
-        if all(bias is None for bias in biases):
-            return grouped_products(x, weights, self._activations, groups, backend)
-        for activation, weight, bias in zip(self._activations, weights, biases, strict=True):
-            x = grouped_products(x, [weight], [activation], groups, backend)
-            if bias is not None:
-                # Widened first, since its gradient is a sum over many rows.
-                wide = _stacked(bias).to(torch.promote_types(x.dtype, torch.float32))
-                x = (x + groups.of_each_row(wide)).to(x.dtype)
-        return x
+
+def _has_grouped_fp8(calls: list[Fp8Call], x: torch.Tensor, operands: Sequence[Operands]) -> bool:
+    """Whether the experts of these `calls` can share their casts and products, and gain by it."""
+    if not calls[0].casts or any(call.is_monitored for call in calls):
+        return False
+    gradient = calls[0].gradient_format()
+    shapes = [weights[0].shape for weights, _ in operands]
+    alignment = group_alignment(gradient.microscaling)
+    if x.dtype != torch.bfloat16 or any(size % alignment for shape in shapes for size in shape):
+        return False
+    mean_flops = 2 * len(x) * min(shape.numel() for shape in shapes) / len(calls)
+    if gradient.dtype == torch.float8_e5m2 and mean_flops > _LARGE_PRODUCT_FLOPS:
+        return False
+    return 1 < len(calls) <= MOST_GROUPS and has_grouped_products(x.device, gradient)
 
 
-def _stacked(tensors: _PerExpert) -> torch.Tensor:
-    return tensors if isinstance(tensors, torch.Tensor) else torch.stack(tensors)
+def _as_stacks(tensors: _PerExpert) -> tuple[torch.Tensor, ...]:
+    """The parts of one stack of all experts' tensors."""
+    return (tensors,) if isinstance(tensors, torch.Tensor) else tuple(one[None] for one in tensors)

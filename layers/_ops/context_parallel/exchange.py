@@ -2,15 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from parallel_state._peers import collective_device
-from parallel_state._waits import waiting
-
-from ..collectives import all_gather, reduce_scatter
+from ..collectives import Exchange, all_gather, exchange, reduce_scatter
 from ..mappings import all_to_all
 from .sequence import TokenRun, positions, runs_of
 
@@ -92,13 +88,13 @@ class Ring(KeyValueExchange):
         self._group = group
         self._cuts = cuts
         self._sizes = [k.shape[3], v.shape[3]]  # the two travel side by side, as one message
-        self._sums = _Hop(k.new_empty(0))
+        self._sums = Exchange(k.new_empty(0))
 
     def blocks(self, is_backward: bool) -> Iterator[_Block]:
         ranks = self._group.size()
         held = torch.cat(self._own, 3).contiguous()
         if is_backward:
-            self._sums = _Hop(_zero_gradients([held])[0])
+            self._sums = Exchange(_zero_gradients([held])[0])
         for step in range(ranks):
             owner = (self._group.rank() - step) % ranks
             hop = _hop(held, self._group) if step < ranks - 1 else None
@@ -116,50 +112,9 @@ class Ring(KeyValueExchange):
         return [x.clone(memory_format=torch.contiguous_format) for x in self.gradients()]
 
 
-@dataclass
-class _Hop:
-    """A tensor that is arriving from the previous rank.
-
-    Attributes:
-        sent: What goes to the next rank meanwhile. Its memory must not be reused before `wait`.
-    """
-
-    received: torch.Tensor
-    sent: torch.Tensor | None = None
-    works: list[dist.Work] = field(default_factory=list)
-
-    def wait(self) -> torch.Tensor:
-        with waiting("ring"):
-            while self.works:
-                self.works.pop().wait()
-        self.sent = None
-        return self.received
-
-
-def _hop(x: torch.Tensor, group: dist.ProcessGroup) -> _Hop:
+def _hop(x: torch.Tensor, group: dist.ProcessGroup) -> Exchange:
     """Start to send `x` to the next rank, and to receive the previous rank's."""
-    ranks = group.size()
-    following = (group.rank() + 1) % ranks
-    previous = (group.rank() - 1) % ranks
-    received = torch.empty_like(x)
-    if _runs_on_nccl(x, group):
-        # NCCL would also exchange an all-to-all's empty parts, and so wait for every rank. All
-        # ranks make every hop, as it requires of a group's first batch.
-        operations = [
-            dist.P2POp(dist.isend, x, group=group, group_peer=following),
-            dist.P2POp(dist.irecv, received, group=group, group_peer=previous),
-        ]
-        return _Hop(received, x, dist.batch_isend_irecv(operations))
-    # Gloo runs an all-to-all in the background, and its flight recorder sees it, unlike a send.
-    send_rows = [len(x) if rank == following else 0 for rank in range(ranks)]
-    receive_rows = [len(x) if rank == previous else 0 for rank in range(ranks)]
-    work = dist.all_to_all_single(received, x, receive_rows, send_rows, group, async_op=True)
-    return _Hop(received, x, [work])
-
-
-def _runs_on_nccl(x: torch.Tensor, group: dist.ProcessGroup) -> bool:
-    """Whether `group` sends `x` by NCCL. It may use NCCL for CUDA tensors and Gloo for others."""
-    return x.is_cuda and collective_device(group).type == "cuda"
+    return exchange(x, torch.empty_like(x), group)
 
 
 def _zero_gradients(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

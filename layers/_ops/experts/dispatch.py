@@ -20,7 +20,7 @@ from parallel_state._validation import name_ranks
 from ..checks import refuse_second_derivative
 from ..collectives import all_gather
 from ..mappings import all_to_all
-from .grouped import RowGroups
+from .rows import RowGroups, gather_rows, scatter_rows
 
 
 class DispatchGroups(NamedTuple):
@@ -101,12 +101,12 @@ class Dispatch:
             parts = rows.split(self.rows_by_ep_rank)
             rows = torch.cat([parts[ep_rank] for ep_rank in self.ranks.ep_ranks])
         rows = all_to_all(self.ranks.group, rows, self.received, self._sent)
-        return rows if self.by_expert is None else _Permute.apply(rows, self.by_expert, False)
+        return rows if self.by_expert is None else gather_rows(rows, self.by_expert)
 
     def from_experts(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Send the results back, and sum each token's with its [tokens, top_k] `weights`."""
         if self.by_expert is not None:
-            rows = _Permute.apply(rows, self.by_expert, True)
+            rows = scatter_rows(rows, self.by_expert, len(rows))
         if self.ranks.group is not None:
             rows = all_to_all(self.ranks.group, rows, self._sent, self.received)
         if self._has_shards:
@@ -159,25 +159,6 @@ class _TokensToRows(torch.autograd.Function):
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         refuse_second_derivative()
         return _by_slot(grad, ctx.slots, ctx.shape).sum(1), None, None
-
-
-class _Permute(torch.autograd.Function):
-    """Computes `rows[order]`, or the inverse permutation."""
-
-    @staticmethod
-    @works_in_place
-    def forward(
-        ctx: AutogradContext, rows: torch.Tensor, order: torch.Tensor, is_inverse: bool
-    ) -> torch.Tensor:
-        ctx.order = order
-        ctx.is_inverse = is_inverse
-        if is_inverse:
-            return rows.new_empty(rows.shape).index_copy_(0, order, rows)
-        return rows.index_select(0, order)
-
-    @staticmethod
-    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _Permute.apply(grad, ctx.order, not ctx.is_inverse), None, None
 
 
 class _WeightedSum(torch.autograd.Function):

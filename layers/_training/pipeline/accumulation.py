@@ -82,7 +82,7 @@ class Accumulation:
                         reductions.is_prepared = True
         yield
         if not ends_step:
-            self._add_to_sums()
+            self.add_to_sums()
 
     def finish(self) -> None:
         """Reduce, unless the last backward pass has. Call it after that pass's result is sent."""
@@ -110,7 +110,8 @@ class Accumulation:
             unit.set_reshard_after_backward(reduces, recurse=False)
 
     @torch.no_grad()
-    def _add_to_sums(self) -> None:
+    def add_to_sums(self) -> None:
+        """Move the 16-bit gradients that a pass has left into the fp32 sums."""
         for parameter in self._half_parameters:
             grad = parameter.grad
             if grad is None or grad.is_sparse or grad.dtype not in _HALF_DTYPES:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import fp8
-from parallel_state import LayoutError
+from parallel_state import ArgumentError, LayoutError
 from parallel_state._groups import failing_together, peers_of
-from parallel_state._validation import whole_number
+from parallel_state._validation import one_of, whole_number
 
 from ..._checks.audit import audited_call
 from ..._convert import is_converted
@@ -27,7 +27,7 @@ from .microbatches import (
     with_positions,
 )
 from .runner import ScheduleRunner
-from .schedule import check_microbatches
+from .schedule import SCHEDULES, check_microbatches
 from .stage import LossFn
 from .uneven import pipeline_counts, require_one_count_for_experts
 from .values import tensors_in
@@ -36,7 +36,7 @@ _STEP = "Pipeline.step()"
 
 
 class Pipeline:
-    """Runs a rank's model chunks through the 1F1B schedule, or interleaved 1F1B under `vpp`.
+    """Runs a rank's model chunks through a pipeline schedule, which is interleaved under `vpp`.
 
     The gradients are summed over the microbatches, and complete when `step` returns. With `pp=1`
     that is plain gradient accumulation. Every rank makes one.
@@ -55,6 +55,8 @@ class Pipeline:
             microbatch's term of the loss, as one number in a tensor.
         microbatches: Their number in a step on this rank: at least `pp`, and under `vpp` a multiple
             of `pp`. Replicas may have different numbers, unless they share experts over EP.
+        schedule: "1f1b", or "zero_bubble", which computes our layers' weight gradients where 1F1B
+            would be idle. Later stages then keep those products' operands for longer.
         activation_shape: If the stages always send one tensor of one shape, this spares them a
             header and a copy for each transfer, and a GPU from waiting for the host.
         activation_dtype: That tensor's dtype. By default the one that the parameters compute in.
@@ -69,6 +71,7 @@ class Pipeline:
         loss_fn: LossFn,
         *,
         microbatches: int,
+        schedule: str = "1f1b",
         activation_shape: Sequence[int] | None = None,
         activation_dtype: torch.dtype | None = None,
         deferred: bool = False,
@@ -87,12 +90,13 @@ class Pipeline:
         self._has_fixed_shapes = self._has_stages and activation_shape is not None
         self._shapes: Shapes | None = None
 
-        settings: dict[str, object] = {"microbatches": microbatches}
+        settings: dict[str, object] = {"microbatches": microbatches, "schedule": schedule}
         with (
             index.peers("pp").agreeing("Pipeline()", settings),
             index.peers("tp_cp").agreeing("Pipeline()", dict(settings)),
         ):
             self._microbatches = whole_number("microbatches", microbatches)
+            one_of("schedule", schedule, SCHEDULES)
             _check_chunks(index, self._microbatches)
             activation = None
             if self._has_stages and activation_shape is not None:
@@ -104,7 +108,9 @@ class Pipeline:
         require_one_count_for_experts(index, self._microbatches, "Pipeline()")
         pipeline_counts(self._chunks[0])[self._microbatches] += 1
         self._device = index.device
-        self._runner = ScheduleRunner(index, self._microbatches, activation)
+        self._runner = ScheduleRunner(
+            index, self._microbatches, activation, schedule == "zero_bubble"
+        )
         self._sync = PipelineGradientSync(self._chunks, deferred=deferred)
 
     def step(
@@ -271,6 +277,12 @@ def _check_chunks(index: ModelIndex, microbatches: int) -> None:
             f"The layout has {expected} chunks on each rank, but got {len(index.chunks)}. Pass all "
             "of them."
         )
+    for module in (one for chunk in index.chunks for one in chunk.modules()):
+        if getattr(module, "need_backward_dw", bool)():  # Transformer Engine's own modules have it
+            raise ArgumentError(
+                f"A {type(module).__name__} has delay_wgrad_compute=True, but a pipeline can delay "
+                "only this library's layers, and its weights would get no gradients. Turn it off."
+            )
     check_microbatches(microbatches, index.coordinates.sizes["pp"], expected)
 
 

@@ -1,18 +1,20 @@
 """`ScheduleRunner`: the loop that takes a rank's chunks through a pipeline schedule."""
 
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
+from torch import nn
 
 from parallel_state import _torch_private
 from parallel_state._waits import profiled
 from parallel_state.rng._internal import counting_calls
 
 from ..._index import ModelIndex
-from ..._modules import mask_sources
+from ..._modules import Layer, mask_sources
+from ..._ops import WgradQueue
 from .accumulation import Accumulation
 from .microbatches import Microbatch
 from .schedule import Pass, Schedule, Tick
@@ -27,14 +29,20 @@ class ScheduleRunner:
 
     Args:
         activation: A meta tensor like every stage's result. With None, a header describes each.
+        is_zero_bubble: Give the weights' gradients passes of their own.
     """
 
     def __init__(
-        self, index: ModelIndex, microbatches: int, activation: torch.Tensor | None
+        self,
+        index: ModelIndex,
+        microbatches: int,
+        activation: torch.Tensor | None,
+        is_zero_bubble: bool,
     ) -> None:
         ranks = index.coordinates.sizes["pp"]
         rank = index.coordinates.ranks["pp"]
-        schedule = Schedule(ranks, len(index.chunks), microbatches, has_backward=True)
+        schedule = Schedule(ranks, len(index.chunks), microbatches, True, is_zero_bubble)
+        self._is_zero_bubble = is_zero_bubble
         self._coordinates = index.coordinates
         self._device = index.device
         self._shared_dropouts = _shared_dropouts(index)
@@ -64,7 +72,12 @@ class ScheduleRunner:
                 )
                 stack.enter_context(accumulation.step())
                 is_last = number == self._last
-                stages[number] = TrainingStage(chunk, loss_fn if is_last else None, accumulation)
+                delays = self._is_zero_bubble and number > 0  # no stage waits for the first
+                queue = WgradQueue(is_scheduled=True) if delays else None
+                stack.enter_context(_queueing_wgrads(chunk, queue))
+                stages[number] = TrainingStage(
+                    chunk, loss_fn if is_last else None, accumulation, queue
+                )
             with self._idle_passes.call(units if frees_units else [], trains=True):
                 losses = self._run(self._training_ticks, stages, microbatches)
             for stage in stages.values():
@@ -116,6 +129,10 @@ class ScheduleRunner:
                 elif own.next_stage >= 0:
                     to_send[own] = result
             transfers.exchange(to_send, tick)
+            for one in tick.weights:
+                with profiled(f"weights(stage {one.stage}, microbatch {one.microbatch})"):
+                    cast(TrainingStage, stages[one.stage]).compute_weight_gradients(one.microbatch)
+            transfers.complete(tick.due)
         transfers.finish()
         return results
 
@@ -143,6 +160,23 @@ class ScheduleRunner:
         with counting_calls(earlier) as calls:
             result = stage.forward(number, microbatch, x)
         return result if own.stage == self._last else (result, calls)
+
+
+@contextmanager
+def _queueing_wgrads(chunk: nn.Module, queue: WgradQueue | None) -> Iterator[None]:
+    """Have the chunk's layers leave their weight gradients to `queue`, or with None delay none."""
+    before = {
+        layer: layer._wgrad_queue
+        for layer in chunk.modules()
+        if isinstance(layer, Layer) and layer._wgrad_queue is not queue
+    }
+    try:
+        for layer in before:
+            layer._wgrad_queue = queue
+        yield
+    finally:
+        for layer, own in before.items():
+            layer._wgrad_queue = own
 
 
 def _shared_dropouts(index: ModelIndex) -> list[str]:

@@ -5,6 +5,11 @@ is cut into ticks of one pass. A result is sent at the end of its tick, and its 
 receive at the end of the same tick. So both ends of every transfer come in one order, which NCCL
 needs, and no rank can wait for one that waits for it. Every rank works out all ranks' passes.
 
+The zero-bubble schedule is ZB-H1, from "Zero Bubble Pipeline Parallelism" (Qi et al., 2023). It has
+the same ticks, but backward passes leave the weights' gradients for later, and so hand the input's
+on sooner. Those weight passes have no tick of their own: they are shorter than the others, and a
+tick lasts as long as the longest pass among neighbours.
+
 Torch's own `PipelineStage` is not used: it fixes its shapes, and clears FSDP2's gradients when it
 evaluates.
 """
@@ -14,6 +19,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from parallel_state import LayoutError
+
+SCHEDULES = ("1f1b", "zero_bubble")
 
 
 class Pass(NamedTuple):
@@ -44,22 +51,25 @@ class Tick(NamedTuple):
     Attributes:
         own: The pass that it runs, if it is not idle.
         arrivals: Other ranks' passes whose results it then starts to receive.
+        weights: Its backward passes whose weight gradients it computes during those transfers.
         due: The passes, its own or others', whose results it sends or receives, and which their
             receivers use in the next tick.
     """
 
     own: Pass | None
     arrivals: list[Pass]
+    weights: list[Pass]
     due: list[Pass]
 
 
 class Schedule(NamedTuple):
-    """The 1F1B schedule of a whole pipeline, or interleaved 1F1B if ranks have several chunks."""
+    """The schedule of a whole pipeline. It is interleaved if ranks have several chunks."""
 
     ranks: int
     chunks: int
     microbatches: int
     has_backward: bool
+    is_zero_bubble: bool = False
 
     @property
     def stages(self) -> range:
@@ -68,13 +78,14 @@ class Schedule(NamedTuple):
     def ticks_of(self, rank: int) -> list[Tick]:
         """The ticks in which `rank` runs a pass, sends or receives."""
         ticks = []
+        weights_after = self._weight_passes_of(rank)
         for passes, following in pairwise([*self._passes_by_tick(), []]):
             own = next((one for one in passes if self._rank_of(one.stage) == rank), None)
             arrivals = [one for one in passes if self._rank_of(one.next_stage) == rank]
             sources = [one.source for one in following if one.source.stage in self.stages]
             due = [one for one in sources if rank in self._ends_of(one)]
             if own is not None or arrivals or due:
-                ticks.append(Tick(own, arrivals, due))
+                ticks.append(Tick(own, arrivals, weights_after.get(own, []), due))
         return ticks
 
     def order_of(self, rank: int) -> list[Pass]:
@@ -89,6 +100,19 @@ class Schedule(NamedTuple):
         for forward, backward in zip(forwards[warm_up:], backwards, strict=False):
             order += forward, backward
         return order + backwards[count - warm_up :]
+
+    def _weight_passes_of(self, rank: int) -> dict[Pass | None, list[Pass]]:
+        """The weight passes that follow each backward pass.
+
+        Rank `r` has `r` fewer microbatches in flight than rank 0, and so lags by that many.
+        """
+        backwards = [one for one in self.order_of(rank) if not one.is_forward]
+        if not (self.is_zero_bubble and backwards):
+            return {}
+        pairs = zip(backwards[rank:], backwards, strict=False)
+        after: dict[Pass | None, list[Pass]] = {one: [earlier] for one, earlier in pairs}
+        after[backwards[-1]] = backwards[-1 - rank :]
+        return after
 
     def _passes_by_tick(self) -> list[list[Pass]]:
         """All ranks' passes in each tick. A rank runs its next pass as soon as that can start."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from parallel_state import StateError, _torch_private
 
+from ..._ops import DelayedWgrad, WgradQueue, compute_wgrads
 from .accumulation import Accumulation
 from .messages import overlapped_another
 from .microbatches import Microbatch
@@ -39,9 +40,15 @@ class Stage:
 
 @dataclass
 class TrainingStage(Stage):
-    """A stage that keeps each microbatch's graph from its forward pass until its backward pass."""
+    """A stage that keeps each microbatch's graph from its forward pass until its backward pass.
+
+    Attributes:
+        wgrad_queue: Where the chunk's layers leave their weight gradients, if they do.
+    """
 
     accumulation: Accumulation
+    wgrad_queue: WgradQueue | None
+    _wgrads: dict[int, list[DelayedWgrad]] = field(default_factory=dict)
     _graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = field(default_factory=dict)
 
     def forward(self, number: int, microbatch: Microbatch, x: object) -> object:
@@ -68,7 +75,15 @@ class TrainingStage(Stage):
         with self.accumulation.backward_pass(number, roots):
             if pairs:
                 torch.autograd.backward(roots, [grad for _, grad in pairs])
+        if self.wgrad_queue is not None:
+            self._wgrads[number] = self.wgrad_queue.take_all()
         return [tensor.grad for tensor in inputs]
+
+    def compute_weight_gradients(self, number: int) -> None:
+        """Run the products that a microbatch's backward pass has left."""
+        if delayed := self._wgrads.pop(number, None):
+            compute_wgrads(delayed)
+            self.accumulation.add_to_sums()
 
 
 class _Writable(torch.autograd.Function):

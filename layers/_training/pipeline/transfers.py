@@ -46,6 +46,9 @@ class Transfers(ABC):
             sends = {one: self._send_buffer(one, value) for one, value in results.items()}
             self._start(sends, {one: self._receive_buffer(one) for one in tick.arrivals})
 
+    def complete(self, due: list[Pass]) -> None:  # noqa: B027, since only some have anything to do
+        """Start any further transfers that the results need which the next tick will use."""
+
     @abstractmethod
     def take(self, source: Pass) -> Any:
         """Wait for the result of another rank's pass, and return it."""
@@ -149,11 +152,10 @@ class DynamicShapeTransfers(Transfers):
         self._overflows: dict[Pass, tuple[int, torch.Tensor]] = {}  # message size, and rest
         self._values: dict[Pass, object] = {}  # from their headers, not yet filled
 
-    def exchange(self, results: dict[Pass, object], tick: Tick) -> None:
-        super().exchange(results, tick)
+    def complete(self, due: list[Pass]) -> None:
         sends: _Buffers = {}
         receives: _Buffers = {}
-        for one in tick.due:
+        for one in due:
             if one in self._received:
                 self._wait_for(one)
                 (first_part,) = self._received[one]

@@ -11,7 +11,8 @@ from fp8._casts import CastConfig
 from ...interface import ACTIVATIONS, GATED, QUICK_GELU_SLOPE, Operand
 from .casts import quantize
 from .conversions import load, rounded
-from .tiles import cells, own_tile, produce, tile_kernel, write_tile
+from .producing import produce
+from .tiles import cells, own_tile, tile_kernel, write_tile
 
 # GELU's tanh form is x * sigmoid(LINEAR * x + CUBIC * x**3).
 _LINEAR = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)

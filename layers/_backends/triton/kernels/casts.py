@@ -1,7 +1,5 @@
 """Casting a matrix to FP8, and transposing one that has been cast."""
 
-from itertools import accumulate
-
 import torch
 import triton
 import triton.language as tl
@@ -10,14 +8,13 @@ from fp8._casts import CastConfig, Quantized, Stack, as_stack
 
 from .conversions import load
 from .launching import blocks, launch
+from .producing import column_major_allocator, produce
 from .tiles import (
     TILE_COLUMNS,
     Output,
     TilePlan,
     cells,
-    empty_column_major,
     own_tile,
-    produce,
     tile_kernel,
     write_tile,
     write_transposed,
@@ -26,19 +23,22 @@ from .tiles import (
 
 def quantize(x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
     """Cast the matrix `x` to FP8. The parts of a stack must have one dtype."""
-    parts = tuple(part.contiguous() for part in as_stack(x))
-    bounds = tuple(accumulate((part.shape[0] for part in parts), initial=0))
-    first = parts[0]
-    return produce(
-        _cast, (parts, bounds), (bounds[-1], first.shape[1]), first.dtype, first.device, cast
-    )
+    first, *others = as_stack(x)
+    rows, columns = first.shape
+    parts: Stack = (first.contiguous(),)
+    bounds: tuple[int, ...] = 0, rows
+    for part in others:
+        parts += (part.contiguous(),)
+        bounds += (bounds[-1] + part.shape[0],)
+    return produce(_cast, (parts, bounds), (bounds[-1], columns), first.dtype, first.device, cast)
 
 
 def column_major(x: Quantized) -> Quantized:
     """A copy of the FP8 matrix `x` in column-major order."""
     source = x.data.view(torch.uint8).contiguous()
     rows, columns = source.shape
-    target = empty_column_major(source.shape, torch.uint8, source.device)
+    with torch.cuda.device_of(source):
+        target = column_major_allocator((rows, columns), torch.uint8, source.device)()
     plan = TilePlan(128, TILE_COLUMNS, None)
     out = Output(
         rows,

@@ -68,8 +68,8 @@ def _drop(
     )
     sizes = held * batch, batch, length, columns, across
     arguments = (
-        *tensors,
         origin,
+        *tensors,
         mask.threshold,
         1 / (1 - mask.p),
         *sizes,
@@ -77,17 +77,17 @@ def _drop(
         height,
         width,
     )
-    launch(_dropout_add, blocks(held * batch, height) * across, x.device, *arguments)
+    launch(_dropout_add, blocks(held * batch, height) * across, x.device, *arguments, varying=1)
     return y
 
 
 @triton.jit(do_not_specialize=["origin", "threshold", "rows", "batch", "length"])
 def _dropout_add(
+    origin: tl.int64,
     x,
     residual,
     y,
     positions,
-    origin: tl.int64,
     threshold: tl.int64,
     scale,
     rows,

@@ -1,35 +1,92 @@
 """Launching a Triton kernel, on a GPU or in the interpreter, and sizing its grid."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
 import numpy as np
 import torch
 import triton
 
+from parallel_state._torch_private import current_gpu, current_raw_stream
+
 # Triton reads TRITON_INTERPRET as it is imported, so a later change of the variable does not count.
 IS_INTERPRETED = not isinstance(triton.language.max, triton.JITFunction)
 
+_MOST_PLANS = 4096  # experts and packed batches bring new shapes all the time
+
+_Plan = TypeVar("_Plan")
+plans: dict[tuple[object, ...], Any] = {}  # by kernel, sizes and signature. None holds a tensor.
+
+
+class Launcher:
+    """Launches one compiled variant of a kernel, on a grid of one dimension.
+
+    Only that dimension may exceed 65,535 programs. The first call's arguments choose the variant,
+    so later ones must have the same types, alignments and numbers. `kernel[grid](*args)` works all
+    that out anew, which takes the host several times as long as the launch.
+    """
+
+    def __init__(
+        self, kernel: triton.JITFunction, programs: int, device: torch.device, warps: int
+    ) -> None:
+        self.kernel = kernel
+        self.programs = programs
+        self.warps = warps
+        self._gpu = current_gpu() if device.index is None else device.index
+        self._launch: Callable[..., None] | None = None
+
+    def __call__(self, *args: object) -> None:
+        if IS_INTERPRETED:
+            with np.errstate(all="ignore"):  # a GPU does not warn of overflow either
+                self.kernel[(self.programs,)](*args)
+            return
+        if self._gpu != current_gpu():
+            with torch.cuda.device(self._gpu):  # Triton launches there, wherever the data is
+                self(*args)
+            return
+        if self._launch is None:
+            compiled = self.kernel.warmup(*args, grid=(self.programs,), **options(self.warps))
+            launch = partial(compiled.run, self.programs, 1, 1)  # which loads `function`
+            no_hooks = None, None, None
+            self._handles = compiled.function, compiled.packed_metadata, *no_hooks
+            self._launch = launch
+        self._launch(current_raw_stream(self._gpu), *self._handles, *args)
+
 
 def launch(
-    kernel: triton.JITFunction, programs: int, device: torch.device, *args: object, warps: int = 4
-) -> None:
-    """Run `kernel` on a grid of one dimension, the only one that may exceed 65,535 programs."""
-    if programs:
-        run(kernel, programs, device, args, warps)
-
-
-@torch.compiler.disable
-def run(
     kernel: triton.JITFunction,
     programs: int,
     device: torch.device,
-    args: tuple[object, ...],
-    warps: int,
+    *args: object,
+    warps: int = 4,
+    varying: int = 0,
 ) -> None:
-    if IS_INTERPRETED:
-        with np.errstate(all="ignore"):  # a GPU does not warn of overflow either
-            kernel[(programs,)](*args)
-        return
-    with torch.cuda.device(device):  # Triton launches on the current device, wherever the data is
-        kernel[(programs,)](*args, **options(warps))
+    """Run `kernel`, unless it has no programs.
+
+    Args:
+        varying: So many first arguments have a declared type and are not specialised.
+    """
+    if programs:
+        key = kernel.fn, programs, device, warps, *signature_of(args[varying:])
+        (plans.get(key) or keep_plan(key, Launcher(kernel, programs, device, warps)))(*args)
+
+
+def keep_plan(key: tuple[object, ...], plan: _Plan) -> _Plan:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
+
+
+def signature_of(args: tuple[object, ...]) -> list[object]:
+    """All that Triton may compile into a kernel for these arguments, or flat tuples of them."""
+    signature: list[object] = []
+    for x in args:
+        for one in x if isinstance(x, tuple) else (x,):
+            is_tensor = isinstance(one, torch.Tensor)
+            signature += (one.dtype, one.data_ptr() % 16) if is_tensor else (one,)
+    return signature
 
 
 def options(warps: int) -> dict[str, int | bool]:

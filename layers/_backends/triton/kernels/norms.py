@@ -13,7 +13,8 @@ from fp8._casts import CastConfig
 from ...interface import Normed, NormInputs
 from .conversions import TYPES, load, per_row, store
 from .launching import block_shape, blocks, launch
-from .tiles import TILE_COLUMNS, Output, TilePlan, cells, own_tile, produce, tile_kernel, write_tile
+from .producing import produce
+from .tiles import TILE_COLUMNS, Output, TilePlan, cells, own_tile, tile_kernel, write_tile
 
 _CHUNK = 2048  # values that a program holds while it walks along its rows
 _BACKWARD_TILE_ROWS = 32  # more would spill registers at odd widths
@@ -23,7 +24,7 @@ def norm(inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Nor
     x, gamma, beta, norm = inputs
     x = x.contiguous()
     rows, columns = x.shape
-    rstd = x.new_empty(rows, dtype=torch.float32)
+    rstd = x.new_empty((rows,), dtype=torch.float32)
     mean = None if beta is None else torch.empty_like(rstd)
     _along_rows(_statistics, x, mean, rstd, float(norm.eps))
     operands = (
