@@ -1,4 +1,4 @@
-"""`dry-run` beside published runs, `plan` beside `dry-run`, and what a rehearsal costs.
+"""`dry-run` beside published runs, `plan` beside `dry-run`, modelled steps, and its own cost.
 
 It needs torch's build for CUDA, and no GPU.
 """
@@ -91,6 +91,17 @@ PLANS = (
 )
 
 
+#: A model and its layout, and the flags whose speed-up over that is modelled.
+_OVERLAP, _ZERO_BUBBLE = "--tp-comm-overlap", "--schedule zero_bubble"
+STEPS = {
+    "70B --tp 8 --pp 4": (
+        *("--fp8", _OVERLAP, _ZERO_BUBBLE, f"{_OVERLAP} {_ZERO_BUBBLE}"),
+        *(f"--fp8 {_OVERLAP}", f"--fp8 {_ZERO_BUBBLE}"),
+    ),
+    "8B --tp 8 --pp 4": ("--fp8", _OVERLAP),
+}
+
+
 class Rehearsal(NamedTuple):
     """A dry run's JSON report, its time, and the most resident memory of any of its processes."""
 
@@ -152,6 +163,24 @@ def _plan_rows(folder: Path) -> Iterator[str]:
         yield f"| {model} | {layout} | {tokens} | {figures} |"
 
 
+def _step_rows() -> Iterator[str]:
+    yield "| Llama 3 | With | Step, s | Speed-up | Computing | TP | Bubble | Host | Peak GiB |"
+    yield "|---|---|---|---|---|---|---|---|---|"
+    for layout, variants in STEPS.items():
+        seconds = []
+        for flags in ("", *variants):
+            job = f"--world 512 --ranks 0,128,256,384 llama.py {layout} --microbatches 8 {flags}"
+            report = rehearse(*job.split()).report
+            model = report["model"]
+            seconds.append(model["seconds"])
+            exposed = model["exposed_communication"]["tp"]
+            uses = model["compute"], exposed, model["bubble"], model["host"]
+            peaks = ", ".join(f"{one['peak_allocated'] / GIB:.0f}" for one in report["ranks"])
+            times = f"{seconds[-1]:.2f} | {seconds[0] / seconds[-1]:.2f}x"
+            parts = " | ".join(f"{use:.3f}" for use in uses)
+            yield f"| {layout.split()[0]} | {flags} | {times} | {parts} | {peaks} |"
+
+
 def _cost_rows(folder: Path) -> Iterator[str]:
     yield "| Llama-3-70B | World | Ranks that ran | Seconds | Largest process, GB |"
     yield "|---|---|---|---|---|"
@@ -173,7 +202,12 @@ def _cost_rows(folder: Path) -> Iterator[str]:
 
 def show() -> None:
     with tempfile.TemporaryDirectory() as name:
-        for rows in (_published_rows(), _plan_rows(Path(name)), _cost_rows(Path(name))):
+        for rows in (
+            _published_rows(),
+            _plan_rows(Path(name)),
+            _step_rows(),
+            _cost_rows(Path(name)),
+        ):
             for row in rows:
                 print(row, flush=True)
             print()

@@ -2,8 +2,7 @@
 
 It needs no GPU. The pass runs on meta tensors. Each torch operation that is not a view or an
 allocation counts as one launch, and so does each of our Triton kernels. A launch moves each of its
-tensor arguments and results once. Times are estimates from those counts: they know nothing of
-caches, of uncoalesced access or of the host.
+tensor arguments and results once.
 """
 
 import importlib.util
@@ -26,13 +25,7 @@ from layers._backends import select
 from layers._backends.native import Backend
 from layers._backends.triton import trials
 from layers._backends.triton.backend import TritonBackend
-from layers._backends.triton.kernels import launching
-
-# Roughly what an H100 achieves.
-_BYTES_A_SECOND = 3.0e12
-_BF16_FLOPS = 790e12
-_FP8_FLOPS = 1400e12
-_SECONDS_A_LAUNCH = 5e-6
+from layers._backends.triton.kernels import launching, producing
 
 _ALLOCATIONS = {
     "empty",
@@ -62,19 +55,15 @@ _DELAYED = fp8.DelayedScaling()
 class Count:
     launches: int = 0
     gigabytes: float = 0.0
-    seconds: float = 0.0  # an estimate
 
-    def add(self, tensors: list[torch.Tensor], busy_seconds: float = 0.0) -> None:
-        moved = sum(map(_bytes_of, tensors))
+    def add(self, tensors: list[torch.Tensor]) -> None:
         self.launches += 1
-        self.gigabytes += moved / 1e9
-        self.seconds += max(busy_seconds, moved / _BYTES_A_SECOND) + _SECONDS_A_LAUNCH
+        self.gigabytes += sum(map(_bytes_of, tensors)) / 1e9
 
 
 class Line(NamedTuple):
     work: str
     traffic: Count
-    speed_up: float  # estimated, over the first line of that model
     target: tuple[int, float] | None = None  # launches and gigabytes
 
     @property
@@ -84,17 +73,12 @@ class Line(NamedTuple):
 
 
 def show() -> None:
-    print("| Forward and backward | Launches | GB | Estimated time | Estimated speed-up | Target |")
-    print("|---|---|---|---|---|---|")
+    print("| Forward and backward | Launches | GB | Target |\n|---|---|---|---|")
     for line in lines():
-        work, count, speed_up, target = line
+        work, count, target = line
         verdict = "met" if line.meets_target else "**missed**"
         goal = "" if target is None else f"{target[0]}, {target[1]:g} GB: {verdict}"
-        estimates = f"{count.seconds * 1e3:.2f} ms | {speed_up:.2f}x"
-        print(
-            f"| {work} | {count.launches} | {count.gigabytes:.2f} | {estimates} | {goal} |",
-            flush=True,
-        )
+        print(f"| {work} | {count.launches} | {count.gigabytes:.2f} | {goal} |", flush=True)
 
 
 def lines() -> Iterator[Line]:
@@ -122,7 +106,7 @@ def _linear(inputs: int = 8192, outputs: int = 16384) -> Iterator[Line]:
         plain = nn.Linear(inputs, outputs, bias=False, device="meta", dtype=torch.bfloat16)
         theirs = _count(convert_to_float8_training(plain), (_TOKENS, inputs), None, "torch")
         counts.append(("current, eager torchao", theirs, None))
-    return _compared("Linear", counts)
+    return _lines_of("Linear", counts)
 
 
 def _layer(
@@ -150,15 +134,11 @@ def _layer(
         ("bf16, torch back end", count(None, "torch"), None),
         ("managed delayed, torch back end", count(_DELAYED, "torch"), None),
     ]
-    return _compared("Layer", counts)
+    return _lines_of("Layer", counts)
 
 
-def _compared(model: str, counts: list[tuple[str, Count, Any]]) -> Iterator[Line]:
-    base = counts[0][1]
-    return (
-        Line(f"{model}, {work}", count, base.seconds / count.seconds, target)
-        for work, count, target in counts
-    )
+def _lines_of(model: str, counts: list[tuple[str, Count, Any]]) -> Iterator[Line]:
+    return (Line(f"{model}, {work}", count, target) for work, count, target in counts)
 
 
 def _count(
@@ -172,7 +152,7 @@ def _count(
     for _ in range(2):
         model.zero_grad()
         x = torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
-        with _counting(backend) as count:
+        with counting(backend) as count:
             with fp8.autocast(recipe is not None, recipe=recipe):
                 y = model(x, **arguments)
             y.backward(torch.empty_like(y))
@@ -181,9 +161,16 @@ def _count(
 
 
 @contextmanager
-def _counting(backend: str) -> Iterator[Count]:
+def counting(backend: str) -> Iterator[Count]:
     """Send meta tensors down a GPU's path, and count what they meet."""
     count = Count()
+    with on_a_gpus_path(backend, count), _TorchOperations(count):
+        yield count
+
+
+@contextmanager
+def on_a_gpus_path(backend: str, count: Count) -> Iterator[None]:
+    """Have meta tensors take the kernels that a GPU would. `count` gets those torch cannot see."""
 
     def launch(_launcher: launching.Launcher, *args: object) -> None:
         count.add(_tensors_in(args))
@@ -204,12 +191,12 @@ def _counting(backend: str) -> Iterator[Count]:
             mock.patch.object(launching.Launcher, "__call__", launch),
             mock.patch("fp8._casts.products.has_fp8_cores", return_value=True),
             mock.patch("fp8._casts.block_products.can_multiply", return_value=True),
+            mock.patch.object(producing, "capability", return_value=(9, 0)),
             mock.patch("parallel_state._torch_private.fused_rms_norm", fused_rms_norm),
             mock.patch.object(F, "scaled_dot_product_attention", _flash_attention),
         ):
             stack.enter_context(patch)
-        stack.enter_context(_TorchOperations(count))
-        yield count
+        yield
 
 
 class _TorchOperations(TorchDispatchMode):
@@ -230,19 +217,8 @@ class _TorchOperations(TorchDispatchMode):
         if written and not func.is_view and name not in _ALLOCATIONS:
             read = _tensors_in(args[1:] if name in _IGNORE_FIRST_ARGUMENT else args)
             read += _tensors_in([value for key, value in kwargs.items() if key != "out"])
-            self._count.add(read + written, _busy_seconds(name, args))
+            self._count.add(read + written)
         return result
-
-
-def _busy_seconds(name: str, args: Any) -> float:
-    """How long an operation keeps the tensor cores busy."""
-    if name in ("mm", "addmm", "addmm_") or name.startswith("_scaled_mm"):
-        a, b = args[1:3] if name.startswith("addmm") else args[:2]
-        return 2 * a.numel() * b.shape[1] / (_FP8_FLOPS if a.dtype.itemsize == 1 else _BF16_FLOPS)
-    if "flash_attention" in name:  # causal, so half of two products forward, and of five backward
-        products, (q, k) = (5, args[1:3]) if "backward" in name else (2, args[:2])
-        return products * q.numel() * k.shape[2] / _BF16_FLOPS
-    return 0.0
 
 
 def _flash_attention(

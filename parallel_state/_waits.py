@@ -18,6 +18,7 @@ class WaitTimer(Protocol):
 
 #: Each times the waits for as long as it lives.
 timers: WeakSet[WaitTimer] = WeakSet()
+_UNOBSERVED = nullcontext()
 
 
 def profiled(name: str) -> AbstractContextManager[object]:
@@ -30,7 +31,7 @@ def profiled(name: str) -> AbstractContextManager[object]:
 def waiting(name: str, group: dist.ProcessGroup | None = None) -> AbstractContextManager[None]:
     """Surround a collective on `group`, or the wait for one that was started earlier."""
     if torch.compiler.is_compiling() or not (timers or _torch_private.is_profiling()):
-        return nullcontext()
+        return _UNOBSERVED
     if group is None:
         return _observed(name, for_stage=False)
     return _observed(f"{name}({group.group_desc})", for_stage=group.group_desc == "pp")

@@ -137,6 +137,17 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGr
         "--recompute", action="store_true", help="recompute activations in the backward pass"
     )
     training.add_argument(
+        "--tp-comm-overlap",
+        action="store_true",
+        help="run the collectives of --sequence-parallel beside their products",
+    )
+    training.add_argument(
+        "--schedule",
+        choices=("1f1b", "zero_bubble"),
+        default="1f1b",
+        help="the pipeline's (default: 1f1b)",
+    )
+    training.add_argument(
         "--cp-comm",
         choices=CP_COMM_TYPES,
         default="all_gather",

@@ -19,6 +19,7 @@ GPU = None
 if os.environ.get(_VARIABLE):
     from parallel_state_cli._dry_run.device import NullGpu
     from parallel_state_cli._dry_run.matcher import JobFailed, Matcher
+    from parallel_state_cli._dry_run.recording import CommandKind
 
     GPU = NullGpu("all")
 
@@ -54,6 +55,16 @@ def counting_host_waits():
     yield waits
     for line, count in (GPU.host_waits - before).items() if GPU else ():
         waits[f"{line.file}: {line.function}"] += count
+
+
+@contextmanager
+def counting_launches():
+    """Gives a counter, which after the block holds its kernels by name."""
+    launches, start = Counter(), len(GPU.log)
+    yield launches
+    commands = GPU.log.since(start)
+    names = commands["name"][commands["kind"] == CommandKind.KERNEL]
+    launches.update(GPU.log.kernel_names[name] for name in names)
 
 
 def fail_on_problems():

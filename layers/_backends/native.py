@@ -27,6 +27,7 @@ from .interface import (
 )
 
 _aten = torch.ops.aten
+_CPU_BLOCK = 2**16  # so many values, with their temporaries, stay in a CPU's cache
 
 
 def _quick_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -126,7 +127,7 @@ class Backend:
         if kind not in GATED:
             return self._cast(function(x), cast)
         gate, up = x.chunk(2, 1)
-        return self._cast(function(gate) * up, cast)
+        return self._cast(function(gate).mul_(up), cast)
 
     def activation_backward(
         self, grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
@@ -135,8 +136,20 @@ class Backend:
         derivative = _DERIVATIVES[ACTIVATIONS[kind]]
         if kind not in GATED:
             return self._cast(derivative(grad, x), cast)
-        gate, up = x.chunk(2, 1)
-        return self._cast(torch.cat([derivative(grad * up, gate), grad * function(gate)], 1), cast)
+
+        def of_both_halves(
+            grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None
+        ) -> torch.Tensor:
+            gate, up = x.chunk(2, 1)
+            return torch.cat([derivative(grad * up, gate), grad * function(gate)], 1, out=out)
+
+        if not (x.is_cpu and _torch_private.are_plain_tensors(grad, x)) or x.numel() <= _CPU_BLOCK:
+            return self._cast(of_both_halves(grad, x), cast)
+        result = x.new_empty(x.shape, dtype=torch.promote_types(grad.dtype, x.dtype))
+        rows = max(1, _CPU_BLOCK // x.shape[1])
+        for *operands, out in zip(grad.split(rows), x.split(rows), result.split(rows), strict=True):
+            of_both_halves(*operands, out=out)
+        return self._cast(result, cast)
 
     def has_fused_activation(self, kind: str) -> bool:
         """Whether that activation and its backward pass are one kernel each."""
@@ -324,7 +337,8 @@ def in_working_precision(
     """
     x, gamma, beta, norm = inputs
     is_fused = _torch_private.has_fused_rms_norm(x) if beta is None else not x.is_cpu
-    if not (for_vendor or is_fused) or norm.zero_centered or x.dtype != gamma.dtype:
+    is_wide = x.dtype.itemsize >= 4
+    if not (for_vendor or is_fused or is_wide) or norm.zero_centered or x.dtype != gamma.dtype:
         x = at_least_float32(x)
         gamma = gamma.to(x.dtype)
         beta = None if beta is None else beta.to(x.dtype)

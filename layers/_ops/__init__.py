@@ -14,7 +14,13 @@ from .context_parallel import (
     split_sequence,
 )
 from .cross_entropy import vocab_parallel_cross_entropy
-from .delayed_wgrad import DelayedWgrad, WgradQueue, compute_wgrads, require_no_delayed_wgrads
+from .delayed_wgrad import (
+    DelayedWgrad,
+    WgradQueue,
+    awaiting_wgrads,
+    compute_wgrads,
+    require_no_delayed_wgrads,
+)
 from .experts import (
     MOST_GROUPS,
     Dispatch,

@@ -166,11 +166,15 @@ def split_rows(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Te
     return whole.split(heights)
 
 
+def awaiting_wgrads() -> set[torch.Tensor]:
+    """The parameters of which a term of the gradient is queued."""
+    delayed = (one for queue in _queues for one in queue._delayed)
+    return {_parameter_of(part) for one in delayed for part in one.weight}
+
+
 def require_no_delayed_wgrads(parameters: Iterable[torch.Tensor], reader: str) -> None:
     """Refuse to let `reader` use the gradients of `parameters` while a term of one is queued."""
-    waiting = {
-        _parameter_of(part) for queue in _queues for one in queue._delayed for part in one.weight
-    }
+    waiting = awaiting_wgrads()
     if waiting and not waiting.isdisjoint(parameters):
         raise StateError(
             f"{reader} would use gradients that are not complete: a layer with "

@@ -122,7 +122,7 @@ class ColumnProjection(_ParallelProjection):
         if tokens is not None:
             own = Shard(tokens, self.group if self.sequence_parallel else None)
         gather = own.gather() if own is not None and self.wgrad_queue is None else None
-        grad_bias = data_of(grad).sum(0) if needs_bias else None
+        uncast = data_of(grad) if needs_bias else None
         if self._casts is not None and not isinstance(grad, Quantized):
             grad = self.cast_gradient(partial(self._quantize, grad), tokens is not None)
 
@@ -136,6 +136,7 @@ class ColumnProjection(_ParallelProjection):
         elif weight is not None:
             grad_x = self._sum(self._input_gradient(weight, grad), in_background=True)
 
+        grad_bias = None if uncast is None else uncast.sum(0)
         grad_weight: torch.Tensor | WgradProduct | None = None
         if own is not None and gather is not None:
             whole = with_data(own.rows, gather.wait())

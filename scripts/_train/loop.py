@@ -96,7 +96,15 @@ def _take_step(
 
 def _settings_to_agree_on(flags: argparse.Namespace, settings: RunSettings) -> RunSettings:
     """The flags that all ranks must share to train one model. Paths may differ between hosts."""
-    names = "steps", "sequence_parallel", "cp_comm", "eval_every", "save_every", "keep"
+    names = (
+        "steps",
+        "sequence_parallel",
+        "tp_comm_overlap",
+        "cp_comm",
+        "eval_every",
+        "save_every",
+        "keep",
+    )
     shared = settings | {name: getattr(flags, name) for name in names}
     shared |= {name: getattr(flags, name) is not None for name in ("load", "save")}
     return {flag_of(name): value for name, value in shared.items()}

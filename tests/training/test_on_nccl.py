@@ -105,6 +105,8 @@ IN_FLOAT32 = {
     "--tp 2 --sequence-parallel": "",
     "--tp 2 --pp 2": "",
     "--pp 2 --vpp 2 --recompute": "--layers 4",
+    "--tp 2 --sequence-parallel --tp-comm-overlap --pp 2 --schedule zero_bubble": "",
+    "--pp 2 --schedule zero_bubble --dp 2 --fsdp --recompute": "--experts 4",
     "--dp 2": "",
     "--dp 2 --fsdp": "",
     "--cp 2": "",
@@ -121,6 +123,7 @@ IN_BFLOAT16 = {
     "--tp 2 --sequence-parallel --dp 2": "--optimizer muon",
     "--tp 2 --sequence-parallel": "--fp8 delayed",
     "--tp 2": "--fp8 current",
+    "--tp 2 --sequence-parallel --tp-comm-overlap --pp 2 --schedule zero_bubble": "--fp8 current",
     "--dp 2": "--fp8 block",
 }
 
