@@ -172,7 +172,7 @@ def counting(backend: str) -> Iterator[Count]:
 def on_a_gpus_path(backend: str, count: Count) -> Iterator[None]:
     """Have meta tensors take the kernels that a GPU would. `count` gets those torch cannot see."""
 
-    def launch(_launcher: launching.Launcher, *args: object) -> None:
+    def launch(_launcher: launching.KernelLauncher, *args: object) -> None:
         count.add(_tensors_in(args))
 
     def fused_rms_norm(
@@ -188,7 +188,7 @@ def on_a_gpus_path(backend: str, count: Count) -> Iterator[None]:
         for patch in (
             mock.patch.object(select, "_logged_choice", return_value=select.Choice(kernels, "")),
             mock.patch.object(trials, "fault_of", return_value=None),
-            mock.patch.object(launching.Launcher, "__call__", launch),
+            mock.patch.object(launching.KernelLauncher, "__call__", launch),
             mock.patch("fp8._casts.products.has_fp8_cores", return_value=True),
             mock.patch("fp8._casts.block_products.can_multiply", return_value=True),
             mock.patch.object(producing, "capability", return_value=(9, 0)),

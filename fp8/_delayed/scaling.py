@@ -37,14 +37,15 @@ class ScalingState:
             return cls(history, history.new_ones(columns))
 
     def __post_init__(self) -> None:
-        self._columns: tuple[torch.Tensor, Stack, Stack] | None = None
+        self._viewed: tuple[object, object] = None, None
 
     def columns(self) -> tuple[Stack, Stack]:
         """Each column's scale and present amax. The views are kept, as they are slow to make."""
-        if self._columns is None or self._columns[0] is not self.scale:
+        if self._viewed[0] is not self.scale or self._viewed[1] is not self.amax_history:
+            self._viewed = self.scale, self.amax_history
             with torch.inference_mode(False):
-                self._columns = self.scale, self.scale.unbind(), self.amax_history[0].unbind()
-        return self._columns[1:]
+                self._columns = self.scale.unbind(), self.amax_history[0].unbind()
+        return self._columns
 
     def has_history(self) -> torch.Tensor:
         """For each column, whether an amax has set its scale. Zero and infinite amaxes do not."""

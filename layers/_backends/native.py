@@ -147,8 +147,8 @@ class Backend:
             return self._cast(of_both_halves(grad, x), cast)
         result = x.new_empty(x.shape, dtype=torch.promote_types(grad.dtype, x.dtype))
         rows = max(1, _CPU_BLOCK // x.shape[1])
-        for *operands, out in zip(grad.split(rows), x.split(rows), result.split(rows), strict=True):
-            of_both_halves(*operands, out=out)
+        for block in zip(grad.split(rows), x.split(rows), result.split(rows), strict=True):
+            of_both_halves(*block)
         return self._cast(result, cast)
 
     def has_fused_activation(self, kind: str) -> bool:

@@ -113,7 +113,7 @@ def fused_mlp(
     )
     second, of_down = down.product(x, down.parallel_mode, sequence_parallel)
     second.activation = activation
-    return project(x, [(first, joined), (second, of_down)], x.shape[:-1])
+    return project(x, [(first, joined), (second, of_down)], x.shape[:-1], gate._queue_for_wgrads())
 
 
 def _norm_forward(norm: Norm, module: Any, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

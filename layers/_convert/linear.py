@@ -22,6 +22,7 @@ from .._modules import (
 from .._ops import (
     Parameters,
     Projection,
+    TensorParallel,
     gather_from_tensor_model_parallel_region,
     project,
     projection_for,
@@ -90,10 +91,8 @@ class ConvertedLinear(ProjectingLayer):
         group = None if mode is None else self._config.group()
         backend, dtype = self._backend_for(x), self._check_dtype(x, self.weight)
         fp8 = begin_call(self.fp8_meta, self.training, x) if self._uses_fp8 else None
-        projection = projection_for(
-            mode, group, sequence_parallel, False, backend, dtype, None, None, fp8
-        )
-        projection.wgrad_queue = self._queue_for_wgrads()
+        parallel = TensorParallel(group, sequence_parallel, overlaps=False)
+        projection = projection_for(mode, parallel)(backend, dtype, fp8=fp8)
         return projection, self.operands()
 
     def operands(self) -> Parameters:
@@ -110,7 +109,7 @@ class ConvertedLinear(ProjectingLayer):
         width = self.weight.shape[0 if self._is_transposed else 1]
         self._check_width_and_device(x, width, self.weight)
         leading = (len(x) // self._config.size, *x.shape[1:-1]) if scatters else x.shape[:-1]
-        return project(x, [self.product(x, mode, scatters)], leading)
+        return project(x, [self.product(x, mode, scatters)], leading, self._queue_for_wgrads())
 
 
 def has_split_output(module: nn.Module) -> bool:

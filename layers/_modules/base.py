@@ -38,7 +38,7 @@ class Layer(_torch_private.ObservantModule):
         self._config = LayerConfig.of(type(self), options)
         self.shard_specs: dict[str, ShardSpec] = {}
         self._declarations: dict[str, Declaration] = {}
-        # For its steps, a pipeline puts its own in this place, or None.
+        # For its passes, a pipeline puts its own in this place, or None.
         self._wgrad_queue = WgradQueue() if self._config.delay_wgrad_compute else None
 
     @property
@@ -72,7 +72,7 @@ class Layer(_torch_private.ObservantModule):
         inner = [one for one in self.modules() if isinstance(one, Layer)]
         queues = [one._wgrad_queue for one in reversed(inner) if one._wgrad_queue is not None]
         own = [queue for queue in queues if not queue.is_scheduled]
-        compute_wgrads([delayed for queue in own for delayed in queue.take_oldest_pass()])
+        compute_wgrads([delayed for queue in own for delayed in queue.take()])
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """Check `tp_group` against the layer's own. Unlike Transformer Engine's, it sets nothing.

@@ -16,6 +16,7 @@ from parallel_state._validation import ceil_div, whole_number
 from .._ops import (
     Cut,
     Parameters,
+    TensorParallel,
     gather_from_tensor_model_parallel_region,
     project,
     projection_for,
@@ -97,13 +98,14 @@ class VocabParallelEmbedding(Layer):
         """
         dtype = self._check_input(hidden, self.embedding_dim, self.weight)
         group = self._config.group()
-        parallel = group, self.sequence_parallel, self._config.tp_comm_overlap
-        projection = projection_for("column", *parallel, self._backend_for(hidden), dtype)
-        projection.wgrad_queue = self._queue_for_wgrads()
+        parallel = TensorParallel(group, self.sequence_parallel, self._config.tp_comm_overlap)
+        projection = projection_for("column", parallel)(self._backend_for(hidden), dtype)
         leading = list(hidden.shape[:-1])
         if self.sequence_parallel:
             leading[0] *= self._config.size
-        logits = project(hidden, [(projection, Parameters((self.weight,)))], leading)
+        logits = project(
+            hidden, [(projection, Parameters((self.weight,)))], leading, self._queue_for_wgrads()
+        )
         real = max(0, self.num_embeddings - self._config.rank * self._rows)
         if real < self._rows:
             logits[..., real:] = -torch.inf

@@ -14,7 +14,15 @@ from parallel_state._sharding import Span, cut, whole
 from parallel_state._torch_private import parameters_named
 
 from .._backends import Norm
-from .._ops import MainGrad, Normalize, Parameters, project, projection_for, shared_input
+from .._ops import (
+    MainGrad,
+    Normalize,
+    Parameters,
+    TensorParallel,
+    project,
+    projection_for,
+    shared_input,
+)
 from .base import Layer
 from .config import LayerConfig, LayerOptions
 from .init import InitMethod
@@ -129,20 +137,20 @@ class ProjectingLayer(Layer):
             rows = Normalize.apply(rows, gamma, beta, self._products[0].norm, backend).to(dtype)
             inp = rows.view(inp.shape)
             others.append(inp)
-        parallel = group, self.sequence_parallel, self._config.tp_comm_overlap
-        queue = self._queue_for_wgrads()
+        parallel = TensorParallel(group, self.sequence_parallel, self._config.tp_comm_overlap)
         products = []
         for index, product in enumerate(self._products):
             norm = None if self.return_layernorm_output else product.norm  # it has run already
-            settings = backend, dtype, norm, product.activation, fp8, index, main_grads.get(index)
-            projection = projection_for(product.mode, *parallel, *settings, queue)
+            projection = projection_for(product.mode, parallel)(
+                backend, dtype, norm, product.activation, fp8, index, main_grads.get(index)
+            )
             products.append((projection, product.parameters(tensors, with_norm=norm is not None)))
         if self.return_bias:
             projection, parameters = products[-1]
             products[-1] = projection, parameters._replace(bias=None)
             bias = parameters.bias
             others.insert(0, inp.new_empty(0, dtype=dtype) if bias is None else bias.to(dtype))
-        y = project(inp, products, leading)
+        y = project(inp, products, leading, self._queue_for_wgrads())
         return (y, *others) if others else y
 
     def _declare_input_norm(self, size: int, normalization: str) -> None:

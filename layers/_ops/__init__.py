@@ -17,7 +17,6 @@ from .cross_entropy import vocab_parallel_cross_entropy
 from .delayed_wgrad import (
     DelayedWgrad,
     WgradQueue,
-    awaiting_wgrads,
     compute_wgrads,
     require_no_delayed_wgrads,
 )
@@ -45,7 +44,7 @@ from .mappings import (
     scatter_to_tensor_model_parallel_region,
 )
 from .norm import Normalize
-from .parallel_projection import projection_for
+from .parallel_projection import TensorParallel, projection_for
 from .projection import Parameters, Projection
 from .recompute import checkpoint
 from .shared_inputs import InputSample, shared_input, take_input_samples

@@ -18,6 +18,7 @@ from parallel_state._torch_private import (
     AutogradContext,
     apply_function,
     function_result,
+    reshape_result,
     wanted_gradients,
     wants_all_gradients,
     works_in_place,
@@ -26,7 +27,7 @@ from parallel_state._torch_private import (
 from .._backends import NormInputs, Operand, Weight, data_of
 from .autocast import without_autocast
 from .checks import refuse_second_derivative
-from .delayed_wgrad import WgradProduct, can_wait, split_rows
+from .delayed_wgrad import WgradProduct, WgradQueue, can_wait, split_rows
 from .projection import NeedsGrad, Parameters, Projection
 
 _Tensors = list[torch.Tensor | None]
@@ -39,9 +40,9 @@ class _NodeProduct:
 
     Attributes:
         heights: Those of the weight's parts.
-        start: Where its parameters begin among the node's: the parts, the bias, gamma and beta.
+        start: Where its parts, bias, gamma and beta begin among the node's tensors, from the end.
         given: How many of those are not None.
-        delayed_weight: The parts, if their gradient waits. The node then has only their values.
+        delayed_weight: The parts, if their gradient waits in `queue`. The node does not get them.
     """
 
     projection: Projection
@@ -50,17 +51,20 @@ class _NodeProduct:
     start: int
     given: int
     delayed_weight: Stack
+    queue: WgradQueue | None
 
 
 def project(
     x: torch.Tensor,
     products: Sequence[tuple[Projection, Parameters]],
     leading: Sequence[int] | None = None,
+    queue: WgradQueue | None = None,
 ) -> torch.Tensor:
     """Apply each projection in turn to `x`, which is [..., features].
 
     Args:
         leading: The result's shape without its last dimension, unless it is to be a matrix.
+        queue: With one, the backward pass leaves the weights' gradients to it.
     """
     # Unlike `ctx.needs_input_grad`, these needs are false under `no_grad`, which saves transposes.
     records = torch.is_grad_enabled()
@@ -69,23 +73,26 @@ def project(
     tensors: _Tensors = []
     anchor = None
     for projection, (weight, bias, gamma, beta) in products:
+        trains = records and _any_trains(weight)
+        delayed: Stack = ()
+        if queue is not None and trains and can_wait(weight):
+            anchor, delayed = queue.anchor, weight
         needs = NeedsGrad(
             has_gradient or (records and _any_trains((gamma, beta))),
-            records and _any_trains(weight),
+            trains,
             records and bias is not None and bias.requires_grad,
+            bool(delayed),
         )
         has_gradient = any(needs)
-        delayed: Stack = ()
-        if projection.wgrad_queue is not None and needs.weight and can_wait(weight):
-            anchor = projection.wgrad_queue.anchor
-            delayed, weight = weight, tuple(part.detach() for part in weight)
-        else:
-            projection.wgrad_queue = None
         heights = [part.shape[0] for part in weight]
         given = len(weight) + (bias is not None) + (gamma is not None) + (beta is not None)
-        chain.append(_NodeProduct(projection, needs, heights, len(tensors), given, delayed))
-        tensors += *weight, bias, gamma, beta
-    return apply_function(_Chain, (chain, leading), anchor, x, *tensors)
+        # The last product's parameters come first, so that their gradients arrive first.
+        tensors[:0] = *([None] * len(weight) if delayed else weight), bias, gamma, beta
+        chain.append(_NodeProduct(projection, needs, heights, -len(tensors), given, delayed, queue))
+    if leading is None or not torch.compiler.is_compiling():
+        return apply_function(_Chain, (chain, leading), anchor, x, *tensors)
+    y = _Chain.apply((chain, None), anchor, x, *tensors)  # a view, which may not be changed
+    return reshape_result(y, (*leading, y.shape[1]))
 
 
 class _Chain(torch.autograd.Function):
@@ -107,8 +114,9 @@ class _Chain(torch.autograd.Function):
             for product in chain:
                 projection, needs = product.projection, product.needs
                 others = product.start + len(product.heights)
-                bias, gamma, beta = tensors[others : others + 3]
-                parameters = Parameters(tensors[product.start : others], bias, gamma, beta)
+                bias, gamma, beta = tensors[others], tensors[others + 1], tensors[others + 2]
+                parts = product.delayed_weight or tensors[product.start : others]
+                parameters = Parameters(parts, bias, gamma, beta)
                 y, (tokens, mean, rstd), weight = projection.forward(x, parameters, needs)
                 has_prologue = projection.norm is not None or projection.activation is not None
                 start = len(saved)
@@ -118,7 +126,8 @@ class _Chain(torch.autograd.Function):
                 x = y
         ctx.layouts = layouts
         ctx.save_for_backward(*saved)
-        return function_result(x, None if leading is None else (*leading, x.shape[1]))
+        # Detached for `reshape_result`'s reason, which takes longer.
+        return function_result(x) if leading is None else x.view(*leading, x.shape[1]).detach()
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -134,11 +143,12 @@ class _Chain(torch.autograd.Function):
             for index in reversed(range(len(chain))):
                 product = chain[index]
                 if incoming is None:  # nothing further back is wanted
-                    grads[:0] = [None] * (len(product.heights) + 3)
+                    grads += [None] * (len(product.heights) + 3)
                     continue
                 earlier = (chain[index - 1].projection, needs[index - 1]) if index else None
                 values = _restored(ctx.layouts[index], saved, needs[index])
-                incoming, grads[:0] = _backward(product, incoming, needs[index], earlier, *values)
+                incoming, own = _backward(product, incoming, needs[index], earlier, *values)
+                grads += own
         return None, None, None if incoming is None else data_of(incoming).view(ctx.shape), *grads
 
 
@@ -154,10 +164,10 @@ def _backward(
     """The gradients of one product's input and parameters. An `earlier` product may take FP8."""
     projection = product.projection
     grad_x: Operand | None
-    grad_x, grad_weight, grad_bias = projection.backward(grad, tokens, weight, needs.bias)
+    grad_x, grad_weight, grad_bias = projection.backward(grad, tokens, weight, needs)
     if isinstance(grad_weight, WgradProduct):
-        if projection.wgrad_queue is not None:
-            projection.wgrad_queue.add(grad_weight, product.delayed_weight)
+        if product.queue is not None:
+            product.queue.add(grad_weight, product.delayed_weight)
         grad_weight = None
 
     backend = projection.backend
@@ -192,7 +202,7 @@ def _pruned(chain: list[_NodeProduct], wanted: list[bool]) -> list[NeedsGrad]:
     wants_earlier, *of_parameters = wanted
     pruned = []
     for index, product in enumerate(chain):
-        own, of_parameters = of_parameters[: product.given], of_parameters[product.given :]
+        own, of_parameters = of_parameters[-product.given :], of_parameters[: -product.given]
         needs = product.needs
         if product.projection.main_grad is not None:
             needs = needs._replace(weight=needs.weight and any(own[: len(product.heights)]))

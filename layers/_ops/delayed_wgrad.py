@@ -73,11 +73,10 @@ class WgradProduct:
 
 
 class DelayedWgrad(NamedTuple):
-    """A queued product, the parts of the weight that get its rows, and the pass that queued it."""
+    """A queued product, and the parts of the weight that get its rows."""
 
     product: WgradProduct
     weight: Stack
-    backward_pass: int | None
 
 
 class WgradQueue:
@@ -92,23 +91,25 @@ class WgradQueue:
         self.is_scheduled = is_scheduled
         with torch.inference_mode(False):
             self.anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self._delayed: deque[DelayedWgrad] = deque()
+        self._passes: deque[list[DelayedWgrad]] = deque([[]])  # the last is still being filled
         _queues.add(self)
         _torch_private.hook_optimizers(_before_step)
 
     def add(self, product: WgradProduct, weight: Stack) -> None:
-        self._delayed.append(DelayedWgrad(product, weight, _torch_private.backward_pass_id()))
+        """Queue a product, during a backward pass."""
+        self._passes[-1].append(DelayedWgrad(product, weight))
+        if not self.is_scheduled:
+            _torch_private.after_outermost_backward_pass(self._end_pass)
 
-    def take_oldest_pass(self) -> list[DelayedWgrad]:
-        taken = [self._delayed.popleft()] if self._delayed else []
-        while self._delayed and self._delayed[0].backward_pass == taken[0].backward_pass:
-            taken.append(self._delayed.popleft())
-        return taken
+    def take(self) -> list[DelayedWgrad]:
+        """Remove the oldest backward pass's products. A pipeline takes them after each."""
+        oldest = self._passes.popleft()
+        self._end_pass()
+        return oldest
 
-    def take_all(self) -> list[DelayedWgrad]:
-        taken = list(self._delayed)
-        self._delayed.clear()
-        return taken
+    def _end_pass(self) -> None:
+        if not self._passes or self._passes[-1]:
+            self._passes.append([])
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WgradQueue, ()  # a copy of a layer has had no backward pass
@@ -166,15 +167,10 @@ def split_rows(whole: torch.Tensor | None, heights: list[int]) -> tuple[torch.Te
     return whole.split(heights)
 
 
-def awaiting_wgrads() -> set[torch.Tensor]:
-    """The parameters of which a term of the gradient is queued."""
-    delayed = (one for queue in _queues for one in queue._delayed)
-    return {_parameter_of(part) for one in delayed for part in one.weight}
-
-
 def require_no_delayed_wgrads(parameters: Iterable[torch.Tensor], reader: str) -> None:
     """Refuse to let `reader` use the gradients of `parameters` while a term of one is queued."""
-    waiting = awaiting_wgrads()
+    delayed = (one for queue in _queues for batch in queue._passes for one in batch)
+    waiting = {_parameter_of(part) for one in delayed for part in one.weight}
     if waiting and not waiting.isdisjoint(parameters):
         raise StateError(
             f"{reader} would use gradients that are not complete: a layer with "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,27 +19,30 @@ from .overlap import ChunkProduct, all_gather_and_multiply, multiply_and_reduce_
 from .projection import Gradients, NeedsGrad, Parameters, Projection, Prologue, by_columns
 
 
-def projection_for(
-    mode: str | None,
-    group: dist.ProcessGroup | None,
-    sequence_parallel: bool,
-    overlaps: bool,
-    *arguments: Any,
-) -> Projection:
-    """The `Projection(*arguments)` for a `parallel_mode`. With no `group`, it needs none."""
-    if mode is None or group is None:
-        return Projection(*arguments)
-    kind = ColumnProjection if mode == "column" else RowProjection
-    return kind(*arguments, group=group, sequence_parallel=sequence_parallel, overlaps=overlaps)
-
-
-@dataclass(kw_only=True)
-class _ParallelProjection(Projection):
-    """What the two modes share: each gathers before one product, and sums after another.
+class TensorParallel(NamedTuple):
+    """How a layer's products are split. With no `group`, they are not.
 
     Attributes:
         overlaps: Run the collectives of sequence parallelism in chunks, beside their products.
     """
+
+    group: dist.ProcessGroup | None
+    sequence_parallel: bool
+    overlaps: bool
+
+
+def projection_for(mode: str | None, parallel: TensorParallel) -> Callable[..., Projection]:
+    """The kind of `Projection` for a `parallel_mode`. Call it with that class's arguments."""
+    group, sequence_parallel, overlaps = parallel
+    if mode is None or group is None:
+        return Projection
+    kind = ColumnProjection if mode == "column" else RowProjection
+    return partial(kind, group=group, sequence_parallel=sequence_parallel, overlaps=overlaps)
+
+
+@dataclass(kw_only=True)
+class _ParallelProjection(Projection):
+    """What the two modes share: each gathers before one product, and sums after another."""
 
     group: dist.ProcessGroup
     sequence_parallel: bool
@@ -116,15 +119,15 @@ class ColumnProjection(_ParallelProjection):
         return multiply(tokens) if y is None else y, (own, mean, rstd), by_columns(weight)
 
     def backward(
-        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs_bias: bool
+        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs: NeedsGrad
     ) -> Gradients:
         own = None
         if tokens is not None:
             own = Shard(tokens, self.group if self.sequence_parallel else None)
-        gather = own.gather() if own is not None and self.wgrad_queue is None else None
-        uncast = data_of(grad) if needs_bias else None
+        gather = own.gather() if own is not None and not needs.is_weight_delayed else None
+        uncast = data_of(grad) if needs.bias else None
         if self._casts is not None and not isinstance(grad, Quantized):
-            grad = self.cast_gradient(partial(self._quantize, grad), tokens is not None)
+            grad = self.cast_gradient(partial(self._quantize, grad), needs.weight)
 
         # The input's gradient goes first, so that its sum runs during the weight's product. If that
         # is left for later, only chunks can hide it.
@@ -166,23 +169,23 @@ class RowProjection(_ParallelProjection):
         return y, (by_columns(tokens), mean, rstd), by_columns(weight)
 
     def backward(
-        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs_bias: bool
+        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs: NeedsGrad
     ) -> Gradients:
         if not self.sequence_parallel:
-            return super().backward(grad, tokens, weight, needs_bias)
+            return super().backward(grad, tokens, weight, needs)
         own = data_of(grad)
         grad_x: torch.Tensor | None
         if weight is not None and self._can_overlap(own.shape[0], "grad"):
-            whole, grad_x = self._gather_beside_input_gradient(own, weight, tokens is not None)
-            grad_bias = self._sum_of_all_rows(own) if needs_bias else None
+            whole, grad_x = self._gather_beside_input_gradient(own, weight, needs.weight)
+            grad_bias = self._sum_of_all_rows(own) if needs.bias else None
         else:
             whole = self._gather(own)
-            grad_bias = data_of(whole).sum(0) if needs_bias else None
-            whole = self.cast_gradient(partial(self._quantize, data_of(whole)), tokens is not None)
+            grad_bias = data_of(whole).sum(0) if needs.bias else None
+            whole = self.cast_gradient(partial(self._quantize, data_of(whole)), needs.weight)
             grad_x = None if weight is None else self._input_gradient(weight, whole)
         if tokens is None:
             return grad_x, None, grad_bias
-        if self.wgrad_queue is None:
+        if not needs.is_weight_delayed:
             return grad_x, self._weight_gradient(by_columns(whole), tokens), grad_bias
         # Only this rank's rows wait, and are gathered again. The whole would take too much memory.
         kept = self._own_rows(by_columns(whole)) if isinstance(whole, Quantized) else own

@@ -14,7 +14,7 @@ from fp8._calls import Fp8Call
 from fp8._casts import CastConfig, Quantized, Stack, converted
 
 from .._backends import Backend, Norm, NormInputs, Operand, Weight, as_quantized, data_of
-from .delayed_wgrad import Shard, WgradProduct, WgradQueue
+from .delayed_wgrad import Shard, WgradProduct
 from .gradients import MainGrad
 
 _Matrix = TypeVar("_Matrix", bound=Operand | Weight)
@@ -38,6 +38,7 @@ class NeedsGrad(NamedTuple):
     input: bool  # whether anything before the product needs one, its norm included
     weight: bool
     bias: bool
+    is_weight_delayed: bool  # the pass then gives a `WgradProduct` in that gradient's place
 
 
 @dataclass
@@ -48,7 +49,6 @@ class Projection:
 
     Attributes:
         product: Which of its layer's products this is.
-        wgrad_queue: With one, the backward pass leaves the weight's gradient to it.
     """
 
     backend: Backend
@@ -58,7 +58,6 @@ class Projection:
     fp8: Fp8Call | None = None
     product: int = 0
     main_grad: MainGrad | None = None
-    wgrad_queue: WgradQueue | None = None
 
     def __post_init__(self) -> None:
         self._casts = self.fp8 if self.fp8 is not None and self.fp8.casts else None
@@ -73,20 +72,20 @@ class Projection:
         return y, (by_columns(tokens), mean, rstd), by_columns(weight)
 
     def backward(
-        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs_bias: bool
+        self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs: NeedsGrad
     ) -> Gradients:
         """The gradients. The weight's needs the `tokens`, and the input's needs the `weight`.
 
         Args:
             grad: The output's gradient. It may be in FP8 already, unless the bias needs it.
         """
-        grad_bias = data_of(grad).sum(0) if needs_bias else None
+        grad_bias = data_of(grad).sum(0) if needs.bias else None
         if self._casts is not None and not isinstance(grad, Quantized):
-            grad = self.cast_gradient(partial(self._quantize, grad), tokens is not None)
+            grad = self.cast_gradient(partial(self._quantize, grad), needs.weight)
         grad_x = None if weight is None else self._input_gradient(weight, grad)
         if tokens is None:
             return grad_x, None, grad_bias
-        if self.wgrad_queue is None:
+        if not needs.is_weight_delayed:
             return grad_x, self._weight_gradient(by_columns(grad), tokens), grad_bias
         shards = Shard(by_columns(grad), None), Shard(tokens, None)
         return grad_x, WgradProduct(self._weight_gradient, *shards), grad_bias

@@ -9,8 +9,6 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from .kernels import reshape_result
-
 _F = TypeVar("_F", bound=Callable[..., object])
 _PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
 
@@ -26,17 +24,14 @@ class AutogradContext(Protocol):
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
-def function_result(result: torch.Tensor, shape: tuple[int, ...] | None = None) -> torch.Tensor:
-    """What the forward pass of an autograd function must return for `result`, in that `shape`.
+def function_result(result: torch.Tensor) -> torch.Tensor:
+    """What the forward pass of an autograd function must return in place of `result`.
 
     Compiled by torch 2.11, a function whose last operation returns its own argument, as an in-place
     one or a `.to` with nothing to do does, silently gives zero gradients. A new tensor on the same
-    memory avoids that. A reshaped result is not marked as a view, for `reshape_result`'s reason.
+    memory avoids that.
     """
-    if torch.compiler.is_compiling():
-        result = result if shape is None else reshape_result(result, shape)
-        return result.view_as(result)
-    return result if shape is None else result.view(shape).detach()
+    return result.view_as(result) if torch.compiler.is_compiling() else result
 
 
 def apply_function(function: type[torch.autograd.Function], *args: object) -> Any:
@@ -133,7 +128,7 @@ def after_outermost_backward_pass(callback: Callable[[], None]) -> None:
         if node is None:
             callback()
         else:
-            node.register_hook(lambda *_: after_backward_pass(at_end))
+            node.register_hook(lambda *_: after_outermost_backward_pass(callback))
 
     after_backward_pass(at_end)
 

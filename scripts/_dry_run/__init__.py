@@ -12,7 +12,7 @@ The null GPU:
     build.py        compiles `null_gpu.c`, the stub; `stub.py` is its interface in Python
     device.py       one process's null GPU, which takes the stub's calls
     operators.py    computes torch's operators on the CPU, with `counterparts` and `attention`
-    interpreter.py  computes our Triton kernels
+    interpreter.py  computes our Triton kernels, whose launches triton_launches.py intercepts
     command_log.py  the log of launches and waits, with each kernel's `costs`
     nccl.py         turns NCCL's calls into `collectives`, as `gloo.py` does Gloo's
     groups.py       finds out which group a communicator belongs to

@@ -8,6 +8,8 @@ from .sources import ROOT, SOURCES, tree_of
 CHANGING_METHODS = {"add", "append", "clear", "extend", "pop", "setdefault", "update"}
 # They are named like variables, and never change.
 STATELESS = {
+    "parallel_state._torch_private.kernels.current_gpu",
+    "parallel_state._torch_private.kernels.current_raw_stream",
     "layers._backends.native._aten",
     "layers._backends.triton.kernels.tiles.tile_kernel",
     "parallel_state._log.logger",

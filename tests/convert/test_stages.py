@@ -86,7 +86,9 @@ def test_a_head_that_is_registered_too_early_is_refused_without_a_backward_pass(
     blocks = model.blocks
     del model.blocks
     model.blocks = blocks
-    pipeline = layers.Pipeline(layers.parallelize(model), plain_loss, microbatches=2)
+    pipeline = layers.Pipeline(
+        layers.parallelize(model), plain_loss, microbatches=2, schedule="zero_bubble"
+    )
     with pytest.raises(ps.ParallelStateError, match="uses the output of norm"):
         pipeline.predict(text().chunk(2))
 

@@ -95,7 +95,7 @@ def describe(compiled):
 
 def main(capability, folder):
     launches = ctypes.c_int.in_dll(install_driver(capability, folder), "launches")
-    device, run = torch.device("meta"), launching.Launcher.__call__
+    device, run = torch.device("meta"), launching.KernelLauncher.__call__
     for variant in VARIANTS:
 
         def report(launcher, *args, variant=variant):
@@ -109,7 +109,7 @@ def main(capability, folder):
             print(json.dumps(facts | {"launches": launches.value - before} | describe(compiled)))
 
         with (
-            mock.patch.object(launching.Launcher, "__call__", report),
+            mock.patch.object(launching.KernelLauncher, "__call__", report),
             mock.patch(
                 "layers._backends.triton.kernels.producing.capability",
                 return_value=divmod(capability, 10),

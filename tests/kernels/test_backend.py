@@ -55,7 +55,11 @@ def two_steps(layer, x, recipe, autocast=False):
 @pytest.fixture
 def launches(monkeypatch):
     """How often each kernel is launched for a layer, and not for its trial."""
-    counts, run, fault_of = collections.Counter(), launching.Launcher.__call__, trials.fault_of
+    counts, run, fault_of = (
+        collections.Counter(),
+        launching.KernelLauncher.__call__,
+        trials.fault_of,
+    )
 
     def count(launcher, *args):
         counts[launcher.kernel.__name__] += 1
@@ -68,7 +72,7 @@ def launches(monkeypatch):
         counts.update(before)
         return fault
 
-    monkeypatch.setattr(launching.Launcher, "__call__", count)
+    monkeypatch.setattr(launching.KernelLauncher, "__call__", count)
     monkeypatch.setattr(trials, "fault_of", uncounted)
     return counts
 

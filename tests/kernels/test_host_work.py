@@ -121,7 +121,7 @@ def test_a_planned_launch_asks_triton_nothing_and_follows_alignment():
 
 def test_plans_hold_no_tensor_and_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(launching, "_MOST_PLANS", 8)
-    monkeypatch.setattr(launching.Launcher, "__call__", lambda *_: None)
+    monkeypatch.setattr(launching.KernelLauncher, "__call__", lambda *_: None)
     launching.plans.clear()
     for rows in range(1, 30):
         x = torch.empty(rows, 32)

@@ -51,16 +51,16 @@ def large(device, monkeypatch):
 
 
 def run_only_the_last_programs(monkeypatch, count=16):
-    run, builder = launching.Launcher.__call__, interpreter.interpreter_builder
+    run, builder = launching.KernelLauncher.__call__, interpreter.interpreter_builder
 
     def run_last(launcher, *args):
         def set_index(x, y, z):
             builder.grid_idx = (launcher.programs - count + x, y, z)
 
         monkeypatch.setattr(builder, "set_grid_idx", set_index)
-        run(launching.Launcher(launcher.kernel, count, torch.device("cpu"), 4), *args)
+        run(launching.KernelLauncher(launcher.kernel, count, torch.device("cpu"), 4), *args)
 
-    monkeypatch.setattr(launching.Launcher, "__call__", run_last)
+    monkeypatch.setattr(launching.KernelLauncher, "__call__", run_last)
     # A copy of each onto itself.
     monkeypatch.setattr(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 

@@ -1,6 +1,9 @@
 """`delay_wgrad_compute` and `backward_dw()` in a user's own loop."""
 
 import copy
+import gc
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch.nn.utils import parametrize
 import fp8
 import layers
 import parallel_state as ps
+from layers._backends import native
 from tests.kernels.common import RECIPES
 from tests.layer_tests.cases import draw
 from tests.ranks import on_ranks
@@ -72,10 +76,44 @@ def test_each_call_takes_the_oldest_backward_pass_and_hooks_see_only_real_gradie
         layer.weight.register_hook(lambda grad, grads=grads: grads.append(grad.clone()))
         backward(nn.Sequential(layer, layer), seed=0)
         backward(layer, seed=1)
-    assert not seen[delayed] and not copy.deepcopy(delayed)._wgrad_queue.take_all()
+    assert not seen[delayed] and not copy.deepcopy(delayed)._wgrad_queue.take()
     for count in (1, 2):
         delayed.backward_dw()
         torch.testing.assert_close(seen[delayed], seen[plain][:count], **CLOSE)
+
+
+def test_one_call_serves_a_pass_with_reentrant_checkpoints():
+    plain, delayed = (LAYERS["Linear"](delay_wgrad_compute=on, **DOUBLE) for on in (False, True))
+    for layer in (plain, delayed):
+        x = draw(4, 16).requires_grad_()
+        for _ in range(2):
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True)
+        x.sum().backward()
+        layer.backward_dw()
+    torch.testing.assert_close(gradients(delayed), gradients(plain), **CLOSE)
+
+
+def test_a_delayed_weight_is_cast_once_inside_cache_weights():
+    layer = LAYERS["Linear"](delay_wgrad_compute=True, **DOUBLE)
+    with (
+        fp8.cache_weights(layer),
+        mock.patch.object(native, "quantize", wraps=native.quantize) as cast,
+    ):
+        for seed in range(3):
+            backward(layer, seed, RECIPES["current"])
+    assert cast.call_count == 1 + 3 * 2  # the weight, and each input and gradient
+
+
+def test_waiting_products_go_with_their_layer():
+    layer = LAYERS["Linear"](delay_wgrad_compute=True, **DOUBLE)
+    backward(layer)
+    queue = weakref.ref(layer._wgrad_queue)
+    gc.disable()
+    try:
+        layer._wgrad_queue = None
+        assert queue() is None
+    finally:
+        gc.enable()
 
 
 def test_a_computed_weight_gets_its_gradient_at_once():
@@ -89,7 +127,10 @@ def test_mistakes_are_refused_before_they_reach_the_weights():
     layer = LAYERS["LayerNormMLP"](delay_wgrad_compute=True, **DOUBLE)
     sgd, other = (torch.optim.SGD(one.parameters(), 0.1) for one in (layer, nn.Linear(2, 2)))
     backward(layer)
-    for reader in (sgd.step, lambda: layers.clip_grad_norm_(layer, 1.0)):
+    scaler = layers.GradScaler(layer)
+    scaler.scale(torch.ones(()))
+    readers = sgd.step, lambda: layers.clip_grad_norm_(layer, 1.0), lambda: scaler.unscale_(sgd)
+    for reader in readers:
         with pytest.raises(ps.StateError, match=r"without its backward_dw\(\)"):
             reader()
     other.step()
@@ -106,7 +147,7 @@ def test_mistakes_are_refused_before_they_reach_the_weights():
 
 
 @on_ranks(2)
-def test_ddp_and_fsdp2_sum_the_late_gradients_too(rank):
+def test_under_ddp_and_fsdp2_no_gradient_misses_its_reduction(rank):
     def step(delays=False, **wrapping):
         options = {"params_dtype": torch.float64, "delay_wgrad_compute": delays}
         inner = [
@@ -126,3 +167,13 @@ def test_ddp_and_fsdp2_sum_the_late_gradients_too(rank):
     expected = alone(step)
     for wrapping in ({}, {"fsdp": True}, {"find_unused_parameters": True}):
         torch.testing.assert_close(step(True, **wrapping), expected, **CLOSE, msg=str(wrapping))
+
+
+@on_ranks(2)
+def test_a_gradient_sync_refuses_to_sum_too_early(rank):
+    start()
+    expert = LAYERS["Linear"](delay_wgrad_compute=True, expert_index=0, **DOUBLE)
+    sync = layers.GradientSync(expert)
+    backward(expert)
+    with pytest.raises(ps.StateError, match=r"GradientSync.finish\(\) would use gradients"):
+        sync.finish()

@@ -121,3 +121,14 @@ def test_a_frequent_token_counts_every_time(dtype):
     embedding = layers.VocabParallelEmbedding(4, 8, params_dtype=dtype)
     embedding(torch.zeros(TOKENS, 1, dtype=torch.int64)).sum().backward()
     assert embedding.weight.grad[:, 0].tolist() == [TOKENS, 0, 0, 0]
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_layers_output_may_be_changed_in_place(compiles):
+    def changed(x):
+        return layer(x).add_(x).relu_()
+
+    layer, x = layers.Linear(8, 8), torch.randn(3, 2, 8, requires_grad=True)
+    run = torch.compile(changed, fullgraph=True, backend="aot_eager") if compiles else changed
+    expected = torch.relu(torch.nn.functional.linear(x, layer.weight, layer.bias) + x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (run(x), expected)))

@@ -125,6 +125,19 @@ def test_users_own_modules_work_and_no_product_runs_twice(rank):
     assert flops == step("1f1b")[1] > 0
 
 
+@on_ranks(2)
+def test_two_chunks_may_share_a_layer(rank):
+    def step(schedule):
+        chunks = chunks_of(lambda stage: Block(stage, []), 4)
+        chunks[1].first = chunks[0].first
+        inputs = [draw(3, 1, WIDTH, seed=seed) for seed in range(4)]
+        layers.Pipeline(chunks, square_loss, microbatches=4, schedule=schedule).step(inputs, inputs)
+        return [one.grad for one in parameters_of(chunks)]
+
+    start(pp=2, vpp=2)
+    torch.testing.assert_close(step("zero_bubble"), step("1f1b"), **CLOSE)
+
+
 @pytest.mark.parametrize("microbatches", [8, 16])
 def test_under_nccls_rules_the_bubble_shrinks_as_zb_h1s_formula_says(microbatches):
     forward, backward, weights = 10, 12, 6  # roughly a transformer's, in which attention has none

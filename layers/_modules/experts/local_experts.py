@@ -19,6 +19,7 @@ from ..._ops import (
     Parameters,
     Projection,
     RowGroups,
+    WgradQueue,
     project,
 )
 from ..config import LayerConfig
@@ -84,15 +85,14 @@ class Experts(nn.ModuleDict):
         experts: list[Any] = list(self.values())
         metas = [expert.fp8_meta for expert in experts]
         calls = begin_calls(metas, groups.sizes, self.training, x.device)
-        projection = {
-            "backend": backend,
-            "dtype": x.dtype,
-            "wgrad_queue": experts[0]._queue_for_wgrads(),
-        }
         # A grouped kernel would round the gradients for `main_grad` to 16 bits.
         if overwrite is not None or (calls and not _has_grouped_fp8(calls, x, operands)):
-            return self._one_by_one(x.split(groups.sizes), operands, calls, overwrite, projection)
-        return self._grouped(x, groups, operands, calls, projection)
+            return self._one_by_one(x.split(groups.sizes), operands, calls, backend, overwrite)
+        return self._grouped(x, groups, operands, calls, backend)
+
+    def _queue_for_wgrads(self) -> WgradQueue | None:
+        first: Any = next(iter(self.values()))
+        return first._queue_for_wgrads()
 
     def _grouped(
         self,
@@ -100,9 +100,9 @@ class Experts(nn.ModuleDict):
         groups: RowGroups,
         operands: Sequence[Operands],
         calls: list[Fp8Call] | None,
-        shared: dict[str, Any],
+        backend: Backend,
     ) -> torch.Tensor:
-        """Run each product for all experts at once. `shared` are arguments of every projection."""
+        """Run each product for all experts at once."""
         padded = fp8 = None
         if calls is not None:
             padded = PaddedRows(groups, group_alignment(calls[0].gradient_format().microscaling))
@@ -110,7 +110,8 @@ class Experts(nn.ModuleDict):
         chain = []
         for index, (weights, biases) in enumerate(operands):
             projection = GroupedProjection(
-                **shared,
+                backend,
+                x.dtype,
                 activation=self._activations[index],
                 fp8=fp8,
                 product=index,
@@ -119,7 +120,10 @@ class Experts(nn.ModuleDict):
             chain.append((projection, Parameters(_as_stacks(weights))))
             if biases is None and index < len(operands) - 1:
                 continue
-            x = project(x, chain) if padded is None else padded.unpad(project(padded.pad(x), chain))
+            x = project(
+                x if padded is None else padded.pad(x), chain, queue=self._queue_for_wgrads()
+            )
+            x = x if padded is None else padded.unpad(x)
             chain = []
             if biases is not None:
                 # Widened first, since its gradient is a sum over many rows.
@@ -132,8 +136,8 @@ class Experts(nn.ModuleDict):
         parts: Sequence[torch.Tensor],
         operands: Sequence[Operands],
         calls: list[Fp8Call] | None,
+        backend: Backend,
         overwrite: bool | None,
-        shared: dict[str, Any],
     ) -> torch.Tensor:
         """Run each expert as a dense layer, on its own rows."""
         by_expert = [(tuple(w), None if b is None else tuple(b)) for w, b in operands]
@@ -142,7 +146,8 @@ class Experts(nn.ModuleDict):
             products = []
             for index, (weights, biases) in enumerate(by_expert):
                 projection = Projection(
-                    **shared,
+                    backend,
+                    rows.dtype,
                     activation=self._activations[index],
                     fp8=None if calls is None else calls[expert],
                     product=index,
@@ -150,7 +155,7 @@ class Experts(nn.ModuleDict):
                 )
                 parameters = Parameters((weights[expert],), biases[expert] if biases else None)
                 products.append((projection, parameters))
-            results.append(project(rows, products))
+            results.append(project(rows, products, queue=self._queue_for_wgrads()))
         return torch.cat(results)
 
 

@@ -17,6 +17,7 @@ from parallel_state._log import log_once
 from parallel_state._sharding import is_expert
 
 from ..._index import Entry, ModelIndex
+from ..._modules import Layer
 from .ddp_reductions import (
     KEEPS_SIGN,
     Reductions,
@@ -32,6 +33,11 @@ def replicate(index: ModelIndex, find_unused: bool) -> nn.Module:
     """Wrap the index's one chunk in DDP. With nothing dense to reduce, return the chunk itself."""
     (module,) = index.chunks
     context = index.context
+    if context is not None and max(context.size("dp_cp"), context.size("edp")) > 1:
+        # DDP reduces as a backward pass ends. Only a pipeline has it wait for later gradients.
+        for layer in module.modules():
+            if isinstance(layer, Layer):
+                layer._wgrad_queue = None
     wrapper = _wrap_dense(index, find_unused, init_sync=True)
     if wrapper is not None:
         _add_hooks(wrapper)

@@ -24,7 +24,6 @@ from parallel_state import StateError, _torch_private
 from parallel_state._log import log_once
 
 from ..._index import parameters_of
-from ..._ops import awaiting_wgrads
 
 _UNDO_AVERAGE = "parallel_state.undo_average"  # a key in the metadata of an autograd node
 KEEPS_SIGN = "_keeps_negative_zero"  # an attribute of a wrapper: whether its sums keep -0.0
@@ -131,29 +130,20 @@ class Reductions:
     def _end_pass(self) -> None:
         """Finish the reduction that DDP has begun in this pass, or make one that is due."""
         reached, self._reached = self._reached, set()
-        is_new = self._has_reached_output or self._has_second_graph
+        is_due = self._has_reached_output or self._has_second_graph or reached <= self._left_out
         self._has_reached_output = False
         if not reached or (wrapper := self._wrapper()) is None:
             self._is_differentiated = True
             return
-        waiting = awaiting_wgrads()
-        late = (
-            {index for index, one in enumerate(self._trained) if one in waiting}
-            if waiting
-            else set()
-        )
         if not self.is_prepared:
             self._has_unreduced_terms = True
-            # Of the passes that `backward_dw` makes, only the last reduces.
-            if is_new or (reached <= self._left_out and not late):
+            if is_due:
                 self.reduce(wrapper)
-                self._left_out |= late
             return
         if len(reached) < len(self._trained) and not wrapper.find_unused_parameters:
             self._left_out = set(range(len(self._trained))) - reached
             self._fill_with_zeros(wrapper, self._left_out)
             _torch_private.mark_ready(wrapper, self._left_out)
-        self._left_out |= late
         self._count_reduction()
         # Queued now, this runs after the callback in which DDP waits for its buckets.
         _torch_private.after_backward_pass(functools.partial(self._after_reduction, wrapper))

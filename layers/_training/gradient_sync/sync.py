@@ -10,6 +10,7 @@ from parallel_state._sharding import local, tensor_axis
 
 from ..._checks.audit import register_model
 from ..._index import Entry, Model, ModelIndex
+from ..._ops import require_no_delayed_wgrads
 from ..data_parallel import follow_replacements, is_summed, warn_of_repeated_tokens
 from .buckets import Bucket, BucketMember, local_gradient, reduce_dtype
 from .shared_settings import require_one_model, shared_settings_of
@@ -81,6 +82,8 @@ class GradientSync:
                 "data_parallel() has taken over the experts since this GradientSync or Pipeline "
                 "was made, so their gradients would be summed twice. Make it afterwards."
             )
+        summed = (one.tensor for bucket in self._buckets for one in bucket.members if one)
+        require_no_delayed_wgrads(summed, "GradientSync.finish()")
         for bucket in self._buckets:
             bucket.sum_gradients()
 

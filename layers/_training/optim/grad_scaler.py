@@ -14,7 +14,7 @@ from parallel_state._groups import peers_of
 from parallel_state._sharding import local
 
 from ..._index import Model, ModelIndex, Optimizers, optimizers_in, parameters_of
-from ..._ops import gradient_of
+from ..._ops import gradient_of, require_no_delayed_wgrads
 from ..data_parallel import join_missed_reductions, require_equal_passes
 
 # Each enabled scaler's model. On the modules, a scaler would be copied and pickled with them.
@@ -96,6 +96,7 @@ class GradScaler(_torch_private.OpenGradScaler):
         self._is_in_use = False
         self._start_on(self._model_device)
         parameters = [parameter for one in optimizers for parameter in parameters_of(one)]
+        require_no_delayed_wgrads(parameters, "GradScaler.unscale_()")
         join_missed_reductions(self, parameters)
         for one in optimizers:
             super().unscale_(one)

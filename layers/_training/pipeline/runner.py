@@ -1,19 +1,18 @@
 """`ScheduleRunner`: the loop that takes a rank's chunks through a pipeline schedule."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, cast
 
 import torch
-from torch import nn
 
 from parallel_state import _torch_private
 from parallel_state._waits import profiled
 from parallel_state.rng._internal import counting_calls
 
 from ..._index import ModelIndex
-from ..._modules import Layer, mask_sources
+from ..._modules import mask_sources
 from ..._ops import WgradQueue
 from .accumulation import Accumulation
 from .microbatches import Microbatch
@@ -74,7 +73,6 @@ class ScheduleRunner:
                 is_last = number == self._last
                 delays = self._is_zero_bubble and number > 0  # no stage waits for the first
                 queue = WgradQueue(is_scheduled=True) if delays else None
-                stack.enter_context(_queueing_wgrads(chunk, queue))
                 stages[number] = TrainingStage(
                     chunk, loss_fn if is_last else None, accumulation, queue
                 )
@@ -160,23 +158,6 @@ class ScheduleRunner:
         with counting_calls(earlier) as calls:
             result = stage.forward(number, microbatch, x)
         return result if own.stage == self._last else (result, calls)
-
-
-@contextmanager
-def _queueing_wgrads(chunk: nn.Module, queue: WgradQueue | None) -> Iterator[None]:
-    """Have the chunk's layers leave their weight gradients to `queue`, or with None delay none."""
-    before = {
-        layer: layer._wgrad_queue
-        for layer in chunk.modules()
-        if isinstance(layer, Layer) and layer._wgrad_queue is not queue
-    }
-    try:
-        for layer in before:
-            layer._wgrad_queue = queue
-        yield
-    finally:
-        for layer, own in before.items():
-            layer._wgrad_queue = own
 
 
 def _shared_dropouts(index: ModelIndex) -> list[str]:

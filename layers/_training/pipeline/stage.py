@@ -10,6 +10,7 @@ from torch import nn
 
 from parallel_state import StateError, _torch_private
 
+from ..._modules import Layer
 from ..._ops import DelayedWgrad, WgradQueue, compute_wgrads
 from .accumulation import Accumulation
 from .messages import overlapped_another
@@ -51,6 +52,12 @@ class TrainingStage(Stage):
     _wgrads: dict[int, list[DelayedWgrad]] = field(default_factory=dict)
     _graphs: dict[int, tuple[list[torch.Tensor], list[torch.Tensor]]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        layers = (one for one in self.chunk.modules() if isinstance(one, Layer))
+        self._own_queues = {
+            one: one._wgrad_queue for one in layers if one._wgrad_queue is not self.wgrad_queue
+        }
+
     def forward(self, number: int, microbatch: Microbatch, x: object) -> object:
         inputs: list[torch.Tensor] = []
         hook: AbstractContextManager[object] = nullcontext()
@@ -61,7 +68,7 @@ class TrainingStage(Stage):
                 # FSDP2's own hook, which runs first, makes the inputs read-only again.
                 hook = units[0].register_forward_pre_hook(_make_arguments_writable)
         forward_pass = self.accumulation.forward_pass(number, is_sent=self.loss_fn is None)
-        with hook, forward_pass, _refusing_writes_to_overlaps(inputs):
+        with hook, forward_pass, self._queueing_wgrads(), _refusing_writes_to_overlaps(inputs):
             result = super().forward(number, microbatch, x)
         # Aliases are kept, since a later pass may refill the result, and give it another graph.
         self._graphs[number] = inputs, list(map(_alias, distinct_tensors(result)))
@@ -72,11 +79,11 @@ class TrainingStage(Stage):
         inputs, outputs = self._graphs.pop(number)
         pairs = [(outputs[0], None)] if grads is None else _with_gradients(outputs, grads)
         roots = [output for output, _ in pairs]
-        with self.accumulation.backward_pass(number, roots):
+        with self.accumulation.backward_pass(number, roots), self._queueing_wgrads():
             if pairs:
                 torch.autograd.backward(roots, [grad for _, grad in pairs])
         if self.wgrad_queue is not None:
-            self._wgrads[number] = self.wgrad_queue.take_all()
+            self._wgrads[number] = self.wgrad_queue.take()
         return [tensor.grad for tensor in inputs]
 
     def compute_weight_gradients(self, number: int) -> None:
@@ -84,6 +91,17 @@ class TrainingStage(Stage):
         if delayed := self._wgrads.pop(number, None):
             compute_wgrads(delayed)
             self.accumulation.add_to_sums()
+
+    @contextmanager
+    def _queueing_wgrads(self) -> Iterator[None]:
+        """Give the layers this stage's queue for one pass, as another stage may share one."""
+        try:
+            for layer in self._own_queues:
+                vars(layer)["_wgrad_queue"] = self.wgrad_queue  # a module's `setattr` is slow
+            yield
+        finally:
+            for layer, own in self._own_queues.items():
+                vars(layer)["_wgrad_queue"] = own
 
 
 class _Writable(torch.autograd.Function):

@@ -19,7 +19,7 @@ _Plan = TypeVar("_Plan")
 plans: dict[tuple[object, ...], Any] = {}  # by kernel, sizes and signature. None holds a tensor.
 
 
-class Launcher:
+class KernelLauncher:
     """Launches one compiled variant of a kernel, on a grid of one dimension.
 
     Only that dimension may exceed 65,535 programs. The first call's arguments choose the variant,
@@ -69,7 +69,7 @@ def launch(
     """
     if programs:
         key = kernel.fn, programs, device, warps, *signature_of(args[varying:])
-        (plans.get(key) or keep_plan(key, Launcher(kernel, programs, device, warps)))(*args)
+        (plans.get(key) or keep_plan(key, KernelLauncher(kernel, programs, device, warps)))(*args)
 
 
 def keep_plan(key: tuple[object, ...], plan: _Plan) -> _Plan:

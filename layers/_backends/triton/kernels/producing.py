@@ -11,7 +11,7 @@ from parallel_state._torch_private import allocator, current_gpu
 from parallel_state._waits import all_reduce_max_
 
 from .conversions import TYPES
-from .launching import IS_INTERPRETED, Launcher, blocks, keep_plan, plans, signature_of
+from .launching import IS_INTERPRETED, KernelLauncher, blocks, keep_plan, plans, signature_of
 from .tiles import TILE_COLUMNS, Output, TilePlan
 
 _Shape = tuple[int, int]
@@ -77,7 +77,7 @@ class _Producer:
             rows = blocks(rows, MX_TILE) * MX_TILE
         warps = 16 if tile.tile_rows == 128 else 8  # at most 32 values a thread, in registers
         launch = kernel, blocks(rows, tile.tile_rows) * across, device, warps
-        self._write, self._measure = Launcher(*launch), Launcher(*launch)
+        self._write, self._measure = KernelLauncher(*launch), KernelLauncher(*launch)
 
         # Each of these makes an empty buffer.
         dtype = dtype if cast is None else cast.dtype
