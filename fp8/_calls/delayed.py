@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -99,7 +100,7 @@ class DelayedCall(BaseDelayedCall):
     ) -> None:
         super().__init__(meta, region.recipe)
         self.casts = region.casts
-        self._training = training
+        self.training = training
         self._has_tokens = has_tokens
         self._managed = meta.manager is not None
         self._scale_updates = meta.scale_updates
@@ -123,32 +124,34 @@ class DelayedCall(BaseDelayedCall):
     def gradient(
         self, product: int, values: Callable[[], torch.Tensor], group: Group
     ) -> CastConfig:
-        if not self._training:  # evaluation records no amax, so the history may not fit
+        if not self.training:  # evaluation records no amax, so the history may not fit
             return self._without_history(group)
-        meta = self._meta
         if group is not None:
             self._require_shared_scales()
+        cast = self.gradient_by_history(product)
+        if cast.amax is None:
+            return cast
+        has_history = self._meta.has_gradient_history(product)
+        if has_history is None:
+            scale = self._meta.gradient_scales()[column_of(product, "gradient")]
+            cast.scale = self._scale_or_own(scale, values(), group)
+        elif not has_history:
+            cast = replace(self._without_history(group), amax=cast.amax)
+        elif group is not None:  # another rank's host may not know yet, and ask for the amax
+            all_reduce_max_(torch.zeros_like(cast.amax), group)
+        return cast
+
+    def gradient_by_history(self, product: int) -> CastConfig:
+        """A gradient's cast in training, if it has a history. With no tokens it records no amax."""
         if not self._managed:
             update = self._backward_update or update_after_backward()
-            update.add(meta, self.recipe, self._group)
-        backward = meta["scaling_bwd"]
+            update.add(self._meta, self.recipe, self._group)
+        backward = self._meta["scaling_bwd"]
+        backward.ran |= self._has_tokens
         scales, amaxes = backward.columns()
         column = column_of(product, "gradient")
-        if not self._has_tokens:
-            return CastConfig(gradient_dtype(self.recipe), scales[column])
-        has_history = meta.has_gradient_history(product)
-        if has_history is None:
-            scale = self._scale_or_own(meta.gradient_scales()[column], values(), group)
-            cast = CastConfig(gradient_dtype(self.recipe), scale)
-        elif has_history:
-            cast = CastConfig(gradient_dtype(self.recipe), scales[column])
-            if group is not None:  # another rank's host may not know yet, and ask for the amax
-                all_reduce_max_(backward.scale.new_zeros(()), group)
-        else:
-            cast = self._without_history(group)
-        cast.amax = amaxes[column]
-        backward.ran = True
-        return cast
+        amax = amaxes[column] if self._has_tokens else None
+        return CastConfig(gradient_dtype(self.recipe), scales[column], amax)
 
     def observe(self, product: int, x: torch.Tensor, weight: Stack) -> None:
         if self._amaxes is not None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 import torch
 
@@ -18,21 +17,17 @@ from .._casts import (
     converted,
     scale_for,
 )
-from .._delayed import Group
+from .._delayed import Group, ask_for_gradient_histories, gradient_histories
+from .delayed import DelayedCall
 from .stateless import Fp8Call, Source
 
 
 class GroupedCall(Fp8Call):
-    """Casts each expert's rows and weight as its own call would, with its own scales and amaxes.
+    """Casts each expert's rows and weight as its own call would, with its own scales and amaxes."""
 
-    Args:
-        rows: Each expert's, which `tiles` describes on the device.
-    """
-
-    def __init__(self, calls: list[Fp8Call], rows: list[slice], tiles: GroupTiles) -> None:
+    def __init__(self, calls: list[Fp8Call], tiles: GroupTiles) -> None:
         super().__init__(calls[0]._meta, calls[0].recipe)
         self._calls = calls
-        self._rows = rows
         self._tiles = tiles
         self._amax_slots: dict[int, torch.Tensor] = {}  # by expert, for the cast that is under way
 
@@ -42,17 +37,20 @@ class GroupedCall(Fp8Call):
     def gradient(
         self, product: int, values: Callable[[], torch.Tensor], group: Group
     ) -> CastConfig:
-        values = cache(values)
-        casts = [
-            call.gradient(product, lambda rows=rows: values()[rows], None)  # type: ignore[misc]
-            for call, rows in zip(self._calls, self._rows, strict=True)
-        ]
-        without_scale = [cast for cast in casts if cast.scale is None]
-        if 0 < len(without_scale) < len(casts):  # only some have an amax history
-            own = scale_for(self._tiles.amaxes(values()), without_scale[0])
-            for cast, scale in zip(casts, own.unbind(), strict=True):
-                cast.scale = scale if cast.scale is None else cast.scale
-        return self._joined(casts, self._tiles)
+        calls = [call for call in self._calls if isinstance(call, DelayedCall) and call.training]
+        if not calls:
+            return self._joined([self._calls[0].gradient(product, values, None)], self._tiles)
+        metas = [call._meta for call in calls]
+        ask_for_gradient_histories(metas)
+        cast = self._joined([call.gradient_by_history(product) for call in calls], self._tiles)
+        known = {metas[expert].has_gradient_history(product) for expert in self._amax_slots}
+        own = replace(cast, scale=None, power_of_two=True)  # as for a layer with no history
+        if known == {False}:
+            return own
+        if cast.scale is not None and known - {True}:
+            of_values = scale_for(self._tiles.amaxes(values()), own)
+            cast.scale = torch.where(gradient_histories(metas)[:, product], cast.scale, of_values)
+        return cast
 
     def cast_weight(
         self, product: int, weight: Stack, columnwise: bool, quantize: Quantizer

@@ -1,6 +1,6 @@
 """Reading booleans that are on the device, without making the host wait for the device."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 
@@ -20,21 +20,27 @@ class HostFlags:
         self.version: object = None
         self._pending: tuple[torch.Tensor, torch.cuda.Event, object] | None = None
 
-    def refresh(self, compute: Callable[[], torch.Tensor], version: object) -> None:
-        """Read the previous copy if it has arrived. If that is not of `version`, start another."""
+    def needs_copy(self, version: object) -> bool:
+        """Read a copy that has arrived, and say whether to start another to learn of `version`."""
         if self._pending is not None:
             copy, arrival, of_copy = self._pending
             if is_capturing() or not arrival.query():
-                return
+                return False
             self.values, self.version, self._pending = copy.tolist(), of_copy, None
-            if of_copy == version:
-                return
-        flags = compute()
+        return self.version != version and not all(self.values)
+
+    @staticmethod
+    def copy(targets: Sequence[tuple["HostFlags", object]], flags: torch.Tensor) -> None:
+        """Start one copy of `flags`, which has a row for each of the targets and its version."""
         if flags.is_meta or not _torch_private.are_plain_tensors(flags):
             # No values to read. On meta assume true, so that a step is counted like any later one.
-            self.values, self.version = [flags.is_meta] * len(flags), None
+            for target, _ in targets:
+                target.values = [flags.is_meta] * flags.shape[1]
         elif flags.is_cpu:
-            self.values, self.version = flags.tolist(), version
+            for (target, version), row in zip(targets, flags.tolist(), strict=True):
+                target.values, target.version = row, version
         elif flags.is_cuda and not is_capturing(flags.device):
-            copy = flags.to("cpu", non_blocking=True)
-            self._pending = copy, torch.cuda.current_stream(flags.device).record_event(), version
+            copies = flags.to("cpu", non_blocking=True)
+            arrival = torch.cuda.current_stream(flags.device).record_event()
+            for (target, version), copy in zip(targets, copies, strict=True):
+                target._pending = copy, arrival, version

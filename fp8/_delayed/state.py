@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -139,16 +139,20 @@ class Fp8Meta:
         known = self._has_gradient_history
         if known.values[product]:
             return True
-        backward = self["scaling_bwd"]
-        # Each update writes all the scales, and a manager may have moved them into a new table.
-        version = id(backward.scale), _torch_private.writes_to(backward.scale)
-        if known.version != version:
-            step = COLUMNS_PER_PRODUCT["scaling_bwd"]
-            known.refresh(lambda: backward.has_history()[::step], version)
+        ask_for_gradient_histories([self])
         if known.values[product]:
             return True
         # A CUDA graph is replayed after later updates too, and must choose on the device.
-        return False if known.version == version and not _torch_private.is_capturing() else None
+        return (
+            False
+            if known.version == self._scales_version() and not _torch_private.is_capturing()
+            else None
+        )
+
+    def _scales_version(self) -> tuple[int, int]:
+        """Each update writes all the scales, and a manager may have moved them into a new table."""
+        scale = self["scaling_bwd"].scale
+        return id(scale), _torch_private.writes_to(scale)
 
     def gradient_scales(self) -> torch.Tensor:
         """A copy of the backward scales, with 0 for a gradient that has no history."""
@@ -248,6 +252,23 @@ class Fp8Meta:
         if "identity" in vars(self):
             copied.take_identity()
         return copied
+
+
+def gradient_histories(metas: Sequence[Fp8Meta]) -> torch.Tensor:
+    """For each layer and product, whether its gradient has a scale. The layers must be alike."""
+    states = [meta["scaling_bwd"] for meta in metas]
+    joined = ScalingState(
+        torch.cat([state.amax_history for state in states], 1),
+        torch.cat([state.scale for state in states]),
+    )
+    return joined.has_history()[:: COLUMNS_PER_PRODUCT["scaling_bwd"]].reshape(len(metas), -1)
+
+
+def ask_for_gradient_histories(metas: Sequence[Fp8Meta]) -> None:
+    """Start one copy to the host of those `gradient_histories` that may have changed."""
+    targets = {meta: (meta._has_gradient_history, meta._scales_version()) for meta in metas}
+    if stale := [meta for meta, (flags, version) in targets.items() if flags.needs_copy(version)]:
+        HostFlags.copy([targets[meta] for meta in stale], gradient_histories(stale))
 
 
 def meta_of(handle: torch.Tensor) -> Fp8Meta | None:

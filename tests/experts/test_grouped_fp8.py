@@ -201,6 +201,7 @@ def test_64_experts_take_as_many_launches_as_8(name):
         recipe = PER_TENSOR[name]
         manager = fp8.Fp8Manager(layer, recipe) if name == "delayed" else None
         x = draw(1024, 64, dtype=BF16, device="cuda").requires_grad_()
+        totals = []
         for _ in range(4 if manager else 2):  # until the host knows that each has an amax history
             with null_gpu.counting_launches() as count:
                 with fp8.autocast(recipe=recipe):
@@ -209,9 +210,10 @@ def test_64_experts_take_as_many_launches_as_8(name):
                 if manager is not None:
                     manager.update()
             torch.cuda.synchronize()
-        return count.total()
+            totals.append(count.total())
+        return totals[manager is None :]  # a first call may bring the trial
 
     assert launches(64) == launches(8)
     if name == "current":
         with in_a_loop():
-            assert launches(16) > 1.5 * launches(8)
+            assert launches(16)[-1] > 1.5 * launches(8)[-1]

@@ -243,7 +243,9 @@ def test_a_gpu_learns_of_the_history_without_a_wait(managed):
 @pytest.mark.gpu
 def test_the_hosts_flags_follow_the_devices():
     flags = HostFlags(2)
-    for expected in ([False, False], [True, False]):
-        flags.refresh(lambda: torch.tensor([True, False], device="cuda"), version=0)
-        assert flags.values == expected
-        torch.cuda.synchronize()
+    assert flags.needs_copy(version=0)
+    HostFlags.copy([(flags, 0)], torch.tensor([[True, False]], device="cuda"))
+    assert flags.values == [False, False]
+    torch.cuda.synchronize()
+    assert not flags.needs_copy(version=0) and flags.needs_copy(version=1)
+    assert flags.values == [True, False]

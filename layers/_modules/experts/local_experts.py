@@ -106,7 +106,7 @@ class Experts(nn.ModuleDict):
         padded = fp8 = None
         if calls is not None:
             padded = PaddedRows(groups, group_alignment(calls[0].gradient_format().microscaling))
-            fp8 = GroupedCall(calls, padded.groups.slices, padded.groups.tiles)
+            fp8 = GroupedCall(calls, padded.groups.tiles)
         chain = []
         for index, (weights, biases) in enumerate(operands):
             projection = GroupedProjection(

@@ -25,10 +25,6 @@ class RowGroups:
         return cls(sizes, torch.tensor(sizes, device="cpu").to(device, non_blocking=True))
 
     @cached_property
-    def slices(self) -> list[slice]:
-        return [slice(*bounds) for bounds in pairwise(accumulate(self.sizes, initial=0))]
-
-    @cached_property
     def ends(self) -> torch.Tensor:
         return self.counts.cumsum(0, dtype=torch.int32)
 
@@ -41,7 +37,8 @@ class RowGroups:
 
     def with_rows(self) -> list[tuple[int, slice]]:
         """Each group that is not empty, with its rows."""
-        return [(group, rows) for group, rows in enumerate(self.slices) if rows.start < rows.stop]
+        spans = enumerate(pairwise(accumulate(self.sizes, initial=0)))
+        return [(group, slice(start, stop)) for group, (start, stop) in spans if start < stop]
 
     def of_each_row(self, values: torch.Tensor) -> torch.Tensor:
         """Repeat each group's row of `values` for each of its rows. It is differentiable."""
