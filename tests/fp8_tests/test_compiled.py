@@ -142,7 +142,8 @@ def test_inductor_compiles_the_native_product_with_its_padding(name, monkeypatch
 def test_native_block_products_are_traced_into_one_graph(name, monkeypatch):
     monkeypatch.setattr("fp8._casts.block_products.has_block_cores", lambda *_: True)
     monkeypatch.setattr("fp8._casts.block_products._trial", lambda *_: None)
-    monkeypatch.setattr("fp8._casts.block_products._has_passed_trial", {})
+    monkeypatch.setattr("fp8._casts.block_products.trial_results", {})
+    monkeypatch.setattr("fp8._casts.trial.trial_results", {})
     graphs = []
     backend = aot_autograd(
         fw_compiler=lambda graph, _: graphs.append(graph.code) or make_boxed_func(graph)

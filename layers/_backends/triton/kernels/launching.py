@@ -33,7 +33,7 @@ class KernelLauncher:
         self.kernel = kernel
         self.programs = programs
         self.warps = warps
-        self._gpu = current_gpu() if device.index is None else device.index
+        self._gpu = device.index or 0
         self._launch: Callable[..., None] | None = None
 
     def __call__(self, *args: object) -> None:
