@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton.runtime import JITFunction
 
 from .._hardware import KernelCost
 from . import stub
@@ -84,7 +85,7 @@ class CommandLog:
         with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
             from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-        run_tuned = CachingAutotuner.run
+        run_tuned, compile_kernel = CachingAutotuner.run, JITFunction._do_compile
 
         def follow(name: str, args: object, launch: Callable[[], _T]) -> _T:
             return self.run(name, launch, lambda _: KernelCost(bytes_of(args)))
@@ -94,6 +95,12 @@ class CommandLog:
             return follow(name, args, partial(run_tuned, kernel, *args, **kwargs))
 
         intercept_launches(lambda kernel, _, args, launch: follow(kernel.fn.__name__, args, launch))
+
+        def compile_off_the_clock(*args: object, **kwargs: object) -> object:
+            with self.off_the_clock:
+                return compile_kernel(*args, **kwargs)
+
+        JITFunction._do_compile = compile_off_the_clock
         CachingAutotuner.run = follow_tuned  # type: ignore[method-assign,assignment]
 
     def _describe(self, place: int, name: str, cost: KernelCost, start: int) -> None:
