@@ -203,7 +203,9 @@ class Operators:
             return _fill(operator, result, values)
 
     def _run_and_guess(self, operator: OpOverload, kernel: Kernel, *_arguments: object) -> object:
-        return self._guess(operator, kernel())
+        result = kernel()
+        with self._log.off_the_clock:  # a real GPU's allocation fills nothing
+            return self._guess(operator, result)
 
     def _run_and_balance(
         self, operator: OpOverload, kernel: Kernel, args: Any, kwargs: Kwargs

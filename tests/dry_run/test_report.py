@@ -75,6 +75,26 @@ def test_every_kind_of_product_is_counted_and_a_slow_host_is_named(tmp_path):
     assert report["model"]["is_host_bound"] and "The host sets the pace" in shown
 
 
+# Each allocation is given a guess, which takes 0.2 s of the CPU's time here.
+ALLOCATES = """import time
+from scripts._dry_run import stub
+def slow_fill(*_):
+    end = time.thread_time() + 0.2
+    while time.thread_time() < end:
+        pass
+    print("guessed")
+stub.fill = slow_fill
+for _ in range(10):
+    torch.empty(2**22, dtype=torch.uint8, device="cuda")
+"""
+
+
+def test_guessing_an_allocations_values_is_not_the_hosts_work(tmp_path):
+    shown, report = dry_run(tmp_path, "--world", 1, script=PRELUDE + ALLOCATES)
+    assert shown.count("guessed\n") >= 10
+    assert report["ranks"][0]["last_step"]["host_seconds"] < 2
+
+
 # Torch's own pipeline, on a mesh whose axes have no names.
 TORCHS_PIPELINE = """from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 mesh = dist.device_mesh.init_device_mesh("cuda", (4, world // 4))
