@@ -129,16 +129,16 @@ class DelayedCall(BaseDelayedCall):
         if group is not None:
             self._require_shared_scales()
         cast = self.gradient_by_history(product)
-        if cast.amax is None:
+        if (amax := cast.amax) is None:
             return cast
         has_history = self._meta.has_gradient_history(product)
         if has_history is None:
             scale = self._meta.gradient_scales()[column_of(product, "gradient")]
             cast.scale = self._scale_or_own(scale, values(), group)
         elif not has_history:
-            cast = replace(self._without_history(group), amax=cast.amax)
+            cast = replace(self._without_history(group), amax=amax)
         elif group is not None:  # another rank's host may not know yet, and ask for the amax
-            all_reduce_max_(torch.zeros_like(cast.amax), group)
+            all_reduce_max_(torch.zeros_like(amax), group)
         return cast
 
     def gradient_by_history(self, product: int) -> CastConfig:
