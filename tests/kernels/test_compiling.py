@@ -25,7 +25,7 @@ def launched_kernels():
         for node in functions
         if isinstance(node, ast.FunctionDef)
         and re.search(r"= (own_tile|\(?tl\.program_id)\(", ast.unparse(node))
-    } - {"own_tile"}
+    } - {"own_tile", "_tensor_scale"}  # which kernels call
 
 
 @pytest.mark.slow
