@@ -77,7 +77,7 @@ def test_every_kind_of_product_is_counted_and_a_slow_host_is_named(tmp_path):
 
 # Each allocation is given a guess, which takes 0.2 s of the CPU's time here.
 ALLOCATES = """import time
-from scripts._dry_run import stub
+from parallel_state_cli._dry_run import stub
 def slow_fill(*_):
     end = time.thread_time() + 0.2
     while time.thread_time() < end:

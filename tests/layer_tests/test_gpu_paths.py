@@ -68,9 +68,7 @@ def test_torchs_tools_see_each_product_of_q_k_and_v():
 @pytest.mark.gpu
 def test_rms_norm_takes_torchs_fused_kernel():
     layer = layers.RMSNorm(16, device="cuda", params_dtype=torch.bfloat16, backend="torch")
-    with mock.patch.object(
-        torch.ops.aten, "_fused_rms_norm", wraps=torch.ops.aten._fused_rms_norm
-    ) as forward:
+    with mock.patch.object(torch, "_fused_rms_norm", wraps=torch._fused_rms_norm) as forward:
         y = layer(torch.ones(4, 16, dtype=torch.bfloat16, device="cuda"))
     with Operations() as backward:
         y.backward(torch.ones_like(y))
