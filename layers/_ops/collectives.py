@@ -44,15 +44,13 @@ class Exchange:
         return self.received
 
 
-def exchange(
-    x: torch.Tensor, received: torch.Tensor, group: dist.ProcessGroup, distance: int = 1
-) -> Exchange:
-    """Start to send `x` to the rank `distance` further on, and to receive from the one as far back.
+def exchange(x: torch.Tensor, received: torch.Tensor, group: dist.ProcessGroup) -> Exchange:
+    """Start to send `x` to the next rank, and to receive from the previous one.
 
     Every rank of the group calls it, with contiguous tensors of one shape.
     """
     ranks, rank = group.size(), group.rank()
-    target, source = (rank + distance) % ranks, (rank - distance) % ranks
+    target, source = (rank + 1) % ranks, (rank - 1) % ranks
     sent, arriving = _as_sent(x), _as_sent(received)
     if _runs_on_nccl(x, group):
         # NCCL would also exchange an all-to-all's empty parts, and so wait for every rank.
@@ -66,6 +64,33 @@ def exchange(
     receive_rows = [len(x) if peer == source else 0 for peer in range(ranks)]
     work = dist.all_to_all_single(arriving, sent, receive_rows, send_rows, group, async_op=True)
     return Exchange(received, x, [work])
+
+
+def all_to_all_with(
+    peers: range, x: torch.Tensor, received: torch.Tensor, group: dist.ProcessGroup
+) -> AsyncResult:
+    """Start to send an equal part of `x` to each of `peers`, and to receive one from each.
+
+    Every rank of the group calls it, with contiguous tensors, and is among its own peers' peers.
+    On NCCL it is a batch of sends, which takes the host far less time than `batch_isend_irecv`.
+    """
+    rows = [x.shape[0] // len(peers) if rank in peers else 0 for rank in range(group.size())]
+    work = dist.all_to_all_single(_as_sent(received), _as_sent(x), rows, rows, group, async_op=True)
+    return AsyncResult(received, work)
+
+
+def all_gather_from(
+    peers: range, x: torch.Tensor, received: torch.Tensor, group: dist.ProcessGroup
+) -> AsyncResult:
+    """As `all_to_all_with`, but each of `peers` is sent the whole matrix `x`."""
+    if not _runs_on_nccl(x, group):  # Gloo takes no list of unequal parts
+        return all_to_all_with(peers, x.repeat(len(peers), 1), received, group)
+    sent = _as_sent(x)
+    nothing = sent[:0]
+    parts = iter(_as_sent(received).split(x.shape[0]))
+    inputs = [sent if rank in peers else nothing for rank in range(group.size())]
+    outputs = [next(parts) if rank in peers else nothing for rank in range(group.size())]
+    return AsyncResult(received, dist.all_to_all(outputs, inputs, group, async_op=True))
 
 
 def all_reduce_(x: torch.Tensor, group: dist.ProcessGroup, overlap: bool = False) -> AsyncResult:

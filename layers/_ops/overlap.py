@@ -1,7 +1,8 @@
-"""Matrix products that run beside their tensor-parallel collective, a rank's tokens at a time.
+"""Matrix products that run beside their tensor-parallel collective, some ranks' tokens at a time.
 
-Each chunk goes straight to the rank that needs it, in one step for each other rank. So no transfer
-waits for an earlier one's result, and the terms of a sum are rounded only once.
+Each chunk goes straight to the rank that needs it. So no transfer waits for an earlier one's result,
+and the terms of a sum are rounded only once. A step serves several ranks, as a step for each would
+take the host longer to launch than the GPU to run.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .._backends import Operand, data_of, with_data
-from .collectives import exchange, part_size
+from .collectives import all_gather_from, all_to_all_with, part_size
 
 
 class ChunkProduct(NamedTuple):
@@ -31,16 +32,17 @@ def all_gather_and_multiply(
     rows, columns = data.shape
     whole = data.new_empty(ranks * rows, columns)
     result = data.new_empty(ranks * rows, product.width, dtype=product.dtype)
-    chunks, outs = whole.split(rows), result.split(rows)
-    sources = [(rank - distance) % ranks for distance in range(1, ranks)]
     # All start now: a transfer would wait for any product that was launched before it.
     arrivals = [
-        exchange(data, chunks[source], group, distance)
-        for distance, source in enumerate(sources, 1)
+        (peers, all_gather_from(peers, data, whole[_rows_of(peers, rows)], group))
+        for peers in peers_by_step(rank, ranks)
     ]
-    product.multiply(with_data(own, chunks[rank].copy_(data)), outs[rank])
-    for source, arrival in zip(sources, arrivals, strict=True):
-        product.multiply(with_data(own, arrival.wait()), outs[source])
+    own_rows = slice(rank * rows, (rank + 1) * rows)
+    product.multiply(with_data(own, whole[own_rows].copy_(data)), result[own_rows])
+    for peers, arrival in arrivals:
+        received = arrival.wait()
+        if peers:
+            product.multiply(with_data(own, received), result[_rows_of(peers, rows)])
     return with_data(own, whole), result
 
 
@@ -51,15 +53,38 @@ def multiply_and_reduce_scatter(
     ranks, rank = group.size(), group.rank()
     data = data_of(x)
     rows = part_size(data, 0, ranks)
-    terms = data.new_empty(ranks, rows, product.width, dtype=product.dtype)
-    own, *received = terms.unbind()
+    terms = data.new_empty(ranks * rows, product.width, dtype=product.dtype)
     arrivals = []
-    for distance, term in enumerate(received, 1):
-        start = (rank + distance) % ranks * rows
-        outgoing = torch.empty_like(term)
-        product.multiply(x[start : start + rows], outgoing)
-        arrivals.append(exchange(outgoing, term, group, distance))
-    product.multiply(x[rank * rows : (rank + 1) * rows], own)  # last, as it goes nowhere
+    # The largest transfer goes first, while there are still products to hide it.
+    for peers in reversed(peers_by_step(rank, ranks)):
+        theirs = _rows_of(peers, rows)
+        received = terms[theirs]
+        outgoing = torch.empty_like(received)
+        if peers:
+            product.multiply(x[theirs], outgoing)
+        arrivals.append(all_to_all_with(peers, outgoing, received, group))
+    own_rows = slice(rank * rows, (rank + 1) * rows)
+    product.multiply(x[own_rows], terms[own_rows])
     for arrival in arrivals:
         arrival.wait()
-    return terms.sum(0)
+    return terms.view(ranks, rows, product.width).sum(0)
+
+
+def peers_by_step(rank: int, ranks: int) -> list[range]:
+    """The ranks that `rank` exchanges chunks with in each step: of eight, 1, 2 and then 4 of them.
+
+    The group is halved again and again, and each half's peers are the other half. So a step's rows
+    are consecutive, and take one product. Unless `ranks` is a power of two, some have none in the
+    first step.
+    """
+    steps: list[range] = []
+    own = range(ranks)
+    for _ in range((ranks - 1).bit_length()):
+        lower, upper = own[: len(own) // 2], own[len(own) // 2 :]
+        own, peers = (lower, upper) if rank in lower else (upper, lower)
+        steps.insert(0, peers)
+    return steps
+
+
+def _rows_of(peers: range, rows: int) -> slice:
+    return slice(peers.start * rows, peers.stop * rows)
