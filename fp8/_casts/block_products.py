@@ -62,7 +62,7 @@ def swizzled_scales(x: Quantized, along_rows: bool) -> torch.Tensor:
     """MXFP8's scales for a product that sums along the rows of `x`, or else down its columns."""
     scales = x.scale_inv
     if scales.dim() == 1:  # a kernel of ours has done it
-        return scales
+        return scales.view(torch.uint8)
     scales = scales if along_rows else scales.t()
     # The hardware has no square tiles, but each of a tile's rows can take its scale.
     is_square = x.block == (MX_BLOCK, MX_BLOCK)
@@ -87,9 +87,10 @@ def check_products(device: torch.device) -> dict[str, str | None]:
 def _scales_of(x: Quantized, is_left: bool) -> BlockScales:
     """The scales of a product's left or right operand, as cuBLAS reads them."""
     scales = x.scale_inv
+    if scales.dim() == 1:  # a kernel of ours has swizzled them
+        return scales, BY_32
     if scales.dtype == torch.uint8:
-        scales = scales if scales.dim() == 1 else swizzled_scales(x, is_left)
-        return scales.view(torch.float8_e8m0fnu), BY_32
+        return swizzled_scales(x, is_left).view(torch.float8_e8m0fnu), BY_32
     if x.block == (128, 128):
         return padded_column_major(scales.t() if is_left else scales, _SCALES_PER_WORD, 1), BY_TILE
     return padded_column_major(scales if is_left else scales.t(), _TILE, 1), BY_128

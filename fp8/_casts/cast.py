@@ -33,7 +33,8 @@ class Quantized:
     Attributes:
         scale_inv: A float32 scalar, or one value per block, or per group of `GroupTiles`. It is NaN
             where the source was not finite. MXFP8's are exponents, kept as uint8 because Inductor
-            cannot compute with `float8_e8m0fnu`. Our kernels write them swizzled, and so flat.
+            cannot compute with `float8_e8m0fnu`. Our kernels write them as a product takes them:
+            swizzled, flat and in that type.
         columnwise: The same matrix for a product that sums down its columns, if that takes other
             blocks or is faster from column-major memory.
     """
@@ -58,7 +59,7 @@ class Quantized:
         if self.block != (1, MX_BLOCK):
             return self.t().plain_scale_inv().t()
         rows, columns = self.shape
-        return unswizzled(self.scale_inv, rows, ceil_div(columns, MX_BLOCK))
+        return unswizzled(self.scale_inv.view(torch.uint8), rows, ceil_div(columns, MX_BLOCK))
 
     def float_scale_inv(self) -> torch.Tensor:
         scales = self.plain_scale_inv()
@@ -70,7 +71,7 @@ class Quantized:
     def t(self) -> Quantized:
         if self.block is None:
             return Quantized(self.data.t(), self.scale_inv)
-        scales = self.scale_inv if self.is_swizzled else self.scale_inv.t()
+        scales = self.scale_inv if self.scale_inv.dim() == 1 else self.scale_inv.t()
         return Quantized(self.data.t(), scales, self.block[::-1])
 
     def __getitem__(self, rows: slice) -> Quantized:

@@ -17,6 +17,7 @@ from parallel_state import StateError
 from parallel_state._torch_private import (
     AutogradContext,
     apply_function,
+    below_autograd_and_autocast,
     function_result,
     reshape_result,
     wanted_gradients,
@@ -110,7 +111,7 @@ class _Chain(torch.autograd.Function):
         layouts = []
         x = _as_matrix(x)
         saved: _Tensors = []
-        with without_autocast(x):
+        with below_autograd_and_autocast(x, *tensors) or without_autocast(x):
             for product in chain:
                 projection, needs = product.projection, product.needs
                 others = product.start + len(product.heights)
@@ -139,7 +140,7 @@ class _Chain(torch.autograd.Function):
             needs = _pruned(chain, wanted_gradients(ctx))
         incoming: Any = _as_matrix(grad.contiguous())
         grads: _Tensors = []
-        with without_autocast(grad):
+        with below_autograd_and_autocast(grad, *saved) or without_autocast(grad):
             for index in reversed(range(len(chain))):
                 product = chain[index]
                 if incoming is None:  # nothing further back is wanted

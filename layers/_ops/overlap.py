@@ -1,8 +1,8 @@
 """Matrix products that run beside their tensor-parallel collective, some ranks' tokens at a time.
 
-Each chunk goes straight to the rank that needs it. So no transfer waits for an earlier one's result,
-and the terms of a sum are rounded only once. A step serves several ranks, as a step for each would
-take the host longer to launch than the GPU to run.
+Each chunk goes straight to the rank that needs it. So no transfer waits for an earlier one's
+result, and the terms of a sum are rounded only once. A step serves several ranks, as a step for
+each would take the host longer to launch than the GPU to run.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from .collectives import all_gather_from, all_to_all_with, part_size
 class ChunkProduct(NamedTuple):
     """A product with one weight. `multiply(rows, out)` writes `width` columns of `dtype`."""
 
-    multiply: Callable[[Operand, torch.Tensor], object]
+    multiply: Callable[[Operand, torch.Tensor], None]
     width: int
     dtype: torch.dtype
 

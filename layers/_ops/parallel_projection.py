@@ -71,18 +71,27 @@ class _ParallelProjection(Projection):
         block = None if self._casts is None else self._casts.block_of(role)
         return rows > 0 and (block is None or rows % block[0] == 0)
 
-    def _in_chunks(
-        self, multiply: Callable[..., object], width: int, cast: CastConfig | None = None
+    def _output_in_chunks(
+        self, weight: Weight, bias: torch.Tensor | None, cast: CastConfig | None = None
     ) -> ChunkProduct:
-        """`multiply` for chunks. With a `cast`, it first casts each one's blocks along its rows."""
+        def multiply(tokens: Operand, out: torch.Tensor) -> None:
+            self.backend.output(self._by_rows(tokens, cast), weight, bias, self.dtype, out)
+
+        return ChunkProduct(multiply, _shape_of(weight)[0], self.dtype)
+
+    def _input_gradient_in_chunks(
+        self, weight: Weight, cast: CastConfig | None = None
+    ) -> ChunkProduct:
+        def multiply(grad: Operand, out: torch.Tensor) -> None:
+            self.backend.input_gradient(self._by_rows(grad, cast), weight, self.dtype, out)
+
+        return ChunkProduct(multiply, _shape_of(weight)[1], self.dtype)
+
+    def _by_rows(self, chunk: Operand, cast: CastConfig | None) -> Operand:
+        """With a `cast`, the chunk in blocks along its rows. Those down the columns span chunks."""
         if cast is None:
-            return ChunkProduct(multiply, width, self.dtype)
-        by_rows = replace(cast, columnwise=False)
-
-        def cast_and_multiply(rows: Operand, out: torch.Tensor) -> None:
-            multiply(self.backend.quantize(data_of(rows), by_rows), out)
-
-        return ChunkProduct(cast_and_multiply, width, self.dtype)
+            return chunk
+        return self.backend.quantize(data_of(chunk), replace(cast, columnwise=False))
 
 
 class ColumnProjection(_ParallelProjection):
@@ -104,10 +113,9 @@ class ColumnProjection(_ParallelProjection):
             own, mean, rstd = self._tokens(x, parameters, False, self.group)
         weight, bias = self._weight_and_bias(parameters, own, needs.input)
 
-        multiply = partial(self._output, weight, bias)
         y = None
         if self._can_overlap(own.shape[0], "x"):
-            product = self._in_chunks(multiply, _shape_of(weight)[0], cast)
+            product = self._output_in_chunks(weight, bias, cast)
             tokens, y = all_gather_and_multiply(own, product, self.group)
         else:
             tokens = self._gather(own)
@@ -116,7 +124,8 @@ class ColumnProjection(_ParallelProjection):
             tokens = self.backend.quantize(whole, cast)
             tokens = self._casts.finish(self.product, "input", cast, tokens, lambda: whole)
             own = self._own_rows(by_columns(tokens))
-        return multiply(tokens) if y is None else y, (own, mean, rstd), by_columns(weight)
+        y = self._output(weight, bias, tokens) if y is None else y
+        return y, (own, mean, rstd), by_columns(weight)
 
     def backward(
         self, grad: Operand, tokens: Operand | None, weight: Weight | None, needs: NeedsGrad
@@ -134,7 +143,7 @@ class ColumnProjection(_ParallelProjection):
         grad_x = None
         rows = grad.shape[0] // self.group.size()
         if weight is not None and gather is None and self._can_overlap(rows, "grad"):
-            product = self._in_chunks(partial(self._input_gradient, weight), _shape_of(weight)[1])
+            product = self._input_gradient_in_chunks(weight)
             grad_x = AsyncResult(multiply_and_reduce_scatter(grad, product, self.group))
         elif weight is not None:
             grad_x = self._sum(self._input_gradient(weight, grad), in_background=True)
@@ -161,7 +170,7 @@ class RowProjection(_ParallelProjection):
         tokens, mean, rstd = self._tokens(x, parameters, needs.weight, None)
         weight, bias = self._weight_and_bias(parameters, tokens, needs.input)
         if self._can_overlap(x.shape[0] // self.group.size(), "x"):
-            product = self._in_chunks(partial(self._output, weight, None), _shape_of(weight)[0])
+            product = self._output_in_chunks(weight, None)
             y = multiply_and_reduce_scatter(tokens, product, self.group)
         else:
             y = self._sum(self._output(weight, None, tokens), in_background=False).wait()
@@ -196,13 +205,11 @@ class RowProjection(_ParallelProjection):
         self, own: torch.Tensor, weight: Weight, columnwise: bool
     ) -> tuple[Operand, torch.Tensor]:
         """All ranks' gradients, as the weight's product takes them, and the input's gradient."""
-        multiply, width = partial(self._input_gradient, weight), _shape_of(weight)[1]
         if self._casts is None or not self._has_blocks("grad"):
             rows = self.cast_gradient(partial(self._quantize, own), False, self.group)
-            return all_gather_and_multiply(rows, self._in_chunks(multiply, width), self.group)
-        product = self._in_chunks(
-            multiply, width, self._casts.gradient(self.product, lambda: own, None)
-        )
+            return all_gather_and_multiply(rows, self._input_gradient_in_chunks(weight), self.group)
+        cast = self._casts.gradient(self.product, lambda: own, None)
+        product = self._input_gradient_in_chunks(weight, cast)
         whole, grad_x = all_gather_and_multiply(own, product, self.group)
         return self.cast_gradient(partial(self._quantize, data_of(whole)), columnwise), grad_x
 

@@ -114,19 +114,11 @@ class Projection:
 
     # The three products
 
-    def _output(
-        self,
-        weight: Weight,
-        bias: torch.Tensor | None,
-        tokens: Operand,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        return self.backend.output(tokens, weight, bias, self.dtype, out)
+    def _output(self, weight: Weight, bias: torch.Tensor | None, tokens: Operand) -> torch.Tensor:
+        return self.backend.output(tokens, weight, bias, self.dtype)
 
-    def _input_gradient(
-        self, weight: Weight, grad: Operand, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return self.backend.input_gradient(grad, weight, self.dtype, out)
+    def _input_gradient(self, weight: Weight, grad: Operand) -> torch.Tensor:
+        return self.backend.input_gradient(grad, weight, self.dtype)
 
     def _weight_gradient(self, grad: Operand, tokens: Operand) -> torch.Tensor | None:
         if self.main_grad is None:

@@ -3,6 +3,8 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import NoneType
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -10,7 +12,12 @@ from torch import nn
 from torch.autograd.graph import Node
 
 _F = TypeVar("_F", bound=Callable[..., object])
-_PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter})
+_PLAIN_TYPES = frozenset({torch.Tensor, nn.Parameter, NoneType})
+_AUTOGRAD_AND_AUTOCAST = (
+    torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality)
+    .add(torch._C.DispatchKey.AutocastCUDA)
+    .add(torch._C.DispatchKey.AutocastCPU)
+)
 
 
 class AutogradContext(Protocol):
@@ -65,7 +72,7 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
-def are_plain_tensors(*tensors: torch.Tensor) -> bool:
+def are_plain_tensors(*tensors: torch.Tensor | None) -> bool:
     """Whether a kernel may use the tensors as bare memory, unseen by subclasses and tracers."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
@@ -75,6 +82,21 @@ def are_plain_tensors(*tensors: torch.Tensor) -> bool:
     if torch.autograd.forward_ad._current_level >= 0:  # they may have tangents
         return False
     return _PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def below_autograd_and_autocast(
+    x: torch.Tensor, *others: torch.Tensor | None
+) -> AbstractContextManager[object] | None:
+    """A context in which an autograd function's operations skip the kernels of those two.
+
+    Autograd's would record nothing there, but take the host's time. Views and writes are still
+    tracked. There is none for a subclass or a mode, which may need autograd's to decompose `to`
+    and its like, nor for a device with an autocast of its own.
+    """
+    is_plain = are_plain_tensors(x, *others) and not torch._C._len_torch_dispatch_stack()
+    if is_plain and (x.is_cuda or x.is_cpu):
+        return torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD_AND_AUTOCAST)
+    return None
 
 
 def _is_traced() -> bool:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+_GUARDS: Any = torch._C._dynamo.guards
+_RMS_NORM_BACKWARD = torch.ops.aten._fused_rms_norm_backward.default
+
 
 def is_capturing(device: torch.device | None = None) -> bool:
     """Whether a CUDA graph is being captured, which forbids a wait for `device`, or any GPU."""
@@ -27,9 +30,15 @@ def allocator(
     There it is the one that compiled graphs use, which takes a third of `torch.empty`'s time.
     """
     if device.type == "cuda":
-        guards: Any = torch._C._dynamo.guards
-        return partial(guards._empty_strided_cuda, sizes, strides, dtype)
+        return partial(_GUARDS._empty_strided_cuda, sizes, strides, dtype)
     return partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
+
+
+def float_vector(size: int, device: torch.device) -> torch.Tensor:
+    """An empty float32 vector, made as by `allocator` if `device` is the current GPU."""
+    if device.type == "cuda" and device.index == current_gpu():
+        return _GUARDS._empty_strided_cuda((size,), (1,), torch.float32)
+    return torch.empty(size, dtype=torch.float32, device=device)
 
 
 def allows_tf32() -> bool:
@@ -95,8 +104,7 @@ def fused_rms_norm_backward(
     grad: torch.Tensor, x: torch.Tensor, gamma: torch.Tensor, rstd: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `x` and `gamma`, from that of `fused_rms_norm`'s output."""
-    operator = torch.ops.aten._fused_rms_norm_backward.default
-    return operator(grad, x, gamma.shape, rstd.unsqueeze(1), gamma, [True, True])
+    return _RMS_NORM_BACKWARD(grad, x, gamma.shape, rstd, gamma, (True, True))
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from numpy.typing import NDArray
+from torch.utils._pytree import tree_map_only
 from triton.runtime import JITFunction, interpreter
 
 from . import stub
@@ -45,9 +46,15 @@ def interpret_our_kernels(before_use: Callable[[], None]) -> None:
                 launch()
             with _interpreting():
                 interpreted = interpreter.InterpretedFunction(kernel.fn)
-                interpreted.run(*stub.on_cpu(args), grid=grid, warmup=False)
+                on_cpu = tree_map_only(torch.Tensor, _as_compiled, stub.on_cpu(args))
+                interpreted.run(*on_cpu, grid=grid, warmup=False)
 
     intercept_launches(run)
+
+
+def _as_compiled(x: torch.Tensor) -> torch.Tensor:
+    """Our kernels are launched with FP8 tensors, but compiled for their bytes."""
+    return x.view(torch.uint8) if x.is_floating_point() and x.itemsize == 1 else x
 
 
 @contextmanager

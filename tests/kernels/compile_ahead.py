@@ -101,7 +101,7 @@ def main(capability, folder):
         def report(launcher, *args, variant=variant):
             before, kernel = launches.value, launcher.kernel
             run(launcher, *args)
-            compiled = kernel.warmup(*args, grid=(1,), **launching.options(launcher.warps))
+            compiled = launcher.compile(*args)
             casts = any(
                 isinstance(argument, Output) and argument.data is not None for argument in args
             )

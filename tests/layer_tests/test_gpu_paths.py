@@ -48,6 +48,38 @@ def test_the_weights_of_q_k_and_v_are_not_concatenated(mode):
     assert not operations.named("cat") and operations.named("mm")
 
 
+def test_a_layer_still_counts_its_writes_and_restores_autocast():
+    layer = layers.Linear(16, 16, fuse_wgrad_accumulation=True)
+    main_grad = layer.weight.main_grad = torch.zeros(16, 16)
+    x = draw(4, 16).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        y = layer(x)
+        assert torch.is_autocast_enabled("cpu") and (2 * y).requires_grad
+        y.sum().backward()
+    assert main_grad._version > 0
+    # Autocast would have rounded the product to bfloat16.
+    torch.testing.assert_close(main_grad, x.bfloat16().float().sum(0).expand(16, 16))
+
+
+def test_a_tensor_subclass_sees_only_operations_that_autograd_has_decomposed():
+    class Wrapper(torch.Tensor):
+        def __new__(cls, inner):
+            return cls._make_wrapper_subclass(cls, inner.shape, inner.stride(), dtype=inner.dtype)
+
+        def __init__(self, inner):
+            self.inner = inner
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            assert not func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"), func
+            args = tree_map_only(Wrapper, lambda x: x.inner, args)
+            return tree_map_only(torch.Tensor, Wrapper, func(*args, **(kwargs or {})))
+
+    layer, x = layers.Linear(16, 16), draw(4, 16).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(layer(Wrapper(x)).inner, layer(x))
+
+
 def test_torchs_tools_see_each_product_of_q_k_and_v():
     projection = layers.TransformerLayer(16, 16, 2).self_attention.layernorm_qkv
     x = draw(4, 2, 16).float().requires_grad_()

@@ -1,5 +1,7 @@
 """`tp_comm_overlap`: the same results as one process, from products that run beside transfers."""
 
+import itertools
+import math
 from unittest import mock
 
 import pytest
@@ -62,6 +64,15 @@ def in_one_process(make, tokens, *args, **options):
     return alone(results, make, tokens, *args, rows=rows, **options)
 
 
+@pytest.mark.parametrize("ranks", range(1, 18))
+def test_each_pair_of_ranks_meets_once_in_the_same_step(ranks):
+    steps = [overlap.peers_by_step(rank, ranks) for rank in range(ranks)]
+    for rank, own in enumerate(steps):
+        assert len(own) == math.ceil(math.log2(ranks))
+        assert sorted([rank, *itertools.chain(*own)]) == list(range(ranks))
+        assert all(rank in steps[peer][step] for step, peers in enumerate(own) for peer in peers)
+
+
 @pytest.mark.parametrize("tp", [2, 3])
 def test_it_gives_one_processs_results_for_any_token_count(tp):
     def body(rank):
@@ -79,7 +90,7 @@ def test_it_gives_one_processs_results_for_any_token_count(tp):
 
 def check_recipe(name, own_tokens, tolerance, **options):
     """Overlap changes no cast, so it differs from plain collectives only by the order of sums."""
-    recipe, tokens = ALL_RECIPES[name], 2 * own_tokens
+    recipe, tokens = ALL_RECIPES[name], place_in("tp")[1] * own_tokens
     for steps in (1, 2)[: 1 + (name == "delayed")]:  # with no amax history, and with one
         expected = results(mlp, tokens, recipe, steps, **options)
         for delays in (False, True):
@@ -106,9 +117,9 @@ def check_recipe(name, own_tokens, tolerance, **options):
                 )
 
 
-@on_ranks(2)
+@on_ranks(3)
 def test_every_recipe_casts_as_it_does_without_overlap(rank):
-    start(tp=2)
+    start(tp=3)
     for name in ALL_RECIPES:
         for own_tokens in (5, 128):
             check_recipe(name, own_tokens, 1e-5, bias=own_tokens == 5)
@@ -121,6 +132,18 @@ def test_so_it_does_on_nccl_with_our_kernels(rank):
     options = {"device": "cuda", "params_dtype": torch.bfloat16, "bias": False, "backend": "triton"}
     for name in RECIPES:
         check_recipe(name, 128 if name == "mxfp8" else 20, 0.02, **options)
+
+
+@pytest.mark.gpu
+@on_ranks(3, backend="nccl", timeout=400)
+def test_steps_with_several_peers_or_none_are_right_on_nccl(rank):
+    start(tp=3)
+    for own_tokens in (0, 5):
+        options = {"device": "cuda", "params_dtype": torch.float64}
+        expected = in_one_process(mlp, 3 * own_tokens, **options)
+        for delays in (False, True):
+            options |= {"tp_comm_overlap": True, "delay_wgrad_compute": delays}
+            torch.testing.assert_close(results(mlp, 3 * own_tokens, **options), expected, **CLOSE)
 
 
 @on_ranks(2)
@@ -136,9 +159,9 @@ def test_ranks_agree_on_a_gradients_scale_though_one_host_knows_less(rank):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-@on_ranks(3)
+@on_ranks(4)
 def test_each_product_runs_between_the_start_of_a_transfer_and_the_wait_for_it(rank):
-    start(tp=3)
+    start(tp=4)
     events = []
 
     def logged(owner, name, letter):
@@ -147,10 +170,18 @@ def test_each_product_runs_between_the_start_of_a_transfer_and_the_wait_for_it(r
             owner, name, lambda *args, **kwargs: events.append(letter) or real(*args, **kwargs)
         )
 
+    def logged_transfer(name):
+        def begin(*args):
+            events.append("s")
+            arrival = getattr(collectives, name)(*args)
+            return mock.Mock(wait=lambda: events.append("w") or arrival.wait())
+
+        return mock.patch.object(overlap, name, begin)
+
     layer = mlp(tp_comm_overlap=True)
     with (
-        logged(overlap, "exchange", "s"),
-        logged(collectives.Exchange, "wait", "w"),
+        logged_transfer("all_gather_from"),
+        logged_transfer("all_to_all_with"),
         logged(Backend, "output", "P"),
         logged(Backend, "input_gradient", "P"),
     ):
@@ -167,9 +198,9 @@ def test_transformer_engines_flags_turn_it_on_and_it_needs_sequence_parallelism(
     start(tp=2)
 
     def exchanges(layer):
-        with mock.patch.object(overlap, "exchange", wraps=overlap.exchange) as exchange:
+        with mock.patch.object(overlap, "peers_by_step", wraps=overlap.peers_by_step) as planned:
             layer(draw(4, 1, HIDDEN).float())
-        return exchange.call_count
+        return planned.call_count
 
     assert exchanges(mlp()) == 0
     assert exchanges(mlp(ub_overlap_ag=True, ub_overlap_rs=True)) == 2

@@ -37,20 +37,12 @@ class GroupedProjection(Projection):
     def _in_dtype(self, parts: Stack) -> Stack:
         return (converted(parts, self.dtype).contiguous(),)
 
-    def _output(
-        self,
-        weight: Weight,
-        bias: torch.Tensor | None,
-        tokens: Operand,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+    def _output(self, weight: Weight, bias: torch.Tensor | None, tokens: Operand) -> torch.Tensor:
         if isinstance(weight, Quantized):
             return grouped_matmul(as_quantized(tokens), weight, self._padded, is_forward=True)
         return self._multiply(data_of(tokens), weight[0].mT)
 
-    def _input_gradient(
-        self, weight: Weight, grad: Operand, out: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def _input_gradient(self, weight: Weight, grad: Operand) -> torch.Tensor:
         if isinstance(weight, Quantized):
             return grouped_matmul(as_quantized(grad), weight, self._padded, is_forward=False)
         return self._multiply(data_of(grad), weight[0])

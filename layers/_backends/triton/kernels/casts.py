@@ -23,14 +23,13 @@ from .tiles import (
 
 def quantize(x: torch.Tensor | Stack, cast: CastConfig) -> Quantized:
     """Cast the matrix `x` to FP8. The parts of a stack must have one dtype."""
-    first, *others = as_stack(x)
-    rows, columns = first.shape
-    parts: Stack = (first.contiguous(),)
-    bounds: tuple[int, ...] = 0, rows
-    for part in others:
+    parts: Stack = ()
+    bounds: tuple[int, ...] = (0,)
+    for part in as_stack(x):
+        rows, columns = part.shape
         parts += (part.contiguous(),)
-        bounds += (bounds[-1] + part.shape[0],)
-    return produce(_cast, (parts, bounds), (bounds[-1], columns), first.dtype, first.device, cast)
+        bounds += (bounds[-1] + rows,)
+    return produce(_cast, (parts, bounds), (bounds[-1], columns), part.dtype, part.device, cast)
 
 
 def column_major(x: Quantized) -> Quantized:

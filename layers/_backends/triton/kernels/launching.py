@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import triton
+from triton.compiler import CompiledKernel
 
 from parallel_state._torch_private import current_gpu, current_raw_stream
 
@@ -39,19 +40,36 @@ class KernelLauncher:
     def __call__(self, *args: object) -> None:
         if IS_INTERPRETED:
             with np.errstate(all="ignore"):  # a GPU does not warn of overflow either
-                self.kernel[(self.programs,)](*args)
+                self.kernel[(self.programs,)](*_with_fp8_as_bytes(args))
             return
         if self._gpu != current_gpu():
             with torch.cuda.device(self._gpu):  # Triton launches there, wherever the data is
                 self(*args)
             return
         if self._launch is None:
-            compiled = self.kernel.warmup(*args, grid=(self.programs,), **options(self.warps))
+            compiled = self.compile(*args)
             launch = partial(compiled.run, self.programs, 1, 1)  # which loads `function`
             no_hooks = None, None, None
             self._handles = compiled.function, compiled.packed_metadata, *no_hooks
             self._launch = launch
         self._launch(current_raw_stream(self._gpu), *self._handles, *args)
+
+    def compile(self, *args: object) -> CompiledKernel:
+        # A fused multiply-add rounds once and torch twice. Kernels bound by memory need none.
+        options = {"num_warps": self.warps, "enable_fp_fusion": False}
+        return self.kernel.warmup(*_with_fp8_as_bytes(args), grid=(self.programs,), **options)
+
+
+def _with_fp8_as_bytes(x: Any) -> Any:
+    """Kernel arguments, with each FP8 tensor viewed as the bytes that our kernels write.
+
+    Triton has no E8M0, and no E4M3 before Ada. A compiled kernel takes only addresses, so its
+    launches need no such views.
+    """
+    if isinstance(x, tuple):
+        return getattr(x, "_make", tuple)(map(_with_fp8_as_bytes, x))
+    is_fp8 = isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize == 1
+    return x.view(torch.uint8) if is_fp8 else x
 
 
 def launch(
@@ -80,21 +98,16 @@ def keep_plan(key: tuple[object, ...], plan: _Plan) -> _Plan:
 
 
 def signature_of(args: tuple[object, ...]) -> list[object]:
-    """All that Triton may compile into a kernel for these arguments, or flat tuples of them."""
+    """All that Triton may compile into a kernel for these arguments, or tuples of tensors."""
     signature: list[object] = []
     for x in args:
-        for one in x if isinstance(x, tuple) else (x,):
-            is_tensor = isinstance(one, torch.Tensor)
-            signature += (one.dtype, one.data_ptr() % 16) if is_tensor else (one,)
+        if isinstance(x, torch.Tensor):
+            signature += x.dtype, x.data_ptr() % 16
+        elif isinstance(x, tuple) and isinstance(x[0], torch.Tensor):
+            signature += signature_of(x)
+        else:
+            signature.append(x)
     return signature
-
-
-def options(warps: int) -> dict[str, int | bool]:
-    """Triton's compile options. Fused multiply-adds are off, as they round once and torch twice.
-
-    These kernels are bound by memory, and do not need them.
-    """
-    return {"num_warps": warps, "enable_fp_fusion": False}
 
 
 def blocks(size: int, block: int) -> int:

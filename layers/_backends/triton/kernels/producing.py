@@ -15,7 +15,7 @@ from .launching import IS_INTERPRETED, KernelLauncher, blocks, keep_plan, plans,
 from .tiles import TILE_COLUMNS, Output, TilePlan
 
 _Shape = tuple[int, int]
-_Layout = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # with sizes and strides
 
 
 def produce(
@@ -84,9 +84,8 @@ class _Producer:
         self._by_rows = allocator(shape, (columns, 1), dtype, device)
         self._by_columns = column_major_allocator(shape, dtype, device)
         if cast is not None and cast.block is not None:
-            dtype = torch.uint8 if cast.microscaling else torch.float32
             self._scales = {
-                block: allocator(*_scales_layout(shape, block, cast), dtype, device)
+                block: allocator(*_scales_layout(shape, block, cast), device)
                 for block in (cast.block, cast.block[::-1])
             }
 
@@ -121,12 +120,8 @@ class _Producer:
                 own_scales = self._scales[block]()
             scales = scale_inv if own_scales is None else own_scales
             result.columnwise = Quantized(transposed, scales, block)
-        data = result.data
-        if not self._tile.native:  # Triton refuses FP8 pointers on such a GPU
-            data = data.view(torch.uint8)
-            transposed = None if transposed is None else transposed.view(torch.uint8)
-        transposes = transposed, stride, own_scales
-        out = Output(*self._sizes, None, data, scale_inv, *transposes, known_amax, groups)
+        buffers = None, result.data, scale_inv, transposed, stride, own_scales, known_amax, groups
+        out = Output(*self._sizes, *buffers)
         self._write(*inputs, cast.scale, cast.amax, out, self._tile)
         return result
 
@@ -152,6 +147,7 @@ def _scales_layout(shape: _Shape, block: _Shape, cast: CastKind) -> _Layout:
     """How `write_tile` lays out the scales of such blocks."""
     if cast.microscaling and 1 in block:
         tiles = blocks(shape[0], MX_TILE) * blocks(shape[1], MX_TILE)
-        return (tiles * MX_TILE**2 // max(block),), (1,)
+        return (tiles * MX_TILE**2 // max(block),), (1,), torch.float8_e8m0fnu
     sizes = blocks(shape[0], block[0]), blocks(shape[1], block[1])
-    return sizes, (1, sizes[0]) if block[0] == 1 else (sizes[1], 1)
+    strides = (1, sizes[0]) if block[0] == 1 else (sizes[1], 1)
+    return sizes, strides, torch.uint8 if cast.microscaling else torch.float32

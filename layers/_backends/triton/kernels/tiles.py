@@ -91,7 +91,7 @@ def write_tile(values, top, left, right, scale, amax, out, PLAN: tl.constexpr):
                 values, top, left, out.scale_inv, out, PLAN.block_rows, PLAN.block_columns, PLAN
             )
         if out.data is not None:
-            tl.store(_as_bytes(out.data) + row * out.columns + column, data, inside)
+            tl.store(out.data + row * out.columns + column, data, inside)
         if out.transposed_scale_inv is not None:
             data = _cast_blocks(
                 values,
@@ -113,13 +113,8 @@ def write_transposed(data, top, left, right, out, PLAN: tl.constexpr):
     column = left + tl.arange(0, PLAN.tile_columns)[:, None]
     row = top + tl.arange(0, PLAN.tile_rows)[None, :]
     inside = (column < right) & (row < out.transposed_stride)
-    places = _as_bytes(out.transposed) + column * out.transposed_stride + row
+    places = out.transposed + column * out.transposed_stride + row
     tl.store(places, tl.trans(data), inside)
-
-
-@triton.jit
-def _as_bytes(pointer):
-    return pointer.to(tl.pointer_type(tl.uint8))
 
 
 @triton.jit
