@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,8 +26,7 @@ from ._delayed import (
 from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """The arguments of an `autocast` that is enabled or calibrating."""
 
     recipe: Recipe
@@ -187,4 +186,4 @@ def _region(enabled: bool, calibrating: bool, recipe: object, group: Group) -> R
         raise ArgumentError(
             f"{type(recipe).__name__} has no state to calibrate. Calibrate with DelayedScaling."
         )
-    return Region(recipe, casts=enabled, calibrating=calibrating, group=group)
+    return Region(recipe, enabled, calibrating, group)

@@ -25,7 +25,7 @@ from parallel_state._torch_private import (
     works_in_place,
 )
 
-from .._backends import NormInputs, Operand, Weight, data_of
+from .._backends import NormInputs, Operand, Weight
 from .autocast import without_autocast
 from .checks import refuse_second_derivative
 from .delayed_wgrad import WgradProduct, WgradQueue, can_wait, split_rows
@@ -109,9 +109,9 @@ class _Chain(torch.autograd.Function):
         chain, leading = settings
         ctx.chain, ctx.shape = chain, x.shape
         layouts = []
-        x = _as_matrix(x)
         saved: _Tensors = []
         with below_autograd_and_autocast(x, *tensors) or without_autocast(x):
+            x = _as_matrix(x)
             for product in chain:
                 projection, needs = product.projection, product.needs
                 others = product.start + len(product.heights)
@@ -125,10 +125,10 @@ class _Chain(torch.autograd.Function):
                 blocks = _save(tokens, needs.weight, saved), _save(weight, needs.input, saved)
                 layouts.append((start, len(saved), *blocks))
                 x = y
-        ctx.layouts = layouts
-        ctx.save_for_backward(*saved)
-        # Detached for `reshape_result`'s reason, which takes longer.
-        return function_result(x) if leading is None else x.view(*leading, x.shape[1]).detach()
+            ctx.layouts = layouts
+            ctx.save_for_backward(*saved)
+            # Detached for `reshape_result`'s reason, which takes longer.
+            return function_result(x) if leading is None else x.view(*leading, x.shape[1]).detach()
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -138,9 +138,9 @@ class _Chain(torch.autograd.Function):
             needs = [product.needs for product in chain]
         else:
             needs = _pruned(chain, wanted_gradients(ctx))
-        incoming: Any = _as_matrix(grad.contiguous())
         grads: _Tensors = []
         with below_autograd_and_autocast(grad, *saved) or without_autocast(grad):
+            incoming: Any = _as_matrix(grad.contiguous())
             for index in reversed(range(len(chain))):
                 product = chain[index]
                 if incoming is None:  # nothing further back is wanted
@@ -150,7 +150,8 @@ class _Chain(torch.autograd.Function):
                 values = _restored(ctx.layouts[index], saved, needs[index])
                 incoming, own = _backward(product, incoming, needs[index], earlier, *values)
                 grads += own
-        return None, None, None if incoming is None else data_of(incoming).view(ctx.shape), *grads
+            grad_x = None if incoming is None else incoming.view(*ctx.shape)
+        return None, None, grad_x, *grads
 
 
 def _backward(

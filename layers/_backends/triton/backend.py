@@ -141,7 +141,7 @@ class TritonBackend(Backend):
 
     def _column_major(self, x: Quantized) -> Quantized:
         """`x` in column-major order, which it lacks after a gather. Torch transposes FP8 slowly."""
-        if x.data.stride(0) == 1 or not are_plain_tensors(x.data):
+        if x.data.stride()[0] == 1 or not are_plain_tensors(x.data):
             return x
         return kernels.column_major(x) if self._has_passed(("transpose",), x.data.device) else x
 

@@ -114,7 +114,7 @@ class _Producer:
         transposed = stride = own_scales = None
         if cast.columnwise:
             transposed = self._by_columns()
-            stride = transposed.stride(1)
+            stride = transposed.stride()[1]
             if block is not None and block[0] != block[1]:
                 block = block[::-1]
                 own_scales = self._scales[block]()
