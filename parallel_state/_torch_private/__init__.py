@@ -105,7 +105,6 @@ from .kernels import (
     copy_each_,
     current_gpu,
     current_raw_stream,
-    float_vector,
     fused_rms_norm,
     fused_rms_norm_backward,
     has_fused_rms_norm,

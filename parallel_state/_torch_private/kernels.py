@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-_GUARDS: Any = torch._C._dynamo.guards
 _RMS_NORM_BACKWARD = torch.ops.aten._fused_rms_norm_backward.default
 
 
@@ -30,15 +29,9 @@ def allocator(
     There it is the one that compiled graphs use, which takes a third of `torch.empty`'s time.
     """
     if device.type == "cuda":
-        return partial(_GUARDS._empty_strided_cuda, sizes, strides, dtype)
+        guards: Any = torch._C._dynamo.guards
+        return partial(guards._empty_strided_cuda, sizes, strides, dtype)
     return partial(torch.empty_strided, sizes, strides, dtype=dtype, device=device)
-
-
-def float_vector(size: int, device: torch.device) -> torch.Tensor:
-    """An empty float32 vector, made as by `allocator` if `device` is the current GPU."""
-    if device.type == "cuda" and device.index == current_gpu():
-        return _GUARDS._empty_strided_cuda((size,), (1,), torch.float32)
-    return torch.empty(size, dtype=torch.float32, device=device)
 
 
 def allows_tf32() -> bool:

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from fp8._casts import CastConfig
-from parallel_state._torch_private import float_vector
 
 from ...interface import Normed, NormInputs
 from .conversions import TYPES, load, per_row, store
@@ -25,7 +24,7 @@ def norm(inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Nor
     x, gamma, beta, norm = inputs
     x = x.contiguous()
     rows, columns = x.shape
-    rstd = float_vector(rows, x.device)
+    rstd = x.new_empty((rows,), dtype=torch.float32)
     mean = None if beta is None else torch.empty_like(rstd)
     _along_rows(_statistics, x, mean, rstd, float(norm.eps))
     operands = (
@@ -48,7 +47,7 @@ def norm_backward(
     # A CPU's LayerNorm keeps the statistics in the dtype of x.
     statistics = None if mean is None else mean.float(), rstd.float()
     operands = grad.contiguous(), *statistics, gamma.contiguous(), norm.zero_centered
-    slope = float_vector(rows, x.device)
+    slope = x.new_empty(rows, dtype=torch.float32)
     shift = None if beta is None else torch.empty_like(slope)
     _along_rows(_backward_means, x, *operands, slope, shift)
 
