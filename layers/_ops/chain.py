@@ -20,6 +20,7 @@ from parallel_state._torch_private import (
     below_autograd_and_autocast,
     function_result,
     reshape_result,
+    take_saved_tensors,
     wanted_gradients,
     wants_all_gradients,
     works_in_place,
@@ -123,7 +124,7 @@ class _Chain(torch.autograd.Function):
                 start = len(saved)
                 saved += x if has_prologue and needs.input else None, gamma, beta, mean, rstd
                 blocks = _save(tokens, needs.weight, saved), _save(weight, needs.input, saved)
-                layouts.append((start, len(saved), *blocks))
+                layouts.append((start, *blocks))
                 x = y
             ctx.layouts = layouts
             ctx.save_for_backward(*saved)
@@ -133,7 +134,7 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
-        chain, saved = ctx.chain, ctx.saved_tensors
+        chain, saved = ctx.chain, take_saved_tensors(ctx)
         if wants_all_gradients():
             needs = [product.needs for product in chain]
         else:
@@ -147,7 +148,7 @@ class _Chain(torch.autograd.Function):
                     grads += [None] * (len(product.heights) + 3)
                     continue
                 earlier = (chain[index - 1].projection, needs[index - 1]) if index else None
-                values = _restored(ctx.layouts[index], saved, needs[index])
+                values = _pop_saved(ctx.layouts[index], saved, needs[index])
                 incoming, own = _backward(product, incoming, needs[index], earlier, *values)
                 grads += own
             grad_x = None if incoming is None else incoming.view(*ctx.shape)
@@ -236,13 +237,17 @@ def _save(operand: Operand | Weight, is_needed: bool, saved: _Tensors) -> tuple[
     return None
 
 
-def _restored(
-    layout: tuple[Any, ...], saved: Sequence[Any], needs: NeedsGrad
+def _pop_saved(
+    layout: tuple[Any, ...], saved: list[Any], needs: NeedsGrad
 ) -> tuple[Operand | None, Weight | None, Sequence[Any]]:
-    """A product's tokens and weight, as far as `needs` asks for them, and its prologue's values."""
-    start, stop, tokens_block, weight_block = layout
+    """The last product's tokens and weight, as far as `needs` asks, and its prologue's values.
+
+    They leave `saved`, so that they are freed before the product before it needs memory.
+    """
+    start, tokens_block, weight_block = layout
     *prologue, tokens_scales, tokens, weight_scales = saved[start : start + 8]
-    weight: Any = tuple(saved[start + 8 : stop])
+    weight: Any = tuple(saved[start + 8 :])
+    del saved[start:]
     if tokens_scales is not None:
         tokens = Quantized(tokens, tokens_scales, tokens_block)
     if weight_scales is not None:

@@ -29,6 +29,7 @@ from .autograd import (
     may_be_checkpointed,
     never_compiled,
     reconnect_gradient_hooks,
+    take_saved_tensors,
     wanted_gradients,
     wants_all_gradients,
     writes_to,

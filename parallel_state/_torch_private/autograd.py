@@ -48,6 +48,14 @@ def apply_function(function: type[torch.autograd.Function], *args: object) -> An
     return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
+def take_saved_tensors(ctx: AutogradContext) -> list[Any]:
+    """`ctx.saved_tensors`, which `ctx` then holds only if the graph is retained."""
+    saved = list(ctx.saved_tensors)
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
+    return saved
+
+
 def never_compiled(function: _F) -> _F:
     """Keep `function` uncompiled. `torch.compiler.disable` would import the compiler at once."""
     disabled = torch._disable_dynamo(function)

@@ -65,7 +65,10 @@ def block_scaled_mm(
     operator: Any = (
         torch.ops.aten._scaled_mm_v2 if torch.compiler.is_compiling() else torch._scaled_mm_v2
     )
-    return operator(a, b, [of_a[0]], *of_a[1], [of_b[0]], *of_b[1], None, dtype)
+    (scales_a, (recipe_a, swizzle_a)), (scales_b, (recipe_b, swizzle_b)) = of_a, of_b
+    return operator(
+        a, b, [scales_a], recipe_a, swizzle_a, [scales_b], recipe_b, swizzle_b, None, dtype
+    )
 
 
 def scaled_grouped_mm(

@@ -1,5 +1,6 @@
 """Which operations the layers ask of torch."""
 
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fp8
 import layers
 import parallel_state as ps
+from layers._backends.native import Backend
 from tests.layer_tests.cases import draw
 
 
@@ -59,6 +61,26 @@ def test_a_layer_still_counts_its_writes_and_restores_autocast():
     assert main_grad._version > 0
     # Autocast would have rounded the product to bfloat16.
     torch.testing.assert_close(main_grad, x.bfloat16().float().sum(0).expand(16, 16))
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_an_mlp_frees_its_second_products_inputs_before_the_first_ones_gradients(retain_graph):
+    saved, alive = [], []
+
+    def pack(x):
+        if x.shape == (4, 24):
+            saved.append(weakref.ref(x))
+        return x
+
+    def input_gradient(*args, real=Backend.input_gradient):
+        alive.append(sum(one() is not None for one in saved))
+        return real(*args)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        y = layers.LayerNormMLP(16, 24)(torch.ones(4, 16))
+    with mock.patch.object(Backend, "input_gradient", input_gradient):
+        y.sum().backward(retain_graph=retain_graph)
+    assert alive == [2, 2 * retain_graph]
 
 
 def test_a_tensor_subclass_sees_only_operations_that_autograd_has_decomposed():
