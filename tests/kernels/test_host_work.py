@@ -8,10 +8,11 @@ import pytest
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fp8
 import layers
-from layers._backends.triton import kernels
+from layers._backends.triton import kernels, trials
 from layers._backends.triton.kernels import launching
 
 from .common import BF16, RECIPES, TORCH, assert_same_cast, draw, quantizer
@@ -119,7 +120,18 @@ def test_a_planned_launch_asks_triton_nothing_and_follows_alignment():
         assert_same_cast(found, TORCH.quantize(x.cpu(), quantizer("delayed", "cpu")))
 
 
-def test_plans_hold_no_tensor_and_do_not_pile_up(monkeypatch):
+def test_no_kernels_plan_holds_a_tensor(monkeypatch):
+    monkeypatch.setattr(launching.KernelLauncher, "__call__", lambda *_: None)
+    launching.plans.clear()
+    meta = torch.device("meta")
+    for trial in trials.examples():
+        cast = trial.cast and trials.config_of(trial.cast, meta)
+        trials.TrialRun(trial, kernels, meta, cast).results()
+    held = tree_leaves([(key, vars(plan)) for key, plan in launching.plans.items()])
+    assert len(launching.plans) > 10 and not any(map(torch.is_tensor, held))
+
+
+def test_plans_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(launching, "_MOST_PLANS", 8)
     monkeypatch.setattr(launching.KernelLauncher, "__call__", lambda *_: None)
     launching.plans.clear()

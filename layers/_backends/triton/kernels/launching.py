@@ -98,12 +98,12 @@ def keep_plan(key: tuple[object, ...], plan: _Plan) -> _Plan:
 
 
 def signature_of(args: tuple[object, ...]) -> list[object]:
-    """All that Triton may compile into a kernel for these arguments, or tuples of tensors."""
+    """All that Triton may compile into a kernel for these arguments, which may be nested."""
     signature: list[object] = []
     for x in args:
         if isinstance(x, torch.Tensor):
             signature += x.dtype, x.data_ptr() % 16
-        elif isinstance(x, tuple) and isinstance(x[0], torch.Tensor):
+        elif isinstance(x, tuple):
             signature += signature_of(x)
         else:
             signature.append(x)
