@@ -37,7 +37,9 @@ def require(condition, rule):
 
 
 def vjp(function, grad, x):
-    with torch.enable_grad():
+    # A layer calls its kernels below autograd, which a real one has no use for.
+    key = torch._C.DispatchKey.AutogradFunctionality
+    with torch.enable_grad(), torch._C._SetExcludeDispatchKeyGuard(key, False):
         x = x.detach().float().requires_grad_()
         y = function(x)
         return torch.autograd.grad(y, x, grad.float().reshape(y.shape))[0]

@@ -120,8 +120,8 @@ class _Producer:
                 own_scales = self._scales[block]()
             scales = scale_inv if own_scales is None else own_scales
             result.columnwise = Quantized(transposed, scales, block)
-        buffers = None, result.data, scale_inv, transposed, stride, own_scales, known_amax, groups
-        out = Output(*self._sizes, *buffers)
+        transposes = transposed, stride, own_scales
+        out = Output(*self._sizes, None, result.data, scale_inv, *transposes, known_amax, groups)
         self._write(*inputs, cast.scale, cast.amax, out, self._tile)
         return result
 
