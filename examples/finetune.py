@@ -1,4 +1,4 @@
-"""Fine-tunes a chat model on any layout, and exports it. If it is run again, it resumes.
+"""Fine-tunes a chat model on any layout, and exports it. It saves if pre-empted, and resumes.
 
     torchrun --standalone --nproc-per-node 3 examples/finetune.py \\
         HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl tuned --tp 3 --fp8
@@ -58,30 +58,30 @@ def main() -> None:
     for name in ("sp", "fsdp", "fp8"):
         parser.add_argument(f"--{name}", action="store_true")
     args = parser.parse_args()
-    chats = read_chats(args.chats, AutoTokenizer.from_pretrained(args.model))
+    if not (chats := read_chats(args.chats, AutoTokenizer.from_pretrained(args.model))):
+        parser.error(f"{args.chats} has no chat")
 
     launch = ps.init_distributed()
     ps.initialize_model_parallel(
         args.tp, args.pp, context_parallel_size=args.cp, expert_model_parallel_size=args.ep
     )
-    share, left_over = divmod(args.batch, ps.get_data_parallel_world_size())
-    if left_over or not chats:
-        parser.error("it needs a chat, and a --batch that is a multiple of the data-parallel size")
-    own = slice(share * ps.get_data_parallel_rank(), share * (ps.get_data_parallel_rank() + 1))
     model = layers.from_pretrained(args.model, dtype=torch.float32, sequence_parallel=args.sp)
     model = layers.data_parallel(model.train(), fsdp=args.fsdp)
     optimizer = torch.optim.AdamW(model.parameters())
-    pipeline = layers.Pipeline(model, lambda output, _: output.loss, microbatches=share)
     checkpoints = layers.Checkpoints(args.output / "checkpoints", keep=1)
     if (latest := checkpoints.load_latest(model, optimizer)) and latest.extra != args.model:
         parser.error(f"{args.output} holds a run of {latest.extra}; choose another folder")
     optimizer.param_groups[0]["lr"] = args.lr  # after the load, which restores the old one
+    done = latest.step if latest else 0
+    batches = ps.GlobalBatchSampler(len(chats), args.batch, first_step=done)
+    share = args.batch // ps.get_data_parallel_world_size()
+    pipeline = layers.Pipeline(model, lambda output, _: output.loss, microbatches=share)
 
-    for step in range(latest.step + 1 if latest else 1, args.steps + 1):
-        batch = [chats[((step - 1) * args.batch + i) % len(chats)] for i in range(args.batch)]
-        count = sum(int((labels != IGNORED).sum()) for _, labels in batch)  # of all replicas
-        inputs = [tokens.to(launch.device) for tokens, _ in batch[own]]
-        kwargs = [{"labels": labels, "num_items_in_batch": count} for _, labels in batch[own]]
+    for step, batch in zip(range(done + 1, args.steps + 1), batches, strict=False):
+        inputs, labels = ([chats[i][n].to(launch.device) for i in batch] for n in (0, 1))
+        count = (torch.cat(labels, 1) != IGNORED).sum()
+        torch.distributed.all_reduce(count, group=ps.get_data_parallel_group())
+        kwargs = [{"labels": one, "num_items_in_batch": count} for one in labels]
         with fp8.autocast(enabled=args.fp8, recipe=fp8.Float8CurrentScaling()):
             loss = pipeline.step(inputs, [None] * share, kwargs=kwargs, step=step)
         layers.clip_grad_norm_(model, 1.0)
@@ -89,6 +89,9 @@ def main() -> None:
         optimizer.zero_grad()
         if launch.rank == 0:
             print(f"step {step}: loss {loss:.4f}", flush=True)
+        if ps.stop_requested():
+            checkpoints.save(step, model, optimizer, extra=args.model)
+            raise SystemExit(143)
         if step % 100 == 0 or step == args.steps:
             checkpoints.save(step, model, optimizer, extra=args.model)
     layers.save_pretrained(model, args.output)

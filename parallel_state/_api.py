@@ -13,6 +13,9 @@ from ._groups import register_model_parallel_teardown as register_model_parallel
 from ._groups import update_pg_timeout as update_pg_timeout
 from ._groups import use as use
 from ._launch.join import init_distributed as init_distributed
+from ._preemption import ignore_stop_signals as ignore_stop_signals
+from ._preemption import stop_requested as stop_requested
+from ._sampler import GlobalBatchSampler as GlobalBatchSampler
 from ._topology import default_embedding_ranks as default_embedding_ranks
 from ._topology import default_position_embedding_ranks as default_position_embedding_ranks
 from ._topology import (

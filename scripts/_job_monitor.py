@@ -9,15 +9,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import TextIO
 
 from parallel_state import ArgumentError, LaunchInfo, ParallelStateError
+from parallel_state._preemption import STOP_SIGNALS, is_listening_for_stop
 from parallel_state._watchdog import HangReport, RankFailure, RankMonitor, exit_now
 
 from ._processes import RankFailed
-
-# Open MPI passes SIGUSR1 on without killing the ranks a second later, as it does after SIGTERM.
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class JobMonitor(RankMonitor):
@@ -102,59 +99,17 @@ def _headline(report: HangReport) -> str:
     return f"error: {report.headline}"
 
 
-class _BrokenPipeGuard:
-    """A stream that ignores a broken pipe, since the signal for `train | tee` also ends `tee`."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-
-    def write(self, text: str) -> int:
-        with suppress(BrokenPipeError):
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with suppress(BrokenPipeError):
-            self._stream.flush()
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._stream, name)
-
-
-class DeferredSigterm:
-    """A block in which SIGTERM and SIGUSR1 only set `was_received`, so that `train` can save."""
-
-    was_received = False
-
-    def __call__(self, *_: object) -> None:
-        if not self.was_received:
-            sys.stdout = _BrokenPipeGuard(sys.stdout)
-            sys.stderr = _BrokenPipeGuard(sys.stderr)
-        self.was_received = True
-
-    def __enter__(self) -> "DeferredSigterm":
-        self._before = {number: signal.signal(number, self) for number in _STOP_SIGNALS}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        # Launchers repeat the signal, which must not cut short the end that it asked for.
-        if not self.was_received:
-            for number, handler in self._before.items():
-                signal.signal(number, handler)
-
-
 @contextmanager
 def stopping_on_signals(monitor: RankMonitor) -> Iterator[None]:
     """Have Ctrl-C and SIGTERM end the whole job, even while the main thread is in a collective."""
 
     def listen() -> None:
         while number := reader.recv(1):
-            is_deferred = isinstance(signal.getsignal(signal.SIGTERM), DeferredSigterm)
             if number[0] == signal.SIGINT:
                 monitor.stop(
                     HangReport("stopped", "interrupted; every rank has been stopped.", "", 130)
                 )
-            elif number[0] in _STOP_SIGNALS and not is_deferred:
+            elif number[0] in STOP_SIGNALS and not is_listening_for_stop():
                 name = signal.Signals(number[0]).name
                 cause = f"was sent {name}, by a user, the launcher or the scheduler"
                 headline = f"error: {monitor.name} {cause}; the others were stopped."
@@ -170,6 +125,6 @@ def stopping_on_signals(monitor: RankMonitor) -> Iterator[None]:
         # once.
         writer.setblocking(False)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-        for number in (signal.SIGINT, *_STOP_SIGNALS):
+        for number in (signal.SIGINT, *STOP_SIGNALS):
             stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
         yield

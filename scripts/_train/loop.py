@@ -8,13 +8,12 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import fp8
 import layers
-from parallel_state import AgreementError, LayoutWarning
+from parallel_state import AgreementError, LayoutWarning, stop_requested
 from parallel_state._groups import peers_of
 
 from .._flags import flag_of
 from .._gpt import Text, Trainer, dtype_of
 from .._job import Job
-from .._job_monitor import DeferredSigterm
 from .._terminal import print_labelled
 from .checkpoints import MODEL_FLAGS, RUN_FLAGS, RunCheckpoints, RunSettings
 from .flag_checks import check_log_file
@@ -40,8 +39,11 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
     steps = range(step + 1, flags.steps + 1)
     meter = layers.StepMeter(trainer.model)
 
-    with _layout_warnings_as_errors(), ExitStack() as stack:
-        sigterm = None if flags.save is None else stack.enter_context(DeferredSigterm())
+    def should_stop() -> bool:
+        return flags.save is not None and stop_requested()
+
+    should_stop()  # so that a signal in the first step does not cost that step
+    with _layout_warnings_as_errors():
         with ExitStack() as while_reporting:
             reporter = None
             if is_rank_0:
@@ -57,7 +59,7 @@ def train(flags: argparse.Namespace, text: Text, job: Job) -> int:
                 reporter = StepReporter(steps, flags, constants, while_reporting)
             for step in steps:
                 _take_step(flags, trainer, step, steps, meter, reporter)
-                if sigterm is not None and peers.any(sigterm.was_received):
+                if should_stop():
                     break
                 checkpoints.save_if_due(step)
         if reporter is not None:

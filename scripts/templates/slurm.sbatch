@@ -9,7 +9,8 @@
 # Add --network=sharp for use_sharp=True. Leave MASTER_ADDR and MASTER_PORT unset: init_distributed() takes
 # the step's first host, and a port that depends on the job and the step.
 #
-# The ranks get SIGTERM two minutes before the time limit: raise that if a step and a save take longer.
+# The ranks get SIGTERM two minutes before the time limit: raise that if two steps and a save take longer.
+# A script of your own sees it in parallel_state.stop_requested().
 # A pre-empted job is requeued, and runs the same command again, which should go on from its last checkpoint:
 #
 #   sbatch ... slurm.sbatch parallel-state train --tp 8 --steps 100000 --save run --save-every 500

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,7 @@ from tests.cluster.jobs import (
 
 pytestmark = pytest.mark.slow
 
+OWN_LOOP = Path(__file__).with_name("own_loop.py")
 RUN = ["train", *TINY, "--tp", 2, "--dropout", 0.1, "--fp8", "delayed"]
 # A launcher that kills its ranks a second after the signal must not pass.
 WITH_A_SLOW_DISK = """
@@ -118,3 +120,39 @@ def test_a_job_that_slurm_preempts_is_requeued_and_goes_on_by_itself(tmp_path, s
     saved = re.findall(r"Stopped by SIGTERM. Saved step (\d+)", output())
     assert saved == [str(first), str(logged_steps(tmp_path))], output()
     assert_curve_is_unbroken(tmp_path)
+
+
+def assert_own_loop_goes_on_at_dp_2(folder, output):
+    last = logged_steps(folder)
+    assert layers.Checkpoints(folder / "run").steps() == [last], output
+    (folder / "alone").mkdir()
+    run(OWN_LOOP, 1, last + 3, command=torchrun(2), env=JOB_ENVIRONMENT, cwd=folder)
+    run(OWN_LOOP, 1, last + 3, command=[sys.executable], cwd=folder / "alone")
+    found, expected = (
+        list(map(float, (one / "log").read_text().split())) for one in (folder, folder / "alone")
+    )
+    assert len(found) == last + 3 and found == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_users_script_that_slurm_preempts_goes_on_along_its_curve_on_another_layout(
+    tmp_path, slurm
+):
+    def ask(*command):
+        return run(*command[1:], command=command[:1], env=slurm, cwd=tmp_path).stdout.strip()
+
+    script = TEMPLATES / "slurm.sbatch", sys.executable, OWN_LOOP, 2, 10**6
+    job = ask("sbatch", "--parsable", "--ntasks-per-node=2", *script)
+    try:
+        wait_until(lambda: logged_steps(tmp_path) >= 3)
+        ask("srun", "--partition=urgent", "--exclusive", "--ntasks=8", "true")
+    finally:
+        ask("scancel", job)
+    assert_own_loop_goes_on_at_dp_2(tmp_path, (tmp_path / f"parallel-state-{job}.log").read_text())
+
+
+def test_so_does_one_whose_whole_process_group_torchrun_signals(tmp_path):
+    with started([*torchrun(2), OWN_LOOP, 2, 10**6], cwd=tmp_path) as job:
+        wait_until(lambda: logged_steps(tmp_path) >= 3, job)
+        job.terminate()
+        output = job.communicate(timeout=PATIENCE)[0]
+    assert_own_loop_goes_on_at_dp_2(tmp_path, output)
