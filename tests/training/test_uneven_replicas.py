@@ -121,6 +121,54 @@ def test_any_layout_and_option(rank, sizes, counts_by_step):
         assert_trains_as_alone(counts_by_step, options)
 
 
+def evaluated(counts_by_call, options):
+    """The loss, and the last stage's outputs, for each call's numbers of microbatches."""
+    (rank, pp), (replica, replicas) = place_in("pp"), place_in("dp")
+    vpp = ps.current().layout.vpp or 1
+    size = STAGES // (pp * vpp)
+    chunks = [
+        Chain(*map(Stage, range(n * size, (n + 1) * size))) for n in range(rank, pp * vpp, pp)
+    ]
+    model = [layers.data_parallel(chunk, **options) for chunk in chunks]
+    pipeline = layers.Pipeline(model, loss_of, microbatches=4)
+    results = []
+    for counts in counts_by_call:
+        inputs, kwargs = batch_of(counts, range(replica, len(counts), replicas))
+        loss = pipeline.evaluate(inputs, inputs, kwargs=kwargs)
+        results.append((loss, pipeline.predict(inputs, kwargs=kwargs)))
+        pipeline.step(inputs[:1] * 4, inputs[:1] * 4, kwargs=kwargs[:1] * 4)  # it is not upset
+    return results
+
+
+@on_ranks(4, timeout=300)
+def test_evaluation_takes_any_number_of_microbatches(rank):
+    for sizes in ({"pp": 4}, {"pp": 2, "vpp": 2}, {}):
+        replicas = start(**sizes).layout.dp
+        calls = [counts[:replicas] for counts in ((1, 1, 1, 1), (5, 1, 2, 1), (3, 4, 3, 7))]
+        expected = alone(evaluated, calls, {})
+        (stage, stages), (replica, _) = place_in("pp"), place_in("dp")
+        for options in ({}, {"fsdp": True, "units": Block}):
+            for counts, found, (loss, outputs) in zip(
+                calls, evaluated(calls, options), expected, strict=True
+            ):
+                own = outputs[sum(counts[:replica]) : sum(counts[: replica + 1])]
+                wanted = loss, own if stage == stages - 1 else None
+                torch.testing.assert_close(found, wanted, **CLOSE)
+
+
+@on_ranks(4)
+def test_parts_of_one_replica_must_evaluate_as_many_microbatches(rank):
+    for axis, ranks in (("pp", r"\[1, 3\]"), ("tp", r"\[2, 3\]")):
+        start(**{axis: 2})
+        pipeline = layers.Pipeline(nn.Identity(), loss_of, microbatches=2)
+        with pytest.raises(ps.AgreementError, match=rf"{ranks} have \[1, 2\] microbatches"):
+            pipeline.predict([torch.ones(3)] * (1 + (rank == 3)))
+        with pytest.raises(ps.ArgumentError, match="got 0 inputs"):
+            pipeline.predict([])
+        is_last = ps.is_pipeline_last_stage()
+        assert pipeline.predict([torch.tensor(7.0)]) == ([7] if is_last else None)
+
+
 def mixture_gradients(counts, options):
     replica, replicas = place_in("dp")
     moe = layers.MoE(WIDTH, 8, 4, name="moe", params_dtype=torch.float64)

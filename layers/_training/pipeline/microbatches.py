@@ -12,6 +12,8 @@ from parallel_state._validation import whole_number
 
 from .values import copy_of, tensors_in
 
+_MOST_MICROBATCHES = 2**16 - 1  # FSDP2's replicas tell each other their number in 16 bits
+
 _T = TypeVar("_T")
 Keywords = Sequence[Mapping[str, object]]
 Shapes = tuple[tuple[int, ...] | None, ...]  # of an input and its target, where these are tensors
@@ -31,8 +33,16 @@ class Microbatch(NamedTuple):
 
 
 def microbatches_of(
-    count: int, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
+    count: int | None, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
 ) -> list[Microbatch]:
+    """With no `count`, there are as many as there are inputs."""
+    if count is None:
+        count = len(inputs)
+        if not 0 < count <= _MOST_MICROBATCHES:
+            raise ArgumentError(
+                f"The pipeline got {count} inputs, but a call takes 1 to {_MOST_MICROBATCHES:,} "
+                "microbatches. Split the call, or pad it."
+            )
     if not len(inputs) == len(targets) == count:
         raise ArgumentError(
             f"The pipeline has {count} microbatches, but got {len(inputs)} inputs and "

@@ -29,7 +29,7 @@ from .microbatches import (
 from .runner import ScheduleRunner
 from .schedule import SCHEDULES, check_microbatches
 from .stage import LossFn
-from .uneven import pipeline_counts, require_one_count_for_experts
+from .uneven import pipeline_counts, require_one_count_for_experts, require_one_count_in_replica
 from .values import tensors_in
 
 _STEP = "Pipeline.step()"
@@ -145,7 +145,7 @@ class Pipeline:
         """
 
         def prepare() -> list[Microbatch]:
-            microbatches = self._checked(inputs, targets, kwargs)
+            microbatches = self._checked(self._microbatches, inputs, targets, kwargs)
             if step is None:
                 return microbatches
             return with_positions(
@@ -154,7 +154,7 @@ class Pipeline:
 
         with (
             audited_call(self._chunks, self._context, _STEP, is_backward=True) as audit,
-            self._collective_call(_STEP, prepare) as microbatches,
+            self._collective_call(_STEP, prepare, self._check_step_counts) as microbatches,
         ):
             self._audit_batch(microbatches[0])
             with self._sync.step(), self._weight_cache():
@@ -167,7 +167,7 @@ class Pipeline:
     def evaluate(
         self, inputs: Sequence[object], targets: Sequence[object], *, kwargs: Keywords | None = None
     ) -> torch.Tensor:
-        """Run the microbatches forward in evaluation mode, and change nothing.
+        """Run any number of microbatches forward in evaluation mode, and change nothing.
 
         Args:
             inputs: As for `step`.
@@ -177,9 +177,11 @@ class Pipeline:
         Returns:
             The loss, as for `step`.
         """
-        prepare = partial(self._checked, inputs, targets, kwargs)
+        prepare = partial(self._checked, None, inputs, targets, kwargs)
         with (
-            self._collective_call("Pipeline.evaluate()", prepare) as microbatches,
+            self._collective_call(
+                "Pipeline.evaluate()", prepare, self._check_counts
+            ) as microbatches,
             self._evaluating(),
         ):
             losses = self._runner.forward(microbatches, self._loss_fn)
@@ -188,7 +190,7 @@ class Pipeline:
     def predict(
         self, inputs: Sequence[object], *, kwargs: Keywords | None = None
     ) -> list[Any] | None:
-        """Compute the model's outputs in evaluation mode, and change nothing.
+        """Compute the outputs for any number of microbatches, in evaluation mode.
 
         Args:
             inputs: As for `step`.
@@ -199,29 +201,49 @@ class Pipeline:
         """
 
         def prepare() -> list[Microbatch]:
-            return microbatches_of(self._microbatches, inputs, [None] * len(inputs), kwargs)
+            return microbatches_of(None, inputs, [None] * len(inputs), kwargs)
 
         with (
-            self._collective_call("Pipeline.predict()", prepare) as microbatches,
+            self._collective_call(
+                "Pipeline.predict()", prepare, self._check_counts
+            ) as microbatches,
             self._evaluating(),
         ):
             return self._runner.forward(microbatches, loss_fn=None) or None
 
     @contextmanager
     def _collective_call(
-        self, name: str, prepare: Callable[[], list[Microbatch]]
+        self,
+        name: str,
+        prepare: Callable[[], list[Microbatch]],
+        check_counts: Callable[[str, int], None],
     ) -> Iterator[list[Microbatch]]:
         """Surround a call that all ranks make, so an error reaches all. Yields `prepare()`."""
         with peers_of(self._context).step_call(name, agree_first=True):
-            # Ranks without a pipeline all run the same code, and may all catch the same error.
-            context = self._context if self._has_stages else None
-            with failing_together(context, name, has_communicated=False):
+            with self._failing_together(name, has_communicated=False):
                 microbatches = prepare()
-            # Ranks may each call a different pipeline. On a GPU, checking would slow every step.
-            if self._device.type == "cpu" and len(pipeline_counts(self._chunks[0])) > 1:
-                require_one_count_for_experts(ModelIndex(self._chunks), self._microbatches, name)
-            with failing_together(context, name, has_communicated=True):
+            check_counts(name, len(microbatches))
+            with self._failing_together(name, has_communicated=True):
                 yield microbatches
+
+    def _failing_together(self, call: str, has_communicated: bool) -> AbstractContextManager[None]:
+        # Ranks without a pipeline all run the same code, and may all catch the same error.
+        context = self._context if self._has_stages else None
+        return failing_together(context, call, has_communicated=has_communicated)
+
+    def _check_step_counts(self, call: str, count: int) -> None:
+        """Ranks may each call a different pipeline. On a GPU, checking would slow every step."""
+        if self._device.type == "cpu" and len(pipeline_counts(self._chunks[0])) > 1:
+            require_one_count_for_experts(ModelIndex(self._chunks), count, call)
+
+    def _check_counts(self, call: str, count: int) -> None:
+        """Refuse numbers of microbatches with which a rank would wait for ever."""
+        with self._failing_together(call, has_communicated=True):
+            are_equal = peers_of(self._context).all_equal(str(count))
+        if not are_equal:
+            index = ModelIndex(self._chunks)
+            require_one_count_in_replica(index, count, call)
+            require_one_count_for_experts(index, count, call)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -262,9 +284,13 @@ class Pipeline:
         return total
 
     def _checked(
-        self, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
+        self,
+        count: int | None,
+        inputs: Sequence[object],
+        targets: Sequence[object],
+        kwargs: Keywords | None,
     ) -> list[Microbatch]:
-        microbatches = microbatches_of(self._microbatches, inputs, targets, kwargs)
+        microbatches = microbatches_of(count, inputs, targets, kwargs)
         if self._has_fixed_shapes:
             self._shapes = require_shapes(microbatches, self._shapes)
         return microbatches

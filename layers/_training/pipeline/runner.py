@@ -47,11 +47,12 @@ class ScheduleRunner:
         self._shared_dropouts = _shared_dropouts(index)
         # The counts of those dropouts' calls are sent with each result, which takes a header.
         self._activation = None if self._shared_dropouts else activation
-        self._idle_passes = IdlePasses(index.chunks[0], microbatches)
+        self._first_chunk = index.chunks[0]
+        self._idle_passes = IdlePasses(self._first_chunk, microbatches)
         self._chunks = dict(zip(schedule.stages[rank::ranks], index.chunks, strict=True))
         self._last = schedule.stages[-1]
         self._training_ticks = schedule.ticks_of(rank)
-        self._forward_ticks = schedule._replace(has_backward=False).ticks_of(rank)
+        self._forward_schedule = schedule._replace(has_backward=False)
 
     def train(self, microbatches: list[Microbatch], loss_fn: LossFn) -> list[torch.Tensor]:
         """Run the forward and backward passes, and return the microbatches' losses."""
@@ -77,13 +78,16 @@ class ScheduleRunner:
                     chunk, loss_fn if is_last else None, accumulation, queue
                 )
             with self._idle_passes.call(units if frees_units else [], trains=True):
-                losses = self._run(self._training_ticks, stages, microbatches)
+                losses = self._run(self._training_ticks, stages, microbatches, self._idle_passes)
             for stage in stages.values():
                 stage.accumulation.finish()
         return losses
 
     def forward(self, microbatches: list[Microbatch], loss_fn: LossFn | None) -> list[Any]:
-        """Run forward passes alone. Returns the losses, or with no `loss_fn` the outputs."""
+        """Run any number of forward passes. Returns the losses, or with no `loss_fn` outputs."""
+        schedule = self._forward_schedule._replace(microbatches=len(microbatches))
+        ticks = schedule.ticks_of(self._coordinates.ranks["pp"])
+        idle_passes = IdlePasses(self._first_chunk, len(microbatches))
         stages = {
             number: Stage(chunk, loss_fn if number == self._last else None)
             for number, chunk in self._chunks.items()
@@ -92,9 +96,9 @@ class ScheduleRunner:
         try:
             with (
                 _torch_private.keeping_copies(units, after_forward=self._last > 0),
-                self._idle_passes.call(units if self._frees(units) else [], trains=False),
+                idle_passes.call(units if self._frees(units) else [], trains=False),
             ):
-                return self._run(self._forward_ticks, stages, microbatches)
+                return self._run(ticks, stages, microbatches, idle_passes)
         finally:
             for unit in units:
                 unit.reshard()
@@ -112,7 +116,11 @@ class ScheduleRunner:
         return self._last == 0 and any(map(_torch_private.asked_to_reshard, units))
 
     def _run(
-        self, ticks: list[Tick], stages: Mapping[int, Stage], microbatches: list[Microbatch]
+        self,
+        ticks: list[Tick],
+        stages: Mapping[int, Stage],
+        microbatches: list[Microbatch],
+        idle_passes: IdlePasses,
     ) -> list[Any]:
         transfers = self._new_transfers()
         results = []
@@ -121,6 +129,7 @@ class ScheduleRunner:
             to_send = {}
             if own is not None:
                 with profiled(str(own)):
+                    idle_passes.before(own)
                     result = self._compute(own, stages[own.stage], microbatches, transfers)
                 if own.next_stage > self._last:
                     results.append(copy_of(result))  # the next pass may refill it
@@ -145,10 +154,8 @@ class ScheduleRunner:
     ) -> object:
         number = own.microbatch
         if not own.is_forward:
-            self._idle_passes.before_backward(number)
             grads = None if own.stage == self._last else transfers.take(own.source)
             return cast(TrainingStage, stage).backward(number, grads)
-        self._idle_passes.before_forward()
         microbatch = microbatches[number]
         is_received = own.stage > 0
         x: Any = transfers.take(own.source) if is_received else microbatch.input

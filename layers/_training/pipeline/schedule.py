@@ -90,11 +90,11 @@ class Schedule(NamedTuple):
 
     def order_of(self, rank: int) -> list[Pass]:
         """A rank's passes: forward ones to warm up, then both kinds in turn, then the rest."""
-        count = self.microbatches * self.chunks
-        forwards = [self._nth_pass(rank, n, is_forward=True) for n in range(count)]
+        forwards = self._passes_of(rank, is_forward=True)
         if not self.has_backward:
             return forwards
-        backwards = [self._nth_pass(rank, n, is_forward=False) for n in range(count)]
+        backwards = self._passes_of(rank, is_forward=False)
+        count = len(forwards)
         warm_up = min(self._warm_up_of(rank), count)
         order = forwards[:warm_up]
         for forward, backward in zip(forwards[warm_up:], backwards, strict=False):
@@ -131,13 +131,15 @@ class Schedule(NamedTuple):
             return later_ranks
         return (self.chunks - 1) * self.ranks + 2 * later_ranks
 
-    def _nth_pass(self, rank: int, n: int, *, is_forward: bool) -> Pass:
-        """A rank's `n`th pass. Rounds of `ranks` microbatches go through every chunk in turn."""
-        turn, place = divmod(n, self.ranks)
-        round_, chunk = divmod(turn, self.chunks)
-        if not is_forward:
-            chunk = self.chunks - 1 - chunk
-        return Pass(chunk * self.ranks + rank, round_ * self.ranks + place, is_forward)
+    def _passes_of(self, rank: int, *, is_forward: bool) -> list[Pass]:
+        """A rank's passes of one kind. Rounds of `ranks` microbatches go through each chunk."""
+        stages = self.stages[rank :: self.ranks]
+        return [
+            Pass(stage, microbatch, is_forward)
+            for first in range(0, self.microbatches, self.ranks)
+            for stage in (stages if is_forward else reversed(stages))
+            for microbatch in range(first, min(first + self.ranks, self.microbatches))
+        ]
 
     def _can_start(self, one: Pass, done: set[Pass]) -> bool:
         return one.source.stage not in self.stages or one.source in done

@@ -17,6 +17,7 @@ from parallel_state._allow import how_to_allow, is_allowed
 from parallel_state._sharding import is_expert
 
 from ..._index import ModelIndex
+from .schedule import Pass
 
 _COUNTS = "_pipelines_by_microbatches"  # an attribute of a model's first chunk
 
@@ -29,6 +30,18 @@ _COUNT_HAS_CHANGED = (
 def pipeline_counts(chunk: nn.Module) -> Counter[int]:
     """How many pipelines have been made on a model, by their number of microbatches."""
     return vars(_torch_private.unwrapped(chunk)).setdefault(_COUNTS, Counter())
+
+
+def require_one_count_in_replica(index: ModelIndex, microbatches: int, call: str) -> None:
+    """Refuse different numbers of microbatches within a replica. All ranks call this."""
+    with index.peers().agreeing(call):
+        by_role = {role: index.peers(role).all_gather(microbatches) for role in ("pp", "tp_cp")}
+        for role, counts in by_role.items():
+            if len(set(counts)) > 1:
+                raise AgreementError(
+                    f"Ranks {list(index.peers(role).members)} have {counts} microbatches, but they "
+                    "are parts of one replica. Give each of them all of that replica's inputs."
+                )
 
 
 def require_one_count_for_experts(index: ModelIndex, microbatches: int, call: str) -> None:
@@ -93,12 +106,12 @@ class IdlePasses:
             self._all_reduce_if(True)
             self._groups = []
 
-    def before_forward(self) -> None:
-        self._collectives.clear()
-
-    def before_backward(self, microbatch: int) -> None:
-        if self._groups:
-            self._all_reduce_if(microbatch == self._count - 1 and self._count_idle_passes() == 0)
+    def before(self, own: Pass) -> None:
+        if own.is_forward:
+            self._collectives.clear()
+        elif self._groups:
+            is_last = own.microbatch == self._count - 1
+            self._all_reduce_if(is_last and self._count_idle_passes() == 0)
 
     def launched(self, repeat: Callable[[], None]) -> None:
         """Record how to `repeat` a collective that an FSDP2 unit has started."""
