@@ -177,9 +177,9 @@ class DigestComparison:
                 yield Finding(
                     "equal_shards",
                     f"Different shards of {_name(entry)} have the same values, on {self._ranks}. "
-                    "Something has taken a shard for the whole tensor: torch.nn.init, a broadcast, "
-                    "or a load of one rank's weights. Use init_method=, load_checkpoint() or "
-                    "load_full_state_dict().",
+                    "Something has taken a shard for the whole tensor: torch.nn.init, a load of "
+                    "one rank's weights, or a broadcast, as by torch's DDP. Use init_method=, "
+                    "load_checkpoint(), load_full_state_dict() or data_parallel().",
                 )
 
     def _check_rescaling(self, *, do_gradients_differ: bool) -> Iterator[Finding]:
