@@ -19,6 +19,7 @@ TIMED_ON_CPU = (
     "dropout",
     "attention",
     "loss",
+    "decoding",
     "experts",
     "clipping",
     "mixed_precision",

@@ -22,11 +22,13 @@ def build_gpt() -> layers.GPT:
 @torch.no_grad()
 def generate(model: layers.GPT, noise: torch.Tensor) -> torch.Tensor:
     """Tokens as [LENGTH + 1, sequences], sampled with that Gumbel noise. The first is a prompt."""
-    tokens = torch.zeros_like(noise[:1, :, 0], dtype=torch.long)
+    sequences = noise.shape[1]
+    cache = layers.InferenceParams(sequences, LENGTH)
+    tokens = [torch.zeros(1, sequences, dtype=torch.long, device=noise.device)]
     for draw in noise:
-        chosen = (model(tokens)[-1] + draw).argmax(-1)
-        tokens = torch.cat([tokens, chosen[None]])
-    return tokens
+        cache.pre_step(dict.fromkeys(range(sequences), 1))
+        tokens.append((model(tokens[-1], inference_params=cache) + draw).argmax(-1))
+    return torch.cat(tokens)
 
 
 def main() -> None:

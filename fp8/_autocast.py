@@ -23,13 +23,13 @@ from ._delayed import (
     require_same_layers,
     runs_alone,
 )
-from ._recipes import DelayedScaling, Float8CurrentScaling, Recipe, as_recipe
+from ._recipes import AnyRecipe, DelayedScaling, Float8CurrentScaling, as_recipe
 
 
 class Region(NamedTuple):
     """The arguments of an `autocast` that is enabled or calibrating."""
 
-    recipe: Recipe
+    recipe: AnyRecipe
     casts: bool  # false when only calibrating
     calibrating: bool
     group: Group  # as the user gave it

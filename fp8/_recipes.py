@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,13 +36,61 @@ class Format(Enum):
 
 # Fields of TE's recipes that are implemented only at their default.
 _FIXED = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
+# TE's own recipes always have objects in these, which choose how its products accumulate.
+_GEMM_FIELDS = ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Recipe:
+class Recipe:
+    """The base class of the recipes, with Transformer Engine's questions about their kind.
+
+    Args:
+        fp8_dpa, fp8_mha: FP8 attention is not implemented, so they must be False.
+        backward_override, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Not implemented, so they
+            must be None.
+    """
+
     fp8_dpa: bool = dataclasses.field(default=False, repr=False)
     fp8_mha: bool = dataclasses.field(default=False, repr=False)
     backward_override: str | None = dataclasses.field(default=None, repr=False)
+    fp8_gemm_fprop: None = dataclasses.field(default=None, repr=False)
+    fp8_gemm_dgrad: None = dataclasses.field(default=None, repr=False)
+    fp8_gemm_wgrad: None = dataclasses.field(default=None, repr=False)
+
+    @classmethod
+    def delayed(cls) -> bool:
+        """Whether it is `DelayedScaling`."""
+        return issubclass(cls, DelayedScaling)
+
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        """Whether it is `Float8CurrentScaling`."""
+        return issubclass(cls, Float8CurrentScaling)
+
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        """Whether it is either of those two, which have one scale for a tensor."""
+        return cls.delayed() or cls.float8_current_scaling()
+
+    @classmethod
+    def float8_block_scaling(cls) -> bool:
+        """Whether it is `Float8BlockScaling`."""
+        return issubclass(cls, Float8BlockScaling)
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        """Whether it is `MXFP8BlockScaling`."""
+        return issubclass(cls, MXFP8BlockScaling)
+
+    @classmethod
+    def nvfp4(cls) -> bool:
+        """False, since NVFP4 is not implemented."""
+        return False
+
+    @classmethod
+    def custom(cls) -> bool:
+        """False, since custom recipes are not implemented."""
+        return False
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -54,7 +102,7 @@ class _Recipe:
                 "E4M3's precision. Use Format.HYBRID or Format.E4M3."
             )
         fields["fp8_format"] = Format[name]
-        for field, default in _FIXED.items():
+        for field, default in (_FIXED | dict.fromkeys(_GEMM_FIELDS)).items():
             if fields[field] != default:
                 raise ArgumentError(
                     f"{field}={fields[field]!r} is not implemented. Leave it at {default}."
@@ -62,7 +110,7 @@ class _Recipe:
 
 
 @dataclass(frozen=True)
-class DelayedScaling(_Recipe):
+class DelayedScaling(Recipe):
     """Delayed scaling: a tensor's scale is `format max / amax / 2**margin`, from earlier steps.
 
     Args:
@@ -74,9 +122,8 @@ class DelayedScaling(_Recipe):
         scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives
             the scales.
         reduce_amax: Share amaxes, and so scales, over the amax group.
-        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: Must be False, like `fp8_dpa`.
-        backward_override: Not implemented, so it must be None.
+        fp8_dpa, fp8_mha, backward_override, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Not
+            implemented: see `Recipe`.
     """
 
     margin: int = 0
@@ -104,15 +151,14 @@ class DelayedScaling(_Recipe):
 
 
 @dataclass(frozen=True)
-class Float8CurrentScaling(_Recipe):
+class Float8CurrentScaling(Recipe):
     """Current scaling: one scale per tensor, from the tensor itself. It has no state.
 
     Args:
         use_power_2_scales: Round each scale down to a power of two.
         fp8_format: `Format.HYBRID` or `Format.E4M3`.
-        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: Must be False, like `fp8_dpa`.
-        backward_override: Not implemented, so it must be None.
+        fp8_dpa, fp8_mha, backward_override, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Not
+            implemented: see `Recipe`.
     """
 
     use_power_2_scales: bool = False
@@ -120,7 +166,7 @@ class Float8CurrentScaling(_Recipe):
 
 
 @dataclass(frozen=True)
-class Float8BlockScaling(_Recipe):
+class Float8BlockScaling(Recipe):
     """Block scaling: one scale per 128 values along the summed dimension, or per 128 x 128 tile.
 
     Args:
@@ -129,9 +175,8 @@ class Float8BlockScaling(_Recipe):
         x_block_scaling_dim: For inputs: 1 for runs of values, or 2 for tiles.
         w_block_scaling_dim: For weights: 1 or 2. At most one of the three operands can have tiles.
         grad_block_scaling_dim: For gradients: 1 or 2.
-        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: Must be False, like `fp8_dpa`.
-        backward_override: Not implemented, so it must be None.
+        fp8_dpa, fp8_mha, backward_override, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Not
+            implemented: see `Recipe`.
     """
 
     use_f32_scales: bool = False
@@ -152,16 +197,15 @@ class Float8BlockScaling(_Recipe):
 
 
 @dataclass(frozen=True)
-class MXFP8BlockScaling(_Recipe):
+class MXFP8BlockScaling(Recipe):
     """MXFP8: one power-of-two scale per 32 values along the summed dimension.
 
     Args:
         margin: Accepted because Transformer Engine has it. It must be 0.
         fp8_format: `Format.E4M3` or `Format.HYBRID`.
         enable_2d_quantization: Give weights one scale per tile of 32 x 32 instead.
-        fp8_dpa: Transformer Engine's FP8 attention is not implemented, so it must be False.
-        fp8_mha: Must be False, like `fp8_dpa`.
-        backward_override: Not implemented, so it must be None.
+        fp8_dpa, fp8_mha, backward_override, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Not
+            implemented: see `Recipe`.
     """
 
     margin: int = 0
@@ -176,15 +220,32 @@ class MXFP8BlockScaling(_Recipe):
             )
 
 
-Recipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
+AnyRecipe = DelayedScaling | Float8CurrentScaling | Float8BlockScaling | MXFP8BlockScaling
 _RECIPES = (DelayedScaling, Float8CurrentScaling, Float8BlockScaling, MXFP8BlockScaling)
 
+
+class _FrozenError(ArgumentError, dataclasses.FrozenInstanceError):
+    """A recipe's field was changed."""
+
+
+def _refuse_change(recipe: Recipe, name: str, value: Any) -> None:
+    """A recipe's `__setattr__`. TE's programs assign to fields, often the value that they have."""
+    if getattr(recipe, name, dataclasses.MISSING) != value:
+        dataclasses.replace(recipe, **{name: value} if name in vars(recipe) else {})  # checks it
+        raise _FrozenError(
+            f"{name} cannot be set on a {type(recipe).__name__}, since layers keep the recipe that "
+            "they ran with. Pass it to the constructor, or use dataclasses.replace()."
+        )
+
+
+for _kind in _RECIPES:
+    _kind.__setattr__ = _refuse_change  # type: ignore[method-assign,assignment]
 # Users' pickles then name the public package, and survive a move of this file.
-for _public in (Format, *_RECIPES):
+for _public in (Format, Recipe, *_RECIPES):
     _public.__module__ = "fp8"
 
 
-def as_recipe(recipe: object) -> Recipe:
+def as_recipe(recipe: object) -> AnyRecipe:
     """Return `recipe`, converted to this package's class if it is one of Transformer Engine's."""
     if isinstance(recipe, _RECIPES):
         return recipe
@@ -195,15 +256,13 @@ def as_recipe(recipe: object) -> Recipe:
     ]
     for kind in _RECIPES:
         if kind.__name__ in theirs:
-            names = [
-                field.name for field in dataclasses.fields(kind) if hasattr(recipe, field.name)
-            ]
-            return kind(**{name: getattr(recipe, name) for name in names})
+            names = [one.name for one in dataclasses.fields(kind) if one.name not in _GEMM_FIELDS]
+            return kind(**{name: getattr(recipe, name) for name in names if hasattr(recipe, name)})
     raise ArgumentError(
         f"recipe={recipe!r} is not supported. Pass an instance of "
         f"{', '.join(k.__name__ for k in _RECIPES)}."
     )
 
 
-def gradient_dtype(recipe: Recipe) -> torch.dtype:
+def gradient_dtype(recipe: AnyRecipe) -> torch.dtype:
     return torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else torch.float8_e4m3fn

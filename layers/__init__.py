@@ -1,8 +1,11 @@
 """Fused parallel layers that compute what one process would, and the tools to train them."""
 
-from fp8 import autocast, fp8_autocast
+import typing as _typing
 
-from . import mappings
+from fp8 import autocast, fp8_autocast
+from parallel_state._unimplemented import stand_ins as _stand_ins
+
+from . import _te_functions, distributed, mappings
 from ._checkpoint import (
     Checkpoints,
     full_state_dict,
@@ -19,6 +22,7 @@ from ._modules import (
     DotProductAttention,
     Dropout,
     GroupedLinear,
+    InferenceParams,
     LayerNorm,
     LayerNormLinear,
     LayerNormMLP,
@@ -33,6 +37,19 @@ from ._modules import (
     normal_init,
 )
 from ._ops import checkpoint, linear_cross_entropy, split_sequence, vocab_parallel_cross_entropy
+from ._te_functions import (
+    fp8_model_init,
+    get_cudnn_version,
+    get_default_recipe,
+    get_device_compute_capability,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_fp8_ue5m3_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+    quantized_model_init,
+)
 from ._training import (
     Balancer,
     GradientSync,
@@ -53,6 +70,7 @@ __all__ = [
     "GradScaler",
     "GradientSync",
     "GroupedLinear",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
@@ -72,15 +90,27 @@ __all__ = [
     "clip_grad_norm_",
     "data_parallel",
     "declare",
+    "distributed",
     "fp8_autocast",
+    "fp8_model_init",
     "from_pretrained",
     "full_state_dict",
+    "get_cudnn_version",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_fp8_ue5m3_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
     "linear_cross_entropy",
     "load_checkpoint",
     "load_full_state_dict",
     "mappings",
     "normal_init",
     "parallelize",
+    "quantized_model_init",
     "reshard",
     "save_checkpoint",
     "save_pretrained",
@@ -88,3 +118,6 @@ __all__ = [
     "verify",
     "vocab_parallel_cross_entropy",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _stand_ins(__name__, _te_functions.NAMES_BY_ADVICE)

@@ -23,7 +23,7 @@ from .._delayed import (
     runs_alone,
     update_after_backward,
 )
-from .._recipes import DelayedScaling, Recipe, gradient_dtype
+from .._recipes import AnyRecipe, DelayedScaling, gradient_dtype
 from .stateless import FORWARD_DTYPE, Fp8Call
 
 
@@ -39,7 +39,7 @@ class BaseDelayedCall(Fp8Call):
 
     recipe: DelayedScaling
 
-    def __init__(self, meta: Fp8Meta, recipe: Recipe) -> None:
+    def __init__(self, meta: Fp8Meta, recipe: AnyRecipe) -> None:
         super().__init__(meta, recipe)
         if meta.manager is not None and recipe != meta.manager.recipe:
             raise ArgumentError(

@@ -12,10 +12,10 @@ from .._casts import CastConfig, Quantized, Quantizer, Stack, as_stack
 from .._delayed import Fp8Meta, Group
 from .._monitor import measured
 from .._recipes import (
+    AnyRecipe,
     Float8BlockScaling,
     Float8CurrentScaling,
     MXFP8BlockScaling,
-    Recipe,
     gradient_dtype,
 )
 
@@ -33,7 +33,7 @@ class Fp8Call:
 
     casts = True
 
-    def __init__(self, meta: Fp8Meta, recipe: Recipe) -> None:
+    def __init__(self, meta: Fp8Meta, recipe: AnyRecipe) -> None:
         self.recipe = recipe
         self._meta = meta
         self.is_monitored = meta.monitor is not None

@@ -1,6 +1,6 @@
 """Matrices in FP8: casting them, multiplying them, and measuring and caching their casts."""
 
-from .block_products import capability, check_products
+from .block_products import capability, check_products, has_block_cores
 from .cache import Quantizer, WeightCache
 from .cast import (
     FLOAT32_MAX,

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from parallel_state import ArgumentError, NotInitializedError, ParallelContext, StateError, current
 from parallel_state._peers import Peers, collective_device
 
-from .._recipes import DelayedScaling, Recipe, as_recipe
+from .._recipes import AnyRecipe, DelayedScaling, as_recipe
 from .amax_reduction import Group, amax_group, check_is_group, reduce_max, runs_alone
 from .registry import process_registry
 from .scaling import NOT_RUN, ScalingTable
@@ -27,7 +27,7 @@ _NO_LAYERS = (
 )
 
 
-def is_managed(recipe: Recipe) -> bool:
+def is_managed(recipe: AnyRecipe) -> bool:
     """Whether some manager in this process uses `recipe`."""
     return any(manager.recipe == recipe for manager in list(process_registry.managers))
 

@@ -15,6 +15,7 @@ import parallel_state as ps
 
 from .._modules import (
     Dropout,
+    InferenceParams,
     LayerNorm,
     LayerNormLinear,
     LayerNormMLP,
@@ -157,6 +158,7 @@ class GPT(nn.Module):
         cu_seqlens: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         target: torch.Tensor | None = None,
+        inference_params: InferenceParams | None = None,
     ) -> torch.Tensor:
         """This chunk's output, which on the last stage is this rank's columns of the logits.
 
@@ -167,13 +169,24 @@ class GPT(nn.Module):
             attention_mask: True where a key is hidden, beyond the causal mask.
             target: [sequence, batch] tokens. The last stage then returns each one's loss, and never
                 holds all the logits. Other stages ignore it.
+            inference_params: A KV cache. The tokens are then those of its step, padded on the
+                right, and the logits have a row for each of the longest one's.
         """
         if self.is_first:
+            if inference_params is not None and (missing := -len(x) % self._splits):
+                x = torch.cat([x, x.new_zeros(missing, *x.shape[1:])])  # so that it can be split
             x = self._dropout(self.embedding(x))
-        angles = self.rotary(x.shape[0] * self._splits, device=x.device)
+        length, new_tokens = x.shape[0] * self._splits, None
+        if inference_params is not None:
+            length, new_tokens = _longest(inference_params)
+        angles = self.rotary(length, device=x.device)
         # A layer of the user's in place of ours need not know the keywords that are not in use.
-        masks = {"cu_seqlens": cu_seqlens, "attention_mask": attention_mask}
-        given = {name: value for name, value in masks.items() if value is not None}
+        keywords = {
+            "cu_seqlens": cu_seqlens,
+            "attention_mask": attention_mask,
+            "inference_params": inference_params,
+        }
+        given = {name: value for name, value in keywords.items() if value is not None}
         for layer in self.layers.values():
             if self.recompute:
                 x = checkpoint(layer, x, rotary_pos_emb=angles, **given)
@@ -182,7 +195,8 @@ class GPT(nn.Module):
         if not self.is_last:
             return x
         if target is None:
-            return self.embedding.logits(self.final_norm(x))
+            logits = self.embedding.logits(self.final_norm(x))
+            return logits if new_tokens is None else logits[:new_tokens]
         return linear_cross_entropy(
             self.final_norm(x),
             self.embedding.weight,
@@ -213,6 +227,13 @@ class GPT(nn.Module):
             context=self._context,
             backend=self._backend,
         )
+
+
+def _longest(cache: InferenceParams) -> tuple[int, int]:
+    """The most tokens that a sequence has after the cache's step, and the most that are new."""
+    after, before = cache.sequences, cache.sequences_pre_step
+    new = (after[key] - before[key] for key in after)
+    return max(after.values(), default=0), max(new, default=0)
 
 
 def _own_layers(num_layers: int, vp_stage: int) -> range:

@@ -1,6 +1,6 @@
 """The layers as `nn.Module`s, which own the parameters, their shard specs and the FP8 state."""
 
-from .attention import Boundaries, DotProductAttention, Heads, MultiheadAttention
+from .attention import Boundaries, DotProductAttention, Heads, InferenceParams, MultiheadAttention
 from .base import EXTRA_STATE, Layer, drop_extra_state, takes_extra_state
 from .config import LayerConfig
 from .declaration import (

@@ -57,11 +57,21 @@ class Layer(_torch_private.ObservantModule):
         return choose(self._config.backend, self._device).reason
 
     def reset_parameters(self) -> None:
-        """Give this layer and those inside it their initial values, as after `to_empty`."""
+        """Give this layer and those inside it their initial values.
+
+        Parameters on the meta device are first allocated, unless that is torch's default device: on
+        the current GPU if there is one, as in Transformer Engine.
+        """
+        inner = [one for one in self.modules() if isinstance(one, Layer)]
+        device = torch.get_default_device()
+        if device.type == "cpu" and torch.cuda.is_available():
+            device = torch.device("cuda")
+        for layer in inner if device.type != "meta" else ():
+            if any(one.is_meta for one in layer.parameters(recurse=False)):
+                layer.to_empty(device=device, recurse=False)
         initialize_all(self)
-        for module in self.modules():
-            if isinstance(module, Layer):
-                module._reset_buffers()
+        for layer in inner:
+            layer._reset_buffers()
 
     def backward_dw(self) -> None:
         """Compute the weight gradients that the oldest backward pass left, here and in sublayers.
@@ -136,9 +146,9 @@ class Layer(_torch_private.ObservantModule):
         return {}
 
     def _declare_norm(
-        self, prefix: str, size: int, kind: str, norm: Norm, *, partial_grad: bool
+        self, prefix: str, shape: tuple[int, ...], kind: str, norm: Norm, *, partial_grad: bool
     ) -> None:
-        spec = whole((size,), partial_grad=partial_grad and self._config.size > 1)
+        spec = whole(shape, partial_grad=partial_grad and self._config.size > 1)
         self._declare(f"{prefix}weight", spec, init=0.0 if norm.zero_centered else 1.0)
         self._declare(f"{prefix}bias", spec if kind == "LayerNorm" else None, init=0.0)
 

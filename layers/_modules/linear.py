@@ -12,6 +12,7 @@ from .config import LayerOptions
 from .init import InitMethod
 from .linear_base import LinearSettings, Product, ProjectingLayer
 from .norm import NORMALIZATIONS
+from .te_positions import with_te_positions
 
 _Split = Sequence[str] | Mapping[str, int] | None
 
@@ -82,6 +83,7 @@ class Linear(_SingleProduct):
             with no context is split over `tp_group`.
     """
 
+    @with_te_positions
     def __init__(
         self,
         in_features: int,
@@ -126,6 +128,7 @@ class LayerNormLinear(_SingleProduct):
         options: The keywords of every layer: see `Linear`.
     """
 
+    @with_te_positions
     def __init__(
         self,
         in_features: int,

@@ -157,7 +157,9 @@ class ProjectingLayer(Layer):
         """Add the parameters of the first product's norm, if it has one."""
         if (norm := self._products[0].norm) is not None:
             partial_grad = self.sequence_parallel
-            self._declare_norm("layer_norm_", size, normalization, norm, partial_grad=partial_grad)
+            self._declare_norm(
+                "layer_norm_", (size,), normalization, norm, partial_grad=partial_grad
+            )
 
     def _declare_product(
         self, prefix: str, spec: ShardSpec, mode: str | None, settings: LinearSettings

@@ -11,6 +11,7 @@ from .config import LayerConfig, LayerOptions
 from .init import InitMethod
 from .linear_base import LinearSettings, Product, ProjectingLayer
 from .norm import NORMALIZATIONS
+from .te_positions import with_te_positions
 
 
 class _MLPBase(ProjectingLayer):
@@ -66,6 +67,7 @@ class LayerNormMLP(_MLPBase):
         options: The keywords of every layer: see `Linear`.
     """
 
+    @with_te_positions
     def __init__(
         self,
         hidden_size: int,

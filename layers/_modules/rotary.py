@@ -41,12 +41,12 @@ class RotaryPositionEmbedding(nn.Module):
         self,
         dim: int,
         rotary_percent: float = 1.0,
-        *,
-        rotary_base: float = 10000.0,
-        interleaved: bool = False,
-        scaling: Mapping[str, object] | None = None,
         seq_len_interpolation_factor: float | None = None,
         pretrained_max_position_embeddings: int | None = None,
+        rotary_base: float = 10000.0,
+        interleaved: bool = False,
+        *,
+        scaling: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__()
         self.dim = int(whole_number("dim", dim) * rotary_percent)

@@ -18,38 +18,42 @@ OVERLAP_FLAGS = (
 )
 # None, False and zero leave these features off. A layer that implements one never passes it here.
 _OFF_BY_DEFAULT = """
-    activation_params alibi_slopes apply_residual_connection_post_layernorm bf16_backward checkpoint
-    context_fn core_attention_bias dgrad_out distribute_saved_activations
-    drop_path_rate fp8_grad fp8_output get_rng_state_tracker inference_params kv_layer out
-    output_layernorm parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
-    return_layernorm_output_gathered return_max_logit rng_tracker_name rotary_pos_interleaved
-    save_original_input score_mod score_mod_bprop score_mod_bprop_tensors score_mod_tensors
-    single_grouped_bias single_grouped_weight sm_margin softcap symmetric_ar_type
-    thd_attention_policies use_grouped_tensor window_size
+    activation_params apply_residual_connection_post_layernorm bf16_backward context_fn dgrad_out
+    distribute_saved_activations drop_path_rate fp8_grad fp8_output kv_layer out output_layernorm
+    parallel_attention_mlp parameters_split qkv_layer return_layernorm_output
+    return_layernorm_output_gathered return_max_logit rotary_pos_interleaved score_mod
+    score_mod_bprop score_mod_bprop_tensors score_mod_tensors single_grouped_bias
+    single_grouped_weight sm_margin symmetric_ar_type thd_attention_policies use_grouped_tensor
+    window_size
 """
 _DEFAULTS = {
     **dict.fromkeys(_OFF_BY_DEFAULT.split()),
-    "core_attention_bias_type": "no_bias",
     "layer_type": "encoder",
     "num_splits": 1,
     "softmax_type": "vanilla",
 }
-# Keywords that are ignored, since no value changes a result. They prepare or tune TE's kernels, or
-# matter only beside one of the above.
+# Keywords that are ignored, since no value changes a result. They prepare or tune TE's or Apex's
+# kernels, or matter only beside one of the above.
 _HINTS = frozenset(
     {
+        "checkpoint",
         "cp_global_ranks",
         "cp_stream",
         "fast_zero_fill",
         "layer_number",
         "max_seqlen_kv",
         "max_seqlen_q",
+        "memory_efficient",
         "micro_batch_size",
         "pad_between_seqs",
         "qkv_interleave_dim",
+        "save_original_input",
         "seq_length",
         "thd_attention_policy_dispatch",
         "ub_name",
+        # `manual_seed` seeds every shard and mask.
+        "get_rng_state_tracker",
+        "rng_tracker_name",
         # Keywords of TE's `checkpoint`, which a user's wrapper may pass on to a layer.
         "debug",
         "determinism_check",
@@ -79,10 +83,9 @@ def check_keywords(
             )
         if not _is_default(value, _DEFAULTS[key]):
             shown = f"{key}={value!r}" if isinstance(value, str | float | int | tuple) else key
-            why = ": manual_seed() seeds every shard and mask" if "rng" in key else ""
             raise ArgumentError(
-                f"{_name_of(called)} does not implement Transformer Engine's {shown}. Leave it "
-                f"out{why}."
+                f"{_name_of(called)} does not implement Transformer Engine's {shown}. If your "
+                "model needs it, keep TE's own module in this place. It can run beside ours."
             )
 
 

@@ -16,6 +16,7 @@ from .attention import (
     AttentionBase,
     AttentionMask,
     Boundaries,
+    InferenceParams,
     MaxSeqlen,
     MultiheadAttention,
     check_window,
@@ -32,6 +33,7 @@ from .init import InitMethod
 from .mlp import LayerNormMLP
 from .norm import NORMALIZATIONS
 from .te_keywords import check_keywords, without_idle_overlaps
+from .te_positions import with_te_positions
 
 _WITHOUT_PADDING = {"padding": "no_mask", "padding_causal": "causal"}
 
@@ -58,7 +60,7 @@ class TransformerLayer(AttentionBase):
         qk_norm_type, qk_norm_eps, qk_norm_before_rope, rotary_pos_interleaved: As for
             `MultiheadAttention`.
         attention_dropout, invariant_attention_dropout: As for `DotProductAttention`.
-        window_size, bottom_right_diagonal, softmax_scale, cp_comm_type: As for
+        window_size, bottom_right_diagonal, softmax_scale, softcap, cp_comm_type: As for
             `DotProductAttention`.
         self_attn_mask_type: As `attn_mask_type` of `DotProductAttention`, but a mask hides only
             keys, so padded positions still attend to the others.
@@ -86,6 +88,7 @@ class TransformerLayer(AttentionBase):
         options: The keywords of every layer: see `Linear`.
     """
 
+    @with_te_positions
     def __init__(
         self,
         hidden_size: int,
@@ -101,6 +104,7 @@ class TransformerLayer(AttentionBase):
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         softmax_scale: float | None = None,
+        softcap: float | None = None,
         cp_comm_type: str | None = None,
         attn_input_format: str = "sbhd",
         layer_type: str = "encoder",
@@ -149,6 +153,7 @@ class TransformerLayer(AttentionBase):
             num_gqa_groups=num_gqa_groups,
             invariant_attention_dropout=invariant_attention_dropout,
             softmax_scale=softmax_scale,
+            softcap=softcap,
             cp_comm_type=cp_comm_type,
             qkv_format="thd" if attn_input_format == "thd" else "sbhd",
             return_layernorm_output=apply_residual_connection_post_layernorm,
@@ -228,7 +233,6 @@ class TransformerLayer(AttentionBase):
         hidden_states: torch.Tensor,
         attention_mask: AttentionMask = None,
         self_attn_mask_type: str | None = None,
-        *,
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         encoder_output: torch.Tensor | None = None,
@@ -236,17 +240,23 @@ class TransformerLayer(AttentionBase):
         enc_dec_attn_mask_type: str | None = None,
         enc_dec_window_size: tuple[int, int] | None = None,
         enc_dec_bottom_right_diagonal: bool | None = None,
+        is_first_microbatch: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        inference_params: InferenceParams | None = None,
         rotary_pos_emb: Angles = None,
-        position_ids: torch.Tensor | None = None,
-        cu_seqlens: torch.Tensor | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
         max_seqlen_q: MaxSeqlen = None,
         max_seqlen_kv: MaxSeqlen = None,
-        checkpoint_core_attention: bool = False,
-        is_first_microbatch: bool | None = None,
+        *,
+        position_ids: torch.Tensor | None = None,
+        cu_seqlens: torch.Tensor | None = None,
+        softcap: float | None = None,
         **options: object,
     ) -> torch.Tensor:
         """Apply the layer. Masks, angles, positions and boundaries describe the whole sequence.
@@ -259,7 +269,9 @@ class TransformerLayer(AttentionBase):
             enc_dec_attn_mask_type, enc_dec_window_size, enc_dec_bottom_right_diagonal: For this
                 call's cross-attention; by default the layer's.
             encoder_output, enc_dec_attn_mask: What a decoder's cross-attention sees, and its mask.
-            rotary_pos_emb, position_ids: As for `MultiheadAttention.forward`.
+            rotary_pos_emb, position_ids, inference_params: As for `MultiheadAttention.forward`.
+            softcap, core_attention_bias_type, core_attention_bias, alibi_slopes: As for
+                `DotProductAttention.forward`. The bias is for self-attention alone.
             cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q, checkpoint_core_attention:
                 As for `DotProductAttention.forward`.
             cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv: Likewise, for `encoder_output`.
@@ -281,16 +293,21 @@ class TransformerLayer(AttentionBase):
             "cu_seqlens_q": cu_seqlens_q,
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
             "max_seqlen_q": max_seqlen_q,
+            "softcap": softcap,
+            "inference_params": inference_params,
             "checkpoint_core_attention": checkpoint_core_attention,
             "is_first_microbatch": is_first_microbatch,
         }
-        attention_mask, mask_type = self._mask_and_type(attention_mask, self_attn_mask_type)
+        attention_mask, mask_type = self._mask_and_type(attention_mask, self_attn_mask_type, x)
         attended = self.self_attention(
             x,
             attention_mask,
             attn_mask_type=mask_type,
             window_size=self.window_size if window_size is None else window_size,
             bottom_right_diagonal=bottom_right_diagonal,
+            core_attention_bias_type=core_attention_bias_type,
+            core_attention_bias=core_attention_bias,
+            alibi_slopes=alibi_slopes,
             **shared,
         )
         if not self.parallel_attention_mlp:
@@ -313,6 +330,7 @@ class TransformerLayer(AttentionBase):
             result = self.layernorm_mlp(x, is_first_microbatch)
         else:
             normed = self.pre_mlp_norm(x)
+            boundaries = boundaries if inference_params is None else Boundaries()
             y = call_mlp(self.mlp, normed, attention_mask, boundaries, is_packed)
             result = (y, normed) if self.apply_residual_connection_post_layernorm else y
         if self.parallel_attention_mlp:
@@ -326,10 +344,13 @@ class TransformerLayer(AttentionBase):
         """Convert an input to what the submodules take: packed tokens, or the sequence first."""
         return x if x.dim() == 2 else to_sequence_first(x, self.attn_input_format, self._label)
 
-    def _mask_and_type(self, mask: AttentionMask, given: str | None) -> tuple[AttentionMask, str]:
+    def _mask_and_type(
+        self, mask: AttentionMask, given: str | None, x: torch.Tensor
+    ) -> tuple[AttentionMask, str]:
         mask_type = one_of("self_attn_mask_type", given or self.self_attn_mask_type, MASK_TYPES)
         if isinstance(mask, torch.Tensor):  # a single mask hides only keys, never queries
-            return with_four_dimensions(mask, mask_type), _WITHOUT_PADDING.get(mask_type, mask_type)
+            mask = with_four_dimensions(mask, mask_type, 1 if x.dim() == 2 else x.shape[1])
+            return mask, _WITHOUT_PADDING.get(mask_type, mask_type)
         return mask, mask_type
 
     def _add_residual(

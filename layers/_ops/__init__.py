@@ -1,6 +1,14 @@
 """The layers' differentiable operations, and the collectives inside them."""
 
-from .attention import CP_COMM_TYPES, Attention, Packing, Visibility
+from .attention import (
+    CAUSAL,
+    CP_COMM_TYPES,
+    NO_WINDOW,
+    Attention,
+    Packing,
+    ScoreBias,
+    Visibility,
+)
 from .autocast import is_autocast_on, without_autocast
 from .box_exchange import BoxExchange
 from .chain import project

@@ -9,14 +9,13 @@ import torch
 import fp8
 import layers
 import parallel_state as ps
-from fp8._recipes import Recipe
 from layers._training import check_microbatches
 from parallel_state._sharding import local
 
 from .._flags import settle_expert_flags
 from .data import VOCAB_SIZE, Text
 
-_RECIPES: dict[str, Recipe | None] = {
+_RECIPES: dict[str, fp8.Recipe | None] = {
     "off": None,
     "delayed": fp8.DelayedScaling(amax_history_len=16),
     "current": fp8.Float8CurrentScaling(),

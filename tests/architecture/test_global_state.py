@@ -12,6 +12,7 @@ STATELESS = {
     "parallel_state._torch_private.kernels.current_raw_stream",
     "layers._backends.native._aten",
     "layers._backends.triton.kernels.tiles.tile_kernel",
+    "layers._te_functions.fp8_model_init",
     "parallel_state._log.logger",
     "parallel_state._torch_private.attention._aten",
     "parallel_state.compat._deepspeed.deepspeed_mpu",

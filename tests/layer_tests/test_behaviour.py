@@ -61,8 +61,8 @@ X = torch.ones(4, 2, 16)
         (lambda: layers.LayerNormLinear(8, 8, parallel_mode="row"), "parallel_mode='row'"),
         (lambda: layers.LayerNormMLP(8, 8, activation="swish"), "activation='swish'"),
         (
-            lambda: layers.Linear(8, 8, save_original_input=True),
-            "does not implement .* save_original_input=True",
+            lambda: layers.Linear(8, 8, symmetric_ar_type="two_shot"),
+            "does not implement .* symmetric_ar_type='two_shot'",
         ),
         (lambda: layers.Linear(8, 8, param_dtype=torch.half), "Did you mean 'params_dtype'"),
         (lambda: layers.Linear(8, 8, tp_size=2), "tp_size=2"),

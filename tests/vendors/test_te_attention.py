@@ -1,5 +1,6 @@
 """Our attention modules beside Transformer Engine's, which in float32 are its own Python."""
 
+import ast
 import contextlib
 import functools
 import importlib
@@ -10,6 +11,7 @@ import torch
 
 import layers
 import parallel_state as ps
+from layers._modules.te_positions import _POSITIONS
 
 from .compare import assert_same, randomize
 from .hosts import TE, on
@@ -214,5 +216,34 @@ def test_every_keyword_is_accepted_at_its_default_and_otherwise_gives_no_type_er
             for name in given.keys() - ours_by_name:
                 with contextlib.suppress(ps.ArgumentError):
                     call(**{name: torch.ones(2, 2) if given[name] is None else True})
-    with pytest.raises(ps.ArgumentError, match="does not implement .* softcap=30.0"):
-        layers.DotProductAttention(2, 4, softcap=30.0)
+    with pytest.raises(ps.ArgumentError, match="does not implement .* softmax_type='learnable'"):
+        layers.DotProductAttention(2, 4, softmax_type="learnable")
+
+
+@on(TE)
+def test_a_bias_and_alibi_are_added_as_in_te(rank):
+    q, k = torch.randn(QUERIES, BATCH, 6, 8), torch.randn(KEYS, BATCH, 6, 8)
+    bias = {"core_attention_bias": torch.randn(1, 6, QUERIES, KEYS)}
+    for kind, given in (("pre_scale_bias", bias), ("post_scale_bias", bias), ("alibi", {})):
+        found, expected = (
+            results_of(
+                library.DotProductAttention(6, 8, attn_mask_type="no_mask", softcap=2.0),
+                (q, k, k),
+                {"core_attention_bias_type": kind, **given},
+            )
+            for library in (layers, rank.te)
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@on(TE)
+def test_every_public_name_of_tes_is_ours_or_says_what_to_use(rank):
+    tree = ast.parse(inspect.getsource(rank.te))
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
+    names = {alias.name for node in imports for alias in node.names if alias.name[0] != "_"}
+    assert len(names) > 60
+    missing = {name for name in names if not hasattr(layers, name)}
+    assert missing == {"load_framework_extension", "torch_version"}  # which it uses itself
+    for name, order in _POSITIONS.items():
+        parameters = inspect.signature(getattr(rank.te, name, rank.te.LayerNorm)).parameters
+        assert list(parameters)[: len(order.split())] == order.split()

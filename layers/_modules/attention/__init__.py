@@ -10,6 +10,7 @@ from .formats import (
     to_sequence_first,
 )
 from .heads import Heads
+from .kv_cache import InferenceParams
 from .masks import (
     MASK_TYPES,
     AttentionMask,

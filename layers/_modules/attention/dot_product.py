@@ -15,6 +15,7 @@ from parallel_state.rng._internal import MaskSource
 from ..._ops import (
     CP_COMM_TYPES,
     Attention,
+    ScoreBias,
     Visibility,
     checkpoint,
     is_autocast_on,
@@ -24,6 +25,8 @@ from ..._ops import (
 from ..config import LayerOptions
 from ..init import non_negative
 from ..te_keywords import check_keywords
+from ..te_positions import with_te_positions
+from .bias import BiasArguments
 from .context_parallel import (
     AttentionBase,
     groups_for,
@@ -33,6 +36,7 @@ from .context_parallel import (
 )
 from .formats import FORMATS
 from .heads import Heads
+from .kv_cache import InferenceParams, attend_with_cache
 from .masks import (
     MASK_TYPES,
     AttentionMask,
@@ -71,6 +75,8 @@ class DotProductAttention(AttentionBase):
         bottom_right_diagonal: Where the lengths differ and the mask type is not causal, False
             aligns the window with the first key, and not the last.
         softmax_scale: By default the inverse square root of a key's size.
+        softcap: Turns the scaled scores into `softcap * tanh(scores / softcap)`, before the mask.
+            No fused kernel can do that. None and 0 leave the scores as they are.
         attention_type: "self" or "cross". In the first, one padding mask serves queries and keys.
         cp_comm_type: "all_gather", the default, gathers the keys and values. "p2p" sends them round
             a ring. "a2a" trades the sequence for heads. "a2a+p2p" does that within the first
@@ -80,6 +86,7 @@ class DotProductAttention(AttentionBase):
         options: The keywords of every layer: see `Linear`.
     """
 
+    @with_te_positions
     def __init__(
         self,
         num_attention_heads: int,
@@ -93,6 +100,7 @@ class DotProductAttention(AttentionBase):
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         softmax_scale: float | None = None,
+        softcap: float | None = None,
         attention_type: str = "self",
         cp_comm_type: str | None = None,
         cp_group: dist.ProcessGroup | list[dist.ProcessGroup] | None = None,
@@ -115,6 +123,7 @@ class DotProductAttention(AttentionBase):
         self.softmax_scale = sizes[0] ** -0.5 if softmax_scale is None else float(softmax_scale)
         if not 0 < self.softmax_scale < math.inf:
             raise ArgumentError(f"softmax_scale={softmax_scale!r} is not valid. Pass one above 0.")
+        self.softcap = 0.0 if softcap is None else non_negative("softcap", softcap)
         self.attention_type = one_of("attention_type", attention_type, ("self", "cross"))
         self.cp_comm_type = one_of("cp_comm_type", cp_comm_type, (None, *CP_COMM_TYPES))
         self.invariant_attention_dropout = invariant_attention_dropout
@@ -132,20 +141,24 @@ class DotProductAttention(AttentionBase):
         value_layer: torch.Tensor,
         attention_mask: AttentionMask = None,
         qkv_format: str | None = None,
-        *,
-        attn_mask_type: str | None = None,
-        window_size: tuple[int, int] | None = None,
-        bottom_right_diagonal: bool | None = None,
-        cu_seqlens: torch.Tensor | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
         max_seqlen_q: MaxSeqlen = None,
         max_seqlen_kv: MaxSeqlen = None,
-        sinks: torch.Tensor | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
         softcap: float | None = None,
         checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
+        *,
+        cu_seqlens: torch.Tensor | None = None,
+        sinks: torch.Tensor | None = None,
+        inference_params: InferenceParams | None = None,
         **options: object,
     ) -> torch.Tensor:
         """Compute each query's output, with its heads joined. A query that sees no key gets zeros.
@@ -157,9 +170,10 @@ class DotProductAttention(AttentionBase):
             attention_mask: True where a key is hidden, whatever the mask type is. It is [batch,
                 heads, queries, keys], where each of the first three may be 1. Or it is a pair: the
                 padding of the queries, and of the keys. With two dimensions it is [queries, keys]
-                under the mask type "arbitrary", and otherwise [batch, keys].
-            qkv_format, attn_mask_type, window_size, bottom_right_diagonal: For this call; by
-                default the layer's.
+                under the mask type "arbitrary" or if its rows are not the batch's, and otherwise
+                [batch, keys].
+            qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: For this call;
+                by default the layer's.
             cu_seqlens: The boundaries of packed documents, from 0, in tokens that `split_sequence`
                 cut as one sequence. Tokens past the last boundary are one more document.
             cu_seqlens_q, cu_seqlens_kv: Transformer Engine's. In "thd" they are such boundaries,
@@ -172,8 +186,16 @@ class DotProductAttention(AttentionBase):
                 One that is too small is an error.
             sinks: A logit for each head of `query_layer`, which joins the softmax's denominator and
                 has no value. Under context parallelism its gradient is this rank's term of a sum.
-            softcap: Turns the scaled scores into `softcap * tanh(scores / softcap)`, before the
-                mask. No fused kernel can do that. None and 0 leave the scores as they are.
+            core_attention_bias_type: "post_scale_bias" adds `core_attention_bias` to the scaled and
+                capped scores, and "pre_scale_bias" adds it before both. "alibi" subtracts each
+                head's slope times the key's distance.
+            core_attention_bias: [batch, heads, queries, keys], where each of the first three may be
+                1. The heads are all of them, or this rank's. Under context parallelism its gradient
+                is this rank's term of a sum.
+            alibi_slopes: [heads] or [batch, heads], for all heads or this rank's. By default the
+                published ones.
+            inference_params: A KV cache, to which the keys and values are added. Its `pre_step` has
+                the lengths, so there is no mask, and Transformer Engine's `cu_seqlens` are unused.
             checkpoint_core_attention: Keep only the inputs for the backward pass.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
         """
@@ -192,33 +214,50 @@ class DotProductAttention(AttentionBase):
             ),
             max_seqlens=(max_seqlen_q, max_seqlen_kv),
         )
-        cp = self._config.coordinates.sizes["cp"]
-        scores = scores_of(q, k, cp)
-        visibility = masking.visibility(
-            scores,
-            is_packed=qkv_format == "thd",
-            is_self=self.attention_type == "self",
-            cp=cp,
+        is_packed = qkv_format == "thd"
+        attend = partial(
+            self._attend,
+            softcap=self.softcap if softcap is None else non_negative("softcap", softcap),
+            bias=BiasArguments(core_attention_bias_type, core_attention_bias, alibi_slopes),
         )
-        if cu_seqlens is not None or cu_seqlens_q is not None:
-            of_queries, of_keys = visibility.packing or (None, None)
-            self._require_cut(query_layer, scores.queries, of_queries)
-            self._require_cut(key_layer, scores.keys, of_keys)
-        if visibility.hidden is not None:
-            is_first = not (torch.compiler.is_compiling() or self._has_read_mask)
-            refuse_inverted_mask(visibility, may_wait=is_first)
-            if is_first:
-                self._has_read_mask = True
-        softcap = 0.0 if softcap is None else non_negative("softcap", softcap)
-        attend = partial(self._attend, visibility, softcap)
-        inputs = q, k, v, sinks
-        y = checkpoint(attend, *inputs) if checkpoint_core_attention else attend(*inputs)
+        if inference_params is not None:
+            self._heads_of(q, k, v)  # which refuses wrong shapes before they reach the cache
+            attend = partial(attend, sinks=sinks)
+            y = attend_with_cache(self, attend, inference_params, masking, (q, k, v), is_packed)
+        else:
+            visibility = self._visibility(masking, is_packed, q, k, (query_layer, key_layer))
+            inputs = visibility, q, k, v, sinks
+            y = checkpoint(attend, *inputs) if checkpoint_core_attention else attend(*inputs)
         if qkv_format == "bshd":
             return y.transpose(0, 1).flatten(2).contiguous()
         return y.flatten(1) if qkv_format == "thd" else y.flatten(2)
 
     def extra_repr(self) -> str:
         return f"{self._heads.queries}, {self._heads.size}, name={self.name!r}"
+
+    def _visibility(
+        self,
+        masking: Masking,
+        is_packed: bool,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        given: tuple[torch.Tensor, torch.Tensor],
+    ) -> Visibility:
+        """The checked mask. The queries and keys that were `given` know how they were split."""
+        cp = self._config.coordinates.sizes["cp"]
+        scores = scores_of(q, k, cp)
+        is_self = self.attention_type == "self"
+        visibility = masking.visibility(scores, is_packed=is_packed, is_self=is_self, cp=cp)
+        if masking.boundaries.cu_seqlens is not None or masking.boundaries.cu_seqlens_q is not None:
+            of_queries, of_keys = visibility.packing or (None, None)
+            self._require_cut(given[0], scores.queries, of_queries)
+            self._require_cut(given[1], scores.keys, of_keys)
+        if visibility.hidden is not None:
+            is_first = not (torch.compiler.is_compiling() or self._has_read_mask)
+            refuse_inverted_mask(visibility, may_wait=is_first)
+            if is_first:
+                self._has_read_mask = True
+        return visibility
 
     def _compare_cp_comm_type(self) -> None:
         """Check that all CP ranks have one `cp_comm_type`, in the first call and after a change."""
@@ -231,13 +270,16 @@ class DotProductAttention(AttentionBase):
     def _attend(
         self,
         visibility: Visibility,
-        softcap: float,
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
         sinks: torch.Tensor | None,
+        *,
+        softcap: float,
+        bias: BiasArguments,
     ) -> torch.Tensor:
         coordinates = self._config.coordinates
+        cp = coordinates.sizes["cp"]
         heads = self._heads_of(q, k, v)
         if sinks is not None:
             self._check_sinks(sinks, q)
@@ -263,14 +305,22 @@ class DotProductAttention(AttentionBase):
             is_dropout_invariant=dropout is not None and invariant,
             sinks=sinks,
             softcap=softcap,
+            bias=self._own_bias(bias, heads, q, k),
         )
         y = attention(q, k, v)
         if (padded := visibility.padded_queries) is None:
             return y
         cuts = None if visibility.packing is None else visibility.packing[0].cuts
-        cp = coordinates.sizes["cp"]
         own = positions(len(q) * cp, cp, coordinates.ranks["cp"], q.device, cuts)
         return y.masked_fill(padded.t()[own, :, None, None], 0)
+
+    def _own_bias(
+        self, bias: BiasArguments, heads: Heads, q: torch.Tensor, k: torch.Tensor
+    ) -> ScoreBias | None:
+        if bias.kind == "no_bias" and bias.values is None and bias.slopes is None:
+            return None
+        scores = scores_of(q, k, self._config.coordinates.sizes["cp"])
+        return bias.for_own_heads(scores, heads, self._config.group() if heads.ranks > 1 else None)
 
     def _check_sinks(self, sinks: object, q: torch.Tensor) -> None:
         if not isinstance(sinks, torch.Tensor):

@@ -132,7 +132,7 @@ class Masking:
     def visibility(
         self, scores: ScoresShape, *, is_packed: bool, is_self: bool, cp: int
     ) -> Visibility:
-        visibility = self._window()
+        visibility = self.window()
         visibility.packing = self.boundaries.packing(scores, is_packed=is_packed, cp=cp)
         # Past our own `cu_seqlens` lies one more document, which the caller's bound may not cover.
         if visibility.packing is not None and visibility.packing[0].cuts_each:
@@ -167,13 +167,13 @@ class Masking:
             visibility.hidden = _checked_mask(mask[1], one_row)
             visibility.padded_queries = of_queries[:, 0, 0]
         elif mask is not None:
-            mask = with_four_dimensions(mask, self.mask_type)
+            mask = with_four_dimensions(mask, self.mask_type, scores.batch)
             hidden = visibility.hidden = _checked_mask(mask, scores)
             is_padding = "padding" in self.mask_type and hidden.shape[1:3] == (1, 1)
             if is_padding and is_self and scores.queries == scores.keys:
                 visibility.padded_queries = hidden[:, 0, 0]
 
-    def _window(self) -> Visibility:
+    def window(self) -> Visibility:
         """The `Visibility` of the mask type and the window alone."""
         left, right = check_window("window_size", self.window_size) or (-1, -1)
         if "causal" in self.mask_type:
@@ -217,11 +217,13 @@ def check_window(argument: str, window: object) -> tuple[int, int] | None:
     return sides[0], sides[1]
 
 
-def with_four_dimensions(mask: torch.Tensor, mask_type: str) -> torch.Tensor:
-    """View a 2-D mask as a 4-D one, if the mask type says what its two dimensions are."""
-    if mask.dim() == 2 and mask_type == "arbitrary":
-        return mask[None, None]
-    return mask[:, None, None] if mask.dim() == 2 and "padding" in mask_type else mask
+def with_four_dimensions(mask: torch.Tensor, mask_type: str, batch: int) -> torch.Tensor:
+    """View a 2-D mask as a 4-D one, if the mask type or its shape says what its rows are."""
+    if mask.dim() != 2:
+        return mask
+    if "padding" in mask_type:
+        return mask[:, None, None]
+    return mask[None, None] if mask_type == "arbitrary" or len(mask) not in (1, batch) else mask
 
 
 @works_in_place  # a recomputation need not run it as the first run did

@@ -17,11 +17,13 @@ from ..init import InitMethod
 from ..linear import Linear
 from ..norm import NORMALIZATIONS
 from ..te_keywords import check_keywords
+from ..te_positions import with_te_positions
 from .apply_rotary import require_pairing, rotation_of
 from .context_parallel import AttentionBase, require_divisible_heads
 from .dot_product import DotProductAttention, scores_of
 from .formats import from_sequence_first, is_packed_input, sequence_first_ids, to_sequence_first
 from .heads import head_size
+from .kv_cache import DecodingStep, InferenceParams
 from .masks import AttentionMask, Boundaries, MaxSeqlen, check_window
 from .qkv import QKV, AttentionSettings, QKVProjection
 from .value_checks import can_read
@@ -46,7 +48,7 @@ class MultiheadAttention(AttentionBase):
         attention_type: "self", or "cross" for keys and values from `encoder_output`.
         attention_dropout, invariant_attention_dropout, attn_mask_type: As for
             `DotProductAttention`.
-        window_size, bottom_right_diagonal, softmax_scale, cp_comm_type: As for
+        window_size, bottom_right_diagonal, softmax_scale, softcap, cp_comm_type: As for
             `DotProductAttention`.
         qkv_format: "sbhd" takes [sequence, batch, hidden], "bshd" [batch, sequence, hidden], and
             "thd" packed [tokens, hidden]. An input of two dimensions is always packed.
@@ -72,6 +74,7 @@ class MultiheadAttention(AttentionBase):
         options: The keywords of every layer: see `Linear`.
     """
 
+    @with_te_positions
     def __init__(
         self,
         hidden_size: int,
@@ -86,6 +89,7 @@ class MultiheadAttention(AttentionBase):
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         softmax_scale: float | None = None,
+        softcap: float | None = None,
         cp_comm_type: str | None = None,
         qkv_format: str = "sbhd",
         input_layernorm: bool = False,
@@ -125,6 +129,7 @@ class MultiheadAttention(AttentionBase):
             attn_mask_type=attn_mask_type,
             bottom_right_diagonal=bottom_right_diagonal,
             softmax_scale=softmax_scale,
+            softcap=softcap,
             attention_type=attention_type,
             cp_comm_type=cp_comm_type,
             _config=config.child("core_attention"),
@@ -168,20 +173,25 @@ class MultiheadAttention(AttentionBase):
         attention_mask: AttentionMask = None,
         encoder_output: torch.Tensor | None = None,
         attn_mask_type: str | None = None,
-        *,
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        is_first_microbatch: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        inference_params: InferenceParams | None = None,
         rotary_pos_emb: Angles = None,
-        position_ids: PositionIds = None,
-        cu_seqlens: torch.Tensor | None = None,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
         cu_seqlens_q: torch.Tensor | None = None,
         cu_seqlens_kv: torch.Tensor | None = None,
         cu_seqlens_q_padded: torch.Tensor | None = None,
         cu_seqlens_kv_padded: torch.Tensor | None = None,
         max_seqlen_q: MaxSeqlen = None,
         max_seqlen_kv: MaxSeqlen = None,
-        checkpoint_core_attention: bool = False,
-        is_first_microbatch: bool | None = None,
+        *,
+        position_ids: PositionIds = None,
+        cu_seqlens: torch.Tensor | None = None,
+        softcap: float | None = None,
         **options: object,
     ) -> Any:
         """Apply the layer. Masks, angles, positions and boundaries describe the whole sequence.
@@ -200,6 +210,11 @@ class MultiheadAttention(AttentionBase):
                 for `DotProductAttention.forward`.
             max_seqlen_q, max_seqlen_kv, checkpoint_core_attention: As for
                 `DotProductAttention.forward`.
+            softcap, core_attention_bias_type, core_attention_bias, alibi_slopes: As for
+                `DotProductAttention.forward`.
+            inference_params: A KV cache. `hidden_states` is then the step's new tokens, and
+                `rotary_pos_emb` still starts at position 0. Under sequence parallelism, each rank
+                passes either its part of those tokens or all of them.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.
@@ -217,7 +232,12 @@ class MultiheadAttention(AttentionBase):
         packing: tuple[Packing | None, Packing | None] = None, None
         cp = self._config.coordinates.sizes["cp"]
         has_boundaries = cu_seqlens is not None or cu_seqlens_q is not None
-        if has_boundaries and (rotary_pos_emb is not None or cp > 1):
+        step = None if inference_params is None else DecodingStep.of(inference_params, self)
+        is_cached = step is not None and self._attention_type == "self"
+        if step is not None and rotary_pos_emb is not None and position_ids is None:
+            ids = step.position_ids(q, is_packed)
+            position_ids = ids.t() if self.qkv_format == "bshd" else ids
+        if has_boundaries and not is_cached and (rotary_pos_emb is not None or cp > 1):
             packing = boundaries.packing(scores_of(q, k, cp), is_packed=is_packed, cp=cp) or packing
             self._require_cut(hidden_states, len(q) * cp, packing[0])
             if encoder_output is not None:
@@ -242,14 +262,29 @@ class MultiheadAttention(AttentionBase):
             cu_seqlens_kv_padded=cu_seqlens_kv_padded,
             max_seqlen_q=max_seqlen_q,
             max_seqlen_kv=max_seqlen_kv,
+            softcap=softcap,
+            core_attention_bias_type=core_attention_bias_type,
+            core_attention_bias=core_attention_bias,
+            alibi_slopes=alibi_slopes,
+            inference_params=inference_params if is_cached else None,
             checkpoint_core_attention=checkpoint_core_attention,
         )
+        if step is not None and self.proj.sequence_parallel:
+            attended = self._repeated_if_short(attended, step.length(is_packed))
         result = self.proj(attended.unsqueeze(1) if is_packed else attended, is_first_microbatch)
         y, *rest = result if self._settings.return_bias else [result]
         if normed is not None:
             rest.append(from_sequence_first(normed, hidden_states, self.qkv_format))
         y = from_sequence_first(y, hidden_states, self.qkv_format)
         return (y, *rest) if rest else y
+
+    def _repeated_if_short(self, attended: torch.Tensor, new_tokens: int) -> torch.Tensor:
+        """If the first rank's part of the sequence has all new tokens, give every rank its results.
+
+        One token cannot be split, so the other ranks have passed the same one, or else padding.
+        """
+        parts = attended.chunk(self._config.size)
+        return torch.cat([parts[0]] * len(parts)) if new_tokens <= len(parts[0]) else attended
 
     def _add_submodules(self, core_attention: DotProductAttention) -> None:
         """Add the projections and the attention, under Transformer Engine's names."""

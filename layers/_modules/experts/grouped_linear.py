@@ -15,6 +15,7 @@ from ..base import Layer
 from ..config import LayerConfig, LayerOptions
 from ..init import InitMethod
 from ..te_keywords import check_keywords
+from ..te_positions import with_te_positions
 from .local_experts import Experts
 
 
@@ -43,6 +44,7 @@ class GroupedLinear(Layer):
         options: The keywords of every layer: see `Linear`. `tp_group` is the expert TP group.
     """
 
+    @with_te_positions
     def __init__(
         self,
         num_gemms: int,

@@ -1,4 +1,5 @@
 """Attention in memory that is linear in the length, on one rank or under context parallelism."""
 
 from .core import CP_COMM_TYPES, Attention
-from .visibility import Packing, Visibility
+from .kernels import ScoreBias
+from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility

@@ -17,6 +17,7 @@ from parallel_state.rng._internal import Mask
 from ..._backends import AttentionOptions, Backend
 from ..context_parallel import HeadExchange, positions
 from ..mappings import gather_from_sequence_parallel_region
+from .kernels import ScoreBias
 from .tiled import TiledAttention, TiledSettings
 from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility
 
@@ -53,11 +54,13 @@ class Attention:
     is_dropout_invariant: bool
     sinks: torch.Tensor | None  # a logit for each head of the queries
     softcap: float  # or 0 for none
+    bias: ScoreBias | None
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         if self.head_group is not None:
             return self._on_own_heads(q, k, v, self.head_group)
-        if self.sinks is not None or self.softcap:  # no other path can apply them
+        has_options = self.sinks is not None or self.softcap or self.bias is not None
+        if has_options or self.visibility.lengths is not None:  # no other path can apply them
             return self._by_tiles(q, k, v)
         if self.key_group is None and not self.is_dropout_invariant:
             if self._is_plain(q, k, v):
@@ -94,6 +97,7 @@ class Attention:
             first_head=self.first_head + first,
             # The other heads' sinks get a gradient of zero here, so the sum over ranks is right.
             sinks=None if self.sinks is None else self.sinks.narrow(0, first, heads),
+            bias=None if self.bias is None else self.bias.of_heads(first, heads),
         )
         return of_queries.gather_heads(attend(q, k, v))
 
@@ -224,7 +228,8 @@ class Attention:
         documents = visibility.documents(len(q) * ranks, len(k) * ranks)
         dropout_key = None if self.dropout is None else self.dropout.as_tensor()
         needs_own_dropout = self.is_dropout_invariant or self._dropout_probability == 1
-        may_use_flash = not (needs_own_dropout or self.softcap)
+        may_use_flash = not (needs_own_dropout or self.softcap) and self.bias is None
+        bias, is_bias_scaled, slopes = ScoreBias() if self.bias is None else self.bias
         settings = TiledSettings(
             window_left=visibility.window[0],
             window_right=visibility.window[1],
@@ -233,12 +238,14 @@ class Attention:
             uses_flash=int(may_use_flash and _torch_private.has_flash_attention(q, k, v)),
             first_head=self.first_head,
             total_heads=self.total_heads,
+            is_bias_scaled=int(is_bias_scaled),
+            is_bias_trained=int(bias is not None and bias.requires_grad),
             scale=self.scale,
             softcap=self.softcap,
             dropout=self._dropout_probability,
             group="" if group is None else group.group_name,
         )
-        masks = documents, visibility.hidden, dropout_key
+        masks = documents, visibility.hidden, dropout_key, slopes, bias
         return TiledAttention.apply(q, k, v, self.sinks, settings, *masks)
 
     @property

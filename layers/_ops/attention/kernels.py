@@ -2,7 +2,8 @@
 
 There are three kernels. FlashAttention takes many tiles in one call, each with any band. Torch's
 kernels with a bias take one tile that is full, causal or masked. Plain matrix products take the
-rest. Only they can cap the scores, or draw dropout from each score's index in the whole batch.
+rest. Only they can cap the scores, add a `ScoreBias`, or draw dropout from each score's index in
+the whole batch.
 """
 
 import math
@@ -32,8 +33,8 @@ _BIASED_FALLBACK = (
     "takes no mask, or does not support this device, dtype or head size."
 )
 _PLAIN_FALLBACK = (
-    "Tiled attention falls back to plain products: no fused kernel supports soft capping, or this "
-    "dropout, dtype or head size, or the inputs are not finite."
+    "Tiled attention falls back to plain products: no fused kernel supports soft capping, a bias, "
+    "or this dropout, dtype or head size, or the inputs are not finite."
 )
 
 
@@ -48,12 +49,40 @@ _ON_A_CPU = _BlockSizes(masked_rows=256, scores=1 << 18, smallest_side=64)
 _ON_A_GPU = _BlockSizes(masked_rows=2048, scores=1 << 26, smallest_side=64)
 
 
+class ScoreBias(NamedTuple):
+    """What is added to the scores, by position in the whole sequence.
+
+    Attributes:
+        values: [batch or 1, heads or 1, queries or 1, keys].
+        is_scaled: They are added before the scale and the cap, and not after.
+        slopes: ALiBi's, as [batch or 1, heads]. Each multiplies minus a key's distance from the
+            diagonal.
+    """
+
+    values: torch.Tensor | None = None
+    is_scaled: bool = False
+    slopes: torch.Tensor | None = None
+
+    @property
+    def is_zero(self) -> bool:
+        return self.values is None and self.slopes is None
+
+    def of_heads(self, first: int, count: int) -> "ScoreBias":
+        values, slopes = (
+            x if x is None or x.shape[1] == 1 else x.narrow(1, first, count)
+            for x in (self.values, self.slopes)
+        )
+        return ScoreBias(values, self.is_scaled, slopes)
+
+
 @dataclass(frozen=True)
 class ScoreSettings:
-    """The scale, cap, mask and dropout of the scores, which all tiles of one attention share."""
+    """The scale, cap, bias, mask and dropout of the scores, which one attention's tiles share."""
 
     scale: float
     softcap: float  # or 0 for none
+    bias: ScoreBias
+    grad_bias: torch.Tensor | None  # to which each backward call adds its term
     hidden: torch.Tensor | None  # [batch or 1, heads or 1, queries or 1, keys], by position
     dropout: Mask | None
     uses_flash: bool
@@ -81,7 +110,7 @@ def calls_for(
     tiles: Iterable[Tile], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scoring: ScoreSettings
 ) -> Iterator[KernelCall]:
     """The kernel calls that cover `tiles`. The forward and the backward pass get the same ones."""
-    needs_scores = scoring.dropout is not None or scoring.softcap > 0
+    needs_scores = scoring.dropout is not None or scoring.softcap > 0 or not scoring.bias.is_zero
     has_biased = _torch_private.has_biased_attention(q, v) and not needs_scores
     if has_biased and q.is_cpu:  # the CPU's kernel can turn an overflow into finite numbers
         has_biased = math.isfinite(sum(x.sum(dtype=torch.float32).item() for x in (q, k)))
@@ -122,11 +151,15 @@ class _TileCall(KernelCall):
             band = torch.ones(1, 1, tile.height, tile.width, dtype=torch.bool, device=device)
             hidden = ~band.tril(min(tile.high, tile.width)).triu(max(tile.low, -tile.height))
         if tile.is_masked and (mask := self._scoring.hidden) is not None:
-            samples = self._samples if mask.shape[0] > 1 else slice(None)
-            rows = tile.queries.positions if mask.shape[2] > 1 else slice(None)
-            mask = mask[samples, :, rows, tile.keys.positions]
+            mask = self._part_of(mask)
             hidden = mask if hidden is None else hidden | mask
         return hidden
+
+    def _part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The tile's view of a tensor of [batch or 1, heads or 1, queries or 1, keys]."""
+        samples = self._samples if whole.shape[0] > 1 else slice(None)
+        rows = self._tile.queries.positions if whole.shape[2] > 1 else slice(None)
+        return whole[samples, :, rows, self._tile.keys.positions]
 
 
 class _BiasedCall(_TileCall):
@@ -178,7 +211,7 @@ class _PlainCall(_TileCall):
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         q, k, v = tensors
-        scores = self._masked(self._scores(q, k))
+        scores = self._biased_and_masked(self._scores(q, k))
         # The maximum is kept finite, or a row that sees no key would be NaN.
         top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
         weights = scores.sub_(top).exp_()
@@ -194,7 +227,7 @@ class _PlainCall(_TileCall):
         scores = self._scores(q, k)
         cap = self._scoring.softcap
         tanh_slope = 1 - (scores / cap).square_() if cap else None
-        weights = self._masked(scores).sub_(lse.permute(1, 2, 0)[..., None]).exp_()
+        weights = self._biased_and_masked(scores).sub_(lse.permute(1, 2, 0)[..., None]).exp_()
         expected = (at_least_float32(grad) * out).sum(-1).permute(1, 2, 0)[..., None]
         grad = _by_group(grad, k)
         grad_weights = _product(grad, _by_group(v, k).mT).view_as(weights)
@@ -204,8 +237,12 @@ class _PlainCall(_TileCall):
             kept = weights * keep
         grad_v = _product(_matrices(kept, k).mT, grad).mul_(self._dropout_scale)
         grad_scores = grad_weights.sub_(expected).mul_(weights)
+        if not self._scoring.bias.is_scaled:
+            self._add_to_bias_gradient(grad_scores, 1.0)
         if tanh_slope is not None:
             grad_scores.mul_(tanh_slope)
+        if self._scoring.bias.is_scaled:
+            self._add_to_bias_gradient(grad_scores, self._scoring.scale)
         grad_scores = _matrices(grad_scores, k)
         grad_q = _product(grad_scores, _by_group(k, k)).mul_(self._scoring.scale)
         grad_k = _product(grad_scores.mT, _by_group(q, k)).mul_(self._scoring.scale)
@@ -219,13 +256,35 @@ class _PlainCall(_TileCall):
 
     def _scores(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
         """The scaled and capped scores, as [batch, heads, queries, keys] in float32 or wider."""
-        scores = _product(_by_group(q, k), _by_group(k, k).mT).mul_(self._scoring.scale)
+        scores = _product(_by_group(q, k), _by_group(k, k).mT).view(*q.shape[1:3], len(q), len(k))
+        bias = self._scoring.bias
+        if bias.values is not None and bias.is_scaled:
+            scores.add_(self._part_of(bias.values))
+        scores.mul_(self._scoring.scale)
         if cap := self._scoring.softcap:
             scores.div_(cap).tanh_().mul_(cap)
-        return scores.view(*q.shape[1:3], len(q), len(k))
+        return scores
 
-    def _masked(self, scores: torch.Tensor) -> torch.Tensor:
-        """`scores`, set in place to -inf where the key is hidden."""
+    def _add_to_bias_gradient(self, grad_scores: torch.Tensor, factor: float) -> None:
+        if self._scoring.grad_bias is not None:
+            total = self._part_of(self._scoring.grad_bias)
+            total.add_(grad_scores.sum_to_size(total.shape), alpha=factor)
+
+    def _distances(self, like: torch.Tensor) -> torch.Tensor:
+        """How far each key is from each query's diagonal."""
+        tile = self._tile
+        shift = tile.queries.position + tile.diagonal - tile.keys.position
+        rows = torch.arange(shift, shift + tile.height, device=like.device)
+        return (rows[:, None] - torch.arange(tile.width, device=like.device)).abs_().to(like.dtype)
+
+    def _biased_and_masked(self, scores: torch.Tensor) -> torch.Tensor:
+        """`scores`, with the bias added in place, and -inf where the key is hidden."""
+        values, is_scaled, slopes = self._scoring.bias
+        if values is not None and not is_scaled:
+            scores.add_(self._part_of(values))
+        if slopes is not None:
+            slopes = (slopes[self._samples] if len(slopes) > 1 else slopes).to(scores.dtype)
+            scores.addcmul_(slopes[..., None, None], self._distances(scores), value=-1)
         hidden = self._hidden(scores.device)
         return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
 

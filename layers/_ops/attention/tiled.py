@@ -23,7 +23,7 @@ from parallel_state.rng._internal import Mask
 
 from ..checks import refuse_second_derivative
 from ..context_parallel import AllGather, KeyValueExchange, Ring, TokenRun, runs_of
-from .kernels import KernelCall, ScoreSettings, calls_for
+from .kernels import KernelCall, ScoreBias, ScoreSettings, calls_for
 from .tiles import Document, Tile, joined, tiles_of
 
 
@@ -41,13 +41,16 @@ class TiledSettings(NamedTuple):
     uses_flash: int  # decided once, since torch's switches may change before the backward pass
     first_head: int
     total_heads: int
+    is_bias_scaled: int
+    is_bias_trained: int
 
 
 class TiledAttention(torch.autograd.Function):
     """Attention on this rank's rows of [sequence, batch, heads, head size].
 
-    The `masks` are a table on the CPU with a `Document` in each row, `Visibility.hidden`, and the
-    dropout key from `Mask.as_tensor`. The last two may be None. `sinks` is [heads], or None.
+    The `masks` are a table on the CPU with a `Document` in each row, `Visibility.hidden`, the
+    dropout key from `Mask.as_tensor`, and a `ScoreBias`'s slopes and values. All but the first may
+    be None. `sinks` is [heads], or None.
     """
 
     @staticmethod
@@ -72,7 +75,8 @@ class TiledAttention(torch.autograd.Function):
         q, k, v, sinks, out, lse, *masks = ctx.saved_tensors
         grads = _backward([grad, q, k, v, out, lse], masks, *ctx.arguments)
         grad_sinks = None if sinks is None else _sinks_gradient(grad, sinks, out, lse)
-        return *grads, grad_sinks, None, *(None for _ in masks)
+        grad_bias = grads[3] if len(grads) > 3 else None
+        return *grads[:3], grad_sinks, None, *(None for _ in masks[:-1]), grad_bias
 
 
 def _sinks_gradient(
@@ -146,7 +150,10 @@ def _backward(
     group: str,
 ) -> list[torch.Tensor]:
     grad, q, k, v, out, lse = map(_with_dense_heads, tensors)
-    tile_pass = _TilePass((q, k, v), masks, TiledSettings(scale, softcap, dropout, group, *flags))
+    settings = TiledSettings(scale, softcap, dropout, group, *flags)
+    bias = masks[-1] if settings.is_bias_trained else None
+    grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=_wide(bias.dtype))
+    tile_pass = _TilePass((q, k, v), masks, settings, grad_bias)
     grad_q = q.new_zeros(q.shape, dtype=_wide(q.dtype))
     with torch.autocast(q.device.type, enabled=False):
         for call, keys, values in tile_pass.calls(is_backward=True):
@@ -159,22 +166,32 @@ def _backward(
             grad_k[call.keys] += of_k
             grad_v[call.keys] += of_v
             del of_q, of_k, of_v, grad_k, grad_v  # before the next tile's are made
-    return [x.to(q.dtype) for x in (grad_q, *tile_pass.exchange.own_gradients())]
+    grads = [x.to(q.dtype) for x in (grad_q, *tile_pass.exchange.own_gradients())]
+    return grads if grad_bias is None else [*grads, grad_bias]
 
 
 @_backward.register_fake
-def _(tensors: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
-    return [x.new_empty(x.shape) for x in tensors[1:4]]
+def _(
+    tensors: list[torch.Tensor], masks: list[Any], flags: list[int], *_: object
+) -> list[torch.Tensor]:
+    grads = [x.new_empty(x.shape) for x in tensors[1:4]]
+    if TiledSettings(0, 0, 0, "", *flags).is_bias_trained:
+        grads.append(masks[-1].new_empty(masks[-1].shape, dtype=_wide(masks[-1].dtype)))
+    return grads
 
 
 class _TilePass:
     """One forward or backward pass over the tiles of this rank's queries."""
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], masks: Sequence[Any], settings: TiledSettings
+        self,
+        tensors: Sequence[torch.Tensor],
+        masks: Sequence[Any],
+        settings: TiledSettings,
+        grad_bias: torch.Tensor | None = None,
     ) -> None:
         q, k, v = tensors
-        documents, hidden, dropout_key = masks
+        documents, hidden, dropout_key, slopes, bias = masks
         group = group_named(settings.group) if settings.group else None
         self._q = q
         self._window = settings.window_left, settings.window_right
@@ -200,6 +217,8 @@ class _TilePass:
         self._scoring = ScoreSettings(
             scale=settings.scale,
             softcap=settings.softcap,
+            bias=ScoreBias(bias, bool(settings.is_bias_scaled), slopes),
+            grad_bias=grad_bias,
             hidden=hidden,
             dropout=dropout,
             uses_flash=bool(settings.uses_flash),
@@ -212,8 +231,8 @@ class _TilePass:
         for k, v, key_runs in self.exchange.blocks(is_backward):
             if not self._q.numel():
                 continue
-            # Dropout's mask depends on positions, which joined tiles do not keep.
-            may_join = self._scoring.dropout is None
+            # Dropout's mask and a bias depend on positions, which joined tiles do not keep.
+            may_join = self._scoring.dropout is None and self._scoring.bias.is_zero
             runs = self._query_runs, tuple(key_runs)
             tiles = _all_tiles(self._documents, *runs, self._window, may_join)
             for call in calls_for(tiles, self._q, k, v, self._scoring):

@@ -29,7 +29,11 @@ class Document(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A rectangle of scores. Query `i` sees key `j` if `low <= j - i <= high`, unless masked."""
+    """A rectangle of scores. Query `i` sees key `j` if `low <= j - i <= high`, unless masked.
+
+    Attributes:
+        diagonal: Its document's.
+    """
 
     queries: TokenRun
     keys: TokenRun
@@ -37,6 +41,7 @@ class Tile(NamedTuple):
     high: int
     sample: int
     is_masked: bool
+    diagonal: int = 0
 
     @property
     def height(self) -> int:
@@ -103,6 +108,7 @@ def tiles_of(
                 high=diagonal + after,
                 sample=document.sample,
                 is_masked=bool(document.is_masked),
+                diagonal=document.diagonal,
             )
             tiles += tile.rows(0, tile.height)
     return tiles

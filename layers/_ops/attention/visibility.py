@@ -107,6 +107,7 @@ class Visibility:
     packing: tuple[Packing, Packing] | None = None  # of the queries, and of the keys
     hidden: torch.Tensor | None = None  # [batch or 1, heads or 1, queries or 1, keys]
     padded_queries: torch.Tensor | None = None  # [batch or 1, queries]; they see nothing
+    lengths: tuple[list[int], list[int]] | None = None  # each sample's queries and keys, if known
 
     @property
     def cuts_each_document(self) -> bool:
@@ -125,6 +126,10 @@ class Visibility:
     def documents(self, queries: int, keys: int) -> torch.Tensor:
         """A table on the CPU with a `tiles.Document` in each row. The host may wait for a GPU."""
         hidden = self.hidden
+        if self.lengths is not None:
+            samples = enumerate(zip(*self.lengths, strict=True))
+            rows = [(n, 0, new, 0, total, total - new, 0) for n, (new, total) in samples]
+            return torch.tensor(rows, device="cpu")
         if self.packing is not None:
             table = self._packed_documents(*self.packing)
             _refuse_capture(table.device)
