@@ -218,7 +218,9 @@ class DotProductAttention(AttentionBase):
         attend = partial(
             self._attend,
             softcap=self.softcap if softcap is None else non_negative("softcap", softcap),
-            bias=BiasArguments(core_attention_bias_type, core_attention_bias, alibi_slopes),
+            bias=BiasArguments(
+                core_attention_bias_type or "no_bias", core_attention_bias, alibi_slopes
+            ),
         )
         if inference_params is not None:
             self._heads_of(q, k, v)  # which refuses wrong shapes before they reach the cache
