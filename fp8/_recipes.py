@@ -34,10 +34,15 @@ class Format(Enum):
         return Format, (tuple(self.value),)  # a plain tuple, so that no pickle names `_Limits`
 
 
-# Fields of TE's recipes that are implemented only at their default.
-_FIXED = {"fp8_dpa": False, "fp8_mha": False, "backward_override": None}
 # TE's own recipes always have objects in these, which choose how its products accumulate.
 _GEMM_FIELDS = ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad")
+# Fields of TE's recipes that are implemented only at their default.
+_FIXED = {"fp8_dpa": False, "fp8_mha": False, **dict.fromkeys(("backward_override", *_GEMM_FIELDS))}
+
+
+def _require_implemented(field: str, value: object) -> None:
+    if field in _FIXED and value != _FIXED[field]:
+        raise ArgumentError(f"{field}={value!r} is not implemented. Leave it at {_FIXED[field]}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +99,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         fields = vars(self)
+        if "fp8_format" not in fields:
+            raise ArgumentError("Recipe is a base class. Make one such as Float8CurrentScaling().")
         # By name, so that TE's own `Format` is accepted.
         name = getattr(fields["fp8_format"], "name", fields["fp8_format"])
         if name not in ("E4M3", "HYBRID"):
@@ -102,11 +109,8 @@ class Recipe:
                 "E4M3's precision. Use Format.HYBRID or Format.E4M3."
             )
         fields["fp8_format"] = Format[name]
-        for field, default in (_FIXED | dict.fromkeys(_GEMM_FIELDS)).items():
-            if fields[field] != default:
-                raise ArgumentError(
-                    f"{field}={fields[field]!r} is not implemented. Leave it at {default}."
-                )
+        for field in _FIXED:
+            _require_implemented(field, fields[field])
 
 
 @dataclass(frozen=True)
@@ -230,8 +234,10 @@ class _FrozenError(ArgumentError, dataclasses.FrozenInstanceError):
 
 def _refuse_change(recipe: Recipe, name: str, value: Any) -> None:
     """A recipe's `__setattr__`. TE's programs assign to fields, often the value that they have."""
-    if getattr(recipe, name, dataclasses.MISSING) != value:
-        dataclasses.replace(recipe, **{name: value} if name in vars(recipe) else {})  # checks it
+    _require_implemented(name, value)
+    if type(recipe) not in _RECIPES and name not in recipe.__dataclass_fields__:
+        object.__setattr__(recipe, name, value)  # a subclass's own attribute
+    elif getattr(recipe, name, dataclasses.MISSING) != value:
         raise _FrozenError(
             f"{name} cannot be set on a {type(recipe).__name__}, since layers keep the recipe that "
             "they ran with. Pass it to the constructor, or use dataclasses.replace()."

@@ -38,6 +38,9 @@ NAMES_BY_ADVICE = {
     "Use layers.checkpoint(), or torch.autograd.graph.save_on_cpu().": """
         ManualOffloadSynchronizer get_cpu_offload_context mark_not_offload
     """,
+    "Import what you need from layers or fp8 themselves.": """
+        attention cpp_extensions fp8 module quantization tensor transformer utils
+    """,
     "Run the layers eagerly, or under torch.compile().": "make_graphed_callables",
     "Import it from transformer_engine.pytorch, whose modules can run beside ours.": """
         FusedMLAQUpProjFunction FusedMLAQUpProjRopeQuant GatedDeltaNet2Attention

@@ -169,17 +169,17 @@ class GPT(nn.Module):
             attention_mask: True where a key is hidden, beyond the causal mask.
             target: [sequence, batch] tokens. The last stage then returns each one's loss, and never
                 holds all the logits. Other stages ignore it.
-            inference_params: A KV cache. The tokens are then those of its step, padded on the
-                right, and the logits have a row for each of the longest one's.
+            inference_params: A KV cache. The tokens are then its step's new ones, padded on the
+                right to the longest sequence's.
         """
-        if self.is_first:
-            if inference_params is not None and (missing := -len(x) % self._splits):
-                x = torch.cat([x, x.new_zeros(missing, *x.shape[1:])])  # so that it can be split
-            x = self._dropout(self.embedding(x))
-        length, new_tokens = x.shape[0] * self._splits, None
-        if inference_params is not None:
+        length = new_tokens = None
+        if isinstance(inference_params, InferenceParams) and inference_params.sequences:
             length, new_tokens = _longest(inference_params)
-        angles = self.rotary(length, device=x.device)
+            x = self._splittable(x, new_tokens) if self.is_first else x
+            target = None if target is None else self._splittable(target, new_tokens)
+        if self.is_first:
+            x = self._dropout(self.embedding(x))
+        angles = self.rotary(length or x.shape[0] * self._splits, device=x.device)
         # A layer of the user's in place of ours need not know the keywords that are not in use.
         keywords = {
             "cu_seqlens": cu_seqlens,
@@ -195,17 +195,18 @@ class GPT(nn.Module):
         if not self.is_last:
             return x
         if target is None:
-            logits = self.embedding.logits(self.final_norm(x))
-            return logits if new_tokens is None else logits[:new_tokens]
-        return linear_cross_entropy(
-            self.final_norm(x),
-            self.embedding.weight,
-            target,
-            vocab_size=self.vocab_size,
-            sequence_parallel=self.embedding.sequence_parallel,
-            context=self._context,
-            backend=self._backend,
-        )
+            y = self.embedding.logits(self.final_norm(x))
+        else:
+            y = linear_cross_entropy(
+                self.final_norm(x),
+                self.embedding.weight,
+                target,
+                vocab_size=self.vocab_size,
+                sequence_parallel=self.embedding.sequence_parallel,
+                context=self._context,
+                backend=self._backend,
+            )
+        return y if new_tokens is None else y[:new_tokens]
 
     def reset_parameters(self) -> None:
         """Give every layer its initial values, as after `to_empty`."""
@@ -228,12 +229,20 @@ class GPT(nn.Module):
             backend=self._backend,
         )
 
+    def _splittable(self, tokens: torch.Tensor, new_tokens: int) -> torch.Tensor:
+        """A decoding step's tokens, padded so that sequence parallelism can split them."""
+        if len(tokens) != new_tokens:
+            raise ps.ArgumentError(
+                f"The GPT got {len(tokens)} rows of tokens, but pre_step() was told of at most "
+                f"{new_tokens} new ones in a sequence. Pass the new tokens alone."
+            )
+        return torch.cat([tokens, tokens.new_zeros(-len(tokens) % self._splits, *tokens.shape[1:])])
+
 
 def _longest(cache: InferenceParams) -> tuple[int, int]:
     """The most tokens that a sequence has after the cache's step, and the most that are new."""
     after, before = cache.sequences, cache.sequences_pre_step
-    new = (after[key] - before[key] for key in after)
-    return max(after.values(), default=0), max(new, default=0)
+    return max(after.values()), max(after[key] - before[key] for key in after)
 
 
 def _own_layers(num_layers: int, vp_stage: int) -> range:

@@ -67,7 +67,8 @@ class Layer(_torch_private.ObservantModule):
         if device.type == "cpu" and torch.cuda.is_available():
             device = torch.device("cuda")
         for layer in inner if device.type != "meta" else ():
-            if any(one.is_meta for one in layer.parameters(recurse=False)):
+            own = *layer.parameters(recurse=False), *layer.buffers(recurse=False)
+            if any(one.is_meta for one in own):
                 layer.to_empty(device=device, recurse=False)
         initialize_all(self)
         for layer in inner:

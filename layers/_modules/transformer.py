@@ -271,7 +271,7 @@ class TransformerLayer(AttentionBase):
             encoder_output, enc_dec_attn_mask: What a decoder's cross-attention sees, and its mask.
             rotary_pos_emb, position_ids, inference_params: As for `MultiheadAttention.forward`.
             softcap, core_attention_bias_type, core_attention_bias, alibi_slopes: As for
-                `DotProductAttention.forward`. The bias is for self-attention alone.
+                `DotProductAttention.forward`. Cross-attention takes the cap and ALiBi, but no bias.
             cu_seqlens, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q, checkpoint_core_attention:
                 As for `DotProductAttention.forward`.
             cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv: Likewise, for `encoder_output`.
@@ -294,6 +294,7 @@ class TransformerLayer(AttentionBase):
             "cu_seqlens_q_padded": cu_seqlens_q_padded,
             "max_seqlen_q": max_seqlen_q,
             "softcap": softcap,
+            "alibi_slopes": alibi_slopes,
             "inference_params": inference_params,
             "checkpoint_core_attention": checkpoint_core_attention,
             "is_first_microbatch": is_first_microbatch,
@@ -307,12 +308,12 @@ class TransformerLayer(AttentionBase):
             bottom_right_diagonal=bottom_right_diagonal,
             core_attention_bias_type=core_attention_bias_type,
             core_attention_bias=core_attention_bias,
-            alibi_slopes=alibi_slopes,
             **shared,
         )
         if not self.parallel_attention_mlp:
             x = self._add_residual(x, attended, self._after_attention, cuts)
         if encoder_output is not None:
+            has_alibi = core_attention_bias_type == "alibi"
             result = self.inter_attention(
                 x,
                 enc_dec_attn_mask,
@@ -323,6 +324,7 @@ class TransformerLayer(AttentionBase):
                 cu_seqlens_kv=cu_seqlens_kv,
                 cu_seqlens_kv_padded=cu_seqlens_kv_padded,
                 max_seqlen_kv=max_seqlen_kv,
+                core_attention_bias_type="alibi" if has_alibi else "no_bias",
                 **shared,
             )
             x = self._add_residual(x, result, self._after_inter_attention, cuts)

@@ -1,5 +1,6 @@
 """An additive bias and ALiBi, beside dense attention and transformers' T5."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -140,16 +141,16 @@ def test_a_t5_attention_is_transformers_own():
 
 
 class BiasedLayer(nn.Module):
-    def __init__(self):
+    def __init__(self, bias_heads=4, given_heads=4):
         super().__init__()
         options = {"set_parallel_mode": True, "params_dtype": torch.float64, "softcap": 0.01}
         self.layer = layers.TransformerLayer(16, 16, 4, name="layer", **options).eval()
-        self.bias = nn.Parameter(draw(1, 4, 6, 6))
+        self.bias = nn.Parameter(draw(1, bias_heads, 6, 6))
+        self.given_heads = given_heads
 
     def forward(self, x):
-        return self.layer(
-            x, core_attention_bias_type="post_scale_bias", core_attention_bias=self.bias
-        )
+        bias = self.bias.expand(1, self.given_heads, 6, 6)
+        return self.layer(x, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
 
 
 @on_ranks(2)
@@ -163,6 +164,44 @@ def test_a_layer_under_tp_gives_a_whole_bias_its_whole_gradient(rank):
     found = gradients()
     torch.testing.assert_close(found, alone(gradients), **CLOSE)
     assert found[0].any(-1)[..., 1:].all()
+
+
+@on_ranks(4)
+def test_a_shared_bias_with_one_head_on_each_rank_is_expanded_or_reported(rank):
+    def step(heads):
+        model = BiasedLayer(bias_heads=1, given_heads=heads)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(draw(6, 2, 16)).square().sum().backward()
+        layers.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        return layers.full_state_dict(model)["bias"]
+
+    start(tp=4)
+    torch.testing.assert_close(step(4), alone(step, 1), **CLOSE)
+    with pytest.raises(ps.ParallelStateError, match="bias"):
+        step(1)
+
+
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo().min, -torch.inf])
+def test_an_additive_mask_is_a_mask_also_in_rows_that_it_fills(lowest):
+    hidden = draw(BATCH, 1, LENGTH, LENGTH) > 0
+    hidden[:, :, 5] = True
+    bias = torch.zeros(hidden.shape).masked_fill(hidden, lowest)
+    x = draw(LENGTH, BATCH, 2, SIZE).float().requires_grad_()
+    attend = partial(layers.DotProductAttention(2, SIZE, attn_mask_type="no_mask"), x, x, x)
+    biased = attend(core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+    found, expected = ((y, *torch.autograd.grad(y.sum(), x)) for y in (biased, attend(hidden)))
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_decoder_has_alibi_in_its_cross_attention_too():
+    layer = layers.TransformerLayer(16, 16, 4, layer_type="decoder").double().eval()
+    layer.self_attention.proj.weight.data.zero_()
+    x, memory = draw(6, 2, 16), draw(5, 2, 16, seed=1)
+    plain = layer(x, encoder_output=memory)
+    alibi = partial(layer, x, encoder_output=memory, core_attention_bias_type="alibi")
+    torch.testing.assert_close(alibi(alibi_slopes=torch.zeros(4)), plain, **CLOSE)
+    assert not torch.allclose(alibi(), plain)
 
 
 def test_a_layers_softcap_reaches_its_attention():

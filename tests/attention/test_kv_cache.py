@@ -1,5 +1,7 @@
 """`InferenceParams`: decoding step by step gives what one pass over each whole sequence does."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -251,3 +253,74 @@ def test_context_parallelism_is_refused(rank):
     cache.pre_step({0: 1})
     with pytest.raises(ps.LayoutError, match="a KV cache needs whole"):
         gpt()(torch.zeros(1, 1, dtype=torch.long), inference_params=cache)
+
+
+def test_a_refused_call_can_be_made_again_and_a_copy_goes_on_alone():
+    layer, x, cache = block(), draw(4, 2, HIDDEN), layers.InferenceParams(2, 4)
+    cache.pre_step({"a": 3, "b": 3})
+    with torch.inference_mode():
+        layer(x[:3], inference_params=cache)
+    copied = copy.deepcopy(cache)
+    cache.pre_step({"b": 1, "a": 1})
+    with pytest.raises(ps.ArgumentError, match="Pass both or neither"):
+        layer(x[3:].flip(1), core_attention_bias_type="post_scale_bias", inference_params=cache)
+    found = layer(x[3:].flip(1), inference_params=cache).flip(1)
+    copied.pre_step({"a": 1, "b": 1})
+    for y in (found, layer(x[3:], inference_params=copied)):
+        torch.testing.assert_close(y, layer(x)[3:], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "padded_bounds"), [([0, 2, 5], None), ([0, 3], None), ([0, 3, 5], [0, 4, 8])]
+)
+def test_packed_tokens_must_lie_where_the_step_says(bounds, padded_bounds):
+    layer, x, cache = block(attn_input_format="thd"), draw(8, HIDDEN), layers.InferenceParams(2, 4)
+    cache.pre_step({"a": 3, "b": 2})
+    with pytest.raises(ps.ArgumentError, match="differs from the counts"):
+        layer(
+            x,
+            cu_seqlens_q=torch.tensor(bounds),
+            cu_seqlens_q_padded=padded_bounds and torch.tensor(padded_bounds),
+            inference_params=cache,
+        )
+    right = {"cu_seqlens_q": torch.tensor([0, 3, 5, 5])}
+    found = layer(x, inference_params=cache, **right)
+    torch.testing.assert_close(found[:5], layer(x, **right)[:5], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"enc_dec_window_size": (1, 1)},
+        {"enc_dec_attn_mask_type": "causal"},
+        {"core_attention_bias_type": "alibi"},
+    ],
+)
+def test_cross_attention_that_depends_on_the_queries_positions_is_refused(arguments):
+    x, cache = draw(3, 1, HIDDEN), layers.InferenceParams(1, 4)
+    cache.pre_step({0: 3})
+    with pytest.raises(ps.ArgumentError, match="no causal mask, window or ALiBi"):
+        block(layer_type="decoder")(x, encoder_output=x, inference_params=cache, **arguments)
+
+
+def test_a_gradient_for_the_values_alone_is_refused_too():
+    x, cache = draw(3, 1, 2, 4), layers.InferenceParams(1, 4)
+    cache.pre_step({0: 3})
+    y = layers.DotProductAttention(2, 4)(x, x, x.clone().requires_grad_(), inference_params=cache)
+    with pytest.raises(ps.StateError, match="cached keys have no gradients"):
+        y.sum().backward()
+
+
+@on_ranks(2)
+def test_a_gpt_scores_its_new_tokens_and_refuses_the_old_ones(rank):
+    start(tp=2)
+    model, x = gpt(sequence_parallel=True).eval(), tokens(4, 0)[:, None]
+    cache = layers.InferenceParams(1, 4)
+    cache.pre_step({0: 3})
+    found = model(x[:3], target=x[1:], inference_params=cache)
+    torch.testing.assert_close(found, model(x, target=x.roll(-1))[:3], **CLOSE)
+    cache.pre_step({0: 1})
+    with pytest.raises(ps.ArgumentError, match="4 rows of tokens"):
+        model(x, inference_params=cache)
+    with pytest.raises(ps.ArgumentError, match="is a builtins.dict"):
+        model(x, inference_params={})

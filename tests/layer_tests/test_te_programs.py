@@ -39,6 +39,18 @@ def test_a_recipe_says_what_it_is_and_cannot_be_changed(recipe, answers):
         dataclasses.replace(recipe, fp8_gemm_fprop=True)
 
 
+def test_a_recipes_subclass_can_set_its_own_attributes():
+    class Named(fp8.DelayedScaling):
+        def __init__(self, name):
+            super().__init__(margin=1)
+            self.name = name
+
+    recipe = Named("mine")
+    assert recipe.name == "mine"
+    with pytest.raises(ps.ArgumentError, match="margin cannot be set"):
+        recipe.margin = 2
+
+
 @pytest.mark.parametrize(
     ("capability", "expected"),
     [(None, "yyyn"), ((8, 0), "nnnn"), ((8, 9), "ynnn"), ((9, 0), "yynn"), ((10, 0), "ynyn")],
@@ -70,6 +82,8 @@ def test_a_name_that_we_lack_can_be_imported_and_says_what_to_use():
         (lambda: optimizers.FusedAdam, "torch's optimisers"),
         (NVFP4BlockScaling, "MXFP8BlockScaling"),
         (layers.distributed.CudaRNGStatesTracker, "manual_seed"),
+        (lambda: layers.fp8.FP8GlobalStateManager, "from layers or fp8 themselves"),
+        (fp8.Recipe, "base class"),
         (layers.fp8_model_init, "cache_weights"),
     ):
         with pytest.raises(ps.ArgumentError, match=message):
@@ -137,3 +151,4 @@ def test_reset_parameters_allocates_what_is_on_the_meta_device():
     assert all(parameter.is_meta for parameter in layer.parameters())
     layer.reset_parameters()
     torch.testing.assert_close(layer.state_dict(), build().state_dict(), check_device=False)
+    assert not any(buffer.is_meta for buffer in layer.buffers())

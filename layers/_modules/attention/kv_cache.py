@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 
 from parallel_state import ArgumentError, LayoutError, StateError
-from parallel_state._torch_private import never_compiled
+from parallel_state._torch_private import AutogradContext, never_compiled
 from parallel_state._validation import whole_number
 
 from ..._ops import CAUSAL, NO_WINDOW, Visibility
 from ..base import Layer
-from .masks import Masking
+from .masks import Boundaries, Masking, check_window
+from .value_checks import refuse_if
 
 
 class InferenceParams:
@@ -23,6 +26,7 @@ class InferenceParams:
 
     Before each forward pass, `pre_step` says which sequences the batch holds. A layer allocates its
     part when it first runs, for this rank's KV heads and in the dtype that it computes in.
+    `copy.deepcopy` gives a cache with the same sequences, for the same layers.
 
     Example:
         cache = layers.InferenceParams(max_batch_size=2, max_sequence_length=512)
@@ -64,7 +68,8 @@ class InferenceParams:
             )
         self.max_batch_size = whole_number("max_batch_size", max_batch_size)
         self.max_sequence_length = whole_number("max_sequence_length", max_sequence_length)
-        self._by_layer: dict[Layer, _LayerCache] = {}
+        self.is_paged = False
+        self._by_layer: WeakKeyDictionary[Layer, _LayerCache] = WeakKeyDictionary()
         self._steps = 0
         self.reset()
 
@@ -73,6 +78,9 @@ class InferenceParams:
         self.sequences: dict[Hashable, int] = {}
         self.sequences_pre_step: dict[Hashable, int] = {}
         self._step: DecodingStep | None = None
+
+    def allocate_memory(self, layer_number: int) -> None:
+        """Do nothing, whatever the `layer_number`: each layer allocates its own part."""
 
     def pre_step(self, step_dict: Mapping[Hashable, int]) -> None:
         """Describe the next forward pass.
@@ -105,10 +113,9 @@ class InferenceParams:
         """The position of each sequence's first new token, as [sequences] on the CPU."""
         return torch.tensor(list(self.sequences_pre_step.values()), dtype=torch.int32, device="cpu")
 
-    def _append(
-        self, layer: Layer, step: DecodingStep, k: torch.Tensor, v: torch.Tensor
-    ) -> list[torch.Tensor]:
-        """Store a layer's new keys and values, and return all of them, with padding."""
+    def _part_of(self, layer: Layer, step: DecodingStep, new: list[torch.Tensor]) -> _LayerCache:
+        """The part for a layer that is about to store these `new` keys and values."""
+        k = new[0]
         cache = self._by_layer.get(layer)
         last_step = 0 if cache is None else cache.last_step
         if last_step == step.number:
@@ -123,15 +130,15 @@ class InferenceParams:
             )
         if cache is None or (not any(step.starts) and not cache.can_hold(k)):
             sizes = self.max_sequence_length, self.max_batch_size
-            buffers = [x.new_zeros(*sizes, *x.shape[2:]) for x in (k, v)]
+            with torch.inference_mode(False):  # or no later step could run outside that mode
+                buffers = [x.new_zeros(*sizes, *x.shape[2:]) for x in new]
             cache = self._by_layer[layer] = _LayerCache(buffers)
         if not cache.can_hold(k):
             raise ArgumentError(
                 f"{layer._label} has keys of {k.dtype} on {k.device}, unlike those in its cache. "
                 "Keep one precision and device until the sequences end."
             )
-        cache.last_step = step.number
-        return [step.write(x.detach(), into) for x, into in zip((k, v), cache.buffers, strict=True)]
+        return cache
 
 
 @never_compiled  # the lengths change in every step
@@ -150,27 +157,60 @@ def attend_with_cache(
             "sequences on the right, and give their lengths to pre_step() instead."
         )
     step = DecodingStep.of(cache, layer)
-    q, k, v = (step.by_sequence(x, is_packed) for x in inputs)
-    y = attend(step.visibility(masking.window().window), q, *cache._append(layer, step, k, v))
-    if y.requires_grad:
-        y.register_hook(_refuse_backward_pass)
+    if is_packed:
+        step.require_boundaries(masking.boundaries)
+    q, *new = (step.by_sequence(x, is_packed) for x in inputs)
+    part = cache._part_of(layer, step, new)
+    y = attend(step.visibility(masking.window().window), q, *part.write(step, new))
+    part.last_step = step.number  # only now, so that a call that was refused can be made again
+    if torch.is_grad_enabled():
+        y = _RefuseBackward.apply(y, *new)
     return step.like_input(y, inputs[0], is_packed)
 
 
-def _refuse_backward_pass(_grad: torch.Tensor) -> None:
-    raise StateError(
-        "A backward pass has reached attention that ran with inference_params, but cached keys "
-        "have no gradients. Train on whole sequences, with no cache."
-    )
+def require_no_diagonal(layer: Layer, mask_type: str, window: object, bias_type: str) -> None:
+    """Refuse cross-attention that depends on where a step's queries lie in their sequences."""
+    # Only a causal mask heeds the last of these.
+    has_window = check_window("window_size", window) not in (None, (-1, -1), (-1, 0))
+    if "causal" in mask_type or has_window or bias_type == "alibi":
+        raise ArgumentError(
+            f"{layer._label} got inference_params, with the mask type {mask_type!r}, the window "
+            f"{window} and the bias type {bias_type!r}. Cross-attention on new tokens alone can "
+            "have no causal mask, window or ALiBi. Pass the rows of a mask or a bias instead."
+        )
+
+
+class _RefuseBackward(torch.autograd.Function):
+    """The identity on attention's result, as a function of the new keys and values too."""
+
+    @staticmethod
+    def forward(ctx: AutogradContext, y: torch.Tensor, *_new: torch.Tensor) -> torch.Tensor:
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: AutogradContext, *_grads: torch.Tensor) -> None:
+        raise StateError(
+            "A backward pass has reached attention that ran with inference_params, but cached keys "
+            "have no gradients. Train on whole sequences, with no cache."
+        )
 
 
 @dataclass
 class _LayerCache:
     buffers: list[torch.Tensor]  # keys and values, as [position, row, KV heads, head size]
-    last_step: int = 0
+    last_step: int = 0  # that the layer has finished
+    last_move: int = 0  # the step for which the rows are in order
 
     def can_hold(self, k: torch.Tensor) -> bool:
         return (k.dtype, k.device) == (self.buffers[0].dtype, self.buffers[0].device)
+
+    def write(self, step: DecodingStep, new: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Store the step's keys and values, and return all of them so far, with padding."""
+        if self.last_move != step.number:
+            self.last_move = step.number
+            for buffer in self.buffers:
+                step.move_rows(buffer)
+        return [step.write(x.detach(), into) for x, into in zip(new, self.buffers, strict=True)]
 
 
 @dataclass
@@ -249,12 +289,29 @@ class DecodingStep:
             return y
         return F.pad(y, (0, 0, 0, 0, 0, given.shape[1] - y.shape[1], 0, len(given) - len(y)))
 
-    def write(self, new: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
-        """Move the sequences to their rows of `buffer`, add `new`, and return the part in use."""
-        sequences = len(self.counts)
-        if self.sources != list(range(sequences)):
+    def require_boundaries(self, given: Boundaries) -> None:
+        """Refuse boundaries of packed tokens that are not this step's."""
+        bounds = given.cu_seqlens_q_padded
+        if bounds is None and (bounds := given.cu_seqlens_q) is None:
+            return
+        ends = torch.tensor(list(accumulate(self.counts)), device="cpu")
+        found = F.pad(bounds, (-1, len(ends) + 1 - len(bounds)))  # its items 1 to len(ends)
+        refuse_if(
+            (found != ends.to(bounds.device, non_blocking=True)).any(),
+            "cu_seqlens_q or cu_seqlens_q_padded differs from the counts that pre_step() got. "
+            "Pack the new tokens in that order, with no padding between the sequences.",
+            may_wait=False,
+        )
+
+    def move_rows(self, buffer: torch.Tensor) -> None:
+        """Move each sequence's earlier tokens to its row in this step's batch."""
+        if self.sources != list(range(len(self.sources))):
             held = buffer[: max(self.starts)]
-            held[:, :sequences] = held[:, self.sources]
+            held[:, : len(self.sources)] = held[:, self.sources]
+
+    def write(self, new: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+        """Add `new` to `buffer`, and return the part that is in use."""
+        sequences = len(self.counts)
         if self.is_uniform:
             buffer[self.starts[0] : self.stops[0], :sequences] = new
         else:

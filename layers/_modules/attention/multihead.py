@@ -23,7 +23,7 @@ from .context_parallel import AttentionBase, require_divisible_heads
 from .dot_product import DotProductAttention, scores_of
 from .formats import from_sequence_first, is_packed_input, sequence_first_ids, to_sequence_first
 from .heads import head_size
-from .kv_cache import DecodingStep, InferenceParams
+from .kv_cache import DecodingStep, InferenceParams, require_no_diagonal
 from .masks import AttentionMask, Boundaries, MaxSeqlen, check_window
 from .qkv import QKV, AttentionSettings, QKVProjection
 from .value_checks import can_read
@@ -234,6 +234,10 @@ class MultiheadAttention(AttentionBase):
         has_boundaries = cu_seqlens is not None or cu_seqlens_q is not None
         step = None if inference_params is None else DecodingStep.of(inference_params, self)
         is_cached = step is not None and self._attention_type == "self"
+        mask_type = attn_mask_type or self.attn_mask_type
+        window = self.window_size if window_size is None else window_size
+        if step is not None and not is_cached:
+            require_no_diagonal(self, mask_type, window, core_attention_bias_type)
         if step is not None and rotary_pos_emb is not None and position_ids is None:
             ids = step.position_ids(q, is_packed)
             position_ids = ids.t() if self.qkv_format == "bshd" else ids
@@ -252,8 +256,8 @@ class MultiheadAttention(AttentionBase):
             *(x.squeeze(1) if is_packed else x for x in (q, k, v)),
             attention_mask,
             "thd" if is_packed else "sbhd",
-            attn_mask_type=attn_mask_type or self.attn_mask_type,
-            window_size=self.window_size if window_size is None else window_size,
+            attn_mask_type=mask_type,
+            window_size=window,
             bottom_right_diagonal=bottom_right_diagonal,
             cu_seqlens=cu_seqlens,
             cu_seqlens_q=cu_seqlens_q,

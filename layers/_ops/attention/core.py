@@ -17,7 +17,7 @@ from parallel_state.rng._internal import Mask
 from ..._backends import AttentionOptions, Backend
 from ..context_parallel import HeadExchange, positions
 from ..mappings import gather_from_sequence_parallel_region
-from .kernels import ScoreBias
+from .kernel_call import ScoreBias
 from .tiled import TiledAttention, TiledSettings
 from .visibility import CAUSAL, NO_WINDOW, Packing, Visibility
 

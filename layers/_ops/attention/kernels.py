@@ -7,11 +7,9 @@ the whole batch.
 """
 
 import math
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -20,13 +18,15 @@ import torch
 from fp8._casts import capability
 from parallel_state import _torch_private
 from parallel_state._log import log_once
-from parallel_state.rng._internal import Mask
 
 from ..._backends import at_least_float32
 from ..context_parallel import TokenRun
+from .kernel_call import Index, KernelCall, ScoreSettings, TileCall, samples_slice
 from .tiles import ALL_SAMPLES, UNLIMITED, Tile
 
-_Index = tuple[slice | torch.Tensor, ...]  # into [sequence, batch, ...]
+# A bias this low is a mask, and counts as -inf. In a row of such values, the log-sum-exp would lose
+# the logarithm to rounding, and the backward pass would get other weights than the forward pass.
+_MASKING_BIAS = -1e5
 
 _BIASED_FALLBACK = (
     "Tiled attention falls back from FlashAttention to torch's kernel with a bias: FlashAttention "
@@ -47,63 +47,6 @@ class _BlockSizes(NamedTuple):
 # A CPU wants blocks that stay in its cache, and a GPU few launches.
 _ON_A_CPU = _BlockSizes(masked_rows=256, scores=1 << 18, smallest_side=64)
 _ON_A_GPU = _BlockSizes(masked_rows=2048, scores=1 << 26, smallest_side=64)
-
-
-class ScoreBias(NamedTuple):
-    """What is added to the scores, by position in the whole sequence.
-
-    Attributes:
-        values: [batch or 1, heads or 1, queries or 1, keys].
-        is_scaled: They are added before the scale and the cap, and not after.
-        slopes: ALiBi's, as [batch or 1, heads]. Each multiplies minus a key's distance from the
-            diagonal.
-    """
-
-    values: torch.Tensor | None = None
-    is_scaled: bool = False
-    slopes: torch.Tensor | None = None
-
-    @property
-    def is_zero(self) -> bool:
-        return self.values is None and self.slopes is None
-
-    def of_heads(self, first: int, count: int) -> "ScoreBias":
-        values, slopes = (
-            x if x is None or x.shape[1] == 1 else x.narrow(1, first, count)
-            for x in (self.values, self.slopes)
-        )
-        return ScoreBias(values, self.is_scaled, slopes)
-
-
-@dataclass(frozen=True)
-class ScoreSettings:
-    """The scale, cap, bias, mask and dropout of the scores, which one attention's tiles share."""
-
-    scale: float
-    softcap: float  # or 0 for none
-    bias: ScoreBias
-    grad_bias: torch.Tensor | None  # to which each backward call adds its term
-    hidden: torch.Tensor | None  # [batch or 1, heads or 1, queries or 1, keys], by position
-    dropout: Mask | None
-    uses_flash: bool
-    first_head: int
-    whole_shape: tuple[int, int, int]  # of one sample's scores on all ranks: heads, queries, keys
-
-
-class KernelCall(ABC):
-    """One call of a kernel. The caller indexes its tensors with `queries` or with `keys`."""
-
-    queries: _Index
-    keys: _Index
-    rows: slice  # from the first of its queries to the last
-
-    @abstractmethod
-    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output and log-sum-exp of `(q, k, v)`. The latter is -inf if a row sees no key."""
-
-    @abstractmethod
-    def backward(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """This call's terms of the gradients of q, k and v, from `(grad, q, k, v, out, lse)`."""
 
 
 def calls_for(
@@ -134,35 +77,7 @@ def calls_for(
         yield _FlashCall(batch, scoring, q.device)
 
 
-class _TileCall(KernelCall):
-    def __init__(self, tile: Tile, scoring: ScoreSettings) -> None:
-        self._tile = tile
-        self._scoring = scoring
-        self._samples = _samples(tile.sample)
-        self.rows = tile.queries.rows
-        self.queries = self.rows, self._samples
-        self.keys = tile.keys.rows, self._samples
-
-    def _hidden(self, device: torch.device) -> torch.Tensor | None:
-        """The tile's mask as [batch or 1, heads or 1, queries or 1, keys], or None for no mask."""
-        tile = self._tile
-        hidden = None
-        if tile.hides_earlier_keys or tile.hides_later_keys:
-            band = torch.ones(1, 1, tile.height, tile.width, dtype=torch.bool, device=device)
-            hidden = ~band.tril(min(tile.high, tile.width)).triu(max(tile.low, -tile.height))
-        if tile.is_masked and (mask := self._scoring.hidden) is not None:
-            mask = self._part_of(mask)
-            hidden = mask if hidden is None else hidden | mask
-        return hidden
-
-    def _part_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """The tile's view of a tensor of [batch or 1, heads or 1, queries or 1, keys]."""
-        samples = self._samples if whole.shape[0] > 1 else slice(None)
-        rows = self._tile.queries.positions if whole.shape[2] > 1 else slice(None)
-        return whole[samples, :, rows, self._tile.keys.positions]
-
-
-class _BiasedCall(_TileCall):
+class _BiasedCall(TileCall):
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         bias, is_causal = self._bias(tensors[0])
         out, lse = _torch_private.biased_attention(tensors, bias, is_causal, self._scoring.scale)
@@ -206,7 +121,7 @@ def _full_causal_or_masked(tile: Tile, masked_rows: int) -> Iterator[Tile]:
             yield from _full_causal_or_masked(rest, masked_rows)
 
 
-class _PlainCall(_TileCall):
+class _PlainCall(TileCall):
     """One tile by matrix products, on [batch x KV heads, a group's query heads x queries, ...]."""
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -259,11 +174,14 @@ class _PlainCall(_TileCall):
         scores = _product(_by_group(q, k), _by_group(k, k).mT).view(*q.shape[1:3], len(q), len(k))
         bias = self._scoring.bias
         if bias.values is not None and bias.is_scaled:
-            scores.add_(self._part_of(bias.values))
+            scores.add_(self._bias_of(bias.values))
         scores.mul_(self._scoring.scale)
         if cap := self._scoring.softcap:
             scores.div_(cap).tanh_().mul_(cap)
         return scores
+
+    def _bias_of(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.threshold(at_least_float32(self._part_of(values)), _MASKING_BIAS, -math.inf)
 
     def _add_to_bias_gradient(self, grad_scores: torch.Tensor, factor: float) -> None:
         if self._scoring.grad_bias is not None:
@@ -281,7 +199,7 @@ class _PlainCall(_TileCall):
         """`scores`, with the bias added in place, and -inf where the key is hidden."""
         values, is_scaled, slopes = self._scoring.bias
         if values is not None and not is_scaled:
-            scores.add_(self._part_of(values))
+            scores.add_(self._bias_of(values))
         if slopes is not None:
             slopes = (slopes[self._samples] if len(slopes) > 1 else slopes).to(scores.dtype)
             scores.addcmul_(slopes[..., None, None], self._distances(scores), value=-1)
@@ -393,12 +311,12 @@ def _lies_past(tile: Tile, earlier: Tile) -> bool:
 
 def _concatenated(
     runs: list[TokenRun], samples: list[int], device: torch.device
-) -> tuple[_Index, torch.Tensor]:
+) -> tuple[Index, torch.Tensor]:
     """The index that concatenates those runs of those samples, and the result's `cu_seqlens`."""
     if len(runs) == 1:  # with no copy from the host, so that a CUDA graph can capture it
         (run,) = runs
         bounds = torch.arange(0, run.length + 1, run.length, dtype=torch.int32, device=device)
-        return (run.rows, _samples(samples[0])), bounds
+        return (run.rows, samples_slice(samples[0])), bounds
 
     lengths = torch.tensor([run.length for run in runs], device="cpu")
     starts = list(accumulate((run.length for run in runs), initial=0))
@@ -412,7 +330,3 @@ def _concatenated(
     index[0] += torch.arange(starts[-1], device="cpu")
     rows, of_sample = index.to(device, non_blocking=True)
     return (rows,) if is_shared else (rows[:, None], of_sample[:, None]), bounds
-
-
-def _samples(sample: int) -> slice:
-    return slice(None) if sample == ALL_SAMPLES else slice(sample, sample + 1)

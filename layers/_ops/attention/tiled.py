@@ -23,7 +23,8 @@ from parallel_state.rng._internal import Mask
 
 from ..checks import refuse_second_derivative
 from ..context_parallel import AllGather, KeyValueExchange, Ring, TokenRun, runs_of
-from .kernels import KernelCall, ScoreBias, ScoreSettings, calls_for
+from .kernel_call import KernelCall, ScoreBias, ScoreSettings
+from .kernels import calls_for
 from .tiles import Document, Tile, joined, tiles_of
 
 

@@ -12,7 +12,7 @@ from parallel_state._torch_private import is_capturing
 
 from ..checks import require_all
 from ..context_parallel import checked_boundaries
-from .tiles import ALL_SAMPLES
+from .tiles import ALL_SAMPLES, Document
 
 NO_WINDOW = (-1, -1)
 CAUSAL = (-1, 0)
@@ -128,7 +128,10 @@ class Visibility:
         hidden = self.hidden
         if self.lengths is not None:
             samples = enumerate(zip(*self.lengths, strict=True))
-            rows = [(n, 0, new, 0, total, total - new, 0) for n, (new, total) in samples]
+            rows = [
+                Document(sample, 0, new, 0, total, diagonal=total - new, is_masked=0)
+                for sample, (new, total) in samples
+            ]
             return torch.tensor(rows, device="cpu")
         if self.packing is not None:
             table = self._packed_documents(*self.packing)
