@@ -77,6 +77,7 @@ def main() -> None:
     share = args.batch // ps.get_data_parallel_world_size()
     pipeline = layers.Pipeline(model, lambda output, _: output.loss, microbatches=share)
 
+    ps.stop_requested()  # so that a signal in the first step is heard too
     for step, batch in zip(range(done + 1, args.steps + 1), batches, strict=False):
         inputs, labels = ([chats[i][n].to(launch.device) for i in batch] for n in (0, 1))
         count = (torch.cat(labels, 1) != IGNORED).sum()

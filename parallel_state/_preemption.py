@@ -1,12 +1,14 @@
 """`stop_requested`: turning a scheduler's signal to any rank into one answer on all ranks."""
 
 import atexit
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TextIO
 
@@ -45,10 +47,16 @@ def ignore_stop_signals(_worker_id: int = 0) -> None:
     """A `worker_init_fn` with which a `DataLoader`'s workers outlive the signal to stop.
 
     Torchrun signals a rank's children too, as may Slurm, and a loader raises if a worker dies. The
-    worker's own rank can still end it.
+    worker's own rank can still end it. The workers must be forked.
     """
     if not hasattr(signal, "sigwaitinfo"):  # as on macOS
         return
+    # A spawned worker has threads that would take the signal, and a fork server dies of it.
+    if (method := multiprocessing.get_start_method()) != "fork":
+        raise StateError(
+            f"ignore_stop_signals() cannot shield a worker that was started by {method!r}. Give "
+            "the DataLoader multiprocessing_context='fork'."
+        )
 
     def end_if_the_rank_asks() -> None:
         while signal.sigwaitinfo(STOP_SIGNALS).si_pid != os.getppid():
@@ -88,16 +96,22 @@ class _StopRequest:
         self._reduction: _Reduction | None = None
 
     def listen(self) -> None:
-        if self.earlier_handlers:
-            return
+        """Take the signals, and again if a handler has been set since. That one still runs."""
         if threading.current_thread() is not threading.main_thread():
+            if self.earlier_handlers:
+                return
             raise StateError(
                 "stop_requested() was first called on another thread, but only the main thread can "
                 "take signals. Call it there once, on every rank, before the loop starts."
             )
-        self.earlier_handlers = {one: signal.signal(one, self._on_signal) for one in STOP_SIGNALS}
-        os.register_at_fork(after_in_child=self._reset)
-        atexit.register(self._finish)
+        if not self.earlier_handlers:
+            os.register_at_fork(after_in_child=self._reset)
+            atexit.register(self._finish)
+        for number in STOP_SIGNALS:
+            handler = signal.getsignal(number)
+            if not (isinstance(handler, partial) and handler.func == self._on_signal):
+                self.earlier_handlers.setdefault(number, handler)
+                signal.signal(number, partial(self._on_signal, handler))
 
     def is_agreed(self) -> bool:
         """Whether any rank had been signalled by its last call."""
@@ -108,12 +122,12 @@ class _StopRequest:
             self._reduction = _start_reduction(self.is_signalled, peers)
         return False
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, earlier: object, number: int, frame: FrameType | None) -> None:
         if not self.is_signalled:
             sys.stdout = _BrokenPipeGuard(sys.stdout)
             sys.stderr = _BrokenPipeGuard(sys.stderr)
         self.is_signalled = True
-        if callable(earlier := self.earlier_handlers.get(number)):
+        if callable(earlier):
             earlier(number, frame)
 
     def _finish(self) -> None:

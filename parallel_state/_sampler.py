@@ -30,7 +30,7 @@ class GlobalBatchSampler(Sampler[list[int]]):
         seed: Chooses each epoch's order. It must be the same on all ranks.
         shuffle: False takes the samples in order.
         first_step: The number of steps already taken. Every iteration starts after them.
-        context: By default the current one, or if there is none yet, that of the first iteration.
+        context: By default the current one, or if there is none yet, that at each `iter()`.
     """
 
     def __init__(

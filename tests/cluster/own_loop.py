@@ -23,7 +23,11 @@ done = latest.step if latest else 0
 dataset = torch.randint(32, (10, 9), generator=torch.Generator().manual_seed(0))
 sampler = ps.GlobalBatchSampler(len(dataset), 4, first_step=done)
 loader = DataLoader(
-    dataset, batch_sampler=sampler, num_workers=1, worker_init_fn=ps.ignore_stop_signals
+    dataset,
+    batch_sampler=sampler,
+    num_workers=1,
+    worker_init_fn=ps.ignore_stop_signals,
+    multiprocessing_context="fork",
 )
 batches = iter(loader)  # it lives until Python ends, which must still end its worker
 for step, tokens in zip(range(done + 1, steps + 1), batches, strict=False):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 import parallel_state as ps
 from tests.ranks import on_ranks, run_ranks
@@ -83,3 +84,20 @@ def test_one_process_keeps_its_own_handler_and_can_still_end_its_children(rank):
 
     signal.raise_signal(signal.SIGUSR1)
     assert ps.stop_requested() and seen == [signal.SIGUSR1]
+
+
+@on_ranks(1, backend=None)
+def test_a_later_handler_does_not_turn_it_off(rank):
+    seen = []
+    ps.stop_requested()
+    signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    assert not ps.stop_requested()
+    signal.raise_signal(signal.SIGTERM)
+    assert ps.stop_requested() and seen == [signal.SIGTERM]
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_be_shielded_are_refused():
+    options = {"worker_init_fn": ps.ignore_stop_signals, "multiprocessing_context": "spawn"}
+    with pytest.raises(ps.StateError, match="multiprocessing_context='fork'"):
+        next(iter(DataLoader(range(2), num_workers=1, **options)))

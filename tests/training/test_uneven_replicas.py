@@ -156,17 +156,30 @@ def test_evaluation_takes_any_number_of_microbatches(rank):
                 torch.testing.assert_close(found, wanted, **CLOSE)
 
 
-@on_ranks(4)
-def test_parts_of_one_replica_must_evaluate_as_many_microbatches(rank):
-    for axis, ranks in (("pp", r"\[1, 3\]"), ("tp", r"\[2, 3\]")):
-        start(**{axis: 2})
+@pytest.mark.parametrize("sizes", [{"tp": 4}, {"cp": 2, "pp": 2}])
+def test_parts_of_one_replica_must_evaluate_as_many_microbatches(sizes):
+    def body(rank):
+        start(**sizes)
         pipeline = layers.Pipeline(nn.Identity(), loss_of, microbatches=2)
-        with pytest.raises(ps.AgreementError, match=rf"{ranks} have \[1, 2\] microbatches"):
-            pipeline.predict([torch.ones(3)] * (1 + (rank == 3)))
-        with pytest.raises(ps.ArgumentError, match="got 0 inputs"):
-            pipeline.predict([])
+        for inputs in ([], torch.ones(3, 2), {"x": 1}, iter([1])):
+            with pytest.raises(ps.ArgumentError, match=r"got 0 inputs|\[inputs\], if it is one"):
+                pipeline.predict(inputs)
         is_last = ps.is_pipeline_last_stage()
-        assert pipeline.predict([torch.tensor(7.0)]) == ([7] if is_last else None)
+        assert pipeline.predict(torch.tensor([7.0, 8.0])) == ([7, 8] if is_last else None)
+        with pytest.raises(ps.AgreementError, match=r"\[0, 1, 2, 3\] have \[1, 1, 1, 2\] micro"):
+            pipeline.predict([torch.ones(3)] * (1 + (rank == 3)))
+
+    run_ranks(4, body)
+
+
+@on_ranks(4)
+def test_a_replica_predicts_without_waiting_for_the_others(rank):
+    start(pp=2)
+    pipeline = layers.Pipeline(nn.Identity(), loss_of, microbatches=2)
+    for _ in range(1 + ps.get_data_parallel_rank()):
+        outputs = pipeline.predict([torch.tensor(7.0)])
+    assert outputs == ([7] if ps.is_pipeline_last_stage() else None)
+    torch.distributed.barrier()
 
 
 def mixture_gradients(counts, options):

@@ -1,7 +1,7 @@
 """The microbatches of one call of a `Pipeline`, made from its arguments and checked."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
@@ -32,20 +32,29 @@ class Microbatch(NamedTuple):
         return nullcontext() if self.position is None else rng.batch(*self.position)
 
 
+def count_of(inputs: object, usual: int) -> int:
+    """The number of microbatches in `inputs`, for a call that takes any."""
+    # Only its length tells a stack of microbatches from one that was not put in a list.
+    is_one_tensor = isinstance(inputs, torch.Tensor) and inputs.shape[:1] != (usual,)
+    if is_one_tensor or isinstance(inputs, Mapping) or not isinstance(inputs, Sized):
+        raise ArgumentError(
+            f"inputs is a {type(inputs).__name__}. Pass a list with an item for each microbatch: "
+            "[inputs], if it is one."
+        )
+    if not 0 < len(inputs) <= _MOST_MICROBATCHES:
+        raise ArgumentError(
+            f"The pipeline got {len(inputs)} inputs, but a call takes 1 to {_MOST_MICROBATCHES:,} "
+            "microbatches. Split the call, or pad it."
+        )
+    return len(inputs)
+
+
 def microbatches_of(
-    count: int | None, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
+    count: int, inputs: Sequence[object], targets: Sequence[object], kwargs: Keywords | None
 ) -> list[Microbatch]:
-    """With no `count`, there are as many as there are inputs."""
-    if count is None:
-        count = len(inputs)
-        if not 0 < count <= _MOST_MICROBATCHES:
-            raise ArgumentError(
-                f"The pipeline got {count} inputs, but a call takes 1 to {_MOST_MICROBATCHES:,} "
-                "microbatches. Split the call, or pad it."
-            )
     if not len(inputs) == len(targets) == count:
         raise ArgumentError(
-            f"The pipeline has {count} microbatches, but got {len(inputs)} inputs and "
+            f"The call has {count} microbatches, but got {len(inputs)} inputs and "
             f"{len(targets)} targets. Pass one of each for every microbatch."
         )
     if kwargs is None:
@@ -127,5 +136,5 @@ def _require_list(name: str, values: object, count: int, items: str, kind: type 
             return
         shown += f" of {len(values)}"
     raise ArgumentError(
-        f"{name} is {shown}, but the pipeline has {count} microbatches. Pass a list with {items}."
+        f"{name} is {shown}, but the call has {count} microbatches. Pass a list with {items}."
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from .microbatches import (
     Keywords,
     Microbatch,
     Shapes,
+    count_of,
     microbatches_of,
     require_shapes,
     with_positions,
@@ -29,7 +29,12 @@ from .microbatches import (
 from .runner import ScheduleRunner
 from .schedule import SCHEDULES, check_microbatches
 from .stage import LossFn
-from .uneven import pipeline_counts, require_one_count_for_experts, require_one_count_in_replica
+from .uneven import (
+    do_experts_span_replicas,
+    pipeline_counts,
+    require_one_count_for_experts,
+    require_one_count_in_replica,
+)
 from .values import tensors_in
 
 _STEP = "Pipeline.step()"
@@ -154,7 +159,7 @@ class Pipeline:
 
         with (
             audited_call(self._chunks, self._context, _STEP, is_backward=True) as audit,
-            self._collective_call(_STEP, prepare, self._check_step_counts) as microbatches,
+            self._collective_call(_STEP, prepare) as microbatches,
         ):
             self._audit_batch(microbatches[0])
             with self._sync.step(), self._weight_cache():
@@ -177,11 +182,12 @@ class Pipeline:
         Returns:
             The loss, as for `step`.
         """
-        prepare = partial(self._checked, None, inputs, targets, kwargs)
+
+        def prepare() -> list[Microbatch]:
+            return self._checked(count_of(inputs, self._microbatches), inputs, targets, kwargs)
+
         with (
-            self._collective_call(
-                "Pipeline.evaluate()", prepare, self._check_counts
-            ) as microbatches,
+            self._collective_call("Pipeline.evaluate()", prepare) as microbatches,
             self._evaluating(),
         ):
             losses = self._runner.forward(microbatches, self._loss_fn)
@@ -201,28 +207,28 @@ class Pipeline:
         """
 
         def prepare() -> list[Microbatch]:
-            return microbatches_of(None, inputs, [None] * len(inputs), kwargs)
+            count = count_of(inputs, self._microbatches)
+            return microbatches_of(count, inputs, [None] * count, kwargs)
 
         with (
-            self._collective_call(
-                "Pipeline.predict()", prepare, self._check_counts
-            ) as microbatches,
+            self._collective_call("Pipeline.predict()", prepare) as microbatches,
             self._evaluating(),
         ):
             return self._runner.forward(microbatches, loss_fn=None) or None
 
     @contextmanager
     def _collective_call(
-        self,
-        name: str,
-        prepare: Callable[[], list[Microbatch]],
-        check_counts: Callable[[str, int], None],
+        self, name: str, prepare: Callable[[], list[Microbatch]]
     ) -> Iterator[list[Microbatch]]:
         """Surround a call that all ranks make, so an error reaches all. Yields `prepare()`."""
         with peers_of(self._context).step_call(name, agree_first=True):
             with self._failing_together(name, has_communicated=False):
                 microbatches = prepare()
-            check_counts(name, len(microbatches))
+            if name != _STEP:
+                self._compare_counts(name, len(microbatches))
+            # Ranks may each call a different pipeline. On a GPU, checking would slow every step.
+            elif self._device.type == "cpu" and len(pipeline_counts(self._chunks[0])) > 1:
+                require_one_count_for_experts(ModelIndex(self._chunks), self._microbatches, name)
             with self._failing_together(name, has_communicated=True):
                 yield microbatches
 
@@ -231,19 +237,15 @@ class Pipeline:
         context = self._context if self._has_stages else None
         return failing_together(context, call, has_communicated=has_communicated)
 
-    def _check_step_counts(self, call: str, count: int) -> None:
-        """Ranks may each call a different pipeline. On a GPU, checking would slow every step."""
-        if self._device.type == "cpu" and len(pipeline_counts(self._chunks[0])) > 1:
-            require_one_count_for_experts(ModelIndex(self._chunks), count, call)
-
-    def _check_counts(self, call: str, count: int) -> None:
+    def _compare_counts(self, call: str, count: int) -> None:
         """Refuse numbers of microbatches with which a rank would wait for ever."""
+        if (context := self._context) is None:
+            return
         with self._failing_together(call, has_communicated=True):
-            are_equal = peers_of(self._context).all_equal(str(count))
-        if not are_equal:
-            index = ModelIndex(self._chunks)
-            require_one_count_in_replica(index, count, call)
-            require_one_count_for_experts(index, count, call)
+            require_one_count_in_replica(context, count)
+            if not do_experts_span_replicas(context) or peers_of(context).all_equal(str(count)):
+                return
+        require_one_count_for_experts(ModelIndex(self._chunks), count, call)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -285,7 +287,7 @@ class Pipeline:
 
     def _checked(
         self,
-        count: int | None,
+        count: int,
         inputs: Sequence[object],
         targets: Sequence[object],
         kwargs: Keywords | None,

@@ -10,10 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from parallel_state import AgreementError, _torch_private
+from parallel_state import AgreementError, ParallelContext, _torch_private
 from parallel_state._allow import how_to_allow, is_allowed
+from parallel_state._groups import peers_of
+from parallel_state._peers import Peers
 from parallel_state._sharding import is_expert
 
 from ..._index import ModelIndex
@@ -32,22 +35,26 @@ def pipeline_counts(chunk: nn.Module) -> Counter[int]:
     return vars(_torch_private.unwrapped(chunk)).setdefault(_COUNTS, Counter())
 
 
-def require_one_count_in_replica(index: ModelIndex, microbatches: int, call: str) -> None:
-    """Refuse different numbers of microbatches within a replica. All ranks call this."""
-    with index.peers().agreeing(call):
-        by_role = {role: index.peers(role).all_gather(microbatches) for role in ("pp", "tp_cp")}
-        for role, counts in by_role.items():
-            if len(set(counts)) > 1:
-                raise AgreementError(
-                    f"Ranks {list(index.peers(role).members)} have {counts} microbatches, but they "
-                    "are parts of one replica. Give each of them all of that replica's inputs."
-                )
+def require_one_count_in_replica(context: ParallelContext, microbatches: int) -> None:
+    """Refuse different numbers of microbatches within this replica. No other takes part."""
+    groups = [group for role in ("tp_cp", "pp") for group in peers_of(context, role).groups()]
+    replica = Peers(rank=context.rank, groups=lambda: groups)
+    if not replica.all_equal(str(microbatches)):
+        ranks, counts = zip(*replica.all_gather((dist.get_rank(), microbatches)), strict=True)
+        raise AgreementError(
+            f"Ranks {list(ranks)} have {list(counts)} microbatches, but they are parts of one "
+            "replica. Give each of them all of that replica's inputs."
+        )
+
+
+def do_experts_span_replicas(context: ParallelContext) -> bool:
+    return not set(context.members("etp_ep")) <= set(context.members("tp_cp"))
 
 
 def require_one_count_for_experts(index: ModelIndex, microbatches: int, call: str) -> None:
     """Refuse different numbers of microbatches on ranks that share experts. All ranks call this."""
     context = index.context
-    if context is None or set(context.members("etp_ep")) <= set(context.members("tp_cp")):
+    if context is None or not do_experts_span_replicas(context):
         return
     has_experts = any(is_expert(entry.spec) for entry in index.parameters)
     with index.peers().agreeing(call):
