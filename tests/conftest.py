@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,8 @@ if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+# A script's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tensors are tiny, and threads that wait for a busy core cost far more.
 torch.set_num_threads(1)
 # A thread of Gloo's that is woken would otherwise take the core from the one whose lock it needs.

@@ -12,7 +12,7 @@ from .attention import (
 from .autocast import is_autocast_on, without_autocast
 from .box_exchange import BoxExchange
 from .chain import project
-from .checks import require_all, require_indices
+from .checks import is_among, require_all, require_indices
 from .collectives import all_reduce_
 from .context_parallel import (
     Cut,

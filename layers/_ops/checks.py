@@ -5,6 +5,11 @@ import torch
 from parallel_state import ArgumentError, StateError, _torch_private
 
 
+def is_among(size: object, *allowed: object) -> bool:
+    """`size in allowed`, for sizes or shapes. Dynamo's `in` never finds a dynamic size."""
+    return any(size == one for one in allowed)
+
+
 def require_all(holds: torch.Tensor, values: torch.Tensor, noun: str, rule: str) -> None:
     """Refuse `values` unless all of `holds` is true. A GPU or graph asserts it without a wait."""
     if not values.is_cpu or torch.compiler.is_compiling():

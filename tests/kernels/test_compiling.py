@@ -17,16 +17,15 @@ REDUCTIONS = ("_statistics", "_backward_means", "_sums")
 
 
 def launched_kernels():
-    """The functions in the source that ask which program they are, and that no other one calls."""
+    """The functions in the source that ask which program they are, except the kernels' helpers."""
     folder = Path(layers.__file__).parent / "_backends/triton/kernels"
     functions = [node for path in folder.glob("*.py") for node in ast.parse(path.read_text()).body]
-    calls = [node for one in functions for node in ast.walk(one) if isinstance(node, ast.Call)]
     return {
         node.name
         for node in functions
         if isinstance(node, ast.FunctionDef)
         and re.search(r"= (own_tile|\(?tl\.program_id)\(", ast.unparse(node))
-    } - {ast.unparse(call.func) for call in calls}
+    } - {"own_tile", "_tensor_scale"}
 
 
 @pytest.mark.slow

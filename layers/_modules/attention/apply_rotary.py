@@ -11,7 +11,7 @@ from parallel_state._groups import Coordinates
 from parallel_state._torch_private import works_in_place
 
 from ..._backends import Backend
-from ..._ops import Packing, positions, require_all, require_indices
+from ..._ops import Packing, is_among, positions, require_all, require_indices
 from .value_checks import refuse_if
 
 
@@ -116,7 +116,7 @@ def _refuse_ambiguous_angles(angles: torch.Tensor, packing: Packing, may_wait: b
 
 def _check_position_ids(position_ids: torch.Tensor, length: int, x: torch.Tensor) -> None:
     batch = x.shape[1]
-    if position_ids.shape not in ((length,), (length, 1), (length, batch)):
+    if not is_among(position_ids.shape, (length,), (length, 1), (length, batch)):
         raise ArgumentError(
             f"position_ids has {list(position_ids.shape)} entries, with the sequence first, but "
             f"the batch is {batch} and the whole sequence has {length} tokens. Pass all of their "

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from parallel_state import ArgumentError
 from parallel_state._validation import one_of
 
-from ..._ops import ScoreBias, copy_to_tensor_model_parallel_region
+from ..._ops import ScoreBias, copy_to_tensor_model_parallel_region, is_among
 from .heads import Heads
 from .masks import ScoresShape
 
@@ -91,7 +91,7 @@ def _check(
         found = f"a {type(given).__name__}"
     elif (
         given.dim() != len(allowed)
-        or not all(size in sizes for size, sizes in zip(given.shape, allowed, strict=True))
+        or not all(is_among(size, *sizes) for size, sizes in zip(given.shape, allowed, strict=True))
         or not given.is_floating_point()
         or given.device != device
     ):

@@ -10,7 +10,7 @@ from parallel_state import ArgumentError
 from parallel_state._torch_private import works_in_place
 from parallel_state._validation import whole_number
 
-from ..._ops import Packing, Visibility, checked_boundaries, require_all
+from ..._ops import Packing, Visibility, checked_boundaries, is_among, require_all
 from .value_checks import refuse_if
 
 MASK_TYPES = (
@@ -223,7 +223,8 @@ def with_four_dimensions(mask: torch.Tensor, mask_type: str, batch: int) -> torc
         return mask
     if "padding" in mask_type:
         return mask[:, None, None]
-    return mask[None, None] if mask_type == "arbitrary" or len(mask) not in (1, batch) else mask
+    has_query_rows = mask_type == "arbitrary" or not is_among(len(mask), 1, batch)
+    return mask[None, None] if has_query_rows else mask
 
 
 @works_in_place  # a recomputation need not run it as the first run did
@@ -261,9 +262,9 @@ def _checked_mask(mask: torch.Tensor, scores: ScoresShape) -> torch.Tensor:
     full = mask[:, None, None] if mask.dim() == 2 else mask
     fits = (
         full.dim() == 4
-        and full.shape[0] in (1, batch)
-        and full.shape[1] in (1, heads)
-        and full.shape[2] in (1, queries)
+        and is_among(full.shape[0], 1, batch)
+        and is_among(full.shape[1], 1, heads)
+        and is_among(full.shape[2], 1, queries)
         and full.shape[3] == keys
     )
     if mask.dtype != torch.bool or mask.device != device or not fits:

@@ -12,6 +12,7 @@ from ..._ops import (
     Cut,
     Packing,
     gather_from_sequence_parallel_region,
+    is_among,
     positions,
     scatter_to_sequence_parallel_region,
 )
@@ -133,7 +134,7 @@ class RouterTokens:
         if mask.dtype == torch.bool and mask.device == x.device:
             if mask.shape == x.shape[: min(2, x.dim() - 1)]:
                 return mask.view(len(x), batch) if mask.dim() == 1 else mask
-            if mask.shape in ((batch, 1, 1, length), (1, 1, 1, length)):
+            if is_among(mask.shape, (batch, 1, 1, length), (1, 1, 1, length)):
                 return mask[:, 0, 0].t()[self._positions]
         raise ArgumentError(
             f"padding_mask is {mask.dtype} of shape {tuple(mask.shape)} on {mask.device}. Pass "
