@@ -1,6 +1,7 @@
 """Starting real jobs, and making sure that they end."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -39,8 +40,11 @@ def mpiexec(ranks):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port below the ephemeral ones, any of which another test's Gloo may take meanwhile."""
+    while True:
+        port = secrets.choice(range(10_000, 15_000))
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def pose_as_rank(rank, world_size, port, **more):
