@@ -1,7 +1,6 @@
 """A rank that differs, fails or stays away is named, and nothing hangs."""
 
 import os
-import socket
 import time
 from datetime import timedelta
 
@@ -92,10 +91,7 @@ def test_missing_ranks_are_named_in_a_warning_and_then_in_the_error(rank):
     assert ps.initialize_model_parallel().layout.dp == 4
 
 
-def test_a_dead_store_is_an_error_not_a_wait():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
+def test_a_dead_store_is_an_error_not_a_wait(port):
     def body(rank):
         store = dist.TCPStore("127.0.0.1", port, 2, rank == 0)
         if rank == 0:
