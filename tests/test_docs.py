@@ -1,7 +1,9 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run and print what it says, and its links lead somewhere."""
 
+import io
 import os
 import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -12,12 +14,13 @@ from tests.ranks import run_ranks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(
+    r'^```python\n(.*?)^```\n(?:\n```text title="Output"\n(.*?)^```)?', re.DOTALL | re.MULTILINE
+)
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{index}")
+    pytest.param(code, output, id=f"{page.stem}-{index}")
     for page in PAGES
-    for index, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+    for index, (code, output) in enumerate(EXAMPLE.findall(page.read_text()))
 ]
 
 
@@ -32,18 +35,30 @@ def run_example(rank, code, folder, port):
     torch.manual_seed(1000 + rank)  # as under a launcher, where forked ranks would share a state
     if port is not None and ranks_of(code):
         pose_as_rank(rank, ranks_of(code), port)
-    exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+    with redirect_stdout(io.StringIO()) as printed:
+        exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+    return printed.getvalue()
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, tmp_path):
+def words_and_decimals(text):
+    parts = re.split(r"(\d+\.\d+)", text)
+    return parts[::2], [float(number) for number in parts[1::2]]
+
+
+@pytest.mark.parametrize(("code", "output"), EXAMPLES)
+def test_an_example_runs_and_prints_its_output(code, output, tmp_path):
     backend = ranks_of(code) and "gloo"
-    run_ranks(ranks_of(code) or 1, run_example, code, tmp_path, None, backend=backend)
+    printed = run_ranks(ranks_of(code) or 1, run_example, code, tmp_path, None, backend=backend)
+    if output:
+        words, decimals = words_and_decimals(output)
+        # Another CPU's last bits may round another way in FP8.
+        close = pytest.approx(decimals, rel=0.02 if "fp8" in code else 0.001, abs=0.0015)
+        assert words_and_decimals("".join(printed)) == (words, close)
 
 
 @pytest.mark.gpu(only="null")
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs_on_a_host_with_gpus(code, tmp_path, port):
+@pytest.mark.parametrize(("code", "output"), EXAMPLES)
+def test_an_example_runs_on_a_host_with_gpus(code, output, tmp_path, port):
     """There `init_distributed()` chooses NCCL, which takes no tensor on a CPU."""
     run_ranks(ranks_of(code) or 1, run_example, code, tmp_path, port, backend=None)
 
