@@ -7,11 +7,11 @@ GIB = 2**30
 
 
 class Gpu(NamedTuple):
-    """A GPU in its SXM form, eight to a host. Rates are peaks for a second, without sparsity.
+    """A GPU in its SXM form, eight to a host. Rates are peaks per second, without sparsity.
 
     Attributes:
         memory: The bytes that CUDA offers, which are fewer than the data sheet's.
-        shared_memory: The bytes of it in one multiprocessor.
+        shared_memory: The bytes of shared memory in one multiprocessor.
         flops: By precision. FP8 is emulated in bf16 where it is missing.
         nvlink_bandwidth: In one direction, to the other GPUs of the host.
         network_bandwidth: In one direction, with a network card for each GPU as in a DGX.
@@ -40,7 +40,7 @@ GPUS = {
 
 
 def gpu_called(device_name: str) -> Gpu | None:
-    """The GPU that CUDA gives this name. Hopper's cards for PCIe are slower, and are not known."""
+    """The GPU that CUDA gives this name, or None. Hopper's slower PCIe and NVL cards give None."""
     words = set(re.split(r"\W+", device_name.upper()))
     gpu = next((gpu for gpu in GPUS.values() if gpu.name in words), None)
     return None if gpu and gpu.major_capability == 9 and words & {"PCIE", "NVL"} else gpu

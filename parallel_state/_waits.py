@@ -16,7 +16,7 @@ class WaitTimer(Protocol):
         """Surround a wait, which may be for another stage of the pipeline."""
 
 
-#: Each times the waits for as long as it lives.
+#: Every wait is timed by each of these, until that timer is garbage-collected.
 timers: WeakSet[WaitTimer] = WeakSet()
 _UNOBSERVED = nullcontext()
 
@@ -38,7 +38,7 @@ def waiting(name: str, group: dist.ProcessGroup | None = None) -> AbstractContex
 
 
 def all_reduce_max_(x: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
-    """Raise each element of `x` to its largest value on the ranks of `group`, if there is one."""
+    """Replace `x` by its elementwise maximum over `group`. With None it stays as it is."""
     if group is not None:
         with waiting("all_reduce", group):
             dist.all_reduce(x, dist.ReduceOp.MAX, group)

@@ -45,8 +45,8 @@ _NOT_COMPARED = {
     "get_embedding_ranks",
     "get_position_embedding_ranks",
 }
-# The options that fit only a layout with model parallelism, or with all of its ranks.
-_OPTIONS_OF_A_SHAPE = (
+# Options that are valid only for some layouts, and so go when model parallelism is taken out.
+_LAYOUT_DEPENDENT_OPTIONS = (
     "hierarchical_context_parallel_sizes",
     "hybrid_context_parallel",
     "min_dynamic_context_parallel_size",
@@ -83,7 +83,7 @@ class ContextArguments:
     members_only: bool = False
 
     def without_model_parallelism(self) -> "ContextArguments":
-        kept = {name: v for name, v in self.keywords.items() if name not in _OPTIONS_OF_A_SHAPE}
+        kept = {k: v for k, v in self.keywords.items() if k not in _LAYOUT_DEPENDENT_OPTIONS}
         return ContextArguments(self.call, DEFAULT_SIZES, kept)
 
     def options(self) -> Options:

@@ -51,7 +51,7 @@ class GroupBuilder:
         """Create the missing groups, under the names from `first_name` on.
 
         Args:
-            most_held: The number of groups that fillers bring each rank up to.
+            most_held: Filler groups are added until this rank holds that many.
             next_name: Torch's counter afterwards. By default it ends as it began.
         """
         self._timeout = timeout

@@ -68,6 +68,10 @@ class ParallelContext:
     def offline(cls, layout: Layout, rank: int) -> ParallelContext:
         """A context with ranks and shards but no processes, for checkpoint converters.
 
+        Layers that are built under it hold that rank's shards, which `layers.load_checkpoint` and
+        `layers.load_full_state_dict` fill. Before initialisation, Megatron's setters, such as
+        `set_tensor_model_parallel_rank`, shard new layers in the same way.
+
         Args:
             layout: Any layout, whatever the size of the world.
             rank: The rank of it to stand in for.
@@ -114,6 +118,22 @@ class ParallelContext:
 
     def group(self, name: str) -> dist.ProcessGroup:
         """This rank's process group of that name.
+
+        Most names join the axes along which the members differ. By the traffic that they carry:
+
+        - The layers': `tp`, `cp`, `tp_cp`, `tp_pp`, `ep`, `etp`, `etp_ep`, `etp_ep_pp`, `gtp` and
+          `egtp`. `mp` and `etp_ep_egtp_pp` add the GTP axis. On request, `hcp_N` for each level,
+          and `dynamic_N` (or `hybrid_N`) and `tp_dynamic_N` for each size.
+        - Gradients: `dp`, `dp_cp`, `edp`, `intra_dp_cp` and `intra_edp`, each also with `_no_gtp`,
+          and `optimizer_instance`. With several instances, `inter_dp_cp` and `inter_edp`.
+        - The pipeline's: `pp`, `embedding` and `position_embedding`.
+        - Amaxes: `amax` (also called `tp_dp_cp`), `tp_dp`, `amax_tp` and `amax_tp_cp`.
+        - CPU tensors: `dp_gloo`, `dp_cp_gloo`, `edp_gloo`, `intra_dp_cp_gloo` and `intra_edp_gloo`.
+        - All-gathers, on request: `dp_cp_all_gather`, `param_all_gather` and
+          `expert_param_all_gather`.
+
+        Groups of one kind that have the same ranks share a communicator, as do groups of a single
+        rank. A group with NCCL options of its own never shares.
 
         Args:
             name: Such as "tp", "dp_cp", "pp", "embedding" or "amax".
@@ -173,8 +193,13 @@ class ParallelContext:
     def release(self) -> None:
         """Free the memory of this context's communicators until `restore`.
 
-        Every rank of the context calls this. Sizes and ranks stay available, and asking for a group
-        is an error. Calling it again does nothing.
+        Every rank of the context calls this, and calling it again does nothing. Sizes, ranks and
+        `barrier` stay available. Asking for a group is an error, and a group that was fetched
+        earlier must not be used.
+
+        From NCCL 2.29.7 the communicators are suspended in place, except the two-rank ones that
+        torch makes for a pipeline's sends. Otherwise the groups are destroyed. The world group,
+        userbuffers and MPI communicators are not freed.
         """
         self._require_processes("release()")
         if self._is_released:
@@ -210,8 +235,9 @@ class ParallelContext:
     def mpi_communicator(self, name: str) -> Any:
         """An mpi4py communicator with the members and the order of the group `name`.
 
-        `destroy` frees it. Every member must ask. If MPI has not been started yet, so must every
-        other rank of the world.
+        Every member calls this, and `destroy` frees the result. If MPI has not been started yet,
+        the first call starts it, so every other rank of the world must then call this too. The job
+        must come from mpirun, or from srun with `--mpi=pmix` or `--mpi=pmi2`.
 
         Args:
             name: As for `group`.
@@ -232,7 +258,15 @@ class ParallelContext:
     def initialize_userbuffers(self, shape: Sequence[int], **options: Any) -> None:
         """Set up Transformer Engine's userbuffers on the TP groups, for your own TE modules.
 
-        Every rank calls this.
+        Userbuffers let those modules overlap their collectives with their products, through the
+        `ub_overlap_*` flags. Our layers overlap without them. Every rank calls this with the same
+        arguments, before it builds the modules.
+
+        TE takes consecutive ranks of the whole world for its TP groups. So any other order, a
+        context on a subset of the ranks, and TP 1 are refused.
+
+        Example:
+            context.initialize_userbuffers((seq_len * micro_batch, hidden), use_fp8=True)
 
         Args:
             shape: (sequence length x microbatch size, hidden size), before TP divides either.
@@ -257,7 +291,7 @@ class ParallelContext:
         self._userbuffers = buffers
 
     def destroy_userbuffers(self) -> None:
-        """Free this context's userbuffers, if it has any, and the groups that TE made for them."""
+        """Free any userbuffers and the groups that TE made for them. `destroy` calls this too."""
         buffers = self._userbuffers
         self._userbuffers = None
         if buffers is not None:
@@ -266,7 +300,8 @@ class ParallelContext:
     def destroy(self) -> None:
         """Destroy this context's groups and no others. Calling it again does nothing.
 
-        If `release` has suspended them in place, every rank of the context must call this.
+        If `release` has suspended them in place, every rank of the context must call this: they are
+        resumed first, or NCCL would leak them.
 
         Raises:
             AgreementError: The audit found a fault in the last steps. The groups are gone even so.
@@ -301,7 +336,7 @@ class ParallelContext:
         return can_build_alone() or self.layout.world_size == dist.get_world_size()
 
     def _read_members(self) -> None:
-        """Take the members of this rank's groups from the communicators, under every name."""
+        """Take the members of this rank's groups from the plan, under their names and aliases."""
         by_role = self._communicators.plan.members
         self._members = by_role | {
             alias: by_role[role] for alias, role in self._table.aliases.items()

@@ -78,18 +78,23 @@ def initialize_model_parallel(
         virtual_pipeline_model_parallel_size: The model chunks on each pipeline rank, for an
             interleaved schedule.
         pipeline_model_parallel_comm_backend: "nccl", "ucc" or "gloo", for the pipeline group. By
-            default the world's.
+            default the world's. "ucc" needs a torch built with it, and refuses
+            `CUDA_DEVICE_MAX_CONNECTIONS=1`. It sets those of Megatron's `UCX_*`, `UCC_*` and
+            related variables that you have not set, until the group is destroyed.
         use_sharp: Reduce in the InfiniBand switches, on the group that `sharp_enabled_group` names.
+            It needs NCCL 2.27. `NCCL_COLLNET_ENABLE` must be unset, as it applies to every group.
         context_parallel_size: The ranks that split each sequence.
         hierarchical_context_parallel_sizes: Factors of that size, nearest ranks first. Each gets
             a group.
         hybrid_context_parallel: Also build groups of 2, 4, 8 and so on neighbours in DP x CP.
         expert_model_parallel_size: The ranks that hold different experts.
-        num_distributed_optimizer_instances: Into how many parts DP x CP is cut, each of which
+        num_distributed_optimizer_instances: The number of parts into which DP x CP is cut. Each
             shards a whole copy of the optimiser's state.
         expert_tensor_parallel_size: The ranks that split each expert's weights. By default
             `tensor_model_parallel_size`.
-        nccl_communicator_config_path: Megatron's YAML file of NCCL options for each group.
+        nccl_communicator_config_path: Megatron's YAML file of NCCL options for each group, which
+            `get_nccl_options` describes. It is read by `yaml.safe_load`, and may have 64 KiB, and
+            2,000 entries with its aliases expanded. Ranks compare its content, not its path.
         distributed_timeout_minutes: Bounds the wait for other ranks, and every collective on every
             group.
         order: The axes, from the one whose ranks are neighbours to the slowest.
@@ -105,11 +110,12 @@ def initialize_model_parallel(
             the reduction of gradients.
         use_fp8: Changes nothing, since the amax groups always exist.
         pipeline_model_parallel_split_rank: The first decoder stage of an encoder-decoder model.
-        share_communicators: Let groups that have the same ranks and the same lane use one
-            communicator.
+        share_communicators: Let groups that have the same ranks and carry the same kind of traffic
+            use one communicator. `ParallelContext.group` lists the kinds.
         rank_offset: The first rank of a layout that takes only a part of the world.
         local_world_size: The number of ranks in that part. The others need not call this, and may
-            initialize parts of their own at the same time.
+            initialize parts of their own at the same time. Under `TORCH_DIST_INIT_BARRIER=1`, all
+            ranks must make the same call.
         dynamic_context_parallel: Build groups of 1, 2, 4 and so on neighbours in DP x CP, with and
             without their tensor-parallel peers, for Megatron to give each sequence what it needs.
         min_dynamic_context_parallel_size: The smallest of those groups.

@@ -32,7 +32,7 @@ def register_model_parallel_teardown(stage: TeardownStage, callback: Callable[[]
     """Have every `destroy_model_parallel` call a function, even with nothing to destroy.
 
     Args:
-        stage: When. Within a stage, the callback that was registered last runs first.
+        stage: When it runs. Within a stage, the callback that was registered last runs first.
         callback: It takes no argument. Registering it again changes nothing.
     """
     registered = teardown_callbacks[one_of("stage", stage, TeardownStage)]

@@ -72,6 +72,36 @@ class Tunings:
 def get_nccl_options(pg_name: str, nccl_comm_cfgs: Mapping[str, Mapping[str, object]]) -> Any:
     """The `pg_options` that Megatron's configuration gives a group, or None without an entry.
 
+    Use it for a group of your own. Ours get their options from `nccl_communicator_config_path`, a
+    YAML file with the same entries. An entry may set:
+
+    - `min_ctas` and `max_ctas`: 1 or more. NCCL refuses a minimum alone, so its default maximum,
+      64, is added to one.
+    - `cga_cluster_size`: 0 to 8.
+    - `net_name`: IB or Socket.
+    - `is_high_priority_stream`: true or false.
+
+    The entries, and `high_priority_stream_groups`, have Megatron's names for the groups:
+
+    | Megatron's name | Our groups |
+    |---|---|
+    | `dp`, `cp`, `pp`, `ep`, `tp_dp`, `intra_dp_cp` | The same |
+    | `dp_cp` | `dp_cp`, the dense all-gather groups, and `dynamic_N` |
+    | `tp`, `tp_cp`, `tp_dp_cp` | The same, and the amax groups over those ranks |
+    | `tp_cp` | Also `tp_dynamic_N` |
+    | `mp`, `hcp` | `mp` and `tp_pp`, `hcp_N` |
+    | `embd`, `pos_embd` | `embedding`, `position_embedding` |
+    | `ep_tp`, `tp_ep_mp`, `tp_ep_pp` | `etp`, `etp_ep`, `etp_ep_pp` |
+    | `ep_dp` | `edp` and `expert_param_all_gather` |
+    | `intra_ep_dp`, `inter_ep_dp` | `intra_edp`, `inter_edp` and `inter_dp_cp` |
+    | `intra_dist_opt_instance` | `optimizer_instance` |
+    | `gtp_remat`, `expt_gtp_remat`, `tp_ep_gtp_remat_pp` | `gtp`, `egtp`, `etp_ep_egtp_pp` |
+    | `gtp_remat_dp`, `gtp_remat_dp_cp`, `ep_gtp_remat_dp` | Under GTP: `dp`, `dp_cp`, `edp` |
+
+    Under GTP, `dp`, `dp_cp` and `ep_dp` mean our groups that end in `_no_gtp`. In the file, a name
+    that Megatron has retired is ignored with a warning. So are options for a group that does not
+    run on NCCL.
+
     Args:
         pg_name: The group's name in Megatron's YAML file, such as "dp_cp".
         nccl_comm_cfgs: That file's content.

@@ -38,7 +38,8 @@ class LaunchInfo:
             "mpi" covers every launcher of MPI programs but srun, such as jsrun and Flux.
         rank: This process's number among all ranks of the job.
         world_size: The number of ranks in the job.
-        local_rank: Its number among the ranks of this host, which is not always its device's index.
+        local_rank: Its number among the ranks of this host, or `rank` if the launcher gives none.
+            The GPU's index is this number modulo the number of visible GPUs.
         master_addr: The host of rank 0, where the ranks meet.
         master_port: The port of the store on that host.
         device: Such as "cuda:3". `init_distributed` chooses it.
@@ -77,8 +78,40 @@ class LaunchInfo:
 def detect_launch(environ: Mapping[str, str] | None = None) -> LaunchInfo:
     """Read this process's place in its job from the environment. Nothing is contacted.
 
-    The innermost launcher wins: torchrun, then mpirun, then srun. Under MPI the master is known
-    only if `MASTER_ADDR` names it; `init_distributed` otherwise asks rank 0.
+    It needs no torch. These variables give the rank and the size:
+
+    | Launcher | Rank | Size |
+    |---|---|---|
+    | torchrun, DeepSpeed, Ray Train, Azure ML | `RANK` | `WORLD_SIZE` |
+    | srun, with any `--mpi` | `SLURM_PROCID`, with `SLURM_STEP_ID` | `SLURM_STEP_NUM_TASKS` |
+    | Open MPI | `OMPI_COMM_WORLD_RANK` | `OMPI_COMM_WORLD_SIZE` |
+    | mpiexec of MPICH, Intel MPI or MVAPICH | `PMI_RANK` | `PMI_SIZE` |
+    | MVAPICH2's mpirun_rsh | `MV2_COMM_WORLD_RANK` | `MV2_COMM_WORLD_SIZE` |
+    | Flux | `FLUX_TASK_RANK` | `FLUX_JOB_SIZE` |
+    | LSF's jsrun | `JSM_NAMESPACE_RANK` | `JSM_NAMESPACE_SIZE` |
+    | Cray PALS | `PALS_RANKID` | `PMI_SIZE`, or else your `WORLD_SIZE` |
+    | Cray's aprun | `ALPS_APP_PE` | Your `WORLD_SIZE` |
+    | `mpiexec -pmi-port`, MVAPICH 3's mpirun_rsh | `PMI_ID` | Your `WORLD_SIZE` |
+    | prterun, or another PMIx server | `PMIX_RANK` | Your `WORLD_SIZE` |
+
+    If several launchers' variables are set, the innermost wins. Unless `PARALLEL_STATE_LAUNCHER`
+    names it, that is taken to be the first of these:
+
+    1. Torchrun itself, or DeepSpeed's launcher, even with one rank.
+    2. `RANK`, `WORLD_SIZE` and `LOCAL_RANK` from any other source. `WORLD_SIZE=1`, as a container's
+       hook exports it, gives way to an MPI launcher of several ranks.
+    3. An MPI launcher.
+    4. srun.
+    5. `RANK` and `WORLD_SIZE` alone. These also win over a launcher that gives no size.
+
+    A batch script that exports `RANK=$SLURM_PROCID` and `LOCAL_RANK` above its srun or mpirun line
+    gives every task 0. So if both are 0 and `WORLD_SIZE` is the number of tasks, the launcher's
+    ranks count instead. They do not if a program has evidently started ranks of its own: it has set
+    `LOCAL_WORLD_SIZE`, or a loopback `MASTER_ADDR` in a step of several nodes. A wrapper that gives
+    rank 0 to another task than the first must set `PARALLEL_STATE_LAUNCHER=torchrun`.
+
+    Under MPI the master is known only if `MASTER_ADDR` names it; `init_distributed` otherwise asks
+    rank 0. Under Slurm the default port lies between 15000 and 28999.
 
     Args:
         environ: The variables to read; by default this process's.

@@ -55,7 +55,12 @@ def init_distributed(
     """Join the job that torchrun, srun or mpirun started, and select this rank's GPU.
 
     With no launcher it makes a world of one. If `torch.distributed` is up already, this only
-    describes it.
+    describes it. After `destroy_process_group()` or a restart by torchrun, call it as before: each
+    world uses a fresh part of the store.
+
+    Rank 0 holds a socket for every other rank, so this raises the soft limit on open files to the
+    hard one. If it has started MPI, an uncaught exception aborts the job, which would otherwise
+    wait in `MPI_Finalize`.
 
     Example:
         launch = init_distributed()
@@ -68,7 +73,8 @@ def init_distributed(
         join_timeout_minutes: Bounds the wait for the other ranks. Those that stay away are named.
         bind_device: Pass `device_id` to torch, so that NCCL connects the world group at once,
             and splits the groups that you make from it. Ours are built as quickly either way.
-            On the NCCL back end of torch 2.16, the world is always bound.
+            The NCCL back end of torch 2.16 connects every group at once, and would guess its GPU,
+            so there the world and our groups are always bound to this rank's.
 
     Returns:
         This process's rank, device and back end, each with the reason for it.

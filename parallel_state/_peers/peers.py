@@ -50,7 +50,7 @@ class Peers:
         scope: A name that no other set of ranks has in the store. With none, there are no roll
             calls, and step calls are not counted.
         timeout: How long they wait for each other.
-        groups: Gives the process groups over which a collective runs, one after the other. It is
+        groups: Returns the process groups over which a collective runs, one after the other. It is
             asked each time, since a context's groups may be rebuilt.
     """
 
@@ -101,8 +101,8 @@ class Peers:
     ) -> None:
         """Hold a roll call: wait until all have made `call` with equal settings, or raise on all.
 
-        A dry run holds none. What it must compare too goes through `all_gather` and
-        `require_equal`.
+        A dry run skips roll calls. Settings that it must still compare go through `all_gather` and
+        `require_equal` instead.
 
         Args:
             failure: Why this rank cannot go on. It raises that, and the others are told.

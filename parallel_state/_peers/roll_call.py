@@ -1,6 +1,7 @@
 """The roll call, at which ranks find out whether all have come, and with equal settings.
 
-It runs through the store, because a collective cannot tell which rank is missing.
+It runs through the store, because a collective cannot tell which rank is missing. The manual calls
+the roll call before a context's groups are built "the agreement".
 
 When all is well, a rank makes three requests. It adds itself and a hash of its settings to one
 counter, waits for the result, and publishes its record. The last rank to arrive writes the result:

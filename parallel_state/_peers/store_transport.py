@@ -13,8 +13,8 @@ from .call_log import SharedCall, world_log
 from .outcome import Outcome
 from .store import REQUESTS_PER_SECOND, Store, compress, decompress, poll, with_prefix
 
-# A rank whose heartbeat has stopped for so many beats is dead. A call that holds Python's lock
-# stops it too, so the short limit applies only while the wait keeps a process from exiting.
+# A rank whose heartbeat has stopped for so many beats is dead. A call that holds the GIL stops it
+# too, so the short limit applies only while the wait keeps a process from exiting.
 _SILENT_BEATS = 120
 _SILENT_BEATS_AT_EXIT = 10
 
@@ -22,7 +22,7 @@ _SILENT_BEATS_AT_EXIT = 10
 class StoreTransport:
     """Carries the outcomes of one `Peers.run` through the store. It outlives groups and world.
 
-    From its making until the end of that call, a thread gives the store this rank's heartbeat.
+    From construction until that call ends, a thread writes this rank's heartbeat to the store.
 
     Args:
         name: What the ranks are doing, for messages.

@@ -59,8 +59,9 @@ class Layout:
         vpp: The model chunks on each pipeline rank, for an interleaved schedule.
         order: The axes, from the one whose ranks are neighbours to the slowest.
         gtp: Of the `dp` ranks, those over which Megatron's generalised tensor parallelism shards
-            a weight. Our layers treat them as any other data-parallel ranks. The axis follows
-            `cp`, unless `order` names it.
+            a weight. They still count in `dp`, and our layers treat them as any other
+            data-parallel ranks. `dp_no_gtp` is `dp` without this axis, which follows `cp` unless
+            `order` names it.
         egtp: The same for experts and `edp`. It follows `ep`.
         gtp_sequence_shards: The factor of `gtp` that is taken from `cp` instead of `dp`. Above 1,
             dense layers have the order tp-gtp-cp-dp-pp, as in Megatron.

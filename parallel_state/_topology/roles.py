@@ -1,4 +1,7 @@
-"""The table of groups: each role's name, members and lane. Needs no torch."""
+"""The table of groups: each role's name, members and lane. Needs no torch.
+
+A role is a kind of group, such as "tp". Its name is the one that `ParallelContext.group` takes.
+"""
 
 import itertools
 from collections import defaultdict
@@ -85,7 +88,7 @@ _EXPERT_GTP_VARIANTS = {
     "edp": Role("edp_no_gtp", _GRADIENTS, ("edp_no_gtp",), "ep_dp"),
     "etp_ep_pp": Role("etp_ep_egtp_pp", _MODEL, ("etp", "ep", "egtp", "pp"), "tp_ep_gtp_remat_pp"),
 }
-# Such a variant takes over the role's key in the NCCL file, and Megatron has these for the role.
+# Such a variant takes over its role's name in the NCCL file, and the role itself gets these.
 _KEYS_UNDER_GTP = {"dp_cp": "gtp_remat_dp_cp", "dp": "gtp_remat_dp", "edp": "ep_gtp_remat_dp"}
 
 _DENSE_WITH_GLOO = ("dp_cp", "dp", "intra_dp_cp")

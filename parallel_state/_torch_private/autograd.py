@@ -95,11 +95,11 @@ def are_plain_tensors(*tensors: torch.Tensor | None) -> bool:
 def below_autograd_and_autocast(
     x: torch.Tensor, *others: torch.Tensor | None
 ) -> AbstractContextManager[object] | None:
-    """A context in which an autograd function's operations skip the kernels of those two.
+    """A context in which an autograd function's operations bypass autograd and autocast, or None.
 
-    Autograd's would record nothing there, but take the host's time. Views and writes are still
-    tracked. There is none for a subclass or a mode, which may need autograd's to decompose `to`
-    and its like, nor for a device with an autocast of its own.
+    Autograd would record nothing there, but take the host's time. Views and writes are still
+    tracked. The result is None for a tensor subclass or a mode, which may need autograd to
+    decompose `to` and its like, and for a device with an autocast of its own.
     """
     is_plain = are_plain_tensors(x, *others) and not torch._C._len_torch_dispatch_stack()
     if is_plain and (x.is_cuda or x.is_cpu):
@@ -126,7 +126,7 @@ def backward_pass_id() -> int | None:
 
 
 def wants_all_gradients() -> bool:
-    """Whether this backward pass has no `inputs`, and is not `autograd.grad`. A graph has none."""
+    """Whether this backward pass has no `inputs` and is not `autograd.grad`, as when compiled."""
     return torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid()
 
 

@@ -59,7 +59,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def share_hooks(old: nn.Module, new: nn.Module) -> None:
-    """Have `new`, which takes the place of `old`, run its hooks. Their handles remove them too."""
+    """Have `new`, which takes the place of `old`, run its hooks. The old handles stay valid."""
     for name, table in vars(old).items():
         if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
             vars(new)[name] = table

@@ -17,6 +17,7 @@ slots=$(printf "%s:$per_host," "${hosts[@]}")
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 export PYTHONUNBUFFERED=1
 # Triton's default cache is in the home folder. Hosts that share it over NFS fail with "Stale file handle".
+# Set TRITON_CACHE_DIR to another local folder if /tmp is mounted noexec, or shared with users whom you do not trust.
 [ -n "${TRITON_HOME:-}" ] || export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-/tmp/triton-cache-$UID}"
 
 options=(-n $((${#hosts[@]} * per_host)))

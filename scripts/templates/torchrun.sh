@@ -11,6 +11,7 @@ set -euo pipefail
 
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # Triton's default cache is in the home folder. Hosts that share it over NFS fail with "Stale file handle".
+# Set TRITON_CACHE_DIR to another local folder if /tmp is mounted noexec, or shared with users whom you do not trust.
 [ -n "${TRITON_HOME:-}" ] || export TRITON_CACHE_DIR="${TRITON_CACHE_DIR:-/tmp/triton-cache-$UID}"
 # If the hosts have several networks, name the one that joins them:
 # export NCCL_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0
