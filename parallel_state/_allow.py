@@ -31,6 +31,17 @@ class allow:
     Each check raises when a program would train another model than one process does. Its error
     gives its name. Call this on every rank.
 
+    A few right programs cannot be told from a fault, and need it:
+
+    | A program that | Allows |
+    |---|---|
+    | Steps torch's optimiser on unsummed gradients, then averages the weights | `gradients` |
+    | Clips gradients that it has yet to sum, if only to measure their norm | `gradients` |
+    | Clips or scales a module alone, when that is a whole pipeline stage | `rescaling` |
+    | Copies the same values into each shard of a matrix by hand | `equal_shards` |
+    | Passes random inputs and targets that a pipeline stage does not read | `inputs` |
+    | Keeps a rank's own counter or average inside the model | `buffers` or `weights` |
+
     Example:
         parallel_state.allow("gradients", "weights")  # replicas take local steps, on purpose
 
