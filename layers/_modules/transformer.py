@@ -35,7 +35,11 @@ from .norm import NORMALIZATIONS
 from .te_keywords import check_keywords, without_idle_overlaps
 from .te_positions import with_te_positions
 
-_WITHOUT_PADDING = {"padding": "no_mask", "padding_causal": "causal"}
+_WITHOUT_PADDING = {
+    "padding": "no_mask",
+    "padding_causal": "causal",
+    "padding_causal_bottom_right": "causal_bottom_right",
+}
 
 # The output of attention or the MLP, paired with its norm's output if that is the residual.
 _SublayerOutput = torch.Tensor | tuple[torch.Tensor, torch.Tensor]

@@ -112,3 +112,12 @@ def test_on_a_gpu_only_the_first_call_waits_to_check_masks_and_angles():
         call(~visible)
         call(~visible, position_ids=torch.arange(N, device="cuda"))
     assert not waits
+
+
+@pytest.mark.parametrize("mask_type", ["causal", "causal_bottom_right"])
+def test_one_mask_hides_only_the_keys_of_a_transformer_layer(mask_type):
+    layer = layers.TransformerLayer(16, 32, 2).eval()
+    x = torch.randn(6, 2, 16)
+    padding = torch.arange(6) >= torch.tensor([[6], [4]])
+    found = layer(x, padding, f"padding_{mask_type}")
+    torch.testing.assert_close(found, layer(x, padding, mask_type))
