@@ -109,6 +109,10 @@ def autocast(
 ) -> Iterator[None]:
     """Run this thread's forward passes in FP8, and their backward passes, also after the region.
 
+    For its backward pass, a layer keeps FP8 copies of its input and its weight. As in Transformer
+    Engine, a forward product with per-tensor scales uses the tensor cores' fast accumulation, and
+    the backward products do not. A region that ends in an exception records no amaxes.
+
     Example:
         with fp8.autocast(recipe=fp8.Float8CurrentScaling()):
             loss = model(x).sum()
@@ -121,7 +125,9 @@ def autocast(
         recipe: A recipe of this package or of Transformer Engine. By default current scaling, or
             delayed scaling when calibrating.
         amax_reduction_group: The ranks that share delayed scaling's amaxes. By default TP x CP x DP
-            of each layer's context.
+            of each layer's context. A layer with none uses the current context's, or else the
+            world, unless it is built and run inside `parallel_state.use(None)`. A group is refused
+            if it omits an axis along which a layer is split, or reaches another pipeline stage.
     """
     region = _region(enabled, calibrating, recipe, amax_reduction_group)
     outer_region = thread.region

@@ -65,7 +65,8 @@ def monitor(model: nn.Module | Iterable[nn.Module]) -> Iterator[CastMonitor]:
     Yields:
         An object whose `report()` gives the casts so far, also after the scope has ended. The
         report prints as a table. `report[layer][operand]` has the largest magnitude as `amax`, its
-        `scale`, and the shares of values that `saturated` and that `underflowed` to zero.
+        `scale`, and the shares of values that `saturated` and that `underflowed` to zero. The
+        `amax` is infinite if a value was not finite.
     """
     metas = _by_label(model)
     for meta in metas.values():

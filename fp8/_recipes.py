@@ -47,7 +47,7 @@ def _require_implemented(field: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The base class of the recipes, with Transformer Engine's questions about their kind.
+    """The base class of the recipes. They are immutable, and have Transformer Engine's methods.
 
     Args:
         fp8_dpa, fp8_mha: FP8 attention is not implemented, so they must be False.
@@ -117,15 +117,26 @@ class Recipe:
 class DelayedScaling(Recipe):
     """Delayed scaling: a tensor's scale is `format max / amax / 2**margin`, from earlier steps.
 
+    A layer keeps this state in `fp8_meta["scaling_fwd"]` and `fp8_meta["scaling_bwd"]`. Each has an
+    `amax_history` and a `scale`, with Transformer Engine's columns and order of history. The state
+    follows `to(device)` and `deepcopy`, and `reset_parameters()` clears it. It is no buffer, so
+    neither `bfloat16()` nor DDP's broadcast touches it. An update advances only the layers that
+    ran, so an expert that got no tokens keeps its history.
+
+    A gradient has no history until an update has seen a finite amax above zero. Until then, and
+    always in evaluation mode, its scale is the largest power of two that fits it. Finding that
+    takes one more pass over the gradient, and no wait for the device.
+
     Args:
         margin: How many powers of two to leave free above the amax.
         fp8_format: `Format.HYBRID` or `Format.E4M3`.
-        amax_history_len: How many steps' amaxes are kept.
+        amax_history_len: How many steps' amaxes are kept. A loaded history must have this length.
         amax_compute_algo: "max", "most_recent", or a function from one layer's history to its
             amaxes.
         scaling_factor_compute_algo: A function of `(amax, old_scale, fp8_max, recipe)` that gives
             the scales.
-        reduce_amax: Share amaxes, and so scales, over the amax group.
+        reduce_amax: Share amaxes, and so scales, over the amax group. Sequence parallelism needs
+            it, since that gathers several ranks' FP8 shards into one tensor with one scale.
         fp8_dpa, fp8_mha, backward_override, fp8_gemm_fprop, fp8_gemm_dgrad, fp8_gemm_wgrad: Not
             implemented: see `Recipe`.
     """

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from parallel_state import _torch_private
-from parallel_state._torch_private import is_capturing
+from parallel_state._torch_private import are_plain_tensors, is_capturing
 
 
 class HostFlags:
@@ -32,7 +31,7 @@ class HostFlags:
     @staticmethod
     def copy(targets: Sequence[tuple["HostFlags", object]], flags: torch.Tensor) -> None:
         """Start one copy of `flags`, which has a row for each of the targets and its version."""
-        if flags.is_meta or not _torch_private.are_plain_tensors(flags):
+        if flags.is_meta or not are_plain_tensors(flags):
             # No values to read. On meta assume true, so that a step is counted like any later one.
             for target, _ in targets:
                 target.values = [flags.is_meta] * flags.shape[1]

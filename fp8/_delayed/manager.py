@@ -77,9 +77,13 @@ class _StageLayerCheck:
 class Fp8Manager:
     """Updates a model's delayed scales once per optimiser step.
 
-    Scales then stay fixed over a step's microbatches, ranks may run different layers, and nothing
-    waits for the host. Every rank of the amax group makes a manager. The model is managed for as
-    long as this object lives.
+    Scales then stay fixed over a step's microbatches, ranks may run different layers, and the host
+    never waits for the device. Every rank of the amax group makes a manager. The model is managed
+    for as long as this object lives.
+
+    A layer that is tied across pipeline stages has one state, and needs a manager on each of them.
+    `Pipeline.step` and `GradientSync.finish` share its amaxes in one more all-reduce, so call
+    `update` after those.
 
     Example:
         manager = fp8.Fp8Manager(model, fp8.DelayedScaling())
@@ -91,9 +95,9 @@ class Fp8Manager:
 
     Args:
         model: A module, a DDP or FSDP2 wrapper, or a list of pipeline chunks. On some stage it must
-            have a layer of ours that can run in FP8.
+            have a layer of ours that can run in FP8. With stages, the first `update` checks that.
         recipe: A `DelayedScaling`, ours or Transformer Engine's.
-        amax_reduction_group: The ranks that share amaxes. By default the layers' TP x CP x DP.
+        amax_reduction_group: The ranks that share amaxes. By default as for `autocast`.
 
     Attributes:
         recipe: The recipe, to pass to `autocast`.
@@ -192,7 +196,7 @@ class Fp8Manager:
             if meta.has_unshared_amaxes:
                 raise StateError(
                     f"Layer {meta.name} is tied across pipeline stages, and its copies have not "
-                    "shared their amaxes yet, so their scales would part. Call update() after "
+                    "shared their amaxes yet, so their scales would differ. Call update() after "
                     "Pipeline.step() or GradientSync.finish(), also when you calibrate."
                 )
 

@@ -143,11 +143,8 @@ class Fp8Meta:
         if known.values[product]:
             return True
         # A CUDA graph is replayed after later updates too, and must choose on the device.
-        return (
-            False
-            if known.version == self._scales_version() and not _torch_private.is_capturing()
-            else None
-        )
+        is_known = known.version == self._scales_version() and not _torch_private.is_capturing()
+        return False if is_known else None
 
     def _scales_version(self) -> tuple[int, int]:
         """Each update writes all the scales, and a manager may have moved them into a new table."""

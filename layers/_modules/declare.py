@@ -73,7 +73,7 @@ def declare(
         parts: That dimension is this many blocks, such as a gate and a value, and the parameter
             has its share of each.
         expert_dim: This dimension is split over the expert-parallel ranks. Expert TP then takes
-            the place of TP.
+            the place of TP. FSDP2 gathers such a stack only while `module` is being called.
         partial_grad: Every tensor-parallel rank holds it whole and computes a term of its
             gradient, so sum that over them.
         global_name: Its path in the whole model, which keys its stored state and, unless it has a

@@ -59,8 +59,9 @@ class Linear(_SingleProduct):
         return_bias: Return the bias beside the product, and do not add it.
         init_method: Fills the whole weight, of which each rank then keeps its shard. By default
             `normal_init(0.023)`.
-        fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`, which the caller
-            makes.
+        fuse_wgrad_accumulation: Add the weight's gradient into `weight.main_grad`, without rounding
+            it to 16 bits, and leave `weight.grad` None. You create and reduce `main_grad`. Biases
+            and norms still use `grad`.
         parameters_split: Keep the weight and the bias in parts along the output features, as
             `<name>_weight` and `<name>_bias`. Pass names for equal parts, or each one's size. Under
             "column", the output is this rank's share of each in turn.
@@ -70,13 +71,16 @@ class Linear(_SingleProduct):
         name: Its path in the whole model, which keys its random values and stored state. Layers
             with one name on several stages are tied. By default it is numbered.
         context: The `ParallelContext` that the layer keeps; by default the current one.
-        backend: "auto", "te", "triton", "apex" or "torch".
+        backend: "auto", "te", "triton", "apex" or "torch". On the meta device, all mean "torch".
         generator: Draw initial values as torch would draw the whole tensors from it.
         expert_index: Makes it a layer of that expert, counted over all ranks, on the expert groups.
+            With no `name`, it is stored under its module path, with the last number replaced by the
+            index: `experts.0` with `expert_index=4` becomes `experts.4`.
         device: Where to make the parameters; by default torch's default device.
         params_dtype: The parameters' dtype; by default torch's default dtype.
         tp_comm_overlap: Run each collective of sequence parallelism in chunks, beside its product.
-            Transformer Engine's `ub_*` flags turn it on too.
+            A parallel layer then needs `sequence_parallel`. Transformer Engine's `ub_*` flags turn
+            it on too.
         delay_wgrad_compute: Leave the weights' gradients out of the backward pass, until
             `backward_dw()`. Inside a `Pipeline`, its schedule decides instead.
         tp_group, tp_size: Transformer Engine's. They are checked against the context, and a layer

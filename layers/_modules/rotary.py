@@ -28,10 +28,13 @@ class RotaryPositionEmbedding(nn.Module):
         rotary_percent: The fraction of each head that is rotated.
         rotary_base: Of `n` rotated values, pair `i` turns by `rotary_base ** (-2 * i / n)` from one
             position to the next.
-        interleaved: A pair is two neighbours, and not values half a span apart. The layer must have
+        interleaved: A pair is two neighbours, and not values `n / 2` apart. The layer must have
             `rotary_pos_interleaved` too.
         scaling: Lowers the frequencies, for a longer context. It is a Hugging Face configuration's
-            `rope_parameters`, with a "rope_type" of "linear", "llama3" or "yarn".
+            `rope_parameters`, with a "rope_type" of "linear", "llama3" or "yarn". All need
+            "factor", and the last two "original_max_position_embeddings". "llama3" also needs
+            "low_freq_factor" and "high_freq_factor". "yarn" may have "beta_fast", "beta_slow",
+            "truncate", "attention_factor", "mscale" and "mscale_all_dim".
         seq_len_interpolation_factor, pretrained_max_position_embeddings: Transformer Engine's
             linear scaling. Positions are divided by the factor, or by more if they would still
             exceed the pretrained length.
@@ -81,7 +84,8 @@ class RotaryPositionEmbedding(nn.Module):
 
         Returns:
             Float32 angles, [max_seq_len, 1, 1, rotated values]. If YaRN also lengthens the vectors,
-                the third dimension has two entries: the angles, and that factor.
+                the third dimension has two entries: the angles, and that factor. The layers refuse
+                angles in 16 bits: bfloat16 is off by a quarter of a radian at position 100.
         """
         # Computed in each call: `.bfloat16()` would round a buffer, and `to_empty()` would lose it.
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32, device=device) / self.dim

@@ -53,7 +53,7 @@ class DotProductAttention(AttentionBase):
     """Attention, `softmax(q @ k.T * softmax_scale) @ v`, in memory that is linear in the length.
 
     It takes all heads, or this tensor-parallel rank's share. Under context parallelism it takes
-    this rank's part of the sequence, as `split_sequence` gives it.
+    this rank's part of the sequence, as `split_sequence` gives it. It never computes in FP8.
 
     Example:
         attention = layers.DotProductAttention(8, 64, window_size=(1023, 0), name="attention")
@@ -65,12 +65,16 @@ class DotProductAttention(AttentionBase):
         num_gqa_groups: The KV heads, over all ranks; by default one for each query head.
         attention_dropout: The probability of dropout on the attention weights.
         invariant_attention_dropout: True makes that mask independent of the layout, but no fused
-            kernel can draw it. None means True inside `rng.batch`, and False outside.
+            kernel can draw it. None means True inside `rng.batch`, and False outside. A compiled
+            layer's mask is always invariant. Where no fused kernel can draw a mask, as on a CPU,
+            False holds only up to 1,024 tokens, and without a window, changed scores, a ring or
+            documents that were split one by one.
         qkv_format: The order of sequence, batch, heads and head size: "sbhd" or "bshd". "thd" is
             packed tokens, with no batch.
         attn_mask_type: "causal", "causal_bottom_right" or "no_mask"; the same with padding, which
             are "padding_causal", "padding_causal_bottom_right" and "padding"; or "arbitrary". With
-            padding, a padded query gets zeros.
+            padding, a padded query gets zeros. If there are more keys than queries, "bottom_right"
+            aligns the last query with the last key.
         window_size: How many keys before its own a query sees, and how many after. -1 is all.
         bottom_right_diagonal: Where the lengths differ and the mask type is not causal, False
             aligns the window with the first key, and not the last.
@@ -163,7 +167,8 @@ class DotProductAttention(AttentionBase):
     ) -> torch.Tensor:
         """Compute each query's output, with its heads joined. A query that sees no key gets zeros.
 
-        Masks and boundaries describe the whole sequence, also under context parallelism.
+        A query sees a key only if the mask type, the window, the mask and the boundaries all allow
+        it. They describe the whole sequence, also under context parallelism.
 
         Args:
             query_layer, key_layer, value_layer: In `qkv_format`.
@@ -171,7 +176,8 @@ class DotProductAttention(AttentionBase):
                 heads, queries, keys], where each of the first three may be 1. Or it is a pair: the
                 padding of the queries, and of the keys. With two dimensions it is [queries, keys]
                 under the mask type "arbitrary" or if its rows are not the batch's, and otherwise
-                [batch, keys].
+                [batch, keys]. In torch and transformers True means visible. A causal layer refuses
+                a mask that is inverted in that way, but cannot tell if it is of padding alone.
             qkv_format, attn_mask_type, window_size, bottom_right_diagonal, softcap: For this call;
                 by default the layer's.
             cu_seqlens: The boundaries of packed documents, from 0, in tokens that `split_sequence`
@@ -185,15 +191,18 @@ class DotProductAttention(AttentionBase):
                 `cu_seqlens_kv`. They save time where those are on a GPU, or the layer is compiled.
                 One that is too small is an error.
             sinks: A logit for each head of `query_layer`, which joins the softmax's denominator and
-                has no value. Under context parallelism its gradient is this rank's term of a sum.
+                has no value. It is neither scaled nor capped. Under context parallelism, all ranks
+                pass the same, and each gets a term of the gradient, which `data_parallel` sums.
             core_attention_bias_type: "post_scale_bias" adds `core_attention_bias` to the scaled and
                 capped scores, and "pre_scale_bias" adds it before both. "alibi" subtracts each
                 head's slope times the key's distance.
             core_attention_bias: [batch, heads, queries, keys], where each of the first three may be
-                1. The heads are all of them, or this rank's. Under context parallelism its gradient
-                is this rank's term of a sum.
+                1. A value of -100,000 or less hides its key. The heads are this rank's, or all of
+                them, and the gradient of a bias that tensor-parallel ranks share is summed over
+                them. If each rank has one head, a bias of one head counts as that rank's own, so
+                `expand` a shared one. Under context parallelism it is treated as `sinks` are.
             alibi_slopes: [heads] or [batch, heads], for all heads or this rank's. By default the
-                published ones.
+                published ones. They get no gradient.
             inference_params: A KV cache, to which the keys and values are added. Its `pre_step` has
                 the lengths, so there is no mask, and Transformer Engine's `cu_seqlens` are unused.
             checkpoint_core_attention: Keep only the inputs for the backward pass.

@@ -28,6 +28,19 @@ class InferenceParams:
     part when it first runs, for this rank's KV heads and in the dtype that it computes in.
     `copy.deepcopy` gives a cache with the same sequences, for the same layers.
 
+    The results are those of a whole pass, with these rules:
+
+    - A token never sees those of later steps. Under "no_mask" it sees all of its own step.
+    - `rotary_pos_emb` starts at position 0 in every step. A bias has rows for the new tokens alone.
+    - A layer runs once in a step. So each microbatch of `Pipeline.predict` needs its own cache, in
+      `kwargs`.
+    - The cache is never in FP8. Under current scaling, a scale depends on the step's tokens, so the
+      results differ from a whole pass's by FP8's rounding.
+    - Cross-attention computes its keys and values again in each step, and can have no causal mask,
+      window or ALiBi.
+    - Context parallelism, `attention_mask`, padding between packed sequences and a backward pass
+      are refused.
+
     Example:
         cache = layers.InferenceParams(max_batch_size=2, max_sequence_length=512)
         cache.pre_step({"first": 7, "second": 4})  # two prompts, padded on the right
@@ -87,7 +100,8 @@ class InferenceParams:
 
         Args:
             step_dict: Each sequence's number of new tokens, by an id of yours and in the order of
-                the batch. A sequence that is left out has ended, and its id may be used again.
+                the batch. Sequences may begin and change places in any step. One that is left out
+                has ended, and its id may be used again.
         """
         if not isinstance(step_dict, Mapping) or not 0 < len(step_dict) <= self.max_batch_size:
             raise ArgumentError(
@@ -170,7 +184,7 @@ def attend_with_cache(
 
 def require_no_diagonal(layer: Layer, mask_type: str, window: object, bias_type: str) -> None:
     """Refuse cross-attention that depends on where a step's queries lie in their sequences."""
-    # Only a causal mask heeds the last of these.
+    # The window (-1, 0) is ignored unless the mask type is causal.
     has_window = check_window("window_size", window) not in (None, (-1, -1), (-1, 0))
     if "causal" in mask_type or has_window or bias_type == "alibi":
         raise ArgumentError(
@@ -198,7 +212,7 @@ class _RefuseBackward(torch.autograd.Function):
 @dataclass
 class _LayerCache:
     buffers: list[torch.Tensor]  # keys and values, as [position, row, KV heads, head size]
-    last_step: int = 0  # that the layer has finished
+    last_step: int = 0  # the last step that the layer has finished
     last_move: int = 0  # the step for which the rows are in order
 
     def can_hold(self, k: torch.Tensor) -> bool:
@@ -221,9 +235,9 @@ class DecodingStep:
     Packed ones are a batch of one, with one sequence's new tokens after another's.
 
     Attributes:
-        starts: The tokens that are in the cache already.
-        counts: The new ones.
-        sources: The cache's row that holds the former.
+        starts: How many of the sequence's tokens are in the cache already.
+        counts: How many are new.
+        sources: The cache's row that holds its earlier tokens.
     """
 
     number: int

@@ -203,7 +203,8 @@ class MultiheadAttention(AttentionBase):
                 the queries and of the keys. Positions start again in each packed document.
             position_ids: Each token's row of `rotary_pos_emb` instead: [sequence], or with a batch
                 dimension where `hidden_states` has it. Cross-attention applies them to the queries
-                alone, unless they are a pair.
+                alone, unless they are a pair. Use them for padding on the left, for positions that
+                go on across documents, or for a table with a row for each packed image patch.
             attention_mask, attn_mask_type, window_size, bottom_right_diagonal: As for
                 `DotProductAttention.forward`.
             cu_seqlens, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded: As
@@ -214,7 +215,9 @@ class MultiheadAttention(AttentionBase):
                 `DotProductAttention.forward`.
             inference_params: A KV cache. `hidden_states` is then the step's new tokens, and
                 `rotary_pos_emb` still starts at position 0. Under sequence parallelism, each rank
-                passes either its part of those tokens or all of them.
+                passes either its part of those tokens, padded to a multiple of TP, or all of them,
+                which repeats a prompt's work on every rank. `position_ids` and a pair of masks need
+                the first form, and `encoder_output` is split in both.
             is_first_microbatch: With `fuse_wgrad_accumulation`, True overwrites `main_grad` instead
                 of adding to it.
             options: Transformer Engine's other keywords. One that turns a feature on is refused.

@@ -44,9 +44,14 @@ class _Routing(NamedTuple):
 class MoE(Layer):
     """A mixture of experts: a router sends each token to `top_k` MLPs, and mixes the results.
 
-    The experts are split over EP, and each one over expert TP. No token is dropped. Every rank of a
-    stage must call it, also with no tokens. It replaces a `LayerNormMLP`, but has no norm.
-    Training with either loss, or with a moving bias, needs a `Balancer`.
+    It replaces a `LayerNormMLP`, but has no norm. The experts are split over EP, and each one over
+    expert TP. No token is dropped, and an expert that got none has a gradient of zeros. Every rank
+    of a stage must call it, also with no tokens, and the input must require a gradient on all of
+    them or on none. Training with either loss, or with a moving bias, needs a `Balancer`.
+
+    The default routing is Mixtral's. Qwen3-MoE sets `normalize` to its `norm_topk_prob`.
+    DeepSeek-V3 has `score_function="sigmoid"`, `num_groups`, `group_top_k`, `scaling_factor`,
+    `bias_update_rate` and `shared_ffn_hidden_size`. A recomputation reuses the first run's routing.
 
     Example:
         moe = layers.MoE(512, 1024, num_experts=8, aux_loss_coeff=0.01, name="layers.0.mlp")
@@ -64,7 +69,10 @@ class MoE(Layer):
             token's best `group_top_k` of them; by default from all.
         group_score_experts: A group's score is the sum of this many of its best. DeepSeek-V3 has 2,
             and Megatron `top_k // group_top_k`.
-        aux_loss_coeff: The weight of the loss that balances the experts within each sequence.
+        aux_loss_coeff: The weight of the loss that balances the experts within each sequence, which
+            is Megatron's `seq_aux_loss`. A token's term is the sum, over experts, of the router's
+            probability times the expert's load in that sequence, where an even load is 1. For about
+            the strength of a Mixtral coefficient, multiply that by `top_k / num_layers`.
         z_loss_coeff: The weight of the loss on the square of each token's log-sum-exp.
         bias_update_rate: With a number, there is a float32 `router_bias`, which counts in the
             choice but not in the weights. `Balancer.update` moves it by this much in each step,
@@ -76,6 +84,12 @@ class MoE(Layer):
         init_method: Fills the router's weight, and each expert's whole `fc1` weight.
         output_layer_init_method: Fills each expert's whole `fc2` weight.
         options: The keywords of every layer: see `Linear`.
+
+    Attributes:
+        router_weight: [experts, hidden].
+        fc1_weight: This rank's shard of [experts, ffn, hidden]. A gated activation has twice the
+            rows, with the gate's first.
+        fc2_weight: This rank's shard of [experts, hidden, ffn].
     """
 
     router_weight: torch.Tensor
