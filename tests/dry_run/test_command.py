@@ -189,7 +189,7 @@ def test_inductor_and_triton_compile_for_the_gpu_and_leave_the_users_caches_alon
 
 @on_the_null_gpu
 def test_the_manuals_hang_is_reported_as_it_says(tmp_path):
-    page = (ROOT / "docs/dry-run.md").read_text()
+    page = (ROOT / "docs/debugging.md").read_text()
     (script,) = re.findall(r'^```py title="logs.py"\n(.*?)^```', page, re.S | re.M)
     ((flags, expected),) = re.findall(
         r"^\$ parallel-state dry-run (.*?)\n(.*?)^```", page, re.S | re.M

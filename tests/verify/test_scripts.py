@@ -176,7 +176,7 @@ def test_the_mixture_of_experts_passes(world, flags, tolerance, tmp_path):
 
 @pytest.mark.slow
 def test_the_manuals_report_is_what_the_command_prints(tmp_path):
-    page = (ROOT / "docs/verify.md").read_text()
+    page = (ROOT / "docs/debugging.md").read_text()
     (script,) = re.findall(r'^```py title="train.py"\n(.*?)^```', page, re.S | re.M)
     (expected,) = re.findall(
         r"^\$ parallel-state verify --world 2 .*?\n(.*?)^```", page, re.S | re.M
