@@ -65,13 +65,17 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup
     return group
 
 
-def add_timeout_flag(group: argparse._ActionsContainer, default: float) -> None:
+def add_timeout_flag(
+    group: argparse._ActionsContainer,
+    default: float,
+    meaning: str = "longest wait for another rank",
+) -> None:
     group.add_argument(
         "--timeout",
         type=bounded(float, 0.1, _LONGEST_TIMEOUT),
         default=default,
         metavar="SECONDS",
-        help=f"longest wait for another rank (default: {default:g})",
+        help=f"{meaning} (default: {default:g})",
     )
 
 

@@ -26,7 +26,8 @@ _NETWORK_EFFICIENCY = 0.9
 _KERNEL_SECONDS = 2e-6  # even if it does nothing
 _COLLECTIVE_SECONDS = 10e-6  # likewise
 _HOP_SECONDS = 5e-6  # for each further host in a ring
-HOST_COPY_BANDWIDTH = 25e9
+
+HOST_COPY_BANDWIDTH = 25e9  # in bytes a second, between the host and a GPU
 
 
 class KernelCost(NamedTuple):
@@ -34,7 +35,7 @@ class KernelCost(NamedTuple):
 
     Attributes:
         moved_bytes: What it reads and writes.
-        flops: Those of its matrix products.
+        flops: The operations of its matrix products.
         precision: A key of `Gpu.flops`.
     """
 
@@ -53,7 +54,7 @@ def kernel_seconds(gpu: Gpu, cost: KernelCost) -> float:
 
 
 class Link(NamedTuple):
-    """The connection of some ranks, as one ring."""
+    """The bandwidth and latency of a ring through some ranks."""
 
     bandwidth: float
     latency: float

@@ -107,7 +107,7 @@ def child_processes(
 
 @contextmanager
 def sigterm_as_interrupt() -> Iterator[None]:
-    """Also SIGHUP, as when a terminal closes, unless `nohup` has it ignored."""
+    """Have SIGTERM raise `KeyboardInterrupt` in the block. So does SIGHUP, except under `nohup`."""
     numbers = [signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)

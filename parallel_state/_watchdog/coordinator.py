@@ -28,14 +28,14 @@ class ReportPolicy(NamedTuple):
     Attributes:
         show: Shows a report's headline, or with an empty headline the details that follow.
         detailed: The kinds of failure for which the ranks are asked for their status.
-        grace_seconds: If all ranks have left the block this long after one raised, nothing is
-            reported. With None every exception is.
+        shared_error_seconds: If all ranks have left the block this long after one raised, nothing
+            is reported. With None every exception is.
     """
 
     abort: bool
     show: Callable[[HangReport], None]
     detailed: Collection[FailureKind]
-    grace_seconds: float | None
+    shared_error_seconds: float | None
 
 
 class Coordinator:
@@ -97,7 +97,7 @@ class Coordinator:
                 self._report_stall()
 
     def _all_have_left(self) -> bool:
-        if self._failures.keys() - self._reported and self._policy.grace_seconds is None:
+        if self._failures.keys() - self._reported and self._policy.shared_error_seconds is None:
             return False
         gone = self._exit_statuses.keys() | self._dead | (self._reported & self._silent())
         return len(gone) == self._size
@@ -116,7 +116,8 @@ class Coordinator:
             return fell_silent(silent, self._hosts, self._intervals.silence), silent
         failures = {rank: one for rank, one in self._failures.items() if rank not in self._reported}
         waited = time.monotonic() - self._failed_at
-        if failures and (is_settled or waited >= (self._policy.grace_seconds or _SETTLE_SECONDS)):
+        delay = self._policy.shared_error_seconds or _SETTLE_SECONDS
+        if failures and (is_settled or waited >= delay):
             rank = min(failures, key=lambda rank: failures[rank].is_secondary)
             failure = failures[rank]
             report = HangReport("raised", failure.text, exit_status=failure.exit_status)

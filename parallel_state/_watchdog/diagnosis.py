@@ -140,10 +140,10 @@ class Diagnosis:
             return roots
         while True:
             wanted = _union(stall.absent for stall in stalls)
-            in_circle = [stall for stall in stalls if wanted.intersection(stall.waits)]
-            if len(in_circle) in (0, len(stalls)):
+            in_cycle = [stall for stall in stalls if wanted.intersection(stall.waits)]
+            if len(in_cycle) in (0, len(stalls)):
                 return stalls
-            stalls = in_circle
+            stalls = in_cycle
 
     def _describe(self, stall: _Stall) -> str:
         wait = stall.oldest

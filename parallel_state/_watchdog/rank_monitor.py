@@ -38,8 +38,21 @@ def watchdog(seconds: float, *, abort: bool = True) -> AbstractContextManager[No
     """Turn a hang inside the block into one report on stderr, and end the job.
 
     The report names the group, the operation, the ranks and hosts that have not entered it, and
-    where those are. A rank that raises, dies or freezes is named too. Every rank of the world
-    enters the block, and all leave it together.
+    where those are. Every rank of the world enters the block. At its end each waits for the others,
+    which is not reported while they are alive. Call `initialize_model_parallel` inside it, so that
+    a rank that dies during set-up is named too.
+
+    A rank that dies is reported at once. One that freezes, or holds the GIL, is reported after
+    `seconds`, and at least 3 s. One that raises waits in the block, and is reported after 2 s,
+    unless all ranks have left the block by then. If rank 0 is lost, another rank reports.
+
+    The watchdog reads torch's flight recorder, so it does not see collectives that are replayed
+    from a CUDA graph, or made outside `torch.distributed`. The recorder omits Gloo's sends and
+    receives, so `ProcessGroup.send`, `recv` and `Work.wait` are wrapped inside the block. Such a
+    transfer counts only while the training thread waits for it.
+
+    Each rank runs a thread that connects to a free port on rank 0, at `MASTER_ADDR` or else rank
+    0's host name. A rank whose message stops halfway for 1 to 5 s looks dead.
 
     Example:
         with watchdog(300):
@@ -50,7 +63,8 @@ def watchdog(seconds: float, *, abort: bool = True) -> AbstractContextManager[No
         seconds: How long a communication may wait. A group whose own timeout is too near gets
             three quarters of that instead, so that the report comes before NCCL kills the process.
         abort: End every rank with status 1. One that has raised ends by its exception, unless
-            that is only a failed communication. If false, the job goes on after the report.
+            that is only a failed communication. If false, the job goes on, and each hang is
+            reported once.
     """
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
         raise ArgumentError(f"seconds={seconds!r} is not valid: pass a finite number above 0.")
@@ -83,7 +97,7 @@ class RankMonitor:
     """The thread that watches this rank. The commands override how it reports and ends."""
 
     KINDS_WITH_DETAILS: Collection[FailureKind] = ("died", "silent", "raised", "stalled")
-    # An exception that all ranks raise, within this time, is the program's own business.
+    # If all ranks leave the block this soon after one has raised, there is no hang to report.
     SHARED_ERROR_SECONDS: float | None = 2.0
 
     def __init__(self, seconds: float, *, abort: bool = True, rank: int = 0) -> None:
@@ -170,7 +184,7 @@ class RankMonitor:
 
     def should_report_alone(self) -> bool:
         """Whether this rank reports a lost rank 0. Only one does, if the store can choose it."""
-        key = f"watchdog/{self._log.count('watchdog')}/speakers"
+        key = f"watchdog/{self._log.count('watchdog')}/reporters"
         try:
             return within(GRACE_SECONDS, lambda: is_first(self._log.store, key))
         except (TimeoutError, RuntimeError):

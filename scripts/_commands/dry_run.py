@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="small",
         help="which results to compute, on the CPU (default: those of small tensors)",
     )
-    _flags.add_timeout_flag(parser, default=120.0)
+    _flags.add_timeout_flag(parser, 120.0, "call it a hang if no rank computes for so long")
     parser.add_argument("--json", metavar="FILE", help="also write the report there")
     parser.add_argument("--trace", metavar="FILE", help="write the modelled step, for Perfetto")
     add_script_flags(parser)
@@ -71,7 +71,7 @@ def _ranks(text: str) -> list[int]:
 
 
 def _given_ranks(flags: argparse.Namespace) -> list[int]:
-    """The ranks that the flags decide on. None, if the dry run is to choose."""
+    """The ranks that the flags decide on, or an empty list if the dry run is to choose them."""
     runs_all = flags.values == "all" or flags.world <= GPUS_PER_HOST
     ranks = flags.ranks or range(flags.world if runs_all else 0)
     if ranks and ranks[-1] >= flags.world:

@@ -22,7 +22,9 @@ _FOR_BOTH = ("tolerance", "timeout")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     script = parser.add_argument_group(
-        "your script", "Of the flags below these, a script takes only --tolerance and --timeout."
+        "your script",
+        "Of the other flags, a script takes only --tolerance, and --timeout as the longest time "
+        "without an optimiser step.",
     )
     _flags.add_count(script, "--world", "the ranks to run it on")
     script.add_argument(

@@ -19,8 +19,8 @@ class Client:
 
     Attributes:
         running: The ranks that run.
-        steps: Those that this rank's optimisers have taken.
-        used_groups: Those on which it has launched anything.
+        steps: How many steps this rank's optimisers have taken.
+        used_groups: The groups on which it has launched anything.
         absent_roots: The first line at which each rank that does not run was to broadcast to it.
     """
 

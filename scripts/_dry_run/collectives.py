@@ -89,7 +89,7 @@ class Collective:
 
     @property
     def direct_peers(self) -> set[int]:
-        """The ranks that NCCL sends to or receives from one by one. None, if it uses a ring."""
+        """The ranks that NCCL sends to or receives from one by one. Empty if it uses a ring."""
         if self.kind in (*TRANSFERS, "gather", "scatter") and self.peer != self.client.rank:
             return {self.peer or 0}
         is_to_all = self.kind in ("all_to_all", "gather", "scatter")

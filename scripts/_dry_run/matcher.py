@@ -49,7 +49,7 @@ class _LaunchState:
 class _Arrival(NamedTuple):
     """An operation that has started, by its launch and its position there."""
 
-    progress: _LaunchState
+    state: _LaunchState
     position: int
     rank: int
     operation: RankOperation
@@ -120,7 +120,7 @@ class Matcher:
         while ready := [one for one in self._connections if one.poll()]:
             self._receive(ready[0])
         firsts = (arrivals[0] for arrivals in self._arrivals.values())
-        return {one.operation.key: (one.progress.launch, one.operation) for one in firsts}
+        return {one.operation.key: (one.state.launch, one.operation) for one in firsts}
 
     def hangs(self) -> list[str]:
         """For each operation that lacks a peer: where it began, and where the peer is."""
@@ -148,7 +148,7 @@ class Matcher:
     def _first_arrivals(self) -> dict[int, _Arrival]:
         """Each rank's earliest operation that has started, and lacks a peer."""
         arrivals = (one for some in self._arrivals.values() for one in some)
-        latest_first = sorted(arrivals, key=lambda one: -one.progress.launch.number)
+        latest_first = sorted(arrivals, key=lambda one: -one.state.launch.number)
         return {one.rank: one for one in latest_first}
 
     def _describe_order(self, conflict: dict[int, RankOperation]) -> str:
@@ -170,7 +170,7 @@ class Matcher:
         return "the host waits" if rank in self._running else "the program has ended"
 
     def _silence_limit(self) -> float:
-        """How long a silence proves a hang. None does while some rank is at work."""
+        """The seconds of silence that prove a hang. They are infinite while a rank is at work."""
         if not self._running or not self._running <= {one.rank for one in self._waits.values()}:
             return math.inf
         held_up = {one.rank for one in self._waits.values() if one.holds_up_rank}
@@ -200,10 +200,10 @@ class Matcher:
             if is_ordered and (conflict := self._order.add(launch.rank, operation)):
                 raise JobFailed(self._describe_order(conflict))
         earlier = self._unfinished(launch.rank, launch.after)
-        progress = self._launches[launch.rank, launch.number] = _LaunchState(launch, len(earlier))
+        state = self._launches[launch.rank, launch.number] = _LaunchState(launch, len(earlier))
         for one in earlier:
-            one.followers.append(progress)
-        startable = [] if earlier else [progress]
+            one.followers.append(state)
+        startable = [] if earlier else [state]
         while startable:
             for finished in self._start(startable.pop()):
                 for follower in finished.followers:
@@ -211,37 +211,37 @@ class Matcher:
                     if not follower.earlier:
                         startable.append(follower)
 
-    def _start(self, progress: _LaunchState) -> list[_LaunchState]:
+    def _start(self, state: _LaunchState) -> list[_LaunchState]:
         """Start a launch's operations. Returns all ranks' launches that finish as a result."""
         finished = []
-        for position, operation in enumerate(progress.launch.operations):
+        for position, operation in enumerate(state.launch.operations):
             arrivals = self._arrivals[operation.key]
-            arrivals.append(_Arrival(progress, position, progress.launch.rank, operation))
+            arrivals.append(_Arrival(state, position, state.launch.rank, operation))
             if operation.signature != arrivals[0].operation.signature:
                 raise JobFailed(_mismatch(arrivals[0], arrivals[-1]))
             if len(arrivals) < len(operation.parties):
                 continue
             del self._arrivals[operation.key]
             for arrival in arrivals:
-                arrival.progress.incoming[arrival.position] = {
+                arrival.state.incoming[arrival.position] = {
                     other.rank: other.operation.outgoing[arrival.rank]
                     for other in arrivals
                     if arrival.rank in other.operation.outgoing
                 }
-                if arrival.progress.is_finished:
-                    self._finish(arrival.progress)
-                    finished.append(arrival.progress)
+                if arrival.state.is_finished:
+                    self._finish(arrival.state)
+                    finished.append(arrival.state)
         return finished
 
-    def _finish(self, progress: _LaunchState) -> None:
-        rank, number = progress.launch.rank, progress.launch.number
+    def _finish(self, state: _LaunchState) -> None:
+        rank, number = state.launch.rank, state.launch.number
         os.pwrite(self._flags[rank].fileno(), b"\1", number)
-        if not any(progress.incoming.values()):
+        if not any(state.incoming.values()):
             del self._launches[rank, number]
 
     def _unfinished(self, rank: int, numbers: list[int]) -> list[_LaunchState]:
         known = (self._launches.get((rank, number)) for number in numbers)
-        return [progress for progress in known if progress and not progress.is_finished]
+        return [state for state in known if state and not state.is_finished]
 
     def _answer_waits(self) -> None:
         for connection, (rank, numbers, _) in list(self._waits.items()):

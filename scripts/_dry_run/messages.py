@@ -52,7 +52,7 @@ class Launch(NamedTuple):
     """Operations that start together, once the rank's launches in `after` have finished.
 
     Attributes:
-        steps: Those that the rank's optimisers have taken before it.
+        steps: How many steps the rank's optimisers have taken before it.
         keeps_order: Whether all ranks must launch it in one order with their other such launches.
     """
 

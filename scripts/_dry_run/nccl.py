@@ -65,7 +65,7 @@ class Nccl:
     """One rank's NCCL. A method that takes a `StubCall` is named as that call's `what`.
 
     Attributes:
-        launches: Each with its number.
+        launches: This rank's launches so far, each with its number.
         most_buffer_bytes: The most that was allowed at once for the communicators' buffers.
         next_stage: The first rank that this one has sent to without receiving.
         on_next_stage: Called when that is known.

@@ -44,8 +44,8 @@ class NcclWork(NamedTuple):
     """One launch of NCCL's: a collective, or a batch of sends and receives.
 
     Attributes:
-        role: That of its group, such as "tp".
-        keys: Those of its operations, which the other ranks' launches have too.
+        role: Its group's role, such as "tp".
+        keys: Its operations' keys, which the other ranks' launches have too.
         sent_bytes: With each collective as a ring.
         seconds: Its modelled time, once all its ranks have come.
     """
@@ -79,7 +79,7 @@ class MemoryPeak(NamedTuple):
     """The peaks of torch's allocator in some time, in bytes. The parts add up to `allocated`.
 
     Attributes:
-        activations: And all else that the step has made or freed, such as gathered weights.
+        activations: Those, and all else that the step has made or freed, such as gathered weights.
         other: What outlasts the step, such as DDP's buckets and cuBLAS's workspaces.
     """
 
@@ -109,16 +109,16 @@ class RankRecording:
     """One rank's run.
 
     Attributes:
-        steps: Those that its optimisers have taken.
+        steps: How many steps its optimisers have taken.
         setup_memory: Up to the first forward pass.
         step_memory: From then on.
         outside_bytes: The most that was allowed for CUDA's context and NCCL's buffers.
         sent_bytes: Through NCCL, in the whole run.
-        groups: All that it has made, of which it has communicated on `used_groups`.
+        groups: All groups that it has made, of which it has communicated on `used_groups`.
         next_stage: The first rank that it sent to without receiving, as a pipeline's stage does.
         absent_roots: The ranks that did not run, from which it was to get a broadcast.
         routers: The lines at which experts were chosen from scores that were not computed.
-        idle_optimizers: The classes of those that have not stepped.
+        idle_optimizers: The classes of the optimisers that have not stepped.
     """
 
     rank: int

@@ -70,7 +70,7 @@ class Estimate:
 
     @cached_property
     def step_seconds(self) -> float:
-        """The last stage sets the pace, as it has the head."""
+        """The time of a step, by the last stage, which has the head and so sets the pace."""
         job, layout = self.job, self.layout
         layers = math.ceil(job.model.layers / layout.pp)
         head = KernelCost(0, 6 * self._tokens * self._head_parameters)
@@ -88,7 +88,7 @@ class Estimate:
 
     @property
     def _tokens(self) -> float:
-        """Those of a microbatch that this rank's attention has as queries."""
+        """The tokens of a microbatch that this rank's attention has as queries."""
         return self.micro_batch * self.job.seq_len / self.layout.cp
 
     @property
@@ -105,16 +105,16 @@ class Estimate:
         )
         return stop - start
 
-    def _ends_on(self, stage: int) -> float:
-        """The parameters of the embedding and the head."""
+    def _vocabulary_parameters_on(self, stage: int) -> float:
+        """A stage's parameters in the embedding and the head."""
         ends = (stage == 0) + (stage == self.layout.pp - 1)
         return min(ends, 1 if self.job.model.is_tied else 2) * self._head_parameters
 
     def _parameters_on(self, stage: int) -> tuple[float, float]:
-        """Those outside the experts and those inside, before FSDP2 shards them."""
+        """A stage's parameters outside and inside the experts, before FSDP2 shards them."""
         dense, experts = self._layer_parameters
         layers = self._layers_of(stage)
-        return layers * dense + self._ends_on(stage), layers * experts
+        return layers * dense + self._vocabulary_parameters_on(stage), layers * experts
 
     @cached_property
     def _layer_parameters(self) -> tuple[float, float]:
@@ -150,9 +150,12 @@ class Estimate:
         return model.window_share * _BF16 * self._tokens * self.job.seq_len
 
     def _allocated_on(self, stage: int) -> float:
+        """The peak of a stage's allocated bytes."""
         model, layout = self.job.model, self.layout
         dense, experts = self._parameters_on(stage)
-        whole, ends, unit = dense + experts, self._ends_on(stage), sum(self._layer_parameters)
+        whole = dense + experts
+        # FSDP2's units, in parameters: the embedding with the head, and one layer.
+        ends, unit = self._vocabulary_parameters_on(stage), sum(self._layer_parameters)
         shards = dense / (layout.dp * layout.cp) + experts / layout.edp
         state = 3 * _FP32 * shards  # the masters, and AdamW's two moments
 

@@ -25,16 +25,16 @@ class ModelShape:
     """A decoder like Llama, whose MLPs may be mixtures of experts.
 
     Attributes:
-        attention_parameters: Those of one layer.
+        attention_parameters: The parameters of one layer's attention.
         dense_width: The inner size of the MLP that every token takes, as a mean over the layers.
             In a mixture it is that of the shared experts.
         mlp_matrices: Three if an MLP has a gate, and otherwise two.
-        expert_share: Of the layers, those that have experts.
+        expert_share: The fraction of the layers that have experts.
         kind: Transformers' `model_type`.
-        score_bytes: What transformers keeps of each attention score. It has no fused kernel for
-            soft capping or sinks.
-        window: That of the layers with sliding attention, if there are any.
-        window_share: Of the layers, those.
+        score_bytes: The bytes that transformers keeps of each attention score. They are 0, except
+            with soft capping or sinks, for which it has no fused kernel.
+        window: The size of the sliding window, or 0.
+        window_share: The fraction of the layers that use that window.
     """
 
     kind: str
@@ -66,12 +66,12 @@ class ModelShape:
 
     @property
     def dense_parameters(self) -> float:
-        """Those of one layer, outside its experts."""
+        """The parameters of one layer, outside its experts."""
         return self.attention_parameters + self.mlp_matrices * self.hidden * self.dense_width
 
     @property
     def expert_parameters(self) -> float:
-        """Those of one expert, as a mean over the layers."""
+        """The parameters of one expert, as a mean over the layers."""
         return self.expert_share * self.mlp_matrices * self.hidden * self.expert_width
 
     @property

@@ -107,7 +107,7 @@ def _obstacles(job: TrainingJob, sizes: Sizes) -> Iterator[str]:
 
 
 def _drawbacks(job: TrainingJob, given: Sizes, best: Estimate) -> Iterator[str]:
-    """What is absurd about the sizes that were given, although they can run."""
+    """Why the sizes that were given are a poor choice, although they can run."""
     tp, pp, cp = (given.get(axis, 1) for axis in ("tp", "pp", "cp"))
     if job.gpus_per_node % tp and job.world > job.gpus_per_node:
         yield f"TP {tp} crosses nodes of {job.gpus_per_node}, so each layer waits for the network."

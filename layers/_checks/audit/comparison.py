@@ -1,4 +1,8 @@
-"""Comparing two ranks' digests: what differs, along which axis, and the likely cause."""
+"""Comparing two ranks' digests: what differs, along which axis, and the likely cause.
+
+A right program must never raise. So where a difference may be meant, a check waits for more
+evidence, or leaves the question to `verify`.
+"""
 
 import functools
 import math

@@ -2,6 +2,8 @@
 
 It runs from a hook before the step of every torch optimiser, which every training loop reaches.
 Where no optimiser holds the model's own parameters, clipping and a pipeline's step run it instead.
+The model is found among the live modules, by the optimiser's parameters. One with no layer of ours
+and no declaration is audited once it has been passed to `data_parallel`, `Pipeline` or clipping.
 
 Each rank posts a digest to the store, and then reads its neighbours'. So the later of two ranks
 sees both, and nobody waits. A finding goes to the store too, and every rank raises it at the next

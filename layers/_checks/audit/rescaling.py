@@ -43,8 +43,8 @@ class RescalingTracker:
         reference = weakref.ref(self)  # a cycle would keep the parameters' memory in use
 
         def hook(_parameter: torch.Tensor) -> None:
-            if (rescaling := reference()) is not None:
-                rescaling._measure_after_this_pass()
+            if (tracker := reference()) is not None:
+                tracker._measure_after_this_pass()
 
         self._hooks = [one.register_post_accumulate_grad_hook(hook) for one in self._parameters]
 

@@ -181,7 +181,8 @@ def _own_features(layer: ProjectingLayer) -> torch.Tensor:
 def _own_share(
     held: int, size: int, ranks: int, rank: int, *, is_last: bool
 ) -> torch.Tensor | None:
-    if held != -(-size // ranks):
+    """The indices of a TP rank's equal share of a dimension, or None if `held` is not that many."""
+    if held != ceil_div(size, ranks):
         return None
     start = rank * held
     if size < ranks and not is_last:  # KV heads are copied, not padded

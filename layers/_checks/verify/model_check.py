@@ -44,9 +44,19 @@ def verify(
     """Check that a model computes on the current layout what it does in one process.
 
     Every rank calls this. Each rank builds and runs the model twice: whole, under a context of one
-    rank, and then as its shard. So use sizes that fit on one device. Initial values, modules'
-    inputs and outputs, the loss, the gradients and any optimiser's updates are compared. The random
-    state is the same for both, and is restored afterwards.
+    rank, and then as its shard. So the whole model, its gradients and its activations must fit on
+    one device, and copies of them on the host. Initial values, modules' inputs and outputs, the
+    loss, the gradients and any optimiser's updates are compared. Both runs start from the same
+    seeds on every rank, torch's too, and the random state is restored afterwards.
+
+    The three functions must read sizes, ranks and groups from the accessors on each call, and must
+    not use the world group. Dropout matches only inside `rng.batch`, and on shards only as
+    `layers.Dropout`. A sharded parameter of your own must be declared with an `init`, or have
+    Megatron's tensor-parallel attributes and initial values that do not depend on the layout.
+
+    If `build` calls `parallelize`, both runs are converted, so the model is not compared with the
+    original. Under sequence parallelism, its attention all-reduces its output in the first call and
+    reduce-scatters it from then on. Run two microbatches or two steps to check both.
 
     Example:
         def run(model):
@@ -57,7 +67,8 @@ def verify(
         print(layers.verify(MyModel, run))
 
     Args:
-        build: Returns a new model, or this rank's chunks of it, for the current context.
+        build: Returns a new model, or this rank's chunks of it, for the current context. It may
+            apply `data_parallel`.
         run: Takes that model through one step's forward and backward passes, on this rank's part of
             a fixed batch, and leaves the gradients summed. Returns the loss of the whole batch, or
             None.

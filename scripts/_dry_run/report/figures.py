@@ -19,7 +19,7 @@ _HOST_BOUND_SHARE = 0.15  # of a step without its bubble, for which the GPU then
 
 
 class WorkCounts(NamedTuple):
-    """The sums of a `StepWork`. None is not known.
+    """The sums of a `StepWork`. A figure that is not known is None.
 
     Attributes:
         flops: Of matrix products and attention, recomputed ones included.
@@ -39,7 +39,7 @@ class Figures:
 
     Attributes:
         axis: Where the job's pipelines lie.
-        steps: The most that a rank has taken.
+        steps: The most steps that a rank has taken.
     """
 
     def __init__(self, options: DryRunOptions, result: RunResult) -> None:

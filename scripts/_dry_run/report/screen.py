@@ -31,7 +31,7 @@ _VALUES = {
 
 
 def screen_lines(options: DryRunOptions, result: RunResult, figures: Figures) -> Iterator[str]:
-    """The verdict comes first."""
+    """The report, which begins with whether the job would run."""
     ran = f"{name_ranks(result.ranks)} of {options.world:,}"
     if result.problems:
         yield f"The dry run of {ran} has failed."
