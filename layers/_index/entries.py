@@ -27,7 +27,7 @@ from .._modules import (
 )
 
 _Path = tuple[str, ...]
-Chunk = list[tuple[_Path, nn.Module]]  # its modules, root first
+WalkedChunk = list[tuple[_Path, nn.Module]]  # a chunk's modules with their paths, root first
 
 _SUM_ONE_TERM = (
     "Leave partial_grad out, and where a term is partial, use the weight as "
@@ -99,12 +99,12 @@ class _Use(NamedTuple):
     declaration: Declaration | None
 
 
-def walk(chunk: nn.Module) -> Chunk:
+def walk(chunk: nn.Module) -> WalkedChunk:
     """Every module of `chunk` with its path, as if no wrappers were there.
 
     FSDP2's units are resharded, since after a forward pass alone they still show whole tensors.
     """
-    found: Chunk = []
+    found: WalkedChunk = []
     wrappers: list[nn.Module] = []
     _visit(chunk, (), found, wrappers)
     for unit in _torch_private.fsdp_units([*wrappers, *(module for _, module in found)]):
@@ -112,7 +112,7 @@ def walk(chunk: nn.Module) -> Chunk:
     return found
 
 
-def fingerprint(chunks: list[Chunk]) -> list[object]:
+def fingerprint(chunks: list[WalkedChunk]) -> list[object]:
     """All that `read_entries` depends on, without keeping a module or a tensor alive.
 
     Every step pays for it, so it only collects what is there.
@@ -137,7 +137,7 @@ def fingerprint(chunks: list[Chunk]) -> list[object]:
     return facts
 
 
-def module_names(chunks: list[Chunk], coordinates: Coordinates) -> list[list[str]]:
+def module_names(chunks: list[WalkedChunk], coordinates: Coordinates) -> list[list[str]]:
     """Each module's name in the whole model, by chunk."""
     # A layer that is the whole model has the empty path, whatever it is called.
     _, root = chunks[0][0]
@@ -152,7 +152,7 @@ def module_names(chunks: list[Chunk], coordinates: Coordinates) -> list[list[str
 
 
 def read_entries(
-    chunks: list[Chunk], names: list[list[str]], coordinates: Coordinates
+    chunks: list[WalkedChunk], names: list[list[str]], coordinates: Coordinates
 ) -> list[Entry]:
     """An entry for every use of a tensor, in order. Uses of one tensor share a shard and a tie."""
     uses = list(_uses(chunks, names))
@@ -167,7 +167,7 @@ def prefix_of(name: str) -> str:
     return f"{name}." if name else ""
 
 
-def _visit(module: nn.Module, path: _Path, found: Chunk, wrappers: list[nn.Module]) -> None:
+def _visit(module: nn.Module, path: _Path, found: WalkedChunk, wrappers: list[nn.Module]) -> None:
     children = _torch_private.children_of(module)
     wrapped = _torch_private.wrapped_key(module) if children else None
     if wrapped is None:
@@ -200,7 +200,7 @@ def _expert_path(path: _Path, expert_index: int) -> str:
     return ".".join([*path[:place], str(expert_index), *path[place + 1 :]])
 
 
-def _uses(chunks: list[Chunk], names: list[list[str]]) -> Iterator[_Use]:
+def _uses(chunks: list[WalkedChunk], names: list[list[str]]) -> Iterator[_Use]:
     for number, (chunk, chunk_names) in enumerate(zip(chunks, names, strict=True)):
         for (path, module), module_name in zip(chunk, chunk_names, strict=True):
             _refuse_reparametrized(path, module)

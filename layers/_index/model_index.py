@@ -26,7 +26,7 @@ from parallel_state._peers import Peers, collective_device
 from parallel_state._sharding import shard_count
 
 from .._modules import Layer, ProjectingLayer, declarations_of
-from .entries import Chunk, Entry, fingerprint, module_names, prefix_of, read_entries, walk
+from .entries import Entry, WalkedChunk, fingerprint, module_names, prefix_of, read_entries, walk
 
 Model = nn.Module | Iterable[nn.Module]
 
@@ -42,7 +42,9 @@ class Tie(NamedTuple):
 class _CachedIndex:
     """The part of an index that is cached between calls. It keeps none of the model alive."""
 
-    def __init__(self, chunks: list[Chunk], coordinates: Coordinates, facts: list[object]) -> None:
+    def __init__(
+        self, chunks: list[WalkedChunk], coordinates: Coordinates, facts: list[object]
+    ) -> None:
         contexts = {one.context for one in _coordinates_in(chunks)}
         if len(contexts) > 1:
             raise ArgumentError(
@@ -58,7 +60,7 @@ class _CachedIndex:
         self.has_checked_sharing = False
 
 
-_contents_by_first_chunk: weakref.WeakKeyDictionary[nn.Module, _CachedIndex] = (
+_cached_by_first_chunk: weakref.WeakKeyDictionary[nn.Module, _CachedIndex] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -79,13 +81,13 @@ class ModelIndex:
 
         place = self.context, self.coordinates.sizes, self.coordinates.ranks
         facts = [place, *fingerprint(self._walked)]
-        contents = _contents_by_first_chunk.get(self.chunks[0])
-        if contents is None or contents.facts != facts:
-            contents = _CachedIndex(self._walked, self.coordinates, facts)
-            _contents_by_first_chunk[self.chunks[0]] = contents
-        self._contents = contents
-        self.entries = contents.entries
-        self.parameters = contents.parameters
+        cached = _cached_by_first_chunk.get(self.chunks[0])
+        if cached is None or cached.facts != facts:
+            cached = _CachedIndex(self._walked, self.coordinates, facts)
+            _cached_by_first_chunk[self.chunks[0]] = cached
+        self._cached = cached
+        self.entries = cached.entries
+        self.parameters = cached.parameters
 
     @property
     def rank(self) -> int:
@@ -130,7 +132,7 @@ class ModelIndex:
 
     def modules_of(self, chunk: int) -> list[tuple[str, nn.Module]]:
         """The modules of one chunk, root first, with their names in the whole model."""
-        pairs = zip(self._contents.names[chunk], self._walked[chunk], strict=True)
+        pairs = zip(self._cached.names[chunk], self._walked[chunk], strict=True)
         return [(name, module) for name, (_, module) in pairs]
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
@@ -151,13 +153,13 @@ class ModelIndex:
 
     def ties(self) -> dict[str, Tie]:
         """The ties that span pipeline ranks. Every stage must ask, as they exchange names."""
-        contents = self._contents
+        cached = self._cached
         if (stages := self.stages).size > 1:
             mine = [(entry.tie, entry.name) for entry in self.parameters if entry.tie is not None]
             by_stage = stages.all_gather(mine)
-            contents.ties = _ties_across(by_stage)
-            contents.ties_digest = _digest(by_stage)
-        return contents.ties
+            cached.ties = _ties_across(by_stage)
+            cached.ties_digest = _digest(by_stage)
+        return cached.ties
 
     def sum_over_stages(self, term_given: Callable[[dict[str, Tie]], torch.Tensor]) -> torch.Tensor:
         """The sum of a float64 scalar that each stage computes from the `ties`.
@@ -166,14 +168,14 @@ class ModelIndex:
         digest along. Only if those differ are names exchanged, and the terms computed again.
         """
         stages = self.stages
-        contents = self._contents
-        term = term_given(contents.ties)
+        cached = self._cached
+        term = term_given(cached.ties)
         if stages.size == 1:
             return term
-        mine = torch.stack([term, torch.full_like(term, contents.ties_digest)])
+        mine = torch.stack([term, torch.full_like(term, cached.ties_digest)])
         total, sum_of_digests = stages.all_reduce(mine)
         # A stage with a new index has sent NaN, which fails this test on every stage.
-        if sum_of_digests.item() == stages.size * contents.ties_digest:
+        if sum_of_digests.item() == stages.size * cached.ties_digest:
             return total
         return stages.all_reduce(term_given(self.ties()))
 
@@ -217,9 +219,9 @@ class ModelIndex:
 
     def warn_of_unshared_ties(self, stacklevel: int = 4) -> None:
         """Warn, once for a model, of two tensors that would be one if they were on two stages."""
-        if self._contents.has_checked_sharing:
+        if self._cached.has_checked_sharing:
             return
-        self._contents.has_checked_sharing = True
+        self._cached.has_checked_sharing = True
         for first, second in different_tensors(self.parameters, key=lambda entry: entry.tie):
             warnings.warn(
                 f"{first.path} and {second.path} have the same name or tie, {first.tie!r}. On "
@@ -263,7 +265,7 @@ def _chunks_of(model: Model) -> list[nn.Module]:
     return chunks
 
 
-def _coordinates_in(chunks: list[Chunk]) -> Iterator[Coordinates]:
+def _coordinates_in(chunks: list[WalkedChunk]) -> Iterator[Coordinates]:
     for chunk in chunks:
         for _, module in chunk:
             if isinstance(module, Layer):
