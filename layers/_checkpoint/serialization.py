@@ -1,6 +1,6 @@
 """Python values with tensors in them, as bytes and without pickle.
 
-docs/checkpoints.md specifies the encoding, which is part of the checkpoint format.
+docs/checkpoint-format.md specifies the encoding, which is part of the checkpoint format.
 """
 
 import hashlib

@@ -26,7 +26,7 @@ def clip_grad_norm_(model: Model, max_norm: float) -> torch.Tensor:
 
     Each element of the whole model counts once, however many ranks or stages hold it. Every rank
     calls this after the gradients are reduced, and gets the same norm. If that is not finite, the
-    gradients are left as they are.
+    gradients are left as they are. Under a pipeline, the host waits for the device once.
 
     Example:
         if layers.clip_grad_norm_(model, 1.0).isfinite():

@@ -44,7 +44,7 @@ def counters(
 
 
 def mix_high_(state: torch.Tensor, scratch: torch.Tensor | None = None) -> torch.Tensor:
-    """Mix `state` in place, but for SplitMix64's last step, which keeps the top 31 bits."""
+    """Mix `state` in place. SplitMix64's last step is left out: only low bits depend on it."""
     for shift, multiplier in ROUNDS:
         _xor_shift_(state, shift, scratch).mul_(multiplier)
     return state

@@ -32,6 +32,9 @@ def normal_(
 ) -> _Tensor:
     """Fill a shard with its slice of one normal draw of the whole tensor, and return it.
 
+    It never communicates. By default each value is computed from its index, with SplitMix64, so the
+    time is that of the shard and the extra memory is bounded.
+
     Example:
         spec = ShardSpec.box(global_shape=(10, 4), offsets=(7, 0), sizes=(3, 4))
         shard = rng.normal_(torch.empty(3, 4), spec, std=0.02, name="router.weight")
@@ -43,7 +46,8 @@ def normal_(
         std: Its standard deviation.
         name: Picks the values, with the seed. Calls without one are numbered.
         generator: Draw as torch would draw the whole tensor from it, and leave it where that would.
-            It must be in the same state on all ranks.
+            It must be in the same state on all ranks. This takes the whole tensor's time, and on a
+            GPU its memory.
     """
     if not std >= 0:
         raise ArgumentError(f"std={std!r} is not valid. Pass a standard deviation of 0 or more.")

@@ -67,6 +67,7 @@ def manual_seed(seed: int) -> None:
     """Seed initial values and dropout, and torch's own generators.
 
     Unnamed layers are numbered from the start again, so the same code then builds the same model.
+    Without this call, the seed is rank 0's `torch.initial_seed()` at initialisation.
 
     Args:
         seed: From 0 to 2**64 - 1. Pass the same value on every rank.
@@ -80,6 +81,14 @@ def manual_seed(seed: int) -> None:
 @contextmanager
 def batch(step: int, first_sample: int) -> Iterator[None]:
     """Tell dropout which samples a forward pass holds, so that masks ignore the batch's split.
+
+    Inside the block, masks depend on no axis of the layout, nor on the microbatch's size. Outside
+    it, each call and each data-parallel rank draws a new mask. Hidden dropout's is then still the
+    same for any TP and CP, but attention uses a fused kernel where it can, whose mask is not. With
+    no context there is no data-parallel rank, so equally seeded processes draw equal masks.
+
+    Under `torch.compile`, attention always draws the invariant mask. Recomputation repeats any mask
+    exactly.
 
     Example:
         with rng.batch(step, first_sample=dp_rank * len(samples)):
@@ -149,5 +158,5 @@ def dropout_key(name: str, fallback_seed: int, dp_rank: int) -> tuple[int, int |
         now.calls[name] += 1
         return make_key(seed, name, "step", now.step, skipped + now.calls[name]), now.first_sample
 
-    key, _ = replayable(name, fresh)
-    return key
+    key_and_first_sample, _ = replayable(name, fresh)
+    return key_and_first_sample

@@ -36,9 +36,21 @@ def load_checkpoint(
 ) -> Any:
     """Restore what `save_checkpoint` stored, under any layout, and return this rank's `extra`.
 
-    Every rank of the model's context calls this, and reads only what it holds. A model of an
-    offline context loads alone. If a file is missing or damaged, or the checkpoint does not fit,
-    every rank raises and nothing has changed.
+    Every rank of the model's context calls this, and reads only what it holds. A model that was
+    built under `ParallelContext.offline` loads that rank's shards alone, in a single process.
+
+    If a file is missing or damaged, or the checkpoint does not fit, every rank raises and nothing
+    has changed. That includes a model that reads tensors of the same shapes differently, as with
+    another number of heads.
+
+    Weights are converted to the model's dtype. An fp32 model that loads a bf16 run gets the fp32
+    masters, if the checkpoint has them. Tensors in `extra` come back on the CPU, or on the model's
+    device if they were on a GPU. A module whose extra state was not stored keeps its own, with a
+    warning.
+
+    A plain optimiser, a `WholeTensorOptimizer` and a `ZeroRedundancyOptimizer` of one underlying
+    class load each other's state. The exception is a stack of experts whose state has more than a
+    `step` and tensors of the stack's shape: that loads only into the kind that saved it.
 
     Example:
         step = layers.load_checkpoint("runs/gpt", model, optimizer)["step"]
@@ -47,7 +59,9 @@ def load_checkpoint(
         path: The folder that it was saved in.
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
         optimizer: One, or a list. It may be new, and takes the saved learning rate and other
-            settings too. None loads the model alone.
+            settings too, except `foreach`, `fused`, `capturable` and `differentiable`. Its groups
+            may differ from the saved ones, as long as each group's parameters were saved with equal
+            settings. None loads the model alone.
         random_state: Whether to restore the process's random state. By default only with an
             optimiser, so that loading a reference model does not change the run's dropout.
     """

@@ -1,4 +1,4 @@
-"""The JSON file that says what a checkpoint holds. docs/checkpoints.md is its specification.
+"""The JSON file that says what a checkpoint holds. docs/checkpoint-format.md is its specification.
 
 Checkpoints of every released version must load for ever. A change that an earlier reader would get
 wrong needs a new `VERSION`, and a step in `_parse` that brings the older ones up to it.

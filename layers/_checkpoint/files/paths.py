@@ -68,7 +68,8 @@ def require_access(path: Path) -> None:
 def is_our_manifest(file: Path) -> bool:
     """Whether a save wrote `file`.
 
-    One that is damaged beyond its format's name counts, or a run could never save that step again.
+    A manifest that is too damaged to name its format counts too, if our tensors lie beside it.
+    Otherwise a run could never save that step again.
     """
     text = file.read_bytes()
     if manifest.FORMAT.encode() in text:

@@ -40,7 +40,15 @@ def save_checkpoint(
     """Save the weights, FP8 state, optimiser and random state, for any layout to load.
 
     Every rank of the model's context calls this, and writes a share of what it holds. A failure on
-    one rank is an error on all.
+    one rank is an error on all. A full disk is a `ParallelStateError` that is also an `OSError`.
+
+    A blocking save copies one tensor at a time. A save in the background stores the values as they
+    were at the call, and needs CPU memory for this rank's whole share, pinned if the model is on a
+    GPU. It keeps that memory for the next one, until a blocking save or the end of the model.
+
+    The writing thread uses no process group. The next save or load waits for it, and so does Python
+    before it exits. While the program waits, the watchdog names a rank whose disk hangs. If a rank
+    dies, the save fails after about a minute, or after five seconds if another rank is exiting.
 
     Example:
         layers.save_checkpoint("runs/gpt", model, optimizer, extra={"step": step})
@@ -49,9 +57,13 @@ def save_checkpoint(
         path: A folder that all ranks share. An earlier checkpoint there stays whole until the new
             one is, and other files are left alone.
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
-        optimizer: The one that trains it, a list of them, or None.
-        extra: Such as the step and a data loader's state: tensors, arrays, numbers, strings and
-            bytes, in lists, tuples, sets and dicts. Each rank's is stored.
+        optimizer: The one that trains it, a list of them for different parameters, or None. Its
+            state is stored, and those settings of its groups that JSON can hold, but no other
+            attribute. One whose state would be lost, as in an optimiser that it wraps, is refused.
+        extra: Such as the step and a data loader's state: tensors, arrays, dtypes, numbers,
+            strings, bytes and None, in lists, tuples, sets, deques and dicts. Each rank's is
+            stored. A module's extra state may hold the same, and is stored if the module has both
+            `get_extra_state` and `set_extra_state`.
         blocking: If False, copy this rank's share into the CPU's memory, and write it while
             training goes on. The result has a `wait()`, which raises any failure. Otherwise the
             next load does, or the next save once it is stored, or the process exits with status 1.

@@ -85,7 +85,8 @@ class Checkpoints:
         """Load the latest step that is whole, and return its `step` and `extra`.
 
         Every rank calls it. Later ones that are damaged or unfinished are named in a warning. It
-        returns None if no save has finished, and raises if all that have are damaged.
+        returns None if no save has finished, and raises if all that have are damaged. Another job,
+        such as an evaluation, may call it while this one saves, and always gets a whole step.
 
         Args:
             model, optimizer, random_state: As for `load_checkpoint`.

@@ -30,6 +30,11 @@ def reshard(
     only what it holds, straight from a rank that has it. If they do not fit, every rank raises
     before anything is written.
 
+    Weights, buffers, FP8 state and modules' extra state always move, and gradients never. Values
+    travel in the narrower of the two dtypes, and those that a rank has already are copied locally.
+    The source is one model, of one context. The target may share memory with it only where both
+    mean the same elements.
+
     Example:
         refresh = layers.reshard(policy, generator)
         for step in range(steps):
@@ -45,7 +50,10 @@ def reshard(
         bucket_bytes: The most that a rank sends at once, and the most that it receives.
 
     Returns:
-        The plan. When every rank calls it, it checks the models afresh and moves their state again.
+        The plan. When every rank calls it, it checks the models afresh and moves their state again,
+            so it still works after parameters are offloaded or replaced. It works out new transfers
+            only if more than the tensors' values has changed, or replicas have come to differ. Its
+            `bytes_sent` and `bytes_received` count this rank's traffic in the last call.
     """
     plan = ReshardPlan((source, source_optimizer), (target, target_optimizer), group, bucket_bytes)
     plan._run()

@@ -31,7 +31,17 @@ def data_parallel(
     Divide each microbatch's loss by the token count of the global batch. Every token then has the
     gradient that it has in one process, which FP8 scales depend on. Make the optimiser afterwards.
     A stack of experts, as in `MoE`, is summed over `edp`. Layers with an `expert_index` are left to
-    `GradientSync`.
+    `GradientSync`. You may still freeze and unfreeze parameters, even all of them, and under DDP
+    cast them. A parameter that no replica's backward pass has reached gets no gradient.
+
+    Under DDP, a replica that skips a step's only synchronised backward pass joins the others' sum,
+    with zeros, at `clip_grad_norm_`, `GradScaler` or an optimiser's step without a closure. If the
+    loop has changed gradients before then, as torch's clipping does, that replica raises instead.
+
+    Under FSDP2, `model.parameters()` gives the shards, and the next pass sees any change to them.
+    Between a forward pass and its backward pass, an attribute such as `model.head.weight` is the
+    gathered copy, which a loss may read. To read it whole after a pass under `no_grad`, call
+    `model.unshard()`, and afterwards `model.reshard()`.
 
     Example:
         model = layers.data_parallel(model, param_dtype=torch.bfloat16)
@@ -42,15 +52,18 @@ def data_parallel(
         fsdp: Shard parameters, gradients and optimiser state with FSDP2, instead of replicating
             them with DDP. Each of `num_distributed_optimizer_instances` holds one copy.
         param_dtype: Compute in this dtype. The parameters that the optimiser sees are fp32, and so
-            are the sums of their gradients. It implies `fsdp`, also on a single rank.
+            are the sums of their gradients. It implies `fsdp`, also on a single rank. Only a unit's
+            first argument is cast, so rotary angles and loss weights keep their precision. Layers
+            with an `expert_index` are refused: use `fsdp=True` under `torch.autocast`.
         reshard_after_forward: False keeps the gathered parameters until the backward pass, and
             under `Pipeline` until the step's last, which alone reduces the gradients. With several
-            pipeline stages they are always kept.
+            pipeline stages they are always kept, and so are the unsharded gradients.
         units: The modules that FSDP2 gathers one at a time, or their classes. By default they are
             the `TransformerLayer`s, or a converted model's layers. The rest is one more.
         find_unused_parameters: Have DDP look for the parameters that each pass leaves out, which
-            is faster if that is common. FSDP2 ignores it, and all its replicas must run the same
-            units.
+            is faster if that is common. Without it, a rank that lacks a gradient waits for the
+            device at the end of the pass. Under FSDP2 such a rank waits regardless, so freeze
+            parameters that are never used. All of FSDP2's replicas must run the same units.
 
     Returns:
         The module to call from now on: a wrapper, or `module` itself.

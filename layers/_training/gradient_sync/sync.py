@@ -26,6 +26,10 @@ class GradientSync:
     Weights are tied when several stages have the same `name=` or `tie=`. Making this object sets
     all copies to the first copy that has a declared `init`, or else to the first copy.
 
+    A module may keep settings of the whole model in a dictionary attribute, `shared_settings`, as
+    `GPT` keeps `num_layers`. Making this object raises if modules of one class have different
+    values there on different stages.
+
     Example:
         sync = layers.GradientSync(model)
         for microbatch in microbatches:
@@ -36,8 +40,8 @@ class GradientSync:
     Args:
         model: A module, a list of pipeline chunks, or their DDP or FSDP2 wrappers.
         deferred: Also take over the sums of partial gradients, such as those of sequence
-            parallelism, which each backward pass otherwise makes. They are then wrong until
-            `finish`.
+            parallelism and of `declare(partial_grad=True)`, which each backward pass otherwise
+            makes. Until `finish`, each rank then holds only its own term of those gradients.
     """
 
     def __init__(self, model: Model, *, deferred: bool = False) -> None:

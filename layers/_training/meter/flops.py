@@ -15,7 +15,9 @@ class StageFlops(NamedTuple):
     """One pipeline stage's FLOPs for a token, forward and backward, over all its ranks.
 
     Attributes:
-        of_attention: For each token of the sequence. A causal mask halves them, as in Megatron.
+        of_weights: Those of the products with weights.
+        of_attention: Those of attention, to be multiplied by the sequence's length. A causal mask
+            halves them, as in Megatron.
     """
 
     of_weights: float

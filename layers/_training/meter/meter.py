@@ -26,21 +26,7 @@ _LEAST_SHARE = 0.02  # of a step; a shorter time is not worth printing
 
 @dataclass(frozen=True)
 class StepReport:
-    """The steps since a meter's last report. Every rank has the same figures.
-
-    Attributes:
-        steps: Their number.
-        step_seconds: The mean time of one.
-        between_seconds: The mean time between two, as for loading data or saving.
-        tokens_per_second: Of the whole job, in the steps.
-        flops_per_second: The model's, for each rank.
-        mfu: That as a share of the GPU's peak in bf16. None if the peak is not known.
-        peak_memory: The most bytes that any rank has had allocated on its GPU, or resident on a
-            CPU, since it started or torch's peak was reset.
-        pipeline_wait_seconds: A step's time in waits for other stages, as a mean over the ranks.
-        slowest_rank: The one that has worked longest, which is to say waited least.
-        lag_seconds: By how much it has in each step, against the mean of the others.
-    """
+    """The result of `StepMeter.report`, which explains the fields."""
 
     steps: int
     step_seconds: float
@@ -71,6 +57,13 @@ class StepReport:
 class StepMeter:
     """Measures training steps. On a GPU it records events, and the host waits only in `report`.
 
+    FLOPs are counted as in Megatron: six for each element of a matrix that a token passes, and
+    attention with half of a causal mask's scores. Packed documents count with their mean length,
+    and recomputation is left out.
+
+    Time in our collectives, DDP's and FSDP2's counts as waiting. Time in a collective of your own,
+    or in a compiled one, counts as work. In a dry run, the meter times only the host.
+
     Example:
         meter = layers.StepMeter(model)
         with meter.step(tokens=global_batch_size * seq_len):
@@ -81,6 +74,7 @@ class StepMeter:
         model: A module, a list of pipeline chunks, or their wrappers: whichever the loop calls.
         flops_per_token: The whole model's, forward and backward. By default they are counted from
             its matrices, and from the attention modules that are ours, torch's or transformers'.
+            Pass it for a model with windows, convolutions, or its own call of attention.
         peak_flops: One GPU's in a second. Those of the A100, H100, H200 and B200 are known.
     """
 
@@ -119,7 +113,21 @@ class StepMeter:
             yield
 
     def report(self) -> StepReport:
-        """The figures of the steps since the last report. Every rank calls this."""
+        """Report on the steps since the last report. Every rank calls this, and gets the same.
+
+        The result prints as one line, and has these fields.
+
+        - `steps` is their number, and `step_seconds` the mean time of one.
+        - `between_seconds` is the mean time between two steps, as for loading data or saving.
+        - `tokens_per_second` is of the whole job, and leaves out the time between steps.
+        - `flops_per_second` is the model's, for each rank. `mfu` is its share of the GPU's peak in
+          bf16, even under FP8, or None if that peak is not known.
+        - `peak_memory` is the most bytes that any rank has allocated on its GPU since torch's peak
+          was last reset. On a CPU it is the peak of resident memory.
+        - `pipeline_wait_seconds` is a step's wait for other stages, as a mean over the ranks.
+        - `slowest_rank` is the rank that has waited least. `lag_seconds` is how much longer it has
+          worked in each step than the mean of the others.
+        """
         self._refuse_in_step("report")
         if not self._tokens:
             raise StateError(

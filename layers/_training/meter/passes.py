@@ -21,8 +21,8 @@ class PassObserver:
 
     Attributes:
         passes: The forward passes that it has seen.
-        tokens: Those in the first stage's inputs.
-        pairs: For those tokens, the sum of their sequences' lengths.
+        tokens: The number of tokens in the first stage's inputs.
+        pairs: The pairs of a query and a key: each of those tokens times its sequence's length.
     """
 
     def __init__(self, index: ModelIndex) -> None:

@@ -15,7 +15,7 @@ Moment = torch.cuda.Event | float
 
 STEPS, BETWEEN_STEPS = "steps", "between steps"
 FOR_STAGES, FOR_OTHERS = "waits for other stages", "other waits"
-_MOST_OPEN = 4096
+_MOST_OPEN = 4096  # intervals that are kept before the ended ones are summed
 
 
 class Stopwatch:
@@ -46,6 +46,7 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, for_stage: bool) -> Iterator[None]:
+        """Time the block as a wait: for another pipeline stage, or else for any other rank."""
         is_stopped = not (self.is_in_step or self._last_end)
         # An event in a CUDA graph has no time.
         if is_stopped or self._is_waiting or _torch_private.is_capturing(self._device):

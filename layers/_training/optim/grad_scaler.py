@@ -30,6 +30,8 @@ class GradScaler(_torch_private.OpenGradScaler):
     first two also take a list of optimisers, which then all step or all skip. A stage with nothing
     to train may pass an empty list. The balancing losses of the model's experts are scaled too.
 
+    In a loop without `Pipeline`, call `GradientSync.finish()` before `unscale_`.
+
     Example:
         scaler = layers.GradScaler(model)
         scaler.scale(loss).backward()

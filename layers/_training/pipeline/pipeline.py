@@ -46,6 +46,15 @@ class Pipeline:
     The gradients are summed over the microbatches, and complete when `step` returns. With `pp=1`
     that is plain gradient accumulation. Every rank makes one.
 
+    DDP reduces once a step, and so does FSDP2 if there are several stages. The first stage overlaps
+    that with its last backward pass, and the others reduce after they have sent their last
+    gradient. Gradients of 16-bit parameters add up in fp32, and are rounded at the end; under DDP,
+    the first stage also rounds them before its last microbatch.
+
+    On Gloo, an error in one stage is an `AgreementError` on all other ranks within seconds, and the
+    groups are then closed. On NCCL, use the watchdog to stop the other ranks. If all ranks reject
+    their arguments within 30 s of each other, the groups stay open, and you can catch the error.
+
     Example:
         pipeline = layers.Pipeline(model, loss_fn, microbatches=4)
         loss = pipeline.step(inputs.chunk(4, dim=1), targets.chunk(4, dim=1), step=step)
@@ -54,16 +63,21 @@ class Pipeline:
     Args:
         model: This rank's chunk, or its `vpp` chunks in order, each after `data_parallel`. Chunk
             `v` of pipeline rank `r` is stage `v * pp + r`. As in `nn.Sequential`, a chunk's one
-            argument is what the one before returned: a tensor, or a tuple or dictionary of them.
-            It arrives as a copy, which the chunk may change in place.
+            argument is what the one before returned: tensors, numbers, strings and None, alone or
+            in tuples, lists and dictionaries. It is copied as it is sent, so the sender may refill
+            it and the receiver may change it in place, except for views that overlapped. A tensor
+            that is returned twice arrives as one.
         loss_fn: Takes the last stage's output and a microbatch's target, and returns that
             microbatch's term of the loss, as one number in a tensor.
         microbatches: Their number in a step on this rank: at least `pp`, and under `vpp` a multiple
             of `pp`. Replicas may have different numbers, unless they share experts over EP.
         schedule: "1f1b", or "zero_bubble", which computes our layers' weight gradients where 1F1B
-            would be idle. Later stages then keep those products' operands for longer.
+            would be idle. The layers need no flag, and all else works as under 1F1B. Later stages
+            keep those products' operands for longer. Sequence parallelism repeats a gather for each
+            row-parallel layer, since keeping its result would cost `tp` times the memory.
         activation_shape: If the stages always send one tensor of one shape, this spares them a
-            header and a copy for each transfer, and a GPU from waiting for the host.
+            header and a copy for each transfer, and a GPU from waiting for the host. Stages that
+            share a dropout send headers all the same, so that each draws a new mask.
         activation_dtype: That tensor's dtype. By default the one that the parameters compute in.
         deferred: Sum partial gradients once a step and not in each pass, as in `GradientSync`.
         cache_weights: Cast each weight to FP8 once a step, and not once a microbatch. It costs up
@@ -172,7 +186,10 @@ class Pipeline:
     def evaluate(
         self, inputs: Sequence[object], targets: Sequence[object], *, kwargs: Keywords | None = None
     ) -> torch.Tensor:
-        """Run any number of microbatches forward in evaluation mode, and change nothing.
+        """Run 1 to 65,535 microbatches forward in evaluation mode, however many a step has.
+
+        It changes no gradient, and neither FSDP2's state nor FP8's. The ranks of a replica first
+        compare their numbers of microbatches, for which the host waits.
 
         Args:
             inputs: As for `step`.
@@ -196,7 +213,7 @@ class Pipeline:
     def predict(
         self, inputs: Sequence[object], *, kwargs: Keywords | None = None
     ) -> list[Any] | None:
-        """Compute the outputs for any number of microbatches, in evaluation mode.
+        """Run microbatches forward as `evaluate` does, and return their outputs.
 
         Args:
             inputs: As for `step`.

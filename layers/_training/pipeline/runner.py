@@ -40,7 +40,9 @@ class ScheduleRunner:
     ) -> None:
         ranks = index.coordinates.sizes["pp"]
         rank = index.coordinates.ranks["pp"]
-        schedule = Schedule(ranks, len(index.chunks), microbatches, True, is_zero_bubble)
+        schedule = Schedule(
+            ranks, len(index.chunks), microbatches, has_backward=True, is_zero_bubble=is_zero_bubble
+        )
         self._is_zero_bubble = is_zero_bubble
         self._coordinates = index.coordinates
         self._device = index.device

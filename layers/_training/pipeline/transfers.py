@@ -47,7 +47,7 @@ class Transfers(ABC):
             self._start(sends, {one: self._receive_buffer(one) for one in tick.arrivals})
 
     def complete(self, due: list[Pass]) -> None:  # noqa: B027, since only some have anything to do
-        """Start any further transfers that the results need which the next tick will use."""
+        """Start the transfers of any parts still missing from the results that are `due` next."""
 
     @abstractmethod
     def take(self, source: Pass) -> Any:

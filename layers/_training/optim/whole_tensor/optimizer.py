@@ -30,6 +30,18 @@ class WholeTensorOptimizer(OptimizerOfMasters):
     and its state. A step sends the gradient there, and the new weight back. Every rank of the
     stage makes one, after `data_parallel`, and calls `step` once the gradients are reduced.
 
+    A fused weight, such as QKV or a gated MLP's, is one matrix, as in one process. If you change a
+    weight, its new value replaces the master, so loading weights needs no further call. Schedulers
+    and `add_param_group` work. Closures, LBFGS, and edits to `state` or to a group's "params" are
+    refused.
+
+    During a step, an owner holds the whole gradients of its tensors. Each rank also needs buffers
+    for a few buckets, however many ranks there are. A bucket has up to 16M elements of each owner,
+    or one tensor if that is larger.
+
+    Torch's Muon iterates in bf16, which magnifies differences in the last bit of a gradient. So its
+    runs on different layouts drift apart sooner than SGD's.
+
     Example:
         matrices = [p for p in model.parameters() if p.dim() == 2]
         optimizer = layers.WholeTensorOptimizer(model, torch.optim.Muon, matrices, lr=0.02)
