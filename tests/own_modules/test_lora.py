@@ -14,8 +14,9 @@ from tests.architecture.sources import ROOT
 from tests.layer_tests.cases import draw
 from tests.ranks import on_ranks
 
-PAGE = (ROOT / "docs/your-own-layer.md").read_text()
-(EXAMPLE,) = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+PAGE = (ROOT / "docs/your-own-model.md").read_text()
+BLOCKS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+(EXAMPLE,) = (code for code in BLOCKS if "class LoRA" in code)
 
 
 def names_of(code):
