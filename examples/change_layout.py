@@ -31,7 +31,7 @@ class Run:
         )
 
     def train(self, step: int) -> float:
-        """On sequences that count upwards."""
+        """Take one step on sequences that count upwards, and return its loss."""
         layout = self.context.layout
         count = SAMPLES // layout.dp
         first = count * layout.index(self.context.rank, "dp")
@@ -45,7 +45,7 @@ class Run:
         return loss.item()
 
     def move_to(self, layout: ps.Layout) -> "Run":
-        """Both are in memory until the caller drops this one."""
+        """This run on another layout. Both are in memory until the caller drops this one."""
         new = Run(layout, self.device)
         layers.reshard(
             self.model, new.model, source_optimizer=self.optimizer, target_optimizer=new.optimizer

@@ -53,8 +53,8 @@ def main() -> None:
         tokens = torch.cat(shares, dim=1)
 
         rewards = (tokens[1:] % 2 == 0).float()
-        surprise = policy.loss(policy(tokens[:-1]), tokens[1:])
-        (surprise * (rewards - rewards.mean())).mean().backward()
+        negative_log_probs = policy.loss(policy(tokens[:-1]), tokens[1:])
+        (negative_log_probs * (rewards - rewards.mean())).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         refresh()

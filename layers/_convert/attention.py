@@ -44,7 +44,7 @@ class CurrentSequences:
 
 
 class _Window(NamedTuple):
-    """The mask under context parallelism, where a tensor of it would be quadratic in size."""
+    """A causal mask under context parallelism, as its window: a tensor would be quadratic."""
 
     size: int | None
 

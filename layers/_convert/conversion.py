@@ -28,7 +28,7 @@ class PlannedShard(NamedTuple):
 class Conversion:
     """The plan for one model. Each part of the converter adds to it, and `apply` carries it out.
 
-    A refusal so leaves the model as it was. All ranks plan the whole model, and refuse it alike.
+    So a refusal leaves the model as it was. All ranks plan the whole model, and refuse it alike.
 
     Attributes:
         paths: The path of each module that may be changed, which leaves out our own layers.

@@ -29,7 +29,7 @@ from .operations import Forward
 from .plan import Styles
 
 
-def stacked_experts(conversion: Conversion) -> list[nn.Module]:
+def _stacked_experts(conversion: Conversion) -> list[nn.Module]:
     return list(filter(transformers_private.is_stacked_experts, conversion.paths))
 
 
@@ -45,14 +45,14 @@ def router_layers(conversion: Conversion) -> Iterator[nn.Module]:
 
 def unstyle_experts(conversion: Conversion, styles: Styles) -> None:
     """Drop what the plan says of stacked experts, since the layout says how they are split."""
-    stacks = stacked_experts(conversion)
+    stacks = _stacked_experts(conversion)
     for target in list(styles):
         if (target[0] if isinstance(target, tuple) else target) in stacks:
             del styles[target]
 
 
 def plan_experts(conversion: Conversion) -> None:
-    stacks = stacked_experts(conversion)
+    stacks = _stacked_experts(conversion)
     others = [m for m, path in conversion.paths.items() if path.rpartition(".")[2] == "experts"]
     if conversion.sizes["ep"] > 1 and others and not stacks:
         raise LayoutError(

@@ -44,6 +44,13 @@ def save_pretrained(
 
     Every rank calls this. The first rank writes, and holds one whole tensor at a time. A failure
     is an error on all ranks. Of a peft model, the adapters are written, as peft writes them.
+    A dry run writes nothing.
+
+    Stored tensors that the model did not load, such as a vision tower, are not exported. So such a
+    model cannot be saved into the folder that it came from.
+
+    A converted model's own `save_pretrained` method does the same as this function, except that
+    the first rank may call it alone if nothing is split.
 
     Example:
         layers.save_pretrained(model, "runs/chat")
@@ -52,7 +59,8 @@ def save_pretrained(
         model: A transformers or peft model, or its DDP or FSDP2 wrapper.
         folder: It gets the weights, config.json and generation_config.json. It also gets the
             tokenizer and chat template of the folder that the model came from, unless it has
-            others. Earlier weights there stay whole until the new ones are, and are then deleted.
+            your own; `.copied_files.json` there lists the copies. Earlier weights stay whole until
+            the new ones are, and are then deleted.
         max_shard_size: The most bytes in one file, unless one tensor has more.
         save_original_format: Store tensors as the loaded folder did, such as each expert apart.
             If False, they have the names and shapes of the model's `state_dict()`.

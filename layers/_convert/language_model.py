@@ -106,7 +106,8 @@ class _ModelCalls:
         self.refuse_outputs(model, kwargs)
         sizes = self._coordinates.sizes
         has_labels = kwargs.get("labels") is not None
-        # With a cache, transformers would also ignore packed documents on some layouts only.
+        # A cache is off unless it is asked for. With one, transformers ignores packed documents,
+        # and layouts that cannot have a cache would train another model than the rest.
         if "use_cache" in self._arguments and (has_labels or sizes["cp"] * sizes["pp"] > 1):
             kwargs["use_cache"] = bool(kwargs.get("use_cache")) and sizes["cp"] * sizes["pp"] == 1
         has_our_loss = transformers_private.loss_function_of(model) == self.loss
@@ -225,7 +226,10 @@ def summed_loss(
     split_vocabulary: int | None,
     coordinates: Coordinates,
 ) -> torch.Tensor:
-    """The sum of the tokens' losses. If the logits are split, `split_vocabulary` is its size."""
+    """The sum of the tokens' losses.
+
+    `split_vocabulary` is the whole vocabulary's size if the logits are split, and otherwise None.
+    """
     logits, targets = logits.flatten(0, -2), targets.flatten()
     if split_vocabulary is None:
         return F.cross_entropy(logits.float(), targets, ignore_index=ignore_index, reduction="sum")

@@ -50,7 +50,8 @@ class ConvertedLinear(ProjectingLayer):
 
     Attributes:
         in_features, out_features: The whole sizes.
-        gathers_output: A head leaves its logits split while its model computes a loss.
+        gathers_output: Whether a column-parallel layer gathers its output. A head's is turned off
+            while its model computes a loss, which takes split logits.
     """
 
     weight: torch.Tensor

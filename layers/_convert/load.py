@@ -45,6 +45,8 @@ def from_pretrained(
     Every rank calls this, and reads only its own shards from the safetensors files. The values are
     those that transformers' `from_pretrained` gives, and the model is in evaluation mode, as
     there. FP8 weights are dequantised. A missing or misshapen tensor is an error on all ranks.
+    A head that the configuration ties, but that is stored with other values, is untied. A dry run
+    reads only the configuration.
 
     Example:
         model = layers.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)

@@ -42,8 +42,11 @@ def parallelize(
 
     The model keeps its class, its parameters' names and its `forward`, and takes whole sequences
     of [batch, sequence]. Its linear layers can then run in FP8. Every rank passes the same model,
-    which may be on the meta device. Transformers' kernels from the Hub are turned off. If this
-    raises, nothing else has changed.
+    which may be on the meta device. Transformers' kernels from the Hub are turned off, even if
+    the model is then refused. A refusal changes nothing else.
+
+    The first training pass is checked for operations that the layout would make wrong.
+    `parallel_state.allow("conversion")` turns that check off.
 
     Example:
         model = layers.parallelize(model, {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"})
@@ -52,10 +55,11 @@ def parallelize(
     Args:
         model: The whole model, with any of peft's adapters, and before `data_parallel`.
         plan: The style of each module that tensor parallelism splits, by its path, in which `*`
-            is any number. The styles are those of transformers' `tp_plan`. By default it is the
-            model's own.
+            is any number. The styles are those of transformers' `tp_plan`. It replaces the
+            model's own plan, which is the default.
         sequence_parallel: Between attention and the MLP, each tensor-parallel rank holds its part
-            of the sequence.
+            of the sequence. From the second call on, a hook on the last linear layer of either
+            sees only that part.
         context: The `ParallelContext`; by default the current one.
 
     Returns:

@@ -69,7 +69,7 @@ def _require_layer(conversion: Conversion, layer: nn.Module) -> None:
 
 
 def _require_block(conversion: Conversion, module: nn.Module) -> None:
-    """Refuse a lone product: the layer around it may mix tokens, or read the sequence's length."""
+    """Refuse a linear layer outside a block. Its caller may mix tokens, or read their number."""
     is_linear = isinstance(module, nn.Linear | nn.Conv1d) or is_plain_linear(module)
     is_wrapper = transformers_private.is_adapter_wrapper(module)
     if is_linear or is_wrapper or transformers_private.is_stacked_experts(module):

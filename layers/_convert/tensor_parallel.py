@@ -120,7 +120,7 @@ def _plan_linear(
     specs = {name: whole(shape, partial_grad=is_partial) for name, shape in shapes.items()}
     block = Block()
     if style.mode is not None:
-        block = block_around(conversion, linear, blocks)
+        block = _block_around(conversion, linear, blocks)
     if style.mode == "column":
         spans = _output_spans(conversion, linear, outputs, style, style_name == "unit_colwise")
         is_copied = any(len(span.holders or ()) > 1 for span in spans)
@@ -140,7 +140,7 @@ def _plan_linear(
     conversion.replacements[linear] = partial(ConvertedLinear, linear, plan, config)
 
 
-def block_around(
+def _block_around(
     conversion: Conversion, module: nn.Module, blocks: dict[nn.Module, Block]
 ) -> Block:
     """The block that `module` is in. If there is none, the module that calls it becomes one."""

@@ -31,3 +31,8 @@ class _Mpu:
 
 
 deepspeed_mpu = _Mpu()
+"""The `mpu` to give DeepSpeed under context parallelism.
+
+ZeRO-3 reduces over `get_data_parallel_group()`, which in Megatron's meaning leaves CP out. This
+object returns DP x CP from that call, and is otherwise the `parallel_state` module.
+"""

@@ -52,6 +52,19 @@ def install_as_megatron() -> None:
 
     The stand-in has the names and the signatures of the installed release, from 0.16 to 0.21. Call
     this in every process, before anything imports `megatron.core`. Calling it again does nothing.
+    A release before 0.16 gets a warning. A function or an argument that no known release has, as in
+    a fork, raises when it is used.
+
+    Code that reaches into Megatron's module finds the following:
+
+    - `_MPU_*` and `_VIRTUAL_*` hold what a setter stored, and assigning one acts as that setter. An
+      `_MPU_*` is None while its value equals the real group's.
+    - Groups and lists of ranks, such as `_TENSOR_MODEL_PARALLEL_GROUP`, are the current context's,
+      and cannot be changed. Swap layouts with `create_context` and `use`.
+    - The two memory buffers are the current context's, and can be replaced.
+    - `RankGenerator`, `create_group` and the other helpers that read no state are Megatron's own.
+      Update the timeouts of their groups yourself, and before 0.21 destroy those groups too.
+    - A patched function is seen by callers of the stand-in, but not by our layers or accessors.
 
     Raises:
         StateError: It is too late, or the release is a newer one.

@@ -1,7 +1,9 @@
 """`apex.transformer.parallel_state`, on the current context.
 
 Where Apex and Megatron agree, these are the same functions. Sizes that do not fit the world are
-refused rather than clamped, and the amax group exists whatever `use_fp8_` says.
+refused rather than clamped, and the amax group exists whatever `use_fp8_` says. Interleaving needs
+only two pipeline stages, where Apex needs three. As in Apex, `is_pipeline_first_stage` and its like
+take the virtual stage into account by default.
 """
 
 from torch.distributed import ProcessGroup

@@ -24,8 +24,9 @@ from .tokens import OwnTokens
 from .torch_call import TorchCall
 
 _CHECK = "conversion"
-# These take only the dtype or the shape of any further tensor, and the others of all.
+# These read the values of their first argument, and only the dtype or shape of any other.
 _OF_FIRST_ARGUMENT = ("to", "type_as", "view_as", "expand_as", "reshape_as")
+# Functions whose names start like these read no argument's values.
 _OF_NO_ARGUMENT = ("new_", "empty_like", "zeros_like", "ones_like", "full_like")
 _DROPOUTS = ("dropout", "dropout_", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 _DRAWS = ("uniform_", "normal_", "bernoulli", "bernoulli_", "rand_like", "randn_like")
