@@ -60,7 +60,14 @@ def declare(
     The parameter then gets what our layers' get: initial values, gradient sums, ties across
     stages, clipping, checkpoints, `verify` and FSDP2. The declaration is kept on the module, so it
     outlives `deepcopy` and `to_empty`. The collectives of the forward pass are yours to make: see
-    `layers.mappings`. A later call keeps what it does not mention.
+    `layers.mappings`. The parameter also gets Megatron's tensor-parallel attributes, and
+    `module.shard_specs[name]` describes the shard.
+
+    Call it before any wrapper. A later call keeps what it does not mention. If the parameter is
+    split or partial already, or belongs to one of our layers, that call may give only
+    `global_name`, `init` and `tie`. Under a parametrization, such as `weight_norm`, declare the
+    parameters that it creates. After a build on the meta device, call `to_empty()` and then each
+    module's `reset_parameters()`. Names and ties apply within one model.
 
     Example:
         up = nn.Linear(64, 256 // tp, bias=False)
@@ -73,17 +80,21 @@ def declare(
         parts: That dimension is this many blocks, such as a gate and a value, and the parameter
             has its share of each.
         expert_dim: This dimension is split over the expert-parallel ranks. Expert TP then takes
-            the place of TP. FSDP2 gathers such a stack only while `module` is being called.
+            the place of TP, and `data_parallel` sums the gradient over `edp`. FSDP2 gathers such a
+            stack only while `module` is being called.
         partial_grad: Every tensor-parallel rank holds it whole and computes a term of its
             gradient, so sum that over them.
         global_name: Its path in the whole model, which keys its stored state and, unless it has a
             `tie`, its initial values. By default it is stored under its path on this rank, and
             its values are numbered.
         init: An `init_method`: it fills the whole tensor, of which this rank keeps its shard. It
-            is applied now, and again by `module.reset_parameters()`.
+            is applied now, and again by `module.reset_parameters()`. It overwrites a `padding_idx`
+            row too. Without it you set the values, also after `to_empty`.
         tie: Parameters with the same `tie` on several pipeline stages are one tensor. On one rank,
             share the `Parameter` yourself first. It starts with the values of the first end that
-            has an `init`, or else of the first end.
+            has an `init`, or else of the first end. All must have one shape and sharding, and be
+            frozen alike. A `Parameter` that is shared on the meta device stays shared through
+            `to_empty`.
         context: The `ParallelContext`; by default the current one.
     """
     parameter = _parameter_of(module, name)

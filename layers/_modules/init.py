@@ -32,7 +32,8 @@ DEFAULT_INIT = Normal(0.023)  # Transformer Engine's default
 def normal_init(std: float) -> InitMethod:
     """An `init_method` for normal values around zero, of which each rank draws only its shard.
 
-    Any other `init_method` is given the whole tensor, on every rank's CPU.
+    Any other `init_method` is given the whole tensor, on every rank's CPU, with torch's generator
+    seeded by the layer's name.
 
     Example:
         layers.Linear(4096, 16384, parallel_mode="column", init_method=layers.normal_init(0.02))

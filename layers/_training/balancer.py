@@ -38,7 +38,7 @@ class Balancer:
 
     The balancing then depends neither on the layout nor on the microbatches. The losses act through
     the backward pass, on every pipeline stage, so they are not added to yours. Every rank makes a
-    balancer.
+    balancer. A layer that is tied across pipeline stages has one load and one bias.
 
     Example:
         balancer = layers.Balancer(model)
@@ -90,7 +90,8 @@ class Balancer:
             tokens: The number of tokens in the global batch, without padding: what your own loss
                 is divided by.
             loss_scale: What your loss is multiplied by. By default it is the scale of the model's
-                `layers.GradScaler`, if that scales the loss.
+                `layers.GradScaler`, if that scales the loss. Torch's own `GradScaler` knows no
+                model, so it needs `loss_scale=scaler.get_scale()`, or its `step` raises.
         """
         count = tokens.item() if isinstance(tokens, torch.Tensor) else tokens
         if (
@@ -120,7 +121,8 @@ class Balancer:
         """Move each router's bias towards the experts that got too few tokens since last time.
 
         Call it once for each step of the optimiser. It needs no other rank. The bias of a router
-        whose weight is frozen stays as it is.
+        whose weight is frozen stays as it is. The counts are exact, and leave out evaluation and
+        recomputation. A step that a `GradScaler` skipped counts too.
         """
         table = self._since_update
         self._since_update = None
