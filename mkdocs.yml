@@ -41,13 +41,24 @@ plugins:
 
 nav:
   - index.md
-  - Start: [tutorial.md, concepts.md, migration.md, integrations.md]
-  - Build a model: [your-own-model.md, layers.md, attention.md, experts.md, your-own-layer.md, fp8.md]
-  - Train it: [training.md, optimizers.md, checkpoints.md, resharding.md]
-  - Trust it: [reproducibility.md, verify.md, audit.md, dry-run.md]
-  - Run it: [launching.md, clusters.md, hangs.md, diagnosis.md, errors.md]
-  - Look up: [backends.md, kernels.md, benchmarks.md, limits.md]
-  - API: [api/parallel_state.md, api/fp8.md, api/layers.md]
-  - Work on it: [CONTRIBUTING.md, architecture.md]
+  - Manual:
+      - tutorial.md
+      - layouts.md
+      - layers.md
+      - your-own-model.md
+      - fp8.md
+      - training.md
+      - checkpoints.md
+      - cluster.md
+      - debugging.md
+      - migration.md
+  - Reference:
+      - API: [api/parallel_state.md, api/fp8.md, api/layers.md]
+      - command.md
+      - checkpoint-format.md
+      - benchmarks.md
+      - limits.md
+      - architecture.md
+  - Project: [CHANGELOG.md, CONTRIBUTING.md]
 not_in_nav: |
   /source/

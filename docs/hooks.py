@@ -18,7 +18,11 @@ from mkdocs.structure.pages import Page
 _ROOT = Path(__file__).parents[1]
 _DOCS = _ROOT / "docs"
 _PACKAGES = ("parallel_state", "fp8", "layers")
-_TOP_PAGES = {"index.md": _ROOT / "README.md", "CONTRIBUTING.md": _ROOT / "CONTRIBUTING.md"}
+_TOP_PAGES = {
+    "index.md": _ROOT / "README.md",
+    "CHANGELOG.md": _ROOT / "CHANGELOG.md",
+    "CONTRIBUTING.md": _ROOT / "CONTRIBUTING.md",
+}
 _LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")  # the path in one
 _EXAMPLE = re.compile(r"^Example:\n((?: {4}.*\n|\n(?= {4}))+)", re.MULTILINE)
 

@@ -20,7 +20,7 @@ from ._launch import detect_launch as detect_launch
 from ._sharding import ShardSpec as ShardSpec
 from ._topology import Layout as Layout
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 if _typing.TYPE_CHECKING:

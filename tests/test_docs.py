@@ -63,7 +63,9 @@ def test_an_example_runs_on_a_host_with_gpus(code, output, tmp_path, port):
     run_ranks(ranks_of(code) or 1, run_example, code, tmp_path, port, backend=None)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem
+)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -72,4 +74,4 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert anchor in [
             re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
         ]
-    assert page.stem == "README" or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
