@@ -130,9 +130,14 @@ def _find_config(name: str) -> Path:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:  # the Hub's errors have no common base
         reason = str(error).strip().partition("\n")[0]
+        fix = "Pass the path of that file"
+        if isinstance(error, ImportError):
+            fix += ", or run: pip install 'parallel-state[transformers]'"
+        else:
+            fix += ", or the model's full name there, as OWNER/NAME."
         raise ArgumentError(
             f"--model {name} is no file or folder, and its config.json could not be fetched from "
-            f"the Hugging Face Hub ({reason}). Pass the path of that file."
+            f"the Hugging Face Hub ({reason}). {fix}"
         ) from None
 
 

@@ -129,6 +129,16 @@ def test_bad_input_is_named(plan, text, flags, message, tmp_path):
     assert message in plan(flags, status=2, model=None)
 
 
+def test_a_name_that_cannot_be_fetched_gets_the_fix_for_its_cause(plan, monkeypatch):
+    def not_found(*_):
+        raise OSError("404")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", not_found)
+    assert "as OWNER/NAME" in plan("--world 8 --model Llama-3-70B", status=2)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "pip install 'parallel-state[transformers]'" in plan("--world 8 --model a/b", status=2)
+
+
 def test_it_needs_no_torch(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["Llama-3-8B"]))
     code = (
