@@ -19,9 +19,12 @@ _LINGER_SECONDS = 2
 
 
 def build_parser() -> argparse.ArgumentParser:
+    from parallel_state import __version__  # only now, as `main` first looks for shadowed modules
+
     parser = argparse.ArgumentParser(
         prog="parallel-state", description="Train on any parallel layout, and check it."
     )
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(_commands.__path__):
         module = importlib.import_module(f"{_commands.__name__}.{found.name}")

@@ -18,6 +18,7 @@ from tests.cli.commands import TINY, run, torchrun
 
 def test_the_version_is_that_of_the_installed_distribution():
     assert ps.__version__ == importlib.metadata.version("parallel-state")
+    assert run("--version").stdout == f"{ps.__version__}\n"
 
 
 def test_setup_cfg_lists_every_package():
