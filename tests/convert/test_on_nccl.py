@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def folders(tmp_path):
     """A folder with a tiny model of each family."""
-    pytest.importorskip("transformers")
+    pytest.importorskip("transformers", minversion="5.27")
     from .folders import save_tiny
 
     for family in ("llama", "gemma2", "gpt_oss"):

@@ -318,6 +318,14 @@ def test_without_transformers_the_error_says_what_to_install(tmp_path):
         layers.from_pretrained(tmp_path)
 
 
+def test_an_old_transformers_is_refused_by_its_version(tmp_path, monkeypatch):
+    model = theirs(save_tiny(tmp_path))
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.17.0")
+    for call, argument in ((layers.from_pretrained, tmp_path), (layers.parallelize, model)):
+        with pytest.raises(ImportError, match="needs transformers 5.27, but 5.17.0 is installed"):
+            call(argument)
+
+
 def resident_bytes(field):
     status = Path("/proc/self/status").read_text()
     return 1024 * int(status.partition(f"{field}:")[2].split()[0])

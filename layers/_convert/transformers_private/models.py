@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .extra import import_extra
+
 
 def outermost_models(root: nn.Module) -> list[nn.Module]:
     """Transformers' models in `root`, without those inside another."""
@@ -17,6 +19,7 @@ def outermost_models(root: nn.Module) -> list[nn.Module]:
     from transformers import PreTrainedModel
 
     if isinstance(root, PreTrainedModel):
+        import_extra("transformers")  # which refuses an old release
         return [root]
     found = (model for child in root.children() for model in outermost_models(child))
     return list(dict.fromkeys(found))
