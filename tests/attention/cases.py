@@ -187,7 +187,7 @@ def dense_attention(q, k, v, allowed, scale=None, keep=1, sinks=None, softcap=No
         scores = softcap * torch.tanh(scores / softcap)
     scores = scores.masked_fill(~allowed, -1e300)
     if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        scores = torch.cat([scores, sinks.view(len(sinks), -1, 1).expand(*scores.shape[:3], 1)], -1)
     weights = scores.softmax(-1)[..., : len(k)] * allowed * keep
     return torch.einsum("bhqk,kbhd->qbhd", weights, v).flatten(2)
 
@@ -242,7 +242,8 @@ def check(
     our_sinks = whole_sinks = None
     if sinks is not None:
         our_sinks = sinks.to(device, copy=True).requires_grad_()
-        whole_sinks = sinks.to(device, torch.float64, copy=True).requires_grad_()
+        # One for each query, to learn the size of the terms, which may cancel in their sum.
+        whole_sinks = sinks.to(device, torch.float64)[:, None].repeat(1, queries).requires_grad_()
     expected = dense_attention(
         *whole, case.allowed.to(device), scale, keep.to(device), whole_sinks, softcap
     )
@@ -274,4 +275,6 @@ def check(
         if ps.get_context_parallel_world_size() > 1:
             torch.distributed.all_reduce(total, group=ps.get_context_parallel_group())
         tolerance = max(TOLERANCE[dtype], TOLERANCE[sinks.dtype])
-        assert_near(total, whole_sinks.grad.cpu(), tolerance, f"{name}, {options}, {dtype}: sinks")
+        terms = whole_sinks.grad.cpu()
+        what = f"{name}, {options}, {dtype}: sinks"
+        assert_near(total, terms.sum(1), tolerance, what, float(terms.norm()))
