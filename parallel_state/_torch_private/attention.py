@@ -69,9 +69,24 @@ def cudnn_for_round_lengths(q: torch.Tensor, k: torch.Tensor) -> AbstractContext
     Torch prefers cuDNN on Hopper and Blackwell, and cuDNN builds a plan for each new shape. Such
     lengths are few. The rule keeps no history, so a recomputation and a resumed run choose alike.
     """
-    if not q.is_cuda or (len(q) % _ROUND_LENGTH == 0 and len(k) % _ROUND_LENGTH == 0):
+    if not q.is_cuda or _are_lengths_round(q, k):
         return nullcontext()
     return sdpa_kernel(_ALL_BUT_CUDNN) if _are_all_kernels_enabled() else nullcontext()
+
+
+def chooses_cudnn(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool, dropout: float
+) -> bool:
+    """Whether torch would run this call on cuDNN, inside `cudnn_for_round_lengths`."""
+    if not (q.is_cuda and _are_lengths_round(q, k)):
+        return False
+    q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+    choice = torch._fused_sdp_choice(q, k, v, None, dropout, is_causal, enable_gqa=True)
+    return choice == SDPBackend.CUDNN_ATTENTION.value
+
+
+def _are_lengths_round(q: torch.Tensor, k: torch.Tensor) -> bool:
+    return len(q) % _ROUND_LENGTH == 0 and len(k) % _ROUND_LENGTH == 0
 
 
 def _are_all_kernels_enabled() -> bool:

@@ -121,6 +121,7 @@ def start(name):
 
 def _as_rank(index, host, function):
     torch.manual_seed(0)
+    device.hide_triton()
     function(Rank(index, host))
 
 

@@ -103,6 +103,22 @@ def test_fp8_passes_never_wait_on_the_host(rank):
     assert rank.calls["generic_gemm"] == 12
 
 
+@on(TE_GPU)
+def test_attention_gives_tes_results_whether_torch_or_te_calls_cudnn(rank):
+    options = {"num_gqa_groups": 2, "attention_dropout": 0.0, "params_dtype": torch.bfloat16}
+    theirs = rank.te.MultiheadAttention(256, 4, device=rank.device, **options)
+    ours = layers.MultiheadAttention(256, 4, device=rank.device, backend="te", **options)
+    ours.load_state_dict(theirs.state_dict())
+    torch_prefers_cudnn = torch.cuda.get_device_capability()[0] in (9, 10)
+    for length in (512, 500):
+        x = torch.randn(length, 2, 256).to(rank.device, torch.bfloat16)
+        expected = step(theirs, x)
+        rank.calls.clear()
+        assert_same(step(ours, x), expected, TOLERANCE[torch.bfloat16])
+        if torch_prefers_cudnn:
+            assert rank.calls["fused_attn_fwd"] == (length == 500)
+
+
 @on(TE + TE_GPU)
 def test_a_gradient_with_no_history_is_not_lost(rank):
     layer = layers.LayerNormMLP(32, 64, bias=False, device=rank.device, backend="te")

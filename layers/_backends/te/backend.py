@@ -8,7 +8,7 @@ from transformer_engine.pytorch.cpp_extensions.gemm import get_cublas_workspace
 
 from fp8._casts import CastConfig, Quantized, Stack, as_stack
 from parallel_state._log import log_once
-from parallel_state._torch_private import allows_tf32
+from parallel_state._torch_private import allows_tf32, chooses_cudnn
 
 from ..interface import AttentionOptions, Normed, NormInputs, Operand, Weight, as_quantized, data_of
 from ..native import Backend
@@ -146,6 +146,9 @@ class TeBackend(Backend):
     def attention(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
+        # TE would run the same kernel, after a copy of each input and much work on the host.
+        if chooses_cudnn(q, k, v, options.causal, options.dropout):
+            return super().attention(q, k, v, options)
         if not attention.is_fused_for(q, k, v):
             log_once(attention.FALLBACK_MESSAGE)
             return super().attention(q, k, v, options)

@@ -9,10 +9,14 @@ from layers._backends import select, vendor
 _current = [torch.device("cuda", 0)]
 
 
+def hide_triton():
+    """The vendor's own kernels then run."""
+    select._LOADERS["triton"] = ("Triton", lambda: "Triton is not installed")
+
+
 def install(triton=False):
-    """Without `triton`, it counts as absent, so that the vendor's own kernels run."""
     if not triton:
-        select._LOADERS["triton"] = ("Triton", lambda: "Triton is not installed")
+        hide_triton()
     vendor.DEVICE_TYPE = "cpu"
     torch.cuda.device = _make_current
 
