@@ -6,7 +6,14 @@ from functools import partial
 import torch
 
 from parallel_state._log import log_once
-from parallel_state._torch_private import BY_32, BY_128, BY_TILE, BlockScales, block_scaled_mm
+from parallel_state._torch_private import (
+    BY_32,
+    BY_128,
+    BY_TILE,
+    BlockScales,
+    block_scaled_mm,
+    opaque_block_scaled_mm,
+)
 from parallel_state._validation import major_and_minor
 
 from .cast import CastConfig, Quantized, emulated_matmul, quantize
@@ -53,7 +60,9 @@ def can_multiply(a: Quantized, b: Quantized, dtype: torch.dtype) -> bool:
 def block_matmul(a: Quantized, b: Quantized, dtype: torch.dtype) -> torch.Tensor:
     """`a @ b` on tensor cores, for operands that `can_multiply` has accepted."""
     left, right = padded_operands(a.data, b.data, _TILE)
-    product = block_scaled_mm(left, right, _scales_of(a, True), _scales_of(b, False), dtype)
+    (scales_a, kind_a), (scales_b, kind_b) = _scales_of(a, True), _scales_of(b, False)
+    multiply = opaque_block_scaled_mm if torch.compiler.is_compiling() else block_scaled_mm
+    product = multiply(left, right, scales_a, scales_b, kind_a + kind_b, dtype)
     is_whole = left is a.data and right is b.data
     return product if is_whole else product[: a.shape[0], : b.shape[1]].contiguous()
 

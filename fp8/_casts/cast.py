@@ -187,19 +187,30 @@ def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
     """
     parts = as_stack(x)
     values = converted(parts, torch.float32)
-    if how.block is not None:
-        height, width = how.block
-        result = _quantize_blocks(values, how, (height, width))
-        if how.columnwise and height != width:
-            result.columnwise = _quantize_blocks(values, how, (width, height))
-        return result
+    if how.block is None:
+        scaled, scale_inv = _scale_tensor(values, parts, how)
+    else:
+        scaled, scale_inv = _scale_blocks(values, how, how.block)
+    columnwise = None
+    if how.columnwise and how.block is not None and how.block[0] != how.block[1]:
+        by_columns, own_scales = _scale_blocks(values, how, how.block[::-1])
+        columnwise = Quantized(_saturate(by_columns, how.dtype), own_scales, how.block[::-1])
+    elif how.columnwise and values.is_cuda and torch.compiler.is_compiling():
+        columnwise = Quantized(_saturate_apart(scaled, how.dtype), scale_inv, how.block)
+    return Quantized(_saturate(scaled, how.dtype), scale_inv, how.block, columnwise)
+
+
+def _scale_tensor(
+    values: torch.Tensor, parts: Stack, how: CastConfig
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scaled `values`, and the inverse scale. It records the amax, if `how` asks."""
     amax = amax_of_stack(parts) if how.tiles is None else how.tiles.amaxes(values)
     if how.amax is not None:
         how.amax.clamp_(min=amax)
     all_reduce_max_(amax, how.group)
     scale = scale_for(amax, how) if how.scale is None else how.scale
     scaled = values * (scale if how.tiles is None else how.tiles.of_each_row(scale))
-    return Quantized(_saturate(scaled, how.dtype), nan_unless_finite(scale.reciprocal(), amax))
+    return scaled, nan_unless_finite(scale.reciprocal(), amax)
 
 
 def nan_unless_finite(scale_inv: torch.Tensor, amax: torch.Tensor) -> torch.Tensor:
@@ -232,7 +243,10 @@ def emulated_matmul(
     return torch.addmm(bias.float(), left, right).to(dtype)
 
 
-def _quantize_blocks(x: torch.Tensor, how: CastConfig, block: tuple[int, int]) -> Quantized:
+def _scale_blocks(
+    x: torch.Tensor, how: CastConfig, block: tuple[int, int]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scaled `x`, and each block's inverse scale."""
     tiles = _tiles(x, block)
     amax = tiles.abs().amax((1, 3))
     if how.microscaling:
@@ -243,8 +257,8 @@ def _quantize_blocks(x: torch.Tensor, how: CastConfig, block: tuple[int, int]) -
         scale = scale_for(amax, how)
         scale_inv = nan_unless_finite(scale.reciprocal(), amax)
     rows, columns = x.shape
-    scaled = (tiles * scale[:, None, :, None]).flatten(2).flatten(0, 1)[:rows, :columns]
-    return Quantized(_saturate(scaled, how.dtype).contiguous(), scale_inv, block)
+    scaled = (tiles * scale[:, None, :, None]).flatten(2).flatten(0, 1)
+    return scaled[:rows, :columns].contiguous(), scale_inv
 
 
 def _fitting_exponent(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -281,6 +295,16 @@ def _tiles(x: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
 def _saturate(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     limit = torch.finfo(dtype).max
     return scaled.clamp_(-limit, limit).to(dtype)
+
+
+def _saturate_apart(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`_saturate`'s result in column-major order, by a conversion that no compiler merges with it.
+
+    If a kernel stores one conversion's results in two layouts, ptxas 12.8 and 12.9 may give the
+    transposed copy wrong bytes (triton-lang/triton#11111).
+    """
+    limit = 1.01 * torch.finfo(dtype).max  # which rounds to the maximum
+    return scaled.clamp(-limit, limit).to(dtype).t().contiguous().t()
 
 
 def _widen(data: torch.Tensor) -> torch.Tensor:

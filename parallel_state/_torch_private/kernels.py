@@ -49,26 +49,35 @@ def scaled_mm() -> Callable[..., torch.Tensor] | None:
 
 
 # The kinds of block scales, for the operator behind `F.scaled_mm`: a recipe and a swizzle.
-BY_TILE = (F.ScalingType.BlockWise128x128.value,), (F.SwizzleType.NO_SWIZZLE.value,)
-BY_128 = (F.ScalingType.BlockWise1x128.value,), (F.SwizzleType.NO_SWIZZLE.value,)
-BY_32 = (F.ScalingType.BlockWise1x32.value,), (F.SwizzleType.SWIZZLE_32_4_4.value,)
-BlockScales = tuple[torch.Tensor, tuple[tuple[int], tuple[int]]]  # with one of those kinds
+BY_TILE = F.ScalingType.BlockWise128x128.value, F.SwizzleType.NO_SWIZZLE.value
+BY_128 = F.ScalingType.BlockWise1x128.value, F.SwizzleType.NO_SWIZZLE.value
+BY_32 = F.ScalingType.BlockWise1x32.value, F.SwizzleType.SWIZZLE_32_4_4.value
+BlockScales = tuple[torch.Tensor, tuple[int, int]]  # with one of those kinds
 
 
 def block_scaled_mm(
-    a: torch.Tensor, b: torch.Tensor, of_a: BlockScales, of_b: BlockScales, dtype: torch.dtype
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scales_a: torch.Tensor,
+    scales_b: torch.Tensor,
+    kinds: Sequence[int],
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    """The product `a @ b` of two block-scaled matrices.
+    """The product `a @ b` of two block-scaled matrices. `kinds` joins those of their scales.
 
-    `F.scaled_mm` takes longer over its arguments than the launch, and torch 2.11 cannot compile it.
+    `F.scaled_mm` takes longer over its arguments than the launch.
     """
-    operator: Any = (
-        torch.ops.aten._scaled_mm_v2 if torch.compiler.is_compiling() else torch._scaled_mm_v2
+    recipe_a, swizzle_a, recipe_b, swizzle_b = kinds
+    return torch._scaled_mm_v2(
+        a, b, [scales_a], [recipe_a], [swizzle_a], [scales_b], [recipe_b], [swizzle_b], None, dtype
     )
-    (scales_a, (recipe_a, swizzle_a)), (scales_b, (recipe_b, swizzle_b)) = of_a, of_b
-    return operator(
-        a, b, [scales_a], recipe_a, swizzle_a, [scales_b], recipe_b, swizzle_b, None, dtype
-    )
+
+
+# For a compiler. Torch 2.14's Inductor would call `_scaled_mm`, whose scales have other shapes.
+opaque_block_scaled_mm = torch.library.custom_op(
+    "parallel_state::block_product", block_scaled_mm, mutates_args=()
+)
+opaque_block_scaled_mm.register_fake(block_scaled_mm)
 
 
 def scaled_grouped_mm(

@@ -13,6 +13,7 @@ from parallel_state_cli._main import main
 from tests.architecture.sources import ROOT
 from tests.cli.commands import COMMAND, TINY, read_log, run
 from tests.dry_run.command import USERS, dry_run, needs_namespaces, on_the_null_gpu
+from tests.kernels.common import reuses_fp8_pairs
 
 WITHOUT_GPUS = {**USERS, "CUDA_VISIBLE_DEVICES": ""}
 
@@ -185,6 +186,27 @@ def test_inductor_and_triton_compile_for_the_gpu_and_leave_the_users_caches_alon
     dry_run(tmp_path, *flags, script=COMPILED, env={**USERS, **caches}, allow_writes=True)
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "report.json"}
     assert any((build.cache_folder() / "triton").rglob("triton_*.cubin"))
+
+
+COMPILED_IN_FP8 = """
+import torch, fp8, layers
+layer = layers.LayerNormMLP(256, 512, params_dtype=torch.bfloat16, device="cuda")
+x = torch.ones(512, 256, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+for recipe in (fp8.Float8CurrentScaling(), fp8.Float8BlockScaling()):
+    with fp8.autocast(recipe=recipe):
+        y = torch.compile(layer, fullgraph=True)(x)
+    y.backward(torch.ones_like(y))
+"""
+
+
+@on_the_null_gpu
+def test_inductor_runs_fp8_with_casts_that_avoid_what_ptxas_miscompiles(tmp_path):
+    env = {**USERS, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    flags = "--world", 1, "--values", "none"
+    dry_run(tmp_path, *flags, script=COMPILED_IN_FP8, env=env, allow_writes=True)
+    kernels = {path: path.read_text() for path in tmp_path.rglob("triton_*.ptx")}
+    assert any("satfinite" in ptx for ptx in kernels.values())
+    assert not [path.name for path, ptx in kernels.items() if reuses_fp8_pairs(ptx)]
 
 
 @on_the_null_gpu

@@ -150,7 +150,7 @@ def test_native_block_products_are_traced_into_one_graph(name, monkeypatch):
     )
     layer = torch.compile(layers.Linear(200, 300, device="meta"), fullgraph=True, backend=backend)
     train_once(layer, torch.empty(70, 200, device="meta", requires_grad=True), RECIPES[name])
-    assert [code.count("aten._scaled_mm_v2") for code in graphs] == [1, 2]
+    assert [code.count("parallel_state.block_product") for code in graphs] == [1, 2]
 
 
 def test_one_graph_serves_every_layer_and_a_layer_may_run_twice():

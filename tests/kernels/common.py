@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -75,6 +76,18 @@ def assert_same_cast(found, expected):
                 counts = counts.repeat_interleave(size, dim).narrow(dim, 0, theirs.shape[dim])
         assert ours.data.dtype == theirs.data.dtype
         assert_same_bits(ours.data.cpu().float()[counts], theirs.data.cpu().float()[counts])
+
+
+def reuses_fp8_pairs(ptx):
+    """Whether a converted pair joins another in a word and has a further use.
+
+    Ptxas 12.8 and 12.9 may then read it before it is written.
+    """
+    for pair in set(re.findall(r"cvt\.rn\.satfinite\S+\s+(%\w+),", ptx)):
+        _, *uses = re.findall(rf"^\s*(\S+).*{pair}\b", ptx, re.MULTILINE)
+        if "mov.b32" in uses and len(uses) > 1:
+            return True
+    return False
 
 
 def assert_near(found, expected, tolerance):
