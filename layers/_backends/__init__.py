@@ -9,6 +9,7 @@ from .interface import (
     NormInputs,
     Operand,
     RowDropout,
+    Slots,
     Weight,
     as_quantized,
     data_of,

@@ -60,6 +60,26 @@ class RowDropout(NamedTuple):
     length: int
 
 
+class Slots(NamedTuple):
+    """How the rows that go to experts fill the slots of [tokens, top_k].
+
+    Attributes:
+        of_rows: Each row's slot, as a flat index.
+        rows: Each slot's row. A padding token's slots have numbers past the last row.
+    """
+
+    of_rows: torch.Tensor
+    rows: torch.Tensor
+
+    @classmethod
+    def of(cls, experts: torch.Tensor, rows: int) -> "Slots":
+        """The first `rows` slots in order of their [tokens, top_k] `experts`."""
+        order = experts.flatten().argsort(stable=True)
+        numbers = torch.arange(len(order), device=order.device)
+        inverse = torch.empty_like(order).scatter_(0, order, numbers)
+        return cls(order[:rows], inverse.view(experts.shape))
+
+
 class SoftmaxSums(NamedTuple):
     """Each row's largest logit, and sums over this rank's columns after it is subtracted."""
 

@@ -19,6 +19,7 @@ from .interface import (
     NormInputs,
     Operand,
     RowDropout,
+    Slots,
     SoftmaxSums,
     TensorFunction,
     Weight,
@@ -270,6 +271,26 @@ class Backend:
         dropped = mask.apply(x, indices, strides=(width, length * width, 1), sample_dim=1)
         return dropped if residual is None else residual + dropped
 
+    # Combining experts' results
+
+    def sum_slots(
+        self, rows: torch.Tensor, slots: Slots, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Each token's sum of its rows, times their [tokens, top_k] `weights`, in a fixed order."""
+        terms = _by_slot(rows, slots)
+        if weights is not None:
+            terms.mul_(weights[..., None])
+        return terms.sum(1, dtype=rows.dtype)
+
+    def sum_slots_backward(
+        self, grad: torch.Tensor, rows: torch.Tensor, slots: Slots, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradients of `rows` and `weights`."""
+        of_rows = grad.index_select(0, slots.of_rows // weights.shape[1])
+        of_weights = (of_rows * rows).sum(1, dtype=weights.dtype)
+        of_rows.mul_(weights.flatten()[slots.of_rows, None])
+        return of_rows, _by_slot(of_weights, slots)
+
     # Cross entropy on a shard of the vocabulary
 
     def softmax_sums(
@@ -312,6 +333,14 @@ class Backend:
 
 def at_least_float32(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _by_slot(rows: torch.Tensor, slots: Slots) -> torch.Tensor:
+    """Put each row in its slot of [tokens, top_k, ...], with zeros for padding tokens."""
+    count = slots.rows.numel()
+    make = rows.new_empty if len(rows) == count else rows.new_zeros
+    filled = make(count, *rows.shape[1:]).index_copy_(0, slots.of_rows, rows)
+    return filled.unflatten(0, slots.rows.shape)
 
 
 def _has_float32_product(x: torch.Tensor) -> bool:

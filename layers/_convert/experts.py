@@ -142,7 +142,7 @@ def _forward(
     up_bias = getattr(stack, f"{up}_bias") if stack.has_bias else None
     down_bias = bias_term(stack.down_proj_bias if stack.has_bias else None, config.coordinates)
     dtype = torch.get_autocast_dtype(x.device.type) if is_autocast_on(x) else x.dtype
-    inner = multiply(stack.up_experts, dispatch.to_experts(x.to(dtype)), up, up_bias)
+    inner = multiply(stack.up_experts, dispatch.to_experts(x.to(dtype), backend), up, up_bias)
     inner = transformers_private.activate(stack, inner).to(dtype)
     results = multiply(stack.down_experts, inner, "down_proj", down_bias)
-    return tokens.all_rows(dispatch.from_experts(results, weights)).to(x.dtype)
+    return tokens.all_rows(dispatch.from_experts(results, weights, backend)).to(x.dtype)

@@ -7,6 +7,8 @@ Other kernels are only launched: the interpreter's bfloat16 arithmetic, which ou
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -21,13 +23,7 @@ from .operators import are_computed
 from .triton_launches import intercept_launches
 
 _OURS = "layers._backends.triton.kernels."
-_DTYPES = {
-    "fp8e4nv": torch.float8_e4m3fn,
-    "fp8e5": torch.float8_e5m2,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def interpret_our_kernels(before_use: Callable[[], None]) -> None:
@@ -65,6 +61,8 @@ def _interpreting() -> Iterator[None]:
         stack.enter_context(np.errstate(all="ignore"))  # a GPU overflows without a word, too
         stack.enter_context(mock.patch.object(JITFunction, "__call__", _call_interpreted))
         stack.enter_context(mock.patch.object(interpreter, "_convert_float", _convert))
+        builder = interpreter.InterpreterBuilder
+        stack.enter_context(mock.patch.object(builder, "create_inline_asm", _convert_to_fp8))
         # A launch does this for the names that its kernel sees, and Triton's functions see others.
         stack.callback(interpreter._patch_lang(tl.max.fn).restore)
         yield
@@ -78,11 +76,20 @@ def _call_interpreted(function: JITFunction, *args: object, **kwargs: object) ->
 def _convert(
     data: NDArray[np.generic], source: tl.dtype, target: tl.dtype, _rounding: object
 ) -> NDArray[np.generic]:
-    """Cast as Hopper does: to nearest even, saturating in FP8. The interpreter rounds wrongly."""
+    """Cast as a GPU does, to nearest even. The interpreter rounds wrongly."""
     raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     values = torch.from_numpy(raw.copy()).view(_DTYPES[source.name]).float()
     dtype = _DTYPES[target.name]
-    if dtype.itemsize == 1:
-        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     converted = values.to(dtype).view(torch.uint8).numpy()
     return converted.view(f"u{dtype.itemsize}").reshape(data.shape)
+
+
+def _convert_to_fp8(
+    _builder: object, assembly: str, _constraints: str, operands: list[Any], *_: object
+) -> SimpleNamespace:
+    """Do what our kernels' only inline assembly does: convert float32 to FP8, saturating."""
+    dtype = torch.float8_e5m2 if "e5m2" in assembly else torch.float8_e4m3fn
+    limit = torch.finfo(dtype).max
+    converted = torch.tensor(operands[0].data).clamp(-limit, limit).to(dtype)
+    result = interpreter.TensorHandle(converted.view(torch.uint8).numpy(), tl.uint8)
+    return SimpleNamespace(get_result=lambda _index: result)

@@ -25,6 +25,8 @@ from layers._backends.triton.kernels import launching
 from layers._backends.triton.kernels.tiles import Output
 from layers._backends.triton.trials import Trial
 
+from .common import reuses_fp8_pairs
+
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
 CURRENT = CastKind(torch.float8_e4m3fn, columnwise=True)
 DELAYED = CURRENT._replace(is_delayed=True, records=True)
@@ -83,18 +85,19 @@ def describe(compiled):
         r"\b(ld|st)\.global(?:\.v(\d))?\.[bfsu](\d+)", compiled.asm["ptx"]
     ):
         widths[kind].append(int(lanes or 1) * int(bits))
-    converts = "cvt.rn.satfinite" in compiled.asm["ptx"]
     return {
         "registers": registers,
         "spilled": stack,
         "loads": widths["ld"],
         "stores": widths["st"],
-        "converts": converts,
+        "converts": "cvt.rn.satfinite" in compiled.asm["ptx"],
+        "reuses_pairs": reuses_fp8_pairs(compiled.asm["ptx"]),
     }
 
 
 def main(capability, folder):
     launches = ctypes.c_int.in_dll(install_driver(capability, folder), "launches")
+    launching.current_gpu, launching.current_raw_stream = lambda: 0, lambda gpu: 0
     device, run = torch.device("meta"), launching.KernelLauncher.__call__
     for variant in VARIANTS:
 

@@ -216,7 +216,7 @@ def test_an_activations_gradient_is_written_in_fp8_unless_a_bias_needs_it(launch
 @on_each_device
 def test_every_kernel_passes_its_check(device):
     faults = check_kernels(torch.device(device))
-    assert len(faults) == 9 and not any(faults.values()), faults
+    assert len(faults) == 10 and not any(faults.values()), faults
 
 
 def off_by_a_tenth(result):

@@ -39,7 +39,9 @@ def test_kernels_compile_without_spills_and_with_wide_accesses(capability, reque
     reports = [json.loads(line) for line in shown.splitlines()]
     assert {report["kernel"] for report in reports} == launched_kernels()
     for report in reports:
-        assert report["launches"] == 1 and report["spilled"] == 0, report
+        # Two tiles of 128 x 128 spill a little, which is quicker than computing them in turn.
+        is_largest = report["kernel"] == "_gated_backward" and "128)," in report["variant"]
+        assert report["launches"] == 1 and report["spilled"] <= 256 * is_largest, report
         # Narrow accesses are for scales and for each row's statistics, and move a small share of
         # the bytes.
         for widths in (report["loads"], () if report["kernel"] in REDUCTIONS else report["stores"]):
@@ -47,3 +49,4 @@ def test_kernels_compile_without_spills_and_with_wide_accesses(capability, reque
             assert 16 not in widths, report
         assert 128 in report["loads"], report
         assert report["converts"] == (report["casts"] and capability >= 90), report
+        assert not report["reuses_pairs"], report

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 import layers
 from fp8._casts.cast import dequantize
-from layers._backends.interface import ACTIVATIONS, GATED, Norm, NormInputs, RowDropout
+from layers._backends.interface import ACTIVATIONS, GATED, Norm, NormInputs, RowDropout, Slots
 from layers._backends.triton import kernels
 from parallel_state.rng._dropout import Mask
+from tests.vendors.compare import assert_same, step
 
 from .common import (
     BF16,
@@ -248,3 +249,42 @@ def test_cross_entropy_on_one_rank_keeps_torchs_second_derivative_and_transforms
         )
 
     torch.testing.assert_close(results("triton"), results("torch"))
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("top_k", "columns", "dtype", "of_weights"),
+    [(1, 7, FP32, FP32), (3, 1100, BF16, FP32), (8, 64, FP16, FP16)],
+)
+def test_experts_rows_are_summed_as_by_a_dense_formula(device, top_k, columns, dtype, of_weights):
+    experts = draw(9, top_k, seed=1).mul(2).round()
+    experts[[0, 4]] = math.inf  # padding, whose weights may be anything
+    slots = Slots.of(experts.to(device), 7 * top_k)
+    rows = draw(7 * top_k, columns, dtype=dtype, device=device)
+    weights = draw(9, top_k, dtype=of_weights, device=device, seed=2)
+    grad = draw(columns, 9, dtype=dtype, device=device, seed=3).t()
+    exact = [x.cpu().double().requires_grad_() for x in (rows, weights)]
+    by_slot = F.one_hot(slots.of_rows.cpu(), 9 * top_k).double().view(-1, 9, top_k)
+    expected = torch.einsum("rc,tk,rtk->tc", *exact, by_slot)
+    weights[4] = math.nan
+
+    found = kernels.sum_slots(rows, slots, weights)
+    assert found.dtype == dtype
+    assert_near(found, expected, TOLERANCE[dtype])
+    unweighted = torch.einsum("rc,rtk->tc", exact[0], by_slot)
+    assert_near(kernels.sum_slots(rows, slots, None), unweighted, TOLERANCE[dtype])
+    gradients = torch.autograd.grad(expected, exact, grad.cpu().double())
+    for ours, theirs in zip(
+        kernels.sum_slots_backward(grad, rows, slots, weights), gradients, strict=True
+    ):
+        assert_near(ours, theirs, TOLERANCE[dtype])
+
+
+@on_each_device
+def test_a_mixture_of_experts_trains_as_on_the_torch_back_end(device):
+    def results(backend):
+        moe = layers.MoE(32, 16, 4, top_k=2, name="a", backend=backend, device=device)
+        is_padding = torch.arange(12, device=device).view(6, 2) % 5 == 4
+        return step(moe, draw(6, 2, 32, device=device), padding_mask=is_padding)
+
+    assert_same(results("triton"), results("torch"), 1e-5)

@@ -9,7 +9,7 @@ import torch
 from triton.runtime import interpreter
 
 from fp8._casts.cast import Quantized
-from layers._backends.interface import CrossEntropyRows, Norm, NormInputs, RowDropout
+from layers._backends.interface import CrossEntropyRows, Norm, NormInputs, RowDropout, Slots
 from layers._backends.triton import kernels
 from layers._backends.triton.kernels import launching
 from parallel_state.rng._dropout import Mask
@@ -120,6 +120,16 @@ def test_rotary_positions(device, large):
     )
     expected = TORCH.rotate(x[-1:], cos[-1:], sin[-1:])
     assert_near(kernels.rotate(x, cos, sin)[-1, 0, -TAIL:], expected[0, 0, -TAIL:], TOLERANCE[BF16])
+
+
+@on_each_device
+def test_the_sum_of_experts_rows(device, large):
+    numbers = torch.arange(ROWS, device=device)
+    slots, weights = Slots(numbers, numbers[:, None]), torch.full((ROWS, 1), 2.0, device=device)
+    assert_same_bits(kernels.sum_slots(large, slots, weights)[-TAIL:], 2 * large[-TAIL:])
+    of_rows, of_weights = kernels.sum_slots_backward(large, large, slots, weights)
+    assert_same_bits(of_rows[-TAIL:], 2 * large[-TAIL:])
+    assert_near(of_weights[-TAIL:, 0], large[-TAIL:].float().square().sum(1), 1e-5)
 
 
 @on_each_device

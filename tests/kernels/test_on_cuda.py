@@ -5,11 +5,12 @@ import torch
 
 import fp8
 import layers
+from fp8._casts import quantize
 from fp8._casts.trial import run_trial
 from tests import null_gpu
 from tests.ranks import on_ranks
 
-from .common import RECIPES
+from .common import BF16, RECIPES, assert_near, assert_same_bits, draw, quantizer
 
 pytestmark = pytest.mark.gpu
 
@@ -36,6 +37,44 @@ def test_no_recipe_waits_for_the_device_once_its_kernels_are_checked(name, backe
     with null_gpu.counting_host_waits() as waits:
         assert norm.item() > 0
     assert waits.total() == 1
+
+
+@pytest.mark.gpu(only="real")
+@pytest.mark.parametrize("name", ["off", "current", "delayed", "block"])
+def test_a_cuda_graph_of_a_step_gives_eager_modes_gradients_on_new_inputs(name):
+    on = {"device": "cuda", "params_dtype": BF16, "hidden_dropout": 0, "attention_dropout": 0}
+    layer = layers.TransformerLayer(128, 256, 2, backend="triton", name="a", **on)
+    x, grad = (draw(128, 2, 128, dtype=BF16, device="cuda", seed=seed) for seed in (0, 1))
+    inputs = [x.requires_grad_(), *layer.parameters()]
+    manager = fp8.Fp8Manager(layer, RECIPES[name]) if name == "delayed" else None
+
+    def gradients():
+        with fp8.autocast(name != "off", recipe=RECIPES[name]):
+            y = layer(x)
+        return torch.autograd.grad(y, inputs, grad)
+
+    for _ in range(2):  # the kernels' trials, and the first delayed scales
+        gradients()
+        if manager is not None:
+            manager.update()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = gradients()
+    x.detach().copy_(draw(128, 2, 128, seed=2))
+    graph.replay()
+    for found, expected in zip(replayed, gradients(), strict=True):
+        assert_near(found, expected, 0.02)  # attention's backward pass adds in any order
+
+
+@pytest.mark.parametrize("name", ["current", "128 x 128"])
+def test_a_compiled_cast_has_the_same_bytes_in_both_layouts(name):
+    torch.compiler.reset()
+    compiled = torch.compile(quantize, fullgraph=True, dynamic=False)
+    for shape in (48, 32), (256, 512):
+        x = draw(*shape, dtype=BF16, device="cuda")
+        found = compiled(x, quantizer(name, "cuda"))
+        assert found.columnwise.data.stride(0) == 1
+        assert_same_bits(found.columnwise.data, found.data)
+        assert_near(found.data, quantize(x, quantizer(name, "cuda")).data, 0.01)
 
 
 @on_ranks(1, backend=None, timeout=60)

@@ -16,6 +16,7 @@ from ..interface import (
     NormInputs,
     Operand,
     RowDropout,
+    Slots,
     SoftmaxSums,
     TensorFunction,
 )
@@ -117,6 +118,20 @@ class TritonBackend(Backend):
             return kernels.dropout_add(x, residual, dropout)
         return self._base.dropout_add(x, residual, dropout)
 
+    def sum_slots(
+        self, rows: torch.Tensor, slots: Slots, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        if self._can_sum_slots(slots, rows, *(() if weights is None else (weights,))):
+            return kernels.sum_slots(rows, slots, weights)
+        return self._base.sum_slots(rows, slots, weights)
+
+    def sum_slots_backward(
+        self, grad: torch.Tensor, rows: torch.Tensor, slots: Slots, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._can_sum_slots(slots, rows, weights) and are_plain_tensors(grad):
+            return kernels.sum_slots_backward(grad, rows, slots, weights)
+        return self._base.sum_slots_backward(grad, rows, slots, weights)
+
     def softmax_sums(
         self, logits: torch.Tensor, sums_logits: bool, largest: TensorFunction
     ) -> SoftmaxSums:
@@ -138,6 +153,10 @@ class TritonBackend(Backend):
 
     def has_fused_cross_entropy(self, logits: torch.Tensor) -> bool:
         return self._can_run(Trial("cross_entropy", (logits.dtype,)), logits)
+
+    def _can_sum_slots(self, slots: Slots, *operands: torch.Tensor) -> bool:
+        trial = Trial("sum_slots", _dtypes(*operands), size=slots.rows.shape[1])
+        return self._can_run(trial, *operands)
 
     def _column_major(self, x: Quantized) -> Quantized:
         """`x` in column-major order, which it lacks after a gather. Torch transposes FP8 slowly."""

@@ -21,7 +21,7 @@ from fp8._casts import (
 )
 from parallel_state.rng._internal import Mask
 
-from ..interface import GATED, CrossEntropyRows, Norm, NormInputs, RowDropout
+from ..interface import GATED, CrossEntropyRows, Norm, NormInputs, RowDropout, Slots
 from ..native import Backend
 from . import kernels
 
@@ -30,6 +30,7 @@ from . import kernels
 _ROWS = 144
 _COLUMNS = 256
 _RAGGED_COLUMNS = 208
+_WIDE_COLUMNS = 1232
 # The relative L2 error that is allowed.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _EXACT_KERNELS = ("quantize", "transpose", "dropout_add")
@@ -73,7 +74,7 @@ class Trial(NamedTuple):
     has_beta: bool = False  # of a norm
     zero_centered: bool = False
     kind: str = "swiglu"  # of an activation
-    size: int = 128  # of a head that is rotated
+    size: int = 128  # of a head that is rotated, or a token's number of slots
     span: int = 128
 
 
@@ -139,6 +140,20 @@ class TrialRun:
         y = self.backend.rotate(x, angles.cos(), angles.sin())
         return y, *torch.autograd.grad(y, x, self._draw(y.dtype, *y.shape))
 
+    def sum_slots(self, of_rows: torch.dtype, of_weights: torch.dtype | None = None) -> _Results:
+        """Run both passes, on tokens of which one is padding."""
+        tokens, top_k = 5, self.trial.size
+        experts = self._draw(torch.float32, tokens, top_k)
+        experts[1] = torch.inf
+        slots = Slots.of(experts, (tokens - 1) * top_k)
+        rows = self._draw(of_rows, len(slots.of_rows), _WIDE_COLUMNS)
+        if of_weights is None:
+            return (self.backend.sum_slots(rows, slots, None),)
+        weights = self._draw(of_weights, tokens, top_k)
+        y = self.backend.sum_slots(rows, slots, weights)
+        grad = self._draw(of_rows, *y.shape)
+        return y, *self.backend.sum_slots_backward(grad, rows, slots, weights)
+
     def cross_entropy(self, dtype: torch.dtype) -> _Results:
         """Run both passes, on logits that end in padding."""
         rows = 3
@@ -181,6 +196,7 @@ def examples() -> list[Trial]:
         Trial("activation_backward", bf16, delayed._replace(dtype=torch.float8_e5m2)),
         Trial("dropout_add", bf16 * 2),
         Trial("rotate", (torch.bfloat16, torch.float32)),
+        Trial("sum_slots", (torch.bfloat16, torch.float32), size=2),
         Trial("cross_entropy", bf16),
     ]
 

@@ -205,10 +205,11 @@ class MoE(Layer):
 
         fc2_bias = bias_term(self.fc2_bias, self._config.coordinates)
         operands = [(self.fc1_weight, self.fc1_bias), (self.fc2_weight, fc2_bias)]
+        backend = self._backend_for(x)
         results = self.experts.apply_to(
-            dispatch.to_experts(rows.to(dtype)), dispatch.groups, operands, self._backend_for(x)
+            dispatch.to_experts(rows.to(dtype), backend), dispatch.groups, operands, backend
         )
-        y = tokens.all_rows(dispatch.from_experts(results, weights))
+        y = tokens.all_rows(dispatch.from_experts(results, weights, backend))
         y = _torch_private.reshape_result(y, tuple(x.shape))
         if self.shared_expert is None:
             return y

@@ -17,6 +17,7 @@ from parallel_state import AgreementError
 from parallel_state._torch_private import AutogradContext, works_in_place
 from parallel_state._validation import name_ranks
 
+from ..._backends import Backend, Slots
 from ..checks import refuse_second_derivative
 from ..collectives import all_gather
 from ..mappings import all_to_all
@@ -40,7 +41,7 @@ class Dispatch:
     terms of one sum, which the token's own rank makes.
 
     Attributes:
-        slots: The slot of each row before it leaves, in order of expert.
+        slots: Those of the rows before they leave, which are in order of expert.
         rows_by_ep_rank: How many of those rows go to each EP rank.
         received: How many rows come from each member.
         by_expert: Sorts the rows that came by expert. None if they are sorted already.
@@ -48,8 +49,7 @@ class Dispatch:
     """
 
     ranks: DispatchGroups
-    shape: tuple[int, int]  # tokens and top_k
-    slots: torch.Tensor
+    slots: Slots
     rows_by_ep_rank: list[int]
     received: list[int]
     by_expert: torch.Tensor | None
@@ -84,17 +84,16 @@ class Dispatch:
             by_expert = of_row.argsort(stable=True)
         return cls(
             ranks,
-            shape=(experts.shape[0], experts.shape[1]),
-            slots=experts.flatten().argsort(stable=True)[: sum(rows_by_ep_rank)],
+            slots=Slots.of(experts, sum(rows_by_ep_rank)),
             rows_by_ep_rank=rows_by_ep_rank,
             received=received,
             by_expert=by_expert,
             groups=RowGroups(on_host[:, ranks.ep_rank].sum(0).tolist(), incoming.sum(0)),
         )
 
-    def to_experts(self, x: torch.Tensor) -> torch.Tensor:
+    def to_experts(self, x: torch.Tensor, backend: Backend) -> torch.Tensor:
         """Send this rank's [tokens, hidden], and return its experts' rows, sorted by expert."""
-        rows = _TokensToRows.apply(x, self.slots, self.shape)
+        rows = _TokensToRows.apply(x, self.slots, backend)
         if self.ranks.group is None:
             return rows
         if self._has_shards:
@@ -103,7 +102,9 @@ class Dispatch:
         rows = all_to_all(self.ranks.group, rows, self.received, self._sent)
         return rows if self.by_expert is None else gather_rows(rows, self.by_expert)
 
-    def from_experts(self, rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def from_experts(
+        self, rows: torch.Tensor, weights: torch.Tensor, backend: Backend
+    ) -> torch.Tensor:
         """Send the results back, and sum each token's with its [tokens, top_k] `weights`."""
         if self.by_expert is not None:
             rows = scatter_rows(rows, self.by_expert, len(rows))
@@ -115,7 +116,7 @@ class Dispatch:
             shards = len(members) // len(self.rows_by_ep_rank)
             terms = [torch.cat([parts[i] for i in members[n::shards]]) for n in range(shards)]
             rows = torch.stack(terms).sum(0, dtype=rows.dtype)
-        return _WeightedSum.apply(rows, weights, self.slots)
+        return _WeightedSum.apply(rows, weights, self.slots, backend)
 
     @property
     def _sent(self) -> list[int]:
@@ -137,28 +138,20 @@ def _require_same_needs_grad(need_grads: list[int], group: dist.ProcessGroup | N
         )
 
 
-def _by_slot(rows: torch.Tensor, slots: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Put each row in its slot of [tokens, top_k, ...], with zeros for padding tokens."""
-    count = shape[0] * shape[1]
-    make = rows.new_empty if len(slots) == count else rows.new_zeros
-    return make(count, *rows.shape[1:]).index_copy_(0, slots, rows).unflatten(0, shape)
-
-
 class _TokensToRows(torch.autograd.Function):
     """Copies tokens to their slots. `index_select` would sum the gradient unordered, in 16 bits."""
 
     @staticmethod
     def forward(
-        ctx: AutogradContext, x: torch.Tensor, slots: torch.Tensor, shape: tuple[int, int]
+        ctx: AutogradContext, x: torch.Tensor, slots: Slots, backend: Backend
     ) -> torch.Tensor:
-        ctx.slots = slots
-        ctx.shape = shape
-        return x.index_select(0, slots // shape[1])
+        ctx.slots, ctx.backend = slots, backend
+        return x.index_select(0, slots.of_rows // slots.rows.shape[1])
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         refuse_second_derivative()
-        return _by_slot(grad, ctx.slots, ctx.shape).sum(1), None, None
+        return ctx.backend.sum_slots(grad, ctx.slots, None), None, None
 
 
 class _WeightedSum(torch.autograd.Function):
@@ -167,21 +160,18 @@ class _WeightedSum(torch.autograd.Function):
     @staticmethod
     @works_in_place
     def forward(
-        ctx: AutogradContext, rows: torch.Tensor, weights: torch.Tensor, slots: torch.Tensor
+        ctx: AutogradContext,
+        rows: torch.Tensor,
+        weights: torch.Tensor,
+        slots: Slots,
+        backend: Backend,
     ) -> torch.Tensor:
-        ctx.slots = slots
+        ctx.slots, ctx.backend = slots, backend
         ctx.save_for_backward(rows, weights)
-        terms = _by_slot(rows, slots, weights.shape).mul_(weights[..., None])
-        return terms.sum(1, dtype=rows.dtype)
+        return backend.sum_slots(rows, slots, weights)
 
     @staticmethod
-    def backward(
-        ctx: AutogradContext, grad: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, None]:
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         rows, weights = ctx.saved_tensors
-        slots = ctx.slots
-        of_rows = grad.index_select(0, slots // weights.shape[1])
-        of_weights = (of_rows * rows).sum(1, dtype=weights.dtype)
-        of_rows.mul_(weights.flatten()[slots, None])
-        return of_rows, _by_slot(of_weights, slots, weights.shape), None
+        return *ctx.backend.sum_slots_backward(grad, rows, ctx.slots, weights), None, None

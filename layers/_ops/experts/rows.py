@@ -87,11 +87,23 @@ class _MoveRows(torch.autograd.Function):
         if rows is None:
             return x.index_select(0, places)
         make = x.new_empty if rows == len(x) else x.new_zeros
-        return make(rows, *x.shape[1:]).index_copy_(0, places, x)
+        result = make(rows, *x.shape[1:])
+        target, source = result, x
+        if x.is_cuda and _is_in_words(x):  # the kernel copies one element in each thread
+            target, source = result.view(torch.int64), x.view(torch.int64)
+        target.index_copy_(0, places, source)
+        return result
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return _MoveRows.apply(grad, ctx.places, ctx.rows_of_gradient), None, None
+
+
+def _is_in_words(x: torch.Tensor) -> bool:
+    """Whether `x` is a matrix that can be viewed as one of 64-bit words."""
+    if x.dim() != 2 or not (x.numel() and x.stride() == (x.shape[1], 1)):
+        return False
+    return x.storage_offset() == 0 and x.shape[1] * x.itemsize % 8 == 0
 
 
 class _RepeatRows(torch.autograd.Function):

@@ -18,31 +18,29 @@ from .tiles import cells, own_tile, tile_kernel, write_tile
 _LINEAR = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 _QUICK = tl.constexpr(QUICK_GELU_SLOPE)
+_WARPS = 8  # twice a plain cast's, as each value takes more registers
 
 
 def activation(x: torch.Tensor, kind: str, cast: CastConfig | None) -> Operand:
     rows, columns = x.shape
     is_gated = kind in GATED
     inputs = x.contiguous(), ACTIVATIONS[kind], is_gated
-    return produce(
-        _forward, inputs, (rows, columns // 2 if is_gated else columns), x.dtype, x.device, cast
-    )
+    shape = rows, columns // 2 if is_gated else columns
+    return produce(_forward, inputs, shape, x.dtype, x.device, cast, _WARPS)
 
 
 def activation_backward(
     grad: torch.Tensor, x: torch.Tensor, kind: str, cast: CastConfig | None
 ) -> Any:
-    rows, columns = x.shape
+    shape = x.shape[0], x.shape[1]
     inputs = grad.contiguous(), x.contiguous(), ACTIVATIONS[kind]
     if kind not in GATED:
-        return produce(_backward, inputs, (rows, columns), x.dtype, x.device, cast)
-    half = columns // 2
+        return produce(_backward, inputs, shape, x.dtype, x.device, cast, _WARPS)
+    half = shape[1] // 2
     # A scaling block could span the two halves, so the cast cannot be fused.
     if cast is not None and cast.block is not None and half % 128:
         return quantize(activation_backward(grad, x, kind, None), cast)
-    return produce(
-        _gated_backward, (*inputs, half), (rows, columns), x.dtype, x.device, cast, sections=2
-    )
+    return produce(_gated_backward, (*inputs, half), shape, x.dtype, x.device, cast, _WARPS, 2)
 
 
 @tile_kernel
@@ -71,23 +69,17 @@ def _backward(grad, x, FUNCTION: tl.constexpr, scale, amax, out, PLAN: tl.conste
 
 @tile_kernel
 def _gated_backward(grad, x, FUNCTION: tl.constexpr, half, scale, amax, out, PLAN: tl.constexpr):
-    """A gated activation's gradient. One program for both halves would run out of registers.
-
-    So neighbouring programs take one tile's gate and its linear part.
-    """
-    top, slot = own_tile(out, PLAN)
-    is_gate = slot // PLAN.tile_columns % 2 == 0
-    left = slot // (2 * PLAN.tile_columns) * PLAN.tile_columns  # within either half
+    """A gated activation's gradient. A program writes the same tile of both halves."""
+    top, left = own_tile(out, PLAN)
     row, column, inside = cells(top, left, out.rows, half, PLAN)
     gates = x + row * out.columns + column
     grad_y = load(grad + row * half + column, inside)
     gate = load(gates, inside)
-    if is_gate:
-        grad_x = _gradient(rounded(grad_y * load(gates + half, inside), PLAN.dtype), gate, FUNCTION)
-    else:
-        grad_x = grad_y * rounded(_function(gate, FUNCTION), PLAN.dtype)
-    start = tl.where(is_gate, 0, half).to(tl.int64)
-    write_tile(grad_x, top, start + left, start + half, scale, amax, out, PLAN)
+    grad_activated = rounded(grad_y * load(gates + half, inside), PLAN.dtype)
+    grad_gate = _gradient(grad_activated, gate, FUNCTION)
+    grad_linear = grad_y * rounded(_function(gate, FUNCTION), PLAN.dtype)
+    write_tile(grad_gate, top, left, half, scale, amax, out, PLAN)
+    write_tile(grad_linear, top, half + left, out.columns, scale, amax, out, PLAN)
 
 
 @triton.jit

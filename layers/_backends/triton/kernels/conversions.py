@@ -15,6 +15,21 @@ TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: t
 INFINITY_BITS = tl.constexpr(0x7F800000)
 _HAS_BFLOAT16 = tl.constexpr(not IS_INTERPRETED)
 
+# A GPU converts values in pairs. If a pair both joins another in a word and is used by itself, as
+# when a tile is stored in two layouts, ptxas 12.8 and 12.9 may read it before it is written
+# (triton-lang/triton#11111). Here, unlike with `x.to`, a pair has no use but to go into a word.
+_FOUR_TO_FP8 = """{
+    .reg .b16 low, high;
+    .reg .b32 wide_low, wide_high;
+    cvt.rn.satfinite.FORMATx2.f32 low, $2, $1;
+    cvt.rn.satfinite.FORMATx2.f32 high, $4, $3;
+    cvt.u32.u16 wide_low, low;
+    cvt.u32.u16 wide_high, high;
+    prmt.b32 $0, wide_low, wide_high, 0x5410;
+}"""
+_FOUR_TO_E4M3 = tl.constexpr(_FOUR_TO_FP8.replace("FORMAT", "e4m3"))
+_FOUR_TO_E5M2 = tl.constexpr(_FOUR_TO_FP8.replace("FORMAT", "e5m2"))
+
 
 @triton.jit
 def widen(x):
@@ -69,7 +84,8 @@ def magnitude_bits(x):
 def to_fp8(x, E5M2: tl.constexpr, NATIVE: tl.constexpr):
     """The bytes of the float32 `x` in E4M3 or E5M2. An infinity saturates, and a NaN stays one."""
     if NATIVE:
-        return x.to(tl.float8e5 if E5M2 else tl.float8e4nv).to(tl.uint8, bitcast=True)
+        ASSEMBLY: tl.constexpr = _FOUR_TO_E5M2 if E5M2 else _FOUR_TO_E4M3
+        return tl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r", [x], tl.uint8, True, pack=4)
     elif E5M2:
         return _fp8_bytes(x, MANTISSA=2, BIAS=15, LARGEST=57344.0)
     else:

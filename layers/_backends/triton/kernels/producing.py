@@ -17,6 +17,8 @@ from .tiles import TILE_COLUMNS, Output, TilePlan
 _Shape = tuple[int, int]
 _Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # with sizes and strides
 
+_LEAST_TILE_ROWS = 32
+
 
 def produce(
     kernel: triton.JITFunction,
@@ -25,24 +27,23 @@ def produce(
     dtype: torch.dtype,
     device: torch.device,
     cast: CastConfig | None,
+    warps: int = 4,
     sections: int = 1,
 ) -> Any:
     """The matrix that `kernel` computes from `inputs`, in `dtype` or cast.
 
     Args:
-        sections: The columns are this many equal sections, each with tiles of its own.
+        warps: Of a program, if its tile is of the usual 4,096 values.
+        sections: The columns are this many equal sections, and a program writes a tile of each.
     """
     if device.index is not None and device.index != current_gpu():
         with torch.cuda.device(device):
-            return produce(kernel, inputs, shape, dtype, device, cast, sections)
+            return produce(kernel, inputs, shape, dtype, device, cast, warps, sections)
     kind = None if cast is None else cast.kind()
     key = kernel.fn, shape, dtype, device, kind, sections, *signature_of(inputs)
-    producer = plans.get(key) or keep_plan(
-        key,
-        _Producer(
-            kernel, shape, dtype, device, None if kind is None else CastKind(*kind), sections
-        ),
-    )
+    if (producer := plans.get(key)) is None:
+        kind = None if kind is None else CastKind(*kind)
+        producer = keep_plan(key, _Producer(kernel, shape, dtype, device, kind, warps, sections))
     return producer.uncast(inputs) if cast is None else producer.cast(inputs, cast)
 
 
@@ -66,16 +67,18 @@ class _Producer:
         dtype: torch.dtype,
         device: torch.device,
         cast: CastKind | None,
+        warps: int,
         sections: int,
     ) -> None:
         self._device = device
         self._tile = tile = _tile_plan(dtype, device, cast)
         rows, columns = shape
-        across = sections * blocks(columns // sections, tile.tile_columns)
+        across = blocks(columns // sections, tile.tile_columns)
         self._sizes = rows, columns, across
         if tile.microscaling:  # the padding of swizzled scales is written too
             rows = blocks(rows, MX_TILE) * MX_TILE
-        warps = 16 if tile.tile_rows == 128 else 8  # at most 32 values a thread, in registers
+        if tile.tile_rows == tile.tile_columns == 128:
+            warps = 8 * sections  # a thread then holds 64 values
         launch = kernel, blocks(rows, tile.tile_rows) * across, device, warps
         self._write, self._measure = KernelLauncher(*launch), KernelLauncher(*launch)
 
@@ -127,12 +130,18 @@ class _Producer:
 
 
 def _tile_plan(dtype: torch.dtype, device: torch.device, cast: CastKind | None) -> TilePlan:
+    """The tiles and the numbers of warps are the quickest in `benchmarks.kernels` on an H100."""
     if cast is None:
-        return TilePlan(32, TILE_COLUMNS, TYPES[dtype])
+        return TilePlan(_LEAST_TILE_ROWS, TILE_COLUMNS, TYPES[dtype])
     block_rows, block_columns = cast.block or (0, 0)
+    if cast.block is None:
+        rows = columns = TILE_ROWS
+    else:
+        rows = max(_LEAST_TILE_ROWS, block_rows, block_columns if cast.columnwise else 0)
+        columns = TILE_COLUMNS
     return TilePlan(
-        tile_rows=max(TILE_ROWS, block_rows, block_columns if cast.columnwise else 0),
-        tile_columns=TILE_COLUMNS,
+        tile_rows=rows,
+        tile_columns=columns,
         dtype=TYPES[dtype],
         e5m2=cast.dtype == torch.float8_e5m2,
         native=not IS_INTERPRETED and capability(device) >= (9, 0),
