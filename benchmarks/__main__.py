@@ -1,6 +1,7 @@
 """`python -m benchmarks [name ...]` prints Markdown tables.
 
-With no name it runs all but `gpu`, and `host` and `dry_run`, which need torch's build for CUDA.
+With no name it runs all but those that need a GPU, `gpu` and `kernels`, or torch's build for CUDA,
+`host` and `dry_run`.
 `python -m benchmarks convert_sweep` times nothing, runs alone, and has flags of its own.
 """
 
@@ -29,7 +30,7 @@ TIMED_ON_CPU = (
     "convert_step",
 )
 ON_CPU = (*TIMED_ON_CPU, "traffic")
-_ALL = (*ON_CPU, "host", "dry_run", "gpu")
+_ALL = (*ON_CPU, "host", "dry_run", "gpu", "kernels")
 _WITH_OWN_TABLES = ("traffic", "host", "dry_run")
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Our linear layer and block on one GPU, against bf16, torchao and Transformer Engine.
+"""Our linear layer, block and experts on one GPU, against bf16, torchao and Transformer Engine.
 
 A contender is timed only once its output and gradients agree with those of the torch back end in
 bf16.
@@ -16,6 +16,7 @@ from torch import nn
 
 import fp8
 import layers
+from fp8._casts import has_block_cores
 
 from . import WRONG
 from .harness import Row, race, versus
@@ -23,14 +24,15 @@ from .harness import Row, race, versus
 # Relative L2 errors from bf16. One product of E5M2 by E4M3 is off by 0.06, and a block's deepest
 # gradient by 0.2.
 _BF16_TOLERANCE = 0.05
-_FP8_TOLERANCE = {"Linear": 0.1, "Block": 0.35}
+_FP8_TOLERANCE = {"Linear": 0.1, "Block": 0.35, "Experts": 0.2}
 _BF16 = "bf16, torch back end"
 _TORCHAO = "compiled torchao"
-_RECIPES: dict[str, Any] = {
-    "current": fp8.Float8CurrentScaling(),
-    "delayed": fp8.DelayedScaling(),
-    "block": fp8.Float8BlockScaling(),
-    "MXFP8": fp8.MXFP8BlockScaling(),
+# Ours and TE's classes have the same names.
+_RECIPES = {
+    "current": "Float8CurrentScaling",
+    "delayed": "DelayedScaling",
+    "block": "Float8BlockScaling",
+    "MXFP8": "MXFP8BlockScaling",
 }
 
 _Build = Callable[..., Any]  # takes `layers` or TE, and options
@@ -58,8 +60,8 @@ class Contender:
         expected: dict[str, torch.Tensor],
         tolerance: float,
     ) -> str | None:
-        if self.manager is not None:  # its scales come from an earlier step
-            self.step(x, grad)
+        self.step(x, grad)  # delayed scales come from an earlier step
+        if self.manager is not None:
             self.manager.update()
         for name, found in self.step(x, grad).items():
             if (fault := _difference(found, expected[name], tolerance)) is not None:
@@ -77,7 +79,7 @@ def run(
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("The gpu benchmark needs a CUDA device, and there is none.")
     on = {"device": device, "params_dtype": torch.bfloat16, "bias": False}
-    draw = partial(torch.randn, tokens, 1, device=device, dtype=torch.bfloat16)
+    draw = partial(torch.randn, tokens, device=device, dtype=torch.bfloat16)
 
     def linear(library: Any, **options: Any) -> Any:
         return library.Linear(hidden, 2 * hidden, **on, **options)
@@ -94,17 +96,27 @@ def run(
         }
         return library.TransformerLayer(width, width * 7 // 2, heads, **shape, **on, **options)
 
-    yield from _contest(
-        f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}", linear, draw(hidden), backend, _RECIPES
-    )
-    per_tensor = {name: _RECIPES[name] for name in ("current", "delayed")}
-    yield from _contest(
-        f"Block, {tokens:,} x {hidden // 2:,}", block, draw(hidden // 2), backend, per_tensor
-    )
+    def experts(library: Any, **options: Any) -> Any:
+        return library.MoE(hidden // 4, hidden // 8, 64, top_k=8, **on, **options)
+
+    # An emulated recipe is for checking numbers, and not for speed.
+    native = [
+        name
+        for name in _RECIPES
+        if name in ("current", "delayed") or has_block_cores(torch.device(device), name == "MXFP8")
+    ]
+    has_peers = device == "cuda"
+    label = f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}"
+    yield from _contest(label, linear, draw(1, hidden), backend, native, has_peers)
+    for batch in (1, 4):  # with the first, the host may set the pace
+        label = f"Block, {tokens:,} x {batch} x {hidden // 2:,}"
+        yield from _contest(label, block, draw(batch, hidden // 2), backend, native, has_peers)
+    label = f"Experts, {tokens:,} x 4 x {hidden // 4:,}"
+    yield from _contest(label, experts, draw(4, hidden // 4), backend, ["current"], False)
 
 
 def _contest(
-    label: str, build: _Build, x: torch.Tensor, backend: str, recipes: dict[str, Any]
+    label: str, build: _Build, x: torch.Tensor, backend: str, recipes: list[str], has_peers: bool
 ) -> Iterator[Row]:
     reference = Contender(build(layers, backend="torch"))
     with torch.no_grad():
@@ -117,8 +129,14 @@ def _contest(
         model.load_state_dict(reference.model.state_dict(), strict=False)
         return model
 
-    ours = _ours(copy, backend, recipes, can_compile=x.is_cuda)
-    peers = {_BF16: reference, **(_peers(copy, reference.model) if x.is_cuda else {})}
+    ours = _ours(copy, backend, recipes)
+    peers = {_BF16: reference}
+    if has_peers:
+        compiled = copy(layers, backend="torch")
+        compiled.compile(fullgraph=True, dynamic=False)
+        ours |= _ours(copy, "triton", recipes)  # which differs if TE is installed
+        ours["current, compiled"] = Contender(compiled, fp8.autocast)
+        peers |= _transformer_engine(copy, recipes) | _torchao(reference.model)
     steps = {}
     for name, contender in (ours | peers).items():
         tolerance = (
@@ -133,53 +151,58 @@ def _contest(
         else:
             yield Row(f"{label}: {name}", WRONG, fault)
 
-    times = race(steps, 10, 5, torch.cuda.synchronize) if x.is_cuda else race(steps, 1)
+    times = race(steps, 11, 5, torch.cuda.synchronize) if x.is_cuda else race(steps, 1)
     for name in filter(times.__contains__, ours):
-        for peer in filter(times.__contains__, peers):
-            has_target = label.startswith("Linear") and name.startswith(("current", "delayed"))
-            target = {_BF16: 1.4, _TORCHAO: 1.0}.get(peer) if has_target else None
-            yield versus(f"{label}: {name}", {"ours": times[name], peer: times[peer]}, peer, target)
+        recipe = name.partition(",")[0]
+        is_per_tensor_linear = label.startswith("Linear") and recipe in ("current", "delayed")
+        targets = {_BF16: 1.4 if is_per_tensor_linear else None, f"{recipe}, TE": 1.0}
+        if is_per_tensor_linear:
+            targets[_TORCHAO] = 1.0
+        for peer in filter(times.__contains__, targets):
+            pair = {"ours": times[name], peer: times[peer]}
+            yield versus(f"{label}: {name}", pair, peer, targets[peer])
 
 
-def _ours(
-    copy: _Build, backend: str, recipes: dict[str, Any], can_compile: bool
-) -> dict[str, Contender]:
+def _ours(copy: _Build, backend: str, recipes: list[str]) -> dict[str, Contender]:
     plain = copy(layers, backend=backend)
     contenders = {f"bf16, {plain.backend}": Contender(plain)}
-    for name, recipe in recipes.items():
+    for name in recipes:
         model = copy(layers, backend=backend)
+        recipe = getattr(fp8, _RECIPES[name])()
         manager = fp8.Fp8Manager(model, recipe) if name == "delayed" else None
         contenders[f"{name}, {model.backend}"] = Contender(
             model, partial(fp8.autocast, recipe=recipe), manager=manager
         )
-    if can_compile:
-        compiled = copy(layers, backend="torch")
-        compiled.compile(fullgraph=True, dynamic=False)
-        contenders["current, compiled"] = Contender(compiled, fp8.autocast)
     return contenders
 
 
-def _peers(copy: _Build, reference: Any) -> dict[str, Contender]:
-    peers = {}
+def _transformer_engine(copy: _Build, recipes: list[str]) -> dict[str, Contender]:
     try:
         import transformer_engine.pytorch as te
-        from transformer_engine.common.recipe import Float8CurrentScaling
-
-        peers["TE"] = Contender(copy(te), partial(te.autocast, recipe=Float8CurrentScaling()))
+        from transformer_engine.common import recipe
     except Exception as error:  # a half-installed TE raises almost anything
         print(f"Transformer Engine is left out: {error!r}", file=sys.stderr)
-    if not hasattr(reference, "in_features"):  # torchao converts nn.Linear, and has no block
-        return peers
+        return {}
+    contenders = {"bf16, TE": Contender(copy(te))}
+    for name in recipes:
+        region = partial(te.autocast, recipe=getattr(recipe, _RECIPES[name])())
+        contenders[f"{name}, TE"] = Contender(copy(te), region)
+    return contenders
+
+
+def _torchao(reference: Any) -> dict[str, Contender]:
+    if not hasattr(reference, "in_features"):  # it converts nn.Linear, and has no block
+        return {}
     try:
         from torchao.float8 import convert_to_float8_training
     except Exception as error:  # as does a torchao built for another torch
         print(f"torchao is left out: {error!r}", file=sys.stderr)
-        return peers
+        return {}
     plain = nn.Linear(reference.in_features, reference.out_features, bias=False, device="meta")
     plain.weight = nn.Parameter(reference.weight.detach().clone())
     converted = convert_to_float8_training(plain)
     converted.compile(dynamic=False)
-    return peers | {_TORCHAO: Contender(converted)}
+    return {_TORCHAO: Contender(converted)}
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:

@@ -87,7 +87,7 @@ def main() -> int:
 def _parts(started: float, is_rehearsal: bool) -> Iterator[Part]:
     """Each as soon as it has ended."""
     yield from _tests(started)
-    benchmark = ["-c", _REHEARSAL] if is_rehearsal else ["-m", "benchmarks", "gpu"]
+    benchmark = ["-c", _REHEARSAL] if is_rehearsal else ["-m", "benchmarks", "kernels", "gpu"]
     yield _run(_LAST_PART, benchmark, started + _BENCHMARK_END)
 
 

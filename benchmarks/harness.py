@@ -4,6 +4,7 @@ import importlib
 import logging
 import multiprocessing
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -66,10 +67,14 @@ def race(
     calls: int = 1,
     wait: Callable[[], object] = object,
 ) -> dict[str, float]:
-    """Each one's median seconds a call. They take turns, so that a busy moment costs all alike."""
+    """Each one's median seconds a call. They take turns, so that a busy moment costs all alike.
+
+    The order changes, because a GPU's clock depends on the power that the one before has drawn.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
+    order = random.Random(0)  # the same on every rank
     for _ in range(rounds + 1):
-        for name, contender in contenders.items():
+        for name, contender in order.sample(list(contenders.items()), len(contenders)):
             wait()
             start = time.perf_counter()
             for _ in range(calls):

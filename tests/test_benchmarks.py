@@ -22,11 +22,11 @@ ABSENT = """
 
 def test_the_gpu_benchmark_reports_each_model_against_bf16():
     rows = list(gpu.run("cpu", 16, 32))
-    targets = {
-        row.work.replace("16 x 32 x 64", "").replace("16 x 16", ""): row.target for row in rows
-    }
-    assert targets["Linear, : current, torch"] == targets["Linear, : delayed, torch"] == 1.4
-    assert targets["Block, : current, torch"] is None and len(rows) == 8
+    targets = {row.work: row.target for row in rows}
+    for recipe in ("current", "delayed"):
+        assert targets[f"Linear, 16 x 32 x 64: {recipe}, torch"] == 1.4
+        assert targets[f"Block, 16 x 4 x 16: {recipe}, torch"] is None
+    assert "Experts, 16 x 4 x 8: current, torch" in targets and len(rows) == 11
     assert all(row.peer.startswith("bf16") and row.ratio for row in rows)
 
 
