@@ -264,6 +264,8 @@ class Observer:
         """The frames of the main thread, and of those that Python did not start, as autograd's."""
         started = {thread.ident for thread in threading.enumerate() if "Dummy" not in thread.name}
         frames = sys._current_frames()
+        # With this very frame in it, it would be a cycle that keeps the others' tensors alive.
+        del frames[threading.get_ident()]
         threads = [self._main_thread, *(thread for thread in frames if thread not in started)]
         return {thread: frames[thread] for thread in threads if thread in frames}
 

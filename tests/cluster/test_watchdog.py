@@ -1,5 +1,6 @@
 """Planted faults on real ranks, and what the watchdog says of each."""
 
+import gc
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+import weakref
 from contextlib import closing
 from datetime import timedelta
 
@@ -367,3 +369,16 @@ def test_a_lone_process_needs_no_world(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ps.NotInitializedError, match="init_distributed"), ps.watchdog(1):
         pass
+
+
+@on_ranks(1)
+def test_looking_at_the_stack_keeps_no_tensor_alive(rank):
+    def forward():
+        activation = torch.ones(4)
+        time.sleep(0.5)  # several looks
+        return weakref.ref(activation)
+
+    gc.disable()
+    with ps.watchdog(SECONDS):
+        activation = forward()
+        wait_until(lambda: activation() is None)
