@@ -104,17 +104,19 @@ def measured(
     """Have the layer's monitor compare the cast `result` with its `source`, and return `result`."""
     parts = [part.detach() for part in source]
     block = list(result.block or ())
-    scale_inv = _measure(
-        result.scale_inv, meta.handle, product, operand, parts, result.data, block, cast.scale
-    )
-    return Quantized(result.data, scale_inv, result.block, result.columnwise)
+    columnwise = result.columnwise
+    scales = [one.scale_inv for one in (result, columnwise) if one is not None]
+    scales = _measure(scales, meta.handle, product, operand, parts, result.data, block, cast.scale)
+    if columnwise is not None:
+        columnwise = Quantized(columnwise.data, scales[1], columnwise.block)
+    return Quantized(result.data, scales[0], result.block, columnwise)
 
 
 @torch.library.custom_op(
     "parallel_state::measure_fp8_cast", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
 )
 def _measure(
-    scale_inv: torch.Tensor,
+    scale_invs: list[torch.Tensor],
     handle: torch.Tensor,
     product: int,
     operand: str,
@@ -122,20 +124,20 @@ def _measure(
     data: torch.Tensor,
     block: list[int],
     scale: torch.Tensor | None,
-) -> torch.Tensor:
+) -> list[torch.Tensor]:
     """Add one cast to the layer's monitor. As a custom op, it also runs in a compiled graph.
 
-    It returns `scale_inv` for the product to use, so that the compiler cannot drop it.
+    It returns each layout's inverse scales for the products to use, so that no compiler drops it.
     """
     meta = meta_of(handle)
     is_recomputed = operand != "gradient" and _torch_private.backward_pass_id() is not None
     if meta is not None and meta.monitor is not None and data.numel() and not is_recomputed:
-        result = Quantized(data, scale_inv, (block[0], block[1]) if block else None)
+        result = Quantized(data, scale_invs[0], (block[0], block[1]) if block else None)
         counts = count_cast(converted(tuple(source), torch.float32), result, scale)
         meta.monitor.add(product, operand, counts)
-    return scale_inv.clone()
+    return [one.clone() for one in scale_invs]
 
 
 @_measure.register_fake
-def _(scale_inv: torch.Tensor, *_: object) -> torch.Tensor:
-    return scale_inv.clone()
+def _(scale_invs: list[torch.Tensor], *_: object) -> list[torch.Tensor]:
+    return [one.clone() for one in scale_invs]

@@ -108,3 +108,13 @@ def test_a_layer_whose_path_is_anothers_name_does_not_replace_it():
     report = monitor.report()
     assert list(report) == ["1", "1 at 1"]
     assert report["1"]["input"].amax == 3
+
+
+@pytest.mark.parametrize("name", ["current", "block"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_compiled_layer_reports_a_gradient_that_only_its_weights_product_uses(device, name):
+    layer = layers.Linear(32, 32, name="a", device=device)
+    with fp8.monitor(layer) as monitor:
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        train_once(compiled, draw(32, 32).to(device), RECIPES[name])
+    assert list(monitor.report()["a"]) == ["input", "weight", "gradient"]
