@@ -27,12 +27,13 @@ _BF16_TOLERANCE = 0.05
 _FP8_TOLERANCE = {"Linear": 0.1, "Block": 0.35, "Experts": 0.2}
 _BF16 = "bf16, torch back end"
 _TORCHAO = "compiled torchao"
-# Ours and TE's classes have the same names.
-_RECIPES = {
-    "current": "Float8CurrentScaling",
-    "delayed": "DelayedScaling",
-    "block": "Float8BlockScaling",
-    "MXFP8": "MXFP8BlockScaling",
+# Each takes `fp8`, or TE's module of recipes.
+_RECIPES: dict[str, Callable[[Any], Any]] = {
+    "current": lambda module: module.Float8CurrentScaling(),
+    "current in E4M3": lambda module: module.Float8CurrentScaling(fp8_format=module.Format.E4M3),
+    "delayed": lambda module: module.DelayedScaling(),
+    "block": lambda module: module.Float8BlockScaling(),
+    "MXFP8": lambda module: module.MXFP8BlockScaling(),
 }
 
 _Build = Callable[..., Any]  # takes `layers` or TE, and options
@@ -100,11 +101,8 @@ def run(
         return library.MoE(hidden // 4, hidden // 8, 64, top_k=8, **on, **options)
 
     # An emulated recipe is for checking numbers, and not for speed.
-    native = [
-        name
-        for name in _RECIPES
-        if name in ("current", "delayed") or has_block_cores(torch.device(device), name == "MXFP8")
-    ]
+    native = ["current", "delayed"]
+    native += [n for n in ("block", "MXFP8") if has_block_cores(torch.device(device), n == "MXFP8")]
     has_peers = device == "cuda"
     label = f"Linear, {tokens:,} x {hidden:,} x {2 * hidden:,}"
     yield from _contest(label, linear, draw(1, hidden), backend, native, has_peers)
@@ -112,7 +110,8 @@ def run(
         label = f"Block, {tokens:,} x {batch} x {hidden // 2:,}"
         yield from _contest(label, block, draw(batch, hidden // 2), backend, native, has_peers)
     label = f"Experts, {tokens:,} x 4 x {hidden // 4:,}"
-    yield from _contest(label, experts, draw(4, hidden // 4), backend, ["current"], False)
+    recipes = ["current", "current in E4M3"]  # torch's grouped product takes no E5M2
+    yield from _contest(label, experts, draw(4, hidden // 4), backend, recipes, has_peers=False)
 
 
 def _contest(
@@ -168,7 +167,7 @@ def _ours(copy: _Build, backend: str, recipes: list[str]) -> dict[str, Contender
     contenders = {f"bf16, {plain.backend}": Contender(plain)}
     for name in recipes:
         model = copy(layers, backend=backend)
-        recipe = getattr(fp8, _RECIPES[name])()
+        recipe = _RECIPES[name](fp8)
         manager = fp8.Fp8Manager(model, recipe) if name == "delayed" else None
         contenders[f"{name}, {model.backend}"] = Contender(
             model, partial(fp8.autocast, recipe=recipe), manager=manager
@@ -185,7 +184,7 @@ def _transformer_engine(copy: _Build, recipes: list[str]) -> dict[str, Contender
         return {}
     contenders = {"bf16, TE": Contender(copy(te))}
     for name in recipes:
-        region = partial(te.autocast, recipe=getattr(recipe, _RECIPES[name])())
+        region = partial(te.autocast, recipe=_RECIPES[name](recipe))
         contenders[f"{name}, TE"] = Contender(copy(te), region)
     return contenders
 

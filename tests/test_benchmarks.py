@@ -26,7 +26,7 @@ def test_the_gpu_benchmark_reports_each_model_against_bf16():
     for recipe in ("current", "delayed"):
         assert targets[f"Linear, 16 x 32 x 64: {recipe}, torch"] == 1.4
         assert targets[f"Block, 16 x 4 x 16: {recipe}, torch"] is None
-    assert "Experts, 16 x 4 x 8: current, torch" in targets and len(rows) == 11
+    assert "Experts, 16 x 4 x 8: current, torch" in targets and len(rows) == 12
     assert all(row.peer.startswith("bf16") and row.ratio for row in rows)
 
 

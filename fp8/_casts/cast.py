@@ -196,6 +196,7 @@ def quantize(x: torch.Tensor | Stack, how: CastConfig) -> Quantized:
         by_columns, own_scales = _scale_blocks(values, how, how.block[::-1])
         columnwise = Quantized(_saturate(by_columns, how.dtype), own_scales, how.block[::-1])
     elif how.columnwise and values.is_cuda and torch.compiler.is_compiling():
+        # Inductor would fuse the product's transpose with the conversion below.
         columnwise = Quantized(_saturate_apart(scaled, how.dtype), scale_inv, how.block)
     return Quantized(_saturate(scaled, how.dtype), scale_inv, how.block, columnwise)
 
@@ -298,12 +299,13 @@ def _saturate(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _saturate_apart(scaled: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`_saturate`'s result in column-major order, by a conversion that no compiler merges with it.
+    """`_saturate`'s result in column-major order, by a conversion of its own.
 
     If a kernel stores one conversion's results in two layouts, ptxas 12.8 and 12.9 may give the
     transposed copy wrong bytes (triton-lang/triton#11111).
     """
-    limit = 1.01 * torch.finfo(dtype).max  # which rounds to the maximum
+    # It rounds to the same maximum, but keeps a compiler from merging the two conversions.
+    limit = 1.01 * torch.finfo(dtype).max
     return scaled.clamp(-limit, limit).to(dtype).t().contiguous().t()
 
 

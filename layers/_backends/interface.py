@@ -64,12 +64,12 @@ class Slots(NamedTuple):
     """How the rows that go to experts fill the slots of [tokens, top_k].
 
     Attributes:
-        of_rows: Each row's slot, as a flat index.
-        rows: Each slot's row. A padding token's slots have numbers past the last row.
+        slot_of_row: Flat indices.
+        row_of_slot: [tokens, top_k]. A padding token's slots have numbers past the last row.
     """
 
-    of_rows: torch.Tensor
-    rows: torch.Tensor
+    slot_of_row: torch.Tensor
+    row_of_slot: torch.Tensor
 
     @classmethod
     def of(cls, experts: torch.Tensor, rows: int) -> "Slots":

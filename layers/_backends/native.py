@@ -286,9 +286,9 @@ class Backend:
         self, grad: torch.Tensor, rows: torch.Tensor, slots: Slots, weights: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradients of `rows` and `weights`."""
-        of_rows = grad.index_select(0, slots.of_rows // weights.shape[1])
+        of_rows = grad.index_select(0, slots.slot_of_row // weights.shape[1])
         of_weights = (of_rows * rows).sum(1, dtype=weights.dtype)
-        of_rows.mul_(weights.flatten()[slots.of_rows, None])
+        of_rows.mul_(weights.flatten()[slots.slot_of_row, None])
         return of_rows, _by_slot(of_weights, slots)
 
     # Cross entropy on a shard of the vocabulary
@@ -337,10 +337,10 @@ def at_least_float32(x: torch.Tensor) -> torch.Tensor:
 
 def _by_slot(rows: torch.Tensor, slots: Slots) -> torch.Tensor:
     """Put each row in its slot of [tokens, top_k, ...], with zeros for padding tokens."""
-    count = slots.rows.numel()
+    count = slots.row_of_slot.numel()
     make = rows.new_empty if len(rows) == count else rows.new_zeros
-    filled = make(count, *rows.shape[1:]).index_copy_(0, slots.of_rows, rows)
-    return filled.unflatten(0, slots.rows.shape)
+    filled = make(count, *rows.shape[1:]).index_copy_(0, slots.slot_of_row, rows)
+    return filled.unflatten(0, slots.row_of_slot.shape)
 
 
 def _has_float32_product(x: torch.Tensor) -> bool:

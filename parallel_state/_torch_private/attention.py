@@ -77,8 +77,8 @@ def cudnn_for_round_lengths(q: torch.Tensor, k: torch.Tensor) -> AbstractContext
 def chooses_cudnn(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool, dropout: float
 ) -> bool:
-    """Whether torch would run this call on cuDNN, inside `cudnn_for_round_lengths`."""
-    if not (q.is_cuda and _are_lengths_round(q, k)):
+    """Whether torch is free to choose this call's kernel, and would choose cuDNN's."""
+    if not (q.is_cuda and _are_lengths_round(q, k) and _are_all_kernels_enabled()):
         return False
     q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
     choice = torch._fused_sdp_choice(q, k, v, None, dropout, is_causal, enable_gqa=True)

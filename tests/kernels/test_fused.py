@@ -264,7 +264,7 @@ def test_experts_rows_are_summed_as_by_a_dense_formula(device, top_k, columns, d
     weights = draw(9, top_k, dtype=of_weights, device=device, seed=2)
     grad = draw(columns, 9, dtype=dtype, device=device, seed=3).t()
     exact = [x.cpu().double().requires_grad_() for x in (rows, weights)]
-    by_slot = F.one_hot(slots.of_rows.cpu(), 9 * top_k).double().view(-1, 9, top_k)
+    by_slot = F.one_hot(slots.slot_of_row.cpu(), 9 * top_k).double().view(-1, 9, top_k)
     expected = torch.einsum("rc,tk,rtk->tc", *exact, by_slot)
     weights[4] = math.nan
 

@@ -155,7 +155,7 @@ class TritonBackend(Backend):
         return self._can_run(Trial("cross_entropy", (logits.dtype,)), logits)
 
     def _can_sum_slots(self, slots: Slots, *operands: torch.Tensor) -> bool:
-        trial = Trial("sum_slots", _dtypes(*operands), size=slots.rows.shape[1])
+        trial = Trial("sum_slots", _dtypes(*operands), size=slots.row_of_slot.shape[1])
         return self._can_run(trial, *operands)
 
     def _column_major(self, x: Quantized) -> Quantized:

@@ -146,7 +146,7 @@ class TrialRun:
         experts = self._draw(torch.float32, tokens, top_k)
         experts[1] = torch.inf
         slots = Slots.of(experts, (tokens - 1) * top_k)
-        rows = self._draw(of_rows, len(slots.of_rows), _WIDE_COLUMNS)
+        rows = self._draw(of_rows, len(slots.slot_of_row), _WIDE_COLUMNS)
         if of_weights is None:
             return (self.backend.sum_slots(rows, slots, None),)
         weights = self._draw(of_weights, tokens, top_k)

@@ -146,7 +146,7 @@ class _TokensToRows(torch.autograd.Function):
         ctx: AutogradContext, x: torch.Tensor, slots: Slots, backend: Backend
     ) -> torch.Tensor:
         ctx.slots, ctx.backend = slots, backend
-        return x.index_select(0, slots.of_rows // slots.rows.shape[1])
+        return x.index_select(0, slots.slot_of_row // slots.row_of_slot.shape[1])
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:

@@ -40,7 +40,9 @@ def activation_backward(
     # A scaling block could span the two halves, so the cast cannot be fused.
     if cast is not None and cast.block is not None and half % 128:
         return quantize(activation_backward(grad, x, kind, None), cast)
-    return produce(_gated_backward, (*inputs, half), shape, x.dtype, x.device, cast, _WARPS, 2)
+    return produce(
+        _gated_backward, (*inputs, half), shape, x.dtype, x.device, cast, _WARPS, sections=2
+    )
 
 
 @tile_kernel

@@ -13,13 +13,14 @@ _BLOCK = 1024
 
 def sum_slots(rows: torch.Tensor, slots: Slots, weights: torch.Tensor | None) -> torch.Tensor:
     count, columns = rows.shape
-    tokens, top_k = slots.rows.shape
+    tokens, top_k = slots.row_of_slot.shape
     result = rows.new_empty(tokens, columns)
     _, width = block_shape(columns, _BLOCK)
     across = blocks(columns, width)
     weights = None if weights is None else weights.contiguous()
-    arguments = rows.contiguous(), slots.rows, weights, result, count, columns, across, top_k, width
-    launch(_sum_slots, tokens * across, rows.device, *arguments)
+    operands = rows.contiguous(), slots.row_of_slot, weights
+    sizes = count, columns, across, top_k, width
+    launch(_sum_slots, tokens * across, rows.device, *operands, result, *sizes)
     return result
 
 
@@ -28,7 +29,7 @@ def sum_slots_backward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     count, columns = rows.shape
     grads = rows.new_empty(rows.shape), weights.new_empty(weights.shape)
-    operands = grad.contiguous(), rows.contiguous(), slots.rows, weights.contiguous()
+    operands = grad.contiguous(), rows.contiguous(), slots.row_of_slot, weights.contiguous()
     sizes = count, columns, weights.shape[1], block_shape(columns, _BLOCK)[1]
     launch(_slot_gradients, weights.numel(), rows.device, *operands, *grads, *sizes)
     return grads

@@ -33,7 +33,7 @@ def produce(
     """The matrix that `kernel` computes from `inputs`, in `dtype` or cast.
 
     Args:
-        warps: Of a program, if its tile is of the usual 4,096 values.
+        warps: Of a program, unless blocks need a tile of 128 x 128, which has a number of its own.
         sections: The columns are this many equal sections, and a program writes a tile of each.
     """
     if device.index is not None and device.index != current_gpu():
@@ -130,12 +130,12 @@ class _Producer:
 
 
 def _tile_plan(dtype: torch.dtype, device: torch.device, cast: CastKind | None) -> TilePlan:
-    """The tiles and the numbers of warps are the quickest in `benchmarks.kernels` on an H100."""
+    """Of the tiles that a cast allows, these are the quickest on an H100."""
     if cast is None:
         return TilePlan(_LEAST_TILE_ROWS, TILE_COLUMNS, TYPES[dtype])
     block_rows, block_columns = cast.block or (0, 0)
     if cast.block is None:
-        rows = columns = TILE_ROWS
+        rows, columns = TILE_ROWS, TILE_COLUMNS // 2  # groups have a number for each `TILE_ROWS`
     else:
         rows = max(_LEAST_TILE_ROWS, block_rows, block_columns if cast.columnwise else 0)
         columns = TILE_COLUMNS

@@ -14,7 +14,7 @@ _E8M0_NAN = tl.constexpr(255)
 @triton.jit
 def float_scale(amax_bits, E5M2: tl.constexpr, POWER_OF_TWO: tl.constexpr):
     """The scale from the amax to the format's largest value, and its inverse, NaN on overflow."""
-    if POWER_OF_TWO:  # which needs no division, the larger part of a cast in blocks
+    if POWER_OF_TWO:  # division would take much of a block cast's time
         biased = _inverse_exponent(amax_bits, E5M2)
         scale = _power_of_two(254 - biased)
         inverse = tl.maximum(biased << 23, _HALF_SMALLEST_BITS).to(tl.float32, bitcast=True)
