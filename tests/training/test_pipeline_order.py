@@ -11,6 +11,7 @@ import layers
 from layers._training.pipeline.stage import TrainingStage
 from parallel_state._sharding import is_dtensor
 from tests.layer_tests.cases import draw
+from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import CLOSE, alone, assert_as_alone, place_in, start
 from tests.training.nccl_model import recording_transfers, replay
@@ -58,7 +59,7 @@ def events_of_a_step(stages, rows, **options):
     return events
 
 
-@pytest.mark.parametrize(("pp", "vpp"), [(2, 3), (4, 2)])
+@pytest.mark.parametrize(("pp", "vpp"), [(2, 3), (4, 2), slow(4, 1), slow(8, 2)])
 def test_under_nccls_rules_headers_neither_deadlock_nor_hold_ranks_in_lockstep(pp, vpp):
     def body(rank):
         start(pp=pp, vpp=vpp)
@@ -70,7 +71,8 @@ def test_under_nccls_rules_headers_neither_deadlock_nor_hold_ranks_in_lockstep(p
             events_of_a_step(stages, range(1, 17)),  # each is the largest so far
         ]
 
-    fixed, equal, varying, _growing = map(replay, zip(*run_ranks(pp, body), strict=True))
+    fixed, equal, varying, growing = map(replay, zip(*run_ranks(pp, body), strict=True))
+    print(*(f"{time / fixed - 1:.0%}" for time in (equal, varying, growing)))  # for the manual
     assert equal <= 1.02 * fixed
     assert varying <= 1.05 * fixed
 

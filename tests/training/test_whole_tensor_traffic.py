@@ -113,8 +113,9 @@ def test_no_rank_of_64_replicas_sends_twice_the_models_bytes(sizes, fsdp, kind, 
         for _, batches in steps:
             assert len(batches) <= 4  # to the owners and back, for up to two matrices of each
             assert max(batches, default=0) <= 6 * MATRIX_BYTES
+        return max(sent) / (count * MATRIX_BYTES)
 
-    run_ranks(1, body, backend=None)
+    print(f"{run_ranks(1, body, backend=None)[0]:.2f}")  # for the manual
 
 
 def test_a_bucket_has_one_large_matrix_of_every_owner():
