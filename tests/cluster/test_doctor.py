@@ -104,7 +104,7 @@ def test_a_wrong_kernel_and_an_untested_torch_are_named(rank):
     from layers._backends.triton import kernels, trials
 
     context, examples = ps.initialize_model_parallel(2), trials.examples()
-    trials.examples = lambda: examples[-2:]
+    trials.examples = lambda: [one for one in examples if one.kernel in ("rotate", "cross_entropy")]
     torch.__version__ = "2.17.0"
     if rank == 1:
         kernels.rotate = lambda x, cos, sin: x * 1
