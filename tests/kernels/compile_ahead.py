@@ -42,6 +42,7 @@ VARIANTS = [
     Trial("quantize", BF16, MICROSCALED._replace(block=(32, 32))),
     Trial("norm", FP32 * 2 + BF16, None, has_beta=True, zero_centered=True),
     Trial("norm_backward", FP32 * 2 + BF16, has_beta=True, zero_centered=True),
+    Trial("norm", BF16 * 3, BLOCKS._replace(columnwise=False)),
     Trial("dropout_add", BF16 + FP32),
     Trial("rotate", (torch.float16, torch.float32), size=128, span=64),
     *(Trial("norm", BF16 * 3, cast, has_beta=True) for cast in (CURRENT, BLOCKS, MICROSCALED)),

@@ -44,7 +44,10 @@ def test_kernels_compile_without_spills_and_with_wide_accesses(capability, reque
         assert report["launches"] == 1 and report["spilled"] <= 256 * is_largest, report
         # Narrow accesses are for scales and for each row's statistics, and move a small share of
         # the bytes.
-        for widths in (report["loads"], () if report["kernel"] in REDUCTIONS else report["stores"]):
+        loads = report["loads"]
+        if report["kernel"] == "_sum_slots":  # a slot's row number is one load for all threads
+            loads = [width for width in loads if width != 64]
+        for widths in (loads, () if report["kernel"] in REDUCTIONS else report["stores"]):
             assert sum(width for width in widths if width >= 128) >= 0.6 * sum(widths), report
             assert 16 not in widths, report
         assert 128 in report["loads"], report

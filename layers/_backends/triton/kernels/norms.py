@@ -35,7 +35,9 @@ def norm(inputs: NormInputs, dtype: torch.dtype, cast: CastConfig | None) -> Nor
         None if beta is None else beta.contiguous(),
         norm.zero_centered,
     )
-    return produce(_forward, operands, (rows, columns), dtype, x.device, cast), mean, rstd
+    # With as many threads as columns, Triton would load a tile of blocks as it does gamma, singly.
+    warps = 4 if cast is None or cast.block is None else 8
+    return produce(_forward, operands, (rows, columns), dtype, x.device, cast, warps), mean, rstd
 
 
 def norm_backward(
