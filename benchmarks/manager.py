@@ -30,7 +30,12 @@ def _count(depth: int) -> tuple[int, int]:
         model(torch.ones(4, 16)).sum().backward()
     with torch.profiler.profile() as profile:
         manager.update()
-    names = [event.name for event in profile.events() or () if event.cpu_parent is None]
+    # An operation's own inner ones do not count, but those inside a range of ours do.
+    names = [
+        event.name
+        for event in profile.events() or ()
+        if event.cpu_parent is None or event.cpu_parent.name.startswith("parallel_state::")
+    ]
     collectives = sum(name.startswith("c10d::") for name in names)
     operations = sum(name.startswith("aten::") for name in names)
     return collectives, operations

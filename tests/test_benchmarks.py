@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import layers
 import parallel_state as ps
-from benchmarks import gpu
+from benchmarks import gpu, manager
 from layers._backends.native import Backend
 from tests.cli.commands import ENVIRONMENT, run
 from tests.ranks import on_ranks
@@ -76,6 +76,12 @@ def test_the_gpu_report_needs_no_other_package(tmp_path, environment, request):
     assert (
         "needs 1 CUDA device" in report and "| Linear, 32 x 64 x 128: delayed, triton |" in report
     )
+
+
+@pytest.mark.slow
+def test_a_managers_update_is_one_collective_whatever_the_depth():
+    operations, collectives = manager.run()
+    assert operations.ratio == 1 and collectives.ours == "1"
 
 
 def test_launches_and_bytes_meet_their_targets():
