@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 
 from fp8._casts import CastConfig, Quantized, Stack, as_stack
+from parallel_state._validation import ceil_div
 
 from .conversions import load
-from .launching import blocks, launch
+from .launching import launch
 from .producing import column_major_allocator, produce
 from .tiles import (
     TILE_COLUMNS,
@@ -42,11 +43,11 @@ def column_major(x: Quantized) -> Quantized:
     out = Output(
         rows,
         columns,
-        blocks(columns, TILE_COLUMNS),
+        ceil_div(columns, TILE_COLUMNS),
         transposed=target,
         transposed_stride=target.stride(1),
     )
-    programs = blocks(rows, plan.tile_rows) * out.tiles_across
+    programs = ceil_div(rows, plan.tile_rows) * out.tiles_across
     launch(_transpose, programs, source.device, source, out, plan, warps=8)
     return Quantized(target.view(x.data.dtype), x.scale_inv, x.block)
 

@@ -4,9 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from parallel_state._validation import ceil_div
+
 from ...interface import CrossEntropyRows, SoftmaxSums, TensorFunction
 from .conversions import load, per_row, store
-from .launching import block_shape, blocks, launch
+from .launching import block_shape, launch
 
 _BLOCK = 4096
 _MINUS_INFINITY = tl.constexpr(float("-inf"))
@@ -20,7 +22,7 @@ def softmax_sums(logits: torch.Tensor, sums_logits: bool, largest: TensorFunctio
     total = torch.empty_like(own_top) if sums_logits else None
     height, width = block_shape(columns, _BLOCK)
     arguments = logits, own_top, exponentials, total, rows, columns, logits.stride(0), height, width
-    launch(_sums, blocks(rows, height), logits.device, *arguments, warps=8)
+    launch(_sums, ceil_div(rows, height), logits.device, *arguments, warps=8)
     top = largest(own_top.clone())
     return SoftmaxSums(
         top, exponentials * (own_top - top).exp(), None if total is None else total - columns * top
@@ -33,11 +35,12 @@ def cross_entropy_gradient(
     logits = logits.contiguous()
     result = torch.empty_like(logits)
     height, width = block_shape(logits.shape[1], _BLOCK)
-    across = blocks(logits.shape[1], width)
+    across = ceil_div(logits.shape[1], width)
     by_row = CrossEntropyRows(*(vector.contiguous() for vector in rows))
     shares = smoothing / vocab_size, 1.0 - smoothing
     arguments = logits, result, by_row, *shares, *logits.shape, columns, across, height, width
-    launch(_gradient, blocks(logits.shape[0], height) * across, logits.device, *arguments, warps=8)
+    programs = ceil_div(logits.shape[0], height) * across
+    launch(_gradient, programs, logits.device, *arguments, warps=8)
     return result
 
 

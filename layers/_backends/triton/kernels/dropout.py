@@ -6,11 +6,12 @@ import triton.language as tl
 from torch.autograd.function import once_differentiable
 
 from parallel_state._torch_private import AutogradContext, works_in_place
+from parallel_state._validation import ceil_div
 from parallel_state.rng._internal import GAMMA, ROUNDS, signed
 
 from ...interface import RowDropout
 from .conversions import TYPES, load, per_row, rounded, store
-from .launching import block_shape, blocks, launch
+from .launching import block_shape, launch
 
 _BLOCK = 1024
 
@@ -56,7 +57,7 @@ def _drop(
         x.shape, dtype=dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     )
     height, width = block_shape(columns, _BLOCK)
-    across = blocks(columns, width)
+    across = ceil_div(columns, width)
     # The generator's state at the microbatch's first element, so that the kernel needs neither the
     # key nor the first sample.
     origin = signed(int(mask.key) + int(mask.first_sample) * length * columns * GAMMA)
@@ -77,7 +78,7 @@ def _drop(
         height,
         width,
     )
-    launch(_dropout_add, blocks(held * batch, height) * across, x.device, *arguments, varying=1)
+    launch(_dropout_add, ceil_div(held * batch, height) * across, x.device, *arguments, varying=1)
     return y
 
 

@@ -4,9 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from parallel_state._validation import ceil_div
+
 from ...interface import Slots
 from .conversions import load, store
-from .launching import block_shape, blocks, launch
+from .launching import block_shape, launch
 
 _BLOCK = 1024
 
@@ -16,7 +18,7 @@ def sum_slots(rows: torch.Tensor, slots: Slots, weights: torch.Tensor | None) ->
     tokens, top_k = slots.row_of_slot.shape
     result = rows.new_empty(tokens, columns)
     _, width = block_shape(columns, _BLOCK)
-    across = blocks(columns, width)
+    across = ceil_div(columns, width)
     weights = None if weights is None else weights.contiguous()
     operands = rows.contiguous(), slots.row_of_slot, weights
     sizes = count, columns, across, top_k, width

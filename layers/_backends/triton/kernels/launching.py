@@ -110,11 +110,6 @@ def signature_of(args: tuple[object, ...]) -> list[object]:
     return signature
 
 
-def blocks(size: int, block: int) -> int:
-    """How many blocks cover `size`."""
-    return -(-size // block)
-
-
 def block_shape(columns: int, size: int) -> tuple[int, int]:
     """The height and width, both powers of two, of a block of `size` values in rows that long."""
     width = min(1 << (columns - 1).bit_length(), size)

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 
 from fp8._casts import CastConfig
+from parallel_state._validation import ceil_div
 
 from ...interface import Normed, NormInputs
 from .conversions import TYPES, load, per_row, store
-from .launching import block_shape, blocks, launch
+from .launching import block_shape, launch
 from .producing import produce
 from .tiles import TILE_COLUMNS, Output, TilePlan, cells, own_tile, tile_kernel, write_tile
 
@@ -55,10 +56,10 @@ def norm_backward(
 
     # Each row of tiles writes its own terms of the gradients of gamma and beta. Atomic additions
     # would save that memory, but their order varies.
-    tiles_down = blocks(rows, _BACKWARD_TILE_ROWS)
+    tiles_down = ceil_div(rows, _BACKWARD_TILE_ROWS)
     gamma_terms = slope.new_empty(tiles_down, columns)
     beta_terms = None if beta is None else torch.empty_like(gamma_terms)
-    out = Output(rows, columns, blocks(columns, TILE_COLUMNS), uncast=torch.empty_like(x))
+    out = Output(rows, columns, ceil_div(columns, TILE_COLUMNS), uncast=torch.empty_like(x))
     plan = TilePlan(_BACKWARD_TILE_ROWS, TILE_COLUMNS, TYPES[x.dtype])
     arguments = x, *operands, slope, shift, gamma_terms, beta_terms, out, plan
     launch(_backward, tiles_down * out.tiles_across, x.device, *arguments, warps=8)
@@ -68,7 +69,7 @@ def norm_backward(
 def _along_rows(kernel: triton.JITFunction, x: torch.Tensor, *args: object) -> None:
     rows, columns = x.shape
     height, width = block_shape(columns, _CHUNK)
-    launch(kernel, blocks(rows, height), x.device, x, *args, rows, columns, height, width)
+    launch(kernel, ceil_div(rows, height), x.device, x, *args, rows, columns, height, width)
 
 
 @triton.jit

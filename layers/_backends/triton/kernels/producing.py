@@ -8,10 +8,11 @@ import triton
 
 from fp8._casts import ALIGNMENT, MX_TILE, TILE_ROWS, CastConfig, CastKind, Quantized, capability
 from parallel_state._torch_private import allocator, current_gpu
+from parallel_state._validation import ceil_div
 from parallel_state._waits import all_reduce_max_
 
 from .conversions import TYPES
-from .launching import IS_INTERPRETED, KernelLauncher, blocks, keep_plan, plans, signature_of
+from .launching import IS_INTERPRETED, KernelLauncher, keep_plan, plans, signature_of
 from .tiles import TILE_COLUMNS, Output, TilePlan
 
 _Shape = tuple[int, int]
@@ -52,7 +53,7 @@ def column_major_allocator(
 ) -> Callable[[], torch.Tensor]:
     """Makes column-major matrices. Columns are 16-byte aligned, to be written 16 at a time."""
     rows, columns = shape
-    height = blocks(rows, ALIGNMENT) * ALIGNMENT
+    height = ceil_div(rows, ALIGNMENT) * ALIGNMENT
     allocate = allocator((height, columns), (1, height), dtype, device)
     return allocate if rows == height else lambda: allocate()[:rows]
 
@@ -73,13 +74,13 @@ class _Producer:
         self._device = device
         self._tile = tile = _tile_plan(dtype, device, cast)
         rows, columns = shape
-        across = blocks(columns // sections, tile.tile_columns)
+        across = ceil_div(columns // sections, tile.tile_columns)
         self._sizes = rows, columns, across
         if tile.microscaling:  # the padding of swizzled scales is written too
-            rows = blocks(rows, MX_TILE) * MX_TILE
+            rows = ceil_div(rows, MX_TILE) * MX_TILE
         if tile.tile_rows == tile.tile_columns == 128:
             warps = 8 * sections  # a thread then holds 64 values
-        launch = kernel, blocks(rows, tile.tile_rows) * across, device, warps
+        launch = kernel, ceil_div(rows, tile.tile_rows) * across, device, warps
         self._write, self._measure = KernelLauncher(*launch), KernelLauncher(*launch)
 
         # Each of these makes an empty buffer.
@@ -155,8 +156,8 @@ def _tile_plan(dtype: torch.dtype, device: torch.device, cast: CastKind | None) 
 def _scales_layout(shape: _Shape, block: _Shape, cast: CastKind) -> _Layout:
     """How `write_tile` lays out the scales of such blocks."""
     if cast.microscaling and 1 in block:
-        tiles = blocks(shape[0], MX_TILE) * blocks(shape[1], MX_TILE)
+        tiles = ceil_div(shape[0], MX_TILE) * ceil_div(shape[1], MX_TILE)
         return (tiles * MX_TILE**2 // max(block),), (1,), torch.float8_e8m0fnu
-    sizes = blocks(shape[0], block[0]), blocks(shape[1], block[1])
+    sizes = ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])
     strides = (1, sizes[0]) if block[0] == 1 else (sizes[1], 1)
     return sizes, strides, torch.uint8 if cast.microscaling else torch.float32

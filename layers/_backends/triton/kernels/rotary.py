@@ -6,9 +6,10 @@ import triton.language as tl
 from torch.autograd.function import once_differentiable
 
 from parallel_state._torch_private import AutogradContext, works_in_place
+from parallel_state._validation import ceil_div
 
 from .conversions import load, store
-from .launching import blocks, launch
+from .launching import launch
 
 _BLOCK = 1024
 
@@ -57,7 +58,7 @@ def _turn(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backward: bool)
         height,
         width,
     )
-    launch(_rotate, blocks(rows, height), x.device, *arguments)
+    launch(_rotate, ceil_div(rows, height), x.device, *arguments)
     return y
 
 
