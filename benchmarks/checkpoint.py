@@ -51,10 +51,10 @@ def _measure(folder: str) -> list[dict[str, float]]:
         return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
     def torchs_load() -> None:
-        rooms = state()
-        dcp.load(rooms, **theirs)
+        loaded = state()
+        dcp.load(loaded, **theirs)
         set_state_dict(
-            model, optimizer, model_state_dict=rooms["model"], optim_state_dict=rooms["optimizer"]
+            model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
 
     def ours_in_background() -> Any:

@@ -91,8 +91,8 @@ PLANS = (
 )
 
 
-#: A model and its layout, and the flags whose speed-up over that is modelled.
 _OVERLAP, _ZERO_BUBBLE = "--tp-comm-overlap", "--schedule zero_bubble"
+#: A model and its layout, and the flags whose speed-up over that is modelled.
 STEPS = {
     "70B --tp 8 --pp 4": (
         *("--fp8", _OVERLAP, _ZERO_BUBBLE, f"{_OVERLAP} {_ZERO_BUBBLE}"),

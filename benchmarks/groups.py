@@ -40,10 +40,10 @@ def run() -> Iterator[Row]:
                 duration(on_ranks(None, _fake, "fallback", world)[0]),
                 "",
             )
-            arrivals, verdict = on_ranks(None, _agreement_cost, world)
+            arrivals, outcome = on_ranks(None, _agreement_cost, world)
             yield Row(
-                "... the agreement: all arrivals in turn; the verdict",
-                f"{duration(arrivals)}; {duration(verdict)}",
+                "... the agreement: all arrivals in turn; the outcome",
+                f"{duration(arrivals)}; {duration(outcome)}",
                 "",
             )
     samples = [{who: on_ranks(8, _real, who) for who in ("ours", "Megatron")} for _ in range(5)]
@@ -90,12 +90,12 @@ def _agreement_cost(world: int) -> tuple[float, float]:
     store = dist.TCPStore("127.0.0.1", 0, 1, True)
     proposal = Proposal({"tp": "8"}, {"name": 1, "held": 12}, seed_from=0)
 
-    class Hurried(RollCall):
+    class RollCallWithoutWait(RollCall):
         def _await_result(self, place: int) -> None:
             raise InterruptedError
 
     def arrive(rank: int) -> None:
-        call = Hurried(CallLog(store, rank), range(world), "world", "benchmark")
+        call = RollCallWithoutWait(CallLog(store, rank), range(world), "world", "benchmark")
         call._hold(proposal, timedelta(seconds=1))
 
     start = time.perf_counter()

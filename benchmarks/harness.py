@@ -139,12 +139,12 @@ def _rank_main(
         return function(*args)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     # A TCP store, as under a launcher. A file tells the others its port.
-    board = dist.FileStore(f"{folder}/port", world_size)
+    port_file = dist.FileStore(f"{folder}/port", world_size)
     if rank == 0:
         store = dist.TCPStore("127.0.0.1", 0, world_size, True, wait_for_workers=False)
-        board.set("port", str(store.port))
+        port_file.set("port", str(store.port))
     else:
-        store = dist.TCPStore("127.0.0.1", int(board.get("port")), world_size)
+        store = dist.TCPStore("127.0.0.1", int(port_file.get("port")), world_size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     result = function(*args)
     dist.barrier()

@@ -1,1 +1,1 @@
-"""Training scripts for GPUs, which `benchmarks/dry_run.py` rehearses."""
+"""Scripts for GPUs, which the benchmarks `dry_run` and `host` run on the null GPU."""
