@@ -10,7 +10,7 @@ from tests.layer_tests.cases import draw
 from tests.ranks import on_ranks
 from tests.training.common import alone
 
-# What `seeded_sums` gives on release 81d2251.
+# Recorded results of `seeded_sums`, so that a change to the masks of a seed is noticed.
 ONE_PROCESS = [0.438826388, 0.46629762, 0.482898153]
 TWO_RANKS = [[0.261589293, 0.273353997, 0.264741862], [0.175154151, 0.185745609, 0.220785975]]
 

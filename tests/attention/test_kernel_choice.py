@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import layers
 from parallel_state import _torch_private
-from tests.layer_tests.test_gpu_paths import Operations
+from tests.layer_tests.operations import Operations
 
 pytestmark = pytest.mark.gpu
 

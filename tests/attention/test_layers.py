@@ -18,7 +18,6 @@ import parallel_state as ps
 from tests.attention.cases import CP_COMM_TYPES, cp_part
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import assert_near, draw, own
-from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import alone, whole_gradients
 
@@ -98,7 +97,7 @@ def assert_as_alone(variant, kind, tolerance=1e-10, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tp", "levels"), [(2, [2, 1]), slow(1, [2, 2])])
+@pytest.mark.parametrize(("tp", "levels"), [(2, [2, 1]), (1, [2, 2])])
 def test_a_layer_with_dropout_computes_what_one_process_does(tp, levels):
     def body(rank):
         ps.initialize_model_parallel(

@@ -44,7 +44,7 @@ def test_the_mask_type_says_what_two_dimensions_are(batch):
     ("mask_type", "mask", "full"),
     [("arbitrary", ~PAST, ~PAST[None, None]), ("padding_causal", PADDING, PADDING[:, None, None])],
 )
-def test_so_it_does_for_a_layer_and_its_experts(mask_type, mask, full):
+def test_a_layer_and_its_experts_read_two_dimensions_by_the_mask_type(mask_type, mask, full):
     layer = layers.TransformerLayer(8, 8, 2, mlp=layers.MoE(8, 8, 2)).eval()
     x = draw(N, N, 8).float()
     assert torch.equal(layer(x, mask, mask_type), layer(x, full, mask_type))

@@ -6,7 +6,7 @@ import torch
 import layers
 import parallel_state as ps
 from tests.layer_tests.cases import assert_near, draw
-from tests.layer_tests.test_gpu_paths import Operations
+from tests.layer_tests.operations import Operations
 
 EVEN = torch.tensor([0, 8, 20, 30, 40])
 UNMASKED = {"attn_mask_type": "padding"}

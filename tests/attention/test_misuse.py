@@ -9,6 +9,8 @@ import torch
 import layers
 import parallel_state as ps
 from layers._modules.attention import context_parallel
+from tests.attention.cases import band, cp_part, dense_attention
+from tests.layer_tests.cases import draw
 from tests.ranks import on_ranks
 
 
@@ -72,7 +74,7 @@ def test_ranks_that_would_communicate_in_different_ways_are_named(rank):
 
 
 @on_ranks(2)
-def test_so_they_are_without_a_wrapper_and_after_a_change(rank):
+def test_different_cp_comm_types_are_named_without_a_wrapper_and_after_a_change(rank):
     context = ps.initialize_model_parallel(context_parallel_size=2)
     x = torch.ones(4, 1, 2, 8)
     attention = layers.DotProductAttention(2, 8, cp_comm_type=["p2p", "a2a"][rank])
@@ -89,7 +91,10 @@ def test_so_they_are_without_a_wrapper_and_after_a_change(rank):
 def test_one_rank_alone_may_compile_its_attention(rank):
     context_parallel._COMPARISON_TIMEOUT = timedelta(seconds=0.1)
     ps.initialize_model_parallel(context_parallel_size=2)
-    x = torch.ones(4, 1, 2, 8)
+    whole = draw(8, 1, 2, 8)
+    x, expected = cp_part(whole), cp_part(dense_attention(whole, whole, whole, band(8, 8, right=0)))
     first, second = (layers.DotProductAttention(2, 8, cp_comm_type=t) for t in ("p2p", "a2a"))
-    (torch.compile(first, backend="eager", fullgraph=True) if rank else first)(x, x, x)
-    second(x, x, x)
+    if rank:
+        first = torch.compile(first, backend="eager", fullgraph=True)
+    for attention in (first, second):
+        torch.testing.assert_close(attention(x, x, x), expected)

@@ -4,11 +4,11 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import layers
 from benchmarks.families import tiny_model
+from tests.fp8_tests.common import assert_equal
 
 
 def save_tiny(folder, family="llama", max_shard_size="1GB", **settings):
@@ -38,10 +38,6 @@ def store(folder, tensors):
 def edit_config(folder, **settings):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
-
-
-def assert_equal(found, expected):
-    assert_close(found, expected, rtol=0, atol=0)
 
 
 def assert_same_model(ours, expected):

@@ -18,7 +18,8 @@ import parallel_state as ps
 from benchmarks.families import tiny_model
 from layers._checkpoint import full_state
 from layers._convert import export, export_files
-from tests.convert.folders import assert_equal, halve, save_tiny, stored, theirs
+from tests.convert.folders import halve, save_tiny, stored, theirs
+from tests.fp8_tests.common import assert_equal
 from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import start

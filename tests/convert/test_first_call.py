@@ -41,7 +41,8 @@ def test_the_first_pass_refuses_what_the_plan_gets_wrong(rank):
 
     def run(body, parts=1, **options):
         model = layers.parallelize(PlainModel(partial(Mlp, body, parts=parts)), MLP_PLAN, **options)
-        model.eval()(text(8)) if body in (drops, drops_at_the_end) else None
+        if body in (drops, drops_at_the_end):
+            model.eval()(text(8))
         return model.train()(text(8))
 
     with pytest.raises(ps.LayoutError, match=r"blocks.0.mlp.slope.*'blocks.\*.mlp.slope': 'repl"):

@@ -7,6 +7,7 @@ import torch
 
 import fp8
 import layers
+from tests.fp8_tests.common import assert_equal
 from tests.ranks import on_ranks, take_a_gpu
 from tests.training.common import start
 
@@ -36,7 +37,7 @@ def folders(tmp_path):
 
 @on_ranks(4, backend="nccl", timeout=600)
 def test_a_folder_is_loaded_trained_and_exported(rank, folders):
-    from .folders import assert_equal, stored, theirs
+    from .folders import stored, theirs
 
     device = take_a_gpu(rank, 4)
     for family, sizes in (

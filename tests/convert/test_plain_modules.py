@@ -90,6 +90,7 @@ def test_fsdp_gathers_a_layer_at_a_time(rank):
         model = PlainModel()
         assert_plain_trains_alike(model, PLAN, sequence_parallel=True, wrap={"fsdp": True})
         own = [block for block in model.blocks if list(block.parameters())]
+        assert own
         assert all(isinstance(block, torch.distributed.fsdp.FSDPModule) for block in own)
 
 
@@ -270,7 +271,7 @@ def test_an_earlier_optimizer_graph_and_hook_go_on_working(rank):
         one.blocks[1].mlp.w1.register_forward_hook(lambda _module, _x, y: 3 * y)  # on a fused one
         plain_loss(one(text()), text()).backward()
         optimizer.step()
-    assert earlier.requires_grad
+    del earlier  # its graph has held the whole weights until here
     torch.testing.assert_close(layers.full_state_dict(model), dict(reference.state_dict()))
 
 

@@ -17,7 +17,6 @@ import parallel_state as ps
 from benchmarks.families import tiny_model
 from layers._convert import stored_tensors
 from tests.convert.folders import (
-    assert_equal,
     assert_same_model,
     edit_config,
     halve,
@@ -26,6 +25,7 @@ from tests.convert.folders import (
     stored,
     theirs,
 )
+from tests.fp8_tests.common import assert_equal
 from tests.ranks import run_ranks
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

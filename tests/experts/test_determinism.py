@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import layers
-from tests.layer_tests.test_gpu_paths import Operations
+from tests.layer_tests.operations import Operations
 
 
 def gradients(device, tokens):

@@ -12,6 +12,7 @@ import layers
 from fp8._casts import grouped_products, trial
 from layers._modules.experts import local_experts
 from tests import null_gpu
+from tests.fp8_tests.common import scales_by_element
 from tests.kernels.common import BF16, assert_near, draw
 
 E4M3 = fp8.Format.E4M3
@@ -25,13 +26,6 @@ MICROSCALED = {
     "mxfp8": fp8.MXFP8BlockScaling(),
     "tiled mxfp8": fp8.MXFP8BlockScaling(enable_2d_quantization=True),
 }
-
-
-def scales_by_element(flat, rows, columns):
-    """MXFP8's scales of a matrix whose rows are summed, read as cuBLAS documents them."""
-    row, block = torch.arange(rows)[:, None], torch.arange(columns)[None] // 32
-    tile = row // 128 * (columns // 128) + block // 4
-    return flat.float()[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4]
 
 
 def scaled_grouped_mm(a, b, of_a, of_b, *, offs, out_dtype, use_fast_accum):
@@ -117,7 +111,7 @@ def test_it_computes_and_records_what_the_loop_does(name):
     [{"managed": False}, {"recompute": True}, {"delay_wgrad_compute": True}, {"bias": True}],
     ids=str,
 )
-def test_so_it_does_with(options):
+def test_each_option_gives_what_the_loop_does(options):
     recipe = PER_TENSOR["delayed in E4M3"]
     with on_a_cpu_as(9) as kernel:
         found = train(recipe, **options)

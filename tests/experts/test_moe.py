@@ -1,4 +1,4 @@
-"""`MoE` beside the dense formula on every layout, and the faults that others have shipped."""
+"""`MoE` beside the dense formula on every layout, and with idle experts, ties and bad input."""
 
 import copy
 from functools import partial

@@ -33,7 +33,7 @@ from tests.training.common import (
 BALANCED = {"num_experts": 4, "aux_loss_coeff": 0.1, "z_loss_coeff": 0.01, "bias_update_rate": 0.01}
 
 
-def train(optimizer_class=torch.optim.SGD, wrapping=None, options=None, steps=2, **settings):
+def train(optimizer_class=torch.optim.SGD, wrapping=None, options=None, steps=2):
     """The norms, the reports and the last state of a GPT with every kind of balancing."""
     chunks = chunks_of_gpt(moe=BALANCED, dropout=0.1, ffn_hidden_size=8, **(options or {}))
     model = [layers.data_parallel(chunk, **(wrapping or {})) for chunk in chunks]
@@ -42,7 +42,7 @@ def train(optimizer_class=torch.optim.SGD, wrapping=None, options=None, steps=2,
     if optimizer_class is torch.optim.SGD:
         optimizer = optimizer_class([p for chunk in model for p in chunk.parameters()], lr=0.5)
     else:
-        optimizer = layers.WholeTensorOptimizer(model, optimizer_class, **settings)
+        optimizer = layers.WholeTensorOptimizer(model, optimizer_class)
     results = {}
     for step in range(steps):
         pipeline.evaluate(*microbatches(9, 2))

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -11,6 +12,8 @@ RECIPES = {
     "block": fp8.Float8BlockScaling(),
     "mxfp8": fp8.MXFP8BlockScaling(),
 }
+
+both_modes = pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
 
 
 def draw(*shape, seed=0):
@@ -38,6 +41,13 @@ def fp8_state(model):
 
 def history(layer, direction="fwd"):
     return layer.fp8_meta[f"scaling_{direction}"].amax_history
+
+
+def scales_by_element(flat, rows, columns):
+    """MXFP8's scales of a matrix whose rows are summed, read as cuBLAS documents them."""
+    row, block = torch.arange(rows)[:, None], torch.arange(columns)[None] // 32
+    tile = row // 128 * (columns // 128) + block // 4
+    return flat.float()[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4]
 
 
 def assert_equal(found, expected):

@@ -18,6 +18,7 @@ from tests.fp8_tests.common import (
     DELAYED,
     RECIPES,
     assert_equal,
+    both_modes,
     draw,
     fp8_state,
     history,
@@ -115,7 +116,7 @@ def test_current_scaling_gives_gathered_shards_one_scale(rank):
         train_once(sharded, x, fp8.DelayedScaling(reduce_amax=False))
 
 
-@pytest.mark.parametrize("managed", [False, True])
+@both_modes
 @on_ranks(4)
 def test_amaxes_never_cross_pipeline_stages(rank, managed):
     ps.initialize_model_parallel(1, 2)
@@ -297,7 +298,7 @@ def test_managers_with_different_recipes_are_named(rank, is_dry_run):
 
 
 @pytest.mark.parametrize("gives_group", [False, True], ids=["default group", "given group"])
-@pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
+@both_modes
 @on_ranks(2)
 def test_no_step_after_the_first_lists_the_ranks_of_the_amax_group(rank, managed, gives_group):
     """Listing them takes time in proportion to their number."""
@@ -340,7 +341,7 @@ def test_a_group_that_this_rank_is_not_in_is_refused(rank):
         pass
 
 
-@pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
+@both_modes
 @on_ranks(2)
 def test_a_reference_inside_use_none_keeps_its_own_amaxes(rank, managed):
     def amax_after(steps, **options):

@@ -1,6 +1,5 @@
-"""Compiled layers against eager ones: under Inductor for numbers, and traced for bookkeeping."""
+"""Compiled layers against eager ones: under Inductor for numbers, and traced for FP8 state."""
 
-import contextlib
 import functools
 import math
 
@@ -58,9 +57,9 @@ def train(model, function, recipe, inputs):
     return results
 
 
-def mlp(**options):
+def mlp():
     return layers.LayerNormMLP(
-        32, 64, activation="swiglu", normalization="RMSNorm", bias=False, name="a", **options
+        32, 64, activation="swiglu", normalization="RMSNorm", bias=False, name="a"
     )
 
 
@@ -118,7 +117,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_graph_keeps_the_books_of_eager_mode(way):
+def test_a_graph_gives_eager_modes_results_and_amax_histories(way):
     ours, theirs, inputs = mlp(), mlp(), [draw(8, 32, seed=seed) * (seed + 1) for seed in range(3)]
     assert_equal(
         train(ours, WAYS[way](ours), DELAYED, inputs), train(theirs, theirs, DELAYED, inputs)
@@ -170,10 +169,10 @@ def test_one_graph_serves_every_layer_and_a_layer_may_run_twice():
 def test_evaluation_records_nothing_and_a_failed_region_is_undone():
     model = two_layers()
     manager, compiled = fp8.Fp8Manager(model, DELAYED), traced(model)
-    with contextlib.suppress(KeyError), fp8.autocast(recipe=DELAYED):
+    with pytest.raises(KeyError, match="planted"), fp8.autocast(recipe=DELAYED):
         compiled(draw(4, 16))
         assert history(model[0])[0, 0] > 0
-        raise KeyError
+        raise KeyError("planted")
     model.eval()
     train_once(compiled, draw(4, 16))
     manager.update()

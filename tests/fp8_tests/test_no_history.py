@@ -13,14 +13,21 @@ import layers
 from fp8._delayed.host_flags import HostFlags
 from tests import null_gpu
 from tests.experts.common import moe
-from tests.fp8_tests.common import DELAYED, assert_equal, draw, fp8_state, history, two_layers
+from tests.fp8_tests.common import (
+    DELAYED,
+    assert_equal,
+    both_modes,
+    draw,
+    fp8_state,
+    history,
+    two_layers,
+)
+from tests.kernels.common import interpreted
 from tests.ranks import on_ranks
 from tests.training.common import alone, place_in, relative_error, start, whole_gradients
 
 TOKENS = 2**22  # of a large batch, whose mean loss has gradients that E5M2 rounds to zero
 NEAR = 0.2
-
-both_modes = pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
 
 
 def mlp(**options):
@@ -37,9 +44,9 @@ def gradients(model, recipe=DELAYED, function=None, factor=1 / TOKENS):
     return {"x": x.grad} | {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
 
 
-def assert_near_high_precision(model, function=None, factor=1 / TOKENS, recipe=DELAYED):
-    found = gradients(model, recipe, function, factor)
-    assert 1e-3 < relative_error(found, gradients(model, None, factor=factor)) < NEAR
+def assert_near_high_precision(model, function=None, recipe=DELAYED):
+    found = gradients(model, recipe, function)
+    assert 1e-3 < relative_error(found, gradients(model, None)) < NEAR
 
 
 def test_the_scale_is_the_largest_power_of_two_that_fits():
@@ -179,7 +186,7 @@ def test_a_compiled_layer(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@interpreted
 def test_the_triton_back_end():
     model = mlp(backend="triton")
     follow_a_past(zero_amax, model, managed=True)

@@ -11,7 +11,7 @@ import fp8
 import layers
 from fp8._casts import block_products, layouts, products, trial
 from parallel_state._log import log_once
-from tests.fp8_tests.common import RECIPES, draw
+from tests.fp8_tests.common import RECIPES, draw, scales_by_element
 
 
 def outputs_and_gradients(recipe, tokens, device="cpu", dtype=torch.float32, widths=(24, 40)):
@@ -71,9 +71,7 @@ def expanded(scales, scaling, shape):
         return scales.repeat_interleave(128, 1)
     if scaling == F.ScalingType.BlockWise128x128:
         return scales.t().repeat_interleave(128, 0).repeat_interleave(128, 1)[:, :columns]
-    row, block = torch.arange(rows)[:, None], torch.arange(columns)[None] // 32
-    tile = row // 128 * (columns // 128) + block // 4
-    return scales.float()[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4]
+    return scales_by_element(scales, rows, columns)
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from contextlib import nullcontext
 import pytest
 import safetensors.torch
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8
 import layers
@@ -20,14 +19,14 @@ from tests.fp8_tests.common import (
     DELAYED,
     RECIPES,
     assert_equal,
+    both_modes,
     draw,
     fp8_state,
     history,
     train_once,
     two_layers,
 )
-
-both_modes = pytest.mark.parametrize("managed", [False, True], ids=["unmanaged", "managed"])
+from tests.layer_tests.operations import Operations
 
 
 class Run:
@@ -118,9 +117,10 @@ def evaluate(run):
 
 
 def raise_inside_a_region(run):
-    with pytest.raises(KeyError), fp8.autocast(recipe=DELAYED), fp8.autocast(recipe=DELAYED):
+    raised = pytest.raises(KeyError, match="planted")
+    with raised, fp8.autocast(recipe=DELAYED), fp8.autocast(recipe=DELAYED):
         run.model(draw(8, 16) * 1e3)
-        raise KeyError
+        raise KeyError("planted")
 
 
 def use_another_thread(run):
@@ -254,16 +254,6 @@ def test_another_history_length_is_an_error_that_names_both():
         train_once(model, draw(2, 16), longer)
 
 
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.append(str(function))
-        return function(*args, **kwargs or {})
-
-
 def test_an_update_takes_as_many_operations_for_a_hundred_layers_as_for_two():
     counts = []
     for depth in (2, 100):
@@ -272,7 +262,7 @@ def test_an_update_takes_as_many_operations_for_a_hundred_layers_as_for_two():
         train_once(model, draw(2, 16))
         with Operations() as operations:
             manager.update()
-        counts.append(len(operations.names))
+        counts.append(len(operations.calls))
     assert counts[0] == counts[1] > 0
 
 

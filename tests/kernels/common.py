@@ -4,9 +4,9 @@ import re
 import pytest
 import torch
 
-import fp8
 from fp8._casts.cast import CastConfig
 from layers._backends.native import Backend
+from tests.fp8_tests.common import RECIPES as FP8_RECIPES
 
 TORCH = Backend()
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -24,13 +24,7 @@ CASTS = {
     "32 x 32": {"block": (32, 32), "microscaling": True},
 }
 ONE_OF_EACH = ["current", "delayed", "1 x 128", "1 x 32"]
-RECIPES = {
-    "off": None,
-    "delayed": fp8.DelayedScaling(amax_history_len=4),
-    "current": fp8.Float8CurrentScaling(),
-    "block": fp8.Float8BlockScaling(),
-    "mxfp8": fp8.MXFP8BlockScaling(),
-}
+RECIPES = {"off": None, **FP8_RECIPES}
 
 # A process either interprets kernels or compiles them.
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")

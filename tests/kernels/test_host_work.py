@@ -7,13 +7,13 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fp8
 import layers
 from layers._backends.triton import kernels, trials
 from layers._backends.triton.kernels import launching
+from tests.layer_tests.operations import Operations
 
 from .common import BF16, RECIPES, TORCH, assert_same_cast, draw, quantizer
 
@@ -54,11 +54,6 @@ def work_of(kind, name):
     """The three counts of one forward and backward pass, down a GPU's path on meta tensors."""
     from benchmarks import traffic
 
-    class Operations(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            counts["operations"] += 1
-            return operation(*args, **(kwargs or {}))
-
     def count_call(frame, event, _argument):
         is_ours = frame.f_globals.get("__name__", "").startswith(
             ("layers", "fp8", "parallel_state")
@@ -82,7 +77,7 @@ def work_of(kind, name):
     with traffic.counting("triton") as count:
         step()
         before = count.launches
-        with Operations():
+        with Operations() as operations:
             step()
         launches = count.launches - before
     with traffic.on_a_gpus_path("triton", traffic.Count()):
@@ -93,7 +88,7 @@ def work_of(kind, name):
         finally:
             sys.setprofile(None)
     del manager
-    return launches, counts["operations"], counts["calls"]
+    return launches, len(operations.calls), counts["calls"]
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -23,9 +23,9 @@ def logged(caplog):
     return lambda text: [message for message in caplog.messages if text in message]
 
 
-def attend(length, key_size=8, value_size=8, **arguments):
-    attention = layers.DotProductAttention(2, (key_size, value_size))
-    sizes = key_size, key_size, value_size
+def attend(length, value_size=8, **arguments):
+    attention = layers.DotProductAttention(2, (8, value_size))
+    sizes = 8, 8, value_size
     return attention(*(draw(length, 1, 2, size) for size in sizes), **arguments)
 
 

@@ -18,7 +18,6 @@ from parallel_state import _torch_private
 from tests.fp8_tests.common import assert_equal
 from tests.layer_tests import cases, dense
 from tests.layer_tests.cases import BATCH, FFN, HEADS, HIDDEN, LENGTH, draw, own
-from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 
 PARALLEL = {"set_parallel_mode": True, "sequence_parallel": True}
@@ -181,7 +180,7 @@ def test_axes_of_size_one_do_not_communicate(rank):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tp", "use_fp8"), [(1, False), slow(2, True)])
+@pytest.mark.parametrize(("tp", "use_fp8"), [(1, False), (2, True)])
 def test_a_whole_model_compiles_into_one_graph(tp, use_fp8):
     def body(rank):
         ps.initialize_model_parallel(tp)

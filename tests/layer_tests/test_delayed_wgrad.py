@@ -110,7 +110,7 @@ def test_waiting_products_go_with_their_layer():
     queue = weakref.ref(layer._wgrad_queue)
     gc.disable()
     try:
-        layer._wgrad_queue = None
+        del layer
         assert queue() is None
     finally:
         gc.enable()

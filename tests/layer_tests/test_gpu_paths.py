@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,26 +15,7 @@ import layers
 import parallel_state as ps
 from layers._backends.native import Backend
 from tests.layer_tests.cases import draw
-
-
-class Operations(TorchDispatchMode):
-    """Each operation's name, with its arguments' shapes."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.calls.append(
-            (
-                func.overloadpacket.__name__,
-                tree_map_only(torch.Tensor, lambda x: tuple(x.shape), args),
-            )
-        )
-        return func(*args, **(kwargs or {}))
-
-    def named(self, text):
-        return [call for call in self.calls if text in call[0]]
+from tests.layer_tests.operations import Operations
 
 
 @pytest.mark.parametrize("mode", ["plain", "autocast", "fp8"])

@@ -185,9 +185,9 @@ def test_an_exception_after_the_backward_pass_leaves_no_amax():
     layer = layers.Linear(16, 16)
     manager = fp8.Fp8Manager(layer, DELAYED)
     before = fp8_state(layer)
-    with pytest.raises(KeyError), fp8.autocast(recipe=DELAYED):
+    with pytest.raises(KeyError, match="planted"), fp8.autocast(recipe=DELAYED):
         layer(draw(4, 16)).sum().backward()
-        raise KeyError
+        raise KeyError("planted")
     manager.update()
     assert_equal(fp8_state(layer), before)
 

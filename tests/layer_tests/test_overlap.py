@@ -25,9 +25,9 @@ ALL_RECIPES = RECIPES | {
 }
 
 
-def mlp(inner=96, **options):
+def mlp(**options):
     options = {"set_parallel_mode": True, "sequence_parallel": True, "name": "mlp", **options}
-    return layers.LayerNormMLP(HIDDEN, inner, **options)
+    return layers.LayerNormMLP(HIDDEN, 96, **options)
 
 
 def block(**options):
@@ -127,7 +127,7 @@ def test_every_recipe_casts_as_it_does_without_overlap(rank):
 
 @pytest.mark.gpu
 @on_ranks(2, backend="nccl", timeout=400)
-def test_so_it_does_on_nccl_with_our_kernels(rank):
+def test_our_kernels_on_nccl_cast_as_they_do_without_overlap(rank):
     start(tp=2)
     options = {"device": "cuda", "params_dtype": torch.bfloat16, "bias": False, "backend": "triton"}
     for name in RECIPES:

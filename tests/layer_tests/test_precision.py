@@ -57,7 +57,7 @@ def test_grouped_linear_adds_unrounded_products_into_main_grad(device):
     assert_near(layer.bias2.grad, 2 * grad[200:].cpu().double().sum(0), 0.01, "bias")
 
 
-def test_so_it_does_in_fp8():
+def test_grouped_linear_adds_unrounded_fp8_products_into_main_grad():
     layer = layers.GroupedLinear(
         2, 16, 16, params_dtype=torch.bfloat16, fuse_wgrad_accumulation=True
     )
@@ -78,7 +78,7 @@ def fused(build, *sizes, **options):
 
 
 @on_ranks(2)
-def test_so_do_joined_weights_and_those_that_ranks_share(rank):
+def test_joined_weights_and_those_that_ranks_share_get_unrounded_products(rank):
     start(tp=2)
     x, grad = draw(2, 256, 16).bfloat16()
     expected = grad.double().T @ x.double()

@@ -23,6 +23,10 @@ TE = [f"te-{release}" for release in RELEASES]
 APEX = ["apex"]
 TE_GPU, APEX_GPU = ["te-gpu"], ["apex-gpu"]  # whatever is installed, with its real kernels
 
+NORM_KERNELS = {
+    "te": ["layernorm_fwd", "layernorm_bwd", "rmsnorm_fwd", "rmsnorm_bwd"],
+    "apex": ["forward_affine", "backward_affine", "rms_forward_affine", "rms_backward_affine"],
+}
 _EXTENSIONS = {
     "te": ["transformer_engine_torch"],
     "apex": ["fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda"],

@@ -8,19 +8,7 @@ import parallel_state as ps
 from tests.layer_tests.cases import check_all
 
 from .compare import allow_tf32
-from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
-
-KERNELS = {
-    "apex": {"forward_affine", "backward_affine", "rms_forward_affine", "rms_backward_affine"},
-    "te": {
-        *(
-            f"{norm}_{direction}"
-            for norm in ("layernorm", "rmsnorm")
-            for direction in ("fwd", "bwd")
-        ),
-        *(prefix + name for name in ("gelu", "silu", "geglu", "swiglu") for prefix in ("", "d")),
-    },
-}
+from .hosts import APEX, APEX_GPU, NORM_KERNELS, TE, TE_GPU, on
 
 
 def check(rank, dtype):
@@ -29,7 +17,9 @@ def check(rank, dtype):
     if on_cpu:
         allow_tf32()
     check_all(rank.backend, dtype, rank.device)
-    expected = set(KERNELS[rank.backend])
+    expected = set(NORM_KERNELS[rank.backend])
+    if rank.backend == "te":
+        expected |= {"gelu", "silu", "geglu", "swiglu", "dgelu", "dsilu", "dgeglu", "dswiglu"}
     if rank.backend == "te" and (on_cpu or dtype == torch.bfloat16):
         expected.add("generic_gemm")
     # A GPU may take FlashAttention instead.

@@ -11,14 +11,10 @@ import layers
 import parallel_state as ps
 
 from .compare import TOLERANCE, assert_same, randomize, step
-from .hosts import APEX, APEX_GPU, TE, TE_GPU, on
+from .hosts import APEX, APEX_GPU, NORM_KERNELS, TE, TE_GPU, on
 
 EVERYWHERE = TE + APEX + TE_GPU + APEX_GPU
 RECIPES = [fp8.DelayedScaling(amax_history_len=2), fp8.Float8CurrentScaling()]
-NORM_KERNELS = {
-    "te": ["layernorm_fwd", "layernorm_bwd", "rmsnorm_fwd", "rmsnorm_bwd"],
-    "apex": ["forward_affine", "backward_affine", "rms_forward_affine", "rms_backward_affine"],
-}
 
 
 def pair(rank, kind, *sizes, dtype=torch.float32, **options):
