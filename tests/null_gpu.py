@@ -1,7 +1,8 @@
 """The tests' side of the null GPU.
 
 `python -m tests.null_gpu [pytest arguments]` runs the GPU tests on it, with all values computed.
-In any other process `GPU` is None, and these functions do nothing.
+In any other process `GPU` is None, and these functions do nothing, except
+`counting_launches`, which needs it.
 """
 
 import os

@@ -19,6 +19,9 @@ from layers._modules.config import LayerOptions
 from parallel_state_cli._main import build_parser
 
 OURS = ("parallel_state", "fp8", "layers")
+# Users get these from factories.
+NEVER_CONSTRUCTED = (ps.ParallelContext, ps.ShardSpec)
+LAYER_KEYWORDS = {name for name in LayerOptions.__annotations__ if not name.startswith("_")}
 
 
 def signature(function):
@@ -71,8 +74,7 @@ def describe(path, value):
     elif inspect.isclass(value) and issubclass(value, enum.Enum):
         yield from (f"{path}.{member.name}" for member in value)
     elif inspect.isclass(value):
-        # These have factories.
-        yield path + ("" if value in (ps.ParallelContext, ps.ShardSpec) else signature(value))
+        yield path + ("" if value in NEVER_CONSTRUCTED else signature(value))
         yield from describe_members(path, value)
     elif callable(value):
         yield path + signature(value)
@@ -88,17 +90,19 @@ def describe(path, value):
         yield path
 
 
-def public_names():
-    lines = [line for module in (ps, fp8, layers) for line in describe(module.__name__, module)]
-    lines += [
-        f"layers.*({name}=)" for name in LayerOptions.__annotations__ if not name.startswith("_")
-    ]
+def parsers_by_command():
     (commands,) = (
         action
         for action in build_parser()._actions
         if isinstance(action, argparse._SubParsersAction)
     )
-    for command, parser in commands.choices.items():
+    return commands.choices
+
+
+def public_names():
+    lines = [line for module in (ps, fp8, layers) for line in describe(module.__name__, module)]
+    lines += [f"layers.*({name}=)" for name in LAYER_KEYWORDS]
+    for command, parser in parsers_by_command().items():
         names = ((action.option_strings or [action.metavar])[-1] for action in parser._actions)
         lines += [f"parallel-state {command} {name}" for name in names]
     return sorted(lines)

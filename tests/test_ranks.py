@@ -1,4 +1,4 @@
-"""The fixture itself must not hide a failure."""
+"""`run_ranks` must not hide a failure."""
 
 import os
 

@@ -7,11 +7,7 @@ import re
 import fp8
 import layers
 import parallel_state as ps
-from layers._modules.config import LayerOptions
-from tests.test_public_names import OURS
-
-# Users get these from factories.
-NEVER_CONSTRUCTED = (ps.ParallelContext, ps.ShardSpec)
+from tests.test_public_names import LAYER_KEYWORDS, NEVER_CONSTRUCTED, OURS
 
 
 def public_callables(path, value):
@@ -54,5 +50,4 @@ def test_every_public_function_and_class_explains_every_argument():
 
 
 def test_the_keywords_of_every_layer_are_explained():
-    keywords = {name for name in LayerOptions.__annotations__ if not name.startswith("_")}
-    assert keywords <= explained_by(layers.Linear)  # to which every other layer refers
+    assert not LAYER_KEYWORDS - explained_by(layers.Linear)  # to which every other layer refers

@@ -32,7 +32,6 @@ NOT_TORCHS = {
     "_current_frames",
     "_data",
     "_exit",
-    "_fields",
     "_getframe",
     "_replace",
     "_run_exitfuncs",

@@ -39,6 +39,18 @@ def run(*arguments, command=None, status=0, timeout=240, env=ENVIRONMENT, **opti
     return result
 
 
+def status_of(*arguments):
+    """The exit status of our command in this process, also if argparse refuses the arguments."""
+    from parallel_state_cli._main import (
+        main,
+    )  # a GPU image imports this file, and lacks the command
+
+    try:
+        return main(list(arguments))
+    except SystemExit as refusal:
+        return refusal.code
+
+
 def run_script(script, *arguments, world_size=1, **options):
     """What it prints, alone or under torchrun, whose ranks are forks too."""
     words = [script, *arguments]

@@ -1,4 +1,4 @@
-"""The headline: one seed gives one loss curve.
+"""One seed gives one loss curve on any layout.
 
 `python -m benchmarks.training` repeats it on the default model.
 """

@@ -11,7 +11,7 @@ import layers
 from layers._checkpoint.files import save
 from parallel_state_cli._gpt.data import Text
 from parallel_state_cli._main import main
-from tests.cli.commands import TINY, read_log
+from tests.cli.commands import TINY, read_log, status_of
 from tests.cli.commands import run as run_command
 
 
@@ -168,11 +168,7 @@ def test_a_flag_that_cannot_work_is_refused_with_its_limit(
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     monkeypatch.setattr("parallel_state_cli._job.run_job", lambda *_: pytest.fail("ranks started"))
     (tmp_path / "corpus").write_text("x" * 100)
-    try:
-        status = main(["train", *flags.split()])
-    except SystemExit as refusal:
-        status = refusal.code
-    assert status == 2 and message in capsys.readouterr().err
+    assert status_of("train", *flags.split()) == 2 and message in capsys.readouterr().err
     assert (tmp_path / "corpus").read_text() == "x" * 100
 
 

@@ -28,6 +28,7 @@ from tests.cli.commands import (
     run_script,
     torchrun,
 )
+from tests.cluster.jobs import has_ended
 from tests.ranks import on_ranks
 
 
@@ -83,11 +84,6 @@ def test_what_cannot_work_is_refused_before_any_rank_starts(flags, message, caps
     )
     assert main(["train", *flags.split()]) == 2
     assert message in capsys.readouterr().err
-
-
-def is_running(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and stat.read_text().rpartition(") ")[2][0] != "Z"
 
 
 @pytest.mark.slow
@@ -146,7 +142,7 @@ def test_every_rank_ends_and_one_message_says_why(tmp_path, victim, status, mess
         finally:
             job.kill()
     time.sleep(0.2)
-    assert job.returncode == status and not any(map(is_running, ranks))
+    assert job.returncode == status and all(map(has_ended, ranks))
     assert re.search(message, errors[0]) if message else not errors
     assert len(errors) <= 1 or (victim == "frozen rank" and "not entered" in errors[1]), errors
 
@@ -215,7 +211,7 @@ def test_a_finding_of_the_audit_ends_the_job(rank):
         train_here()
 
 
-SECOND_LIFE = """
+INITIALIZES_TWICE = """
 import time, torch, torch.distributed as dist, parallel_state as ps
 dist.init_process_group("gloo")
 for late in (0, 1):
@@ -223,7 +219,7 @@ for late in (0, 1):
     ps.initialize_model_parallel(2)
     total = torch.ones(1)
     dist.all_reduce(total, group=ps.get_tensor_model_parallel_group())
-    print("sum", int(total))
+    print(f"sum {int(total)}\\n", end="")
     ps.destroy_model_parallel()
 dist.barrier()
 dist.destroy_process_group()
@@ -231,9 +227,9 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_a_second_life_under_torchrun_needs_no_sleep(tmp_path):
-    (tmp_path / "script.py").write_text(SECOND_LIFE)
-    assert run_script(tmp_path / "script.py", world_size=2).count("sum") == 4
+def test_a_second_initialization_under_torchrun_needs_no_sleep(tmp_path):
+    (tmp_path / "script.py").write_text(INITIALIZES_TWICE)
+    assert run_script(tmp_path / "script.py", world_size=2).splitlines() == ["sum 2"] * 4
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import ranks
 from tests.cli.commands import BIN, ENVIRONMENT
 
 TEMPLATES = Path(__file__).parents[2] / "scripts" / "templates"
@@ -21,6 +22,8 @@ JOB_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
 }
+# For the mpirun template, with two ranks.
+MPICH_ENVIRONMENT = {**JOB_ENVIRONMENT, "RANKS_PER_HOST": "2", "MPIRUN": str(BIN / "mpiexec")}
 PATIENCE = 240  # seconds; generous, for a busy machine
 # What each MPI launcher tells a rank.
 OPEN_MPI = {
@@ -35,8 +38,8 @@ needs_mpich = pytest.mark.skipif(
 )
 
 
-def mpiexec(ranks):
-    return [BIN / "mpiexec", "-n", ranks, sys.executable]
+def mpiexec(world_size):
+    return [BIN / "mpiexec", "-n", world_size, sys.executable]
 
 
 def free_port():
@@ -77,6 +80,22 @@ def started(command, **options):
                     os.killpg(process.pid, number)
                     with suppress(subprocess.TimeoutExpired):
                         process.wait(10)
+
+
+@contextmanager
+def forked_ranks(world_size, function, *args):
+    """Processes that call `function(rank, *args)` and then exit, and do not outlive the block."""
+    processes = [
+        ranks._SERVER.Process(target=function, args=(rank, *args)) for rank in range(world_size)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        yield processes
+    finally:
+        for process in filter(lambda process: process.pid, processes):
+            process.kill()
+            process.join()
 
 
 def wait_until(condition, *processes):

@@ -120,7 +120,7 @@ def test_a_spawned_worker_has_its_ranks_place(rank):
         assert pool.submit(place_in_own_job, None).result() == (0, 1, [0, 1, 2, 3])
 
 
-def test_a_lone_processs_accessors_still_compile():
+def test_the_accessors_of_a_lone_process_compile():
     context = ps.ParallelContext.offline(ps.Layout(2, tp=2), 1)
 
     def scaled(x):

@@ -1,7 +1,7 @@
 """A context's barrier, its release and restore, and its userbuffers."""
 
 import enum
-import os
+import importlib.util
 import socket
 import sys
 from datetime import timedelta
@@ -17,7 +17,15 @@ import parallel_state as ps
 from parallel_state import _torch_private
 from parallel_state.compat import apex
 from tests.cluster.jobs import free_port, pose_as_rank
-from tests.core.test_groups import check_every_role, groups_held, reached, resources, settle_to
+from tests.core.test_groups import (
+    assert_pairs_time_out,
+    check_every_role,
+    groups_held,
+    reached,
+    resources,
+    settle_to,
+    take_route,
+)
 from tests.ranks import fake_world, on_ranks, run_ranks
 
 
@@ -107,10 +115,7 @@ def test_release_frees_every_group_and_the_same_layers_train_on(rank):
 @pytest.mark.parametrize("route", ["own groups", "init barrier", "no counter"])
 @on_ranks(4)
 def test_a_rebuild_disturbs_no_other_group(rank, route):
-    if route == "init barrier":
-        os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
-    elif route == "no counter":
-        _torch_private.group_counter = lambda: None
+    take_route(route)
     whole, pair = (
         ps.initialize_model_parallel(1, 4),
         ps.create_context(ps.Layout(2, tp=2), ranks=[1, 2]),
@@ -138,19 +143,14 @@ def test_the_timeout_survives_a_rebuild_and_a_missing_rank_is_named(rank):
     context.release()
     context.restore()
     if rank == 0:  # rank 1 skips them all
-        groups = {context.group(name) for name in context.roles if context.size(name) == 2}
-        assert len(groups) >= 3
-        for work in [
-            dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups
-        ]:
-            with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
-                work.wait()
+        group = context.group("tp")
+        assert_pairs_time_out(context, milliseconds=4000)
         context._communicators.timeout = timedelta(seconds=0.1)
         with pytest.raises(
             ps.AgreementError, match=r"release\(\) failed.\n.*rank 1 of 2 had not arrived"
         ):
             context.release()
-        assert context.group("tp") in groups
+        assert context.group("tp") is group
     dist.barrier()
 
 
@@ -234,12 +234,16 @@ def test_an_offline_context_has_nobody_to_wait_for():
 
 
 @on_ranks(2)
-def test_mpi_is_refused_in_a_job_that_it_did_not_start(rank):
+def test_mpi_is_refused_without_mpi4py(rank):
     sys.modules["mpi4py"] = None
     with pytest.raises(ps.LaunchError, match="init_mpi_proc_group=True needs mpi4py"):
         apex.initialize_model_parallel(2, init_mpi_proc_group=True)
-    del sys.modules["mpi4py"]
-    pytest.importorskip("mpi4py")
+    assert not ps.is_initialized()
+
+
+@pytest.mark.skipif(importlib.util.find_spec("mpi4py") is None, reason="needs mpi4py")
+@on_ranks(2)
+def test_mpi_is_refused_in_a_job_that_it_did_not_start(rank):
     with pytest.raises(ps.LaunchError, match=f"this is rank {rank} of 2, but mpi4py says 0 of 1"):
         ps.initialize_model_parallel(2).mpi_communicator("tp")
 

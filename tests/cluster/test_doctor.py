@@ -33,7 +33,7 @@ def test_a_healthy_layout_passes(tmp_path):
     report = json.loads(
         run("doctor", "--tp", 2, "--pp", 2, "--json", command=COMMAND, cwd=tmp_path).stdout
     )
-    # This machine may be busy.
+    # A busy host may draw these two.
     assert report["ok"] and {"slow rank", "slow group"} >= set(by_kind(report))
     assert (report["launch"]["launcher"], report["versions"]["torch"]) == (
         "local",

@@ -1,6 +1,5 @@
 """Real launchers on this host: the same losses under each, and one message for a bad end."""
 
-import argparse
 import os
 import re
 import signal
@@ -9,15 +8,16 @@ import sys
 import pytest
 from torch.distributed.run import get_args_parser
 
-from parallel_state_cli._main import build_parser
-from tests.cli.commands import BIN, read_log, run, torchrun
+from tests.cli.commands import read_log, run, torchrun
 from tests.cluster import spinner
 from tests.cluster.conftest import TRAIN, open_mpi_environment
 from tests.cluster.jobs import (
     JOB_ENVIRONMENT,
+    MPICH_ENVIRONMENT,
     PATIENCE,
     SPINNER,
     TEMPLATES,
+    forked_ranks,
     free_port,
     has_ended,
     mpiexec,
@@ -28,20 +28,15 @@ from tests.cluster.jobs import (
     started,
     wait_until,
 )
-from tests.ranks import _SERVER
+from tests.test_public_names import parsers_by_command
 
 pytestmark = pytest.mark.slow
 
 
 def test_every_flag_passes_through_torchrun():
-    (commands,) = (
-        action
-        for action in build_parser()._actions
-        if isinstance(action, argparse._SubParsersAction)
-    )
     flags = {
         flag
-        for parser in commands.choices.values()
+        for parser in parsers_by_command().values()
         for action in parser._actions
         for flag in action.option_strings
     }
@@ -60,13 +55,12 @@ def test_every_flag_passes_through_torchrun():
 
 @needs_mpich
 def test_the_mpirun_template_gives_the_same_losses(tmp_path, local_log):
-    environment = {**JOB_ENVIRONMENT, "RANKS_PER_HOST": "2", "MPIRUN": str(BIN / "mpiexec")}
     run(
         sys.executable,
         *TRAIN,
         tmp_path / "log",
         command=["bash", TEMPLATES / "mpirun.sh"],
-        env=environment,
+        env=MPICH_ENVIRONMENT,
     )
     assert read_log(tmp_path / "log") == [{**row, "launcher": "mpi"} for row in local_log]
 
@@ -239,11 +233,7 @@ def spin_as_rank(rank, port, folder):
 def test_the_ranks_end_each_other_with_no_launcher_to_do_it(
     tmp_path, fault, victim, status, message
 ):
-    port = free_port()
-    ranks = [_SERVER.Process(target=spin_as_rank, args=(rank, port, tmp_path)) for rank in range(4)]
-    try:
-        for process in ranks:
-            process.start()
+    with forked_ranks(4, spin_as_rank, free_port(), tmp_path) as ranks:
         spinning_ranks(tmp_path, 4)
         if fault == "exception":
             (tmp_path / f"raise{victim}").touch()
@@ -252,9 +242,5 @@ def test_the_ranks_end_each_other_with_no_launcher_to_do_it(
         others = [process for rank, process in enumerate(ranks) if rank != victim]
         wait_until(lambda: not any(process.is_alive() for process in others))
         assert [process.exitcode for process in others] == [status] * 3
-    finally:
-        for process in ranks:
-            process.kill()
-            process.join()
     (found,) = our_messages((tmp_path / "errors").read_text())
     assert re.search(message, found)

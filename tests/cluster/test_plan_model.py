@@ -47,7 +47,7 @@ def test_it_counts_the_parameters_that_transformers_builds(kind, tmp_path):
 def test_every_layout_divides_the_model_and_fits_and_the_quickest_comes_first(plan, model, world):
     config = CONFIGS[model]
     layouts = json.loads(plan(f"--world {world} --batch 1536 --json", model=model))["layouts"]
-    assert layouts == sorted(layouts, key=lambda one: one["step_seconds"])
+    assert layouts and layouts == sorted(layouts, key=lambda one: one["step_seconds"])
     for one in layouts:
         assert math.prod(one[axis] for axis in ("tp", "pp", "cp", "dp")) == world
         assert (

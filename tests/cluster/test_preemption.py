@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 import layers
-from tests.cli.commands import BIN, TINY, read_log, run, torchrun
+from tests.cli.commands import TINY, read_log, run, torchrun
 from tests.cluster.conftest import open_mpi_environment
 from tests.cluster.jobs import (
     JOB_ENVIRONMENT,
+    MPICH_ENVIRONMENT,
     PATIENCE,
     TEMPLATES,
     needs_mpich,
@@ -46,6 +47,16 @@ def command_file(tmp_path):
     (tmp_path / "command.py").write_text(WITH_A_SLOW_DISK)
 
 
+@pytest.fixture
+def ask(tmp_path, slurm):
+    """Runs one of Slurm's commands, and gives what it prints."""
+
+    def ask(program, *arguments):
+        return run(*arguments, command=[program], env=slurm, cwd=tmp_path).stdout.strip()
+
+    return ask
+
+
 def logged_steps(folder):
     return (folder / "log").read_text().count("\n") if (folder / "log").exists() else 0
 
@@ -65,7 +76,7 @@ def assert_curve_is_unbroken(folder):
 )
 def test_sigterm_has_all_ranks_save_one_step_from_which_the_run_goes_on(tmp_path, launcher):
     command = ["bash", TEMPLATES / "mpirun.sh", sys.executable]
-    environment = {**JOB_ENVIRONMENT, "RANKS_PER_HOST": "2", "MPIRUN": str(BIN / "mpiexec")}
+    environment = MPICH_ENVIRONMENT
     if launcher == "open mpi":
         environment = open_mpi_environment()
     elif launcher != "mpich":
@@ -97,16 +108,12 @@ def test_a_signal_that_also_ends_the_reader_of_the_output_does_not_cost_the_save
     assert job.returncode == 143
 
 
-def test_a_job_that_slurm_preempts_is_requeued_and_goes_on_by_itself(tmp_path, slurm):
-    def ask(*command, **options):
-        return run(*command[1:], command=command[:1], env=slurm, cwd=tmp_path, **options).stdout
-
+def test_a_job_that_slurm_preempts_is_requeued_and_goes_on_by_itself(tmp_path, ask):
     def output():
         return (tmp_path / f"parallel-state-{job}.log").read_text()
 
     template = TEMPLATES / "slurm.sbatch"
     job = ask("sbatch", "--parsable", "--ntasks-per-node=2", template, sys.executable, *LONG_RUN)
-    job = job.strip()
     wait_until(lambda: logged_steps(tmp_path) >= 2)
     ask("srun", "--partition=urgent", "--exclusive", "--ntasks=8", "true")
     first = logged_steps(tmp_path)
@@ -135,11 +142,8 @@ def assert_own_loop_goes_on_at_dp_2(folder, output):
 
 
 def test_a_users_script_that_slurm_preempts_goes_on_along_its_curve_on_another_layout(
-    tmp_path, slurm
+    tmp_path, ask
 ):
-    def ask(*command):
-        return run(*command[1:], command=command[:1], env=slurm, cwd=tmp_path).stdout.strip()
-
     script = TEMPLATES / "slurm.sbatch", sys.executable, OWN_LOOP, 2, 10**6
     job = ask("sbatch", "--parsable", "--ntasks-per-node=2", *script)
     try:

@@ -94,16 +94,14 @@ def test_training_spans_two_hosts_and_names_a_rank_that_is_killed(start_on, tmp_
         "--timeout",
         PATIENCE,
     ]
-    survivor, bereaved = (start_on(host, *command, **settings) for host in ADDRESSES)
-    wait_until(lambda: log.exists() and log.read_text().count("\n") >= 3, survivor, bereaved)
+    on_a, on_b = (start_on(host, *command, **settings) for host in ADDRESSES)
+    wait_until(lambda: log.exists() and log.read_text().count("\n") >= 3, on_a, on_b)
 
-    (victim,) = Path(f"/proc/{bereaved.pid}/task/{bereaved.pid}/children").read_text().split()
+    (victim,) = Path(f"/proc/{on_b.pid}/task/{on_b.pid}/children").read_text().split()
     os.kill(int(victim), signal.SIGKILL)
-    outputs = [job.communicate(timeout=PATIENCE / 2)[0] for job in (survivor, bereaved)]
+    outputs = [job.communicate(timeout=PATIENCE / 2)[0] for job in (on_a, on_b)]
     (message,) = our_messages("".join(outputs))
-    assert (
-        re.search(r"rank 1 on node-b died", message) and survivor.returncode and bereaved.returncode
-    )
+    assert re.search(r"rank 1 on node-b died", message) and on_a.returncode and on_b.returncode
     assert read_log(log)[:3] == [{**row, "launcher": "torchrun"} for row in local_log]
 
 

@@ -24,8 +24,8 @@ from parallel_state._watchdog.connection import Connection, Intervals
 from parallel_state._watchdog.diagnosis import Diagnosis
 from parallel_state._watchdog.messages import Hello, LeftBlock, RankFailure, Status, Wait, encode
 from tests import pickling
-from tests.cluster.jobs import free_port, pose_as_rank, wait_until
-from tests.ranks import _SERVER, on_ranks
+from tests.cluster.jobs import forked_ranks, free_port, pose_as_rank, wait_until
+from tests.ranks import on_ranks
 
 SECONDS = 1.5
 
@@ -45,17 +45,10 @@ def run(tmp_path):
 
     def run(world, job, frozen=()):
         arguments = world, free_port(), tmp_path, pickling.dumps(job)
-        ranks = [_SERVER.Process(target=as_rank, args=(rank, *arguments)) for rank in range(world)]
-        try:
-            for process in ranks:
-                process.start()
+        with forked_ranks(world, as_rank, *arguments) as ranks:
             others = [process for rank, process in enumerate(ranks) if rank not in frozen]
             wait_until(lambda: not any(process.is_alive() for process in others))
             statuses = [process.exitcode for process in ranks]
-        finally:
-            for process in ranks:
-                process.kill()
-                process.join()
         return statuses, [(tmp_path / f"errors{rank}").read_text() for rank in range(world)]
 
     return run
@@ -115,15 +108,15 @@ def test_a_crash_is_named(run):
 
 @pytest.mark.slow
 def test_two_groups_entered_in_opposite_orders_are_both_named(run):
-    def in_a_hurry(rank, context):
+    def swap_on_rank_3(rank, context):
         reduce(context, *(["tp", "amax"] if rank == 3 else ["amax", "tp"]))
 
-    report = the_report(run(8, eight_ranks(in_a_hurry))[1])
+    report = the_report(run(8, eight_ranks(swap_on_rank_3))[1])
     assert re.search(
         r"ranks 0-2 have .* 'tp_dp_cp' group .*'amax'.*; rank 3 on host0 has not", report
     )
     assert re.search(r"rank 3 has .* on the 'tp' group .*; rank 2 on host0 has not", report)
-    assert "They wait for each other" in report and "in in_a_hurry" in report
+    assert "They wait for each other" in report and "in swap_on_rank_3" in report
     assert "Traceback" not in report
 
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import parallel_state as ps
 from parallel_state import _torch_private
+from parallel_state._groups.build_groups import can_build_alone
 from tests.ranks import fake_world, on_ranks
 
 EVERY_OPTION = {
@@ -56,6 +57,23 @@ def check_every_role(context):
         assert reached(context.group(name)) == list(ranks), name
 
 
+def assert_pairs_time_out(context, milliseconds):
+    """Reduce on each group of two ranks, which the other rank does not enter."""
+    groups = {context.group(name) for name in context.roles if context.size(name) == 2}
+    assert len(groups) >= 3
+    for work in [dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups]:
+        with pytest.raises(RuntimeError, match=f"Timed out waiting {milliseconds}ms"):
+            work.wait()
+
+
+def take_route(route):
+    """With "own groups" a rank builds only those. With the others, all ranks build every group."""
+    os.environ["TORCH_DIST_INIT_BARRIER"] = str(int(route == "init barrier"))
+    if route == "no counter":
+        _torch_private.group_counter = lambda: None
+    assert can_build_alone() == (route == "own groups")
+
+
 @on_ranks(8)
 def test_each_group_reaches_exactly_its_members(rank):
     context = ps.initialize_model_parallel(2, 2)
@@ -93,11 +111,11 @@ def test_optional_groups_reach_their_members(rank):
 
 @pytest.mark.slow
 @on_ranks(8, timeout=240)
-def test_twenty_lives_leak_nothing_and_spare_the_users_group(rank):
+def test_twenty_contexts_leak_nothing_and_spare_the_users_group(rank):
     users = dist.new_group()
     baseline = resources()
-    for life in range(20):
-        ps.initialize_model_parallel(*((2, 2), (1, 4))[life % 5 == 4])
+    for number in range(20):
+        ps.initialize_model_parallel(*((2, 2), (1, 4))[number % 5 == 4])
         assert rank in reached(ps.get_amax_reduction_group())
         ps.destroy_model_parallel()
     assert settle_to(baseline) == baseline
@@ -144,10 +162,7 @@ def test_only_roles_of_one_lane_share_a_communicator(rank):
 @pytest.mark.parametrize("route", ["own groups", "init barrier", "no counter"])
 @on_ranks(4)
 def test_the_users_later_groups_still_work(rank, route):
-    if route == "init barrier":
-        os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
-    elif route == "no counter":
-        _torch_private.group_counter = lambda: None
+    take_route(route)
     # Only ranks 0 and 3 have an embedding group.
     check_every_role(ps.initialize_model_parallel(1, 4))
     pair = [rank & ~1, rank | 1]
@@ -196,17 +211,11 @@ def test_two_contexts_side_by_side(rank):
 
 @pytest.mark.slow
 @on_ranks(2)
-def test_the_timeout_reaches_every_group_also_after_a_rebuild(rank):
+def test_the_timeout_reaches_every_group_of_each_new_context(rank):
     for layout in (ps.Layout(2, tp=2), ps.Layout(2, pp=2), ps.Layout(2)):
         context = ps.create_context(layout, distributed_timeout_minutes=1.5 / 60)
         if rank == 0:  # rank 1 skips them all
-            groups = {context.group(name) for name in context.roles if context.size(name) == 2}
-            assert len(groups) >= 3
-            for work in [
-                dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups
-            ]:
-                with pytest.raises(RuntimeError, match="Timed out waiting 1500ms"):
-                    work.wait()
+            assert_pairs_time_out(context, milliseconds=1500)
         dist.barrier()
         context.destroy()
 
@@ -234,7 +243,7 @@ def test_a_timeout_that_is_no_timedelta_does_not_spoil_the_context(rank):
 
 
 @on_ranks(4)
-def test_the_mesh_serves_dtensor_and_fsdp_in_each_life(rank):
+def test_the_mesh_serves_dtensor_and_fsdp_in_each_new_context(rank):
     whole = torch.arange(32.0).view(4, 8)
     for order in ("tp-cp-ep-dp-pp", "dp-tp", "tp-cp-ep-dp-pp"):
         context = ps.initialize_model_parallel(2, order=order)
@@ -269,7 +278,7 @@ def test_a_quick_rank_may_destroy_what_it_has_just_built(rank):
 @pytest.mark.parametrize("route", ["own groups", "init barrier"])
 @on_ranks(4)
 def test_a_part_of_the_world_leaves_the_other_ranks_uninitialized(rank, route):
-    os.environ["TORCH_DIST_INIT_BARRIER"] = str(int(route == "init barrier"))
+    take_route(route)
     context = ps.initialize_model_parallel(2, rank_offset=1, local_world_size=2)
     assert ps.is_initialized() == (context is not None) == (rank in (1, 2))
     if context is not None:
@@ -295,7 +304,7 @@ def test_parts_of_the_world_initialize_side_by_side_or_alone(rank):
 @pytest.mark.parametrize("route", ["own groups", "init barrier"])
 @on_ranks(4)
 def test_all_gather_groups_can_be_added_and_belong_to_the_context(rank, route):
-    os.environ["TORCH_DIST_INIT_BARRIER"] = str(int(route == "init barrier"))
+    take_route(route)
     context = ps.initialize_model_parallel(expert_model_parallel_size=2)
     dense, none = ps.create_all_gather_groups()
     again, expert = ps.create_all_gather_groups(True, timedelta(minutes=2))

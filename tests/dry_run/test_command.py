@@ -11,7 +11,7 @@ import torch
 from parallel_state_cli._dry_run import build
 from parallel_state_cli._main import main
 from tests.architecture.sources import ROOT
-from tests.cli.commands import COMMAND, TINY, read_log, run
+from tests.cli.commands import COMMAND, TINY, read_log, run, status_of
 from tests.dry_run.command import USERS, dry_run, needs_namespaces, on_the_null_gpu
 from tests.kernels.common import reuses_fp8_pairs
 
@@ -38,11 +38,7 @@ def test_a_flag_that_cannot_work_is_refused(flags, message, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("the job was started"))
     (tmp_path / "train.py").write_text("pass")
-    try:
-        status = main(["dry-run", *flags.split()])
-    except SystemExit as refusal:
-        status = refusal.code
-    assert status == 2 and message in capsys.readouterr().err
+    assert status_of("dry-run", *flags.split()) == 2 and message in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == ["pass"]
 
 

@@ -51,7 +51,7 @@ def import_megatron():
 class Run:
     """With `groups`, Megatron is handed that collection. Without, it asks `parallel_state`."""
 
-    def __init__(self, tp, pp, groups=None, *, seed=0, sharded_optimizer=True):
+    def __init__(self, tp, pp, groups=None, *, sharded_optimizer=True):
         from megatron.core import distributed, optimizer, transformer
         from megatron.core.models import gpt
         from megatron.core.process_groups_config import ProcessGroupCollection
@@ -72,7 +72,7 @@ class Run:
             cross_entropy_loss_fusion=True,  # in 0.16, the plain one ignores the collection
             finalize_model_grads_func=distributed.finalize_model_grads,
         )
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         self.module = gpt.GPTModel(
             self._config,
             gpt.gpt_layer_specs.get_gpt_layer_local_spec(),

@@ -31,8 +31,8 @@ def test_torchs_tensor_parallelism_under_fsdp2_trains_as_one_process(rank):
     torch.manual_seed(0)
     start = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 5))
     fit(alone := copy.deepcopy(start), lambda x: x)
-    # The second life puts an equal-looking mesh on new groups; the third has the axes the other way
-    # round.
+    # The second context puts an equal-looking mesh on new groups; the third has the axes the
+    # other way round.
     for order in ("tp-dp", "tp-dp", "dp-tp"):
         context = ps.initialize_model_parallel(tensor_model_parallel_size=2, order=order)
         groups = dist.get_pg_count()

@@ -37,7 +37,7 @@ def test_a_job_that_changes_its_layout_keeps_its_curve():
 @pytest.mark.parametrize(
     ("precision", "of_loss", "of_norm"), [([], 0.01, 0.15), (["--fp32"], 3e-4, 0.02)], ids=str
 )
-def test_the_qwen3_trainer_resumes_on_another_layout_along_one_processs_curve(
+def test_the_qwen3_trainer_resumes_on_another_layout_along_the_curve_of_one_process(
     tmp_path, precision, of_loss, of_norm
 ):
     layout = ["--tp", 2, "--cp", 2, "--pp", 2, "--ep", 2]
