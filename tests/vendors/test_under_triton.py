@@ -1,12 +1,14 @@
 """What "auto" gives on a GPU with a vendor and Triton: our kernels around the vendor's products."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import fp8
 import layers
 import parallel_state as ps
-from layers._backends import select
+from layers._backends import ACTIVATIONS, select
 from tests.fp8_tests.common import RECIPES, draw
 from tests.marks import slow
 
@@ -19,13 +21,17 @@ pytest.importorskip("triton")
 CPU_HOSTS = [] if torch.cuda.is_available() else TE[-1:] + APEX
 
 
-@pytest.mark.parametrize("name", ["off", slow("delayed"), slow("block")])
-@on(CPU_HOSTS + TE_GPU + APEX_GPU)
-def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
+def bring_triton_back():
     select._LOADERS["triton"] = ("Triton", select._load_triton)
     select._probe.cache_clear()
     select._best.cache_clear()
     select._logged_choice.cache_clear()
+
+
+@pytest.mark.parametrize("name", ["off", slow("delayed"), slow("block")])
+@on(CPU_HOSTS + TE_GPU + APEX_GPU)
+def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
+    bring_triton_back()
     allow_tf32()
 
     def results(backend):
@@ -57,3 +63,19 @@ def test_a_layer_trains_as_on_the_torch_back_end(rank, name):
         and not rank.calls["fp8_transpose"]
     )
     assert bool(rank.calls["generic_gemm"]) == (name != "block")
+
+
+@on(CPU_HOSTS[:1] + TE_GPU)
+def test_an_activation_that_te_lacks_goes_to_our_kernel(rank):
+    from layers._backends.triton import kernels
+
+    bring_triton_back()
+    backend = select.choose("auto", rank.device).backend
+    x = draw(4, 16).to(rank.device)
+    with mock.patch.object(kernels, "activation", wraps=kernels.activation) as ours:
+        for kind in ACTIVATIONS:
+            backend.activation(x, kind, None)
+    by_us = {call.args[1] for call in ours.call_args_list}
+    by_te = {kind for kind in ACTIVATIONS if rank.calls[kind]}
+    assert by_te == {"gelu", "silu", "geglu", "swiglu"}
+    assert by_us == ACTIVATIONS.keys() - by_te - {"relu"}  # torch's ReLU is one kernel

@@ -95,7 +95,7 @@ class TeBackend(Backend):
         return self._cast(getattr(tex, f"d{kind}")(dense(grad, x.dtype), dense(x), None), cast)
 
     def has_fused_activation(self, kind: str) -> bool:
-        return True
+        return kind in _ACTIVATIONS or super().has_fused_activation(kind)
 
     @on_input_device
     def output(
