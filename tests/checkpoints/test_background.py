@@ -83,12 +83,17 @@ def test_the_writer_leaves_every_process_group_alone(rank, tmp_path):
     released = threading.Event()
     before_writing(released.wait)
     with layout(2, tp=2):
-        pending = layers.save_checkpoint(tmp_path, Block(), blocking=False)
+        model = Block()
+        expected = layers.full_state_dict(model)
+        pending = layers.save_checkpoint(tmp_path, model, blocking=False)
     ps.destroy_model_parallel()
     dist.destroy_process_group()
     released.set()
     pending.wait()
-    layers.load_checkpoint(tmp_path, Block())
+    ps.manual_seed(1)
+    loaded = Block()
+    layers.load_checkpoint(tmp_path, loaded)
+    assert_same(snapshot(loaded), expected)
 
 
 @pytest.mark.parametrize("told_by", ["wait", "save", "load"])

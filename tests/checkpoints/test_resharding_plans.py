@@ -33,7 +33,7 @@ def test_two_sources_are_not_mixed_into_one_target(rank):
 
 
 @on_ranks(2)
-def test_a_plan_notices_replicas_that_have_parted(rank):
+def test_a_plan_notices_replicas_that_have_diverged(rank):
     with layout(2):
         source, target = column(0), column(1)
     plan = layers.reshard(source, target)
@@ -42,6 +42,7 @@ def test_a_plan_notices_replicas_that_have_parted(rank):
     with pytest.raises(ps.AgreementError, match="weight on ranks 0-1.*taken for a replica"):
         plan()
     source.weight.detach().copy_(first["weight"] * (1 + 1e-3 * rank))
+    target.weight.detach().zero_()
     with ps.allow("weights"), pytest.warns(match="holds only the first"):
         plan()
     assert_same(snapshot(target), first)

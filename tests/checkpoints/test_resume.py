@@ -11,7 +11,7 @@ import parallel_state as ps
 from parallel_state_cli._gpt.data import Text
 from parallel_state_cli._gpt.trainer import Trainer
 from parallel_state_cli._main import build_parser, main
-from tests.checkpoints.models import Block, adam, assert_same, layout, train
+from tests.checkpoints.models import Block, adam, assert_same, layout, snapshot, train
 from tests.cli.commands import TINY, read_log, run
 from tests.ranks import on_ranks
 
@@ -59,14 +59,14 @@ def test_a_run_handed_from_layout_to_layout_stays_within_1e_4_of_one_process(ran
     with layout(1) as context:
         expected = [take(trainer_for(context, ""), range(1, 11)) if context else None]
     torch.distributed.broadcast_object_list(expected)
-    relay = [
+    layouts = [
         (4, {"tp": 2, "pp": 2, "vpp": 2}, "--sequence-parallel"),
         (4, {"cp": 2}, "--fsdp"),
         (3, {"pp": 3}, ""),
         (4, {"tp": 2}, "--fsdp"),
         (1, {}, ""),
     ]
-    for turn, (world_size, sizes, more) in enumerate(relay):
+    for turn, (world_size, sizes, more) in enumerate(layouts):
         with layout(world_size, **sizes) as context:
             if context is None:
                 continue
@@ -167,13 +167,10 @@ def test_torchs_optimizers_and_modules_resume_exactly(tmp_path, kind, settings, 
     first[1].param_groups[0]["lr"] = first[1].param_groups[0]["lr"] * 2
     train(*first, range(2))
     layers.save_checkpoint(tmp_path, *first)
-    expected = (
-        train(*first, range(2, 5)),
-        {name: tensor.clone() for name, tensor in first[0].state_dict().items()},
-    )
+    expected = train(*first, range(2, 5)), snapshot(first[0])
     second = start() if is_new else first
     layers.load_checkpoint(tmp_path, *second)
-    assert_same((train(*second, range(2, 5)), dict(second[0].state_dict())), expected)
+    assert_same((train(*second, range(2, 5)), snapshot(second[0])), expected)
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")

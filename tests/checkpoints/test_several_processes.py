@@ -19,6 +19,7 @@ from layers._checkpoint.files import cleanup, commit, lock, paths, save, series
 from tests.checkpoints.test_background import before_writing
 from tests.cli.commands import TINY
 from tests.cluster.test_watchdog import SECONDS, run, the_report  # noqa: F401
+from tests.marks import slow
 from tests.ranks import on_ranks
 
 
@@ -92,11 +93,7 @@ def test_a_rank_that_exits_waits_for_a_slow_one(run, tmp_path):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("victim", "function"),
-    [
-        (1, "write_files"),
-        pytest.param(0, "write_files", marks=pytest.mark.slow),
-        pytest.param(0, "commit", marks=pytest.mark.slow),
-    ],
+    [(1, "write_files"), slow(0, "write_files"), slow(0, "commit")],
 )
 def test_the_watchdog_names_the_rank_whose_disk_hangs(run, tmp_path, victim, function):  # noqa: F811
     def hung_disk(*_):

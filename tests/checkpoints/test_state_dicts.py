@@ -63,6 +63,16 @@ def of_rank_0(state):
     return box[0]
 
 
+def assert_loads_back(model, folder, key=None):
+    """DCP restores the weights once they are zeroed. The state dict may be nested under `key`."""
+    expected = [parameter.detach().clone() for parameter in model.parameters()]
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    state = model.state_dict()
+    dcp.load(state if key is None else {key: state}, checkpoint_id=folder)
+    assert_same(list(model.parameters()), expected)
+
+
 @contextmanager
 def refused(message):
     with pytest.raises(dcp.CheckpointException, match=f"parallel_state._errors.*{message}"):
@@ -76,8 +86,9 @@ def test_dcp_saves_whole_tensors_and_loads_them_on_other_layouts(rank, tmp_path)
         ({"tp": 2, "ep": 2}, False),
         ({"tp": 2, "ep": 2, "etp": 1}, True),
         ({"ep": 4}, False),
+        ({}, True),
     ]
-    for turn, (sizes, fsdp) in enumerate([*layouts, ({}, True)]):
+    for turn, (sizes, fsdp) in enumerate(layouts):
         with layout(4, **sizes):
             model = layers.data_parallel(mixed(turn), fsdp=fsdp)
             state = get_model_state_dict(model)
@@ -177,21 +188,21 @@ def test_stages_and_single_experts_are_right_under_their_own_keys_or_refused(ran
             model, renumbered = make(str(rank)), make("0")
             dcp.save(model.state_dict(), checkpoint_id=tmp_path / "keys")
             assert_same(stored_in(tmp_path / "keys"), layers.full_state_dict(model))
-            dcp.load(model.state_dict(), checkpoint_id=tmp_path / "keys")
+            assert_loads_back(model, tmp_path / "keys")
             with refused("'0.(weight|bias)' means .* would keep only one"):
                 dcp.save(renumbered.state_dict(), checkpoint_id=tmp_path / "equal")
             with refused("is the checkpoint's '1.(weight|bias)'"):
                 dcp.load(renumbered.state_dict(), checkpoint_id=tmp_path / "keys")
             by_rank = {f"rank{rank}": renumbered.state_dict()}
             dcp.save(by_rank, checkpoint_id=tmp_path / "by_rank")
-            dcp.load(by_rank, checkpoint_id=tmp_path / "by_rank")
+            assert_loads_back(renumbered, tmp_path / "by_rank", key=f"rank{rank}")
             with pytest.raises(ps.ArgumentError, match="fits only") if rank else nullcontext():
                 renumbered.load_state_dict(of_rank_0(renumbered.state_dict()))
 
     with layout(2, pp=2):
         gpt = layers.GPT(11, 8, 2, 2)  # with a tied head
         dcp.save(gpt.state_dict(), checkpoint_id=tmp_path / "gpt")
-        dcp.load(gpt.state_dict(), checkpoint_id=tmp_path / "gpt")
+        assert_loads_back(gpt, tmp_path / "gpt")
         assert_same(stored_in(tmp_path / "gpt"), layers.full_state_dict(gpt))
         with refused("would keep only one"):  # each stage numbers its parameters from 0
             dcp.save(stepped(gpt, adam(gpt)).state_dict(), checkpoint_id=tmp_path / "numbers")
@@ -233,9 +244,9 @@ def test_what_torch_would_get_wrong_of_shards_is_refused(rank, tmp_path):
 
 
 @on_ranks(2)
-def test_a_state_dict_is_stored_as_ever_and_loads_only_on_its_own_rank(rank, tmp_path):
+def test_a_state_dict_is_stored_as_plain_tensors_and_loads_only_on_its_own_rank(rank, tmp_path):
     with layout(2, tp=2):
-        model, other = mixed(0), mixed(1)
+        model = mixed(0)
         optimizer = stepped(model, adam(model))
         state = model.state_dict()
         stored = reloaded(state)
@@ -243,7 +254,9 @@ def test_a_state_dict_is_stored_as_ever_and_loads_only_on_its_own_rank(rank, tmp
         unmarked = safetensors.torch.load(safetensors.torch.save(state))  # as earlier releases'
         for own in (state, stored, unmarked):
             assert_same(dict(own), {name: tensor.data for name, tensor in model.named_parameters()})
+            other = mixed(1)
             other.load_state_dict(own)
+            assert_same(list(other.parameters()), list(model.parameters()))
         assert model.state_dict(keep_vars=True)["own.weight"] is model.own.weight
 
         fresh = adam(other)
@@ -280,6 +293,8 @@ def test_allow_gives_plain_state_dicts(rank, tmp_path):
         model = Block()
         firsts = of_rank_0(model.state_dict())
         with ps.allow("state_dicts"):
+            assert {type(tensor) for tensor in model.state_dict().values()} == {torch.Tensor}
             dcp.save({f"rank{rank}": model.state_dict()}, checkpoint_id=tmp_path)
-            dcp.load({f"rank{rank}": model.state_dict()}, checkpoint_id=tmp_path)
+            assert_loads_back(model, tmp_path, key=f"rank{rank}")
             model.load_state_dict(firsts)
+            assert_same(model.state_dict(), firsts)

@@ -140,10 +140,6 @@ def test_a_model_is_freed_without_the_garbage_collector():
     ("keywords", "message"),
     [
         ({"name": "wieght"}, "no parameter 'wieght' .*'weight'"),
-        ({"module": nn.Sequential(nn.Linear(2, 2)), "name": "0.weight"}, "holds it directly"),
-        ({"module": torch.ones(2)}, "got a Tensor"),
-        ({"module": nn.LazyLinear(2)}, "no shape yet"),
-        ({"module": layers.Linear(2, 2), "split_dim": 0}, "has sharded 'weight' itself"),
         ({"split_dim": 2}, r"split_dim=2 is not a dimension .* \(6, 4\)"),
         ({"expert_dim": -3}, "expert_dim=-3"),
         ({"split_dim": 0.0}, "split_dim=0.0"),
@@ -164,9 +160,22 @@ def test_a_bad_declaration_is_refused_and_changes_nothing(keywords, message):
     module = nn.Linear(4, 6)
     before = module.weight.detach().clone()
     with pytest.raises(ps.ArgumentError, match=message):
-        layers.declare(**{"module": module, "name": "weight", **keywords})
+        layers.declare(module, **{"name": "weight", **keywords})
     assert torch.equal(module.weight, before)
     assert not hasattr(module, "shard_specs") and not vars(module.weight)
+
+
+def test_a_module_that_cannot_take_the_declaration_is_refused():
+    for module, name, keywords, message in [
+        (nn.Sequential(nn.Linear(2, 2)), "0.weight", {}, "holds it directly"),
+        (torch.ones(2), "weight", {}, "got a Tensor"),
+        (nn.LazyLinear(2), "weight", {}, "no shape yet"),
+        (layers.Linear(2, 2), "weight", {"split_dim": 0}, "has sharded 'weight' itself"),
+    ]:
+        before = dict(getattr(module, "shard_specs", {}))
+        with pytest.raises(ps.ArgumentError, match=message):
+            layers.declare(module, name, **keywords)
+        assert getattr(module, "shard_specs", {}) == before
 
 
 @pytest.mark.parametrize("keywords", [{"partial_grad": True}, {"split_dim": 0}], ids=str)

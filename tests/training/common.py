@@ -103,6 +103,11 @@ def assert_as_alone(function, *args, **tolerances):
 
 
 def relative_error(found, expected):
-    """The largest of any tensor in two dictionaries."""
+    """The largest of any matrix in two dictionaries, or NaN if one of them has a NaN."""
     pairs = ((found[name].double(), tensor.double()) for name, tensor in expected.items())
-    return max(float((a - b).norm() / b.norm()) for a, b in pairs if b.dim() > 1)
+    errors = [
+        0.0 if torch.equal(a, b) else float((a - b).norm() / b.norm())
+        for a, b in pairs
+        if b.dim() > 1
+    ]
+    return torch.tensor(errors, dtype=torch.float64).max().item()  # Python's max() skips a NaN

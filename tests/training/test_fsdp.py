@@ -221,7 +221,7 @@ def test_a_step_has_no_more_collectives_than_torchs(rank):
             collectives_in(lambda model=model: model(sample(0)).sum().backward())
             for model in (wrapped(body, {"fsdp": True}), torchs(body))
         )
-        assert ours == theirs
+        assert ours == theirs and min(ours) > 0
 
 
 def train_branches(options, in_backward=False):

@@ -383,9 +383,7 @@ def test_verify_compares_updates(rank):
     start(tp=2)
     assert "70 gradients, 70 updates" in check(whole, Muon)
     assert "matches one process" in check(plain, AdamW)
-    with (
-        pytest.raises(ps.AgreementError, match=r"(?s)the update of embedding.weight.*WholeTensor"),
-    ):
+    with pytest.raises(ps.AgreementError, match=r"(?s)the update of embedding.weight.*WholeTensor"):
         check(plain, Muon)
     with pytest.raises(ps.ArgumentError, match="changed no weight"):
         layers.verify(gpt, backward, optimizer=lambda model: AdamW(model.parameters(), lr=0))

@@ -9,14 +9,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import layers
 from layers._training.pipeline.stage import TrainingStage
-from parallel_state._sharding import is_dtensor
 from tests.layer_tests.cases import draw
 from tests.marks import slow
 from tests.ranks import on_ranks, run_ranks
 from tests.training.common import CLOSE, alone, assert_as_alone, place_in, start
 from tests.training.nccl_model import recording_transfers, replay
+from tests.training.test_fsdp import WIDTH, linear, whole
 
-WIDTH = 4
 FORWARD_TIME, BACKWARD_TIME = 1, 2
 
 
@@ -25,10 +24,7 @@ class Block(nn.Module):
 
     def __init__(self, stage, events):
         super().__init__()
-        self.first, self.second = (
-            layers.Linear(WIDTH, WIDTH, name=f"{stage}.{n}", params_dtype=torch.float64)
-            for n in range(2)
-        )
+        self.first, self.second = (linear(f"{stage}.{n}") for n in range(2))
         self.events = events
 
     def forward(self, x):
@@ -121,10 +117,6 @@ def replicated(chunk, fsdp, events):
     elif place_in("dp")[1] > 1:
         model.register_comm_hook(model.process_group, reduce_bucket)
     return model
-
-
-def whole(tensor):
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def train_replicas(stages, own_stages, fsdp):

@@ -14,6 +14,7 @@ from torch.optim import SGD, AdamW
 import layers
 import parallel_state as ps
 from tests.ranks import on_ranks
+from tests.training.auditing import pipeline_of, with_gradients
 from tests.training.common import (
     assert_as_alone,
     backward,
@@ -38,11 +39,6 @@ def trained(model, passes, optimizer=None, after_step=lambda: None):
         after_step()
         model.zero_grad()
     return layers.full_state_dict(model)
-
-
-def pipeline_of(model):
-    pipeline = layers.Pipeline(model, mean_loss, microbatches=2)
-    return lambda step: pipeline.step(*microbatches(step, 2))
 
 
 def sum_gradients(parameters):
@@ -118,7 +114,7 @@ def averages_gradients_and_takes_a_mean_loss():
     return trained(model, passes)
 
 
-def has_zeros_optimiser():
+def has_a_zero_redundancy_optimiser():
     model = layers.data_parallel(gpt(1))
     group = ps.get_data_parallel_group()
     optimizer = ZeroRedundancyOptimizer(model.parameters(), SGD, group, lr=0.1, momentum=0.9)
@@ -327,7 +323,7 @@ PROGRAMS = {
         sums_them_in_a_closure,
         has_constant_tokens_and_sums_its_own_gradients,
         averages_gradients_and_takes_a_mean_loss,
-        has_zeros_optimiser,
+        has_a_zero_redundancy_optimiser,
         steps_its_own_share_and_sends_it_round,
         steps_master_copies,
         has_one_rank_fit_models_of_its_own,
@@ -342,7 +338,7 @@ PROGRAMS = {
         keeps_its_heads_slopes_in_a_buffer,
         starts_a_sharded_weight_as_zeros,
         clips_each_element,
-        has_zeros_optimiser,
+        has_a_zero_redundancy_optimiser,
     ],
     "pp": [
         clips_each_tensor_alone,
@@ -384,8 +380,7 @@ def test_gradients_that_are_not_yet_summed_on_purpose(rank):
 def test_ranks_may_clip_different_experts(rank):
     start(ep=2)
     experts = [layers.Linear(1, 1, expert_index=2 * rank + n) for n in range(2)]
-    for parameter in nn.ModuleList(experts).parameters():
-        parameter.grad = torch.ones_like(parameter)
+    with_gradients(nn.ModuleList(experts))
     for step in range(8):
         idle = int(step == 4 and rank == 0)
         assert norm_of(experts[idle:]).item() == pytest.approx((6 if step == 4 else 8) ** 0.5)

@@ -70,12 +70,18 @@ def train_alone(counts_by_step, own_stages, replica):
     return results, [state_of(model[stage]) for stage in own_stages]
 
 
+def stages_by_chunk():
+    """The numbers of the stages in each of this rank's chunks."""
+    rank, pp = place_in("pp")
+    chunks = pp * (ps.current().layout.vpp or 1)
+    size = STAGES // chunks
+    return [range(n * size, (n + 1) * size) for n in range(rank, chunks, pp)]
+
+
 def assert_trains_as_alone(counts_by_step, options):
     """Each replica makes a pipeline only for a count that it has not had before."""
-    (rank, pp), (replica, _) = place_in("pp"), place_in("dp")
-    vpp = ps.current().layout.vpp or 1
-    size = STAGES // (pp * vpp)
-    by_chunk = [range(n * size, (n + 1) * size) for n in range(rank, pp * vpp, pp)]
+    replica, _ = place_in("dp")
+    by_chunk = stages_by_chunk()
     chunks = [Chain(*map(Stage, numbers)) for numbers in by_chunk]
     model = [layers.data_parallel(chunk, units=Block, **options) for chunk in chunks]
     optimizer = torch.optim.SGD(nn.ModuleList(model).parameters(), 0.01, weight_decay=0.5)
@@ -123,12 +129,8 @@ def test_any_layout_and_option(rank, sizes, counts_by_step):
 
 def evaluated(counts_by_call, options):
     """The loss, and the last stage's outputs, for each call's numbers of microbatches."""
-    (rank, pp), (replica, replicas) = place_in("pp"), place_in("dp")
-    vpp = ps.current().layout.vpp or 1
-    size = STAGES // (pp * vpp)
-    chunks = [
-        Chain(*map(Stage, range(n * size, (n + 1) * size))) for n in range(rank, pp * vpp, pp)
-    ]
+    replica, replicas = place_in("dp")
+    chunks = [Chain(*map(Stage, numbers)) for numbers in stages_by_chunk()]
     model = [layers.data_parallel(chunk, **options) for chunk in chunks]
     pipeline = layers.Pipeline(model, loss_of, microbatches=4)
     results = []
@@ -136,7 +138,7 @@ def evaluated(counts_by_call, options):
         inputs, kwargs = batch_of(counts, range(replica, len(counts), replicas))
         loss = pipeline.evaluate(inputs, inputs, kwargs=kwargs)
         results.append((loss, pipeline.predict(inputs, kwargs=kwargs)))
-        pipeline.step(inputs[:1] * 4, inputs[:1] * 4, kwargs=kwargs[:1] * 4)  # it is not upset
+        pipeline.step(inputs[:1] * 4, inputs[:1] * 4, kwargs=kwargs[:1] * 4)  # a step still works
     return results
 
 

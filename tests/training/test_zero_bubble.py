@@ -62,7 +62,7 @@ CASES = {
     "replicated experts": ({"pp": 2}, {}, {"moe": MOE, "recompute": True}),
     "sharded experts": ({"pp": 2}, {"fsdp": True}, {"moe": MOE}),
     "layers that delay anyway": ({"pp": 2}, {}, {"delay_wgrad_compute": True}),
-    "no pipeline": ({}, {"fsdp": True}, {"delay_wgrad_compute": True}),
+    "no pipeline": ({"tp": 2}, {"fsdp": True}, {"delay_wgrad_compute": True}),
 }
 
 
@@ -71,8 +71,6 @@ def test_it_trains_as_one_process(rank):
     for name, (sizes, wrapping, options) in CASES.items():
         start(**sizes)
         expected = alone(train, "1f1b", **options)
-        if name == "no pipeline":  # four replicas have two samples each
-            start(tp=2)
         found = train(wrapping=wrapping, **options)
         torch.testing.assert_close(found, expected, **CLOSE, msg=lambda why, name=name: name + why)
 

@@ -135,19 +135,19 @@ def test_planted_faults_in_a_frameworks_own_model_are_named(rank):
         summary = layers.verify(Own, step)
         assert "matches" in summary and "21 gradients" in summary and "the loss" in summary, summary
         for fault, name, where, how in [
-            (no_forward_sum, "the output of mlp", "ranks 0-3", ""),
-            (wrong_group, "the output of mlp", "ranks 0-3", ""),
+            (no_forward_sum, "the output of mlp", "ranks 0-3", "relative error"),
+            (wrong_group, "the output of mlp", "ranks 0-3", "relative error"),
             (
                 no_backward_sum,
                 "the gradient of block.layernorm_mlp.fc2_(weight|bias)",
                 "ranks 0-3",
-                "",
+                "relative error",
             ),
             (
                 one_rank_starts_elsewhere,
                 "the initial value of norm.weight",
                 "rank 2 (it is right on ranks 0-1, 3)",
-                "",
+                "relative error",
             ),
             (
                 unmarked_shard,
