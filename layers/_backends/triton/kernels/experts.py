@@ -54,7 +54,7 @@ def _sum_slots(
     total = tl.zeros((WIDTH,), tl.float32)
     for choice in tl.static_range(TOP_K):
         row = tl.load(row_of_slot + token * TOP_K + choice)
-        term = load(rows + row * columns + column, (row < count) & (column < columns))
+        term = load(rows + row * columns + column, _inside(row, count, column, columns))
         if weights is not None:
             term *= load(weights + token * TOP_K + choice, row < count)
         total += term
@@ -82,9 +82,15 @@ def _slot_gradients(
     chunk = tl.zeros((), tl.int64)
     while chunk * WIDTH < columns:
         column = chunk * WIDTH + tl.arange(0, WIDTH)
-        inside = (row < count) & (column < columns)
+        inside = _inside(row, count, column, columns)
         of_token = load(grad + slot // TOP_K * columns + column, inside)
         products += of_token * load(rows + row * columns + column, inside)
         store(grad_rows + row * columns + column, of_token * weight, inside)
         chunk += 1
     store(grad_weights + slot, tl.sum(products), None)
+
+
+@triton.jit
+def _inside(row, count, column, columns):
+    # Triton's interpreter would broadcast a scalar's comparison as integers, which 3.9 refuses.
+    return (row[None] < count) & (column < columns)
