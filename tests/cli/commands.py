@@ -41,9 +41,8 @@ def run(*arguments, command=None, status=0, timeout=240, env=ENVIRONMENT, **opti
 
 def status_of(*arguments):
     """The exit status of our command in this process, also if argparse refuses the arguments."""
-    from parallel_state_cli._main import (
-        main,
-    )  # a GPU image imports this file, and lacks the command
+    # A GPU image imports this file, and lacks the command.
+    from parallel_state_cli._main import main
 
     try:
         return main(list(arguments))

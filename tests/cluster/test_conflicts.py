@@ -81,7 +81,7 @@ def test_tasks_that_have_inherited_rank_0_join(rank, port):
 
 
 @pytest.mark.slow
-def test_so_they_do_under_a_real_srun(slurm, port):
+def test_tasks_that_have_inherited_rank_0_join_under_a_real_srun(slurm, port):
     code = "import parallel_state as ps; i = ps.init_distributed(); print(i.rank, i.local_rank)"
     exports = f"RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}"
     environment = {**slurm, **variables(exports)}

@@ -25,6 +25,6 @@ def test_joining_raises_the_soft_limit(rank):
 
 
 @on_ranks(2)
-def test_so_does_building_groups_in_a_world_that_the_program_started(rank):
+def test_building_groups_in_the_programs_own_world_raises_the_soft_limit(rank):
     soft, hard = limits_after(ps.initialize_model_parallel)
     assert soft == hard

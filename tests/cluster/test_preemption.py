@@ -154,7 +154,7 @@ def test_a_users_script_that_slurm_preempts_goes_on_along_its_curve_on_another_l
     assert_own_loop_goes_on_at_dp_2(tmp_path, (tmp_path / f"parallel-state-{job}.log").read_text())
 
 
-def test_so_does_one_whose_whole_process_group_torchrun_signals(tmp_path):
+def test_a_users_script_goes_on_after_torchrun_signals_its_whole_process_group(tmp_path):
     with started([*torchrun(2), OWN_LOOP, 2, 10**6], cwd=tmp_path) as job:
         wait_until(lambda: logged_steps(tmp_path) >= 3, job)
         job.terminate()

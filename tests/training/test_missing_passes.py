@@ -166,7 +166,7 @@ def test_a_replica_may_skip_its_backward_pass(rank):
 
 
 @on_ranks(RANKS)
-def test_so_it_may_with_a_scaler_after_no_sync_and_with_two_wrappers(rank):
+def test_a_pass_may_be_skipped_with_a_scaler_after_no_sync_and_with_two_wrappers(rank):
     def weights(is_plain):
         modules = [nn.Linear(WIDTH, WIDTH).double() for _ in range(2)]
         for number, one in enumerate(nn.ModuleList(modules).parameters()):
@@ -291,7 +291,7 @@ def test_fsdp2_replicas_that_run_different_passes_are_told_at_once(rank):
 
 
 @on_ranks(RANKS)
-def test_so_are_those_that_run_units_of_different_sizes(rank):
+def test_fsdp2_replicas_that_run_units_of_different_sizes_are_told_at_once(rank):
     start()
     model = wrapped(lambda net, x: net.second(net.first(x) if rank else x), {})
     del model.first.branches[1]

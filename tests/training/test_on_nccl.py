@@ -146,7 +146,7 @@ def test_a_layout_trains_as_one_process_on_a_cpu_does(layout):
 
 
 @pytest.mark.parametrize("layout", IN_BFLOAT16)
-def test_so_it_does_in_bfloat16(layout):
+def test_a_layout_trains_as_one_process_does_in_bfloat16(layout):
     model = IN_BFLOAT16[layout]
     expected = train(f"{model} --dtype bf16", "cpu")
     # Much of this bias's gradient is rounding error, of which Adam makes whole steps.

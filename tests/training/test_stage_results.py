@@ -102,7 +102,7 @@ def test_stages_may_refill_their_results_and_gradients():
 
 
 @pytest.mark.gpu
-def test_so_they_may_on_nccl():
+def test_stages_may_refill_their_results_and_gradients_on_nccl():
     run_ranks(2, refill_buffers, "cuda", backend="nccl")
 
 

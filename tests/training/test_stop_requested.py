@@ -37,7 +37,7 @@ def test_all_ranks_learn_of_one_ranks_signal_at_the_same_call(number, sizes):
 
 @pytest.mark.gpu
 @on_ranks(4, backend="nccl")
-def test_so_they_do_on_nccl(rank):
+def test_all_ranks_learn_of_one_ranks_signal_on_nccl(rank):
     start(pp=2)
     assert answers(rank) == [False, False, False, True, True]
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from parallel_state_cli._main import main
 from tests.architecture.sources import ROOT
-from tests.cli.commands import COMMAND, ENVIRONMENT, run, run_script
+from tests.cli.commands import COMMAND, ENVIRONMENT, run, run_script, status_of
 from tests.cluster.jobs import has_ended, started, wait_until
 from tests.dry_run.command import HAS_NAMESPACES, needs_namespaces
 
@@ -65,11 +64,7 @@ def test_flags_that_cannot_work_are_refused(flags, message, tmp_path, monkeypatc
     (tmp_path / "own").mkdir()
     for name in ("train.py", "own/train.py", "own/layers.py"):
         (tmp_path / name).touch()
-    try:
-        status = main(["verify", *flags.split()])
-    except SystemExit as refusal:
-        status = refusal.code
-    assert status == 2 and message in capsys.readouterr().err
+    assert status_of("verify", *flags.split()) == 2 and message in capsys.readouterr().err
 
 
 def test_a_script_gets_its_own_flags_and_shows_its_output(tmp_path):
