@@ -32,6 +32,13 @@ from tests.cluster.jobs import has_ended
 from tests.ranks import on_ranks
 
 
+@pytest.fixture
+def fixed_text(tmp_path):
+    """The flag for a text that, unlike the default one, is the same under every Python."""
+    (tmp_path / "text").write_text(" ".join(map(str, range(5000))))
+    return "--data", tmp_path / "text"
+
+
 @pytest.mark.slow
 def test_fp8_training_over_three_axes_learns(tmp_path):
     flags = ["--tp", 2, "--pp", 2, "--dp", 2, "--fp8", "delayed", "--steps", 30]
@@ -234,11 +241,11 @@ def test_a_second_initialization_under_torchrun_needs_no_sleep(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-def test_the_triton_back_end_follows_torchs_curve(tmp_path):
+def test_the_triton_back_end_follows_torchs_curve(tmp_path, fixed_text):
     def losses(backend):
         flags = ["--tp", 2, "--fp8", "delayed", "--dropout", 0.1, "--steps", 7]
         flags += ["--layers", 1, "--micro-batch", 8]  # the interpreter pays for each launch
-        flags += ["--log-file", tmp_path / backend]
+        flags += [*fixed_text, "--log-file", tmp_path / backend]
         shown = run("train", *TINY, *flags, "--backend", backend, env=INTERPRETED).stdout
         assert ["kernels", backend] in [line.split() for line in shown.splitlines()]
         return [row["loss"] for row in read_log(tmp_path / backend)]
@@ -250,9 +257,9 @@ def test_the_triton_back_end_follows_torchs_curve(tmp_path):
 
 
 @pytest.mark.slow
-def test_lossy_casts_on_any_stage_get_a_warning():
-    flags = [*TINY, "--pp", 2, "--fp8", "delayed", "--steps", 8]
-    assert "warning" not in run("train", *flags).stderr
+def test_lossy_casts_on_any_stage_get_a_warning(fixed_text):
+    flags = [*TINY, *fixed_text, "--pp", 2, "--fp8", "delayed", "--steps", 8]
+    assert "warning" not in run("train", *flags, "--lr", 1e-4).stderr
     warnings = run("train", *flags, "--lr", 1).stderr
     assert re.search(
         r"at step 4, \d+\.\d% of the values in the \w+ of layers\.\S+ on rank \d were clipped",

@@ -18,6 +18,7 @@ def install(triton=False):
     if not triton:
         hide_triton()
     vendor.DEVICE_TYPE = "cpu"
+    vendor.current_gpu = lambda: 0  # torch's build for CUDA would ask the driver
     torch.cuda.device = _make_current
 
 
