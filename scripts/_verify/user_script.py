@@ -56,6 +56,7 @@ class ScriptRun:
 
     Attributes:
         timeout: The longest time without an optimiser step, in seconds.
+        threads: Each rank's. Both runs have as many, since that decides the order of sums.
         is_reference: Every layout has only its replicas, of which there are `world`.
         reference: The files that the reference's ranks have left, if this run follows it.
         is_silent: The script's output is not shown.
@@ -67,6 +68,7 @@ class ScriptRun:
     timeout: float
     tolerance: float | None
     allow_writes: bool
+    threads: int = 1
     is_reference: bool = False
     reference: tuple[Path, ...] = ()
     is_silent: bool = False
@@ -83,6 +85,7 @@ def verify_script(run: ScriptRun, *, keep_dp: bool) -> int:
     """Print the result, and return the exit status."""
     for module in ("torch._dynamo", "torch.distributed.fsdp"):  # once, and not on each rank
         importlib.import_module(module)
+    run = replace(run, threads=max(1, torch.get_num_threads() // run.world))
     on_gpus = torch.cuda.device_count() >= run.world
     if not on_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -101,8 +104,6 @@ def _compare(run: ScriptRun, folder: Path, keep_dp: bool, device: str) -> str:
         trial = _load(_record(replace(run, steps=0, is_silent=True), folder))
         replicas = next((one.layout.dp for one in trial if one.layout), run.world)
     alone = replace(run, world=replicas, is_reference=True)
-    threads = max(1, torch.get_num_threads() // run.world)
-    torch.set_num_threads(threads)  # the same in both runs, since it decides the order of sums
 
     print(f"== {run.script.target} {_describe(alone)} ({device})")
     files = _record(alone, folder)
@@ -237,6 +238,9 @@ def _rank_main(
             parent.recv()
             leave("asked", str(current_line()))
 
+    # Not before the fork: torch would rebuild its thread pool at the first use, and abort if two
+    # threads got there together.
+    torch.set_num_threads(run.threads)
     os.environ.update(torchrun_variables(rank, run.world, port, ranks_per_host=run.world))
     reference = reference_of(_load(run.reference), run.tolerance) if run.reference else None
     recorder = Recorder(run.steps, reference, on_step, on_limit=partial(leave, "stopped"))

@@ -92,6 +92,8 @@ def _python_main(arguments, env, cwd, outputs, prepare):
     os.environ.update(env)
     os.chdir(cwd)
     torch.set_num_threads(1)
+    # Else a fork rebuilds torch's thread pool at its first use, and aborts if two threads race to.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     if prepare := pickling.loads(prepare):
         prepare()
     is_module = arguments[0] == "-m"

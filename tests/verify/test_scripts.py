@@ -77,6 +77,13 @@ def test_a_script_gets_its_own_flags_and_shows_its_output(tmp_path):
 
 
 @pytest.mark.slow
+def test_both_runs_have_a_ranks_share_of_the_threads(tmp_path):
+    script = written(tmp_path, "print(f'{torch.get_num_threads()} threads.'); train(1)")
+    env = {**ENVIRONMENT, "OMP_NUM_THREADS": "4", "MKL_DYNAMIC": "false"}  # or MKL caps it
+    assert verify(tmp_path, script, command=COMMAND, env=env).count("2 threads.") == 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "compared"),
     [
