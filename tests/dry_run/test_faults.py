@@ -130,6 +130,8 @@ def test_a_wait_outside_torch_ends_and_is_named(tmp_path):
     assert "no rank has computed for 2 s.\n  rank 1: at train.py:6" in report["problems"][0]
 
 
+# Torch 2.16 connects as it makes a group, and earlier ones at its first collective.
+WITHOUT_NCCL = PRELUDE.replace('"nccl"', '"gloo"')
 TOO_LARGE = """kept = []; assert torch.cuda.mem_get_info()[1] == 79 * 2**30
 for _ in range(10):
     kept.append(torch.empty(10 * 2**30, dtype=torch.uint8, device="cuda"))
@@ -137,7 +139,7 @@ for _ in range(10):
 
 
 def test_running_out_of_memory_gives_the_line_and_the_whole_shortfall(tmp_path):
-    shown, report = dry_run(tmp_path, "--world", 1, script=PRELUDE + TOO_LARGE, status=1)
+    shown, report = dry_run(tmp_path, "--world", 1, script=WITHOUT_NCCL + TOO_LARGE, status=1)
     # Seven fit beside the context's 0.5 GiB.
     assert report["problems"] == [
         "Out of memory on rank 0 at train.py:8: torch needs 10.00 GiB, 1.50 GiB more than was free."
@@ -150,11 +152,11 @@ try:
     torch.empty(40 * 2**30, dtype=torch.uint8, device="cuda")
 except torch.OutOfMemoryError:
     torch.empty(39 * 2**30 + 2**28, dtype=torch.uint8, device="cuda")
-dist.all_reduce(ones())
+dist.all_reduce(ones(), group=dist.new_group(backend="nccl"))
 """
 
 
 def test_nccl_finds_no_room_beside_torchs_cache(tmp_path):
     flags = "--world", 1, "--gpu", "A100", "--memory", 40
-    _, report = dry_run(tmp_path, *flags, script=PRELUDE + FILLS_UP, status=1)
+    _, report = dry_run(tmp_path, *flags, script=WITHOUT_NCCL + FILLS_UP, status=1)
     assert "at train.py:11: NCCL, by the allowance for its buffers, needs" in report["problems"][0]
