@@ -109,15 +109,13 @@ class Collective:
             root = None if self.peer is None else f"root {self.peer}"
             details = ", ".join(filter(None, [self.reduction, root]))
             signature = f"{self.kind}({details})" if details else self.kind
-        running, line = self.client.running, str(current_line())
-        if self.kind in FROM_ROOT and self.peer is not None and self.peer not in running:
-            self.client.absent_roots.setdefault(self.peer, line)
+        running = self.client.running
         return RankOperation(
             key=(channel, self.client.next_number(channel, is_receive=self.kind == "recv")),
             parties=tuple(rank for rank in parties if rank in running),
             signature=f"{signature} of {self.size}" if self.size else signature,
             group=str(self.communicator),
-            source_line=line,
+            source_line=str(current_line()),
             outgoing={rank: data for rank, data in self._outgoing.items() if rank in running},
             is_receive=self.kind == "recv",
         )
@@ -156,6 +154,17 @@ class Collective:
         terms = torch.stack([_like(target, part or b"") for part in parts])
         total = REDUCTIONS[self.reduction](terms, 0)
         target.copy_(total / len(terms) if self.reduction == "avg" else total)
+
+
+def note_absent_roots(batch: Sequence[Collective], client: Client) -> None:
+    """Note the ranks that do not run, and whose broadcasts or scatters a launch is to receive.
+
+    Torch may build an all-gather from a broadcast by each member. That needs no rank in particular.
+    """
+    roots = [one.peer for one in batch if one.kind in FROM_ROOT and one.peer is not None]
+    if client.rank not in roots:
+        for root in set(roots).difference(client.running):
+            client.absent_roots.setdefault(root, str(current_line()))
 
 
 def size_of(count: int, dtype: torch.dtype) -> str:

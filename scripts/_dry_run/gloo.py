@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from . import stub
 from .client import Client
-from .collectives import REDUCTIONS, Collective, size_of
+from .collectives import REDUCTIONS, Collective, note_absent_roots, size_of
 from .groups import gloo_communicator
 from .operators import Args, Kernel, Kwargs, operators_with_kernel, replace_kernel
 
@@ -119,6 +119,7 @@ class _GlooWork(dist.Work):
         super().__init__()
         self._client = collective.client
         self._number = self._client.launch([collective.operation()])
+        note_absent_roots([collective], self._client)
         self._collective: Collective | None = collective
         self._arguments = arguments
         self._unfinished = unfinished

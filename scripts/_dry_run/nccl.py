@@ -26,6 +26,7 @@ from .collectives import (
     TRANSFERS,
     Collective,
     Communicator,
+    note_absent_roots,
     size_of,
 )
 from .groups import Groups
@@ -223,6 +224,7 @@ class Nccl:
             self._streams[number] = stream
             collectives = [posted.collective for posted in batch]
             _share_own_parts(collectives)
+            note_absent_roots(collectives, self._client)
             for posted in batch:
                 stub.LIBRARY_HANDLE.null_add_launch(stream, posted.communicator, number)
                 posted.collective.begin(poison=bool(stub.COMPUTES_ALL))

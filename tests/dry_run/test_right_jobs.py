@@ -72,6 +72,7 @@ dist.gather_object("saved", gathered)
 if rank == 0:
     assert gathered == ["saved"] * world
     os.rename("shards.partial", "shards")
+dist.all_gather([ones(1 + other) for other in range(world)], ones(1 + rank))  # made of broadcasts
 names = [rank]
 dist.broadcast_object_list(names, src=world - 1)
 assert names == [world - 1]
@@ -81,7 +82,8 @@ assert os.environ["WANDB_MODE"] == "disabled" and "MLFLOW_TRACKING_URI" not in o
 
 def test_a_scripts_own_checkpoints_take_no_room_and_its_trackers_are_off(tmp_path):
     env = {**USERS, "WANDB_MODE": "online", "MLFLOW_TRACKING_URI": "sqlite:///runs.db"}
-    assert not dry_run(tmp_path, "--world", 64, script=PRELUDE + SAVES, env=env)[1]["problems"]
+    _, report = dry_run(tmp_path, "--world", 64, script=PRELUDE + SAVES, env=env)
+    assert not report["problems"] and report["ran"] == [0, 63]
 
 
 COMPILED_STEP = """model = torch.nn.Linear(2048, 2048, device="cuda")
