@@ -165,10 +165,13 @@ def test_no_rank_sends_more_than_twice_the_model_in_a_whole_tensor_step_at_dp_64
 
 COMPILED = """
 import torch, layers
+from torch._inductor.utils import run_and_get_code
 options = {"num_gqa_groups": 2, "hidden_dropout": 0, "attention_dropout": 0}
 layer = layers.TransformerLayer(64, 64, 4, params_dtype=torch.bfloat16, device="cuda", **options)
 x = torch.ones(64, 2, 64, dtype=torch.bfloat16, device="cuda")
-torch.compile(layer, fullgraph=True)(x).sum().backward()
+y, (code, *_) = run_and_get_code(torch.compile(layer, fullgraph=True), x)
+assert "@triton.jit" in code and "cc=90" in code
+y.sum().backward()
 layer(x)
 """
 
@@ -181,7 +184,6 @@ def test_inductor_and_triton_compile_for_the_gpu_and_leave_the_users_caches_alon
     flags = "--world", 1, "--values", "none"
     dry_run(tmp_path, *flags, script=COMPILED, env={**USERS, **caches}, allow_writes=True)
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "report.json"}
-    assert any((build.cache_folder() / "triton").rglob("triton_*.cubin"))
 
 
 COMPILED_IN_FP8 = """
