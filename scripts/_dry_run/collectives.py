@@ -5,6 +5,7 @@ that run get one result.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -161,10 +162,14 @@ def note_absent_roots(batch: Sequence[Collective], client: Client) -> None:
 
     Torch may build an all-gather from a broadcast by each member. That needs no rank in particular.
     """
-    roots = [one.peer for one in batch if one.kind in FROM_ROOT and one.peer is not None]
-    if client.rank not in roots:
-        for root in set(roots).difference(client.running):
-            client.absent_roots.setdefault(root, str(current_line()))
+    roots: dict[Communicator, set[int]] = defaultdict(set)
+    for one in batch:
+        if one.kind in FROM_ROOT and one.peer is not None:
+            roots[one.communicator].add(one.peer)
+    for communicator, ranks in roots.items():
+        if len(ranks) < len(communicator.members):
+            for root in ranks.difference(client.running):
+                client.absent_roots.setdefault(root, str(current_line()))
 
 
 def size_of(count: int, dtype: torch.dtype) -> str:

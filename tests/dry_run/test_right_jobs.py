@@ -72,7 +72,7 @@ dist.gather_object("saved", gathered)
 if rank == 0:
     assert gathered == ["saved"] * world
     os.rename("shards.partial", "shards")
-dist.all_gather([ones(1 + other) for other in range(world)], ones(1 + rank))  # made of broadcasts
+dist.all_gather([ones(other) for other in range(world)], ones(rank))  # made of broadcasts
 names = [rank]
 dist.broadcast_object_list(names, src=world - 1)
 assert names == [world - 1]
@@ -84,6 +84,19 @@ def test_a_scripts_own_checkpoints_take_no_room_and_its_trackers_are_off(tmp_pat
     env = {**USERS, "WANDB_MODE": "online", "MLFLOW_TRACKING_URI": "sqlite:///runs.db"}
     _, report = dry_run(tmp_path, "--world", 64, script=PRELUDE + SAVES, env=env)
     assert not report["problems"] and report["ran"] == [0, 63]
+
+
+BATCHED_BROADCASTS = """values = [torch.full([1], rank, device="cuda") for _ in range(2)]
+with dist._coalescing_manager(device=values[0].device):
+    dist.broadcast(values[0], src=0)
+    dist.broadcast(values[1], src=37)
+assert [value.item() for value in values] == [0, 37]
+"""
+
+
+def test_a_root_runs_whose_broadcast_is_batched_with_another_ranks(tmp_path):
+    _, report = dry_run(tmp_path, "--world", 64, script=PRELUDE + BATCHED_BROADCASTS)
+    assert not report["problems"] and report["ran"] == [0, 37]
 
 
 COMPILED_STEP = """model = torch.nn.Linear(2048, 2048, device="cuda")
