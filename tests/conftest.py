@@ -2,6 +2,7 @@ import importlib.util
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fresh_process_state():
     ps.manual_seed(0)
+    if "torch._dynamo" in sys.modules:  # earlier tests' graphs count towards its recompile limit
+        torch.compiler.reset()
     with ps.use(None):
         yield
     null_gpu.fail_on_problems()

@@ -25,7 +25,6 @@ ARGUMENTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ARGUMENTS)
 def test_an_argument_of_fixed_shape_fits_an_input_of_dynamic_shape(kind):
-    torch.compiler.reset()
     layer = layers.MultiheadAttention(
         HIDDEN, HEADS, attention_dropout=0, attn_mask_type="no_mask", params_dtype=torch.float64
     )

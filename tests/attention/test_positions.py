@@ -128,7 +128,6 @@ def test_angles_in_16_bits_are_refused_unless_allowed():
     for call in (layer, compiled):
         with pytest.raises(ps.ArgumentError, match=r'is torch.bfloat16.*allow\("positions"\)'):
             call(x, rotary_pos_emb=angles)
-    torch.compiler.reset()  # or it would never try that code again
     with ps.allow("positions"):
         assert torch.equal(layer(x, rotary_pos_emb=angles), layer(x, rotary_pos_emb=angles.float()))
 

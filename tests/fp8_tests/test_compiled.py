@@ -30,11 +30,6 @@ on_each_device = pytest.mark.parametrize(
 traced = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
 
 
-@pytest.fixture(autouse=True)
-def _no_earlier_graphs():
-    torch.compiler.reset()
-
-
 def train(model, function, recipe, inputs):
     """Each step's results, of two microbatches.
 

@@ -176,7 +176,6 @@ def test_a_frozen_model_in_evaluation_mode(managed, has_history):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_layer(backend):
-    torch.compiler.reset()
     model = mlp()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     follow_a_past(zero_amax, model, managed=True, function=compiled)

@@ -67,7 +67,6 @@ def test_a_cuda_graph_of_a_step_gives_eager_modes_gradients_on_new_inputs(name):
 
 @pytest.mark.parametrize("name", ["current", "128 x 128"])
 def test_a_compiled_cast_has_the_same_bytes_in_both_layouts(name):
-    torch.compiler.reset()
     compiled = torch.compile(quantize, fullgraph=True, dynamic=False)
     for shape in (48, 32), (256, 512):
         x = draw(*shape, dtype=BF16, device="cuda")
