@@ -47,6 +47,8 @@ def environment(stub_folder: Path, *, is_simulated: bool) -> dict[str, str]:
     for name, first in (("LD_PRELOAD", LIBRARY), ("LD_LIBRARY_PATH", str(stub_folder))):
         variables[name] = os.pathsep.join(filter(None, [first, variables.get(name)]))
     variables.setdefault("OMP_NUM_THREADS", "1")
+    # Otherwise each rank starts a pool of compilers, which can hang at exit on torch 2.11.
+    variables.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     return variables | {
         "TRITON_LIBCUDA_PATH": str(stub_folder),
         # Tuning sees no times here, so its choices must never reach the caches of a real job.
