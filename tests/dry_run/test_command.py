@@ -184,6 +184,7 @@ def test_inductor_and_triton_compile_for_the_gpu_and_leave_the_users_caches_alon
     flags = "--world", 1, "--values", "none"
     dry_run(tmp_path, *flags, script=COMPILED, env={**USERS, **caches}, allow_writes=True)
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "report.json"}
+    assert any((build.cache_folder() / "triton").rglob("triton_*.cubin"))
 
 
 COMPILED_IN_FP8 = """
